@@ -1,0 +1,18 @@
+cmake_minimum_required(VERSION 3.25)
+include(cmake/Version.cmake)
+project(Kerf VERSION ${KERF_VERSION} LANGUAGES C CXX)
+
+option(KERF_TESTS "Build the tests, the CUDA emulation among them" ON)
+
+include(cmake/Defaults.cmake)
+add_subdirectory(runtime)
+
+include(cmake/Mlir.cmake)
+add_subdirectory(include/kerf)
+add_subdirectory(lib)
+add_subdirectory(tools)
+
+if(KERF_TESTS)
+  enable_testing()
+  add_subdirectory(test)
+endif()

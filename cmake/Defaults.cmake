@@ -1,0 +1,24 @@
+# Settings for all of Kerf's code, whether the build starts at the root or in runtime/.
+include_guard(GLOBAL)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
+add_compile_definitions(KERF_VERSION="${KERF_VERSION}")
+add_compile_options(
+  "$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+
+find_program(KERF_CCACHE ccache)
+if(KERF_CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${KERF_CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${KERF_CCACHE})
+endif()

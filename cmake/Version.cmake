@@ -1,0 +1,1 @@
+set(KERF_VERSION 0.1.0)

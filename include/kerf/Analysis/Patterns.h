@@ -1,0 +1,23 @@
+// Column/row patterns and GQA blocks, found from the ops' rules alone.
+#pragma once
+
+#include "kerf/Analysis/AxisGraph.h"
+#include "kerf/Dialect/Kerf/Kerf.h"
+
+namespace kerf {
+
+struct DetectedBlock {
+  BlockKind kind = BlockKind::Linear;
+  Strategy strategy = Strategy::Simple;
+  llvm::SmallVector<AxisAttr> axes;
+  /// Each op, in program order, with its `kerf.cuts`.
+  std::vector<std::pair<mlir::Operation *, mlir::ArrayAttr>> ops;
+  /// For a linear that fits no pattern: what its output features met.
+  std::optional<Obstacle> obstacle;
+};
+
+/// The function's blocks, in program order. Each op with a contraction is in exactly one, and no
+/// op is in two. With `simpleShard`, no pattern is sought.
+std::vector<DetectedBlock> detectBlocks(mlir::func::FuncOp function, bool simpleShard);
+
+} // namespace kerf

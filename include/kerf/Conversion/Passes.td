@@ -1,0 +1,45 @@
+#ifndef KERF_CONVERSION_PASSES_TD
+#define KERF_CONVERSION_PASSES_TD
+
+include "mlir/Pass/PassBase.td"
+
+def LowerToRuntimePass : Pass<"kerf-lower-to-runtime", "::mlir::func::FuncOp"> {
+  let summary = "Lower a language model's rank functions to `kerf_rt`";
+  let description = [{
+    The function takes token ids and positions and returns logits, and each activation has one
+    dynamic dimension, its first. Reshapes vanish and splits become views. Activations are f32 on
+    the CPU; on CUDA they have the model's type, except that the logits of a linear are f32.
+  }];
+  let options = [Option<"target", "target", "std::string", [{"cpu"}], "cpu or cuda">];
+  let dependentDialects = ["::kerf::rt::RuntimeDialect"];
+}
+
+def SelectOutputsPass : Pass<"kerf-select-outputs", "::mlir::func::FuncOp"> {
+  let summary = "After the last op that needs all tokens, compute only those with wanted logits";
+  let description = [{
+    In a prefill this spares the output head and the last MLP for all but each request's last
+    token. It must run before any pass that removes ops, so that all ranks switch at the same place.
+  }];
+}
+
+def MergeLinearsPass : Pass<"kerf-merge-linears", "::mlir::func::FuncOp"> {
+  let summary = "Run linears that share an input as one product";
+  let description = [{
+    Each part starts at a multiple of 8 columns, so uneven shards keep 16-byte alignment. A weight
+    that is also used elsewhere is left alone, since merging would store it twice.
+  }];
+}
+
+def FuseKernelsPass : Pass<"kerf-fuse-kernels", "::mlir::func::FuncOp"> {
+  let summary = "Fuse residual + norm, activation * gate, and rotary + attention";
+}
+
+def PlanArenaPass : Pass<"kerf-plan-arena", "::mlir::func::FuncOp"> {
+  let summary = "Place the buffers in one arena for tokens and one for outputs, by liveness";
+  let description = [{
+    Offsets and sizes are in bytes for each row, so one plan serves any step size. A result never
+    overlaps its op's operands.
+  }];
+}
+
+#endif // KERF_CONVERSION_PASSES_TD

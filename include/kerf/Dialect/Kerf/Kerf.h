@@ -1,0 +1,89 @@
+// The kerf dialect.
+#pragma once
+
+#include "kerf/Dialect/Kerf/ShardingRule.h"
+#include "kerf/Planning/Ranges.h"
+
+#include "mlir/Bytecode/BytecodeOpInterface.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/IR/Builders.h"
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/IR/OpImplementation.h"
+#include "mlir/Interfaces/InferTypeOpInterface.h"
+#include "mlir/Interfaces/SideEffectInterfaces.h"
+
+namespace kerf {
+// NOLINTNEXTLINE(readability-identifier-naming): found by llvm::hash_combine
+inline llvm::hash_code hash_value(const Range &range) {
+  return llvm::hash_combine(range.begin, range.end);
+}
+} // namespace kerf
+
+#include "kerf/Dialect/Kerf/KerfDialect.h.inc"
+#include "kerf/Dialect/Kerf/KerfEnums.h.inc"
+#include "kerf/Dialect/Kerf/KerfInterfaces.h.inc"
+
+#define GET_ATTRDEF_CLASSES
+#include "kerf/Dialect/Kerf/KerfAttrs.h.inc"
+
+#define GET_OP_CLASSES
+#include "kerf/Dialect/Kerf/KerfOps.h.inc"
+
+namespace kerf {
+
+/// The newest version of the textual format that this build reads, and the one that it writes.
+constexpr int64_t kIrVersion = 1;
+
+/// The dialect's attributes on other ops. docs/architecture.md says which pass sets each.
+namespace attr {
+// On a module.
+constexpr llvm::StringLiteral kVersion = "kerf.version";
+// On a function.
+constexpr llvm::StringLiteral kContextLength = "kerf.context_length";
+constexpr llvm::StringLiteral kEosTokens = "kerf.eos_tokens";
+constexpr llvm::StringLiteral kBlocks = "kerf.blocks";
+constexpr llvm::StringLiteral kMesh = "kerf.mesh";
+constexpr llvm::StringLiteral kOriginal = "kerf.original";
+constexpr llvm::StringLiteral kRank = "kerf.rank";
+// On an op. The lists have an entry for each operand, then for each result.
+constexpr llvm::StringLiteral kBlock = "kerf.block";
+constexpr llvm::StringLiteral kCuts = "kerf.cuts";
+constexpr llvm::StringLiteral kLayouts = "kerf.layouts";
+} // namespace attr
+
+inline llvm::ArrayRef<int64_t> shapeOf(mlir::Value tensor) {
+  return mlir::cast<mlir::ShapedType>(tensor.getType()).getShape();
+}
+
+/// The type of `tensor`, with another size along `dim`.
+mlir::RankedTensorType resized(mlir::Value tensor, size_t dim, int64_t size);
+
+/// Parses `0:64, 128:192]`. Returns null after reporting an error.
+RangesAttr parseRangesAfterBracket(mlir::AsmParser &parser);
+
+/// The number of ranks in the function's `kerf.mesh`, if it has one.
+std::optional<int64_t> getRankCount(mlir::func::FuncOp function);
+
+/// The rank that runs `function`, if it is a rank function.
+std::optional<int64_t> getRank(mlir::func::FuncOp function);
+
+/// Whether `function` has a body and was written by the user, not derived from another.
+bool isOriginal(mlir::func::FuncOp function);
+
+/// A copy of `function` right after it. Null, with an error, if the name is taken.
+mlir::func::FuncOp deriveFunction(mlir::func::FuncOp function, const llvm::Twine &name);
+
+/// Removes `kerf.block`, `kerf.cuts` and `kerf.layouts`.
+void removeShardingAnnotations(mlir::Operation *op);
+
+/// The rank functions of `original`, by rank. One that the module lacks is null.
+llvm::SmallVector<mlir::func::FuncOp> getRankFunctions(mlir::func::FuncOp original);
+
+/// The layout that an op expects of an operand, or gives a result: replicated unless annotated.
+mlir::Attribute getLayout(mlir::OpOperand &operand);
+mlir::Attribute getLayout(mlir::Value value);
+
+/// The op's name in the model: that of its location, else its mnemonic and source line.
+std::string getDisplayName(mlir::Operation *op);
+
+} // namespace kerf

@@ -1,0 +1,180 @@
+#ifndef KERF_BASE_TD
+#define KERF_BASE_TD
+
+include "mlir/IR/AttrTypeBase.td"
+include "mlir/IR/EnumAttr.td"
+include "mlir/IR/OpBase.td"
+
+def Kerf_Dialect : Dialect {
+  let name = "kerf";
+  let cppNamespace = "::kerf";
+  let summary = "Transformer graphs, and their sharding over ranks";
+  let description = [{
+    A model is a `func.func` of a few general ops on builtin tensors. Feature sizes are static;
+    leading dimensions may be dynamic. A model says nothing about sharding: each op has one rule
+    (`kerf-opt --kerf-print-rules` shows it), and the passes derive the rest from those rules.
+
+    A language model takes token ids and positions, both `tensor<?xi32>`, and returns logits. Its
+    function may have the attributes `kerf.context_length` (an integer) and `kerf.eos_tokens` (an
+    `array<i32>`). `kerf.version` on the module is the version of this format, 1 if absent.
+  }];
+  let useDefaultAttributePrinterParser = 1;
+  let hasOperationAttrVerify = 1;
+  let extraClassDeclaration = "void registerAttributes();";
+}
+
+//===----------------------------------------------------------------------===//
+// Enums
+//===----------------------------------------------------------------------===//
+
+class Kerf_Enum<string name, string summary, list<I32EnumAttrCase> cases>
+    : I32EnumAttr<name, summary, cases> {
+  let cppNamespace = "::kerf";
+}
+
+def Kerf_Activation : Kerf_Enum<"Activation", "activation function", [
+  I32EnumAttrCase<"Silu", 1, "silu">,
+  I32EnumAttrCase<"Gelu", 2, "gelu">,
+  I32EnumAttrCase<"GeluTanh", 3, "gelu_tanh">,
+  I32EnumAttrCase<"Relu", 4, "relu">,
+  I32EnumAttrCase<"Tanh", 5, "tanh">,
+  I32EnumAttrCase<"Sigmoid", 6, "sigmoid">]>;
+
+def Kerf_BlockKind : Kerf_Enum<"BlockKind", "kind of block", [
+  I32EnumAttrCase<"Attention", 0, "attention">,
+  I32EnumAttrCase<"Mlp", 1, "mlp">,
+  I32EnumAttrCase<"Linear", 2, "linear">,
+  I32EnumAttrCase<"Embedding", 3, "embedding">]>;
+
+def Kerf_Strategy : Kerf_Enum<"Strategy", "way to shard a block", [
+  I32EnumAttrCase<"ColumnRow", 0, "column_row">,
+  I32EnumAttrCase<"Simple", 1, "simple">,
+  I32EnumAttrCase<"Vocabulary", 2, "vocabulary">]>;
+
+//===----------------------------------------------------------------------===//
+// Layouts
+//===----------------------------------------------------------------------===//
+
+class Kerf_Attr<string name, string attrMnemonic> : AttrDef<Kerf_Dialect, name> {
+  let mnemonic = attrMnemonic;
+}
+
+def Kerf_RangesAttr : Kerf_Attr<"Ranges", "ranges"> {
+  let summary = "A set of indices along one dimension";
+  let description = [{
+    Half-open ranges that ascend and do not overlap, such as `[0:64, 128:192]`. `[]` is empty.
+  }];
+  let parameters = (ins ArrayRefParameter<"::kerf::Range">:$ranges);
+  let hasCustomAssemblyFormat = 1;
+  let genVerifyDecl = 1;
+  let extraClassDeclaration = [{
+    int64_t size() const { return totalSize(getRanges()); }
+    /// One past the last index.
+    int64_t limit() const { return getRanges().empty() ? 0 : getRanges().back().end; }
+  }];
+}
+
+def Kerf_ReplicatedAttr : Kerf_Attr<"Replicated", "replicated"> {
+  let summary = "The layout in which every rank holds the whole value";
+}
+
+def Kerf_PartialAttr : Kerf_Attr<"Partial", "partial"> {
+  let summary = "The layout in which the value is the sum of what the ranks hold";
+}
+
+def Kerf_SplitAttr : Kerf_Attr<"Split", "split"> {
+  let summary = "The layout in which each rank holds some indices of one dimension";
+  let description = [{
+    The ranks' sets may be uneven, overlapping, in several segments or empty:
+
+    ```mlir
+    #kerf.split<dim 0: [0:128], [64:192], []>
+    ```
+  }];
+  let parameters = (ins "unsigned":$dim, ArrayRefParameter<"::kerf::RangesAttr">:$ranks);
+  let assemblyFormat = "`<` `dim` $dim `` `:` $ranks `>`";
+}
+
+//===----------------------------------------------------------------------===//
+// What detection hands to planning
+//===----------------------------------------------------------------------===//
+
+def Kerf_AxisAttr : Kerf_Attr<"Axis", "axis"> {
+  let summary = "Something that a block can deal over the ranks";
+  let description = [{
+    There are `units` of it, each of `unit_size` features: the graph's `min_local_size`. Where it
+    runs through an attention's query or key/value heads, `heads` or `kv_heads` is their number. A
+    key/value axis names the query axis that it follows as its `leader`, by index in the block.
+  }];
+  let parameters = (ins "int64_t":$units, "int64_t":$unit_size,
+                        DefaultValuedParameter<"int64_t", "0">:$heads,
+                        DefaultValuedParameter<"int64_t", "0">:$kv_heads,
+                        OptionalParameter<"std::optional<unsigned>">:$leader);
+  let assemblyFormat = "`<` struct(params) `>`";
+  let genVerifyDecl = 1;
+}
+
+def Kerf_BlockAttr : Kerf_Attr<"Block", "block"> {
+  let summary = "Ops that are sharded together";
+  let description = [{
+    `kerf.blocks` on a function lists its blocks in graph order, and `kerf.block` on an op is an
+    index into that list. `reason` says why a linear fits no pattern. Planning adds `deals`: for
+    each axis, the units of each rank.
+  }];
+  let parameters = (ins "::kerf::BlockKind":$kind, "::kerf::Strategy":$strategy,
+                        ArrayRefParameter<"::kerf::AxisAttr">:$axes,
+                        OptionalArrayRefParameter<"::kerf::SplitAttr">:$deals,
+                        OptionalParameter<"::mlir::StringAttr">:$reason);
+  let assemblyFormat = [{
+    `<` $kind `,` $strategy `,` `axes` `=` `[` $axes `]` (` ` `deals` `=` `[` $deals^ `]`)?
+    (`because` $reason^)? `>`
+  }];
+  let genVerifyDecl = 1;
+}
+
+def Kerf_CutAttr : Kerf_Attr<"Cut", "cut"> {
+  let summary = "A split layout that awaits the deal of its block's axes";
+  let description = [{
+    Dimension `dim` is a sequence of segments. Segment `i` runs through all units of axis
+    `axes[i]`, with `strides[i]` indices for each. Stacked q, k and v with heads of 64 are:
+
+    ```mlir
+    #kerf.cut<dim 1: axes [0, 1, 1] strides [64, 64, 64]>
+    ```
+  }];
+  let parameters = (ins "unsigned":$dim, ArrayRefParameter<"int64_t">:$axes,
+                        ArrayRefParameter<"int64_t">:$strides);
+  let assemblyFormat = "`<` `dim` $dim `` `:` `axes` `[` $axes `]` `strides` `[` $strides `]` `>`";
+  let genVerifyDecl = 1;
+}
+
+//===----------------------------------------------------------------------===//
+// Interfaces
+//===----------------------------------------------------------------------===//
+
+def Kerf_ShardableOpInterface : OpInterface<"ShardableOpInterface"> {
+  let cppNamespace = "::kerf";
+  let description = [{
+    An op that says how it may be split. An op without this interface runs whole on every rank.
+  }];
+  let methods = [
+    InterfaceMethod<"Which factors make up each dimension, and what each factor allows.",
+      "::kerf::ShardingRule", "getShardingRule">,
+    InterfaceMethod<[{
+        Sets the attributes that tell a rank's copy of `original` where its operands lie.
+        `firstIndex(operand, dim)` is the global index of the first local one.
+      }],
+      "void", "localize",
+      (ins "::mlir::Operation *":$original,
+           "::llvm::function_ref<int64_t(unsigned, unsigned)>":$firstIndex),
+      "", "return;">
+  ];
+}
+
+def Kerf_CollectiveOpInterface : OpInterface<"CollectiveOpInterface"> {
+  let cppNamespace = "::kerf";
+  let description = "An op that all ranks along a mesh axis must issue, in the same order.";
+  let methods = [InterfaceMethod<"The mesh axis.", "::llvm::StringRef", "getAxis">];
+}
+
+#endif // KERF_BASE_TD

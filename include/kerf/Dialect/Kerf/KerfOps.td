@@ -1,0 +1,282 @@
+#ifndef KERF_OPS_TD
+#define KERF_OPS_TD
+
+include "kerf/Dialect/Kerf/KerfBase.td"
+include "mlir/Interfaces/InferTypeOpInterface.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+def Kerf_Tensor : RankedTensorOf<[F32, BF16, F16]>;
+def Kerf_StaticTensor : StaticShapeTensorOf<[F32, BF16, F16]>;
+def Kerf_Ids : RankedTensorOf<[I32, I64]>;
+def Kerf_RangesArray : TypedArrayAttrBase<Kerf_RangesAttr, "ranges for each dimension">;
+
+class Kerf_Op<string mnemonic, list<Trait> traits = []> : Op<Kerf_Dialect, mnemonic, traits> {
+  let hasVerifier = 1;
+}
+
+class Kerf_ShardableOp<string mnemonic, list<Trait> traits = [], list<string> methods = []>
+    : Kerf_Op<mnemonic, traits # [Pure,
+              DeclareOpInterfaceMethods<Kerf_ShardableOpInterface, methods>]>;
+
+//===----------------------------------------------------------------------===//
+// Weights and projections
+//===----------------------------------------------------------------------===//
+
+def Kerf_WeightOp : Kerf_Op<"weight", [Pure]> {
+  let summary = "A tensor of the checkpoint, or a rank's slice of one";
+  let description = [{
+    The values are read at load and converted to the result's element type. If the checkpoint has
+    no tensor `name`, the first of `aliases` that it has is read.
+
+    ```mlir
+    %w = kerf.weight "k.weight" : tensor<192x576xbf16>
+    %k = kerf.weight "k.weight" slice [64:192][0:576] of [192, 576] : tensor<128x576xbf16>
+    ```
+
+    A slice has ranges for each dimension, which lie in the stored shape and add up to the result's.
+  }];
+  let arguments = (ins StrAttr:$name, OptionalAttr<StrArrayAttr>:$aliases,
+                       OptionalAttr<Kerf_RangesArray>:$slice,
+                       OptionalAttr<DenseI64ArrayAttr>:$stored_shape);
+  let results = (outs Kerf_StaticTensor:$result);
+  let assemblyFormat = [{
+    $name (`slice` custom<Slice>($slice)^ `of` $stored_shape)? attr-dict `:` type($result)
+  }];
+  let extraClassDeclaration = [{
+    /// The shape in the checkpoint.
+    ::llvm::ArrayRef<int64_t> getFullShape();
+    /// The stored indices that the result holds along `dim`.
+    Ranges getHeld(unsigned dim);
+    /// The name, then its aliases.
+    std::vector<std::string> getNames();
+    /// Keeps only the indices `ranges` of the result's dimension `dim`.
+    void narrow(unsigned dim, ::llvm::ArrayRef<Range> ranges);
+  }];
+}
+
+def Kerf_LinearOp : Kerf_ShardableOp<"linear", [SameOperandsAndResultElementType]> {
+  let summary = "A matrix product over the last dimension, plus an optional bias";
+  let description = [{
+    `input` is `[..., in]`, `bias` is `[out]` and the result `[..., out]`. `weight` is `[out, in]`,
+    or `[in, out]` if `transposed`.
+  }];
+  let arguments = (ins Kerf_Tensor:$input, Kerf_StaticTensor:$weight,
+                       Optional<Kerf_StaticTensor>:$bias, UnitAttr:$transposed);
+  let results = (outs Kerf_Tensor:$result);
+  let assemblyFormat = [{
+    operands (`transposed` $transposed^)? attr-dict `:` functional-type(operands, results)
+  }];
+}
+
+def Kerf_EmbeddingOp : Kerf_ShardableOp<"embedding",
+    [AllElementTypesMatch<["table", "result"]>], ["localize"]> {
+  let summary = "Looks up rows of a table";
+  let description = [{
+    `table` is `[rows, width]`, and the result has the shape of `ids`, then `width`. Id `i` reads
+    row `i - first_row`, or gives zeros if the table has no such row.
+  }];
+  let arguments = (ins Kerf_StaticTensor:$table, Kerf_Ids:$ids,
+                       DefaultValuedAttr<ConfinedAttr<I64Attr, [IntNonNegative]>, "0">:$first_row);
+  let results = (outs Kerf_Tensor:$result);
+  let assemblyFormat = "$table `[` $ids `]` attr-dict `:` functional-type(operands, results)";
+}
+
+//===----------------------------------------------------------------------===//
+// Norms and attention
+//===----------------------------------------------------------------------===//
+
+class Kerf_NormOp<string mnemonic> : Kerf_ShardableOp<mnemonic,
+    [SameOperandsAndResultElementType, AllTypesMatch<["input", "result"]>]> {
+  let arguments = (ins Kerf_Tensor:$input, Variadic<Kerf_StaticTensor>:$affine, F32Attr:$epsilon);
+  let results = (outs Kerf_Tensor:$result);
+  let assemblyFormat = [{
+    $input (`,` $affine^)? `epsilon` $epsilon attr-dict `:` type($input) (`,` type($affine)^)?
+  }];
+}
+
+def Kerf_RmsNormOp : Kerf_NormOp<"rms_norm"> {
+  let summary = "Divides the last dimension by its root mean square";
+  let description = [{
+    `x / sqrt(mean(x * x) + epsilon) * weight + bias`. `affine` is nothing, a weight, or a weight
+    and a bias, each a vector as long as the last dimension. `epsilon` is finite and not negative.
+  }];
+}
+
+def Kerf_LayerNormOp : Kerf_NormOp<"layer_norm"> {
+  let summary = "Brings the last dimension to mean 0 and variance 1";
+  let description = "As `kerf.rms_norm`, of `x - mean(x)`.";
+}
+
+def Kerf_RotaryOp : Kerf_ShardableOp<"rotary", [AllTypesMatch<["input", "result"]>]> {
+  let summary = "Rotary position encoding";
+  let description = [{
+    `input` is `[..., heads, size]` and `positions` is `[...]`. With n `frequencies`, features `i`
+    and `i + n` of each head turn by the angle `position * frequencies[i]` and are multiplied by
+    `scale`. 2n is at most `size`; later features pass unchanged.
+  }];
+  let arguments = (ins Kerf_Tensor:$input, Kerf_Ids:$positions, DenseF32ArrayAttr:$frequencies,
+                       DefaultValuedAttr<F32Attr, "1.0">:$scale);
+  let results = (outs Kerf_Tensor:$result);
+  let assemblyFormat = [{
+    $input `at` $positions `frequencies` $frequencies attr-dict `:` type($input) `,`
+    type($positions)
+  }];
+}
+
+def Kerf_AttentionOp : Kerf_ShardableOp<"attention", [
+    AllTypesMatch<["query", "result"]>, AllTypesMatch<["key", "value"]>,
+    AllElementTypesMatch<["query", "key"]>], ["localize"]> {
+  let summary = "Causal grouped-query attention over a ragged batch";
+  let description = [{
+    `query` is `[..., tokens, heads, size]`, `key` and `value` are `[..., tokens, kv_heads, size]`,
+    and `positions` is `[..., tokens]`. A request's tokens are adjacent and count up from position
+    0. Each attends to itself and the earlier ones of its request, the last `window` at most.
+    Scores are multiplied by `scale`, by default `1 / sqrt(size)`.
+
+    Query head `h` reads key/value head `(h + head_offset) / group_size`, which must exist. A model
+    leaves both out: `heads` is then a multiple of `kv_heads`, and `group_size` their quotient.
+  }];
+  let arguments = (ins Kerf_Tensor:$query, Kerf_Tensor:$key, Kerf_Tensor:$value,
+                       Kerf_Ids:$positions, OptionalAttr<F32Attr>:$scale,
+                       OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$window,
+                       OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$group_size,
+                       DefaultValuedAttr<ConfinedAttr<I64Attr, [IntNonNegative]>, "0">:$head_offset);
+  let results = (outs Kerf_Tensor:$result);
+  let assemblyFormat = [{
+    $query `,` $key `,` $value `causal` $positions attr-dict `:` type($query) `,` type($key) `,`
+    type($positions)
+  }];
+  let extraClassDeclaration = [{
+    int64_t getHeads() { return getQuery().getType().getShape().end()[-2]; }
+    int64_t getKvHeads() { return getKey().getType().getShape().end()[-2]; }
+    int64_t getHeadSize() { return getQuery().getType().getShape().back(); }
+    /// `group_size` and `scale`, or their defaults.
+    int64_t getEffectiveGroupSize();
+    float getEffectiveScale();
+  }];
+}
+
+//===----------------------------------------------------------------------===//
+// Elementwise
+//===----------------------------------------------------------------------===//
+
+class Kerf_BinaryOp<string mnemonic> : Kerf_ShardableOp<mnemonic,
+    [SameOperandsAndResultElementType, AllTypesMatch<["lhs", "result"]>]> {
+  let description = [{
+    `rhs` has the shape of `lhs` or of its last dimensions, and is repeated along the others. Its
+    type is written only where it differs.
+  }];
+  let arguments = (ins Kerf_Tensor:$lhs, Kerf_Tensor:$rhs);
+  let results = (outs Kerf_Tensor:$result);
+  let assemblyFormat = "$lhs `,` $rhs attr-dict `:` custom<OneOrTwoTypes>(type($lhs), type($rhs))";
+}
+
+def Kerf_AddOp : Kerf_BinaryOp<"add"> { let summary = "Elementwise sum"; }
+def Kerf_MulOp : Kerf_BinaryOp<"mul"> { let summary = "Elementwise product"; }
+
+def Kerf_ActivationOp : Kerf_ShardableOp<"activation", [SameOperandsAndResultType]> {
+  let summary = "An elementwise function";
+  let description = "One of `silu`, `gelu` (exact), `gelu_tanh`, `relu`, `tanh` and `sigmoid`.";
+  let arguments = (ins Kerf_Activation:$function, Kerf_Tensor:$input);
+  let results = (outs Kerf_Tensor:$result);
+  let assemblyFormat = "$function $input attr-dict `:` type($input)";
+  let hasVerifier = 0;
+}
+
+def Kerf_ScaleOp : Kerf_ShardableOp<"scale", [SameOperandsAndResultType]> {
+  let summary = "Multiplies by a constant";
+  let arguments = (ins Kerf_Tensor:$input, F32Attr:$factor);
+  let results = (outs Kerf_Tensor:$result);
+  let assemblyFormat = "$input `by` $factor attr-dict `:` type($input)";
+  let hasVerifier = 0;
+}
+
+//===----------------------------------------------------------------------===//
+// Shapes
+//===----------------------------------------------------------------------===//
+
+def Kerf_ReshapeOp : Kerf_ShardableOp<"reshape", [SameOperandsAndResultElementType]> {
+  let summary = "The same elements in row-major order, under another shape";
+  let description = [{
+    The shapes agree up to their last dynamic dimension, and have as many elements after it.
+  }];
+  let arguments = (ins Kerf_Tensor:$input);
+  let results = (outs Kerf_Tensor:$result);
+  let assemblyFormat = "$input attr-dict `:` type($input) `->` type($result)";
+}
+
+def Kerf_SplitOp : Kerf_ShardableOp<"split", [SameOperandsAndResultElementType]> {
+  let summary = "Cuts a static dimension into consecutive parts";
+  let description = "The results' sizes along `dim` add up to the input's; the others are equal.";
+  let arguments = (ins Kerf_Tensor:$input, I64Attr:$dim);
+  let results = (outs Variadic<Kerf_Tensor>:$parts);
+  let assemblyFormat = "$input `dim` $dim attr-dict `:` type($input) `->` type($parts)";
+}
+
+def Kerf_ConcatOp : Kerf_ShardableOp<"concat", [SameOperandsAndResultElementType]> {
+  let summary = "Joins tensors along a static dimension";
+  let description = "The inverse of `kerf.split`.";
+  let arguments = (ins Variadic<Kerf_Tensor>:$parts, I64Attr:$dim);
+  let results = (outs Kerf_Tensor:$result);
+  let assemblyFormat = "$parts `dim` $dim attr-dict `:` type($parts) `->` type($result)";
+}
+
+//===----------------------------------------------------------------------===//
+// Between layouts
+//===----------------------------------------------------------------------===//
+
+def Kerf_ReshardOp : Kerf_Op<"reshard", [Pure, SameOperandsAndResultType]> {
+  let summary = "Makes a replicated value split or partial, without communication";
+  let description = [{
+    Its `kerf.layouts` say which. Partitioning removes it: for a split, each rank takes its slice;
+    for a partial sum, the first rank takes the value and the others nothing.
+  }];
+  let arguments = (ins Kerf_Tensor:$input);
+  let results = (outs Kerf_Tensor:$result);
+  let assemblyFormat = "$input attr-dict `:` type($input)";
+}
+
+def Kerf_SliceOp : Kerf_Op<"slice", [Pure, SameOperandsAndResultElementType]> {
+  let summary = "Keeps some indices of a static dimension";
+  let description = "`ranges` lie in dimension `dim` of the input, and add up to the result's.";
+  let arguments = (ins Kerf_Tensor:$input, I64Attr:$dim, Kerf_RangesAttr:$ranges);
+  let results = (outs Kerf_Tensor:$result);
+  let assemblyFormat = "$input `dim` $dim ` ` `` $ranges attr-dict `:` type($input) `->` type($result)";
+}
+
+// Collectives declare no effects, which MLIR reads as unknown ones: no pass may drop, merge or
+// reorder them, since the other ranks would then wait for ever.
+class Kerf_CollectiveOp<string mnemonic, list<Trait> traits>
+    : Kerf_Op<mnemonic, traits # [Kerf_CollectiveOpInterface]> {
+  dag common = (ins Kerf_Tensor:$input, DefaultValuedStrAttr<StrAttr, "tp">:$axis);
+  let results = (outs Kerf_Tensor:$result);
+}
+
+def Kerf_AllReduceOp : Kerf_CollectiveOp<"all_reduce", [SameOperandsAndResultType]> {
+  let summary = "The sum of all ranks' operands";
+  let arguments = common;
+  let assemblyFormat = "$input attr-dict `:` type($input)";
+  let hasVerifier = 0;
+}
+
+class Kerf_CountedCollectiveOp<string mnemonic>
+    : Kerf_CollectiveOp<mnemonic, [SameOperandsAndResultElementType]> {
+  let description = [{
+    Rank `r` has `counts[r]` consecutive indices of dimension `dim`, and the counts add up to the
+    whole. Before partitioning, both types have the whole size.
+  }];
+  let arguments = !con(common, (ins I64Attr:$dim, DenseI64ArrayAttr:$counts));
+  let assemblyFormat = [{
+    $input `dim` $dim `counts` $counts attr-dict `:` type($input) `->` type($result)
+  }];
+}
+
+def Kerf_AllGatherOp : Kerf_CountedCollectiveOp<"all_gather"> {
+  let summary = "Joins all ranks' operands, in rank order";
+}
+
+def Kerf_ReduceScatterOp : Kerf_CountedCollectiveOp<"reduce_scatter"> {
+  let summary = "Each rank's part of the sum of all ranks' operands";
+}
+
+#endif // KERF_OPS_TD

@@ -1,0 +1,33 @@
+// The kerf_rt dialect.
+#pragma once
+
+#include "kerf/Dialect/Kerf/Kerf.h"
+
+#include "kerf/Dialect/Runtime/RuntimeDialect.h.inc"
+
+#define GET_TYPEDEF_CLASSES
+#include "kerf/Dialect/Runtime/RuntimeTypes.h.inc"
+
+#define GET_OP_CLASSES
+#include "kerf/Dialect/Runtime/RuntimeOps.h.inc"
+
+namespace kerf::rt {
+
+/// On an op: where each result starts in its arena, in bytes for each row.
+constexpr llvm::StringLiteral kOffsets = "kerf_rt.offsets";
+/// On a function: the sizes of the arenas for tokens and for outputs, in bytes for each row.
+constexpr llvm::StringLiteral kArenas = "kerf_rt.arenas";
+
+/// Whether `function` is one block that returns one buffer, as `--kerf-lower-to-runtime` leaves it.
+bool isLowered(mlir::func::FuncOp function);
+
+/// Erases the pure ops of a lowered function whose results nothing reads.
+void eraseDeadOps(mlir::func::FuncOp function);
+
+/// The bytes from one row of a buffer to the next, if it is no view.
+int64_t getRowBytes(BufferType type);
+
+/// The buffer that `value` is or views, and the column of it at which `value` starts.
+std::pair<mlir::Value, int64_t> getUnderlyingBuffer(mlir::Value value);
+
+} // namespace kerf::rt

@@ -1,0 +1,149 @@
+#ifndef KERF_RUNTIME_OPS_TD
+#define KERF_RUNTIME_OPS_TD
+
+include "kerf/Dialect/Kerf/KerfBase.td"
+include "mlir/Interfaces/InferTypeOpInterface.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+def Runtime_Dialect : Dialect {
+  let name = "kerf_rt";
+  let cppNamespace = "::kerf::rt";
+  let summary = "One rank's step, as kernels on buffers";
+  let description = [{
+    Each op is one kernel of the runtime, and each result that is no view is a buffer of its own,
+    which `--kerf-plan-arena` places. Token ids, positions and the key/value cache belong to the
+    step, so they are no operands. This dialect is internal to the compiler: store model IR or
+    bundles instead.
+  }];
+  let dependentDialects = ["::kerf::KerfDialect"];
+  let useDefaultTypePrinterParser = 1;
+}
+
+def Runtime_Buffer : TypeDef<Runtime_Dialect, "Buffer"> {
+  let mnemonic = "buffer";
+  let summary = "a buffer with a row for each token";
+  let description = [{
+    `!kerf_rt.buffer<576 x f32>` has 576 columns. With `, outputs` it has a row only for each token
+    whose logits are wanted.
+  }];
+  let parameters = (ins "int64_t":$width, "::mlir::FloatType":$elementType, "bool":$outputs);
+  let hasCustomAssemblyFormat = 1;
+  let extraClassDeclaration = [{
+    BufferType withWidth(int64_t width) const {
+      return get(getContext(), width, getElementType(), getOutputs());
+    }
+    int64_t getElementBytes() const { return getElementType().getIntOrFloatBitWidth() / 8; }
+  }];
+}
+
+def Runtime_Parameter : StaticShapeTensorOf<[F32, BF16, F16]>;
+
+class Runtime_Op<string mnemonic, list<Trait> traits = []> : Op<Runtime_Dialect, mnemonic, traits> {
+  let assemblyFormat = "operands attr-dict `:` functional-type(operands, results)";
+}
+
+def Runtime_PackOp : Runtime_Op<"pack", [Pure]> {
+  let summary = "A matrix or vector that is built from weights at load";
+  let description = [{
+    Weight `i`, transposed if `transposed[i]` and flattened for a vector, fills the rows from
+    `first_rows[i]` on. Other rows are zero. The device chooses the layout in memory.
+  }];
+  let arguments = (ins Variadic<Runtime_Parameter>:$weights, DenseI64ArrayAttr:$first_rows,
+                       DenseBoolArrayAttr:$transposed);
+  let results = (outs Runtime_Parameter:$result);
+  let hasVerifier = 1;
+}
+
+def Runtime_ViewOp : Runtime_Op<"view", [Pure]> {
+  let summary = "Consecutive columns of a buffer, from `column` on";
+  let arguments = (ins Runtime_Buffer:$input, I64Attr:$column);
+  let results = (outs Runtime_Buffer:$result);
+  let hasVerifier = 1;
+}
+
+def Runtime_ConcatOp : Runtime_Op<"concat", [Pure]> {
+  let summary = "Copies its operands side by side";
+  let arguments = (ins Variadic<Runtime_Buffer>:$inputs);
+  let results = (outs Runtime_Buffer:$result);
+}
+
+def Runtime_SelectOutputsOp : Runtime_Op<"select_outputs", [Pure]> {
+  let summary = "Copies the rows of the tokens whose logits are wanted";
+  let arguments = (ins Runtime_Buffer:$input);
+  let results = (outs Runtime_Buffer:$result);
+}
+
+def Runtime_EmbedOp : Runtime_Op<"embed", [Pure]> {
+  let summary = "`kerf.embedding` of the step's tokens, or of its positions";
+  let arguments = (ins Runtime_Parameter:$table, UnitAttr:$positions, I64Attr:$first_row);
+  let results = (outs Runtime_Buffer:$result);
+}
+
+def Runtime_LinearOp : Runtime_Op<"linear", [Pure]> {
+  let summary = "`kerf.linear` of each row";
+  let arguments = (ins Runtime_Buffer:$input, Runtime_Parameter:$weight,
+                       Optional<Runtime_Parameter>:$bias);
+  let results = (outs Runtime_Buffer:$result);
+}
+
+def Runtime_NormOp : Runtime_Op<"norm", [Pure, AttrSizedOperandSegments]> {
+  let summary = "An RMS norm, or a layer norm if `centered`, of each `size` columns";
+  let description = "With a `residual`, it first adds that to the input, and returns the sum too.";
+  let arguments = (ins Runtime_Buffer:$input, Optional<Runtime_Buffer>:$residual,
+                       Variadic<Runtime_Parameter>:$affine, I64Attr:$size, F32Attr:$epsilon,
+                       UnitAttr:$centered);
+  let results = (outs Runtime_Buffer:$result, Optional<Runtime_Buffer>:$sum);
+  let assemblyFormat = [{
+    $input (`plus` $residual^)? `[` $affine `]` attr-dict `:` functional-type(operands, results)
+  }];
+}
+
+def Runtime_ElementwiseOp : Runtime_Op<"elementwise", [Pure]> {
+  let summary = "`function(input * scale)`, plus `other`, or times it if `multiply`";
+  let description = "`other` is a buffer, or a vector that repeats along each row.";
+  let arguments = (ins Runtime_Buffer:$input,
+                       Optional<AnyTypeOf<[Runtime_Buffer, Runtime_Parameter]>>:$other,
+                       OptionalAttr<Kerf_Activation>:$function,
+                       DefaultValuedAttr<F32Attr, "1.0">:$scale, UnitAttr:$multiply);
+  let results = (outs Runtime_Buffer:$result);
+  let assemblyFormat = "($function^)? operands attr-dict `:` functional-type(operands, results)";
+}
+
+def Runtime_RotaryOp : Runtime_Op<"rotary", [Pure]> {
+  let summary = "`kerf.rotary` at the step's positions";
+  let arguments = (ins Runtime_Buffer:$input, I64Attr:$head_size, DenseF32ArrayAttr:$frequencies,
+                       F32Attr:$rotary_scale);
+  let results = (outs Runtime_Buffer:$result);
+}
+
+def Runtime_AttentionOp : Runtime_Op<"attention"> {
+  let summary = "Appends keys and values to a cache of its own, and attends to that";
+  let description = [{
+    With `frequencies`, it first applies `kerf.rotary` to the queries and keys. A `window` of 0 is
+    no limit.
+  }];
+  let arguments = (ins Runtime_Buffer:$query, Runtime_Buffer:$key, Runtime_Buffer:$value,
+                       I64Attr:$head_size, I64Attr:$group_size, I64Attr:$head_offset,
+                       I64Attr:$window, F32Attr:$scale, TypeAttr:$cache_type,
+                       OptionalAttr<DenseF32ArrayAttr>:$frequencies,
+                       DefaultValuedAttr<F32Attr, "1.0">:$rotary_scale);
+  let results = (outs Runtime_Buffer:$result);
+}
+
+def Runtime_AllReduceOp : Runtime_Op<"all_reduce"> {
+  let summary = "`kerf.all_reduce`";
+  let arguments = (ins Runtime_Buffer:$input);
+  let results = (outs Runtime_Buffer:$result);
+}
+
+class Runtime_CountedOp<string mnemonic> : Runtime_Op<mnemonic> {
+  let summary = "`kerf." # mnemonic # "` along the columns";
+  let description = "`staging` is scratch space, in which each rank's columns are contiguous.";
+  let arguments = (ins Runtime_Buffer:$input, DenseI64ArrayAttr:$counts);
+  let results = (outs Runtime_Buffer:$result, Runtime_Buffer:$staging);
+}
+
+def Runtime_AllGatherOp : Runtime_CountedOp<"all_gather">;
+def Runtime_ReduceScatterOp : Runtime_CountedOp<"reduce_scatter">;
+
+#endif // KERF_RUNTIME_OPS_TD

@@ -1,0 +1,29 @@
+// The pass pipelines, and registration for a host's own tool.
+#pragma once
+
+#include "format/Bundle.h"
+
+#include "mlir/IR/DialectRegistry.h"
+#include "mlir/Pass/PassManager.h"
+
+namespace kerf {
+
+struct ShardingOptions {
+  int64_t tp = 1;
+  int64_t minLocalSize = 1;
+  bool simpleShard = false;
+};
+
+/// `--kerf-auto-shard`: detect, plan, insert collectives, partition.
+void buildAutoShardPipeline(mlir::OpPassManager &modulePasses, const ShardingOptions &options);
+
+/// `--kerf-lower`: from rank functions to fused kernels on a planned arena.
+void buildLoweringPipeline(mlir::OpPassManager &modulePasses, Target target);
+
+/// Kerf's dialects, and the upstream ones that model IR most often mixes in.
+void registerDialects(mlir::DialectRegistry &registry);
+
+/// Kerf's passes and pipelines, by name.
+void registerPassesAndPipelines();
+
+} // namespace kerf

@@ -1,0 +1,53 @@
+// What a sharding comes to, for people and for pipelines.
+#pragma once
+
+#include "kerf/Dialect/Kerf/Kerf.h"
+
+#include "llvm/ADT/MapVector.h"
+
+#include <map>
+
+namespace kerf {
+
+constexpr int kPlanVersion = 1;
+
+struct Plan {
+  struct Weight {
+    std::vector<int64_t> shape;
+    /// For each rank, the ranges that it holds of each dimension, if it holds any.
+    std::vector<std::optional<std::vector<Ranges>>> ranks;
+  };
+  struct Rank {
+    int64_t weightBytes = 0;
+    int64_t kvBytesPerToken = 0;
+  };
+
+  /// Reads the plan off a function and its rank functions, between partitioning and lowering.
+  explicit Plan(mlir::func::FuncOp original);
+
+  /// As docs/commands.md specifies.
+  std::string toJson() const;
+  /// A short table, in which identical blocks stand once.
+  std::string toTable() const;
+
+  std::vector<BlockAttr> blocks;
+  llvm::MapVector<mlir::StringAttr, Weight> weights;
+  /// By mnemonic, in one step.
+  std::map<std::string, int64_t> collectives;
+  std::vector<Rank> ranks;
+};
+
+/// What a rank holds of a planned block.
+struct BlockShare {
+  BlockShare(BlockAttr block, size_t rank);
+
+  /// Of its first attention, if it has one.
+  std::optional<Range> heads, kvHeads;
+  /// Of all axes that are not heads.
+  int64_t features = 0;
+};
+
+/// The size of the pieces that a block is dealt in: a head, for attention.
+int64_t getMinLocalSize(BlockAttr block);
+
+} // namespace kerf

@@ -1,0 +1,168 @@
+#include "kerf/Analysis/FunctionAxes.h"
+
+using namespace mlir;
+
+namespace kerf {
+namespace {
+
+bool hasEmptyTensor(Operation *op) {
+  auto isEmpty = [](Type type) { return llvm::is_contained(cast<ShapedType>(type).getShape(), 0); };
+  return llvm::any_of(op->getOperandTypes(), isEmpty) ||
+         llvm::any_of(op->getResultTypes(), isEmpty);
+}
+
+Obstacle neededWholeBy(Operation *op) {
+  if (isa<func::ReturnOp>(op))
+    return {op, "leave the function through"};
+  if (!isa<ShardableOpInterface>(op))
+    return {op, "reach an op with no sharding rule,"};
+  return {op, "are needed whole by"};
+}
+
+} // namespace
+
+bool RuledOp::isProjection() const {
+  std::optional<unsigned> contraction = rule.contraction();
+  return contraction && rule.flowsIn(*contraction);
+}
+
+FunctionAxes::FunctionAxes(func::FuncOp function) {
+  for (Operation &op : function.getOps())
+    addOp(&op);
+  for (const RuledOp &producer : ops)
+    joinUses(producer);
+  tieHeads();
+  graph.finish();
+  for (auto [index, ruled] : llvm::enumerate(ops))
+    for (Node factor : ruled.factors)
+      graph.forEachLeaf(factor, [&](Node leaf) {
+        if (auto &list = users[leaf]; list.empty() || list.back() != index)
+          list.push_back(index);
+      });
+}
+
+void FunctionAxes::addOp(Operation *op) {
+  auto shardable = dyn_cast<ShardableOpInterface>(op);
+  if (op->getNumOperands() == 0)
+    constants.insert(op);
+  if (!shardable || hasEmptyTensor(op))
+    return;
+  RuledOp ruled{op, shardable.getShardingRule(), {}, {}};
+  // Arithmetic on weights alone stays whole, or it would join all the places that share it.
+  if (!ruled.rule.contraction() && llvm::all_of(op->getOperands(), [&](Value operand) {
+        return constants.contains(operand.getDefiningOp());
+      })) {
+    constants.insert(op);
+    return;
+  }
+
+  for (const Factor &factor : ruled.rule.factors) {
+    ruled.factors.push_back(graph.leaf(factor.size));
+    // A lookup is split by its rows, so no pattern may claim its other factors.
+    if (factor.kind == FactorKind::Whole || ShapedType::isDynamic(factor.size) || ruled.isLookup())
+      graph.block(ruled.factors.back(), neededWholeBy(op));
+  }
+  for (const TensorRule &tensor :
+       llvm::concat<const TensorRule>(ruled.rule.operands, ruled.rule.results)) {
+    auto &dims = ruled.tensors.emplace_back();
+    for (const Term &dim : tensor.dims)
+      dims.push_back(addTerm(dim, ruled.factors));
+  }
+  for (auto [operand, dims] : llvm::zip(op->getOperands(), ruled.tensors)) {
+    if (auto producer = indices.find(operand.getDefiningOp()); producer != indices.end())
+      ruled.depth = std::max(ruled.depth, ops[producer->second].depth + 1);
+    if (!isa<FloatType>(cast<ShapedType>(operand.getType()).getElementType()))
+      for (Node dim : dims)
+        graph.block(dim, neededWholeBy(op));
+  }
+  indices[op] = ops.size();
+  ops.push_back(std::move(ruled));
+}
+
+FunctionAxes::Node FunctionAxes::addTerm(const Term &term, ArrayRef<Node> factors) {
+  if (term.kind == Term::Kind::Factor)
+    return factors[term.factor];
+  auto parts =
+      llvm::map_to_vector(term.parts, [&](const Term &part) { return addTerm(part, factors); });
+  if (term.kind == Term::Kind::Concat)
+    return graph.concat(parts);
+  Node node = parts.pop_back_val();
+  for (Node major : llvm::reverse(parts))
+    node = graph.product(major, node);
+  return node;
+}
+
+void FunctionAxes::joinUses(const RuledOp &producer) {
+  for (OpResult result : producer.op->getResults()) {
+    const auto &dims = producer.tensors[producer.op->getNumOperands() + result.getResultNumber()];
+    for (OpOperand &use : result.getUses()) {
+      auto found = indices.find(use.getOwner());
+      const RuledOp *user = found == indices.end() ? nullptr : &ops[found->second];
+      bool joins = user && !user->rule.operands[use.getOperandNumber()].isParameter;
+      for (auto [index, dim] : llvm::enumerate(dims)) {
+        if (joins)
+          graph.unify(dim, user->tensors[use.getOperandNumber()][index],
+                      {user->op, "are divided in two ways that do not line up at"});
+        else
+          graph.block(dim, neededWholeBy(use.getOwner()));
+      }
+    }
+  }
+}
+
+/// A rank holds one run of heads, so of all the leaves in `heads` only the major one may be split.
+std::optional<FunctionAxes::Node> FunctionAxes::keepMajorLeaf(Node heads, Obstacle obstacle) {
+  while (graph.kind(heads) == AxisGraph::Kind::Product) {
+    auto parts = graph.parts(heads);
+    bool skipMajor = graph.size(parts[0]) == 1 && graph.size(parts[1]) > 1;
+    graph.block(parts[!skipMajor], obstacle);
+    heads = parts[skipMajor];
+  }
+  return graph.kind(heads) == AxisGraph::Kind::Leaf ? std::optional(heads) : std::nullopt;
+}
+
+void FunctionAxes::tieHeads() {
+  struct Tie {
+    Node queries, keys;
+    Obstacle obstacle;
+  };
+  std::vector<Tie> ties;
+  for (const RuledOp &ruled : ops) {
+    if (!ruled.rule.heads)
+      continue;
+    Obstacle obstacle{ruled.op, "cannot be dealt as one run of heads for each rank of"};
+    Node allQueries = ruled.factors[ruled.rule.heads->queries];
+    Node allKeys = ruled.factors[ruled.rule.heads->keys];
+    auto queries = keepMajorLeaf(allQueries, obstacle), keys = keepMajorLeaf(allKeys, obstacle);
+    if (!queries || !keys || graph.size(*queries) % graph.size(*keys) != 0) {
+      graph.block(allQueries, obstacle);
+      graph.block(allKeys, obstacle);
+    } else if (graph.size(*queries) == graph.size(*keys)) {
+      graph.unify(*queries, *keys, obstacle);
+    } else {
+      ties.push_back({*queries, *keys, obstacle});
+    }
+  }
+
+  // Attentions that share keys must deal their queries alike.
+  DenseMap<Node, Node> firstReader;
+  for (const Tie &tie : ties) {
+    Node reader = firstReader.try_emplace(graph.find(tie.keys), tie.queries).first->second;
+    if (graph.size(reader) == graph.size(tie.queries))
+      graph.unify(reader, tie.queries, tie.obstacle);
+    else
+      graph.block(tie.keys, tie.obstacle);
+  }
+  for (const Tie &tie : ties) {
+    Node queries = graph.find(tie.queries), keys = graph.find(tie.keys);
+    leaders.try_emplace(keys, queries);
+    tied[keys].push_back(queries);
+    tied[queries].push_back(keys);
+  }
+  // A follower's shares overlap, so it cannot lead in turn.
+  for (const Tie &tie : ties)
+    if (leaders.contains(graph.find(tie.queries)))
+      graph.block(tie.keys, tie.obstacle);
+}
+
+} // namespace kerf

@@ -1,0 +1,345 @@
+#include "kerf/Analysis/Patterns.h"
+
+#include "kerf/Analysis/FunctionAxes.h"
+#include "kerf/Planning/Selection.h"
+
+#include "llvm/ADT/SetVector.h"
+
+using namespace mlir;
+
+namespace kerf {
+namespace {
+
+using Node = AxisGraph::Node;
+using Kind = AxisGraph::Kind;
+
+/// The axes that would best split `node`: one in each part of a concatenation, and of a product's
+/// parts the one with more units. Empty if there is no way.
+SmallVector<Node> bestAxes(const AxisGraph &graph, Node node) {
+  if (graph.kind(node) == Kind::Leaf)
+    return graph.obstacle(node) ? SmallVector<Node>() : SmallVector<Node>{graph.find(node)};
+  auto units = [&](ArrayRef<Node> axes) {
+    int64_t most = 0;
+    for (Node axis : axes)
+      most = std::max(most, graph.size(axis));
+    return most;
+  };
+  SmallVector<Node> best;
+  for (Node part : graph.parts(node)) {
+    SmallVector<Node> axes = bestAxes(graph, part);
+    if (graph.kind(node) == Kind::Concat && axes.empty())
+      return {};
+    if (graph.kind(node) == Kind::Concat)
+      best.append(axes);
+    else if (units(axes) > units(best))
+      best = axes;
+  }
+  return best;
+}
+
+/// What stops the first part of `node` that has no axis to split.
+Obstacle firstObstacle(const AxisGraph &graph, Node node) {
+  for (Node part : graph.parts(node))
+    if (bestAxes(graph, part).empty())
+      return firstObstacle(graph, part);
+  return graph.obstacle(node).value_or(Obstacle{});
+}
+
+/// An op's cuts, given the cut of each of its tensors, or null where it has none.
+ArrayAttr completeCuts(const RuledOp &ruled, MutableArrayRef<Attribute> cuts, bool splitsSum) {
+  MLIRContext *context = ruled.op->getContext();
+  for (auto [index, cut] : llvm::enumerate(cuts)) {
+    bool isTerm = index >= ruled.rule.operands.size() || ruled.rule.operands[index].isParameter;
+    if (!cut)
+      cut = splitsSum && isTerm ? Attribute(PartialAttr::get(context))
+                                : Attribute(ReplicatedAttr::get(context));
+  }
+  return ArrayAttr::get(context, cuts);
+}
+
+/// A block of one op, split along one of its own factors.
+DetectedBlock splitAlone(const RuledOp &ruled, BlockKind kind, Strategy strategy, unsigned factor) {
+  MLIRContext *context = ruled.op->getContext();
+  SmallVector<Attribute> cuts(ruled.tensors.size());
+  for (auto [cut, dims] : llvm::zip(cuts, ruled.tensors))
+    if (const auto *dim = llvm::find(dims, ruled.factors[factor]); dim != dims.end())
+      cut = CutAttr::get(context, dim - dims.begin(), {0}, {1});
+  auto axis = AxisAttr::get(context, ruled.rule.factors[factor].size, 1, 0, 0, std::nullopt);
+  ArrayAttr complete = completeCuts(ruled, cuts, factor == ruled.rule.contraction());
+  return {kind, strategy, {axis}, {{ruled.op, complete}}, std::nullopt};
+}
+
+/// A candidate: the axes that must be split together with a first few, and the ops that they touch.
+class Pattern {
+public:
+  Pattern(const FunctionAxes &function, ArrayRef<Node> seeds, Operation *source)
+      : function(function), graph(function.graph) {
+    axes.insert_range(seeds);
+    // Axes are added on the way, which would invalidate an iterator.
+    for (size_t next = 0; next != axes.size(); ++next)
+      spreadFrom(axes[next]);
+    if (!obstacle)
+      describe(source);
+  }
+
+  llvm::SetVector<Node> axes;
+  std::set<size_t> ops;
+  std::optional<Obstacle> obstacle;
+  DetectedBlock block;
+  /// Over the simple shard: collectives saved, elements moved less, and earliness.
+  decltype(Candidate::gain) gain{};
+
+private:
+  struct Segments {
+    SmallVector<int64_t> axes, strides;
+  };
+
+  void reject(Obstacle cause) { obstacle = obstacle.value_or(cause); }
+
+  bool touches(Node node) const {
+    bool found = false;
+    graph.forEachLeaf(node, [&](Node leaf) { found |= axes.contains(leaf); });
+    return found;
+  }
+
+  void spreadFrom(Node axis) {
+    if (std::optional<Obstacle> cause = graph.obstacle(axis))
+      reject(*cause);
+    axes.insert_range(function.tied.lookup(axis));
+    for (size_t index : function.users.lookup(axis)) {
+      ops.insert(index);
+      for (const auto &dims : function.ops[index].tensors)
+        for (Node dim : dims)
+          completeConcats(dim);
+    }
+  }
+
+  /// Where one part of a concatenation is split, all are.
+  void completeConcats(Node node) {
+    if (!touches(node))
+      return;
+    for (Node part : graph.parts(node)) {
+      if (touches(part) || graph.kind(node) == Kind::Product) {
+        completeConcats(part);
+        continue;
+      }
+      SmallVector<Node> more = bestAxes(graph, part);
+      if (more.empty())
+        reject(firstObstacle(graph, part));
+      axes.insert_range(more);
+    }
+  }
+
+  /// Flattens a touched node. Fails if it would be split in two ways at once.
+  bool appendSegments(Node node, int64_t stride, Segments &segments) const {
+    constexpr int64_t kMaxSegments = 4096;
+    auto parts = graph.parts(node);
+    if (parts.empty()) {
+      segments.axes.push_back(indexOf(node));
+      segments.strides.push_back(stride);
+      return std::ssize(segments.axes) <= kMaxSegments;
+    }
+    if (graph.kind(node) == Kind::Concat)
+      return llvm::all_of(parts, [&](Node part) { return appendSegments(part, stride, segments); });
+    if (touches(parts[0]))
+      return !touches(parts[1]) &&
+             appendSegments(parts[0], stride * graph.size(parts[1]), segments);
+    return llvm::all_of(llvm::seq(graph.size(parts[0])),
+                        [&](int64_t) { return appendSegments(parts[1], stride, segments); });
+  }
+
+  int64_t indexOf(Node axis) const { return llvm::find(axes, graph.find(axis)) - axes.begin(); }
+
+  Segments segmentsOf(Node node) const {
+    Segments segments;
+    if (touches(node))
+      appendSegments(node, 1, segments);
+    return segments;
+  }
+
+  ArrayAttr cutsOf(const RuledOp &ruled, bool splitsSum) {
+    SmallVector<Attribute> cuts(ruled.tensors.size());
+    for (auto [cut, dims] : llvm::zip(cuts, ruled.tensors)) {
+      for (auto [index, dim] : llvm::enumerate(dims)) {
+        Segments segments;
+        if (!touches(dim))
+          continue;
+        if (cut || !appendSegments(dim, 1, segments))
+          reject({ruled.op, "would be split in two ways at once by"});
+        cut = CutAttr::get(ruled.op->getContext(), index, segments.axes, segments.strides);
+      }
+    }
+    return completeCuts(ruled, cuts, splitsSum);
+  }
+
+  /// Counts a projection's gain, and the features in a unit of each axis that it cuts.
+  void addProjection(const RuledOp &ruled, bool isRow) {
+    int64_t width = 1;
+    for (int64_t size : cast<ShapedType>(ruled.op->getResult(0).getType()).getShape())
+      width *= ShapedType::isDynamic(size) ? 1 : size;
+    // An all-reduce moves twice as much as the all-gather that it replaces.
+    gain[0] += isRow ? 0 : 1;
+    gain[1] += isRow ? -width : width;
+    gain[2] -= ruled.depth;
+    auto factor = isRow ? ruled.rule.contraction() : ruled.rule.outputFeatures();
+    Segments segments = segmentsOf(ruled.factors[factor.value_or(0)]);
+    for (auto [axis, stride] : llvm::zip(segments.axes, segments.strides)) {
+      int64_t &unitSize = facts[axis].unitSize;
+      unitSize = unitSize ? std::min(unitSize, stride) : stride;
+      if (isRow && function.leaders.contains(axes[axis]))
+        reject({ruled.op, "are key/value heads, which ranks may share, but are summed over by"});
+    }
+  }
+
+  void addHeads(const RuledOp &ruled, HeadTie tie) {
+    for (int64_t axis : segmentsOf(ruled.factors[tie.queries]).axes) {
+      block.kind = BlockKind::Attention;
+      facts[axis].heads = ruled.rule.factors[tie.queries].size;
+    }
+    for (int64_t axis : segmentsOf(ruled.factors[tie.keys]).axes)
+      facts[axis].kvHeads = ruled.rule.factors[tie.keys].size;
+  }
+
+  void describe(Operation *source) {
+    block.kind = BlockKind::Mlp;
+    block.strategy = Strategy::ColumnRow;
+    facts.resize(axes.size());
+    bool hasRow = false;
+    for (size_t index : ops) {
+      const RuledOp &ruled = function.ops[index];
+      std::optional<unsigned> sum = ruled.rule.contraction();
+      bool isRow = sum && touches(ruled.factors[*sum]);
+      hasRow |= isRow;
+      block.ops.emplace_back(ruled.op, cutsOf(ruled, isRow));
+      if (obstacle)
+        return;
+      if (sum)
+        addProjection(ruled, isRow);
+      if (ruled.rule.heads)
+        addHeads(ruled, *ruled.rule.heads);
+    }
+    if (!hasRow)
+      reject({source, "are contracted by no linear after"});
+    if (block.kind == BlockKind::Mlp &&
+        llvm::all_of(axes, [&](Node axis) { return graph.size(axis) == 1; }))
+      reject({source, "are needed in one piece after"});
+
+    for (auto [axis, known] : llvm::zip(axes, facts)) {
+      std::optional<unsigned> leader;
+      if (const auto *found = function.leaders.find(axis); found != function.leaders.end())
+        leader = indexOf(found->second);
+      block.axes.push_back(AxisAttr::get(source->getContext(), graph.size(axis),
+                                         std::max<int64_t>(known.unitSize, 1), known.heads,
+                                         known.kvHeads, leader));
+    }
+  }
+
+  struct AxisFacts {
+    int64_t unitSize = 0, heads = 0, kvHeads = 0;
+  };
+
+  const FunctionAxes &function;
+  const AxisGraph &graph;
+  SmallVector<AxisFacts> facts;
+};
+
+/// The patterns that start at the function's projections, and which of them are taken.
+class PatternSearch {
+public:
+  explicit PatternSearch(const FunctionAxes &function) : function(function) {
+    for (auto [index, ruled] : llvm::enumerate(function.ops))
+      if (ruled.isProjection())
+        startAt(index);
+    select();
+  }
+
+  /// The taken pattern that holds an op, if any.
+  const Pattern *patternOf(size_t op) const {
+    auto found = taken.find(op);
+    return found == taken.end() ? nullptr : &patterns[found->second];
+  }
+
+  /// Why no taken pattern starts at a projection.
+  Obstacle obstacleOf(size_t op) const {
+    auto found = started.find(op);
+    if (found == started.end())
+      return firstObstacle(function.graph, outputsOf(op));
+    const Pattern &pattern = patterns[found->second];
+    Obstacle lost{function.ops[op].op, "save no communication after"};
+    for (size_t member : llvm::reverse(pattern.ops))
+      if (taken.contains(member))
+        lost = {function.ops[member].op, "reach an op that a better pattern splits another way,"};
+    return pattern.obstacle.value_or(lost);
+  }
+
+private:
+  Node outputsOf(size_t op) const {
+    const RuledOp &ruled = function.ops[op];
+    return ruled.factors[ruled.rule.outputFeatures().value_or(0)];
+  }
+
+  void startAt(size_t op) {
+    SmallVector<Node> seeds = bestAxes(function.graph, outputsOf(op));
+    if (seeds.empty())
+      return;
+    if (!byAxis.contains(seeds.front())) {
+      for (Node axis : patterns.emplace_back(function, seeds, function.ops[op].op).axes)
+        byAxis.try_emplace(axis, patterns.size() - 1);
+    }
+    started[op] = byAxis[seeds.front()];
+  }
+
+  void select() {
+    std::vector<Candidate> candidates(patterns.size());
+    std::vector<SmallVector<size_t, 2>> claims(function.ops.size());
+    for (auto [index, pattern] : llvm::enumerate(patterns)) {
+      if (pattern.obstacle)
+        continue;
+      candidates[index].gain = pattern.gain;
+      for (size_t op : pattern.ops) {
+        for (size_t rival : claims[op]) {
+          candidates[index].conflicts.insert(rival);
+          candidates[rival].conflicts.insert(index);
+        }
+        claims[op].push_back(index);
+      }
+    }
+    std::vector<bool> chosen = selectCompatible(candidates);
+    for (auto [index, pattern] : llvm::enumerate(patterns))
+      if (chosen[index])
+        for (size_t op : pattern.ops)
+          taken[op] = index;
+  }
+
+  const FunctionAxes &function;
+  std::vector<Pattern> patterns;
+  // Indices into `patterns`: by axis, by the op that it starts at, and by any op of a taken one.
+  DenseMap<Node, size_t> byAxis;
+  DenseMap<size_t, size_t> started, taken;
+};
+
+} // namespace
+
+std::vector<DetectedBlock> detectBlocks(func::FuncOp function, bool simpleShard) {
+  FunctionAxes axes(function);
+  std::optional<PatternSearch> search;
+  if (!simpleShard)
+    search.emplace(axes);
+  std::vector<DetectedBlock> blocks;
+  for (auto [index, ruled] : llvm::enumerate(axes.ops)) {
+    std::optional<unsigned> sum = ruled.rule.contraction(), outputs = ruled.rule.outputFeatures();
+    if (const Pattern *pattern = search ? search->patternOf(index) : nullptr) {
+      if (index == *pattern->ops.begin())
+        blocks.push_back(pattern->block);
+    } else if (sum && ruled.isLookup()) {
+      blocks.push_back(splitAlone(ruled, BlockKind::Embedding, Strategy::Vocabulary, *sum));
+    } else if (outputs) {
+      blocks.push_back(splitAlone(ruled, BlockKind::Linear, Strategy::Simple, *outputs));
+      if (search)
+        blocks.back().obstacle = search->obstacleOf(index);
+    }
+  }
+  return blocks;
+}
+
+} // namespace kerf

@@ -1,0 +1,45 @@
+# Planning is plain C++, so that it can be tested and reused without MLIR.
+add_library(KerfPlanning STATIC Planning/Deal.cpp Planning/Ranges.cpp Planning/Selection.cpp)
+target_include_directories(KerfPlanning PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(KerfPlanning PUBLIC KerfFormat)
+
+add_library(KerfCompiler STATIC
+  Analysis/AxisGraph.cpp
+  Analysis/FunctionAxes.cpp
+  Analysis/Patterns.cpp
+  Conversion/FuseKernels.cpp
+  Conversion/LowerToRuntime.cpp
+  Conversion/MergeLinears.cpp
+  Conversion/PlanArena.cpp
+  Conversion/SelectOutputs.cpp
+  Dialect/Kerf/Attrs.cpp
+  Dialect/Kerf/Dialect.cpp
+  Dialect/Kerf/Ops.cpp
+  Dialect/Kerf/Rules.cpp
+  Dialect/Kerf/ShardingRule.cpp
+  Dialect/Runtime/Runtime.cpp
+  Import/Config.cpp
+  Import/Gpt2.cpp
+  Import/HuggingFace.cpp
+  Import/Llama.cpp
+  Import/ModelBuilder.cpp
+  Import/Rope.cpp
+  Pipelines/Compile.cpp
+  Pipelines/Dialects.cpp
+  Pipelines/Pipelines.cpp
+  Target/Manifest.cpp
+  Target/Plan.cpp
+  Target/PlanTable.cpp
+  Target/Program.cpp
+  Transforms/DetectPatterns.cpp
+  Transforms/InsertCollectives.cpp
+  Transforms/Partition.cpp
+  Transforms/Plan.cpp
+  Transforms/PrintRules.cpp
+  Transforms/SetDType.cpp)
+add_dependencies(KerfCompiler KerfGenerated)
+target_include_directories(KerfCompiler SYSTEM PUBLIC
+  ${PROJECT_BINARY_DIR}/include ${MLIR_INCLUDE_DIRS} ${LLVM_INCLUDE_DIRS})
+target_link_libraries(KerfCompiler PUBLIC KerfPlanning MLIR LLVM)
+# The time goes into MLIR's own library; optimising these files harder only slows the build.
+target_compile_options(KerfCompiler PRIVATE $<$<CONFIG:Release>:-O1>)

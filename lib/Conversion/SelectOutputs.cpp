@@ -1,0 +1,52 @@
+#include "kerf/Conversion/Passes.h"
+#include "kerf/Dialect/Runtime/Runtime.h"
+
+using namespace mlir;
+
+namespace kerf {
+
+#define GEN_PASS_DEF_SELECTOUTPUTSPASS
+#include "kerf/Conversion/Passes.h.inc"
+
+namespace {
+
+rt::BufferType forOutputs(Type type) {
+  auto buffer = cast<rt::BufferType>(type);
+  return rt::BufferType::get(type.getContext(), buffer.getWidth(), buffer.getElementType(), true);
+}
+
+struct SelectOutputsPass : impl::SelectOutputsPassBase<SelectOutputsPass> {
+  void runOnOperation() override {
+    func::FuncOp function = getOperation();
+    if (!rt::isLowered(function))
+      return;
+    Block &body = function.front();
+    auto backwards = llvm::reverse(body);
+    auto last = llvm::find_if(backwards, llvm::IsaPred<rt::EmbedOp, rt::RotaryOp, rt::AttentionOp>);
+    if (last == backwards.end())
+      return;
+
+    OpBuilder builder(&getContext());
+    DenseMap<Value, Value> selected;
+    for (Operation &op : llvm::make_range(std::next(last->getIterator()), body.end())) {
+      builder.setInsertionPoint(&op);
+      for (OpOperand &operand : op.getOpOperands()) {
+        auto type = dyn_cast<rt::BufferType>(operand.get().getType());
+        if (!type || type.getOutputs() || isa<rt::SelectOutputsOp>(op))
+          continue;
+        Value &rows = selected[operand.get()];
+        if (!rows)
+          rows = rt::SelectOutputsOp::create(builder, operand.get().getLoc(), forOutputs(type),
+                                             operand.get());
+        operand.set(rows);
+      }
+      for (Value result : op.getResults())
+        if (isa<rt::BufferType>(result.getType()))
+          result.setType(forOutputs(result.getType()));
+    }
+    function.setType(builder.getFunctionType({}, body.getTerminator()->getOperandTypes()));
+  }
+};
+
+} // namespace
+} // namespace kerf

@@ -1,0 +1,316 @@
+// The ops' syntax, accessors and verifiers.
+#include "kerf/Dialect/Kerf/Kerf.h"
+
+#include "llvm/Support/CheckedArithmetic.h"
+
+#include <cmath>
+
+using namespace mlir;
+
+namespace kerf {
+namespace {
+
+ParseResult parseSlice(OpAsmParser &parser, ArrayAttr &slice) {
+  SmallVector<Attribute> dims;
+  while (succeeded(parser.parseOptionalLSquare())) {
+    dims.push_back(parseRangesAfterBracket(parser));
+    if (!dims.back())
+      return failure();
+  }
+  slice = parser.getBuilder().getArrayAttr(dims);
+  return success();
+}
+
+void printSlice(OpAsmPrinter &printer, Operation *, ArrayAttr slice) {
+  for (RangesAttr ranges : slice.getAsRange<RangesAttr>())
+    ranges.print(printer);
+}
+
+ParseResult parseOneOrTwoTypes(OpAsmParser &parser, Type &first, Type &second) {
+  if (parser.parseType(first))
+    return failure();
+  second = first;
+  return succeeded(parser.parseOptionalComma()) ? parser.parseType(second) : success();
+}
+
+void printOneOrTwoTypes(OpAsmPrinter &printer, Operation *, Type first, Type second) {
+  printer << first;
+  if (second != first)
+    printer << ", " << second;
+}
+
+SmallVector<int64_t> join(ArrayRef<int64_t> leading, ArrayRef<int64_t> trailing) {
+  SmallVector<int64_t> shape(leading);
+  llvm::append_range(shape, trailing);
+  return shape;
+}
+
+LogicalResult expectShape(Operation *op, StringRef what, Value value, ArrayRef<int64_t> shape) {
+  if (shapeOf(value) == shape)
+    return success();
+  return op->emitOpError() << "expects " << what << " to be "
+                           << cast<ShapedType>(value.getType()).clone(shape) << ", but it is "
+                           << value.getType();
+}
+
+/// Checks that `value` has at least `rank` dimensions, of which the last `features` are static.
+LogicalResult expectFeatures(Operation *op, StringRef what, Value value, size_t rank,
+                             size_t features) {
+  ArrayRef<int64_t> shape = shapeOf(value);
+  if (shape.size() >= rank && ShapedType::isStaticShape(shape.take_back(features)))
+    return success();
+  return op->emitOpError() << "expects " << what << " to have at least " << rank
+                           << " dimension(s), the last " << features << " static, but it is "
+                           << value.getType();
+}
+
+LogicalResult expectStaticDim(Operation *op, Value value, uint64_t dim) {
+  if (dim < shapeOf(value).size() && ShapedType::isStatic(shapeOf(value)[dim]))
+    return success();
+  return op->emitOpError() << "expects dim " << static_cast<int64_t>(dim)
+                           << " to be a static dimension of " << value.getType();
+}
+
+LogicalResult expectMatrix(Operation *op, StringRef what, Value value) {
+  if (shapeOf(value).size() == 2)
+    return success();
+  return op->emitOpError() << "expects " << what << " to be a matrix, but it is "
+                           << value.getType();
+}
+
+LogicalResult expectInside(Operation *op, RangesAttr ranges, int64_t size) {
+  if (ranges.limit() <= size)
+    return success();
+  return op->emitOpError() << "has a range that ends at " << ranges.limit()
+                           << " in a dimension of size " << size;
+}
+
+template <typename NormOp>
+LogicalResult verifyNorm(NormOp op) {
+  if (failed(expectFeatures(op, "the input", op.getInput(), 1, 1)))
+    return failure();
+  if (op.getAffine().size() > 2)
+    return op.emitOpError("takes at most a weight and a bias");
+  if (!op.getEpsilon().isFinite() || op.getEpsilon().isNegative())
+    return op.emitOpError("expects epsilon to be finite and not negative");
+  for (Value affine : op.getAffine())
+    if (failed(expectShape(op, "the weight and bias", affine, shapeOf(op.getInput()).back())))
+      return failure();
+  return success();
+}
+
+LogicalResult verifyBinary(Operation *op) {
+  Value rhs = op->getOperand(1);
+  return expectShape(op, "the right operand", rhs,
+                     shapeOf(op->getOperand(0)).take_back(shapeOf(rhs).size()));
+}
+
+LogicalResult verifyParts(Operation *op, Value whole, ValueRange parts, uint64_t dim) {
+  if (failed(expectStaticDim(op, whole, dim)))
+    return failure();
+  int64_t total = 0;
+  for (Value part : parts) {
+    if (failed(expectStaticDim(op, part, dim)) ||
+        failed(expectShape(op, "a part", part, resized(whole, dim, shapeOf(part)[dim]).getShape())))
+      return failure();
+    total += shapeOf(part)[dim];
+  }
+  if (total != shapeOf(whole)[dim])
+    return op->emitOpError() << "has parts that add up to " << total << ", not "
+                             << shapeOf(whole)[dim];
+  return success();
+}
+
+template <typename CountedOp>
+LogicalResult verifyCounted(CountedOp op, Value whole, Value part) {
+  if (failed(expectStaticDim(op, whole, op.getDim())))
+    return failure();
+  ArrayRef<int64_t> counts = op.getCounts();
+  int64_t size = shapeOf(whole)[op.getDim()];
+  if (llvm::any_of(counts, [&](int64_t count) { return count < 0 || count > size; }) ||
+      llvm::sum_of(counts) != size)
+    return op.emitOpError() << "expects counts that are not negative and add up to " << size;
+  if (auto function = op->template getParentOfType<func::FuncOp>()) {
+    if (std::optional<int64_t> ranks = getRankCount(function);
+        ranks && *ranks != std::ssize(counts))
+      return op.emitOpError() << "has " << counts.size() << " counts for " << *ranks << " ranks";
+    if (std::optional<int64_t> rank = getRank(function); rank && *rank < std::ssize(counts))
+      size = counts[*rank];
+  }
+  return expectShape(op, "this rank's part", part, resized(whole, op.getDim(), size).getShape());
+}
+
+} // namespace
+
+RankedTensorType resized(Value tensor, size_t dim, int64_t size) {
+  SmallVector<int64_t> shape(shapeOf(tensor));
+  shape[dim] = size;
+  return cast<RankedTensorType>(tensor.getType()).clone(shape);
+}
+
+ArrayRef<int64_t> WeightOp::getFullShape() {
+  return getStoredShape().value_or(getType().getShape());
+}
+
+Ranges WeightOp::getHeld(unsigned dim) {
+  if (ArrayAttr slice = getSliceAttr())
+    return cast<RangesAttr>(slice[dim]).getRanges();
+  Ranges all;
+  appendRange(all, {0, getType().getDimSize(dim)});
+  return all;
+}
+
+std::vector<std::string> WeightOp::getNames() {
+  std::vector<std::string> names{getName().str()};
+  if (ArrayAttr aliases = getAliasesAttr())
+    for (StringRef alias : aliases.getAsValueRange<StringAttr>())
+      names.push_back(alias.str());
+  return names;
+}
+
+void WeightOp::narrow(unsigned dim, ArrayRef<Range> ranges) {
+  if (totalSize(ranges) == getType().getDimSize(dim))
+    return;
+  SmallVector<Attribute> slice;
+  for (unsigned index : llvm::seq<unsigned>(getType().getRank())) {
+    Ranges held = getHeld(index);
+    slice.push_back(RangesAttr::get(getContext(), index == dim ? compose(held, ranges) : held));
+  }
+  setStoredShape(getFullShape());
+  setSliceAttr(ArrayAttr::get(getContext(), slice));
+  getResult().setType(resized(getResult(), dim, totalSize(ranges)));
+}
+
+LogicalResult WeightOp::verify() {
+  ArrayAttr slice = getSliceAttr();
+  if (!slice != !getStoredShapeAttr() || (slice && slice.size() != getFullShape().size()))
+    return emitOpError("expects a slice to have ranges for each dimension of its stored shape");
+  if (!slice)
+    return success();
+  SmallVector<int64_t> shape;
+  for (auto [ranges, size] : llvm::zip(slice.getAsRange<RangesAttr>(), getFullShape())) {
+    if (failed(expectInside(*this, ranges, size)))
+      return failure();
+    shape.push_back(ranges.size());
+  }
+  return expectShape(*this, "the result", getResult(), shape);
+}
+
+LogicalResult LinearOp::verify() {
+  if (failed(expectFeatures(*this, "the input", getInput(), 1, 1)) ||
+      failed(expectMatrix(*this, "the weight", getWeight())))
+    return failure();
+  int64_t in = shapeOf(getWeight())[!getTransposed()], out = shapeOf(getWeight())[getTransposed()];
+  ArrayRef<int64_t> leading = shapeOf(getInput()).drop_back();
+  return success(succeeded(expectShape(*this, "the input", getInput(), join(leading, in))) &&
+                 (!getBias() || succeeded(expectShape(*this, "the bias", getBias(), out))) &&
+                 succeeded(expectShape(*this, "the result", getResult(), join(leading, out))));
+}
+
+LogicalResult EmbeddingOp::verify() {
+  if (failed(expectMatrix(*this, "the table", getTable())))
+    return failure();
+  return expectShape(*this, "the result", getResult(),
+                     join(shapeOf(getIds()), shapeOf(getTable())[1]));
+}
+
+LogicalResult RmsNormOp::verify() { return verifyNorm(*this); }
+
+LogicalResult LayerNormOp::verify() { return verifyNorm(*this); }
+
+LogicalResult RotaryOp::verify() {
+  if (failed(expectFeatures(*this, "the input", getInput(), 2, 2)) ||
+      failed(expectShape(*this, "the positions", getPositions(), shapeOf(getInput()).drop_back(2))))
+    return failure();
+  int64_t turned = 2 * std::ssize(getFrequencies());
+  if (turned == 0 || turned > shapeOf(getInput()).back())
+    return emitOpError() << "turns " << turned << " features of a head of "
+                         << shapeOf(getInput()).back();
+  return success();
+}
+
+int64_t AttentionOp::getEffectiveGroupSize() {
+  return static_cast<int64_t>(
+      getGroupSize().value_or(getHeads() && getKvHeads() ? getHeads() / getKvHeads() : 1));
+}
+
+float AttentionOp::getEffectiveScale() {
+  if (std::optional<APFloat> scale = getScale())
+    return scale->convertToFloat();
+  return static_cast<float>(1 / std::sqrt(static_cast<double>(getHeadSize())));
+}
+
+LogicalResult AttentionOp::verify() {
+  if (failed(expectFeatures(*this, "the query", getQuery(), 3, 2)) ||
+      failed(expectFeatures(*this, "the key", getKey(), 3, 2)))
+    return failure();
+  ArrayRef<int64_t> tokens = shapeOf(getQuery()).drop_back(2);
+  if (failed(
+          expectShape(*this, "the key", getKey(), join(tokens, {getKvHeads(), getHeadSize()}))) ||
+      failed(expectShape(*this, "the positions", getPositions(), tokens)))
+    return failure();
+  if (getHeadSize() == 0)
+    return emitOpError("has heads of size 0");
+  if (getHeads() == 0)
+    return success();
+  if (!getGroupSize() && (getKvHeads() == 0 || getHeads() % getKvHeads() != 0))
+    return emitOpError() << "has " << getHeads() << " query heads, which is no multiple of its "
+                         << getKvHeads() << " key/value heads";
+  uint64_t last = (getHeads() - 1 + getHeadOffset()) / getEffectiveGroupSize();
+  if (last >= static_cast<uint64_t>(getKvHeads()))
+    return emitOpError() << "reads key/value head " << last << ", but has only " << getKvHeads();
+  return success();
+}
+
+LogicalResult AddOp::verify() { return verifyBinary(*this); }
+
+LogicalResult MulOp::verify() { return verifyBinary(*this); }
+
+LogicalResult ReshapeOp::verify() {
+  ArrayRef<int64_t> from = shapeOf(getInput()), to = shapeOf(getResult());
+  size_t kept = from.size();
+  while (kept > 0 && ShapedType::isStatic(from[kept - 1]))
+    --kept;
+  if (to.take_front(kept) != from.take_front(kept) ||
+      !ShapedType::isStaticShape(to.drop_front(kept)))
+    return emitOpError("expects the shapes to agree up to their last dynamic dimension");
+  auto elements = [&](ArrayRef<int64_t> shape) {
+    std::optional<int64_t> count = 1;
+    for (int64_t size : shape.drop_front(kept))
+      count = count ? llvm::checkedMul(*count, size) : count;
+    return count;
+  };
+  if (!elements(from) || elements(from) != elements(to))
+    return emitOpError("expects both shapes to have the same number of elements");
+  return success();
+}
+
+LogicalResult SplitOp::verify() { return verifyParts(*this, getInput(), getParts(), getDim()); }
+
+LogicalResult ConcatOp::verify() { return verifyParts(*this, getResult(), getParts(), getDim()); }
+
+LogicalResult ReshardOp::verify() {
+  auto layouts = (*this)->getAttrOfType<ArrayAttr>(attr::kLayouts);
+  if (!layouts || layouts.size() != 2 || !isa<ReplicatedAttr>(layouts[0]))
+    return emitOpError() << "expects '" << attr::kLayouts << "' with a replicated operand";
+  return success();
+}
+
+LogicalResult SliceOp::verify() {
+  if (failed(expectStaticDim(*this, getInput(), getDim())) ||
+      failed(expectInside(*this, getRanges(), shapeOf(getInput())[getDim()])))
+    return failure();
+  return expectShape(*this, "the result", getResult(),
+                     resized(getInput(), getDim(), getRanges().size()).getShape());
+}
+
+LogicalResult AllGatherOp::verify() { return verifyCounted(*this, getResult(), getInput()); }
+
+LogicalResult ReduceScatterOp::verify() { return verifyCounted(*this, getInput(), getResult()); }
+
+} // namespace kerf
+
+using namespace kerf;
+
+#define GET_OP_CLASSES
+#include "kerf/Dialect/Kerf/KerfOps.cpp.inc"

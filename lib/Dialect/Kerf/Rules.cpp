@@ -1,0 +1,219 @@
+// Each op's sharding rule.
+#include "kerf/Dialect/Kerf/Kerf.h"
+
+#include <numeric>
+
+using namespace mlir;
+
+namespace kerf {
+namespace {
+
+using Dims = std::vector<Term>;
+
+Dims addFactors(ShardingRule &rule, ArrayRef<int64_t> shape) {
+  Dims dims;
+  for (int64_t size : shape)
+    dims.push_back(rule.add(size));
+  return dims;
+}
+
+TensorRule tensor(Dims leading, const Dims &trailing = {}) {
+  llvm::append_range(leading, trailing);
+  return {std::move(leading), false};
+}
+
+TensorRule parameter(Dims dims) { return {std::move(dims), true}; }
+
+ShardingRule elementwiseRule(Operation *op) {
+  ShardingRule rule;
+  Dims dims = addFactors(rule, shapeOf(op->getResult(0)));
+  for (Value operand : op->getOperands())
+    rule.operands.push_back(tensor(Dims(dims.end() - std::ssize(shapeOf(operand)), dims.end())));
+  rule.results = {tensor(dims)};
+  return rule;
+}
+
+ShardingRule normRule(Operation *op) {
+  ShardingRule rule = elementwiseRule(op);
+  rule.factors.back().kind = FactorKind::Whole;
+  for (TensorRule &affine : llvm::drop_begin(rule.operands))
+    affine.isParameter = true;
+  return rule;
+}
+
+/// Fills the rules of `parts`, and returns that of the tensor which they make up along `dim`.
+TensorRule concatenation(ShardingRule &rule, ValueRange parts, size_t dim,
+                         std::vector<TensorRule> &partRules) {
+  ArrayRef<int64_t> shape = shapeOf(parts.front());
+  Dims dims = addFactors(rule, shape);
+  Dims pieces;
+  for (Value part : parts) {
+    if (!pieces.empty())
+      dims[dim] = rule.add(shapeOf(part)[dim]);
+    pieces.push_back(dims[dim]);
+    partRules.push_back(tensor(dims));
+  }
+  dims[dim] = Term::concat(pieces);
+  return tensor(dims);
+}
+
+/// One shape of a reshape, consumed factor by factor from its major end.
+class ShapeCursor {
+public:
+  explicit ShapeCursor(ArrayRef<int64_t> shape) : rest(shape), factors(shape.size()) {}
+
+  bool done() const { return dim == rest.size(); }
+  /// What is left of the current dimension.
+  int64_t size() const { return done() ? 0 : rest[dim]; }
+
+  void take(const Term &factor, int64_t factorSize) {
+    factors[dim].push_back(factor);
+    rest[dim] = rest[dim] == factorSize ? 1 : rest[dim] / factorSize;
+    dim += rest[dim] == 1;
+  }
+
+  /// Takes the rest of the current dimension as a factor that the other shape does not share.
+  int64_t takeWhole(ShardingRule &rule) {
+    int64_t taken = size();
+    take(rule.add(taken, FactorKind::Whole), taken);
+    return taken;
+  }
+
+  TensorRule finish(ShardingRule &rule) {
+    while (!done())
+      takeWhole(rule);
+    Dims dims;
+    for (Dims &parts : factors)
+      dims.push_back(Term::product(std::move(parts)));
+    return tensor(dims);
+  }
+
+private:
+  SmallVector<int64_t> rest;
+  std::vector<Dims> factors;
+  size_t dim = 0;
+};
+
+} // namespace
+
+ShardingRule LinearOp::getShardingRule() {
+  ShardingRule rule;
+  Dims leading = addFactors(rule, shapeOf(getInput()).drop_back());
+  Term in = rule.add(shapeOf(getInput()).back(), FactorKind::Sum);
+  Term out = rule.add(shapeOf(getResult()).back());
+  rule.operands = {tensor(leading, {in}),
+                   parameter(getTransposed() ? Dims{in, out} : Dims{out, in})};
+  if (getBias())
+    rule.operands.push_back(parameter({out}));
+  rule.results = {tensor(leading, {out})};
+  return rule;
+}
+
+ShardingRule EmbeddingOp::getShardingRule() {
+  // A lookup is a product with a one-hot vector, so it sums over the rows.
+  ShardingRule rule;
+  Dims leading = addFactors(rule, shapeOf(getIds()));
+  Term rows = rule.add(shapeOf(getTable())[0], FactorKind::Sum);
+  Term width = rule.add(shapeOf(getTable())[1]);
+  rule.operands = {parameter({rows, width}), tensor(leading)};
+  rule.results = {tensor(leading, {width})};
+  return rule;
+}
+
+void EmbeddingOp::localize(Operation *, function_ref<int64_t(unsigned, unsigned)> firstIndex) {
+  setFirstRow(getFirstRow() + firstIndex(0, 0));
+}
+
+ShardingRule RmsNormOp::getShardingRule() { return normRule(*this); }
+
+ShardingRule LayerNormOp::getShardingRule() { return normRule(*this); }
+
+ShardingRule RotaryOp::getShardingRule() {
+  ShardingRule rule;
+  Dims leading = addFactors(rule, shapeOf(getPositions()));
+  Term head = rule.add(shapeOf(getInput()).end()[-2]);
+  Term size = rule.add(shapeOf(getInput()).back(), FactorKind::Whole);
+  rule.operands = {tensor(leading, {head, size}), tensor(leading)};
+  rule.results = {tensor(leading, {head, size})};
+  return rule;
+}
+
+ShardingRule AttentionOp::getShardingRule() {
+  ShardingRule rule;
+  Dims tokens = addFactors(rule, shapeOf(getPositions()));
+  rule.factors.back().kind = FactorKind::Whole;
+  // An op that already holds an irregular run of heads is not split further.
+  bool regular = getHeadOffset() == 0 && getHeads() == getKvHeads() * getEffectiveGroupSize();
+  FactorKind kind = regular ? FactorKind::Parallel : FactorKind::Whole;
+  Term head = rule.add(getHeads(), kind);
+  Term kvHead = getHeads() == getKvHeads() ? head : rule.add(getKvHeads(), kind);
+  Term size = rule.add(getHeadSize(), FactorKind::Whole);
+  TensorRule query = tensor(tokens, {head, size}), key = tensor(tokens, {kvHead, size});
+  rule.operands = {query, key, key, tensor(tokens)};
+  rule.results = {query};
+  if (regular)
+    rule.heads = {head.factor, kvHead.factor};
+  return rule;
+}
+
+void AttentionOp::localize(Operation *original,
+                           function_ref<int64_t(unsigned, unsigned)> firstIndex) {
+  auto whole = cast<AttentionOp>(original);
+  int64_t groupSize = whole.getEffectiveGroupSize();
+  unsigned dim = getQuery().getType().getRank() - 2;
+  setGroupSize(groupSize);
+  setHeadOffset(whole.getHeadOffset() + firstIndex(0, dim) - firstIndex(1, dim) * groupSize);
+}
+
+ShardingRule AddOp::getShardingRule() {
+  ShardingRule rule = elementwiseRule(*this);
+  rule.additive = getLhs().getType() == getRhs().getType();
+  return rule;
+}
+
+ShardingRule MulOp::getShardingRule() { return elementwiseRule(*this); }
+
+ShardingRule ActivationOp::getShardingRule() { return elementwiseRule(*this); }
+
+ShardingRule ScaleOp::getShardingRule() { return elementwiseRule(*this); }
+
+ShardingRule ReshapeOp::getShardingRule() {
+  ShardingRule rule;
+  ShapeCursor from(shapeOf(getInput())), to(shapeOf(getResult()));
+  bool hasElements = !llvm::is_contained(shapeOf(getInput()), 0);
+  while (hasElements && !from.done() && !to.done()) {
+    // Factors of size 1 are kept: a single key/value head is still an axis.
+    int64_t shared = from.size() == to.size() ? from.size() : std::gcd(from.size(), to.size());
+    if (shared != 1 || from.size() == 1 || to.size() == 1) {
+      Term factor = rule.add(shared);
+      from.take(factor, shared);
+      to.take(factor, shared);
+      continue;
+    }
+    // As in 3x2 -> 2x3, nothing is shared until both shapes have covered as many elements.
+    int64_t taken = from.takeWhole(rule), given = to.takeWhole(rule);
+    while (taken != given) {
+      if (taken < given)
+        taken *= from.takeWhole(rule);
+      else
+        given *= to.takeWhole(rule);
+    }
+  }
+  rule.operands = {from.finish(rule)};
+  rule.results = {to.finish(rule)};
+  return rule;
+}
+
+ShardingRule SplitOp::getShardingRule() {
+  ShardingRule rule;
+  rule.operands = {concatenation(rule, getParts(), getDim(), rule.results)};
+  return rule;
+}
+
+ShardingRule ConcatOp::getShardingRule() {
+  ShardingRule rule;
+  rule.results = {concatenation(rule, getParts(), getDim(), rule.operands)};
+  return rule;
+}
+
+} // namespace kerf

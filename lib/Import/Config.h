@@ -1,0 +1,54 @@
+// A config.json, read with the types and limits that importers expect.
+#pragma once
+
+#include "format/Error.h"
+#include "format/Json.h"
+
+#include <optional>
+#include <vector>
+
+namespace kerf {
+
+/// A null counts as absent, unless `has` is asked. Every getter throws an Error that names the file
+/// and the key.
+class Config {
+public:
+  static constexpr int64_t kMaxLayers = 4096;
+  static constexpr int64_t kMaxHeads = 1 << 16;
+  static constexpr int64_t kMaxSize = 1 << 24;
+
+  explicit Config(const std::filesystem::path &path);
+
+  bool has(const std::string &key) const { return json.contains(key); }
+  /// Present, and neither null nor an empty object.
+  bool isSet(const std::string &key) const;
+
+  int64_t integer(const std::string &key, int64_t fallback, int64_t least, int64_t most) const;
+  int64_t size(const std::string &key, int64_t fallback, int64_t most = kMaxSize) const {
+    return integer(key, fallback, 1, most);
+  }
+  /// Finite and above zero, or at least zero if `mayBeZero`. Without a fallback it is required.
+  double number(const std::string &key, std::optional<double> fallback,
+                bool mayBeZero = false) const;
+  bool flag(const std::string &key, bool fallback) const;
+  std::string text(const std::string &key, const std::string &fallback) const;
+  std::vector<std::string> texts(const std::string &key) const;
+  /// One id or a list of them.
+  std::vector<int32_t> tokenIds(const std::string &key) const;
+  /// A nested object; empty if absent.
+  Config section(const std::string &key) const;
+
+  template <typename... Parts>
+  [[noreturn]] void refuse(const std::string &key, const Parts &...why) const {
+    fail(ErrorCode::InvalidFile, origin, ": ", prefix, key, " is ", spelling(key), why...);
+  }
+
+private:
+  std::string spelling(const std::string &key) const;
+
+  Json json;
+  std::string origin;
+  std::string prefix;
+};
+
+} // namespace kerf

@@ -1,0 +1,133 @@
+#include "kerf/Pipelines/Compile.h"
+
+#include "kerf/Import/HuggingFace.h"
+#include "kerf/Target/Plan.h"
+#include "kerf/Target/Program.h"
+#include "kerf/Transforms/Passes.h"
+
+#include "format/Checkpoint.h"
+#include "format/Error.h"
+
+#include "mlir/IR/Threading.h"
+#include "mlir/IR/Verifier.h"
+#include "mlir/Parser/Parser.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSet.h"
+
+using namespace mlir;
+namespace fs = std::filesystem;
+
+namespace kerf {
+namespace {
+
+LogicalResult runPasses(ModuleOp module, function_ref<void(PassManager &)> add) {
+  PassManager passes(module.getContext());
+  add(passes);
+  // Verifying once at the end, not after each pass, halves the time for a large model.
+  passes.enableVerifier(false);
+  return success(succeeded(passes.run(module)) && succeeded(verify(module)));
+}
+
+OwningOpRef<ModuleOp> load(const CompileOptions &options, MLIRContext &context) {
+  const fs::path &model = options.model;
+  if (!fs::exists(model))
+    fail(ErrorCode::NotFound, model.string(), " does not exist. MODEL is a folder, a config or ",
+         "model IR; for a name on the Hugging Face hub, use 'kerf compile'");
+  if (fs::is_directory(model) || StringRef(model.extension().c_str()).equals_insensitive(".json"))
+    return importHuggingFace(model, {options.dtype, !options.bundle.empty()}, &context);
+  if (llvm::is_contained({".safetensors", ".bin", ".gguf"}, model.extension().string()))
+    fail(ErrorCode::InvalidArgument, model.string(),
+         " holds only weights; name the folder that has config.json and model.safetensors");
+  OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(model.string(), &context);
+  if (!module || !options.dtype)
+    return module;
+  std::string dtype(nameOf(*options.dtype));
+  if (failed(runPasses(*module, [&](PassManager &pm) { pm.addPass(createSetDTypePass({dtype})); })))
+    return nullptr;
+  return module;
+}
+
+func::FuncOp findEntry(ModuleOp module, const fs::path &model) {
+  SmallVector<func::FuncOp> candidates;
+  for (auto function : module.getOps<func::FuncOp>()) {
+    if (isOriginal(function) && function.getName() == "main")
+      return function;
+    if (isOriginal(function) && function.isPublic())
+      candidates.push_back(function);
+  }
+  if (candidates.size() != 1)
+    fail(ErrorCode::InvalidArgument, model.string(), " has ", candidates.size(),
+         " public functions; it needs exactly one, or one named @main");
+  return candidates.front();
+}
+
+LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::FuncOp entry,
+                          const std::string &planJson) {
+  SmallVector<func::FuncOp> ranks = getRankFunctions(entry);
+  for (auto function : llvm::make_early_inc_range(module.getOps<func::FuncOp>()))
+    if (getRank(function) && function->getAttr(attr::kOriginal) != SymbolRefAttr::get(entry))
+      function.erase();
+  Manifest manifest{.target = options.target, .ranks = static_cast<int>(ranks.size())};
+  if (failed(
+          runPasses(module, [&](PassManager &pm) { buildLoweringPipeline(pm, options.target); })) ||
+      failed(describeModel(entry, manifest)))
+    return failure();
+  if (fs::is_directory(options.model) && Checkpoint::hasWeights(options.model))
+    manifest.weights = fs::canonical(options.model);
+  std::vector<std::string> programs(ranks.size());
+  parallelFor(module.getContext(), 0, ranks.size(),
+              [&](size_t rank) { programs[rank] = serializeProgram(ranks[rank]); });
+  Bundle::write(options.bundle, manifest, programs, planJson);
+  return success();
+}
+
+std::optional<CompileResult> compileOrThrow(const CompileOptions &options, MLIRContext &context) {
+  if (!options.bundle.empty())
+    Bundle::checkDestination(options.bundle);
+  OwningOpRef<ModuleOp> module = load(options, context);
+  if (!module)
+    return std::nullopt;
+  func::FuncOp entry = findEntry(*module, options.model);
+  if (failed(runPasses(*module,
+                       [&](PassManager &pm) { buildAutoShardPipeline(pm, options.sharding); })))
+    return std::nullopt;
+  Plan plan(entry);
+  CompileResult result{plan.toTable(), plan.toJson()};
+  if (!options.bundle.empty() && failed(writeBundle(options, *module, entry, result.planJson)))
+    return std::nullopt;
+  return result;
+}
+
+} // namespace
+
+std::optional<CompileResult> compile(const CompileOptions &options, MLIRContext &context) {
+  try {
+    return compileOrThrow(options, context);
+  } catch (const std::exception &error) {
+    emitError(UnknownLoc::get(&context), error.what());
+    return std::nullopt;
+  }
+}
+
+void parseMesh(std::string_view mesh, ShardingOptions &options) {
+  auto refuse = [&](const auto &...why) {
+    fail(ErrorCode::InvalidArgument, "the mesh '", mesh, "' ", why...);
+  };
+  llvm::StringSet<> seen;
+  for (StringRef entry : llvm::split(mesh, ',')) {
+    StringRef axis = entry.split('=').first.trim();
+    int64_t size = 0;
+    if (!entry.contains('=') || !llvm::is_contained({"tp", "pp", "dp", "cp"}, axis))
+      refuse("is not a list of AXIS=RANKS with the axes tp, pp, dp and cp, such as tp=2");
+    if (entry.split('=').second.trim().getAsInteger(10, size) || size < 1 || size > kMaxRanks)
+      refuse("needs a whole number from 1 to ", kMaxRanks, " for ", axis.str());
+    if (!seen.insert(axis).second)
+      refuse("names ", axis.str(), " twice");
+    if (axis == "tp")
+      options.tp = size;
+    else if (size > 1)
+      refuse("has ", axis.str(), "=", size, ", and this Kerf shards only along tp");
+  }
+}
+
+} // namespace kerf

@@ -1,0 +1,102 @@
+#include "kerf/Planning/Deal.h"
+
+#include "format/Numbers.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace kerf {
+namespace {
+
+bool everyShareIsEnough(const Deal &deal, int64_t least) {
+  return std::ranges::all_of(deal, [&](Range run) { return run.empty() || run.size() >= least; });
+}
+
+/// The multiple of features to cut at. 8 keeps 16-bit rows at the 16 bytes that tensor cores load,
+/// and 64 fills their tiles; a large one is taken only if it moves a share by under 1/16.
+int64_t cutMultiple(int64_t share) {
+  for (int64_t multiple : {64, 32, 16})
+    if (share >= 16 * multiple)
+      return multiple;
+  return share >= 64 ? 8 : 1;
+}
+
+/// The deals that give a rank at most `mostQueries` heads, which read at most `mostKeys`.
+struct HeadLimits {
+  int64_t heads, groupSize, mostQueries, mostKeys;
+
+  /// The furthest that a run from `start` may go.
+  int64_t reach(int64_t start) const {
+    return std::min({heads, start + mostQueries, (start / groupSize + mostKeys) * groupSize});
+  }
+
+  /// Whether `ranks` ranks can take the heads from `start` on. Going furthest is never worse.
+  bool canFinish(int64_t start, int ranks) const {
+    for (; ranks > 0 && start < heads; --ranks)
+      start = reach(start);
+    return start == heads;
+  }
+};
+
+} // namespace
+
+Deal dealEvenly(int64_t units, int ranks, int64_t least) {
+  int64_t busy = std::clamp<int64_t>(units / least, 1, ranks);
+  Deal deal;
+  for (int64_t rank = 0, start = 0; rank < ranks; ++rank) {
+    int64_t size = rank < busy ? units / busy + (rank < units % busy) : 0;
+    deal.push_back({start, start + size});
+    start += size;
+  }
+  return deal;
+}
+
+Deal dealAligned(int64_t units, int64_t unitSize, int ranks, int64_t least) {
+  int64_t multiple = cutMultiple(units * unitSize / ranks);
+  int64_t granule = multiple / std::gcd(multiple, unitSize);
+  Deal deal = dealEvenly(ceilDiv(units, granule), ranks);
+  for (Range &run : deal)
+    run = {std::min(run.begin * granule, units), std::min(run.end * granule, units)};
+  return everyShareIsEnough(deal, least) ? deal : dealEvenly(units, ranks, least);
+}
+
+Deal dealQueryHeads(int64_t heads, int64_t groupSize, int ranks, int64_t least) {
+  if (groupSize == 1)
+    return dealEvenly(heads, ranks, least);
+  HeadLimits limits{heads, groupSize, ceilDiv(heads, ranks), 0};
+  limits.mostKeys = ceilDiv(limits.mostQueries, groupSize);
+  while (!limits.canFinish(0, ranks))
+    ++limits.mostKeys;
+
+  // Each rank takes its fair share of what is left, and more only if the others could not cope.
+  Deal deal;
+  int64_t start = 0;
+  for (int left = ranks; left > 0; --left) {
+    int64_t end = std::min(start + ceilDiv(heads - start, left), limits.reach(start));
+    while (!limits.canFinish(end, left - 1))
+      ++end;
+    deal.push_back({start, end});
+    start = end;
+  }
+  return everyShareIsEnough(deal, least) ? deal : dealEvenly(heads, ranks, least);
+}
+
+Deal followQueryHeads(const Deal &queries, int64_t groupSize, int64_t kvHeads, int64_t least) {
+  least = std::min(least, kvHeads);
+  Deal deal;
+  for (Range run : queries) {
+    Range read{run.begin / groupSize, ceilDiv(run.end, groupSize)};
+    if (run.empty()) {
+      read.begin = read.end;
+    } else if (read.size() < least) {
+      // Prefer the aligned group of `least` heads, which neighbours then replicate.
+      int64_t begin = std::max(read.begin / least * least, read.end - least);
+      begin = std::min(begin, kvHeads - least);
+      read = {begin, begin + least};
+    }
+    deal.push_back(read);
+  }
+  return deal;
+}
+
+} // namespace kerf

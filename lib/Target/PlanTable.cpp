@@ -1,0 +1,88 @@
+#include "kerf/Target/Plan.h"
+
+#include "format/Error.h"
+#include "format/Numbers.h"
+
+#include "llvm/ADT/StringExtras.h"
+
+namespace kerf {
+namespace {
+
+using Row = std::vector<std::string>;
+
+std::string align(const std::vector<Row> &rows) {
+  std::vector<size_t> widths(rows.front().size());
+  for (const Row &row : rows)
+    for (auto [width, cell] : llvm::zip(widths, row))
+      width = std::max(width, cell.size());
+  std::string text;
+  for (const Row &row : rows) {
+    std::string line;
+    for (auto [width, cell] : llvm::zip(widths, row))
+      line += cell + std::string(width - cell.size() + 2, ' ');
+    text += llvm::StringRef(line).rtrim().str() + "\n";
+  }
+  return text;
+}
+
+std::string formatHeads(Range heads) {
+  if (heads.size() < 2)
+    return heads.empty() ? "-" : cat(heads.begin);
+  return cat(heads.begin, "..", heads.end - 1);
+}
+
+std::string describeWork(BlockAttr block) {
+  int64_t heads = 0, kvHeads = 0, features = 0;
+  for (AxisAttr axis : block.getAxes()) {
+    heads += axis.getHeads();
+    kvHeads += axis.getKvHeads();
+    features += axis.getHeads() || axis.getKvHeads() ? 0 : axis.getUnits() * axis.getUnitSize();
+  }
+  if (heads)
+    return cat(heads, " heads of ", getMinLocalSize(block), " on ", kvHeads, " kv",
+               features ? cat(", ", features, " features") : "");
+  return cat(features, block.getKind() == BlockKind::Embedding ? " rows" : " features");
+}
+
+} // namespace
+
+std::string Plan::toTable() const {
+  llvm::MapVector<mlir::Attribute, int64_t> distinct;
+  for (BlockAttr block : blocks)
+    ++distinct[block];
+
+  std::vector<Row> kinds{{"block", "count", "strategy", "deals"}};
+  std::vector<Row> shares{{"rank"}};
+  for (size_t rank : llvm::seq(ranks.size()))
+    shares.push_back({cat(rank)});
+  std::map<BlockKind, int> seen;
+  for (auto [attribute, count] : distinct) {
+    auto block = mlir::cast<BlockAttr>(attribute);
+    int number = ++seen[block.getKind()];
+    std::string suffix = number > 1 ? cat(" #", number) : "";
+    std::string name = stringifyBlockKind(block.getKind()).str() + suffix;
+    kinds.push_back(
+        {name, cat(count), stringifyStrategy(block.getStrategy()).str(), describeWork(block)});
+    bool isAttention = block.getKind() == BlockKind::Attention;
+    llvm::append_range(shares[0],
+                       isAttention ? Row{"heads" + suffix, "kv heads" + suffix} : Row{name});
+    for (size_t rank : llvm::seq(ranks.size())) {
+      BlockShare share(block, rank);
+      llvm::append_range(shares[rank + 1], isAttention
+                                               ? Row{formatHeads(share.heads.value_or(Range())),
+                                                     formatHeads(share.kvHeads.value_or(Range()))}
+                                               : Row{share.features ? cat(share.features) : "-"});
+    }
+  }
+  llvm::append_range(shares[0], Row{"weights", "KV per token"});
+  for (auto [row, rank] : llvm::zip(llvm::drop_begin(shares), ranks))
+    llvm::append_range(row, Row{formatBytes(rank.weightBytes), formatBytes(rank.kvBytesPerToken)});
+
+  Row counts;
+  for (const auto &[name, count] : collectives)
+    counts.push_back(cat(count, " ", name));
+  return cat(align(kinds), "\n", align(shares),
+             "\ncollectives per step: ", counts.empty() ? "none" : llvm::join(counts, ", "), "\n");
+}
+
+} // namespace kerf

@@ -1,0 +1,224 @@
+#include "kerf/Target/Program.h"
+
+#include "kerf/Dialect/Kerf/ElementType.h"
+#include "kerf/Dialect/Runtime/Runtime.h"
+
+#include "format/Program_generated.h"
+
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+#include <deque>
+#include <map>
+
+using namespace mlir;
+using flatbuffers::Offset;
+
+namespace kerf {
+namespace {
+
+static_assert(static_cast<int>(fb::Activation::Sigmoid) == static_cast<int>(Activation::Sigmoid) &&
+              static_cast<int>(fb::ElementType::F16) == static_cast<int>(DType::F16));
+
+fb::ElementType elementTypeOf(Type type) { return static_cast<fb::ElementType>(toDType(type)); }
+
+int64_t widthOf(Value value) { return cast<rt::BufferType>(value.getType()).getWidth(); }
+
+/// The indices into the flattened stored tensor that a weight holds.
+Ranges flatten(WeightOp weight) {
+  Ranges flat{{0, 1}};
+  for (auto [dim, size] : llvm::enumerate(weight.getFullShape())) {
+    Ranges held = weight.getHeld(dim), next;
+    for (Range outer : flat)
+      for (int64_t index : llvm::seq(outer.begin, outer.end))
+        for (Range inner : held)
+          appendRange(next, {index * size + inner.begin, index * size + inner.end});
+    flat = std::move(next);
+  }
+  return flat;
+}
+
+/// The names of the ops that `op` stands for, joined by "+".
+std::string nameOf(Operation *op) {
+  SmallVector<StringRef> names;
+  op->getLoc()->walk([&](Location location) {
+    if (auto named = dyn_cast<NameLoc>(location))
+      names.push_back(named.getName());
+    return WalkResult::advance();
+  });
+  return names.empty() ? getDisplayName(op) : llvm::join(names, "+");
+}
+
+// Function arguments are evaluated in no fixed order, and the bytes must be the same with every
+// compiler: so no call below has two arguments that write to the builder.
+class Serializer {
+public:
+  std::string run(func::FuncOp function) {
+    for (Operation &op : function.front().without_terminator()) {
+      // An idle rank has nothing to compute, but still takes part in collectives.
+      bool hasWork = isa<rt::AllGatherOp, rt::ReduceScatterOp>(op) ||
+                     (isa<rt::BufferType>(op.getResultTypes()[0]) && widthOf(op.getResult(0)) > 0);
+      name = hasWork ? nameOf(&op) : "";
+      if (hasWork)
+        TypeSwitch<Operation *>(&op)
+            .Case<rt::EmbedOp, rt::LinearOp, rt::NormOp, rt::ElementwiseOp, rt::RotaryOp,
+                  rt::AttentionOp, rt::ConcatOp, rt::SelectOutputsOp, rt::AllReduceOp,
+                  rt::AllGatherOp, rt::ReduceScatterOp>([&](auto kernel) { write(kernel); });
+    }
+    auto arenas = function->getAttrOfType<DenseI64ArrayAttr>(rt::kArenas);
+    fb::FinishProgramBuffer(
+        out, fb::CreateProgramDirect(out, arenas[0], arenas[1], &parameters, &instructions,
+                                     view(function.front().getTerminator()->getOperand(0))));
+    return {reinterpret_cast<const char *>(out.GetBufferPointer()), out.GetSize()};
+  }
+
+private:
+  const fb::View *view(Value value, int64_t skip = 0, std::optional<int64_t> width = {}) {
+    if (!value)
+      return nullptr;
+    auto [buffer, column] = rt::getUnderlyingBuffer(value);
+    auto type = cast<rt::BufferType>(buffer.getType());
+    auto offsets = buffer.getDefiningOp()->getAttrOfType<DenseI64ArrayAttr>(rt::kOffsets);
+    return &views.emplace_back(offsets[cast<OpResult>(buffer).getResultNumber()],
+                               rt::getRowBytes(type) / type.getElementBytes(), column + skip,
+                               width.value_or(widthOf(value)), elementTypeOf(type.getElementType()),
+                               type.getOutputs() ? fb::Rows::Outputs : fb::Rows::Tokens);
+  }
+
+  Offset<flatbuffers::Vector<const fb::Range *>> write(const Ranges &ranges) {
+    std::vector<fb::Range> copy;
+    for (Range range : ranges)
+      copy.emplace_back(range.begin, range.end);
+    return out.CreateVectorOfStructs(copy);
+  }
+
+  template <typename T>
+  Offset<flatbuffers::Vector<T>> write(ArrayRef<T> values) {
+    return out.CreateVector(values.data(), values.size());
+  }
+
+  int parameter(Value value) {
+    if (!value)
+      return -1;
+    auto [known, isNew] = indices.try_emplace(value, parameters.size());
+    if (!isNew)
+      return known->second;
+    auto pack = value.getDefiningOp<rt::PackOp>();
+    bool isMatrix = pack.getType().getRank() == 2;
+    std::vector<Offset<fb::Piece>> pieces;
+    for (auto [source, firstRow, transposed] :
+         llvm::zip(pack.getWeights(), pack.getFirstRows(), pack.getTransposed())) {
+      auto weight = source.getDefiningOp<WeightOp>();
+      auto names = out.CreateVectorOfStrings(weight.getNames());
+      auto shape = write(weight.getFullShape());
+      auto rows = write(isMatrix ? weight.getHeld(transposed) : flatten(weight));
+      auto columns = write(isMatrix ? weight.getHeld(!transposed) : Ranges{{0, 1}});
+      pieces.push_back(fb::CreatePiece(out, names, shape, rows, columns, transposed, firstRow));
+    }
+    ArrayRef<int64_t> shape = pack.getType().getShape();
+    parameters.push_back(fb::CreateParameterDirect(out, elementTypeOf(pack.getType()), isMatrix,
+                                                   shape[0], isMatrix ? shape[1] : 1, &pieces));
+    return known->second;
+  }
+
+  template <typename Table>
+  void add(Offset<Table> operation) {
+    instructions.push_back(fb::CreateInstruction(out, out.CreateSharedString(name),
+                                                 fb::OperationTraits<Table>::enum_value,
+                                                 operation.Union()));
+  }
+
+  Offset<fb::Rotation> rotation(ArrayRef<float> frequencies, const APFloat &scale) {
+    Offset<fb::Rotation> &known = rotations[{frequencies.data(), scale.convertToFloat()}];
+    if (known.IsNull())
+      known = fb::CreateRotation(out, write(frequencies), scale.convertToFloat());
+    return known;
+  }
+
+  static int64_t value(IntegerAttr attribute) { return attribute.getInt(); }
+
+  void write(rt::EmbedOp op) {
+    add(fb::CreateEmbed(out, parameter(op.getTable()),
+                        op.getPositions() ? fb::Ids::Positions : fb::Ids::Tokens,
+                        value(op.getFirstRowAttr()), view(op)));
+  }
+
+  void write(rt::LinearOp op) {
+    int weight = parameter(op.getWeight());
+    add(fb::CreateLinear(out, view(op.getInput()), weight, parameter(op.getBias()), view(op)));
+  }
+
+  void write(rt::NormOp op) {
+    std::array affine{-1, -1};
+    for (auto [index, vector] : llvm::zip(affine, op.getAffine()))
+      index = parameter(vector);
+    add(fb::CreateNorm(out, view(op.getInput()), view(op.getResidual()), view(op.getSum()),
+                       affine[0], affine[1], value(op.getSizeAttr()),
+                       op.getEpsilon().convertToFloat(), op.getCentered(), view(op.getResult())));
+  }
+
+  void write(rt::ElementwiseOp op) {
+    Value other = op.getOther();
+    bool isBuffer = other && isa<rt::BufferType>(other.getType());
+    fb::Combine combine = op.getMultiply() ? fb::Combine::Mul : fb::Combine::Add;
+    std::optional<Activation> function = op.getFunction();
+    add(fb::CreateElementwise(out, view(op.getInput()), op.getScale().convertToFloat(),
+                              function ? static_cast<fb::Activation>(*function)
+                                       : fb::Activation::Identity,
+                              other ? combine : fb::Combine::None, isBuffer ? view(other) : nullptr,
+                              isBuffer ? -1 : parameter(other), view(op)));
+  }
+
+  void write(rt::RotaryOp op) {
+    add(fb::CreateRotary(out, view(op.getInput()), value(op.getHeadSizeAttr()),
+                         rotation(op.getFrequencies(), op.getRotaryScale()), view(op)));
+  }
+
+  void write(rt::AttentionOp op) {
+    std::optional<ArrayRef<float>> frequencies = op.getFrequencies();
+    add(fb::CreateAttention(out, view(op.getQuery()), view(op.getKey()), view(op.getValue()),
+                            value(op.getHeadSizeAttr()), value(op.getGroupSizeAttr()),
+                            value(op.getHeadOffsetAttr()), value(op.getWindowAttr()),
+                            op.getScale().convertToFloat(),
+                            frequencies ? rotation(*frequencies, op.getRotaryScale()) : 0,
+                            elementTypeOf(op.getCacheType()), view(op)));
+  }
+
+  void write(rt::ConcatOp op) {
+    int64_t column = 0;
+    for (Value input : op.getInputs()) {
+      if (widthOf(input) > 0)
+        add(fb::CreateCopy(out, view(input), view(op, column, widthOf(input))));
+      column += widthOf(input);
+    }
+  }
+
+  void write(rt::SelectOutputsOp op) { add(fb::CreateCopy(out, view(op.getInput()), view(op))); }
+
+  void write(rt::AllReduceOp op) { add(fb::CreateAllReduce(out, view(op.getInput()), view(op))); }
+
+  void write(rt::AllGatherOp op) {
+    add(fb::CreateAllGather(out, view(op.getInput()), write(op.getCounts()), view(op.getStaging()),
+                            view(op.getResult())));
+  }
+
+  void write(rt::ReduceScatterOp op) {
+    add(fb::CreateReduceScatter(out, view(op.getInput()), write(op.getCounts()),
+                                view(op.getStaging()), view(op.getResult())));
+  }
+
+  flatbuffers::FlatBufferBuilder out;
+  std::vector<Offset<fb::Parameter>> parameters;
+  std::vector<Offset<fb::Instruction>> instructions;
+  std::string name;
+  std::deque<fb::View> views;
+  DenseMap<Value, int> indices;
+  /// Attributes are uniqued, so equal frequencies have one address.
+  std::map<std::pair<const float *, float>, Offset<fb::Rotation>> rotations;
+};
+
+} // namespace
+
+std::string serializeProgram(func::FuncOp function) { return Serializer().run(function); }
+
+} // namespace kerf

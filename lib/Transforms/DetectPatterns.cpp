@@ -1,0 +1,64 @@
+#include "kerf/Analysis/Patterns.h"
+#include "kerf/Dialect/Kerf/Kerf.h"
+#include "kerf/Transforms/Passes.h"
+
+using namespace mlir;
+
+namespace kerf {
+
+#define GEN_PASS_DEF_DETECTPATTERNSPASS
+#include "kerf/Transforms/Passes.h.inc"
+
+namespace {
+
+/// Says why a linear gets the simple shard, and returns the reason.
+StringAttr explain(Operation *linear, Obstacle obstacle) {
+  auto reason =
+      StringAttr::get(linear->getContext(), Twine("its output features ") + obstacle.text + " '" +
+                                                obstacle.op->getName().getStringRef() + "'");
+  InFlightDiagnostic remark =
+      emitRemark(linear->getLoc())
+      << "this linear fits no column/row pattern and gets the simple shard: " << reason.getValue();
+  if (obstacle.op != linear)
+    remark.attachNote(obstacle.op->getLoc()) << "the op in the way";
+  return reason;
+}
+
+struct DetectPatternsPass : impl::DetectPatternsPassBase<DetectPatternsPass> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    for (auto function : getOperation().getOps<func::FuncOp>()) {
+      if (function->hasAttr(attr::kOriginal)) {
+        emitError(function.getLoc())
+            << "@" << function.getName() << " is already sharded; start from the unsharded model";
+        signalPassFailure();
+        return;
+      }
+    }
+    for (auto function : getOperation().getOps<func::FuncOp>())
+      annotate(function);
+  }
+
+  void annotate(func::FuncOp function) {
+    function->removeAttr(attr::kMesh);
+    function->removeAttr(attr::kBlocks);
+    function.walk(removeShardingAnnotations);
+    Builder builder(&getContext());
+    SmallVector<Attribute> blocks;
+    for (const DetectedBlock &block : detectBlocks(function, simpleShard)) {
+      for (auto [op, cuts] : block.ops) {
+        op->setAttr(attr::kBlock, builder.getI64IntegerAttr(std::ssize(blocks)));
+        op->setAttr(attr::kCuts, cuts);
+      }
+      StringAttr reason = block.obstacle ? explain(block.ops[0].first, *block.obstacle) : nullptr;
+      blocks.push_back(
+          BlockAttr::get(&getContext(), block.kind, block.strategy, block.axes, {}, reason));
+    }
+    if (!function.isExternal())
+      function->setAttr(attr::kBlocks, builder.getArrayAttr(blocks));
+  }
+};
+
+} // namespace
+} // namespace kerf

@@ -1,0 +1,132 @@
+#include "kerf/Dialect/Kerf/Kerf.h"
+#include "kerf/Transforms/Passes.h"
+
+using namespace mlir;
+
+namespace kerf {
+
+#define GEN_PASS_DEF_INSERTCOLLECTIVESPASS
+#include "kerf/Transforms/Passes.h.inc"
+
+namespace {
+
+void setLayouts(Operation *op, ArrayRef<Attribute> layouts) {
+  op->setDiscardableAttr(attr::kLayouts, ArrayAttr::get(op->getContext(), layouts));
+}
+
+/// Lets additions work on partial sums wherever that makes two of them share an all-reduce.
+void addBeforeReducing(func::FuncOp function) {
+  // Unplanned additions whose results would be partial if no operand were reduced.
+  llvm::SetVector<Operation *> carriers;
+  auto carriesPartial = [&](Value value) {
+    return value.hasOneUse() &&
+           (isa<PartialAttr>(getLayout(value)) || carriers.contains(value.getDefiningOp()));
+  };
+  for (auto op : function.getOps<ShardableOpInterface>())
+    if (!op->hasAttr(attr::kLayouts) && llvm::any_of(op->getOperands(), carriesPartial) &&
+        op.getShardingRule().additive)
+      carriers.insert(op);
+
+  DenseSet<Operation *> partial;
+  for (Operation *op : llvm::reverse(carriers))
+    if (llvm::count_if(op->getOperands(), carriesPartial) > 1 ||
+        (op->hasOneUse() && partial.contains(*op->user_begin())))
+      partial.insert(op);
+  for (Operation *op : partial)
+    setLayouts(op, SmallVector<Attribute>(op->getNumOperands() + op->getNumResults(),
+                                          PartialAttr::get(op->getContext())));
+}
+
+/// Each rank's count, if their ranges follow each other in rank order.
+std::optional<SmallVector<int64_t>> consecutiveCounts(SplitAttr split) {
+  SmallVector<int64_t> counts;
+  int64_t end = 0;
+  for (RangesAttr share : split.getRanks()) {
+    end += counts.emplace_back(share.size());
+    if (share.size() > 0 && (share.getRanges().size() != 1 || share.limit() != end))
+      return std::nullopt;
+  }
+  return counts;
+}
+
+/// `value` as every rank's whole copy. Null after an error.
+Value replicate(OpBuilder &builder, Value value) {
+  Attribute layout = getLayout(value);
+  if (isa<ReplicatedAttr>(layout))
+    return value;
+  Operation *collective = nullptr;
+  builder.setInsertionPointAfterValue(value);
+  if (auto split = dyn_cast<SplitAttr>(layout)) {
+    auto counts = consecutiveCounts(split);
+    if (!counts) {
+      emitError(value.getLoc()) << "a value in " << split << " is needed in another layout, but "
+                                << "only consecutive shares can be gathered";
+      return nullptr;
+    }
+    collective = AllGatherOp::create(builder, value.getLoc(), value.getType(), value, "tp",
+                                     split.getDim(), *counts);
+  } else {
+    collective = AllReduceOp::create(builder, value.getLoc(), value);
+  }
+  setLayouts(collective, {layout, ReplicatedAttr::get(value.getContext())});
+  return collective->getResult(0);
+}
+
+/// Gives each use of `value` the layout that it expects, converting once for each layout.
+LogicalResult convertUses(Value value) {
+  OpBuilder builder(value.getContext());
+  SmallVector<OpOperand *> uses;
+  for (OpOperand &use : value.getUses())
+    if (getLayout(use) != getLayout(value))
+      uses.push_back(&use);
+  if (uses.empty())
+    return success();
+  Value whole = replicate(builder, value);
+  if (!whole)
+    return failure();
+  Attribute replicated = ReplicatedAttr::get(value.getContext());
+  llvm::SmallDenseMap<Attribute, Value> converted{{replicated, whole}};
+  for (OpOperand *use : uses) {
+    Value &known = converted[getLayout(*use)];
+    if (!known) {
+      builder.setInsertionPointAfterValue(whole);
+      known = ReshardOp::create(builder, value.getLoc(), whole);
+      setLayouts(known.getDefiningOp(), {replicated, getLayout(*use)});
+    }
+    use->set(known);
+  }
+  return success();
+}
+
+LogicalResult insertCollectives(func::FuncOp original) {
+  if (!getRankCount(original))
+    return emitError(original.getLoc())
+           << "@" << original.getName() << " needs --kerf-plan before --kerf-insert-collectives";
+  func::FuncOp function = deriveFunction(original, original.getName() + "_sharded");
+  if (!function)
+    return failure();
+  function->setAttr(attr::kOriginal, SymbolRefAttr::get(original));
+  function->removeAttr(attr::kBlocks);
+  original->removeAttr(attr::kMesh);
+  original.walk(removeShardingAnnotations);
+
+  addBeforeReducing(function);
+  SmallVector<Value> values;
+  for (Block &block : function) {
+    llvm::append_range(values, block.getArguments());
+    for (Operation &op : block)
+      llvm::append_range(values, op.getResults());
+  }
+  return success(llvm::all_of(values, [](Value value) { return succeeded(convertUses(value)); }));
+}
+
+struct InsertCollectivesPass : impl::InsertCollectivesPassBase<InsertCollectivesPass> {
+  void runOnOperation() override {
+    for (auto function : llvm::to_vector(getOperation().getOps<func::FuncOp>()))
+      if (isOriginal(function) && failed(insertCollectives(function)))
+        signalPassFailure();
+  }
+};
+
+} // namespace
+} // namespace kerf

@@ -1,0 +1,47 @@
+#include "kerf/Dialect/Kerf/ElementType.h"
+#include "kerf/Dialect/Kerf/Kerf.h"
+#include "kerf/Transforms/Passes.h"
+
+using namespace mlir;
+
+namespace kerf {
+
+#define GEN_PASS_DEF_SETDTYPEPASS
+#include "kerf/Transforms/Passes.h.inc"
+
+namespace {
+
+struct SetDTypePass : impl::SetDTypePassBase<SetDTypePass> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    std::optional<DType> wanted = parseDType(dtype.getValue());
+    if (!wanted) {
+      emitError(getOperation().getLoc()) << "dtype '" << dtype << "' is not f32, bf16 or f16";
+      signalPassFailure();
+      return;
+    }
+    FloatType element = toElementType(*wanted, &getContext());
+    AttrTypeReplacer replacer;
+    replacer.addReplacement([&](RankedTensorType type) {
+      return isa<FloatType>(type.getElementType()) ? type.clone(element) : type;
+    });
+    // Whether a foreign op means the same under another type is not Kerf's to say.
+    WalkResult result = getOperation().walk([&](Operation *op) -> WalkResult {
+      auto changes = [&](Type type) { return replacer.replace(type) != type; };
+      if (isa_and_present<KerfDialect, func::FuncDialect>(op->getDialect()) ||
+          !(llvm::any_of(op->getOperandTypes(), changes) ||
+            llvm::any_of(op->getResultTypes(), changes)))
+        return WalkResult::advance();
+      return op->emitOpError("is of another dialect, so Kerf cannot change its element type");
+    });
+    if (result.wasInterrupted())
+      signalPassFailure();
+    else
+      replacer.recursivelyReplaceElementsIn(getOperation(), /*replaceAttrs=*/true,
+                                            /*replaceLocs=*/false, /*replaceTypes=*/true);
+  }
+};
+
+} // namespace
+} // namespace kerf

@@ -1,0 +1,186 @@
+#include "format/Bundle.h"
+
+#include "format/Error.h"
+#include "format/File.h"
+#include "format/Json.h"
+#include "format/Numbers.h"
+#include "format/Program_generated.h"
+
+#include <fcntl.h>
+#include <regex>
+#include <unistd.h>
+
+namespace fs = std::filesystem;
+
+namespace kerf {
+namespace {
+
+constexpr const char *kManifestFile = "bundle.json";
+constexpr const char *kPlanFile = "plan.json";
+constexpr const char *kFormat = "kerf-bundle";
+constexpr int64_t kMaxProgramBytes = 1 << 30;
+
+std::string programFile(int rank) { return cat("rank-", rank, ".kerf"); }
+
+std::string checksumOf(const std::string &program) { return cat(std::hex, fingerprint(program)); }
+
+/// The manifest, if `folder` has one of any version.
+std::optional<Json> findManifest(const fs::path &folder) {
+  std::error_code ignored;
+  if (!fs::exists(folder / kManifestFile, ignored))
+    return std::nullopt;
+  Json json = readJsonObject(folder / kManifestFile);
+  return json["format"] == kFormat ? std::optional(json) : std::nullopt;
+}
+
+std::string toJson(const Manifest &manifest, const std::vector<std::string> &programs) {
+  nlohmann::ordered_json json = {{"format", kFormat},
+                                 {"version", kBundleVersion},
+                                 {"target", nameOf(manifest.target)},
+                                 {"dtype", nameOf(manifest.dtype)},
+                                 {"mesh", {{"tp", manifest.ranks}}},
+                                 {"vocab_size", manifest.vocabSize},
+                                 {"context_length", manifest.contextLength},
+                                 {"eos_tokens", manifest.eosTokens},
+                                 {"weights", nullptr}};
+  if (!manifest.weights.empty())
+    json["weights"] = manifest.weights.string();
+  for (const std::string &program : programs)
+    json["checksums"].push_back(checksumOf(program));
+  try {
+    return json.dump(2) + "\n";
+  } catch (const Json::type_error &) {
+    fail(ErrorCode::InvalidArgument, "the path ", manifest.weights.string(), " is not UTF-8");
+  }
+}
+
+/// Leaves what was at `to`, if anything, at `from`.
+void swapIntoPlace(const fs::path &from, const fs::path &to) {
+  if (!fs::exists(to)) {
+    fs::rename(from, to);
+  } else if (::renameat2(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), RENAME_EXCHANGE) != 0) {
+    // Some file systems, NFS among them, cannot exchange.
+    fs::path aside = from.string() + ".old";
+    fs::rename(to, aside);
+    fs::rename(from, to);
+    fs::rename(aside, from);
+  }
+}
+
+/// Keeps the files that a user put in an earlier bundle.
+void linkForeignFiles(const fs::path &from, const fs::path &to) {
+  const std::regex own(R"(bundle\.json|plan\.json|rank-\d+\.kerf)");
+  using Option = fs::copy_options;
+  for (const fs::directory_entry &entry : fs::directory_iterator(from))
+    if (!std::regex_match(entry.path().filename().string(), own))
+      fs::copy(entry.path(), to / entry.path().filename(),
+               Option::recursive | Option::copy_symlinks | Option::create_hard_links);
+}
+
+} // namespace
+
+std::string_view nameOf(Target target) { return target == Target::Cpu ? "cpu" : "cuda"; }
+
+std::optional<Target> parseTarget(std::string_view name) {
+  for (Target target : {Target::Cpu, Target::Cuda})
+    if (name == nameOf(target))
+      return target;
+  return std::nullopt;
+}
+
+Bundle::Bundle(const fs::path &folder) : folder(folder) {
+  std::error_code ignored;
+  if (!fs::exists(folder, ignored))
+    fail(ErrorCode::NotFound, "the bundle ", folder.string(), " does not exist");
+  std::optional<Json> found = findManifest(folder);
+  if (!found)
+    fail(ErrorCode::InvalidFile, folder.string(), " is not a bundle: it has no ", kManifestFile,
+         " of Kerf's. Make one with 'kerf-compile MODEL -o BUNDLE'");
+  Json &json = *found;
+  std::string origin = (folder / kManifestFile).string();
+  auto require = [&](bool holds, const char *key) {
+    if (!holds)
+      fail(ErrorCode::InvalidFile, origin, ": '", key, "' is missing or damaged");
+  };
+  auto integer = [&](const Json &value, const char *key, int64_t least, int64_t most) {
+    require(value.is_number_integer() && value >= least && value <= most, key);
+    return value.get<int32_t>();
+  };
+  auto named = [&](const char *key, auto parse) {
+    auto value = parse(json[key].is_string() ? json[key].get<std::string>() : "");
+    require(value.has_value(), key);
+    return *value;
+  };
+
+  if (int version = integer(json["version"], "version", 1, INT32_MAX); version > kBundleVersion)
+    fail(ErrorCode::InvalidFile, origin, " has format version ", version,
+         ", and this Kerf reads up to ", kBundleVersion, "; upgrade Kerf, or compile it again");
+  content.target = named("target", parseTarget);
+  content.dtype = named("dtype", parseDType);
+  require(json["mesh"].is_object(), "mesh");
+  content.ranks = integer(json["mesh"]["tp"], "mesh", 1, kMaxRanks);
+  content.vocabSize = integer(json["vocab_size"], "vocab_size", 1, INT32_MAX);
+  content.contextLength = integer(json["context_length"], "context_length", 1, INT32_MAX);
+  require(json["eos_tokens"].is_array(), "eos_tokens");
+  for (const Json &token : json["eos_tokens"])
+    content.eosTokens.push_back(integer(token, "eos_tokens", 0, INT32_MAX));
+  require(json["weights"].is_null() || json["weights"].is_string(), "weights");
+  if (json["weights"].is_string())
+    content.weights = folder / json["weights"].get<std::string>();
+  for (const Json &checksum : json["checksums"])
+    if (checksum.is_string())
+      checksums.push_back(checksum.get<std::string>());
+  require(std::ssize(checksums) == content.ranks, "checksums");
+}
+
+std::string Bundle::readProgram(int rank) const {
+  fs::path path = folder / programFile(rank);
+  std::string program = readFile(path, kMaxProgramBytes);
+  flatbuffers::Verifier verifier(reinterpret_cast<const uint8_t *>(program.data()), program.size(),
+                                 /*_max_depth=*/16, /*_max_tables=*/kMaxProgramBytes);
+  if (checksumOf(program) != checksums.at(rank) || !fb::VerifyProgramBuffer(verifier))
+    fail(ErrorCode::InvalidFile, path.string(),
+         " is damaged, or belongs to another bundle; compile the model again");
+  return program;
+}
+
+void Bundle::checkDestination(const fs::path &folder) {
+  std::error_code ignored;
+  if (!fs::exists(folder, ignored))
+    return;
+  if (!fs::is_directory(folder, ignored) ||
+      !(fs::is_empty(folder, ignored) || findManifest(folder)))
+    fail(ErrorCode::InvalidArgument, folder.string(),
+         " exists and is not a bundle; name a new or empty folder");
+}
+
+void Bundle::write(const fs::path &folder, const Manifest &manifest,
+                   const std::vector<std::string> &programs, const std::string &planJson) {
+  checkDestination(folder);
+  fs::path staged;
+  std::error_code ignored;
+  try {
+    fs::path destination = fs::weakly_canonical(fs::absolute(folder));
+    if (!destination.has_filename())
+      destination = destination.parent_path();
+    staged = cat(destination.string(), ".partial-", ::getpid());
+    fs::create_directories(staged);
+    for (int rank = 0; rank < manifest.ranks; ++rank)
+      writeFile(staged / programFile(rank), {programs.at(rank)});
+    writeFile(staged / kPlanFile, {planJson});
+    writeFile(staged / kManifestFile, {toJson(manifest, programs)});
+    if (fs::exists(destination))
+      linkForeignFiles(destination, staged);
+    swapIntoPlace(staged, destination);
+  } catch (const fs::filesystem_error &error) {
+    fs::remove_all(staged, ignored);
+    fail(ErrorCode::InvalidArgument, "cannot write ", folder.string(), ": ",
+         error.code().message());
+  } catch (...) {
+    fs::remove_all(staged, ignored);
+    throw;
+  }
+  fs::remove_all(staged, ignored);
+}
+
+} // namespace kerf

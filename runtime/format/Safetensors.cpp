@@ -1,0 +1,119 @@
+#include "format/Safetensors.h"
+
+#include "format/Error.h"
+#include "format/Json.h"
+#include "format/Numbers.h"
+
+#include <bit>
+
+static_assert(std::endian::native == std::endian::little, "safetensors data is little-endian");
+
+namespace kerf {
+namespace {
+
+constexpr int64_t kLengthBytes = 8;
+constexpr uint64_t kMaxHeaderBytes = 100'000'000; // The format's own limit.
+
+std::optional<DType> dtypeOf(const std::string &name) {
+  if (name == "F32")
+    return DType::F32;
+  if (name == "BF16")
+    return DType::BF16;
+  if (name == "F16")
+    return DType::F16;
+  return std::nullopt;
+}
+
+std::optional<Shape> countsAt(const Json &entry, const char *key) {
+  if (!entry.contains(key) || !entry[key].is_array())
+    return std::nullopt;
+  Shape counts;
+  for (const Json &count : entry[key]) {
+    if (!count.is_number_unsigned() || count.get<uint64_t>() > INT64_MAX)
+      return std::nullopt;
+    counts.push_back(count.get<int64_t>());
+  }
+  return counts;
+}
+
+StoredTensor parseEntry(const std::string &name, const Json &entry,
+                        const std::shared_ptr<const File> &file, int64_t dataStart) {
+  std::string origin = file->path().string();
+  auto shape = countsAt(entry, "shape");
+  auto offsets = countsAt(entry, "data_offsets");
+  if (!shape || !offsets || offsets->size() != 2 || (*offsets)[0] > (*offsets)[1] ||
+      !entry.contains("dtype") || !entry["dtype"].is_string())
+    fail(ErrorCode::InvalidFile, origin, ": the header's entry for ", name, " is damaged");
+  int64_t begin = (*offsets)[0], end = (*offsets)[1];
+  if (end > file->size() - dataStart)
+    fail(ErrorCode::InvalidFile, origin, " is cut short: ", name, " ends ",
+         end - (file->size() - dataStart), " bytes past the end of the file; download it again");
+
+  auto typeName = entry["dtype"].get<std::string>();
+  std::optional<DType> dtype = dtypeOf(typeName);
+  if (dtype) {
+    int64_t bytes = sizeOf(*dtype);
+    bool overflow = false;
+    for (int64_t size : *shape)
+      overflow |= __builtin_mul_overflow(bytes, size, &bytes);
+    if (overflow || bytes != end - begin)
+      fail(ErrorCode::InvalidFile, origin, ": ", name, " has ", end - begin,
+           " bytes, which does not fit ", typeName, " ", formatShape(*shape));
+  }
+  return {name, file, typeName, dtype, *shape, dataStart + begin};
+}
+
+} // namespace
+
+std::string formatShape(const Shape &shape) {
+  std::string text;
+  for (int64_t size : shape)
+    text += cat(text.empty() ? "" : ", ", size);
+  return "[" + text + "]";
+}
+
+std::vector<StoredTensor> readSafetensorsHeader(const std::filesystem::path &path) {
+  auto file = std::make_shared<const File>(path);
+  std::string start(std::min<int64_t>(file->size(), 64), '\0');
+  file->read(0, start.data(), std::ssize(start));
+  rejectLfsPointer(start, path.string());
+
+  uint64_t length = 0;
+  if (file->size() > kLengthBytes)
+    file->read(0, &length, kLengthBytes);
+  if (length == 0 || length > kMaxHeaderBytes)
+    fail(ErrorCode::InvalidFile, path.string(), " is not a safetensors file");
+  int64_t dataStart = kLengthBytes + static_cast<int64_t>(length);
+  if (dataStart > file->size())
+    fail(ErrorCode::InvalidFile, path.string(), " is cut short in its header; download it again");
+
+  std::string text(length, '\0');
+  file->read(kLengthBytes, text.data(), std::ssize(text));
+  Json header = parseJsonObject(text, "the header of " + path.string());
+  std::vector<StoredTensor> tensors;
+  for (const auto &[name, entry] : header.items())
+    if (name != "__metadata__")
+      tensors.push_back(parseEntry(name, entry, file, dataStart));
+  return tensors;
+}
+
+void writeSafetensors(const std::filesystem::path &path, const std::vector<FloatTensor> &tensors) {
+  Json header = Json::object();
+  std::vector<std::string_view> parts(2);
+  size_t offset = 0;
+  for (const FloatTensor &tensor : tensors) {
+    size_t bytes = tensor.values.size_bytes();
+    header[tensor.name] = {
+        {"dtype", "F32"}, {"shape", tensor.shape}, {"data_offsets", {offset, offset + bytes}}};
+    parts.emplace_back(reinterpret_cast<const char *>(tensor.values.data()), bytes);
+    offset += bytes;
+  }
+  std::string text = header.dump();
+  text.resize(roundUp(std::ssize(text), 8), ' ');
+  uint64_t length = text.size();
+  parts[0] = {reinterpret_cast<const char *>(&length), kLengthBytes};
+  parts[1] = text;
+  writeFile(path, parts);
+}
+
+} // namespace kerf

@@ -1,0 +1,43 @@
+// One safetensors file.
+#pragma once
+
+#include "format/DType.h"
+#include "format/File.h"
+
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace kerf {
+
+using Shape = std::vector<int64_t>;
+
+/// "[192, 576]"
+std::string formatShape(const Shape &shape);
+
+struct StoredTensor {
+  std::string name;
+  std::shared_ptr<const File> file;
+  /// As the file spells it, such as "BF16".
+  std::string typeName;
+  /// Empty for a type that Kerf does not compute with.
+  std::optional<DType> dtype;
+  Shape shape;
+  /// From the start of the file.
+  int64_t offset = 0;
+};
+
+/// Reads the header, and checks that each tensor lies inside the file.
+std::vector<StoredTensor> readSafetensorsHeader(const std::filesystem::path &path);
+
+struct FloatTensor {
+  std::string name;
+  Shape shape;
+  std::span<const float> values;
+};
+
+void writeSafetensors(const std::filesystem::path &path, const std::vector<FloatTensor> &tensors);
+
+} // namespace kerf
