@@ -1,0 +1,56 @@
+# Needs no LLVM. `cmake -S runtime` builds the library, its back ends, kerf-run and kerf-bench.
+if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
+  cmake_minimum_required(VERSION 3.25)
+  include(../cmake/Version.cmake)
+  project(KerfRuntime VERSION ${KERF_VERSION} LANGUAGES CXX)
+  include(../cmake/Defaults.cmake)
+  add_subdirectory(../tools tools)
+endif()
+
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+find_package(hwy REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(Threads REQUIRED)
+add_subdirectory(format)
+
+add_library(KerfRuntimeCore OBJECT
+  comm/ThreadTeam.cpp
+  core/Binding.cpp
+  core/CApi.cpp
+  core/Engine.cpp
+  core/Executor.cpp
+  core/Plugins.cpp
+  core/Rank.cpp
+  core/Request.cpp
+  core/Scheduler.cpp
+  core/Step.cpp
+  core/Weights.cpp
+  cpu/Attention.cpp
+  cpu/CpuDevice.cpp
+  cpu/Host.cpp
+  cpu/Linear.cpp
+  cpu/Movement.cpp
+  cpu/Rotary.cpp
+  cpu/Rowwise.cpp
+  cpu/Sample.cpp
+  cpu/ThreadPool.cpp)
+target_include_directories(KerfRuntimeCore PUBLIC include)
+# SSSE3 adds nothing over the portable code, and the kernels assume vectors of a fixed size.
+target_compile_definitions(KerfRuntimeCore PUBLIC
+  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
+target_link_libraries(KerfRuntimeCore PUBLIC KerfFormat hwy::hwy Threads::Threads ${CMAKE_DL_LIBS})
+
+add_library(KerfRuntime SHARED)
+set_target_properties(KerfRuntime PROPERTIES OUTPUT_NAME kerf_runtime)
+target_include_directories(KerfRuntime PUBLIC include)
+target_link_libraries(KerfRuntime PRIVATE KerfRuntimeCore)
+
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI COMPONENTS CXX)
+if(MPI_FOUND)
+  add_library(kerf_mpi MODULE comm/MpiTeam.cpp)
+  target_link_libraries(kerf_mpi PRIVATE KerfFormat MPI::MPI_CXX)
+endif()
+
+add_subdirectory(cuda)

@@ -1,0 +1,211 @@
+#include "kerf/runtime.h"
+
+#include "core/Engine.h"
+#include "core/Plugins.h"
+
+#include <cstring>
+
+using namespace kerf;
+using namespace kerf::runtime;
+
+// NOLINTBEGIN(readability-identifier-naming): the C API's names
+
+struct kerf_status {
+  Error error;
+};
+
+struct kerf_engine : Engine {
+  using Engine::Engine;
+};
+
+struct kerf_request {
+  std::shared_ptr<Request> request;
+  size_t vocabSize;
+};
+
+namespace {
+
+constexpr int32_t kMaxThreads = 4096;
+
+/// Returned when not even a status can be allocated.
+kerf_status noMemory{{ErrorCode::OutOfMemory, "out of host memory"}}; // NOLINT(bugprone-throwing-*)
+
+template <typename Body>
+kerf_status *guard(Body body) noexcept {
+  try {
+    try {
+      body();
+      return nullptr;
+    } catch (const std::exception &) {
+      return new kerf_status{currentError()};
+    }
+  } catch (...) {
+    return &noMemory;
+  }
+}
+
+void require(bool holds, const char *what) {
+  if (!holds)
+    fail(ErrorCode::InvalidArgument, what);
+}
+
+template <typename Struct>
+size_t sizeOfStruct(const Struct *given) {
+  require(given && given->struct_size >= sizeof(size_t), "a struct is NULL, or has no struct_size");
+  return given->struct_size;
+}
+
+/// A caller's struct, which may be of an older version that lacks the last fields.
+template <typename Struct>
+Struct readStruct(const Struct *given) {
+  require(sizeOfStruct(given) <= sizeof(Struct), "a struct is of a newer version of Kerf");
+  Struct full{};
+  std::memcpy(&full, given, given->struct_size);
+  return full;
+}
+
+template <typename Struct>
+void writeStruct(Struct *to, Struct full) {
+  full.struct_size = sizeOfStruct(to);
+  std::memcpy(to, &full, std::min(full.struct_size, sizeof(Struct)));
+}
+
+std::vector<int32_t> copyArray(const int32_t *values, size_t count) {
+  require(values || count == 0, "an array is NULL, but its length is not 0");
+  return {values, values + count};
+}
+
+EngineOptions convert(const char *bundle, const kerf_engine_options &given) {
+  require(given.launch >= KERF_LAUNCH_AUTO && given.launch <= KERF_LAUNCH_MPI, "launch is unknown");
+  require(given.threads >= 0 && given.threads <= kMaxThreads, "threads must be from 0 to 4096");
+  require(given.max_context >= 0 && given.max_batch >= 0 && given.step_tokens >= 0 &&
+              given.kv_memory >= 0 && given.timeout_seconds >= 0,
+          "a limit is negative; 0 means its default");
+  return {bundle,
+          given.weights ? given.weights : "",
+          given.random_weights,
+          given.keep_logits,
+          static_cast<Launch>(given.launch),
+          given.threads,
+          given.max_context,
+          given.max_batch,
+          given.step_tokens,
+          given.kv_memory,
+          copyArray(given.gpus, given.gpu_count),
+          given.timeout_seconds};
+}
+
+RequestOptions convert(const kerf_request_options &given) {
+  return {copyArray(given.prompt, given.prompt_length),
+          given.max_new_tokens,
+          given.temperature,
+          given.top_k,
+          given.top_p,
+          given.seed,
+          given.ignore_eos,
+          given.keep_logits};
+}
+
+} // namespace
+
+const char *kerf_version(void) { return KERF_VERSION; }
+
+kerf_status_code kerf_status_get_code(const kerf_status *status) {
+  return status ? static_cast<kerf_status_code>(status->error.code) : KERF_OK;
+}
+
+const char *kerf_status_get_message(const kerf_status *status) {
+  return status ? status->error.what() : "";
+}
+
+void kerf_status_free(kerf_status *status) {
+  if (status != &noMemory)
+    delete status;
+}
+
+kerf_status *kerf_engine_create(const char *bundle, const kerf_engine_options *options,
+                                kerf_engine **engine) {
+  return guard([&] {
+    require(bundle && engine, "bundle or engine is NULL");
+    *engine = nullptr;
+    *engine =
+        new kerf_engine(convert(bundle, options ? readStruct(options) : kerf_engine_options{}));
+  });
+}
+
+void kerf_engine_destroy(kerf_engine *engine) { delete engine; }
+
+kerf_status *kerf_engine_get_info(const kerf_engine *engine, kerf_engine_info *info) {
+  return guard([&] {
+    require(engine, "engine is NULL");
+    const Engine::Info &facts = engine->info();
+    const SchedulerLimits &limits = facts.limits;
+    writeStruct(info,
+                {0, facts.rank, facts.ranks, facts.threads, limits.vocabSize, limits.maxContext,
+                 static_cast<int32_t>(limits.step.requests), static_cast<int32_t>(limits.step.rows),
+                 int64_t{limits.pages} * kPageTokens, facts.device.c_str()});
+  });
+}
+
+kerf_status *kerf_engine_serve(kerf_engine *engine) {
+  return guard([&] {
+    require(engine, "engine is NULL");
+    engine->serve();
+  });
+}
+
+kerf_status *kerf_count_gpus(int32_t *count) {
+  return guard([&] {
+    require(count, "count is NULL");
+    *count = 0;
+    *count = loadCudaPlugin().countGpus();
+  });
+}
+
+kerf_status *kerf_engine_submit(kerf_engine *engine, const kerf_request_options *options,
+                                size_t count, kerf_request **requests) {
+  return guard([&] {
+    require(engine && (requests || count == 0), "engine or requests is NULL");
+    std::fill_n(requests, count, nullptr);
+    std::vector<RequestOptions> batch;
+    std::vector<std::unique_ptr<kerf_request>> handles;
+    for (size_t index = 0; index < count; ++index) {
+      // The array's stride is the caller's size of the struct, not ours.
+      const char *entry = reinterpret_cast<const char *>(options) + index * sizeOfStruct(options);
+      batch.push_back(convert(readStruct(reinterpret_cast<const kerf_request_options *>(entry))));
+      handles.push_back(std::make_unique<kerf_request>());
+    }
+    std::vector<std::shared_ptr<Request>> queued = engine->submit(std::move(batch));
+    for (size_t index = 0; index < count; ++index) {
+      *handles[index] = {queued[index], static_cast<size_t>(engine->info().limits.vocabSize)};
+      requests[index] = handles[index].release();
+    }
+  });
+}
+
+kerf_status *kerf_request_wait(kerf_request *request, size_t token_count, double timeout_seconds,
+                               kerf_request_state *state) {
+  return guard([&] {
+    require(request, "request is NULL");
+    sizeOfStruct(state);
+    Request::State now = request->request->wait(token_count, timeout_seconds);
+    writeStruct(state,
+                {0, static_cast<kerf_finish>(now.finish), now.generated.data(),
+                 now.generated.size(), now.logits.data(), now.logits.size() / request->vocabSize,
+                 now.firstTokenSeconds, now.lastTokenSeconds});
+    if (now.error)
+      throw Error(*now.error);
+  });
+}
+
+void kerf_request_cancel(kerf_request *request) {
+  if (request)
+    request->request->cancel();
+}
+
+void kerf_request_release(kerf_request *request) {
+  kerf_request_cancel(request);
+  delete request;
+}
+
+// NOLINTEND(readability-identifier-naming)

@@ -1,0 +1,57 @@
+// The runtime's view of a processor. One thread creates a device and makes all calls to it.
+#pragma once
+
+#include "core/Kernels.h"
+#include "core/Team.h"
+
+#include <functional>
+
+namespace kerf::runtime {
+
+struct DeviceOptions {
+  /// For the CPU: this rank's threads.
+  int threads = 1;
+  /// For CUDA: the GPU of each rank on this host; empty for 0, 1, 2 and so on.
+  std::vector<int32_t> gpus;
+  double timeoutSeconds = 120;
+};
+
+/// Writes `count` rows of a matrix from `first` on, `stride` elements apart, to host memory.
+/// Several threads may call it at once.
+using RowReader = std::function<void(int64_t first, int64_t count, std::byte *to, int64_t stride)>;
+
+struct MemoryInfo {
+  int64_t free = 0;
+  /// The ranks that draw on the same memory, this one included.
+  int sharers = 1;
+};
+
+/// Work is done in the order of the calls, but may still be under way when a call returns.
+class Device {
+public:
+  virtual ~Device() = default;
+
+  virtual std::string describe() const = 0;
+  virtual MemoryInfo memory() const = 0;
+
+  /// Memory that lasts as long as the device, aligned for any kernel, with unknown contents.
+  virtual std::byte *allocate(int64_t bytes) = 0;
+  virtual Matrix loadMatrix(int64_t rows, int64_t columns, DType type, const RowReader &read) = 0;
+  /// `from` may be reused as soon as this returns.
+  virtual void upload(std::byte *to, const void *from, int64_t bytes) = 0;
+  /// Waits for all earlier work, even if `bytes` is 0.
+  virtual void download(void *to, const std::byte *from, int64_t bytes) = 0;
+
+  /// Sets aside what `kernel` needs for steps within `limits`, so that a launch allocates nothing.
+  virtual void prepare(const Kernel &kernel, const StepLimits &limits) = 0;
+  virtual void launch(const Kernel &kernel, const StepView &step, const char *name) = 0;
+
+  /// Joins the other ranks' devices. All ranks call it. The result lasts as long as the device.
+  virtual Communicator &connect() = 0;
+
+  /// Records the launches and collectives that `work` issues, without running them, and returns a
+  /// function that runs them. It is empty if the device gains nothing by that.
+  virtual std::function<void()> record(const std::function<void()> & /*work*/) { return {}; }
+};
+
+} // namespace kerf::runtime

@@ -1,0 +1,182 @@
+#include "core/Engine.h"
+
+#include "comm/ThreadTeam.h"
+#include "core/Plugins.h"
+#include "cpu/Host.h"
+
+#include <utility>
+
+namespace kerf::runtime {
+namespace {
+
+void follow(Team &team, Rank &rank) {
+  StepWords words;
+  words.reserve(rank.limits.step.words());
+  for (team.broadcast(words); !words.empty(); team.broadcast(words))
+    rank.executor->run(words);
+}
+
+/// Tells the team of the exception that is being handled. Returns the first failure of any rank,
+/// since the others' are only its consequences.
+Error abandon(Team &team) {
+  Error own = onRank(team, currentError());
+  team.abandon(own);
+  try {
+    team.checkAbandoned();
+  } catch (const Error &first) {
+    return first;
+  }
+  return own;
+}
+
+} // namespace
+
+Engine::Engine(EngineOptions given) : options(std::move(given)) {
+  formTeams();
+  auto local = static_cast<int>(teams.size());
+  try {
+    for (int index = 0; index < local; ++index)
+      threads.emplace_back(&Engine::runRank, this, std::ref(*teams[index]),
+                           facts.threads / local + (index < facts.threads % local));
+    std::unique_lock lock(mutex);
+    changed.wait(lock, [&] { return readyRanks == teams.size() || failure; });
+    if (failure)
+      throw Error(*failure);
+  } catch (const std::system_error &error) {
+    Error cause(ErrorCode::OutOfMemory, cat("cannot start a thread for each rank: ", error.what()));
+    teams[0]->abandon(cause);
+    stop();
+    throw Error(cause);
+  } catch (const Error &) {
+    stop();
+    throw;
+  }
+}
+
+Engine::~Engine() { stop(); }
+
+void Engine::stop() {
+  {
+    std::scoped_lock lock(mutex);
+    stopping = true;
+  }
+  changed.notify_all();
+  for (std::thread &thread : threads)
+    thread.join();
+}
+
+void Engine::formTeams() {
+  int cores = availableCores();
+  if (options.launch == Launch::Mpi || (options.launch == Launch::Auto && isUnderMpiLauncher())) {
+    Team &team = *teams.emplace_back(loadMpiPlugin().join());
+    together(team, [&] {
+      model = std::make_unique<Model>(options);
+      if (int ranks = model->bundle.manifest().ranks; ranks != team.size)
+        fail(ErrorCode::InvalidArgument, "the bundle has ", ranks, " ranks, but MPI started ",
+             team.size, " processes; use mpirun -n ", ranks);
+    });
+    // A launcher that binds processes has already shared out the cores.
+    cores = isBoundToCores() ? cores : cores / team.localSize;
+    facts.threads = options.threads ? options.threads : std::max(cores, 1);
+  } else {
+    model = std::make_unique<Model>(options);
+    int ranks = model->bundle.manifest().ranks;
+    facts.threads = std::max(options.threads ? options.threads : cores, ranks);
+    teams = createThreadTeams(ranks, /*spins=*/facts.threads <= cores);
+  }
+  facts.rank = teams[0]->rank;
+  facts.ranks = teams[0]->size;
+}
+
+void Engine::runRank(Team &team, int threadCount) {
+  std::unique_ptr<Rank> rank;
+  try {
+    rank = std::make_unique<Rank>(*model, options, team, threadCount);
+    {
+      std::scoped_lock lock(mutex);
+      if (team.rank == facts.rank) {
+        facts.device = rank->device->describe();
+        facts.limits = rank->limits;
+      }
+      ++readyRanks;
+    }
+    changed.notify_all();
+    if (team.rank == 0)
+      lead(team, *rank);
+    else
+      follow(team, *rank);
+  } catch (const std::exception &) {
+    // An error in loading is known to all ranks already.
+    Error error = rank ? abandon(team) : currentError();
+    std::scoped_lock lock(mutex);
+    failure = failure.value_or(error);
+    for (const std::shared_ptr<Request> &request : std::exchange(arrived, {}))
+      request->finish(Finish::Failed, failure);
+  }
+  rank.reset();
+  std::scoped_lock lock(mutex);
+  ++endedRanks;
+  changed.notify_all();
+}
+
+/// Waits for work. False if the engine is stopping.
+bool Engine::takeRequests(Scheduler &scheduler) {
+  std::unique_lock lock(mutex);
+  changed.wait(lock, [&] { return stopping || !arrived.empty() || !scheduler.idle(); });
+  for (std::shared_ptr<Request> &request : arrived)
+    scheduler.add(std::move(request));
+  arrived.clear();
+  return !stopping;
+}
+
+void Engine::lead(Team &team, Rank &rank) {
+  Scheduler scheduler(rank.limits);
+  Scheduler::LogitReader readLogits = std::bind_front(&Executor::appendLogits, rank.executor.get());
+  StepWords words;
+  words.reserve(rank.limits.step.words());
+  try {
+    while (takeRequests(scheduler)) {
+      if (!scheduler.plan(words))
+        continue;
+      team.broadcast(words);
+      scheduler.complete(rank.executor->run(words), readLogits);
+    }
+  } catch (const std::exception &) {
+    scheduler.finishAll(abandon(team));
+    throw;
+  }
+  scheduler.finishAll(std::nullopt);
+  words.clear();
+  team.broadcast(words);
+}
+
+std::vector<std::shared_ptr<Request>> Engine::submit(std::vector<RequestOptions> batch) {
+  if (facts.rank != 0)
+    fail(ErrorCode::InvalidArgument, "only rank 0 takes requests, and this is rank ", facts.rank);
+  std::vector<std::shared_ptr<Request>> requests;
+  for (RequestOptions &request : batch) {
+    try {
+      requests.push_back(makeRequest(std::move(request), facts.limits));
+    } catch (const Error &error) {
+      fail(error.code, batch.size() > 1 ? cat("request ", requests.size(), ": ") : "",
+           error.what());
+    }
+  }
+  std::scoped_lock lock(mutex);
+  if (failure)
+    throw Error(*failure);
+  arrived.insert(arrived.end(), requests.begin(), requests.end());
+  changed.notify_all();
+  return requests;
+}
+
+void Engine::serve() {
+  if (facts.rank == 0)
+    fail(ErrorCode::InvalidArgument, "rank 0 submits requests; only the other processes serve");
+  std::unique_lock lock(mutex);
+  changed.wait(lock, [&] { return endedRanks == teams.size(); });
+  if (failure)
+    throw Error(*failure);
+}
+
+} // namespace kerf::runtime

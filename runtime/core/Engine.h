@@ -1,0 +1,53 @@
+// This process's ranks, each on a thread of its own, and the queue of requests in front of rank 0.
+#pragma once
+
+#include "core/Rank.h"
+
+#include <thread>
+
+namespace kerf::runtime {
+
+class Engine {
+public:
+  struct Info {
+    int rank = 0;
+    int ranks = 1;
+    int threads = 1;
+    std::string device;
+    SchedulerLimits limits;
+  };
+
+  /// Returns once the ranks are ready.
+  explicit Engine(EngineOptions options);
+  ~Engine();
+
+  const Info &info() const { return facts; }
+
+  /// Queues all of `batch`, or throws and queues none.
+  std::vector<std::shared_ptr<Request>> submit(std::vector<RequestOptions> batch);
+
+  /// For a process without rank 0: waits until that stops, and throws if this rank failed.
+  void serve();
+
+private:
+  void formTeams();
+  void runRank(Team &team, int threads);
+  void lead(Team &team, Rank &rank);
+  bool takeRequests(Scheduler &scheduler);
+  void stop();
+
+  EngineOptions options;
+  Info facts;
+  std::unique_ptr<Model> model;
+  std::vector<std::unique_ptr<Team>> teams;
+  std::vector<std::thread> threads;
+
+  std::mutex mutex;
+  std::condition_variable changed;
+  size_t readyRanks = 0, endedRanks = 0;
+  bool stopping = false;
+  std::optional<Error> failure;
+  std::vector<std::shared_ptr<Request>> arrived;
+};
+
+} // namespace kerf::runtime

@@ -1,0 +1,38 @@
+// The C++ forms of the C API's options. kerf/runtime.h documents the fields; 0 is the default.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <vector>
+
+namespace kerf::runtime {
+
+enum class Launch : uint8_t { Auto, Threads, Mpi };
+
+struct EngineOptions {
+  std::filesystem::path bundle;
+  std::filesystem::path weights;
+  bool randomWeights = false;
+  bool keepLogits = false;
+  Launch launch = Launch::Auto;
+  int threads = 0;
+  int32_t maxContext = 0;
+  int32_t maxBatch = 0;
+  int32_t stepTokens = 0;
+  int64_t kvMemory = 0;
+  std::vector<int32_t> gpus;
+  double timeoutSeconds = 0;
+};
+
+struct RequestOptions {
+  std::vector<int32_t> prompt;
+  int32_t maxNewTokens = 0;
+  float temperature = 0;
+  int32_t topK = 0;
+  float topP = 0;
+  uint64_t seed = 0;
+  bool ignoreEos = false;
+  bool keepLogits = false;
+};
+
+} // namespace kerf::runtime

@@ -1,0 +1,28 @@
+// The parts that are loaded on demand, so that Kerf starts on a machine without CUDA or MPI.
+#pragma once
+
+#include "core/Device.h"
+
+namespace kerf::runtime {
+
+/// A plugin shares C++ types with the runtime, so both must come from one version.
+struct CudaPlugin {
+  const char *version;
+  /// Throws if there is no driver or no GPU.
+  int (*countGpus)();
+  std::unique_ptr<Device> (*createDevice)(Team &team, const DeviceOptions &options);
+};
+
+struct MpiPlugin {
+  const char *version;
+  std::unique_ptr<Team> (*join)();
+};
+
+/// From $KERF_CUDA_BACKEND, else from beside the runtime's library.
+const CudaPlugin &loadCudaPlugin();
+const MpiPlugin &loadMpiPlugin();
+
+/// Whether a launcher such as mpirun started this process.
+bool isUnderMpiLauncher();
+
+} // namespace kerf::runtime

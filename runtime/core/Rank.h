@@ -1,0 +1,30 @@
+// Brings up one rank: its device, weights, communicator and cache, in step with the others.
+#pragma once
+
+#include "core/Executor.h"
+#include "core/Options.h"
+#include "core/Scheduler.h"
+#include "format/Bundle.h"
+
+namespace kerf::runtime {
+
+/// What the ranks of one process share.
+struct Model {
+  explicit Model(const EngineOptions &options);
+
+  Bundle bundle;
+  std::unique_ptr<WeightSource> weights;
+};
+
+class Rank {
+public:
+  /// All ranks succeed, or all throw the same error.
+  Rank(const Model &model, const EngineOptions &options, Team &team, int threads);
+
+  std::unique_ptr<Device> device;
+  std::unique_ptr<Executor> executor;
+  /// The same on all ranks.
+  SchedulerLimits limits;
+};
+
+} // namespace kerf::runtime

@@ -1,0 +1,45 @@
+#include "core/Request.h"
+
+namespace kerf::runtime {
+
+using Seconds = std::chrono::duration<double>;
+
+Request::Request(RequestOptions given, int32_t limit)
+    : options(std::move(given)), limit(limit), sequence(options.prompt) {
+  sequence.reserve(sequence.size() + limit);
+}
+
+Request::State Request::wait(size_t count, double timeout) {
+  constexpr double kForever = 1e9;
+  std::unique_lock lock(mutex);
+  changed.wait_for(lock, Seconds(timeout >= 0 ? std::min(timeout, kForever) : kForever), [&] {
+    if (state.finish != Finish::Running || state.generated.size() >= count)
+      return true;
+    awaited = std::min(awaited, count);
+    return false;
+  });
+  return state;
+}
+
+void Request::append(int32_t token) {
+  std::scoped_lock lock(mutex);
+  sequence.push_back(token);
+  state.generated = tokens().subspan(options.prompt.size());
+  state.lastTokenSeconds = Seconds(std::chrono::steady_clock::now() - submitted).count();
+  if (state.generated.size() == 1)
+    state.firstTokenSeconds = state.lastTokenSeconds;
+  if (state.generated.size() >= awaited) {
+    awaited = SIZE_MAX;
+    changed.notify_all();
+  }
+}
+
+void Request::finish(Finish reason, std::optional<Error> error) {
+  std::scoped_lock lock(mutex);
+  state.finish = reason;
+  state.error = std::move(error);
+  state.logits = logits;
+  changed.notify_all();
+}
+
+} // namespace kerf::runtime

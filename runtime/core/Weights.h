@@ -1,0 +1,39 @@
+// Builds a program's parameters on a device, reading only the slices that the rank holds.
+#pragma once
+
+#include "core/Device.h"
+
+#include <filesystem>
+
+namespace kerf {
+class Checkpoint;
+namespace fb {
+struct Parameter;
+} // namespace fb
+} // namespace kerf
+
+namespace kerf::runtime {
+
+/// Where the values come from. All ranks of a process share one.
+class WeightSource {
+public:
+  explicit WeightSource(const std::filesystem::path &folder);
+  /// Pseudo-random values that depend only on a tensor's name and the place in it.
+  WeightSource();
+  ~WeightSource();
+
+  /// Throws if a tensor is missing, or has another shape than the program was compiled for.
+  void check(const fb::Parameter &parameter) const;
+
+  /// A vector is returned as a dense matrix of one column.
+  Matrix load(const fb::Parameter &parameter, Device &device) const;
+
+private:
+  class PieceReader;
+
+  std::unique_ptr<Checkpoint> checkpoint;
+  /// Without a checkpoint: the same random numbers in each DType.
+  std::vector<std::vector<std::byte>> pools;
+};
+
+} // namespace kerf::runtime

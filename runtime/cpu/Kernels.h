@@ -1,0 +1,69 @@
+// The CPU's kernels. Activations are f32; weights and the cache keep their own types.
+#pragma once
+
+#include "core/Kernels.h"
+#include "cpu/ThreadPool.h"
+#include "format/Numbers.h"
+
+#include <array>
+#include <cmath>
+
+namespace kerf::runtime::cpu {
+
+/// A matrix is stored in panels of this many rows. A panel holds its rows' first column, then their
+/// second, and so on, so a product streams through it once and needs no horizontal sums.
+constexpr int64_t kPanelRows = 32;
+
+/// Where a row stands among the kPanelRows elements of a panel's column. In bf16, rows r and r + 16
+/// share a 32-bit word, so that one load, a shift and a mask give two vectors of f32.
+constexpr int64_t placeInPanel(int64_t row, DType type) {
+  return type == DType::BF16 ? row % 16 * 2 + row / 16 : row;
+}
+
+/// A product works on blocks of this much of its input, which stay in the second-level cache.
+constexpr int64_t kBlockRows = 192;
+constexpr int64_t kBlockDepth = 512;
+
+/// Attention works on this many queries of one key/value head at once, and this many keys.
+constexpr int64_t kTileQueries = 6;
+constexpr int64_t kBlockKeys = 256;
+
+/// Scratch memory for kernels, which CpuDevice::prepare sizes.
+struct Context {
+  ThreadPool &pool;
+  float *shared = nullptr;
+  float *perThread = nullptr;
+  int64_t perThreadFloats = 0;
+
+  float *scratchOf(int thread) const { return perThread + thread * perThreadFloats; }
+};
+
+inline float *rowOf(const View &view, int64_t row) {
+  return reinterpret_cast<float *>(view.data) + row * view.stride;
+}
+
+/// Reorders kPanelRows dense rows into a panel.
+void packPanel(const std::byte *rows, int64_t columns, DType type, std::byte *panel);
+
+void run(const Embed &kernel, const StepView &step, Context &context);
+void run(const Linear &kernel, const StepView &step, Context &context);
+void run(const Norm &kernel, const StepView &step, Context &context);
+void run(const Elementwise &kernel, const StepView &step, Context &context);
+void run(const Rotary &kernel, const StepView &step, Context &context);
+void run(const Attention &kernel, const StepView &step, Context &context);
+void run(const Copy &kernel, const StepView &step, Context &context);
+void run(const Sample &kernel, const StepView &step, Context &context);
+
+/// The first half of an attention: writes the rotated queries to `out`, and fills the cache. For
+/// each page and head, that holds the keys as [feature][slot], then the values as [slot][feature].
+void appendToCache(const Attention &kernel, const StepView &step, Context &context);
+
+/// The keys of `head` in the page that holds `position` of a row's request. Its values follow.
+inline std::byte *cachedKeys(const Attention &kernel, const StepView &step, int64_t row,
+                             int64_t head, int64_t position) {
+  int64_t page = step.pages[step.firstPages[row] + position / kPageTokens];
+  return kernel.cache + page * kernel.pageBytes() +
+         head * 2 * kPageTokens * kernel.headSize * sizeOf(kernel.cacheType);
+}
+
+} // namespace kerf::runtime::cpu

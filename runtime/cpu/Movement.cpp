@@ -1,0 +1,61 @@
+// Kernels that only move data.
+#include "cpu/Kernels.h"
+#include "format/Half.h"
+
+namespace kerf::runtime::cpu {
+namespace {
+
+template <typename T, DType Type>
+void pack(const std::byte *rows, int64_t columns, std::byte *panel) {
+  // In runs of columns, so that both sides stay in the first-level cache.
+  constexpr int64_t kRun = 64;
+  for (int64_t start = 0; start < columns; start += kRun) {
+    for (int64_t row = 0; row < kPanelRows; ++row) {
+      const T *from = reinterpret_cast<const T *>(rows) + row * columns;
+      T *to = reinterpret_cast<T *>(panel) + placeInPanel(row, Type);
+      for (int64_t column = start; column < std::min(columns, start + kRun); ++column)
+        to[column * kPanelRows] = from[column];
+    }
+  }
+}
+
+float elementAt(const Matrix &matrix, int64_t index) {
+  if (matrix.type == DType::F32)
+    return reinterpret_cast<const float *>(matrix.data)[index];
+  uint16_t bits = reinterpret_cast<const uint16_t *>(matrix.data)[index];
+  return matrix.type == DType::BF16 ? bf16ToFloat(bits) : f16ToFloat(bits);
+}
+
+} // namespace
+
+void packPanel(const std::byte *rows, int64_t columns, DType type, std::byte *panel) {
+  constexpr std::array kPacks{pack<float, DType::F32>, pack<uint16_t, DType::BF16>,
+                              pack<uint16_t, DType::F16>};
+  kPacks[static_cast<size_t>(type)](rows, columns, panel);
+}
+
+void run(const Embed &kernel, const StepView &step, Context &context) {
+  const Matrix &table = kernel.table;
+  context.pool.forEachRow(step.rows, table.columns, [&](int64_t row) {
+    int64_t id = (kernel.byPosition ? step.positions : step.tokens)[row] - kernel.firstRow;
+    float *out = rowOf(kernel.out, row);
+    if (id < 0 || id >= table.rows) {
+      std::fill_n(out, table.columns, 0);
+      return;
+    }
+    int64_t start =
+        id / kPanelRows * kPanelRows * table.columns + placeInPanel(id % kPanelRows, table.type);
+    for (int64_t column = 0; column < table.columns; ++column)
+      out[column] = elementAt(table, start + column * kPanelRows);
+  });
+}
+
+void run(const Copy &kernel, const StepView &step, Context &context) {
+  bool selects = kernel.out.outputs && !kernel.in.outputs;
+  context.pool.forEachRow(kernel.out.rows(step), kernel.out.width, [&](int64_t row) {
+    std::copy_n(rowOf(kernel.in, selects ? step.outputRows[row] : row), kernel.out.width,
+                rowOf(kernel.out, row));
+  });
+}
+
+} // namespace kerf::runtime::cpu

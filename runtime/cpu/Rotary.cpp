@@ -1,0 +1,78 @@
+// Rotary encoding, alone and on the way into the cache.
+#include "cpu/Kernels.h"
+#include "format/Half.h"
+
+namespace kerf::runtime::cpu {
+namespace {
+
+/// The cosines and sines for one position, which all heads share.
+class Angles {
+public:
+  Angles(const Rotation &rotation, int32_t position, float *scratch)
+      : pairs(rotation.pairs), cosines(scratch), sines(scratch + pairs) {
+    for (int64_t i = 0; i < pairs; ++i) {
+      float angle = static_cast<float>(position) * rotation.frequencies[i];
+      cosines[i] = std::cos(angle) * rotation.scale;
+      sines[i] = std::sin(angle) * rotation.scale;
+    }
+  }
+
+  void turn(const float *in, float *out, int64_t width, int64_t headSize) const {
+    for (const float *end = in + width; in < end; in += headSize, out += headSize) {
+      for (int64_t i = 0; i < pairs; ++i) {
+        float x = in[i], y = in[i + pairs];
+        out[i] = x * cosines[i] - y * sines[i];
+        out[i + pairs] = y * cosines[i] + x * sines[i];
+      }
+      std::copy(in + 2 * pairs, in + headSize, out + 2 * pairs);
+    }
+  }
+
+private:
+  int64_t pairs;
+  float *cosines, *sines;
+};
+
+template <typename T, auto Narrow>
+void storeHead(const float *key, const float *value, int64_t size, int64_t slot, std::byte *page) {
+  T *keys = reinterpret_cast<T *>(page), *values = keys + (kPageTokens + slot) * size;
+  for (int64_t feature = 0; feature < size; ++feature) {
+    keys[feature * kPageTokens + slot] = Narrow(key[feature]);
+    values[feature] = Narrow(value[feature]);
+  }
+}
+
+float keep(float value) { return value; }
+
+} // namespace
+
+void run(const Rotary &kernel, const StepView &step, Context &context) {
+  context.pool.forEach(step.rows, [&](int64_t row, int thread) {
+    Angles(kernel.rotation, step.positions[row], context.scratchOf(thread))
+        .turn(rowOf(kernel.in, row), rowOf(kernel.out, row), kernel.out.width, kernel.headSize);
+  });
+}
+
+void appendToCache(const Attention &kernel, const StepView &step, Context &context) {
+  constexpr std::array kStores{storeHead<float, keep>, storeHead<uint16_t, floatToBf16>,
+                               storeHead<uint16_t, floatToF16>};
+  int64_t size = kernel.headSize;
+  // Tokens of one page share cache lines, so one thread takes a run of them.
+  context.pool.forEach(ceilDiv(step.rows, kPageTokens), [&](int64_t part, int thread) {
+    float *key = context.scratchOf(thread);
+    int64_t end = std::min<int64_t>(step.rows, (part + 1) * kPageTokens);
+    for (int64_t row = part * kPageTokens; row < end; ++row) {
+      int32_t position = step.positions[row];
+      Angles angles(kernel.rotation, position, key + size);
+      angles.turn(rowOf(kernel.query, row), rowOf(kernel.out, row), kernel.out.width, size);
+      for (int64_t head = 0; head < kernel.key.width / size; ++head) {
+        angles.turn(rowOf(kernel.key, row) + head * size, key, size, size);
+        kStores[static_cast<size_t>(kernel.cacheType)](
+            key, rowOf(kernel.value, row) + head * size, size, position % kPageTokens,
+            cachedKeys(kernel, step, row, head, position));
+      }
+    }
+  });
+}
+
+} // namespace kerf::runtime::cpu

@@ -1,0 +1,131 @@
+// Norms and elementwise functions.
+#include "cpu/Kernels.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/Rowwise.cpp"
+#include <hwy/foreach_target.h>
+
+#include "cpu/Simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace kerf::runtime::cpu::HWY_NAMESPACE {
+namespace {
+
+void normalize(const Norm &kernel, const float *in, float *out) {
+  int64_t size = kernel.size;
+  Vec mean = splat(0), squares = splat(0);
+  if (kernel.centered) {
+    for (int64_t i = 0; i < size; i += kLanes)
+      mean += loadFirst(in + i, size - i);
+    mean = splat(sumOf(mean) / static_cast<float>(size));
+  }
+  for (int64_t i = 0; i < size; i += kLanes) {
+    Vec x =
+        hn::IfThenElseZero(hn::FirstN(Floats(), std::min(size - i, kLanes)), load(in + i) - mean);
+    squares = hn::MulAdd(x, x, squares);
+  }
+  Vec scale = splat(1 / std::sqrt(sumOf(squares) / static_cast<float>(size) + kernel.epsilon));
+  for (int64_t i = 0; i < size; i += kLanes) {
+    Vec x = (load(in + i) - mean) * scale;
+    if (kernel.weight)
+      x *= load(reinterpret_cast<const float *>(kernel.weight) + i);
+    if (kernel.bias)
+      x += load(reinterpret_cast<const float *>(kernel.bias) + i);
+    storeFirst(x, out + i, size - i);
+  }
+}
+
+void normalizeRow(const Norm &kernel, int64_t row) {
+  int64_t width = kernel.out.width;
+  const float *in = rowOf(kernel.in, row);
+  if (kernel.residual) {
+    for (int64_t i = 0; i < width; i += kLanes)
+      storeFirst(load(in + i) + load(rowOf(kernel.residual, row) + i), rowOf(kernel.sum, row) + i,
+                 width - i);
+    in = rowOf(kernel.sum, row);
+  }
+  for (int64_t first = 0; first < width; first += kernel.size)
+    normalize(kernel, in + first, rowOf(kernel.out, row) + first);
+}
+
+void runNorm(const Norm &kernel, const StepView &step, Context &context) {
+  context.pool.forEachRow(kernel.out.rows(step), kernel.out.width,
+                          [&](int64_t row) { normalizeRow(kernel, row); });
+}
+
+HWY_INLINE Vec sigmoid(Vec x) { return splat(1) / (splat(1) + exp(hn::Neg(x))); }
+
+/// The normal distribution function, by Abramowitz and Stegun's formula 7.1.26 for erfc, whose
+/// error of 1.5e-7 is that of f32 itself.
+HWY_INLINE Vec normalCdf(Vec x) {
+  Vec z = hn::Abs(x) * splat(0.70710678F);
+  Vec t = splat(1) / hn::MulAdd(z, splat(0.3275911F), splat(1));
+  Vec series = splat(0);
+  for (float term : {1.061405429F, -1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F})
+    series = (series + splat(term)) * t;
+  Vec tail = splat(0.5F) * series * exp(hn::Neg(z * z));
+  return hn::IfThenElse(x < splat(0), tail, splat(1) - tail);
+}
+
+HWY_INLINE Vec apply(Function function, Vec x) {
+  switch (function) {
+  case Function::Identity:
+    break;
+  case Function::Silu:
+    return x * sigmoid(x);
+  case Function::Gelu:
+    return x * normalCdf(x);
+  case Function::GeluTanh: // (1 + tanh(u)) / 2 is sigmoid(2u).
+    return x * sigmoid(x * hn::MulAdd(x * x, splat(0.0713548163F), splat(1.5957691216F)));
+  case Function::Relu:
+    return hn::IfThenZeroElse(x < splat(0), x);
+  case Function::Tanh:
+    return hn::IfThenElse(hn::IsNaN(x), x,
+                          hn::Tanh(Floats(), hn::Min(hn::Max(x, splat(-20)), splat(20))));
+  case Function::Sigmoid:
+    return sigmoid(x);
+  }
+  return x;
+}
+
+void mapRow(const Elementwise &kernel, int64_t row) {
+  int64_t period = kernel.other ? kernel.other.width : kernel.out.width;
+  for (int64_t first = 0; first < kernel.out.width; first += period) {
+    const float *in = rowOf(kernel.in, row) + first;
+    for (int64_t i = 0; i < period; i += kLanes) {
+      Vec x = apply(kernel.function, load(in + i) * splat(kernel.scale));
+      if (kernel.combine == Combine::Add)
+        x += load(rowOf(kernel.other, row) + i);
+      else if (kernel.combine == Combine::Mul)
+        x *= load(rowOf(kernel.other, row) + i);
+      storeFirst(x, rowOf(kernel.out, row) + first + i, period - i);
+    }
+  }
+}
+
+void runElementwise(const Elementwise &kernel, const StepView &step, Context &context) {
+  context.pool.forEachRow(kernel.out.rows(step), kernel.out.width,
+                          [&](int64_t row) { mapRow(kernel, row); });
+}
+
+} // namespace
+} // namespace kerf::runtime::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace kerf::runtime::cpu {
+
+HWY_EXPORT(runNorm);
+
+void run(const Norm &kernel, const StepView &step, Context &context) {
+  HWY_DYNAMIC_DISPATCH(runNorm)(kernel, step, context);
+}
+
+HWY_EXPORT(runElementwise);
+
+void run(const Elementwise &kernel, const StepView &step, Context &context) {
+  HWY_DYNAMIC_DISPATCH(runElementwise)(kernel, step, context);
+}
+
+} // namespace kerf::runtime::cpu
+#endif

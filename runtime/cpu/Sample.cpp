@@ -1,0 +1,82 @@
+#include "cpu/Kernels.h"
+
+#include <cfloat>
+
+namespace kerf::runtime::cpu {
+namespace {
+
+using Logits = std::span<const float>;
+
+struct Weights {
+  float peak, temperature;
+
+  double operator()(float logit) const { return std::exp((logit - peak) / temperature); }
+};
+
+double massFrom(Logits logits, float floor, Weights weight) {
+  double mass = 0;
+  for (float logit : logits)
+    mass += logit >= floor ? weight(logit) : 0;
+  return mass;
+}
+
+/// The lowest logit that top-k and top-p keep.
+float findFloor(Logits logits, const Sampling &how, Weights weight, float *scratch) {
+  float floor = -FLT_MAX;
+  if (how.topK > 0 && how.topK < std::ssize(logits)) {
+    float *end = std::ranges::copy(logits, scratch).out;
+    std::nth_element(scratch, scratch + how.topK - 1, end, std::greater());
+    floor = scratch[how.topK - 1];
+  }
+  if (how.topP >= 1)
+    return floor;
+  // Tokens below this weight cannot add up to what top-p drops, so they need not be sorted.
+  double mass = massFrom(logits, floor, weight);
+  double negligible = (1 - how.topP) * mass / static_cast<double>(logits.size());
+  float *end = std::ranges::copy_if(logits, scratch, [&](float logit) {
+                 return logit >= floor && weight(logit) >= negligible;
+               }).out;
+  std::sort(scratch, end, std::greater());
+  double missing = how.topP * mass;
+  for (const float *logit = scratch; logit != end && missing > 0; ++logit) {
+    floor = *logit;
+    missing -= weight(floor);
+  }
+  return floor;
+}
+
+int32_t pick(Logits logits, const Sampling &how, float *scratch) {
+  int32_t chosen = 0;
+  float peak = -FLT_MAX;
+  for (int32_t token = 0; token < std::ssize(logits); ++token) {
+    if (!std::isfinite(logits[token]))
+      return kNotFinite;
+    if (logits[token] > peak) [[unlikely]] {
+      peak = logits[token];
+      chosen = token;
+    }
+  }
+  if (how.temperature == 0)
+    return chosen;
+  Weights weight{peak, how.temperature};
+  float floor = findFloor(logits, how, weight, scratch);
+  double left = how.uniform * massFrom(logits, floor, weight);
+  for (int32_t token = 0; token < std::ssize(logits) && left >= 0; ++token) {
+    if (double own = logits[token] >= floor ? weight(logits[token]) : 0; own > 0) {
+      left -= own;
+      chosen = token;
+    }
+  }
+  return chosen;
+}
+
+} // namespace
+
+void run(const Sample &kernel, const StepView &step, Context &context) {
+  context.pool.forEach(step.outputs, [&](int64_t row, int thread) {
+    kernel.tokens[row] = pick(Logits(rowOf(kernel.logits, row), kernel.logits.width),
+                              step.sampling[row], context.scratchOf(thread));
+  });
+}
+
+} // namespace kerf::runtime::cpu

@@ -1,0 +1,179 @@
+/* Kerf's runtime: runs a bundle that kerf-compile wrote.
+ *
+ * Errors. A function that can fail returns a kerf_status*: NULL for success, else an error that
+ * the caller frees. No function exits, aborts or throws.
+ *
+ * Structs. Zero a struct, set `struct_size` to its sizeof, then set the fields that you need: zero
+ * always means the default. Later versions only add fields at the end.
+ *
+ * Threads. Any function may be called from any thread, except that nothing else may use a handle
+ * while it is being destroyed or released.
+ */
+#ifndef KERF_RUNTIME_H
+#define KERF_RUNTIME_H
+
+/* NOLINTBEGIN(modernize-*, readability-identifier-naming, performance-enum-size): this is C. */
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define KERF_API __attribute__((visibility("default")))
+
+KERF_API const char *kerf_version(void);
+
+/* ---- Status ---- */
+
+typedef struct kerf_status kerf_status;
+
+typedef enum kerf_status_code {
+  KERF_OK = 0,
+  KERF_INVALID_ARGUMENT = 1,
+  KERF_NOT_FOUND = 2,      /* a file or a tensor */
+  KERF_INVALID_FILE = 3,   /* damaged, or not what the model needs */
+  KERF_OUT_OF_MEMORY = 4,  /* on the host or a GPU */
+  KERF_UNAVAILABLE = 5,    /* a library, the driver, or enough GPUs */
+  KERF_DEVICE_FAILURE = 6, /* the engine is of no further use */
+  KERF_RANK_FAILURE = 7,   /* a rank failed or timed out; the engine is of no further use */
+  KERF_NOT_FINITE = 8,     /* a request's logits held NaN or infinity; the others go on */
+  KERF_INTERNAL = 9
+} kerf_status_code;
+
+KERF_API kerf_status_code kerf_status_get_code(const kerf_status *status);
+/* Valid until the status is freed. */
+KERF_API const char *kerf_status_get_message(const kerf_status *status);
+KERF_API void kerf_status_free(kerf_status *status);
+
+/* ---- Engine ---- */
+
+typedef struct kerf_engine kerf_engine;
+
+typedef enum kerf_launch {
+  KERF_LAUNCH_AUTO = 0, /* MPI if a launcher such as mpirun started this process, else threads */
+  KERF_LAUNCH_THREADS = 1,
+  KERF_LAUNCH_MPI = 2
+} kerf_launch;
+
+typedef struct kerf_engine_options {
+  size_t struct_size;
+  /* A checkpoint's folder, in place of the one that the bundle refers to. */
+  const char *weights;
+  /* For benchmarks. The values are the same on every run and for every mesh. */
+  bool random_weights;
+  /* Whether requests may ask for logits. It takes memory for `step_tokens` rows of them. */
+  bool keep_logits;
+  kerf_launch launch;
+  /* Compute threads in this process, at least one a rank. Default: its share of the cores. */
+  int32_t threads;
+  /* Tokens in one request, prompt included. Default: the model's limit, or what the cache holds. */
+  int32_t max_context;
+  /* Requests in one step; more wait their turn. Default: 64. */
+  int32_t max_batch;
+  /* Tokens in one step; longer prompts go in chunks. Default: 512 on the CPU, 2048 on CUDA. */
+  int32_t step_tokens;
+  /* Bytes of KV cache on each rank. Default: enough for full batches, if that fits. */
+  int64_t kv_memory;
+  /* The GPU of each rank on this host; ranks may share one. Default: 0, 1, 2 and so on. */
+  const int32_t *gpus;
+  size_t gpu_count;
+  /* How long a rank waits for a step that involves NCCL. Default: 120. */
+  double timeout_seconds;
+} kerf_engine_options;
+
+typedef struct kerf_engine_info {
+  size_t struct_size;
+  /* This process's first rank. Only rank 0 takes requests. */
+  int32_t rank;
+  int32_t ranks;
+  int32_t threads;
+  int32_t vocab_size;
+  int32_t max_context;
+  int32_t max_batch;
+  int32_t step_tokens;
+  /* Tokens that the KV cache holds, over all requests. */
+  int64_t kv_tokens;
+  /* Rank 0's device, in words. Valid as long as the engine. */
+  const char *device;
+} kerf_engine_info;
+
+/* Loads the weights and starts the ranks. Under MPI, all processes call it. `options` may be NULL.
+ */
+KERF_API kerf_status *kerf_engine_create(const char *bundle, const kerf_engine_options *options,
+                                         kerf_engine **engine);
+/* Cancels what is unfinished. On rank 0 it also ends the other processes' kerf_engine_serve. */
+KERF_API void kerf_engine_destroy(kerf_engine *engine);
+KERF_API kerf_status *kerf_engine_get_info(const kerf_engine *engine, kerf_engine_info *info);
+/* For MPI processes other than rank 0: waits until rank 0 destroys its engine. */
+KERF_API kerf_status *kerf_engine_serve(kerf_engine *engine);
+
+/* The GPUs that the CUDA back end can use. If it can use none, the status says what is missing. */
+KERF_API kerf_status *kerf_count_gpus(int32_t *count);
+
+/* ---- Requests ---- */
+
+typedef struct kerf_request kerf_request;
+
+typedef struct kerf_request_options {
+  size_t struct_size;
+  const int32_t *prompt;
+  size_t prompt_length;
+  /* Default: as many as the context holds. */
+  int32_t max_new_tokens;
+  /* 0 is greedy. Else the logits are divided by it, cut to `top_k`, then to `top_p`, and sampled.
+   */
+  float temperature;
+  int32_t top_k;
+  float top_p;
+  uint64_t seed;
+  /* Go on past the model's end tokens. All of `max_new_tokens` must then fit the context. */
+  bool ignore_eos;
+  /* Keep a row of logits for each token fed. The engine needs `keep_logits`. */
+  bool keep_logits;
+} kerf_request_options;
+
+typedef enum kerf_finish {
+  KERF_RUNNING = 0,
+  KERF_FINISH_EOS = 1,     /* the last token is an end token */
+  KERF_FINISH_LENGTH = 2,  /* `max_new_tokens` */
+  KERF_FINISH_CONTEXT = 3, /* `max_context` */
+  KERF_FINISH_CANCELLED = 4,
+  KERF_FINISH_FAILED = 5
+} kerf_finish;
+
+/* The pointers stay valid until the request is released. */
+typedef struct kerf_request_state {
+  size_t struct_size;
+  kerf_finish finish;
+  /* The tokens generated so far. */
+  const int32_t *tokens;
+  size_t token_count;
+  /* Once finished, with `keep_logits`: `logit_rows` rows of `vocab_size`. */
+  const float *logits;
+  size_t logit_rows;
+  /* From submission to the first generated token, and to the latest. */
+  double first_token_seconds;
+  double last_token_seconds;
+} kerf_request_state;
+
+/* Queues `count` requests at once, so that they can share steps. If one is refused, none runs. */
+KERF_API kerf_status *kerf_engine_submit(kerf_engine *engine, const kerf_request_options *options,
+                                         size_t count, kerf_request **requests);
+/* Waits until the request has `token_count` tokens or has finished, or for `timeout_seconds` if
+ * that is not negative. Then it fills `state`, and returns the request's error if it failed. */
+KERF_API kerf_status *kerf_request_wait(kerf_request *request, size_t token_count,
+                                        double timeout_seconds, kerf_request_state *state);
+KERF_API void kerf_request_cancel(kerf_request *request);
+/* Cancels and frees a request. It may outlive its engine. */
+KERF_API void kerf_request_release(kerf_request *request);
+
+#ifdef __cplusplus
+}
+#endif
+
+/* NOLINTEND(modernize-*, readability-identifier-naming, performance-enum-size) */
+
+#endif /* KERF_RUNTIME_H */

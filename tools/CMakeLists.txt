@@ -1,0 +1,15 @@
+find_package(CLI11 REQUIRED)
+
+function(kerf_command name)
+  add_executable(${name} ${name}.cpp)
+  target_link_libraries(${name} PRIVATE ${ARGN})
+  target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-O1>)
+endfunction()
+
+if(TARGET KerfCompiler)
+  kerf_command(kerf-compile KerfCompiler CLI11::CLI11)
+  kerf_command(kerf-opt KerfCompiler)
+  kerf_command(kerf-translate KerfCompiler CLI11::CLI11)
+endif()
+kerf_command(kerf-bench KerfRuntime KerfFormat CLI11::CLI11)
+kerf_command(kerf-run KerfRuntime KerfFormat CLI11::CLI11)
