@@ -1,0 +1,233 @@
+#include "cuda/CudaDevice.h"
+
+#include "cuda/Gemm.h"
+#include "cuda/Link.h"
+#include "cuda/Staging.h"
+
+#include <nvtx3/nvToolsExt.h>
+
+#include <cstring>
+
+namespace kerf::runtime::cuda {
+namespace {
+
+class NvtxRange {
+public:
+  explicit NvtxRange(const char *name) { nvtxRangePushA(name); }
+  NvtxRange(const NvtxRange &) = delete;
+  NvtxRange &operator=(const NvtxRange &) = delete;
+  ~NvtxRange() { nvtxRangePop(); }
+};
+
+cudaDeviceProp select(int gpu) {
+  cudaDeviceProp properties{};
+  check(cudaSetDevice(gpu), "cudaSetDevice");
+  check(cudaGetDeviceProperties(&properties, gpu), "cudaGetDeviceProperties");
+  if (properties.major < 8)
+    fail(ErrorCode::Unavailable, "GPU ", gpu, " (", properties.name, ") has compute capability ",
+         properties.major, ".", properties.minor, ", and Kerf needs 8.0 or more");
+  return properties;
+}
+
+/// The compiler gives a CUDA program one element type, but for the logits.
+bool hasOneType(const Kernel &kernel) {
+  if (const auto *embed = std::get_if<Embed>(&kernel))
+    return embed->table.type == embed->out.type;
+  if (const auto *linear = std::get_if<Linear>(&kernel))
+    return linear->weight.type == linear->in.type;
+  const auto *attention = std::get_if<Attention>(&kernel);
+  return !attention || attention->cacheType == attention->out.type;
+}
+
+class CudaDevice final : public Device {
+public:
+  CudaDevice(Team &team, Placement placement, double timeoutSeconds)
+      : team(team), placement(placement), timeoutSeconds(timeoutSeconds),
+        properties(select(placement.gpu)),
+        context{stream.get(), properties.multiProcessorCount, properties.major >= 9} {}
+
+  std::string describe() const override {
+    return cat("GPU ", placement.gpu, " (", properties.name, ")");
+  }
+
+  MemoryInfo memory() const override {
+    size_t free = 0, total = 0;
+    check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+    return {static_cast<int64_t>(free), placement.sharers};
+  }
+
+  std::byte *allocate(int64_t bytes) override {
+    return allocations.emplace_back(allocateOnGpu(bytes)).get();
+  }
+
+  Matrix loadMatrix(int64_t rows, int64_t columns, DType type, const RowReader &read) override {
+    Matrix matrix{nullptr, rows, columns, type};
+    int64_t stride = strideOf(matrix), rowBytes = stride * sizeOf(type);
+    matrix.data = allocate(paddedRows(matrix) * rowBytes);
+    if (rowBytes > Staging::kHalfBytes)
+      fail(ErrorCode::InvalidArgument, "a weight with ", columns, " columns is too wide for CUDA");
+    for (int64_t first = 0, count = 0; first < paddedRows(matrix) && columns > 0; first += count) {
+      count = std::min(Staging::kHalfBytes / rowBytes, paddedRows(matrix) - first);
+      int64_t real = std::clamp<int64_t>(rows - first, 0, count);
+      std::byte *pinned = staging.take(count * rowBytes);
+      read(first, real, pinned, stride);
+      std::memset(pinned + real * rowBytes, 0, (count - real) * rowBytes);
+      copy(matrix.data + first * rowBytes, pinned, count * rowBytes, cudaMemcpyHostToDevice);
+    }
+    return matrix;
+  }
+
+  void upload(std::byte *to, const void *from, int64_t bytes) override {
+    if (link)
+      link->begin();
+    for (int64_t start = 0; start < bytes; start += Staging::kHalfBytes) {
+      int64_t size = std::min(bytes - start, Staging::kHalfBytes);
+      std::byte *pinned = staging.take(size);
+      std::memcpy(pinned, static_cast<const std::byte *>(from) + start, size);
+      copy(to + start, pinned, size, cudaMemcpyHostToDevice);
+    }
+  }
+
+  void download(void *to, const std::byte *from, int64_t bytes) override {
+    if (bytes == 0)
+      wait();
+    for (int64_t start = 0; start < bytes; start += Staging::kHalfBytes) {
+      int64_t size = std::min(bytes - start, Staging::kHalfBytes);
+      std::byte *pinned = staging.take(size);
+      copy(pinned, from + start, size, cudaMemcpyDeviceToHost);
+      wait();
+      std::memcpy(static_cast<std::byte *>(to) + start, pinned, size);
+    }
+  }
+
+  void prepare(const Kernel &kernel, const StepLimits &limits) override {
+    if (!hasOneType(kernel))
+      fail(ErrorCode::InvalidFile, "the program mixes element types, so it is not for CUDA");
+    const auto *attention = std::get_if<Attention>(&kernel);
+    if (int64_t bytes = attention ? prepareAttention(*attention, limits, context) : 0;
+        bytes > scratchBytes) {
+      context.scratch = reinterpret_cast<float *>(allocate(bytes));
+      scratchBytes = bytes;
+    }
+  }
+
+  void launch(const Kernel &kernel, const StepView &step, const char *name) override {
+    NvtxRange range(name);
+    std::visit([&](const auto &any) { run(any, step); }, kernel);
+  }
+
+  Communicator &connect() override {
+    together(team, [&] { wait(); }); // The weights' last copies do not count against the timeout.
+    link = placement.usesCopies ? createCopyLink(team, context, placement.gpu)
+                                : createNcclLink(team, context, placement.gpu, timeoutSeconds);
+    checkLink();
+    return *link;
+  }
+
+  std::function<void()> record(const std::function<void()> &work) override {
+    if (placement.usesCopies)
+      return {};
+    // Thread-local, since the other ranks' threads may be making calls that a capture forbids.
+    check(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeThreadLocal),
+          "cudaStreamBeginCapture");
+    std::exception_ptr error;
+    try {
+      work();
+    } catch (...) {
+      error = std::current_exception();
+    }
+    cudaGraph_t captured = nullptr;
+    cudaError_t status = cudaStreamEndCapture(stream.get(), &captured);
+    Owned<cudaGraph_t, cudaGraphDestroy> owner(captured);
+    if (error)
+      std::rethrow_exception(error);
+    check(status, "cudaStreamEndCapture");
+    cudaGraphExec_t graph = nullptr;
+    check(cudaGraphInstantiate(&graph, captured, 0), "cudaGraphInstantiate");
+    graphs.emplace_back(graph);
+    check(cudaGraphUpload(graph, stream.get()), "cudaGraphUpload");
+    return [this, graph] {
+      NvtxRange range("decode step");
+      check(cudaGraphLaunch(graph, stream.get()), "cudaGraphLaunch");
+    };
+  }
+
+private:
+  template <typename AnyKernel>
+  void run(const AnyKernel &kernel, const StepView &step) {
+    cuda::launch(kernel, step, context);
+  }
+
+  void run(const Linear &kernel, const StepView &step) {
+    if (kernel.in.width == 0)
+      launchEmptyLinear(kernel, step, context);
+    else
+      gemm.launch(kernel, kernel.out.rows(step), stream.get());
+  }
+
+  void copy(void *to, const void *from, int64_t bytes, cudaMemcpyKind kind) {
+    check(cudaMemcpyAsync(to, from, bytes, kind, stream.get()), "cudaMemcpyAsync");
+  }
+
+  void wait() {
+    if (link)
+      link->issued();
+    cudaError_t status = cudaStreamSynchronize(stream.get());
+    staging.reset();
+    if (link)
+      link->end();
+    check(status, "a kernel or copy");
+  }
+
+  /// Broken peer access shows as a hang or as wrong numbers, so both are tried on known values:
+  /// in a small message and a large one, which NCCL sends by different means.
+  void checkLink() {
+    constexpr int64_t kCount = 1 << 18, kBytes = kCount * sizeOf(DType::F32);
+    const char *advice = ". Peer access or shared memory may be broken: try NCCL_P2P_DISABLE=1, "
+                         "turn off PCIe ACS or the IOMMU, or give a container more /dev/shm";
+    std::vector<float> values(kCount);
+    std::byte *in = nullptr;
+    together(team, [&] { in = allocate(2 * kBytes); });
+    for (int64_t count : {int64_t{256}, kCount}) {
+      for (int64_t i = 0; i < count; ++i)
+        values[i] = static_cast<float>(team.rank + i % 251);
+      together(team, [&] {
+        try {
+          upload(in, values.data(), kBytes);
+          link->allReduce(in, in + kBytes, count, DType::F32);
+          download(values.data(), in + kBytes, count * sizeOf(DType::F32));
+        } catch (const Error &error) {
+          fail(error.code, "the all-reduce that checks the GPUs failed: ", error.what(), advice);
+        }
+        for (int64_t i = 0, ranks = team.size; i < count; ++i)
+          if (int64_t sum = ranks * (ranks - 1) / 2 + ranks * (i % 251);
+              values[i] != static_cast<float>(sum))
+            fail(ErrorCode::RankFailure, "the all-reduce that checks the GPUs gave ", values[i],
+                 " for ", sum, advice);
+      });
+    }
+  }
+
+  Team &team;
+  Placement placement;
+  double timeoutSeconds;
+  cudaDeviceProp properties;
+  Stream stream = createStream();
+  Context context;
+  Staging staging{stream.get()};
+  Gemm gemm;
+  std::vector<DeviceMemory> allocations;
+  int64_t scratchBytes = 0;
+  // Destroyed from the last up. NCCL waits for the graphs that use a communicator, and freeing
+  // memory waits for NCCL's kernels.
+  std::unique_ptr<Link> link;
+  std::vector<Owned<cudaGraphExec_t, cudaGraphExecDestroy>> graphs;
+};
+
+} // namespace
+
+std::unique_ptr<Device> createCudaDevice(Team &team, Placement placement, double timeoutSeconds) {
+  return std::make_unique<CudaDevice>(team, placement, timeoutSeconds);
+}
+
+} // namespace kerf::runtime::cuda

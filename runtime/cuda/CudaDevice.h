@@ -1,0 +1,17 @@
+#pragma once
+
+#include "core/Device.h"
+
+namespace kerf::runtime::cuda {
+
+struct Placement {
+  int gpu = 0;
+  /// The ranks on this GPU, this one included.
+  int sharers = 1;
+  /// Whether collectives go through device copies, because some ranks of the process share a GPU.
+  bool usesCopies = false;
+};
+
+std::unique_ptr<Device> createCudaDevice(Team &team, Placement placement, double timeoutSeconds);
+
+} // namespace kerf::runtime::cuda

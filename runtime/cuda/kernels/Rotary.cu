@@ -1,0 +1,113 @@
+// Rotary encoding, alone and on the way into the cache. One block takes one token.
+#include "cuda/kernels/Attention.cuh"
+
+namespace kerf::runtime::cuda {
+namespace {
+
+constexpr int kThreads = 512;
+
+/// Moves heads `V` features at a time. A rotating item takes `V` of each half.
+template <typename T, int V>
+class HeadMover {
+public:
+  /// The whole block constructs it.
+  __device__ HeadMover(const Rotation &rotation, int position, int64_t headSize)
+      : pairs(rotation.pairs), size(static_cast<int>(headSize)),
+        cosines(static_cast<float *>(ptx::dynamicShared())), sines(cosines + pairs) {
+    for (int i = threadIndex(); i < pairs; i += threadCount()) {
+      // sincosf would reduce a large angle slowly, through local memory.
+      double halfTurns = (static_cast<float>(position) * rotation.frequencies[i]) * M_1_PI;
+      float sine = 0, cosine = 0;
+      sincospif(static_cast<float>(halfTurns - 2 * rint(halfTurns / 2)), &sine, &cosine);
+      cosines[i] = cosine * rotation.scale;
+      sines[i] = sine * rotation.scale;
+    }
+    __syncthreads();
+  }
+
+  __device__ int itemsInHead() const { return (size - pairs) / V; }
+
+  __device__ void move(const T *in, T *out, int item, bool rotates) const {
+    int feature = item * V;
+    if (feature >= pairs) {
+      store(load<V>(in + pairs + feature), out + pairs + feature);
+      return;
+    }
+    Floats<V> x = load<V>(in + feature), y = load<V>(in + pairs + feature);
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      float cosine = cosines[feature + i], sine = sines[feature + i], old = x.at[i];
+      x.at[i] = rotates ? old * cosine - y.at[i] * sine : old;
+      y.at[i] = rotates ? y.at[i] * cosine + old * sine : y.at[i];
+    }
+    store(x, out + feature);
+    store(y, out + pairs + feature);
+  }
+
+private:
+  int pairs, size;
+  float *cosines, *sines;
+};
+
+template <typename T, int V>
+__global__ void __launch_bounds__(kThreads) rotary(Rotary op, StepView step, int heads) {
+  ptx::awaitPredecessor();
+  HeadMover<T, V> mover(op.rotation, step.positions[blockIdx.x], op.headSize);
+  for (int item = threadIndex(); item < heads * mover.itemsInHead(); item += threadCount()) {
+    int64_t column = item / mover.itemsInHead() * op.headSize;
+    mover.move(rowOf<T>(op.in, blockIdx.x) + column, rowOf<T>(op.out, blockIdx.x) + column,
+               item % mover.itemsInHead(), true);
+  }
+}
+
+template <typename T, int V>
+__global__ void __launch_bounds__(kThreads)
+    append(Attention op, StepView step, int heads, int kvHeads) {
+  // A step's arrays are uploaded before its first kernel, so the angles need not wait.
+  int row = static_cast<int>(blockIdx.x), position = step.positions[row];
+  Cache<T> cache(op, step, row);
+  T *keys = cache.key(0, position);
+  HeadMover<T, V> mover(op.rotation, position, op.headSize);
+  ptx::awaitPredecessor();
+  for (int item = threadIndex(); item < (heads + 2 * kvHeads) * mover.itemsInHead();
+       item += threadCount()) {
+    int head = item / mover.itemsInHead(), kvHead = head - heads;
+    const T *in = rowOf<T>(op.query, row) + head * op.headSize;
+    T *out = rowOf<T>(op.out, row) + head * op.headSize;
+    if (kvHead >= 0) { // The values follow the keys in a page as they do in this count.
+      in = kvHead < kvHeads ? rowOf<T>(op.key, row) + kvHead * op.headSize
+                            : rowOf<T>(op.value, row) + (kvHead - kvHeads) * op.headSize;
+      out = keys + kvHead * op.headSize * kPageTokens;
+    }
+    mover.move(in, out, item % mover.itemsInHead(), kvHead < kvHeads);
+  }
+}
+
+size_t tableBytes(const Rotation &rotation) { return 2 * sizeof(float) * rotation.pairs; }
+
+} // namespace
+
+void launch(const Rotary &kernel, const StepView &step, const Context &context) {
+  const View &out = kernel.out;
+  bool aligned = isAligned(out.type, {kernel.in, out}, {kernel.headSize, kernel.rotation.pairs});
+  dispatch(out.type, aligned, [&](auto element, auto v) {
+    start(rotary<decltype(element), v>, gridOf(step.rows), threadsFor(out.width / v, kThreads),
+          tableBytes(kernel.rotation), context, kernel, step,
+          static_cast<int>(out.width / kernel.headSize));
+  });
+}
+
+void appendToCache(const Attention &kernel, const StepView &step, const Context &context) {
+  const View &out = kernel.out;
+  auto heads = static_cast<int>(out.width / kernel.headSize);
+  auto kvHeads = static_cast<int>(kernel.key.width / kernel.headSize);
+  int64_t elements = (heads + 2 * kvHeads) * (kernel.headSize - kernel.rotation.pairs);
+  bool aligned = isAligned(out.type, {kernel.query, kernel.key, kernel.value, out},
+                           {kernel.headSize, kernel.rotation.pairs});
+  dispatch(out.type, aligned, [&](auto element, auto v) {
+    start(append<decltype(element), v>, gridOf(step.rows), threadsFor(elements / v, kThreads),
+          tableBytes(kernel.rotation), context, kernel, step, heads, kvHeads);
+  });
+}
+
+} // namespace kerf::runtime::cuda

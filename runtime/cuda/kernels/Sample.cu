@@ -1,0 +1,149 @@
+// One block picks one row's token. All sums have a fixed order, so a seed gives the same token on
+// every run.
+#include "cuda/kernels/Common.cuh"
+
+namespace kerf::runtime::cuda {
+namespace {
+
+constexpr int kThreads = 1024;
+
+/// Maps floats to integers of the same order, with both zeros alike. NaN and infinity map to the
+/// two ends, outside [kLowestFinite, kHighestFinite].
+__device__ inline uint32_t orderOf(float value) {
+  uint32_t bits = value == 0 ? 0 : __float_as_uint(value);
+  return bits >> 31 ? ~bits : bits | 0x80000000;
+}
+constexpr uint32_t kLowestFinite = 0x00800000, kHighestFinite = 0xff7fffff;
+
+template <typename T, int V>
+class Row {
+public:
+  __device__ Row(const View &view, int row)
+      : logits(rowOf<T>(view, row)), size(static_cast<int>(view.width)) {}
+
+  /// The first of the highest logits, or kNotFinite.
+  __device__ int best() const {
+    uint32_t highest = 0, token = 0;
+    forEach([&](float logit, int index) {
+      uint32_t order = orderOf(logit);
+      order = order < kLowestFinite ? UINT32_MAX : order;
+      token = order > highest ? index : token;
+      highest = max(highest, order);
+    });
+    auto winner = reduceBlock(static_cast<unsigned long long>(highest) << 32 | ~token, Max());
+    return winner >> 32 > kHighestFinite ? kNotFinite : static_cast<int>(~winner & UINT32_MAX);
+  }
+
+  /// Only the thread that finds the token returns it; the others return -1.
+  __device__ int draw(const Sampling &how, int peakToken) const {
+    float peak = widen(logits[peakToken]);
+    auto weight = [&](float logit) { return expf((logit - peak) / how.temperature); };
+    uint32_t floor = 0;
+    if (how.topK > 0 && how.topK < size)
+      floor = highestFloor(floor, static_cast<float>(how.topK), [](float) { return 1.0F; });
+    if (how.topP < 1)
+      floor = min(highestFloor(floor, how.topP * sumFrom(floor, weight), weight), orderOf(peak));
+    return pick(how.uniform, [&](int token) {
+      float logit = widen(logits[token]);
+      return orderOf(logit) >= floor ? weight(logit) : 0;
+    });
+  }
+
+private:
+  template <typename Visit>
+  __device__ void forEach(const Visit &visit) const {
+#pragma unroll 4
+    for (int first = threadIndex() * V; first < size; first += threadCount() * V) {
+      Floats<V> values = load<V>(logits + first);
+#pragma unroll
+      for (int i = 0; i < V; ++i)
+        if (first + i < size)
+          visit(values.at[i], first + i);
+    }
+  }
+
+  template <typename Measure>
+  __device__ float sumFrom(uint32_t floor, const Measure &measure) const {
+    float total = 0;
+    forEach([&](float logit, int) { total += orderOf(logit) >= floor ? measure(logit) : 0; });
+    return reduceBlock(total, Sum());
+  }
+
+  /// The highest floor, from `least` up, above which the logits still measure `target`. Finding it
+  /// bit by bit needs no sort.
+  template <typename Measure>
+  __device__ uint32_t highestFloor(uint32_t least, float target, const Measure &measure) const {
+    uint32_t floor = 0;
+    for (uint32_t bit = 0x80000000; bit != 0; bit >>= 1)
+      if ((floor | bit) <= least || sumFrom(floor | bit, measure) >= target)
+        floor |= bit;
+    return floor;
+  }
+
+  /// Each thread sums a run of tokens, and the one whose run holds the draw walks through it.
+  template <typename Weight>
+  __device__ int pick(float uniform, const Weight &weight) const {
+    __shared__ float masses[kThreads];
+    __shared__ float remainder;
+    __shared__ int owner;
+    int length = (size + threadCount() - 1) / threadCount();
+    int begin = threadIndex() * length, end = min(begin + length, size);
+    float mass = 0;
+    for (int token = begin; token < end; ++token)
+      mass += weight(token);
+    masses[threadIndex()] = mass;
+    float left = uniform * reduceBlock(mass, Sum());
+    // Rounding can leave a little over at the end, which goes to the last token with any weight.
+    auto walk = [&](int first, int last, auto weightOf) {
+      int chosen = first;
+      float before = left;
+      for (int index = first; index < last && left >= 0; ++index) {
+        if (float own = weightOf(index); own > 0) {
+          chosen = index;
+          before = left;
+          left -= own;
+        }
+      }
+      left = before;
+      return chosen;
+    };
+    if (threadIndex() == 0) {
+      owner = walk(0, threadCount(), [&](int thread) { return masses[thread]; });
+      remainder = left;
+    }
+    __syncthreads();
+    left = remainder;
+    return threadIndex() == owner ? walk(begin, end, weight) : -1;
+  }
+
+  const T *logits;
+  int size;
+};
+
+template <typename T, int V>
+__global__ void __launch_bounds__(kThreads, 1) sample(Sample op, StepView step) {
+  ptx::awaitPredecessor();
+  Row<T, V> row(op.logits, static_cast<int>(blockIdx.x));
+  Sampling how = step.sampling[blockIdx.x];
+  int token = row.best();
+  if (token == kNotFinite || how.temperature == 0) {
+    if (threadIndex() == 0)
+      op.tokens[blockIdx.x] = token;
+  } else if (token = row.draw(how, token); token >= 0) {
+    op.tokens[blockIdx.x] = token;
+  }
+}
+
+} // namespace
+
+void launch(const Sample &kernel, const StepView &step, const Context &context) {
+  // The last vector may reach into the row's padding.
+  View rows = kernel.logits;
+  rows.width = 0;
+  dispatch(rows.type, isAligned(rows.type, {rows}), [&](auto element, auto v) {
+    start(sample<decltype(element), v>, gridOf(step.outputs),
+          threadsFor(kernel.logits.width / 16, kThreads), 0, context, kernel, step);
+  });
+}
+
+} // namespace kerf::runtime::cuda
