@@ -1,0 +1,167 @@
+#include "Harness.h"
+
+#include <cmath>
+#include <numeric>
+
+namespace kerf::runtime::testing {
+namespace {
+
+constexpr float kRotaryScale = 1.25F;
+
+std::vector<float> frequenciesFor(int64_t pairs) {
+  std::vector<float> frequencies(pairs);
+  for (int64_t i = 0; i < pairs; ++i)
+    frequencies[i] = std::pow(0.7F, static_cast<float>(i));
+  return frequencies;
+}
+
+/// Turns the heads of one token.
+Values rotated(Values x, int64_t size, const std::vector<float> &frequencies, int64_t position) {
+  auto pairs = std::ssize(frequencies);
+  for (auto head = x.begin(); head != x.end(); head += size) {
+    for (int64_t i = 0; i < pairs; ++i) {
+      double angle = static_cast<float>(position) * frequencies[i], a = head[i],
+             b = head[i + pairs];
+      head[i] = (a * std::cos(angle) - b * std::sin(angle)) * kRotaryScale;
+      head[i + pairs] = (b * std::cos(angle) + a * std::sin(angle)) * kRotaryScale;
+    }
+  }
+  return x;
+}
+
+void append(Values &to, const Values &more) { to.insert(to.end(), more.begin(), more.end()); }
+
+TEST_P(KernelTest, RotaryIsExactAtLatePositions) {
+  constexpr int32_t kStart = 130000, kRows = 3;
+  StepBuilder step(kLimits);
+  step.add(std::vector<int32_t>(kRows), kStart, std::vector<int32_t>(kStart));
+  for (auto [size, pairs] : {std::pair<int64_t, int64_t>(32, 16), {48, 8}, {10, 3}}) {
+    Values x, want;
+    for (int row = 0; row < kRows; ++row) {
+      Values token = draw(3 * size, activations);
+      append(x, token);
+      append(want, rotated(token, size, frequenciesFor(pairs), kStart + row));
+    }
+    Buffer out(*device, activations, kRows, 3 * size);
+    run(Rotary{filled(x, kRows, 3 * size).view, size, rotation(frequenciesFor(pairs), kRotaryScale),
+               out.view},
+        step);
+    EXPECT_TRUE(isClose(out.read(), want, activations)) << size;
+  }
+}
+
+struct Heads {
+  int64_t queries, kv, groupSize, offset, size, pairs, window;
+};
+
+/// One request's cache, kept plainly.
+struct History {
+  std::vector<int32_t> pages;
+  std::vector<Values> keys, values;
+
+  Values attend(const Heads &heads, const Values &query, double scale) const {
+    Values result(query.size());
+    int64_t end = std::ssize(keys), begin = heads.window ? std::max(end - heads.window, 0L) : 0;
+    for (int64_t head = 0; head < heads.queries; ++head) {
+      int64_t own = head * heads.size, read = (head + heads.offset) / heads.groupSize * heads.size;
+      Values weights;
+      for (int64_t key = begin; key < end; ++key)
+        weights.push_back(std::exp(scale * std::inner_product(&query[own], &query[own] + heads.size,
+                                                              &keys[key][read], 0.0)));
+      double mass = std::reduce(weights.begin(), weights.end());
+      for (int64_t key = begin; key < end; ++key)
+        for (int64_t i = 0; i < heads.size; ++i)
+          result[own + i] += weights[key - begin] / mass * values[key][read + i];
+    }
+    return result;
+  }
+};
+
+Values roundedTo(DType type, Values values) {
+  for (double &value : values)
+    value = roundTo(type, value);
+  return values;
+}
+
+/// Zeroes each pair that turns into a value so near a tie that f32 and f64 arithmetic could round
+/// it differently. One such last bit in a key would move its score by more than the tolerance.
+Values withoutTies(DType type, Values x, const Heads &heads, int64_t position) {
+  Values turned = rotated(x, heads.size, frequenciesFor(heads.pairs), position);
+  for (int64_t i = 0; i < std::ssize(x) && type != DType::F32; ++i) {
+    int64_t feature = i % heads.size;
+    if (feature < 2 * heads.pairs &&
+        roundTo(type, turned[i] - 2e-6) != roundTo(type, turned[i] + 2e-6))
+      x[i] = x[feature < heads.pairs ? i + heads.pairs : i - heads.pairs] = 0;
+  }
+  return x;
+}
+
+TEST_P(KernelTest, AttentionEqualsTheDefinitionOverRaggedSteps) {
+  constexpr int kRequests = 3, kPagesEach = 20;
+  // For each step, (request, tokens): chunks that end inside pages, decodes beside prefills, and a
+  // context that spans several blocks and splits.
+  const std::vector<std::vector<std::pair<int, int>>> steps{
+      {{2, 1}, {0, 37}, {1, 5}}, {{1, 1}, {2, 1}, {0, 230}}, {{0, 1}, {1, 1}, {2, 1}}, {{0, 1}}};
+  for (Heads heads : std::vector<Heads>{{2, 2, 1, 0, 16, 8, 0},     // no groups
+                                        {4, 2, 3, 2, 64, 32, 0},    // a rank across two groups
+                                        {2, 1, 7, 4, 128, 64, 70},  // inside one group; a window
+                                        {18, 1, 18, 0, 8, 0, 8},    // a wide group; no rotation
+                                        {1, 2, 2, 2, 80, 16, 0},    // a head that nobody reads
+                                        {1, 1, 1, 0, 256, 128, 40}, // the widest on tensor cores
+                                        {3, 1, 3, 0, 10, 5, 0}}) {  // an odd size
+    SCOPED_TRACE(cat(heads.queries, " heads of ", heads.size));
+    int64_t width = heads.queries * heads.size, kvWidth = heads.kv * heads.size;
+    std::vector<float> frequencies = frequenciesFor(heads.pairs);
+    Attention kernel{.key = {.width = kvWidth},
+                     .headSize = heads.size,
+                     .groupSize = heads.groupSize,
+                     .headOffset = heads.offset,
+                     .window = heads.window,
+                     .scale = 0.7F / std::sqrt(static_cast<float>(heads.size)),
+                     .rotation = rotation(frequencies, kRotaryScale),
+                     .cacheType = dtype};
+    // The cache starts as NaN, and a request's pages are scattered.
+    Buffer cache(*device, dtype, 1, kernel.pageBytes() / sizeOf(dtype) * kRequests * kPagesEach);
+    kernel.cache = cache.view.data;
+    std::array<History, kRequests> requests;
+    for (int page = kRequests * kPagesEach; page-- > 0;)
+      requests.at(page % kRequests).pages.push_back(page);
+
+    for (const auto &parts : steps) {
+      StepBuilder step(kLimits);
+      Values queries, keys, values, want;
+      for (auto [index, count] : parts) {
+        History &request = requests.at(index);
+        step.add(std::vector<int32_t>(count), static_cast<int32_t>(request.keys.size()),
+                 request.pages);
+        for (int token = 0; token < count; ++token) {
+          int64_t position = std::ssize(request.keys);
+          Values query = withoutTies(activations, draw(width, activations), heads, position);
+          Values key = withoutTies(dtype, draw(kvWidth, activations), heads, position);
+          append(queries, query);
+          append(keys, key);
+          append(values, request.values.emplace_back(draw(kvWidth, dtype)));
+          request.keys.push_back(roundedTo(dtype, rotated(key, heads.size, frequencies, position)));
+          query = roundedTo(activations, rotated(query, heads.size, frequencies, position));
+          append(want, request.attend(heads, query, kernel.scale));
+        }
+      }
+      int64_t rows = step.counts().rows;
+      Buffer out(*device, activations, rows, width);
+      kernel.query = filled(queries, rows, width).view;
+      kernel.key = filled(keys, rows, kvWidth, 8).view;
+      kernel.value = filled(values, rows, kvWidth).view;
+      kernel.out = out.view;
+      run(kernel, step);
+      // Row by row: an early token's result is much larger than a late one's.
+      Values got = out.read();
+      for (int64_t at = 0; at < rows * width; at += width)
+        ASSERT_TRUE(isClose({&got[at], &got[at] + width}, {&want[at], &want[at] + width}, dtype))
+            << "row " << at / width << " of " << rows;
+    }
+    cache.read();
+  }
+}
+
+} // namespace
+} // namespace kerf::runtime::testing

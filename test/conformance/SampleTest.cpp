@@ -1,0 +1,63 @@
+#include "Harness.h"
+
+#include <cmath>
+
+namespace kerf::runtime::testing {
+namespace {
+
+struct Case {
+  /// The others are far below.
+  std::vector<std::pair<int32_t, double>> logits;
+  Sampling how;
+  int32_t want;
+};
+
+TEST_P(KernelTest, SamplingFollowsTheStatedRule) {
+  for (int32_t vocabulary : {41, 17001}) {
+    int32_t last = vocabulary - 1;
+    // At temperature 1, in the order of their ids: 0.237, 0.087, 0.032 and 0.644.
+    std::vector<std::pair<int32_t, double>> four{{3, 2}, {20, 1}, {21, 0}, {last, 3}};
+    std::vector<Case> cases{
+        {four, {}, last},
+        {{{30, -1}, {7, -1}, {last, -1}}, {}, 7}, // The lowest id wins a tie.
+        {four, {1, 0, 1, 0.23F}, 3},
+        {four, {1, 0, 1, 0.24F}, 20},
+        {four, {1, 0, 1, 0.34F}, 21},
+        {four, {1, 0, 1, 0.99999F}, last},
+        {four, {0.5F, 0, 1, 0.11F}, 3}, // Now 0.117, 0.016, 0.002 and 0.865.
+        {four, {0.5F, 0, 1, 0.23F}, last},
+        {four, {1, 2, 1, 0.26F}, 3}, // Of the best two, 0.269 and 0.731.
+        {four, {1, 2, 1, 0.28F}, last},
+        {four, {1, 1, 1, 0}, last},
+        {four, {1, 0, 0.6F, 0}, last}, // 0.644 is enough alone.
+        {four, {1, 0, 0.7F, 0.26F}, 3},
+        {four, {1, 0, 0.9F, 0.28F}, 20},
+        {four, {1, 2, 0.7F, 0}, last}, // Top-p counts within the top k: 0.731.
+        {{{5, 1}, {9, 1}}, {1, 1, 1, 0.75F}, 9},
+        {{{2, 1}, {last, NAN}}, {}, kNotFinite},
+        {{{0, -NAN}, {2, 1}}, {1, 3, 0.5F, 0.5F}, kNotFinite},
+        {{{8, INFINITY}}, {}, kNotFinite},
+        {{{8, -INFINITY}}, {}, kNotFinite},
+    };
+    StepBuilder step(kLimits);
+    Values logits;
+    std::vector<int32_t> want;
+    for (const Case &one : cases) {
+      logits.resize(logits.size() + vocabulary, -200);
+      for (auto [token, logit] : one.logits)
+        logits[logits.size() - vocabulary + token] = logit;
+      step.addOutput(step.add(std::array{0}, 0, std::array{0}), one.how);
+      want.push_back(one.want);
+    }
+    View view = filled(logits, std::ssize(cases), vocabulary).view;
+    view.outputs = true;
+    std::vector<int32_t> got(want.size());
+    std::byte *tokens = device->allocate(std::ssize(got) * 4);
+    run(Sample{view, reinterpret_cast<int32_t *>(tokens)}, step);
+    device->download(got.data(), tokens, std::ssize(got) * 4);
+    EXPECT_EQ(got, want) << vocabulary;
+  }
+}
+
+} // namespace
+} // namespace kerf::runtime::testing

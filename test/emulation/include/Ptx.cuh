@@ -1,0 +1,57 @@
+// runtime/cuda/ptx/Ptx.cuh for the host, with the register layouts of the PTX manual.
+#pragma once
+
+#include "format/Half.h"
+
+#include <cuda_runtime.h>
+
+namespace emulation {
+
+void *dynamicShared();
+/// The copy happens only when the thread awaits its group.
+void queueCopy(void *to, const void *from);
+void commitCopies();
+void awaitCopies(int pending);
+void loadMatrices(uint32_t (&out)[4], const void *row, bool transposed);
+void multiplyAdd(float (&c)[4], const Offer &operands, bool isBf16);
+
+} // namespace emulation
+
+namespace kerf::runtime::cuda::ptx {
+
+using emulation::commitCopies;
+using emulation::dynamicShared;
+using kerf::f16ToFloat;
+
+inline uint32_t packF16(float low, float high) {
+  return floatToF16(low) | uint32_t{floatToF16(high)} << 16;
+}
+
+inline uint32_t packBf16(float low, float high) {
+  return floatToBf16(low) | uint32_t{floatToBf16(high)} << 16;
+}
+
+inline float exp2(float x) { return std::exp2(x); }
+
+inline void awaitPredecessor() {}
+
+inline void copyAsync(void *to, const void *from, bool valid) {
+  emulation::queueCopy(to, valid ? from : nullptr);
+}
+
+template <int Pending>
+void awaitCopies() {
+  emulation::awaitCopies(Pending);
+}
+
+template <bool Transposed>
+void loadMatrices(uint32_t (&out)[4], const void *row) {
+  emulation::loadMatrices(out, row, Transposed);
+}
+
+template <bool IsBf16>
+void multiplyAdd(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  emulation::multiplyAdd(c, {{a[0], a[1], a[2], a[3], b0, b1}}, IsBf16);
+}
+
+} // namespace kerf::runtime::cuda::ptx

@@ -1,0 +1,76 @@
+"""Gathers what test/gpu/run needs on a machine with no network and no LLVM.
+
+usage: make_kit.py BUILD
+"""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+TEST = Path(__file__).resolve().parents[1]
+sys.path += [str(TEST / "e2e"), str(TEST / "bench")]
+
+from cases import CASES, MODELS  # noqa: E402
+from workloads import LLAMA_8B  # noqa: E402
+
+LIMIT = 60_000_000
+# What any Linux has, and what comes with CUDA.
+ALREADY_THERE = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|cu\w+|nccl|kerf_\w+)\.so")
+# Open MPI's modules for fabrics and for MPI-IO pull in large libraries, and one host needs none.
+UNNEEDED_MODULES = re.compile(r"ucx|ofi|psm|openib|usnic|uct|_(io|fs|fbtl|fcoll|sharedfp|osc|op)_")
+
+
+def copy_with_libraries(file, folder, libraries):
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copy(file, folder / file.name)
+    listing = subprocess.run(["ldd", file], check=True, capture_output=True, text=True).stdout
+    for name, path in re.findall(r"(\S+) => (/\S+)", listing):
+        if not ALREADY_THERE.match(name) and not (libraries / name).exists():
+            shutil.copy(path, libraries / name)
+
+
+def copy_mpi(kit):
+    """Debian's Open MPI, with the modules that it and PMIx load at run time."""
+    system = next(Path("/usr/lib").glob("*/openmpi")).parent
+    copy_with_libraries(Path("/usr/bin/orterun"), kit / "mpi/bin", kit / "lib")
+    for name, folder in {"openmpi": "openmpi/lib/openmpi3", "pmix": "pmix2/lib/pmix"}.items():
+        for module in (system / folder).glob("*.so"):
+            if not UNNEEDED_MODULES.search(module.name):
+                copy_with_libraries(module, kit / "mpi" / name, kit / "lib")
+
+
+def compile_bundle(build, config, arguments, bundle):
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        json.dump(config, file)
+        file.flush()
+        command = [build / "bin/kerf-compile", file.name, *arguments, "-o", bundle]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+
+
+def main(build):
+    if not (build / "lib/libkerf_cuda.so").exists():
+        sys.exit("The CUDA back end was not built: it needs nvcc and NCCL.")
+    kit = build / "gpu-kit"
+    shutil.rmtree(kit, ignore_errors=True)
+    for name in ("runtime", "cuda", "mpi"):
+        copy_with_libraries(build / f"lib/libkerf_{name}.so", kit / "lib", kit / "lib")
+    for name in ("run", "bench", "conformance"):
+        copy_with_libraries(build / f"bin/kerf-{name}", kit / "bin", kit / "lib")
+    copy_mpi(kit)
+    for model, config in MODELS.items():
+        for case in CASES:
+            bundle = kit / "bundles" / model / case.name()
+            compile_bundle(build, config, case.compile_arguments("cuda"), bundle)
+    compile_bundle(build, LLAMA_8B, ["--target", "cuda"], kit / "bundles/llama-8b")
+    size = sum(file.stat().st_size for file in kit.rglob("*") if file.is_file())
+    print(f"{kit}: {size / 1e6:.1f} MB. Copy it and test/ to the GPU machine; run test/gpu/run.")
+    if size > LIMIT:
+        sys.exit(f"That is over the limit of {LIMIT / 1e6:.0f} MB.")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
