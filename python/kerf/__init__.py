@@ -1,0 +1,7 @@
+"""Kerf shards a transformer over any number of devices, and runs it."""
+
+from kerf.engine import Engine, load
+from kerf.errors import KerfError
+
+__all__ = ["Engine", "KerfError", "load"]
+__version__ = "0.1.0"

@@ -1,0 +1,5 @@
+import sys
+
+from kerf.cli import main
+
+sys.exit(main())

@@ -1,0 +1,2 @@
+class KerfError(Exception):
+    """Kerf refused something. The message names the cause."""

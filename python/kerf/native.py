@@ -1,0 +1,135 @@
+"""The C API of kerf/runtime.h, through ctypes, which releases the GIL in every call."""
+
+import ctypes
+from ctypes import (
+    POINTER,
+    c_bool,
+    c_char_p,
+    c_double,
+    c_float,
+    c_int,
+    c_int32,
+    c_int64,
+    c_size_t,
+    c_uint64,
+    c_void_p,
+)
+from functools import cache
+from typing import Any
+
+from kerf.errors import KerfError
+from kerf.tools import bin_folder
+
+RUNNING, FINISH_EOS, FINISH_LENGTH, FINISH_CONTEXT, FINISH_CANCELLED = range(5)
+
+
+class Struct(ctypes.Structure):
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(struct_size=ctypes.sizeof(self), **fields)
+        for name, value in fields.items():
+            # ctypes would wrap an integer that does not fit.
+            if isinstance(value, int) and getattr(self, name) != value:
+                raise KerfError(f"{name} is out of range: {value}")
+
+
+class EngineOptions(Struct):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("weights", c_char_p),
+        ("random_weights", c_bool),
+        ("keep_logits", c_bool),
+        ("launch", c_int),
+        ("threads", c_int32),
+        ("max_context", c_int32),
+        ("max_batch", c_int32),
+        ("step_tokens", c_int32),
+        ("kv_memory", c_int64),
+        ("gpus", POINTER(c_int32)),
+        ("gpu_count", c_size_t),
+        ("timeout_seconds", c_double),
+    )
+
+
+class EngineInfo(Struct):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("rank", c_int32),
+        ("ranks", c_int32),
+        ("threads", c_int32),
+        ("vocab_size", c_int32),
+        ("max_context", c_int32),
+        ("max_batch", c_int32),
+        ("step_tokens", c_int32),
+        ("kv_tokens", c_int64),
+        ("device", c_char_p),
+    )
+
+
+class RequestOptions(Struct):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("prompt", POINTER(c_int32)),
+        ("prompt_length", c_size_t),
+        ("max_new_tokens", c_int32),
+        ("temperature", c_float),
+        ("top_k", c_int32),
+        ("top_p", c_float),
+        ("seed", c_uint64),
+        ("ignore_eos", c_bool),
+        ("keep_logits", c_bool),
+    )
+
+
+class RequestState(Struct):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("finish", c_int),
+        ("tokens", POINTER(c_int32)),
+        ("token_count", c_size_t),
+        ("logits", POINTER(c_float)),
+        ("logit_rows", c_size_t),
+        ("first_token_seconds", c_double),
+        ("last_token_seconds", c_double),
+    )
+
+
+def int_array(values: Any) -> "ctypes.Array[c_int32]":
+    array = (c_int32 * len(values))(*values)
+    for stored, value in zip(array, values, strict=True):
+        if stored != value:
+            raise KerfError(f"{value} is outside the range of ids")
+    return array
+
+
+@cache
+def library() -> ctypes.CDLL:
+    """Its functions that return a status raise KerfError instead."""
+    try:
+        loaded = ctypes.CDLL(str(bin_folder().parent / "lib" / "libkerf_runtime.so"))
+    except OSError as error:
+        raise KerfError(f"Kerf's runtime cannot be loaded: {error}") from error
+
+    def raise_status(status: int | None, *_: object) -> None:
+        if status:
+            message = loaded.kerf_status_get_message(status).decode(errors="replace")
+            loaded.kerf_status_free(status)
+            raise KerfError(message)
+
+    def declare(name: str, result: Any, *arguments: Any) -> None:
+        function = getattr(loaded, "kerf_" + name)
+        function.restype, function.argtypes = result, arguments
+        if result is c_void_p:
+            function.errcheck = raise_status
+
+    handles = POINTER(c_void_p)
+    declare("status_get_message", c_char_p, c_void_p)
+    declare("status_free", None, c_void_p)
+    declare("count_gpus", c_void_p, POINTER(c_int32))
+    declare("engine_create", c_void_p, c_char_p, POINTER(EngineOptions), handles)
+    declare("engine_destroy", None, c_void_p)
+    declare("engine_get_info", c_void_p, c_void_p, POINTER(EngineInfo))
+    declare("engine_serve", c_void_p, c_void_p)
+    declare("engine_submit", c_void_p, c_void_p, POINTER(RequestOptions), c_size_t, handles)
+    declare("request_wait", c_void_p, c_void_p, c_size_t, c_double, POINTER(RequestState))
+    declare("request_release", None, c_void_p)
+    return loaded
