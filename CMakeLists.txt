@@ -12,6 +12,13 @@ add_subdirectory(include/kerf)
 add_subdirectory(lib)
 add_subdirectory(tools)
 
+add_custom_target(commands)
+foreach(target kerf-bench kerf-compile kerf-opt kerf-run kerf-translate kerf_cuda kerf_mpi)
+  if(TARGET ${target})
+    add_dependencies(commands ${target})
+  endif()
+endforeach()
+
 if(KERF_TESTS)
   enable_testing()
   add_subdirectory(test)

@@ -1,5 +1,4 @@
 find_package(GTest REQUIRED)
-find_package(MPI COMPONENTS CXX)
 add_subdirectory(emulation)
 
 function(kerf_test_program name)
@@ -14,6 +13,53 @@ kerf_test_program(kerf-conformance
           conformance/RowKernelsTest.cpp conformance/SampleTest.cpp
   LIBRARIES KerfRuntimeCore)
 
+kerf_test_program(kerf-unit-tests
+  SOURCES unit/EngineTest.cpp unit/HalfTest.cpp unit/PlanningTest.cpp unit/SchedulerTest.cpp
+  LIBRARIES KerfPlanning KerfRuntimeCore)
+target_include_directories(kerf-unit-tests PRIVATE emulation emulation/include)
+target_compile_definitions(kerf-unit-tests PRIVATE
+  KERF_TEST_BUNDLES="${CMAKE_CURRENT_BINARY_DIR}"
+  KERF_EMULATED_BACKEND="$<TARGET_FILE:kerf_cuda_emulated>")
+
+kerf_emulate_kernels(unit/EmulationTest.cu)
+kerf_test_program(kerf-emulation-tests SOURCES unit/EmulationTest.cu LIBRARIES KerfCudaStandIns)
+
+add_executable(kerf-example ../docs/examples/generate.c)
+target_link_libraries(kerf-example PRIVATE KerfRuntime)
+
 add_executable(kerf-cpu-limits bench/Limits.cpp)
 target_include_directories(kerf-cpu-limits PRIVATE bench)
 target_link_libraries(kerf-cpu-limits PRIVATE KerfRuntimeCore)
+
+function(kerf_test_bundle target ranks)
+  add_test(NAME bundle-${target} COMMAND kerf-compile ${CMAKE_CURRENT_SOURCE_DIR}/unit/tiny.json
+           --target ${target} --mesh tp=${ranks} -o ${target}-tp${ranks})
+  set_tests_properties(bundle-${target} PROPERTIES FIXTURES_SETUP bundles)
+endfunction()
+kerf_test_bundle(cpu 3)
+kerf_test_bundle(cuda 1)
+
+add_test(NAME unit COMMAND kerf-unit-tests)
+set_tests_properties(unit PROPERTIES FIXTURES_REQUIRED bundles)
+add_test(NAME emulation-faults COMMAND kerf-emulation-tests)
+add_test(NAME lit COMMAND ${LLVM_TOOLS_BINARY_DIR}/lit -sv ${CMAKE_CURRENT_SOURCE_DIR}/lit
+         -Dbuild=${PROJECT_BINARY_DIR} -Dllvm=${LLVM_TOOLS_BINARY_DIR})
+add_test(NAME reference-is-current
+         COMMAND diff -r ${PROJECT_BINARY_DIR}/reference ${PROJECT_SOURCE_DIR}/docs/reference)
+
+foreach(device cpu emulation)
+  add_test(NAME conformance-${device} COMMAND kerf-conformance)
+  add_test(NAME conformance-${device}-mpi
+           COMMAND mpirun --allow-run-as-root --oversubscribe --bind-to none -n 3
+                   $<TARGET_FILE:kerf-conformance> --gtest_filter=Collectives.*)
+endforeach()
+set_tests_properties(conformance-emulation conformance-emulation-mpi PROPERTIES
+  ENVIRONMENT "KERF_TEST_DEVICE=cuda;KERF_CUDA_BACKEND=$<TARGET_FILE:kerf_cuda_emulated>")
+
+# With the system's own compiler, and with LLVM hidden.
+add_test(NAME runtime-builds-alone
+         COMMAND ${CMAKE_CTEST_COMMAND} --build-and-test ${PROJECT_SOURCE_DIR}/runtime alone
+                 --build-generator ${CMAKE_GENERATOR} --build-noclean
+                 --build-options -DKERF_CUDA=OFF -DCMAKE_DISABLE_FIND_PACKAGE_LLVM=ON
+                 --test-command bin/kerf-run ../cpu-tp3 --random-weights --tokens 1,2)
+set_tests_properties(runtime-builds-alone PROPERTIES FIXTURES_REQUIRED bundles PROCESSORS 2)

@@ -82,7 +82,9 @@ def _generate(options: argparse.Namespace) -> int:
     given = vars(options)
     model, prompt = given.pop("model"), given.pop("prompt")
     del given["command"]
-    request = {name: given.pop(name) for name in [*Sampling.__annotations__, "chat"] if name in given}
+    request = {
+        name: given.pop(name) for name in [*Sampling.__annotations__, "chat"] if name in given
+    }
     with load(model, **given) as engine:
         if engine.rank != 0:
             engine.serve()

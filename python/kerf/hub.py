@@ -22,16 +22,19 @@ def resolve(model: str | os.PathLike[str], *, with_weights: bool) -> Path:
         raise KerfError(f"{name} does not exist")
 
     # Imported late, since it takes longer than compiling a local model.
-    import huggingface_hub
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     if not sys.stderr.isatty():
-        huggingface_hub.utils.disable_progress_bars()  # type: ignore[attr-defined]
+        disable_progress_bars()
     files = CONFIGS + WEIGHTS + TOKENIZER if with_weights else CONFIGS
     try:
-        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
+        folder = Path(snapshot_download(name, allow_patterns=files))
     except Exception as error:  # Its HTTP client's errors have no common base with its own.
         reason = " ".join(str(error).split()[:60])
-        raise KerfError(f"{name} is not a local path, and the hub did not give it: {reason}") from error
+        raise KerfError(
+            f"{name} is not a local path, and the hub did not give it: {reason}"
+        ) from error
     if with_weights and not any(folder.glob("model*.safetensors")):
         raise KerfError(f"{name} has no weights in the safetensors format")
     return folder

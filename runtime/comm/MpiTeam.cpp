@@ -14,9 +14,10 @@
 namespace kerf::runtime {
 namespace {
 
-/// After a failure the others may never reach MPI_Finalize. Exiting without it makes the launcher
-/// end them.
+/// After a failure, or while a team is alive, the others may never reach MPI_Finalize. Exiting
+/// without it makes the launcher end them.
 std::atomic<bool> anyAbandoned = false;
+std::atomic<int> liveTeams = 0;
 
 void check(int status, const char *call) {
   if (status == MPI_SUCCESS)
@@ -44,7 +45,7 @@ void startMpi() {
     std::atexit([] {
       int ended = 0;
       MPI_Finalized(&ended);
-      if (!ended && !anyAbandoned)
+      if (!ended && !anyAbandoned && liveTeams == 0)
         MPI_Finalize();
     });
   }
@@ -70,6 +71,7 @@ public:
     sharesMemory = false;
     sizes.resize(size);
     starts.resize(size);
+    ++liveTeams;
   }
 
   ~MpiTeam() override {
@@ -77,6 +79,7 @@ public:
     MPI_Finalized(&ended);
     if (!ended && !anyAbandoned)
       MPI_Comm_free(&world);
+    --liveTeams;
   }
 
   void allReduce(const std::byte *in, std::byte *out, int64_t count, DType) override {
@@ -155,10 +158,10 @@ private:
   std::vector<int> sizes, starts;
 };
 
+std::unique_ptr<Team> join() { return std::make_unique<MpiTeam>(); }
+
 } // namespace
 } // namespace kerf::runtime
 
-extern "C" __attribute__((visibility("default"))) const kerf::runtime::MpiPlugin kKerfMpiPlugin{
-    KERF_VERSION, []() -> std::unique_ptr<kerf::runtime::Team> {
-      return std::make_unique<kerf::runtime::MpiTeam>();
-    }};
+extern "C" __attribute__((visibility("default")))
+const kerf::runtime::MpiPlugin kKerfMpiPlugin{KERF_VERSION, kerf::runtime::join};

@@ -44,7 +44,10 @@ public:
 
   /// Sets aside what `kernel` needs for steps within `limits`, so that a launch allocates nothing.
   virtual void prepare(const Kernel &kernel, const StepLimits &limits) = 0;
-  virtual void launch(const Kernel &kernel, const StepView &step, const char *name) = 0;
+  virtual void launch(const Kernel &kernel, const StepView &step) = 0;
+  /// Names the work between the two calls, for a profiler.
+  virtual void enterRange(const char * /*name*/) {}
+  virtual void leaveRange() {}
 
   /// Joins the other ranks' devices. All ranks call it. The result lasts as long as the device.
   virtual Communicator &connect() = 0;

@@ -5,6 +5,17 @@ namespace {
 
 constexpr int64_t kWordBytes = sizeof(int32_t);
 
+class NamedRange {
+public:
+  NamedRange(Device &device, const char *name) : device(device) { device.enterRange(name); }
+  NamedRange(const NamedRange &) = delete;
+  NamedRange &operator=(const NamedRange &) = delete;
+  ~NamedRange() { device.leaveRange(); }
+
+private:
+  Device &device;
+};
+
 template <typename AnyInstruction>
 auto *attentionOf(AnyInstruction &instruction) {
   return std::get_if<Attention>(std::get_if<Kernel>(&instruction.work));
@@ -66,6 +77,7 @@ std::span<const int32_t> Executor::run(const StepWords &words) {
   device.upload(stepCopy, words.data(), std::ssize(words) * kWordBytes);
   StepView step = viewStep(words, reinterpret_cast<int32_t *>(stepCopy));
   bool isDecode = step.chunks == 0 && step.outputs == step.rows;
+  NamedRange range(device, isDecode ? "decode step" : "prefill step");
   if (auto replay = recorded.find(step.rows); isDecode && replay != recorded.end())
     replay->second();
   else
@@ -91,16 +103,19 @@ void Executor::issue(const StepView &step) {
   for (const Instruction &instruction : program.instructions) {
     if (instruction.outputs && step.outputs == 0)
       continue;
+    NamedRange range(device, instruction.name.c_str());
     if (const auto *kernel = std::get_if<Kernel>(&instruction.work))
-      device.launch(*kernel, step, instruction.name.c_str());
+      device.launch(*kernel, step);
     else
-      issue(std::get<Collective>(instruction.work), step, instruction.name.c_str());
+      issue(std::get<Collective>(instruction.work), step);
   }
-  if (team.rank == 0 && step.outputs > 0)
-    device.launch(sample, step, "sample");
+  if (team.rank == 0 && step.outputs > 0) {
+    NamedRange range(device, "sample");
+    device.launch(sample, step);
+  }
 }
 
-void Executor::issue(const Collective &collective, const StepView &step, const char *name) {
+void Executor::issue(const Collective &collective, const StepView &step) {
   const View &in = collective.in, &out = collective.out;
   int64_t rows = in.rows(step);
   if (collective.kind == Collective::Kind::AllReduce) {
@@ -119,7 +134,7 @@ void Executor::issue(const Collective &collective, const StepView &step, const c
     block.width = columns.width = collective.columns[rank];
     block.stride = strideFor(block.width, in.type);
     if (block.width > 0)
-      device.launch(gathers ? Copy{block, columns} : Copy{columns, block}, step, name);
+      device.launch(gathers ? Copy{block, columns} : Copy{columns, block}, step);
     block.data += counts[rank] * sizeOf(in.type);
     columns.data += columns.width * sizeOf(in.type);
   }

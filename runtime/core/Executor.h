@@ -29,7 +29,7 @@ public:
 
 private:
   void issue(const StepView &step);
-  void issue(const Collective &collective, const StepView &step, const char *name);
+  void issue(const Collective &collective, const StepView &step);
 
   BoundProgram program;
   StepLimits limits;

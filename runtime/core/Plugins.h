@@ -10,6 +10,7 @@ struct CudaPlugin {
   const char *version;
   /// Throws if there is no driver or no GPU.
   int (*countGpus)();
+  /// All ranks call it together.
   std::unique_ptr<Device> (*createDevice)(Team &team, const DeviceOptions &options);
 };
 

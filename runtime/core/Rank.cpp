@@ -126,8 +126,8 @@ Rank::Rank(const Model &model, const EngineOptions &options, Team &team, int thr
     bytes = memoryNeeded(*program, limits.step);
     for (const fb::Parameter *parameter : *program->parameters())
       model.weights->check(*parameter);
-    device = createDevice(manifest.target, options, team, threads);
   });
+  together(team, [&] { device = createDevice(manifest.target, options, team, threads); });
 
   std::vector<int64_t> needs = exchangeNumbers(team, bytes);
   together(team, [&] { checkRoom(*device, device->memory(), needs, team.rank); });

@@ -88,7 +88,7 @@ public:
     }
   }
 
-  void launch(const Kernel &kernel, const StepView &step, const char *) override {
+  void launch(const Kernel &kernel, const StepView &step) override {
     std::visit([&](const auto &any) { cpu::run(any, step, context); }, kernel);
   }
 

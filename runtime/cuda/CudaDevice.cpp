@@ -11,14 +11,6 @@
 namespace kerf::runtime::cuda {
 namespace {
 
-class NvtxRange {
-public:
-  explicit NvtxRange(const char *name) { nvtxRangePushA(name); }
-  NvtxRange(const NvtxRange &) = delete;
-  NvtxRange &operator=(const NvtxRange &) = delete;
-  ~NvtxRange() { nvtxRangePop(); }
-};
-
 cudaDeviceProp select(int gpu) {
   cudaDeviceProp properties{};
   check(cudaSetDevice(gpu), "cudaSetDevice");
@@ -111,8 +103,10 @@ public:
     }
   }
 
-  void launch(const Kernel &kernel, const StepView &step, const char *name) override {
-    NvtxRange range(name);
+  void enterRange(const char *name) override { nvtxRangePushA(name); }
+  void leaveRange() override { nvtxRangePop(); }
+
+  void launch(const Kernel &kernel, const StepView &step) override {
     std::visit([&](const auto &any) { run(any, step); }, kernel);
   }
 
@@ -127,6 +121,9 @@ public:
   std::function<void()> record(const std::function<void()> &work) override {
     if (placement.usesCopies)
       return {};
+    // NCCL connects on first use, and that waits for the other ranks even in a capture.
+    if (link)
+      link->begin();
     // Thread-local, since the other ranks' threads may be making calls that a capture forbids.
     check(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeThreadLocal),
           "cudaStreamBeginCapture");
@@ -146,10 +143,7 @@ public:
     check(cudaGraphInstantiate(&graph, captured, 0), "cudaGraphInstantiate");
     graphs.emplace_back(graph);
     check(cudaGraphUpload(graph, stream.get()), "cudaGraphUpload");
-    return [this, graph] {
-      NvtxRange range("decode step");
-      check(cudaGraphLaunch(graph, stream.get()), "cudaGraphLaunch");
-    };
+    return [this, graph] { check(cudaGraphLaunch(graph, stream.get()), "cudaGraphLaunch"); };
   }
 
 private:
@@ -175,7 +169,7 @@ private:
     cudaError_t status = cudaStreamSynchronize(stream.get());
     staging.reset();
     if (link)
-      link->end();
+      link->end(status == cudaSuccess);
     check(status, "a kernel or copy");
   }
 

@@ -15,7 +15,7 @@ public:
   /// It has queued all, and will now wait.
   virtual void issued() {}
   /// The wait is over. Throws if the work was aborted, in which case its results are garbage.
-  virtual void end() {}
+  virtual void end(bool /*succeeded*/) {}
 };
 
 // All ranks call these together.

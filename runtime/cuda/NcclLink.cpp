@@ -36,11 +36,33 @@ bool allEqual(Communicator::Counts counts) {
 }
 
 /// A collective whose peer is gone never ends, and can block the host in a launch as well as in a
-/// wait. So a second thread watches, and aborts the communicator, which ends its kernels.
+/// wait. So a second thread watches, and aborts the communicator, which ends its kernels. That is
+/// safe only while no call is under way, so the communicator is of the kind whose calls never
+/// block.
 class NcclLink final : public Link {
 public:
   NcclLink(Team &team, const Context &context, int gpu, double timeoutSeconds)
-      : team(team), compute(context.stream), gpu(gpu), timeout(timeoutSeconds) {
+      : team(team), compute(context.stream), gpu(gpu), timeout(timeoutSeconds),
+        progress(std::make_shared<std::vector<std::atomic<int64_t>>>(team.size)) {}
+
+  ~NcclLink() override {
+    {
+      std::scoped_lock lock(mutex);
+      closing = true;
+    }
+    wake.notify_all();
+    if (watchdog.joinable())
+      watchdog.join();
+    if (aborted || !communicator)
+      return;
+    // Destroying waits for unfinished collectives, whose peers may never come.
+    if (since)
+      ncclCommAbort(communicator);
+    else
+      ncclCommDestroy(communicator);
+  }
+
+  void connect() {
     ncclUniqueId id{};
     together(team, [&] {
       stream = createStream();
@@ -51,35 +73,19 @@ public:
     });
     std::string first = team.exchange({id.internal, sizeof(id.internal)}).front();
     std::ranges::copy(first, id.internal);
-    progress = std::make_shared<std::vector<std::atomic<int64_t>>>(team.size);
     if (team.sharesMemory)
       progress = shareAmongThreads(team, progress);
-    try {
-      together(team, [&] {
-        check(ncclCommInitRank(&communicator, team.size, id, team.rank), "ncclCommInitRank");
-      });
-    } catch (...) {
+    together(team, [&] {
+      ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+      config.blocking = 0;
+      begin();
+      ncclResult_t status =
+          ncclCommInitRankConfig(&communicator, team.size, id, team.rank, &config);
       if (communicator)
-        ncclCommAbort(communicator);
-      throw;
-    }
-    watchdog = std::thread(&NcclLink::watch, this);
-  }
-
-  ~NcclLink() override {
-    {
-      std::scoped_lock lock(mutex);
-      closing = true;
-    }
-    wake.notify_all();
-    watchdog.join();
-    if (failure)
-      return;
-    // Destroying waits for unfinished collectives, whose peers may never come.
-    if (since)
-      ncclCommAbort(communicator);
-    else
-      ncclCommDestroy(communicator);
+        watchdog = std::thread(&NcclLink::watch, this);
+      call("ncclCommInitRankConfig", [&] { return status; });
+      end(true);
+    });
   }
 
   void allReduce(const std::byte *in, std::byte *out, int64_t count, DType type) override {
@@ -120,41 +126,52 @@ public:
 
   void issued() override {
     std::scoped_lock lock(mutex);
-    hasIssued = true;
-    ++(*progress)[team.rank];
+    // Rank 0 also waits for each row of logits, which is no step.
+    (*progress)[team.rank] += since && !hasIssued;
+    hasIssued = since.has_value();
   }
 
-  void end() override {
+  void end(bool succeeded) override {
     std::scoped_lock lock(mutex);
-    hasIssued = false;
-    since.reset();
     if (failure)
       throw Error(*failure);
+    hasIssued = false;
+    if (succeeded)
+      since.reset();
   }
 
 private:
+  /// Makes a call, and waits until NCCL has queued all that belongs to it.
   template <typename Call>
-  void run(const char *what, const Call &call) {
+  void call(const char *what, const Call &start) {
+    std::scoped_lock calling(inNccl);
+    ncclResult_t status = aborted ? ncclSuccess : start();
+    while (status == ncclInProgress && !aborted) {
+      check(ncclCommGetAsyncError(communicator, &status), "ncclCommGetAsyncError");
+      std::this_thread::yield();
+    }
+    if (aborted)
+      end(false);
+    check(status, what);
+  }
+
+  template <typename Call>
+  void run(const char *what, const Call &start) {
     record(ready, compute);
     await(stream.get(), ready.get());
-    {
-      std::scoped_lock calling(inNccl);
-      ncclResult_t status = aborted ? ncclSuccess : call();
-      if (aborted)
-        end();
-      check(status, what);
-    }
+    call(what, start);
     record(done, stream.get());
     await(compute, done.get());
   }
 
   template <typename Call>
-  ncclResult_t forEachPart(Counts counts, DType type, const Call &call) {
+  ncclResult_t forEachPart(Counts counts, DType type, const Call &start) {
     ncclResult_t status = ncclGroupStart();
     int64_t offset = 0;
     for (int root = 0; root < team.size && status == ncclSuccess; ++root) {
       if (counts[root] > 0)
-        status = call(root, offset);
+        status = start(root, offset);
+      status = status == ncclInProgress ? ncclSuccess : status;
       offset += counts[root] * sizeOf(type);
     }
     ncclResult_t ended = ncclGroupEnd();
@@ -179,7 +196,7 @@ private:
       check(state == ncclInProgress ? ncclSuccess : state, "a collective under way");
       if (Clock::now() - start > timeout)
         fail(ErrorCode::RankFailure, "timed out after ", timeout.count(), " s waiting for ",
-             whoIsLate(), " in a collective; if steps are just slow, raise --timeout");
+             whoIsLate(), " in NCCL; if steps are just slow, raise --timeout");
     } catch (const Error &error) {
       return error;
     }
@@ -195,9 +212,7 @@ private:
       return;
     lock.unlock();
     aborted = true;
-    // Aborting frees the communicator, so let a call return first, unless it is what hangs.
-    if (inNccl.try_lock_for(1s))
-      inNccl.unlock();
+    std::scoped_lock idle(inNccl);
     cudaSetDevice(gpu);
     ncclCommAbort(communicator);
   }
@@ -211,7 +226,7 @@ private:
   ncclComm_t communicator = nullptr;
   /// For each rank, the steps that it has queued in full.
   std::shared_ptr<std::vector<std::atomic<int64_t>>> progress;
-  std::timed_mutex inNccl;
+  std::mutex inNccl;
   std::atomic<bool> aborted = false;
 
   std::mutex mutex;
@@ -226,7 +241,9 @@ private:
 
 std::unique_ptr<Link> createNcclLink(Team &team, const Context &context, int gpu,
                                      double timeoutSeconds) {
-  return std::make_unique<NcclLink>(team, context, gpu, timeoutSeconds);
+  auto link = std::make_unique<NcclLink>(team, context, gpu, timeoutSeconds);
+  link->connect();
+  return link;
 }
 
 } // namespace kerf::runtime::cuda

@@ -3,7 +3,7 @@
 #include "cuda/CudaDevice.h"
 #include "cuda/Resources.h"
 
-#include <numeric>
+#include <cstdlib>
 #include <set>
 
 namespace kerf::runtime::cuda {
@@ -25,15 +25,22 @@ int countGpus() {
        "; check nvidia-smi and CUDA_VISIBLE_DEVICES");
 }
 
-Placement place(const Team &team, std::vector<int32_t> gpus) {
+[[noreturn]] void refuseSharing(const Team &team, int visible) {
+  fail(ErrorCode::Unavailable, team.localSize, " ranks on this host need a GPU each, and ", visible,
+       visible == 1 ? " is" : " are", " visible; compile for fewer ranks, or ",
+       team.sharesMemory ? "" : "run without mpirun and ",
+       "let them share by naming each rank's GPU, as in --gpus 0,0");
+}
+
+int chooseGpu(const Team &team, const std::vector<int32_t> &gpus) {
   int visible = countGpus();
   if (gpus.empty()) {
+    // A launcher may show each process only its own GPU.
+    if (!team.sharesMemory && visible == 1)
+      return 0;
     if (visible < team.localSize)
-      fail(ErrorCode::Unavailable, team.localSize, " ranks on this host need a GPU each, and ",
-           visible, visible == 1 ? " is" : " are", " visible; compile for fewer ranks, or let ",
-           "them share by naming each rank's GPU, as in --gpus 0,0");
-    gpus.resize(team.localSize);
-    std::iota(gpus.begin(), gpus.end(), 0);
+      refuseSharing(team, visible);
+    return team.localRank;
   }
   if (std::ssize(gpus) != team.localSize)
     fail(ErrorCode::InvalidArgument, "--gpus has ", gpus.size(), " entries, but this host has ",
@@ -42,9 +49,30 @@ Placement place(const Team &team, std::vector<int32_t> gpus) {
     if (gpu < 0 || gpu >= visible)
       fail(ErrorCode::Unavailable, "there is no GPU ", gpu, "; the visible ones are 0 to ",
            visible - 1);
-  int32_t own = gpus[team.localRank];
-  return {own, static_cast<int>(std::ranges::count(gpus, own)),
-          team.sharesMemory && std::set(gpus.begin(), gpus.end()).size() < gpus.size()};
+  return gpus[team.localRank];
+}
+
+/// Processes number their GPUs differently, so ranks compare the cards' own ids.
+Placement place(Team &team, const std::vector<int32_t> &gpus) {
+  int gpu = 0;
+  cudaDeviceProp properties{};
+  together(team, [&] {
+    gpu = chooseGpu(team, gpus);
+    check(cudaGetDeviceProperties(&properties, gpu), "cudaGetDeviceProperties");
+  });
+  auto allDiffer = [](const std::vector<std::string> &ids) {
+    return std::set(ids.begin(), ids.end()).size() == ids.size();
+  };
+  std::string card(properties.uuid.bytes, sizeof(properties.uuid.bytes));
+  std::vector<std::string> cards = team.exchange(card);
+  const char *host = std::getenv("NCCL_HOSTID");
+  if (!team.sharesMemory && !allDiffer(team.exchange(card + (host ? host : "")))) {
+    if (gpus.empty())
+      refuseSharing(team, countGpus());
+    fail(ErrorCode::InvalidArgument, "NCCL lets no two processes share a GPU; run without mpirun");
+  }
+  return {gpu, static_cast<int>(std::ranges::count(cards, card)),
+          team.sharesMemory && !allDiffer(cards)};
 }
 
 std::unique_ptr<Device> createDevice(Team &team, const DeviceOptions &options) {

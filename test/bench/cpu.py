@@ -17,7 +17,9 @@ THREADS = 2
 
 
 def output(*command):
-    return json.loads(subprocess.run([*map(str, command)], check=True, stdout=subprocess.PIPE).stdout)
+    return json.loads(
+        subprocess.run([*map(str, command)], check=True, stdout=subprocess.PIPE).stdout
+    )
 
 
 def compile_bundle(tools, config, ranks, scratch):
@@ -35,7 +37,9 @@ def main(tools, scratch):
     for name, config in {"TinyLlama 1.1B": TINYLLAMA, "SmolLM2 135M": SMOLLM2}.items():
         bundle, _, _ = compile_bundle(tools, config, 2, scratch)
         machine = output(tools / "kerf-cpu-limits", THREADS)
-        run = output(tools / "kerf-bench", bundle, "--random-weights", "--threads", THREADS, "--json")
+        run = output(
+            tools / "kerf-bench", bundle, "--random-weights", "--threads", THREADS, "--json"
+        )
         print(f"{name} on {run['device']}, which reads {machine['bytes_per_s'] / 1e9:.1f} GB/s and "
               f"peaks at {machine['flops'] / 1e9:.0f} GFLOP/s")  # fmt: skip
         limits = {

@@ -156,7 +156,7 @@ void KernelTest::run(const Kernel &kernel, const StepBuilder &step) {
   std::byte *copy = device->allocate(bytes);
   device->upload(copy, words.data(), bytes);
   device->prepare(kernel, {kLimits.rows, kLimits.outputs, 8, kLimits.requestPages});
-  device->launch(kernel, viewStep(words, reinterpret_cast<int32_t *>(copy)), "test");
+  device->launch(kernel, viewStep(words, reinterpret_cast<int32_t *>(copy)));
 }
 
 INSTANTIATE_TEST_SUITE_P(, KernelTest, ::testing::ValuesIn(allTargets()), label);

@@ -78,8 +78,8 @@ cudaError_t cudaSetDevice(int device) {
   return cudaSuccess;
 }
 
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int) {
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
   // Few multiprocessors, yet enough that decode attention splits its keys.
-  *properties = {"host emulation, not a GPU", 9, 0, 4};
+  *properties = {"host emulation, not a GPU", 9, 0, 4, {{static_cast<char>(device)}}};
   return cudaSuccess;
 }

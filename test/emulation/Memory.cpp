@@ -22,7 +22,7 @@ struct Allocation {
   bool freed = false;
 };
 
-void *reserve(void *at, size_t bytes, int protection) {
+void *reserve(void *at, size_t bytes, int protection) noexcept {
   return ::mmap(at, bytes, protection,
                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (at ? MAP_FIXED : 0), -1, 0);
 }

@@ -17,6 +17,7 @@
 #include <sys/mman.h>
 #include <thread>
 #include <unistd.h>
+#include <utility>
 #include <vector>
 
 using kerf::DType;
@@ -123,11 +124,16 @@ private:
 
 thread_local std::string lastError;
 thread_local int openGroups = 0;
+thread_local bool groupIsPending = false;
 
 } // namespace
 
 struct ncclComm { // NOLINT(readability-identifier-naming)
   std::shared_ptr<Member> member;
+  bool blocks;
+  /// Calls that are not yet in their streams, and the thread that must ask after them.
+  std::vector<std::function<cudaError_t()>> pending;
+  std::atomic<std::thread::id> caller;
 };
 
 namespace {
@@ -139,9 +145,16 @@ ncclResult_t issue(Kind kind, const void *in, void *out, size_t count, ncclDataT
     return ncclInvalidArgument;
   DType narrow = type == ncclFloat16 ? DType::F16 : DType::BF16;
   Call call{kind, type == ncclFloat32 ? DType::F32 : narrow, count, root};
-  return enqueue(stream, [=, member = comm->member] { member->run(call, in, out); })
-             ? ncclUnhandledCudaError
-             : ncclSuccess;
+  auto start = [=, member = comm->member] {
+    return enqueue(stream, [=] { member->run(call, in, out); });
+  };
+  if (comm->blocks)
+    return start() ? ncclUnhandledCudaError : ncclSuccess;
+  // As late as allowed: an event that is recorded before the caller asks misses the collective.
+  comm->pending.emplace_back(start);
+  comm->caller = std::this_thread::get_id();
+  groupIsPending = openGroups > 0;
+  return groupIsPending ? ncclSuccess : ncclInProgress;
 }
 
 } // namespace
@@ -160,7 +173,8 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommInitRank(ncclComm_t *comm, int ranks, ncclUniqueId id, int rank) {
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int ranks, ncclUniqueId id, int rank,
+                                    ncclConfig_t *config) {
   size_t bytes = ranks * sizeof(Slot);
   int file = ::shm_open(id.internal, O_CREAT | O_RDWR, 0600);
   void *slots = file >= 0 && ::ftruncate(file, static_cast<off_t>(bytes)) == 0
@@ -181,7 +195,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t *comm, int ranks, ncclUniqueId id, int 
       return ncclInvalidUsage;
     }
   }
-  *comm = new ncclComm{member};
+  *comm = new ncclComm{member, config->blocking != 0};
   return ncclSuccess;
 }
 
@@ -197,6 +211,11 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
   *state = comm->member->state;
+  if (comm->caller != std::this_thread::get_id())
+    return ncclSuccess;
+  std::scoped_lock lock(globalLock());
+  for (const auto &start : std::exchange(comm->pending, {}))
+    *state = start() ? ncclUnhandledCudaError : *state;
   return ncclSuccess;
 }
 
@@ -205,7 +224,11 @@ ncclResult_t ncclGroupStart() {
   return ncclSuccess;
 }
 
-ncclResult_t ncclGroupEnd() { return --openGroups < 0 ? ncclInvalidUsage : ncclSuccess; }
+ncclResult_t ncclGroupEnd() {
+  if (--openGroups < 0)
+    return ncclInvalidUsage;
+  return std::exchange(groupIsPending, false) ? ncclInProgress : ncclSuccess;
+}
 
 ncclResult_t ncclAllReduce(const void *in, void *out, size_t count, ncclDataType_t type,
                            ncclRedOp_t, ncclComm_t comm, cudaStream_t stream) {

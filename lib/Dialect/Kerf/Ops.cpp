@@ -26,6 +26,28 @@ void printSlice(OpAsmPrinter &printer, Operation *, ArrayAttr slice) {
     ranges.print(printer);
 }
 
+// MLIR's own short form of an array<f32> keeps only seven digits, which changes the model.
+ParseResult parseExactFloats(OpAsmParser &parser, DenseF32ArrayAttr &array) {
+  SmallVector<float> values;
+  ParseResult result = parser.parseCommaSeparatedList(AsmParser::Delimiter::Square, [&] {
+    APFloat value(0.0F);
+    ParseResult parsed = parser.parseFloat(APFloat::IEEEsingle(), value);
+    bool inexact = false;
+    value.convert(APFloat::IEEEsingle(), APFloat::rmNearestTiesToEven, &inexact);
+    values.push_back(value.convertToFloat());
+    return parsed;
+  });
+  array = parser.getBuilder().getDenseF32ArrayAttr(values);
+  return result;
+}
+
+void printExactFloats(OpAsmPrinter &printer, Operation *, DenseF32ArrayAttr array) {
+  printer << "[";
+  llvm::interleaveComma(array.asArrayRef(), printer,
+                        [&](float value) { printer.printFloat(APFloat(value)); });
+  printer << "]";
+}
+
 ParseResult parseOneOrTwoTypes(OpAsmParser &parser, Type &first, Type &second) {
   if (parser.parseType(first))
     return failure();

@@ -170,7 +170,7 @@ void dispatch(DType type, bool aligned, const Body &body) {
   if (type == DType::F32)
     withType(float());
   else if (type == DType::BF16)
-    withType(Bf16());
+    withType(Bf16()); // NOLINT(bugprone-branch-clone): the types differ
   else
     withType(F16());
 }

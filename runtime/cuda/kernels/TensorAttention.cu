@@ -290,7 +290,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 template <typename Body>
 void withShape(const Attention &kernel, const Body &body) {
   auto withType = [&](auto size) {
-    if (kernel.out.type == DType::BF16)
+    if (kernel.out.type == DType::BF16) // NOLINT(bugprone-branch-clone): the types differ
       body(Bf16(), size);
     else
       body(F16(), size);

@@ -139,7 +139,7 @@ def Kerf_CutAttr : Kerf_Attr<"Cut", "cut"> {
     `axes[i]`, with `strides[i]` indices for each. Stacked q, k and v with heads of 64 are:
 
     ```mlir
-    #kerf.cut<dim 1: axes [0, 1, 1] strides [64, 64, 64]>
+    #kerf.cut<dim 1: axes[0, 1, 1] strides[64, 64, 64]>
     ```
   }];
   let parameters = (ins "unsigned":$dim, ArrayRefParameter<"int64_t">:$axes,

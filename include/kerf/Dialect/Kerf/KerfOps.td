@@ -118,8 +118,8 @@ def Kerf_RotaryOp : Kerf_ShardableOp<"rotary", [AllTypesMatch<["input", "result"
                        DefaultValuedAttr<F32Attr, "1.0">:$scale);
   let results = (outs Kerf_Tensor:$result);
   let assemblyFormat = [{
-    $input `at` $positions `frequencies` $frequencies attr-dict `:` type($input) `,`
-    type($positions)
+    $input `at` $positions `frequencies` custom<ExactFloats>($frequencies) attr-dict `:`
+    type($input) `,` type($positions)
   }];
 }
 

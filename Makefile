@@ -1,0 +1,69 @@
+# On Debian 12, each target installs what it lacks. docs/development.md covers other systems.
+
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+MESH ?= tp=2
+PROMPT ?= Why is the sky blue?
+CMAKE_FLAGS ?=
+# Holds what outlives a checkout: the tests' Python environment and clang-tidy's results.
+export KERF_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kerf
+export CCACHE_BASEDIR ?= $(CURDIR)
+export CCACHE_NOHASHDIR ?= 1
+
+TEST_BIN = $(KERF_CACHE)/test-env/bin
+CXX_FILES = $(shell find docs include lib runtime tools test \
+              -name '*.cpp' -o -name '*.h' -o -name '*.c' -o -name '*.cu' -o -name '*.cuh')
+COMPILERS = $(if $(wildcard build/CMakeCache.txt)$(filter environment command,$(origin CXX)),,\
+              -DCMAKE_C_COMPILER=clang-22 -DCMAKE_CXX_COMPILER=clang++-22)
+
+.PHONY: all configure demo test test-env lint format docs bench gpu-kit everything clean
+.NOTPARALLEL:
+
+## The commands, in build/bin.
+all: configure build/bin/kerf
+	cmake --build build --target commands
+
+configure:
+	@scripts/install-packages
+	cmake -S . -B build -G Ninja --log-level=WARNING $(COMPILERS) $(CMAKE_FLAGS)
+
+everything: configure build/bin/kerf
+	cmake --build build
+
+build/bin/kerf: pyproject.toml | configure
+	python3 -m venv build/venv
+	build/venv/bin/pip install --quiet --editable .
+	mkdir -p build/bin && ln -sf ../venv/bin/kerf $@ && touch $@
+
+test-env: configure
+	@scripts/install-test-env $(KERF_CACHE)/test-env
+
+demo: all
+	build/bin/kerf generate $(MODEL) --mesh $(MESH) "$(PROMPT)"
+
+test: everything test-env
+	ctest --test-dir build --output-on-failure --parallel 2
+	$(TEST_BIN)/python -m pytest
+
+lint: everything test-env
+	@clang-format-22 --dry-run --Werror $(CXX_FILES)
+	$(TEST_BIN)/ruff check
+	$(TEST_BIN)/ruff format --check
+	$(TEST_BIN)/mypy
+	.ci/tidy build
+
+format: test-env
+	@clang-format-22 -i $(CXX_FILES)
+	$(TEST_BIN)/ruff format
+
+docs: configure
+	cmake --build build --target KerfReference
+	cp build/reference/*.md docs/reference/
+
+bench: everything
+	python3 test/bench/cpu.py build/bin
+
+gpu-kit: everything
+	python3 test/gpu/make_kit.py build
+
+clean:
+	rm -rf build

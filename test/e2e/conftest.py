@@ -1,0 +1,53 @@
+import os
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import pytest
+import reference
+from cases import MODELS
+
+BIN = Path(os.environ.setdefault("KERF_BIN", str(Path(__file__).parents[2] / "build/bin")))
+os.environ["KERF_CUDA_BACKEND"] = str(BIN.parent / "lib/libkerf_cuda_emulated.so")
+
+
+def mpirun(ranks):
+    return ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", ranks]
+
+
+def call(tool, *arguments, status=0, launcher=(), **environment):
+    done = subprocess.run(
+        [*map(str, [*launcher, BIN / tool, *arguments])], capture_output=True, text=True,
+        timeout=200, stdin=subprocess.DEVNULL, env=os.environ | environment,
+    )  # fmt: skip
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def refusal(tool, *arguments, status=1, **options):
+    """The message of a command that must fail and print no result."""
+    done = call(tool, *arguments, status=status, **options)
+    assert done.stdout == ""
+    return done.stderr
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """From a name in MODELS to its folder."""
+
+    @cache
+    def save(name):
+        folder = tmp_path_factory.mktemp(name)
+        reference.save_checkpoint(MODELS[name], folder)
+        return folder
+
+    return save
+
+
+@pytest.fixture
+def bundle(tmp_path):
+    def compile_model(model, *flags):
+        call("kerf-compile", model, *flags, "-o", tmp_path / "bundle")
+        return tmp_path / "bundle"
+
+    return compile_model

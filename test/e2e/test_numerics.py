@@ -1,0 +1,35 @@
+"""Every logit against transformers. Here "cuda" is the host emulation; test/gpu/run has the card."""
+
+import pytest
+import reference
+from cases import CASES, MODELS, Case
+from conftest import BIN, call, mpirun
+
+
+@pytest.mark.parametrize("case", CASES, ids=Case.name)
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_logits_equal_transformers(target, name, case, checkpoint, bundle):
+    compiled = bundle(checkpoint(name), *case.compile_arguments(target))
+    command = [*(mpirun(case.tp) if case.mpi else []), BIN / "kerf-run", compiled]
+    reference.check_run(reference.load(checkpoint(name)), case, command)
+
+
+@pytest.mark.parametrize("gpus", ["0,0,0", "1,0,1"])
+def test_ranks_can_share_a_gpu(gpus, checkpoint, bundle):
+    case, folder = Case(3), checkpoint("llama-biased")
+    command = [BIN / "kerf-run", bundle(folder, *case.compile_arguments("cuda")), "--gpus", gpus]
+    reference.check_run(reference.load(folder), case, command)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [("kerf.add %", "kerf.mul %"), ("window = 6", "window = 7"), ("k_proj.bias", "v_proj.bias")],
+)
+def test_the_check_notices_a_planted_fault(right, wrong, checkpoint, bundle, tmp_path):
+    folder, model = checkpoint("qwen2"), tmp_path / "model.mlir"
+    text = call("kerf-translate", "--import-hf", folder).stdout
+    model.write_text(text.replace(right, wrong))
+    command = [BIN / "kerf-run", bundle(model, "--mesh", "tp=3"), "--weights", folder]
+    with pytest.raises(AssertionError, match="is off by"):
+        reference.check_run(reference.load(folder), Case(3), command)

@@ -1,0 +1,326 @@
+// RUN: kerf-opt %s --split-input-file --verify-diagnostics
+
+func.func @f() {
+  // expected-error @below {{ranges must ascend}}
+  %0 = kerf.weight "w" slice [4:6, 0:2] of [8] : tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @below {{has a range that ends at 9 in a dimension of size 8}}
+  %0 = kerf.weight "w" slice [5:9] of [8] : tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @below {{ranges for each dimension of its stored shape}}
+  %0 = kerf.weight "w" slice [0:4] of [8, 2] : tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @below {{expects the result to be 'tensor<4xf32>'}}
+  %0 = kerf.weight "w" slice [0:4] of [8] : tensor<5xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x8xf32>, %w: tensor<8xf32>) {
+  // expected-error @below {{expects the weight to be a matrix}}
+  %0 = kerf.linear %x, %w : (tensor<?x8xf32>, tensor<8xf32>) -> tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x8xf32>, %w: tensor<8x4xf32>) {
+  // expected-error @below {{expects the input to be 'tensor<?x4xf32>'}}
+  %0 = kerf.linear %x, %w : (tensor<?x8xf32>, tensor<8x4xf32>) -> tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x8xf32>, %w: tensor<4x8xf32>) {
+  // expected-error @below {{expects the result to be 'tensor<?x4xf32>'}}
+  %0 = kerf.linear %x, %w : (tensor<?x8xf32>, tensor<4x8xf32>) -> tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x8xf32>, %w: tensor<8x8xf32>) {
+  // expected-error @below {{expects the bias to be 'tensor<8xf32>'}}
+  %0 = kerf.linear %x, %w, %w : (tensor<?x8xf32>, tensor<8x8xf32>, tensor<8x8xf32>) -> tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4x?xf32>, %w: tensor<8x8xf32>) {
+  // expected-error @below {{the last 1 static}}
+  %0 = kerf.linear %x, %w : (tensor<4x?xf32>, tensor<8x8xf32>) -> tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @f(%i: tensor<?xi32>, %w: tensor<8xf32>) {
+  // expected-error @below {{expects the table to be a matrix}}
+  %0 = kerf.embedding %w[%i] : (tensor<8xf32>, tensor<?xi32>) -> tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @f(%i: tensor<?xi32>, %w: tensor<8x4xf32>) {
+  // expected-error @below {{expects the result to be 'tensor<?x4xf32>'}}
+  %0 = kerf.embedding %w[%i] : (tensor<8x4xf32>, tensor<?xi32>) -> tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x8xf32>, %w: tensor<4xf32>) {
+  // expected-error @below {{expects the weight and bias to be 'tensor<8xf32>'}}
+  %0 = kerf.rms_norm %x, %w epsilon 0.5 : tensor<?x8xf32>, tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x8xf32>, %w: tensor<8xf32>) {
+  // expected-error @below {{takes at most a weight and a bias}}
+  %0 = kerf.layer_norm %x, %w, %w, %w epsilon 0.5 : tensor<?x8xf32>, tensor<8xf32>, tensor<8xf32>, tensor<8xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x8xf32>) {
+  // expected-error @below {{epsilon to be finite and not negative}}
+  %0 = kerf.rms_norm %x epsilon -1.0 : tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x4x2xf32>, %i: tensor<?xi32>) {
+  // expected-error @below {{turns 4 features of a head of 2}}
+  %0 = kerf.rotary %x at %i frequencies [1.0, 0.5] : tensor<?x4x2xf32>, tensor<?xi32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x4x8xf32>, %i: tensor<3xi32>) {
+  // expected-error @below {{expects the positions to be 'tensor<?xi32>'}}
+  %0 = kerf.rotary %x at %i frequencies [1.0] : tensor<?x4x8xf32>, tensor<3xi32>
+  return
+}
+
+// -----
+
+func.func @f(%q: tensor<?x4x8xf32>, %k: tensor<?x3x8xf32>, %i: tensor<?xi32>) {
+  // expected-error @below {{4 query heads, which is no multiple of its 3}}
+  %0 = kerf.attention %q, %k, %k causal %i : tensor<?x4x8xf32>, tensor<?x3x8xf32>, tensor<?xi32>
+  return
+}
+
+// -----
+
+func.func @f(%q: tensor<?x4x8xf32>, %k: tensor<?x2x4xf32>, %i: tensor<?xi32>) {
+  // expected-error @below {{expects the key to be 'tensor<?x2x8xf32>'}}
+  %0 = kerf.attention %q, %k, %k causal %i : tensor<?x4x8xf32>, tensor<?x2x4xf32>, tensor<?xi32>
+  return
+}
+
+// -----
+
+func.func @f(%q: tensor<?x4x8xf32>, %k: tensor<?x1x8xf32>, %i: tensor<?xi32>) {
+  // expected-error @below {{reads key/value head 1, but has only 1}}
+  %0 = kerf.attention %q, %k, %k causal %i {group_size = 6, head_offset = 4} : tensor<?x4x8xf32>, tensor<?x1x8xf32>, tensor<?xi32>
+  return
+}
+
+// -----
+
+func.func @f(%q: tensor<?x4x0xf32>, %i: tensor<?xi32>) {
+  // expected-error @below {{has heads of size 0}}
+  %0 = kerf.attention %q, %q, %q causal %i : tensor<?x4x0xf32>, tensor<?x4x0xf32>, tensor<?xi32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x8xf32>, %y: tensor<4xf32>) {
+  // expected-error @below {{expects the right operand to be 'tensor<8xf32>'}}
+  %0 = kerf.add %x, %y : tensor<?x8xf32>, tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x8xf32>) {
+  // expected-error @below {{the same number of elements}}
+  %0 = kerf.reshape %x : tensor<?x8xf32> -> tensor<?x3x3xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x8xf32>) {
+  // expected-error @below {{agree up to their last dynamic dimension}}
+  %0 = kerf.reshape %x : tensor<?x8xf32> -> tensor<8x?xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x8xf32>) {
+  // expected-error @below {{has parts that add up to 7, not 8}}
+  %0:2 = kerf.split %x dim 1 : tensor<?x8xf32> -> tensor<?x3xf32>, tensor<?x4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x8xf32>) {
+  // expected-error @below {{expects dim 0 to be a static dimension}}
+  %0 = kerf.concat %x, %x dim 0 : tensor<?x8xf32>, tensor<?x8xf32> -> tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x8xf32>) {
+  // expected-error @below {{has a range that ends at 12}}
+  %0 = kerf.slice %x dim 1 [4:12] : tensor<?x8xf32> -> tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x8xf32>) {
+  // expected-error @below {{with a replicated operand}}
+  %0 = kerf.reshard %x : tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x8xf32>) {
+  // expected-error @below {{counts that are not negative and add up to 8}}
+  %0 = kerf.all_gather %x dim 1 counts [4, 3] : tensor<?x8xf32> -> tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x8xf32>) attributes {kerf.mesh = {tp = 2}} {
+  // expected-error @below {{has 3 counts for 2 ranks}}
+  %0 = kerf.reduce_scatter %x dim 1 counts [4, 3, 1] : tensor<?x8xf32> -> tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x8xf32>) attributes {kerf.mesh = {tp = 2}, kerf.original = @g, kerf.rank = 1} {
+  // expected-error @below {{expects this rank's part to be 'tensor<?x3xf32>'}}
+  %0 = kerf.all_gather %x dim 1 counts [5, 3] : tensor<?x8xf32> -> tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x8xf32>) attributes {kerf.mesh = {tp = 2}} {
+  // expected-error @below {{a split must cover a static dimension}}
+  %0 = kerf.reshard %x {kerf.layouts = [#kerf.replicated, #kerf.split<dim 1: [0:3], [4:8]>]} : tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x8xf32>) {
+  // expected-error @below {{an entry for each operand and result}}
+  %0 = kerf.all_reduce %x {kerf.layouts = [#kerf.partial]} : tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x8xf32>) {
+  // expected-error @below {{an index into its function's 'kerf.blocks'}}
+  %0 = kerf.all_reduce %x {kerf.block = 0} : tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x8xf32>) {
+  // expected-error @below {{a cut must span a static dimension}}
+  %0 = kerf.all_reduce %x {kerf.cuts = [#kerf.partial, #kerf.cut<dim 1: axes [0] strides [1]>]} : tensor<?x8xf32>
+  return
+}
+
+// -----
+
+// expected-error @below {{with N from 1 to 4096}}
+func.func private @f() attributes {kerf.mesh = {tp = 0}}
+
+// -----
+
+// expected-error @below {{a rank of its 'kerf.mesh'}}
+func.func private @f() attributes {kerf.mesh = {tp = 2}, kerf.original = @g, kerf.rank = 2}
+
+// -----
+
+// expected-error @below {{beside a 'kerf.mesh'}}
+func.func private @f() attributes {kerf.original = @g}
+
+// -----
+
+// expected-error @below {{a positive 32-bit integer}}
+func.func private @f() attributes {kerf.context_length = 0}
+
+// -----
+
+// expected-error @below {{an array<i32> of token ids}}
+func.func private @f() attributes {kerf.eos_tokens = [2]}
+
+// -----
+
+// expected-error @below {{a list of blocks}}
+func.func private @f() attributes {kerf.blocks = [1]}
+
+// -----
+
+// expected-error @below {{unknown attribute 'kerf.colour'}}
+func.func private @f() attributes {kerf.colour}
+
+// -----
+
+// expected-error @below {{an axis has positive sizes}}
+func.func private @f() attributes {a = #kerf.axis<units = 0, unit_size = 1>}
+
+// -----
+
+// expected-error @below {{a leader is an axis of the block}}
+func.func private @f() attributes {a = #kerf.block<mlp, simple, axes = [<units = 2, unit_size = 1, leader = 0>]>}
+
+// -----
+
+// expected-error @below {{a positive stride for each axis}}
+func.func private @f() attributes {a = #kerf.cut<dim 0: axes [0] strides [0]>}
+
+// -----
+
+// expected-error @below {{a newer Kerf wrote this file}}
+module attributes {kerf.version = 2} {}

@@ -1,0 +1,132 @@
+#include "kerf/Planning/Deal.h"
+#include "kerf/Planning/Selection.h"
+
+#include "format/Numbers.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <random>
+
+namespace kerf {
+namespace {
+
+std::vector<int64_t> sizesOf(const Deal &deal) {
+  std::vector<int64_t> sizes;
+  int64_t end = 0;
+  for (Range run : deal) {
+    EXPECT_EQ(run.begin, end);
+    end += sizes.emplace_back(run.size());
+  }
+  return sizes;
+}
+
+using Sizes = std::vector<int64_t>;
+
+TEST(Deal, ReplicatesGroupsInTheKnownCases) {
+  EXPECT_EQ(sizesOf(dealQueryHeads(32, 4, 16)), Sizes(16, 2));
+  EXPECT_EQ(sizesOf(dealQueryHeads(28, 7, 8)), (Sizes{4, 3, 4, 3, 4, 3, 4, 3}));
+  EXPECT_EQ(sizesOf(dealQueryHeads(4, 4, 6)), (Sizes{1, 1, 1, 1, 0, 0}));
+  EXPECT_EQ(followQueryHeads(dealQueryHeads(12, 6, 3), 6, 2), (Deal{{0, 1}, {0, 2}, {1, 2}}));
+}
+
+/// Tries every deal.
+int64_t fewestKvHeads(int64_t heads, int64_t group, int ranks) {
+  std::vector<int64_t> best(heads + 1, INT64_MAX);
+  best[0] = 0;
+  for (int rank = 0; rank < ranks; ++rank)
+    for (int64_t end = heads; end > 0; --end)
+      for (int64_t begin = std::max(end - ceilDiv(heads, ranks), 0L); begin < end; ++begin)
+        best[end] = std::min(best[end], std::max(best[begin], ceilDiv(end, group) - begin / group));
+  return best[heads];
+}
+
+TEST(Deal, IsOptimalForEverySmallProblem) {
+  for (int64_t kvHeads = 1; kvHeads <= 10; ++kvHeads) {
+    for (int64_t group = 1; group <= 12; ++group) {
+      for (int ranks = 1; ranks <= 24; ++ranks) {
+        int64_t heads = kvHeads * group;
+        Deal queries = dealQueryHeads(heads, group, ranks);
+        Deal keys = followQueryHeads(queries, group, kvHeads);
+        ASSERT_EQ(queries.back().end, heads);
+        ASSERT_EQ(std::ranges::max(sizesOf(queries)), ceilDiv(heads, ranks));
+        ASSERT_EQ(std::ranges::max(keys, {}, &Range::size).size(),
+                  fewestKvHeads(heads, group, ranks))
+            << heads << "/" << kvHeads << " on " << ranks;
+      }
+    }
+  }
+}
+
+TEST(Deal, ARaisedMinimumHoldsAndKeepsEveryReadHead) {
+  for (int ranks = 1; ranks <= 16; ++ranks) {
+    for (int64_t least = 1; least <= 30; ++least) {
+      Deal queries = dealQueryHeads(28, 4, ranks, least);
+      Deal keys = followQueryHeads(queries, 4, 7, least);
+      ASSERT_EQ(queries.back().end, 28);
+      for (int rank = 0; rank < ranks; ++rank) {
+        Range own = queries[rank], read = keys[rank];
+        ASSERT_EQ(own.empty(), read.empty());
+        ASSERT_TRUE(own.empty() ||
+                    (own.size() >= std::min(least, 28L) && read.size() >= std::min(least, 7L) &&
+                     read.begin >= 0 && read.begin <= own.begin / 4 &&
+                     read.end > (own.end - 1) / 4 && read.end <= 7));
+      }
+    }
+  }
+}
+
+TEST(Deal, CutsLargeDimensionsAtAlignedPlaces) {
+  EXPECT_EQ(sizesOf(dealAligned(50257, 1, 3)), (Sizes{16768, 16768, 16721}));
+  EXPECT_EQ(sizesOf(dealAligned(203, 1, 2)), (Sizes{104, 99}));
+  EXPECT_EQ(sizesOf(dealAligned(10, 1, 4)), (Sizes{3, 3, 2, 2}));
+  EXPECT_EQ(sizesOf(dealAligned(203, 1, 3, 100)), (Sizes{102, 101, 0}));
+}
+
+TEST(Ranges, ComposeAndUnite) {
+  EXPECT_EQ(compose(Ranges{{10, 14}, {20, 24}}, Ranges{{1, 2}, {3, 6}}),
+            (Ranges{{11, 12}, {13, 14}, {20, 22}}));
+  EXPECT_EQ(unite(Ranges{{0, 4}, {9, 10}}, Ranges{{2, 3}, {4, 6}}), (Ranges{{0, 6}, {9, 10}}));
+}
+
+/// -1 if the set has a conflict.
+int64_t gainOf(const std::vector<Candidate> &candidates, unsigned set) {
+  int64_t total = 0;
+  for (size_t i = 0; i < candidates.size(); ++i) {
+    if ((set >> i & 1) == 0)
+      continue;
+    if (std::ranges::any_of(candidates[i].conflicts, [&](size_t j) { return set >> j & 1; }))
+      return -1;
+    total += candidates[i].gain[0] * 1000 + candidates[i].gain[1];
+  }
+  return total;
+}
+
+TEST(Selection, MatchesExhaustiveSearch) {
+  constexpr size_t kCount = 10;
+  for (unsigned seed = 0; seed < 300; ++seed) {
+    std::mt19937 random(seed);
+    std::vector<Candidate> candidates(kCount);
+    for (size_t i = 0; i < kCount; ++i) {
+      candidates[i].gain = {static_cast<int64_t>(random() % 3),
+                            static_cast<int64_t>(random() % 21) - 10};
+      for (size_t j = 0; j < i; ++j) {
+        if (random() % 10 < seed % 6) {
+          candidates[i].conflicts.insert(j);
+          candidates[j].conflicts.insert(i);
+        }
+      }
+    }
+    std::vector<bool> flags = selectCompatible(candidates);
+    unsigned chosen = 0;
+    for (size_t i = 0; i < kCount; ++i)
+      chosen |= static_cast<unsigned>(flags[i]) << i;
+    int64_t best = 0;
+    for (unsigned set = 0; set < 1U << kCount; ++set)
+      best = std::max(best, gainOf(candidates, set));
+    ASSERT_EQ(gainOf(candidates, chosen), best) << "seed " << seed;
+  }
+}
+
+} // namespace
+} // namespace kerf
