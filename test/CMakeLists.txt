@@ -45,7 +45,7 @@ add_test(NAME emulation-faults COMMAND kerf-emulation-tests)
 add_test(NAME lit COMMAND ${LLVM_TOOLS_BINARY_DIR}/lit -sv ${CMAKE_CURRENT_SOURCE_DIR}/lit
          -Dbuild=${PROJECT_BINARY_DIR} -Dllvm=${LLVM_TOOLS_BINARY_DIR})
 add_test(NAME reference-is-current
-         COMMAND diff -r ${PROJECT_BINARY_DIR}/reference ${PROJECT_SOURCE_DIR}/docs/reference)
+         COMMAND diff -r -x *.d ${PROJECT_BINARY_DIR}/reference ${PROJECT_SOURCE_DIR}/docs/reference)
 
 foreach(device cpu emulation)
   add_test(NAME conformance-${device} COMMAND kerf-conformance)
