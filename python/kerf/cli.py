@@ -13,7 +13,7 @@ from kerf.errors import KerfError
 from kerf.tools import compiler
 
 EXAMPLES = {
-    "generate": 'kerf generate HuggingFaceTB/SmolLM2-135M-Instruct --mesh tp=2 "Why is the sky blue?"',
+    "generate": 'kerf generate HuggingFaceTB/SmolLM2-135M-Instruct --mesh tp=2 "What is a kerf?"',
     "compile": "kerf compile Qwen/Qwen2.5-7B --mesh tp=8",
 }
 

@@ -25,22 +25,27 @@ def _to_json(value: object, **options: Any) -> str:
     return json.dumps(value, **{"ensure_ascii": False, **options})
 
 
+def _load_tokenizer(file: Path) -> Any:
+    # Settings saved from training would cut a prompt short, or pad it, without a word.
+    settings = json.loads(file.read_text("utf-8-sig")) | {"truncation": None, "padding": None}
+    loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(settings))
+    # From tokenizers 1.0 on, only a compiled one encodes.
+    return loaded.compile() if hasattr(loaded, "compile") else loaded
+
+
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         file = folder / "tokenizer.json"
         if not file.exists():
             raise KerfError(f"{file} is missing; text needs it, though token ids do not")
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig"))
+            self._tokenizer = _load_tokenizer(file)
             file = folder / "tokenizer_config.json"
             self._config = dict(json.loads(file.read_text("utf-8-sig"))) if file.exists() else {}
             file = folder / "chat_template.jinja"
             template = file.read_text("utf-8-sig") if file.exists() else None
         except Exception as error:  # tokenizers raises the base class.
             raise KerfError(f"{file} cannot be read: {error}") from error
-        # Settings saved from training would cut a prompt short, or pad it, without a word.
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
         template = template or self._config.get("chat_template")
         if isinstance(template, list):
             template = {entry["name"]: entry["template"] for entry in template}.get("default")

@@ -16,17 +16,15 @@ HWY_BEFORE_NAMESPACE();
 namespace kerf::runtime::cpu::HWY_NAMESPACE {
 namespace {
 
-/// Reads `streams` parts of the data side by side, which keeps more misses in flight.
-float readAll(const float *data, int64_t count, int64_t streams) {
+/// Touches every cache line, in `streams` parts side by side, which keeps more misses in flight.
+float readAll(const float *data, int64_t count, int64_t streams, bool prefetches) {
+  constexpr int64_t kLine = 16;
   Vec total = splat(0);
-  for (int64_t at = 0, length = count / streams; at < length; at += 64) {
+  for (int64_t at = 0, length = count / streams; at < length; at += kLine) {
     for (const float *line = data + at; line < data + count; line += length) {
-      Vec sum = splat(0);
-      for (int64_t lane = 0; lane < 64; lane += kLanes) {
-        __builtin_prefetch(line + lane + 256, 0, 2);
-        sum += load(line + lane);
-      }
-      total += sum;
+      if (prefetches)
+        __builtin_prefetch(line + 16 * kLine, 0, 2);
+      total = hn::Or(total, load(line));
     }
   }
   return sumOf(total);
@@ -74,19 +72,24 @@ double bestRate(ThreadPool &pool, const Work &work) {
 }
 
 void measure(int threads) {
-  constexpr int64_t kFloats = 1 << 28, kBytes = kFloats * 4;
+  // No power of two, or the streams would compete for the same cache sets and memory banks.
+  constexpr int64_t kFloats = (1 << 28) + 37 * 8192 + 128, kBytes = kFloats * 4;
   ThreadPool pool(threads, true);
   HostPages pages(threads * kBytes);
   pages.preferHugePages();
   auto *data = reinterpret_cast<float *>(pages.data());
   std::fill_n(data, threads * kFloats, 1);
   double bandwidth = 0;
-  for (int64_t streams : {1, 2, 4, 8})
-    bandwidth = std::max(bandwidth, bestRate(pool, [&](int64_t part) {
-                           float *own = data + part * kFloats;
-                           *own = HWY_DYNAMIC_DISPATCH(readAll)(own, kFloats, streams) * 0x1p-28F;
-                           return static_cast<double>(kBytes);
-                         }));
+  for (int64_t streams : {1, 2, 4, 8}) {
+    for (bool prefetches : {false, true}) {
+      auto read = [&](int64_t part) {
+        float *own = data + part * kFloats;
+        *own = HWY_DYNAMIC_DISPATCH(readAll)(own, kFloats, streams, prefetches) * 0x1p-28F;
+        return static_cast<double>(kBytes);
+      };
+      bandwidth = std::max(bandwidth, bestRate(pool, read));
+    }
+  }
   double flops = bestRate(pool, [&](int64_t part) {
     return HWY_DYNAMIC_DISPATCH(multiplyInRegisters)(20'000'000, data + part * kFloats);
   });

@@ -5,6 +5,7 @@ usage: cpu.py BIN
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from workloads import LLAMA_405B, SMOLLM2, TINYLLAMA, decode_bytes, prefill_flops
 
-THREADS = 2
+THREADS, ROUNDS = 2, 7
 
 
 def output(*command):
@@ -33,23 +34,29 @@ def compile_bundle(tools, config, ranks, scratch):
     return bundle, time.monotonic() - start, usage.ru_maxrss * 1024
 
 
+def spread(values, form):
+    low, middle, high = (format(pick(values), form) for pick in (min, statistics.median, max))
+    return f"{middle} ({low} to {high})"
+
+
 def main(tools, scratch):
     for name, config in {"TinyLlama 1.1B": TINYLLAMA, "SmolLM2 135M": SMOLLM2}.items():
         bundle, _, _ = compile_bundle(tools, config, 2, scratch)
-        machine = output(tools / "kerf-cpu-limits", THREADS)
-        run = output(
-            tools / "kerf-bench", bundle, "--random-weights", "--threads", THREADS, "--json"
-        )
-        print(f"{name} on {run['device']}, which reads {machine['bytes_per_s'] / 1e9:.1f} GB/s and "
-              f"peaks at {machine['flops'] / 1e9:.0f} GFLOP/s")  # fmt: skip
-        limits = {
-            "decode": machine["bytes_per_s"] / decode_bytes(config),
-            "prefill": machine["flops"] / prefill_flops(config),
-        }
-        for kind, limit in limits.items():
-            rate, (low, high) = run[f"{kind}_tokens_per_s"], run[f"{kind}_range"]
-            print(f"  {kind}: {rate:.1f} tokens/s ({low:.1f} to {high:.1f}), "
-                  f"{rate / limit:.0%} of the limit")  # fmt: skip
+        bench = [tools / "kerf-bench", bundle, "--random-weights", "--threads", THREADS, "--json"]
+        # A shared machine's limits drift, so each run is compared with a measurement beside it.
+        rounds = [
+            output(tools / "kerf-cpu-limits", THREADS) | output(*bench, "--repeat", 1)
+            for _ in range(ROUNDS)
+        ]
+        print(f"{name} on {rounds[0]['device']}")
+        for kind, limit, unit, work in [
+            ("decode", "bytes_per_s", "GB/s", decode_bytes(config)),
+            ("prefill", "flops", "GFLOP/s", prefill_flops(config)),
+        ]:
+            rates, limits = ([r[key] for r in rounds] for key in (f"{kind}_tokens_per_s", limit))
+            shares = [rate * work / most for rate, most in zip(rates, limits, strict=True)]
+            print(f"  {kind}: {spread(rates, '.1f')} tokens/s, {spread(shares, '.0%')} of "
+                  f"{spread([most / 1e9 for most in limits], '.0f')} {unit}")  # fmt: skip
     _, seconds, memory = compile_bundle(tools, LLAMA_405B, 16, scratch)
     print(f"Llama 3.1 405B to a tp=16 bundle: {seconds:.2f} s, {memory / 1e6:.0f} MB")
 

@@ -47,9 +47,9 @@ def test_a_bad_mesh(mesh, words, folder):
 
 @pytest.mark.parametrize(
     ("flags", "words"),
-    [(["--tokens", "1", "--tokens", "2,61"], "request 1: token 61 at position 1 is outside the voc"),
+    [(["--tokens", "1", "--tokens", "2,61"], "request 1: token 61 at position 1 is outside the"),
      (["--tokens", "1,-1"], "outside the vocabulary"),
-     (["--tokens", ",".join(["1"] * 1025)], "1025 tokens, which is past the context length of 1024"),
+     (["--tokens", ",".join("1" * 1025)], "1025 tokens, which is past the context length of 1024"),
      (["--tokens", "1,2", "--max-context", "8", "--ignore-eos"], "at most 7 can be generated"),
      (["--tokens", "1", "--max-context", "2000"], "past the model's context length"),
      (["--tokens", "1", "--kv-memory", "1K"], "raise --kv-memory"),
@@ -81,7 +81,8 @@ def test_missing_files(folder, bundle, tmp_path):
 @pytest.mark.parametrize(
     ("change", "words"),
     [(lambda t: t.pop(TABLE), f"has no tensor {TABLE}"),
-     (lambda t: t.update({TABLE: t[TABLE][:5].clone()}), "shape [5, 30], but the model needs [61, 30]"),
+     (lambda t: t.update({TABLE: t[TABLE][:5].clone()}),
+      "shape [5, 30], but the model needs [61, 30]"),
      (lambda t: t.update({TABLE: t[TABLE].to(torch.int8)}), "has type I8")],
 )  # fmt: skip
 def test_wrong_weights_are_refused_at_compile_and_at_load(change, words, folder, bundle, tmp_path):
@@ -126,7 +127,7 @@ def test_nan_logits_fail_only_their_request(target, sampling, folder, bundle):
 @pytest.mark.parametrize(
     ("environment", "flags", "words"),
     [({"KERF_CUDA_BACKEND": "/no/such.so"}, [], "the CUDA back end, /no/such.so, is missing"),
-     ({"KERF_CUDA_BACKEND": str(BIN.parent / "lib/libkerf_runtime.so")}, [], "is not the CUDA back"),
+     ({"KERF_CUDA_BACKEND": str(BIN.parent / "lib/libkerf_runtime.so")}, [], "is not the CUDA"),
      ({"KERF_EMULATED_DRIVER": "0"}, [], "no NVIDIA driver is installed"),
      ({"KERF_EMULATED_DRIVER": "12040"}, [], "supports CUDA 12.4, and this build needs CUDA 13"),
      ({"KERF_EMULATED_GPUS": "0"}, [], "no GPU can be used"),

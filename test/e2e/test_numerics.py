@@ -1,4 +1,4 @@
-"""Every logit against transformers. Here "cuda" is the host emulation; test/gpu/run has the card."""
+"""Every logit against transformers. Here "cuda" is the host emulation; test/gpu/run uses a GPU."""
 
 import pytest
 import reference

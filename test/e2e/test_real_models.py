@@ -36,7 +36,9 @@ def expected(name):
     )
     ids = encoded["input_ids"]
     model.generation_config.eos_token_id = None
-    new = model.generate(torch.tensor([ids]), max_new_tokens=64, do_sample=False)[0, len(ids) :]
+    # Without a mask, transformers would take the prompt's end tokens for padding.
+    prompt = {"input_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, len(ids)).long()}
+    new = model.generate(**prompt, max_new_tokens=64, do_sample=False)[0, len(ids) :]
     return ids, new.tolist(), tokenizer.decode(new[:24], clean_up_tokenization_spaces=False)
 
 

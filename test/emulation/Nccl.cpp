@@ -70,6 +70,8 @@ public:
       state = ncclRemoteError;
     if (state != ncclSuccess || (calls > kCallsAtStart && hasFault(kerf::cat("stall:", rank))))
       meet(false);
+    if (aborted)
+      return;
     slots[rank].call = call;
     if (!meet())
       return;

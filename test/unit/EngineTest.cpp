@@ -81,7 +81,7 @@ TEST(Engine, ACudaDecodeStepIsOneGraphAndOneWait) {
 TEST(Engine, TokensDependOnTheSeedAndNotOnTheBatch) {
   EngineOptions options = optionsFor("cpu-tp3");
   options.stepTokens = 5;
-  options.kvMemory = 40 << 10; // Too little for all at once, so pages are reused.
+  options.kvMemory = 24 << 10; // Too little for all at once, so pages are reused.
   Engine engine(options);
   std::vector<RequestOptions> batch(12);
   for (int index = 0; index < 12; ++index)
