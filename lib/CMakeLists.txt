@@ -7,6 +7,7 @@ add_library(KerfCompiler STATIC
   Analysis/AxisGraph.cpp
   Analysis/FunctionAxes.cpp
   Analysis/Patterns.cpp
+  Conversion/AddProbes.cpp
   Conversion/FuseKernels.cpp
   Conversion/LowerToRuntime.cpp
   Conversion/MergeLinears.cpp
@@ -36,7 +37,14 @@ add_library(KerfCompiler STATIC
   Transforms/Partition.cpp
   Transforms/Plan.cpp
   Transforms/PrintRules.cpp
-  Transforms/SetDType.cpp)
+  Transforms/SetDType.cpp
+  Verify/Arithmetic.cpp
+  Verify/Collectives.cpp
+  Verify/Holdings.cpp
+  Verify/Indices.cpp
+  Verify/Interpreter.cpp
+  Verify/Original.cpp
+  Verify/VerifySharding.cpp)
 add_dependencies(KerfCompiler KerfGenerated)
 target_include_directories(KerfCompiler SYSTEM PUBLIC
   ${PROJECT_BINARY_DIR}/include ${MLIR_INCLUDE_DIRS} ${LLVM_INCLUDE_DIRS})

@@ -1,4 +1,4 @@
-# Needs no LLVM. `cmake -S runtime` builds the library, its back ends, kerf-run and kerf-bench.
+# Needs no LLVM. `cmake -S runtime` builds the library, its back ends, kerf-run, -bench and -diff.
 if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
   cmake_minimum_required(VERSION 3.25)
   include(../cmake/Version.cmake)
@@ -34,7 +34,9 @@ add_library(KerfRuntimeCore OBJECT
   cpu/Rotary.cpp
   cpu/Rowwise.cpp
   cpu/Sample.cpp
-  cpu/ThreadPool.cpp)
+  cpu/ThreadPool.cpp
+  trace/Summary.cpp
+  trace/Tracer.cpp)
 target_include_directories(KerfRuntimeCore PUBLIC include)
 # SSSE3 adds nothing over the portable code, and the kernels assume vectors of a fixed size.
 target_compile_definitions(KerfRuntimeCore PUBLIC

@@ -21,6 +21,12 @@ target_compile_definitions(kerf-unit-tests PRIVATE
   KERF_TEST_BUNDLES="${CMAKE_CURRENT_BINARY_DIR}"
   KERF_EMULATED_BACKEND="$<TARGET_FILE:kerf_cuda_emulated>")
 
+kerf_test_program(kerf-property-tests
+  SOURCES property/Faults.cpp property/RandomGraph.cpp property/ShardingTest.cpp
+  LIBRARIES KerfCompiler KerfRuntimeCore)
+target_compile_definitions(kerf-property-tests PRIVATE
+  KERF_EMULATED_BACKEND="$<TARGET_FILE:kerf_cuda_emulated>")
+
 kerf_emulate_kernels(unit/EmulationTest.cu)
 kerf_test_program(kerf-emulation-tests SOURCES unit/EmulationTest.cu LIBRARIES KerfCudaStandIns)
 
@@ -41,6 +47,7 @@ kerf_test_bundle(cuda 1)
 
 add_test(NAME unit COMMAND kerf-unit-tests)
 set_tests_properties(unit PROPERTIES FIXTURES_REQUIRED bundles)
+add_test(NAME property COMMAND kerf-property-tests)
 add_test(NAME emulation-faults COMMAND kerf-emulation-tests)
 add_test(NAME lit COMMAND ${LLVM_TOOLS_BINARY_DIR}/lit -sv ${CMAKE_CURRENT_SOURCE_DIR}/lit
          -Dbuild=${PROJECT_BINARY_DIR} -Dllvm=${LLVM_TOOLS_BINARY_DIR})

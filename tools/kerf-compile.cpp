@@ -31,6 +31,8 @@ int main(int argc, char **argv) {
       ->type_name("N");
   command.add_flag("--simple-shard", options.sharding.simpleShard,
                    "Split every linear by columns and all-gather");
+  command.add_flag("!--no-verify", options.verify,
+                   "Do not check that the sharding computes the model");
 
   return command.run(argc, argv, [&] {
     options.model = model;
@@ -54,7 +56,9 @@ int main(int argc, char **argv) {
       return kExitRefused;
     if (!planFile.empty())
       writeFile(planFile, {result->planJson});
-    std::cout << result->planTable;
+    std::cout << result->planTable
+              << (options.verify ? "verified: the ranks compute the original function\n"
+                                 : "NOT verified\n");
     return 0;
   });
 }

@@ -37,6 +37,45 @@ int printResults(const Command &command, const std::vector<RequestHandle> &reque
   return status;
 }
 
+class TraceFlags {
+public:
+  explicit TraceFlags(Command &command) {
+    auto *trace = command.add_option("--trace", folder, "Record each op's tensors, for kerf-diff");
+    trace->type_name("DIR");
+    auto numbers = [&](const char *name, std::vector<int32_t> &to, const char *help) {
+      auto parse = [name, &to](const std::string &text) { to = parseIds(name, text); };
+      command.add_option_function<std::string>(name, parse, help)->type_name("LIST")->needs(trace);
+    };
+    numbers("--trace-ranks", ranks, "Only these ranks, such as 0,2");
+    numbers("--trace-steps", steps, "Only these steps; 0 is the first");
+    command.add_option("--trace-ops", ops, "Only these ops or modules, such as '*.layers.3'")
+        ->delimiter(',')
+        ->allow_extra_args(false)
+        ->type_name("LIST")
+        ->needs(trace);
+    command.add_flag("--trace-values", options.values, "Keep all elements of inputs and outputs")
+        ->needs(trace);
+    given = trace;
+  }
+
+  /// Null without --trace.
+  const kerf_trace_options *get() {
+    for (const std::string &op : ops)
+      names.push_back(op.c_str());
+    options = {sizeof(options), folder.c_str(), ranks.data(), ranks.size(),  steps.data(),
+               steps.size(),    names.data(),   names.size(), options.values};
+    return given->empty() ? nullptr : &options;
+  }
+
+private:
+  CLI::Option *given;
+  kerf_trace_options options{};
+  std::string folder;
+  std::vector<int32_t> ranks, steps;
+  std::vector<std::string> ops;
+  std::vector<const char *> names;
+};
+
 } // namespace
 
 int main(int argc, char **argv) {
@@ -66,8 +105,10 @@ int main(int argc, char **argv) {
   command.add_option("--seed", request.seed, "Request i samples with this plus i (default: 0)");
   command.add_option("--logits", logitsFile, "Write the logits of every token fed, as safetensors")
       ->type_name("FILE");
+  TraceFlags trace(command);
 
   return command.run(argc, argv, [&] {
+    flags.options.trace = trace.get();
     flags.options.keep_logits = request.keep_logits = !logitsFile.empty();
     EngineHandle engine = flags.start();
     if (!engine)

@@ -16,6 +16,7 @@ set(runtime Dialect/Runtime/RuntimeOps.td)
 kerf_tablegen_pair(${runtime} Dialect/Runtime/RuntimeDialect dialect -dialect=kerf_rt)
 kerf_tablegen_pair(${runtime} Dialect/Runtime/RuntimeTypes typedef)
 kerf_tablegen_pair(${runtime} Dialect/Runtime/RuntimeOps op)
+kerf_tablegen_pair(Dialect/Runtime/RuntimeEnums.td Dialect/Runtime/RuntimeEnums enum)
 
 kerf_tablegen(Transforms/Passes.td Transforms/Passes.h.inc -gen-pass-decls -name KerfTransforms)
 kerf_tablegen(Conversion/Passes.td Conversion/Passes.h.inc -gen-pass-decls -name KerfConversion)

@@ -34,7 +34,7 @@ void fuseActivation(rt::ElementwiseOp binary) {
     return;
   for (unsigned side : {0, 1}) {
     auto unary = binary->getOperand(side).getDefiningOp<rt::ElementwiseOp>();
-    if (!unary || unary.getOther() || !unary->hasOneUse())
+    if (!unary || unary.getOther() || !rt::hasOneReader(unary))
       continue;
     binary->setOperands({unary.getInput(), binary->getOperand(1 - side)});
     binary.setFunction(unary.getFunction());

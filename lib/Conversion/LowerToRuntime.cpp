@@ -3,6 +3,7 @@
 
 #include "format/Bundle.h"
 
+#include "mlir/IR/IRMapping.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
@@ -82,7 +83,7 @@ private:
   void findLogits(Value result) {
     auto gather = result.getDefiningOp<AllGatherOp>();
     Value product = gather ? gather.getInput() : result;
-    if (result.hasOneUse() && product.hasOneUse() && product.getDefiningOp<LinearOp>())
+    if (rt::hasOneReader(result) && rt::hasOneReader(product) && product.getDefiningOp<LinearOp>())
       logits = {result, product};
   }
 
@@ -97,16 +98,10 @@ private:
                                elementOf(value), false);
   }
 
-  static WeightOp weightBehind(Value value) {
-    while (auto reshape = value.getDefiningOp<ReshapeOp>())
-      value = reshape.getInput();
-    return value.getDefiningOp<WeightOp>();
-  }
-
   LogicalResult checkOperands(Operation *op) {
-    if (!isa_and_present<KerfDialect>(op->getDialect()) && !isa<func::ReturnOp>(op))
+    if (!isa_and_present<KerfDialect>(op->getDialect()) && !isa<func::ReturnOp, rt::ProbeOp>(op))
       return op->emitOpError("has no kernel: a bundle can hold only the kerf dialect's ops");
-    if (isa<WeightOp, ReshapeOp>(op) && weightBehind(op->getResult(0)))
+    if (op->getNumResults() == 1 && rt::isStored(op->getResult(0)))
       return success();
     for (Type type : op->getResultTypes())
       if (!isPerToken(type))
@@ -128,29 +123,37 @@ private:
     return argument && argument.getArgNumber() == 1;
   }
 
+  Value copyToPrologue(Value stored) {
+    Operation *op = stored.getDefiningOp();
+    IRMapping operands;
+    for (Value operand : op->getOperands())
+      operands.map(operand, copyToPrologue(operand));
+    return prologue.clone(*op, operands)->getResult(0);
+  }
+
+  Value createPack(Value stored, RankedTensorType type, bool transposed) {
+    return rt::PackOp::create(prologue, stored.getLoc(), type, copyToPrologue(stored),
+                              ArrayRef<int64_t>{0}, ArrayRef{transposed});
+  }
+
   /// One pack for each weight and type, so that a tied weight is stored once.
-  Value pack(WeightOp weight, RankedTensorType type, bool transposed) {
-    Value &packed = packs[{weight, type, transposed}];
-    if (!packed)
-      packed =
-          rt::PackOp::create(prologue, weight.getLoc(), type, prologue.clone(*weight)->getResults(),
-                             ArrayRef<int64_t>{0}, ArrayRef{transposed});
-    return packed;
+  Value pack(Value stored, RankedTensorType type, bool transposed) {
+    Value &packed = packs[{stored, type, transposed}];
+    return packed = packed ? packed : createPack(stored, type, transposed);
   }
 
   Value matrix(Value value, bool transposed) {
-    auto weight = value.getDefiningOp<WeightOp>();
     ArrayRef<int64_t> shape = shapeOf(value);
-    return pack(weight, weight.getType().clone({shape[transposed], shape[!transposed]}),
-                transposed);
+    auto type = cast<RankedTensorType>(value.getType());
+    return pack(value, type.clone({shape[transposed], shape[!transposed]}), transposed);
   }
 
   /// A vector has the element type of the result that it goes into.
-  Value vector(Value value, Value result) {
-    WeightOp weight = weightBehind(value);
-    return pack(weight, RankedTensorType::get(weight.getType().getNumElements(), elementOf(result)),
-                false);
+  RankedTensorType vectorType(Value value, Value result) {
+    return RankedTensorType::get(llvm::product_of(shapeOf(value)), elementOf(result));
   }
+
+  Value vector(Value value, Value result) { return pack(value, vectorType(value, result), false); }
 
   Value view(Value buffer, int64_t column, int64_t width) {
     auto type = cast<rt::BufferType>(buffer.getType());
@@ -256,6 +259,8 @@ private:
   Value lowerOp(ReshapeOp op) { return buffers.lookup(op.getInput()); }
 
   Value lowerOp(SliceOp op) {
+    if (rt::isStored(op))
+      return nullptr;
     return join(typeOf(op), select(op.getInput(), op.getDim(), op.getRanges().getRanges()));
   }
 
@@ -318,6 +323,22 @@ private:
     }
   }
 
+  /// A weight's probe has a pack of its own, which is read only while it is traced.
+  void lowerProbe(rt::ProbeOp op) {
+    Value value = op.getValue();
+    auto probe = cast<rt::ProbeOp>(builder.clone(*op));
+    if (auto argument = dyn_cast<BlockArgument>(value)) {
+      probe.setArgument(argument.getArgNumber());
+      probe.getValueMutable().clear();
+    } else if (rt::isStored(value)) {
+      auto type = cast<RankedTensorType>(value.getType());
+      probe->setOperand(
+          0, createPack(value, op.getIsMatrix() ? type : vectorType(value, value), false));
+    } else {
+      probe->setOperand(0, buffers[value]);
+    }
+  }
+
   LogicalResult lower(Operation *any) {
     bool known = true;
     TypeSwitch<Operation *>(any)
@@ -328,6 +349,7 @@ private:
           buffers[op.getResult()] = buffer;
         })
         .Case([&](SplitOp op) { lowerSplit(op); })
+        .Case([&](rt::ProbeOp op) { lowerProbe(op); })
         .Case(
             [&](func::ReturnOp op) { func::ReturnOp::create(builder, buffers[op.getOperand(0)]); })
         .Default([&](Operation *op) { known = isa<WeightOp>(op); });
@@ -341,7 +363,7 @@ private:
   OpBuilder prologue;
   SmallVector<Value, 2> logits;
   DenseMap<Value, Value> buffers;
-  DenseMap<std::tuple<Operation *, Type, int>, Value> packs;
+  DenseMap<std::tuple<Value, Type, int>, Value> packs;
 };
 
 struct LowerToRuntimePass : impl::LowerToRuntimePassBase<LowerToRuntimePass> {

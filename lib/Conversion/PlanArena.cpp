@@ -15,24 +15,27 @@ namespace {
 /// First fit.
 class Arena {
 public:
+  explicit Arena(int64_t start) : end(start), start(start) {}
+
   int64_t allocate(int64_t bytes) {
-    int64_t offset = 0;
-    for (auto [begin, end] : live) {
-      if (begin - offset >= bytes)
+    int64_t offset = start;
+    for (auto [from, to] : live) {
+      if (from - offset >= bytes)
         break;
-      offset = end;
+      offset = to;
     }
     if (bytes > 0)
       live[offset] = offset + bytes;
-    size = std::max(size, offset + bytes);
+    end = std::max(end, offset + bytes);
     return offset;
   }
 
   void release(int64_t offset) { live.erase(offset); }
 
-  int64_t size = 0;
+  int64_t end;
 
 private:
+  int64_t start;
   std::map<int64_t, int64_t> live;
 };
 
@@ -51,12 +54,22 @@ void copyViewsBeforeCollectives(func::FuncOp function) {
   }
 }
 
+void markTracedOps(func::FuncOp function) {
+  auto isTraced = [](Operation *op) { return op->hasAttr(rt::kTraced); };
+  for (Operation &op : llvm::reverse(function.front()))
+    if (!op.use_empty() && isPure(&op) && llvm::all_of(op.getUsers(), [&](Operation *user) {
+          return isa<rt::ProbeOp>(user) || isTraced(user);
+        }))
+      op.setDiscardableAttr(rt::kTraced, UnitAttr::get(op.getContext()));
+}
+
 struct PlanArenaPass : impl::PlanArenaPassBase<PlanArenaPass> {
   void runOnOperation() override {
     func::FuncOp function = getOperation();
     if (!rt::isLowered(function))
       return;
     copyViewsBeforeCollectives(function);
+    markTracedOps(function);
 
     auto buffersOf = [](Operation &op) {
       SmallVector<Value> buffers;
@@ -71,23 +84,30 @@ struct PlanArenaPass : impl::PlanArenaPassBase<PlanArenaPass> {
         lastUser[buffer] = &op;
 
     Builder builder(&getContext());
-    std::array<Arena, 2> arenas;
-    auto arenaOf = [&](Value buffer) -> Arena & {
-      return arenas[cast<rt::BufferType>(buffer.getType()).getOutputs()];
-    };
-    DenseMap<Value, int64_t> placed;
-    for (Operation &op : function.getOps()) {
-      SmallVector<int64_t, 2> offsets;
-      for (Value result : llvm::make_filter_range(op.getResults(), ownsBuffer))
-        placed[result] = offsets.emplace_back(
-            arenaOf(result).allocate(rt::getRowBytes(cast<rt::BufferType>(result.getType()))));
-      if (!offsets.empty())
-        op.setDiscardableAttr(rt::kOffsets, builder.getDenseI64ArrayAttr(offsets));
-      for (Value buffer : buffersOf(op))
-        if (lastUser[buffer] == &op)
-          arenaOf(buffer).release(placed[buffer]);
+    SmallVector<int64_t> sizes;
+    std::array<int64_t, 2> ends{};
+    for (bool traced : {false, true}) {
+      std::array arenas{Arena(ends[0]), Arena(ends[1])};
+      auto arenaOf = [&](Value buffer) -> Arena & {
+        return arenas[cast<rt::BufferType>(buffer.getType()).getOutputs()];
+      };
+      DenseMap<Value, int64_t> placed;
+      for (Operation &op : function.getOps()) {
+        SmallVector<int64_t, 2> offsets;
+        for (Value result : llvm::make_filter_range(op.getResults(), ownsBuffer))
+          if (op.hasAttr(rt::kTraced) == traced)
+            placed[result] = offsets.emplace_back(
+                arenaOf(result).allocate(rt::getRowBytes(cast<rt::BufferType>(result.getType()))));
+        if (!offsets.empty())
+          op.setDiscardableAttr(rt::kOffsets, builder.getDenseI64ArrayAttr(offsets));
+        for (Value buffer : buffersOf(op))
+          if (lastUser[buffer] == &op && placed.contains(buffer))
+            arenaOf(buffer).release(placed[buffer]);
+      }
+      ends = {arenas[0].end, arenas[1].end};
+      llvm::append_range(sizes, ends);
     }
-    function->setAttr(rt::kArenas, builder.getDenseI64ArrayAttr({arenas[0].size, arenas[1].size}));
+    function->setAttr(rt::kArenas, builder.getDenseI64ArrayAttr(sizes));
   }
 };
 

@@ -32,7 +32,7 @@ struct SelectOutputsPass : impl::SelectOutputsPassBase<SelectOutputsPass> {
       builder.setInsertionPoint(&op);
       for (OpOperand &operand : op.getOpOperands()) {
         auto type = dyn_cast<rt::BufferType>(operand.get().getType());
-        if (!type || type.getOutputs() || isa<rt::SelectOutputsOp>(op))
+        if (!type || type.getOutputs() || isa<rt::SelectOutputsOp, rt::ProbeOp>(op))
           continue;
         Value &rows = selected[operand.get()];
         if (!rows)

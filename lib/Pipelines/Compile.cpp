@@ -1,5 +1,7 @@
 #include "kerf/Pipelines/Compile.h"
 
+#include "kerf/Conversion/Passes.h"
+#include "kerf/Dialect/Runtime/Runtime.h"
 #include "kerf/Import/HuggingFace.h"
 #include "kerf/Target/Plan.h"
 #include "kerf/Target/Program.h"
@@ -61,6 +63,40 @@ func::FuncOp findEntry(ModuleOp module, const fs::path &model) {
   return candidates.front();
 }
 
+LogicalResult shard(const CompileOptions &options, ModuleOp module, func::FuncOp entry) {
+  SmallVector<func::FuncOp> ranks = getRankFunctions(entry);
+  if (ranks.empty())
+    return runPasses(module,
+                     [&](PassManager &pm) { buildAutoShardPipeline(pm, options.sharding); });
+  const ShardingOptions &asked = options.sharding;
+  if ((asked.tp != 1 && asked.tp != std::ssize(ranks)) || asked.minLocalSize != 1 ||
+      asked.simpleShard)
+    fail(ErrorCode::InvalidArgument, options.model.string(),
+         " is already sharded, for tp=", ranks.size(),
+         "; leave out the mesh and planning options, or compile the IR that it was made from");
+  if (llvm::is_contained(ranks, nullptr))
+    fail(ErrorCode::InvalidFile, options.model.string(), " lacks the function of rank ",
+         llvm::find(ranks, nullptr) - ranks.begin());
+  return success();
+}
+
+/// Lowering computes only the wanted rows after a rank's last op that needs all tokens. In IR that
+/// was sharded by hand, that op may lie between other collectives on each rank.
+LogicalResult checkRowsAgree(ArrayRef<func::FuncOp> ranks) {
+  auto collectivesOfAllTokens = [](func::FuncOp rank) {
+    return llvm::count_if(rank.getOps(), [](Operation &op) {
+      return isa<rt::AllReduceOp, rt::AllGatherOp, rt::ReduceScatterOp>(op) &&
+             !cast<rt::BufferType>(op.getResultTypes()[0]).getOutputs();
+    });
+  };
+  for (auto [rank, function] : llvm::enumerate(ranks))
+    if (collectivesOfAllTokens(function) != collectivesOfAllTokens(ranks.front()))
+      return emitError(function->getLoc())
+             << "for a bundle, ranks 0 and " << rank << " must have their last "
+             << "attention, rotary or embedding between the same two collectives";
+  return success();
+}
+
 LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::FuncOp entry,
                           const std::string &planJson) {
   SmallVector<func::FuncOp> ranks = getRankFunctions(entry);
@@ -68,9 +104,12 @@ LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::
     if (getRank(function) && function->getAttr(attr::kOriginal) != SymbolRefAttr::get(entry))
       function.erase();
   Manifest manifest{.target = options.target, .ranks = static_cast<int>(ranks.size())};
-  if (failed(
-          runPasses(module, [&](PassManager &pm) { buildLoweringPipeline(pm, options.target); })) ||
-      failed(describeModel(entry, manifest)))
+  if (failed(runPasses(module,
+                       [&](PassManager &pm) {
+                         pm.addPass(createAddProbesPass());
+                         buildLoweringPipeline(pm, options.target);
+                       })) ||
+      failed(checkRowsAgree(ranks)) || failed(describeModel(entry, manifest)))
     return failure();
   if (fs::is_directory(options.model) && Checkpoint::hasWeights(options.model))
     manifest.weights = fs::canonical(options.model);
@@ -88,8 +127,10 @@ std::optional<CompileResult> compileOrThrow(const CompileOptions &options, MLIRC
   if (!module)
     return std::nullopt;
   func::FuncOp entry = findEntry(*module, options.model);
-  if (failed(runPasses(*module,
-                       [&](PassManager &pm) { buildAutoShardPipeline(pm, options.sharding); })))
+  if (failed(shard(options, *module, entry)))
+    return std::nullopt;
+  if (options.verify &&
+      failed(runPasses(*module, [](PassManager &pm) { pm.addPass(createVerifyShardingPass()); })))
     return std::nullopt;
   Plan plan(entry);
   CompileResult result{plan.toTable(), plan.toJson()};

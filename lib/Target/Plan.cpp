@@ -96,9 +96,14 @@ int64_t getMinLocalSize(BlockAttr block) {
 }
 
 Plan::Plan(func::FuncOp original) {
-  llvm::append_range(blocks,
-                     original->getAttrOfType<ArrayAttr>(attr::kBlocks).getAsRange<BlockAttr>());
   SmallVector<func::FuncOp> functions = getRankFunctions(original);
+  // IR that was sharded by hand has no blocks, or stale ones.
+  if (auto planned = original->getAttrOfType<ArrayAttr>(attr::kBlocks))
+    for (BlockAttr block : planned.getAsRange<BlockAttr>())
+      if (!block.getDeals().empty() && llvm::all_of(block.getDeals(), [&](SplitAttr deal) {
+            return deal.getRanks().size() == functions.size();
+          }))
+        blocks.push_back(block);
   ranks.resize(functions.size());
   for (auto [rank, function] : llvm::enumerate(functions)) {
     addWeights(*this, function, rank);

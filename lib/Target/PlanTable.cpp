@@ -1,5 +1,6 @@
 #include "kerf/Target/Plan.h"
 
+#include "format/Columns.h"
 #include "format/Error.h"
 #include "format/Numbers.h"
 
@@ -8,22 +9,7 @@
 namespace kerf {
 namespace {
 
-using Row = std::vector<std::string>;
-
-std::string align(const std::vector<Row> &rows) {
-  std::vector<size_t> widths(rows.front().size());
-  for (const Row &row : rows)
-    for (auto [width, cell] : llvm::zip(widths, row))
-      width = std::max(width, cell.size());
-  std::string text;
-  for (const Row &row : rows) {
-    std::string line;
-    for (auto [width, cell] : llvm::zip(widths, row))
-      line += cell + std::string(width - cell.size() + 2, ' ');
-    text += llvm::StringRef(line).rtrim().str() + "\n";
-  }
-  return text;
-}
+using Row = TableRow;
 
 std::string formatHeads(Range heads) {
   if (heads.size() < 2)
@@ -81,7 +67,7 @@ std::string Plan::toTable() const {
   Row counts;
   for (const auto &[name, count] : collectives)
     counts.push_back(cat(count, " ", name));
-  return cat(align(kinds), "\n", align(shares),
+  return cat(alignColumns(kinds), "\n", alignColumns(shares),
              "\ncollectives per step: ", counts.empty() ? "none" : llvm::join(counts, ", "), "\n");
 }
 

@@ -17,25 +17,42 @@ using flatbuffers::Offset;
 namespace kerf {
 namespace {
 
-static_assert(static_cast<int>(fb::Activation::Sigmoid) == static_cast<int>(Activation::Sigmoid) &&
+static_assert(static_cast<int>(fb::Role::Output) == static_cast<int>(rt::Role::Output) &&
+              static_cast<int>(fb::Activation::Sigmoid) == static_cast<int>(Activation::Sigmoid) &&
               static_cast<int>(fb::ElementType::F16) == static_cast<int>(DType::F16));
 
 fb::ElementType elementTypeOf(Type type) { return static_cast<fb::ElementType>(toDType(type)); }
 
 int64_t widthOf(Value value) { return cast<rt::BufferType>(value.getType()).getWidth(); }
 
-/// The indices into the flattened stored tensor that a weight holds.
-Ranges flatten(WeightOp weight) {
+/// The row-major positions, in a tensor of `shape`, of the elements with the indices `held(dim)`.
+Ranges flatten(ArrayRef<int64_t> shape, function_ref<Ranges(size_t)> held) {
   Ranges flat{{0, 1}};
-  for (auto [dim, size] : llvm::enumerate(weight.getFullShape())) {
-    Ranges held = weight.getHeld(dim), next;
+  for (auto [dim, size] : llvm::enumerate(shape)) {
+    Ranges indices = held(dim), next;
     for (Range outer : flat)
       for (int64_t index : llvm::seq(outer.begin, outer.end))
-        for (Range inner : held)
+        for (Range inner : indices)
           appendRange(next, {index * size + inner.begin, index * size + inner.end});
     flat = std::move(next);
   }
   return flat;
+}
+
+/// The weight behind a stored value, and the value's indices into that flattened tensor.
+std::pair<WeightOp, Ranges> traceToWeight(Value stored, bool flattens) {
+  if (auto weight = stored.getDefiningOp<WeightOp>())
+    return {weight, flattens ? flatten(weight.getFullShape(),
+                                       [&](size_t dim) { return weight.getHeld(dim); })
+                             : Ranges()};
+  Value input = stored.getDefiningOp()->getOperand(0);
+  auto [weight, flat] = traceToWeight(input, flattens);
+  if (auto slice = stored.getDefiningOp<SliceOp>())
+    flat = compose(flat, flatten(shapeOf(input), [&](size_t dim) -> Ranges {
+                     return dim == slice.getDim() ? slice.getRanges().getRanges().vec()
+                                                  : Ranges{{0, shapeOf(input)[dim]}};
+                   }));
+  return {weight, flat};
 }
 
 /// The names of the ops that `op` stands for, joined by "+".
@@ -55,6 +72,11 @@ class Serializer {
 public:
   std::string run(func::FuncOp function) {
     for (Operation &op : function.front().without_terminator()) {
+      isTraced = isa<rt::ProbeOp>(op) || op.hasAttr(rt::kTraced);
+      if (auto probe = dyn_cast<rt::ProbeOp>(op)) {
+        write(probe);
+        continue;
+      }
       // An idle rank has nothing to compute, but still takes part in collectives.
       bool hasWork = isa<rt::AllGatherOp, rt::ReduceScatterOp>(op) ||
                      (isa<rt::BufferType>(op.getResultTypes()[0]) && widthOf(op.getResult(0)) > 0);
@@ -68,7 +90,8 @@ public:
     auto arenas = function->getAttrOfType<DenseI64ArrayAttr>(rt::kArenas);
     fb::FinishProgramBuffer(
         out, fb::CreateProgramDirect(out, arenas[0], arenas[1], &parameters, &instructions,
-                                     view(function.front().getTerminator()->getOperand(0))));
+                                     view(function.front().getTerminator()->getOperand(0)),
+                                     arenas[2], arenas[3]));
     return {reinterpret_cast<const char *>(out.GetBufferPointer()), out.GetSize()};
   }
 
@@ -101,31 +124,33 @@ private:
     if (!value)
       return -1;
     auto [known, isNew] = indices.try_emplace(value, parameters.size());
-    if (!isNew)
-      return known->second;
-    auto pack = value.getDefiningOp<rt::PackOp>();
+    if (isNew)
+      parameters.push_back(describe(value.getDefiningOp<rt::PackOp>()));
+    return known->second;
+  }
+
+  Offset<fb::Parameter> describe(rt::PackOp pack) {
     bool isMatrix = pack.getType().getRank() == 2;
     std::vector<Offset<fb::Piece>> pieces;
     for (auto [source, firstRow, transposed] :
          llvm::zip(pack.getWeights(), pack.getFirstRows(), pack.getTransposed())) {
-      auto weight = source.getDefiningOp<WeightOp>();
+      auto [weight, flat] = traceToWeight(source, !isMatrix);
       auto names = out.CreateVectorOfStrings(weight.getNames());
       auto shape = write(weight.getFullShape());
-      auto rows = write(isMatrix ? weight.getHeld(transposed) : flatten(weight));
+      auto rows = write(isMatrix ? weight.getHeld(transposed) : flat);
       auto columns = write(isMatrix ? weight.getHeld(!transposed) : Ranges{{0, 1}});
       pieces.push_back(fb::CreatePiece(out, names, shape, rows, columns, transposed, firstRow));
     }
     ArrayRef<int64_t> shape = pack.getType().getShape();
-    parameters.push_back(fb::CreateParameterDirect(out, elementTypeOf(pack.getType()), isMatrix,
-                                                   shape[0], isMatrix ? shape[1] : 1, &pieces));
-    return known->second;
+    return fb::CreateParameterDirect(out, elementTypeOf(pack.getType()), isMatrix, shape[0],
+                                     isMatrix ? shape[1] : 1, &pieces);
   }
 
   template <typename Table>
   void add(Offset<Table> operation) {
     instructions.push_back(fb::CreateInstruction(out, out.CreateSharedString(name),
                                                  fb::OperationTraits<Table>::enum_value,
-                                                 operation.Union()));
+                                                 operation.Union(), isTraced));
   }
 
   Offset<fb::Rotation> rotation(ArrayRef<float> frequencies, const APFloat &scale) {
@@ -207,10 +232,43 @@ private:
                                 view(op.getStaging()), view(op.getResult())));
   }
 
+  Offset<fb::Part> part(rt::ProbeOp op) {
+    auto [known, isNew] =
+        parts.try_emplace({op.getShapeAttr(), op.getRanges(), op.getTerms(), op.getTermCountAttr(),
+                           op.getCutDimAttr(), op.getCutsAttr()});
+    if (!isNew)
+      return known->second;
+    std::vector<Offset<fb::Dimension>> dimensions;
+    for (auto [size, ranges] : llvm::zip(op.getShape(), op.getRanges().getAsRange<RangesAttr>()))
+      dimensions.push_back(fb::CreateDimension(out, size, write(ranges.getRanges().vec())));
+    auto list = out.CreateVector(dimensions);
+    auto terms = write(op.getTerms().getRanges().vec());
+    return known->second = fb::CreatePart(out, list, terms, value(op.getTermCountAttr()),
+                                          static_cast<int>(op.getCutDim()), write(op.getCuts()));
+  }
+
+  void write(rt::ProbeOp op) {
+    name = op.getOpName();
+    Value probed = op.getValue();
+    auto pack = probed ? probed.getDefiningOp<rt::PackOp>() : nullptr;
+    auto kind = out.CreateSharedString(op.getKind().str());
+    auto tensor = out.CreateSharedString(op.getTensor().str());
+    auto weight = pack ? describe(pack) : 0;
+    add(fb::CreateProbe(out, kind, static_cast<int>(op.getOrder()),
+                        static_cast<fb::Role>(op.getRole()), static_cast<int>(op.getIndex()),
+                        tensor, part(op), pack ? nullptr : view(probed), weight,
+                        op.getArgument() == 1 ? fb::Ids::Positions : fb::Ids::Tokens));
+  }
+
   flatbuffers::FlatBufferBuilder out;
   std::vector<Offset<fb::Parameter>> parameters;
   std::vector<Offset<fb::Instruction>> instructions;
+  // Of the op that is being written.
   std::string name;
+  bool isTraced = false;
+  DenseMap<std::tuple<Attribute, Attribute, Attribute, Attribute, Attribute, Attribute>,
+           Offset<fb::Part>>
+      parts;
   std::deque<fb::View> views;
   DenseMap<Value, int> indices;
   /// Attributes are uniqued, so equal frequencies have one address.

@@ -3,6 +3,7 @@
 #include "format/Bundle.h"
 #include "format/Numbers.h"
 #include "format/Program_generated.h"
+#include "trace/Summary.h"
 
 #include <array>
 #include <map>
@@ -25,11 +26,20 @@ DType typeOf(fb::ElementType type) {
   return static_cast<DType>(type);
 }
 
+/// The arenas' bytes for each row: for tokens, then for outputs.
+std::array<int64_t, 2> arenaSizes(const fb::Program &program, bool traced) {
+  std::array sizes = traced
+                         ? std::array{program.traced_token_arena(), program.traced_output_arena()}
+                         : std::array{program.token_arena(), program.output_arena()};
+  require(isExtent(sizes[0]) && isExtent(sizes[1]), "an arena has a bad size");
+  return sizes;
+}
+
 class Binder {
 public:
   Binder(const fb::Program &program, const StepLimits &limits, const Team &team,
-         const WeightSource &weights, Device &device)
-      : device(device), team(team), rowBytes{program.token_arena(), program.output_arena()},
+         const WeightSource &weights, Device &device, bool traced)
+      : device(device), team(team), weights(weights), rowBytes(arenaSizes(program, traced)),
         capacity{limits.rows, limits.outputs} {
     for (size_t kind : {0, 1})
       arenas[kind] = device.allocate(rowBytes[kind] * capacity[kind]);
@@ -39,6 +49,11 @@ public:
 
   Instruction bind(const fb::Instruction &stored) {
     Instruction instruction{stored.name() ? stored.name()->str() : "", false, Kernel()};
+    if (const fb::Probe *probe = stored.operation_as_Probe()) {
+      require(stored.traced(), "a probe is not marked as traced");
+      Probe bound = bind(*probe);
+      return {instruction.name, bound.buffer.outputs, bound};
+    }
     auto attempt = [&]<typename Table>(const Table *table) {
       if (!table)
         return false;
@@ -241,8 +256,30 @@ private:
     return counted(Collective::Kind::ReduceScatter, op, view(op.in()), whole(op.out()));
   }
 
+  Probe bind(const fb::Probe &op) const {
+    const fb::Parameter *weight = op.weight();
+    View buffer = view(op.buffer());
+    int64_t elements = op.buffer() ? buffer.width : 1;
+    if (weight) {
+      typeOf(weight->type());
+      require(isExtent(weight->rows()) && isExtent(weight->columns()), "a probe has a bad size");
+      weights.check(*weight);
+      elements = weight->rows() * weight->columns();
+    }
+    require(op.role() <= fb::Role::MAX && countElements(*op.part(), !weight) == elements,
+            "a probe does not match its tensor");
+    if (weight && elements > 0) {
+      require(weight->is_matrix() ? op.part()->dimensions()->size() == 2 &&
+                                        Summary(*op.part(), 0, true).width() == weight->columns()
+                                  : weight->columns() == 1,
+              "a probe does not match its weight");
+    }
+    return {&op, buffer};
+  }
+
   Device &device;
   const Team &team;
+  const WeightSource &weights;
   // For tokens, then for outputs.
   std::array<int64_t, 2> rowBytes, capacity;
   std::array<std::byte *, 2> arenas{};
@@ -256,10 +293,9 @@ int64_t strideFor(int64_t width, DType type) {
   return roundUp(width, kRowAlignment / sizeOf(type));
 }
 
-int64_t memoryNeeded(const fb::Program &program, const StepLimits &limits) {
-  require(isExtent(program.token_arena()) && isExtent(program.output_arena()),
-          "an arena has a bad size");
-  int64_t bytes = program.token_arena() * limits.rows + program.output_arena() * limits.outputs;
+int64_t memoryNeeded(const fb::Program &program, const StepLimits &limits, bool traced) {
+  auto [perToken, perOutput] = arenaSizes(program, traced);
+  int64_t bytes = perToken * limits.rows + perOutput * limits.outputs;
   for (const fb::Parameter *parameter : *program.parameters()) {
     int64_t size = 0;
     require(isExtent(parameter->rows()) && isExtent(parameter->columns()) &&
@@ -273,12 +309,13 @@ int64_t memoryNeeded(const fb::Program &program, const StepLimits &limits) {
 }
 
 BoundProgram bindProgram(const fb::Program &program, const StepLimits &limits, const Team &team,
-                         const WeightSource &weights, Device &device) {
-  Binder binder(program, limits, team, weights, device);
+                         const WeightSource &weights, Device &device, bool traced) {
+  Binder binder(program, limits, team, weights, device, traced);
   BoundProgram bound{{}, binder.view(program.logits())};
   require(bound.logits.outputs, "the logits are not those of the outputs");
   for (const fb::Instruction *instruction : *program.instructions())
-    bound.instructions.push_back(binder.bind(*instruction));
+    if (traced || !instruction->traced())
+      bound.instructions.push_back(binder.bind(*instruction));
   return bound;
 }
 

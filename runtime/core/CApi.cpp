@@ -70,9 +70,21 @@ void writeStruct(Struct *to, Struct full) {
   std::memcpy(to, &full, std::min(full.struct_size, sizeof(Struct)));
 }
 
-std::vector<int32_t> copyArray(const int32_t *values, size_t count) {
+template <typename T>
+std::vector<T> copyArray(const T *values, size_t count) {
   require(values || count == 0, "an array is NULL, but its length is not 0");
   return {values, values + count};
+}
+
+TraceOptions convert(const kerf_trace_options &given) {
+  require(given.folder && *given.folder, "a trace needs a folder");
+  std::vector<const char *> ops = copyArray(given.ops, given.op_count);
+  require(std::ranges::count(ops, nullptr) == 0, "an op to trace is NULL");
+  return {given.folder,
+          copyArray(given.ranks, given.rank_count),
+          copyArray(given.steps, given.step_count),
+          {ops.begin(), ops.end()},
+          given.values};
 }
 
 EngineOptions convert(const char *bundle, const kerf_engine_options &given) {
@@ -92,7 +104,8 @@ EngineOptions convert(const char *bundle, const kerf_engine_options &given) {
           given.step_tokens,
           given.kv_memory,
           copyArray(given.gpus, given.gpu_count),
-          given.timeout_seconds};
+          given.timeout_seconds,
+          given.trace ? std::optional(convert(readStruct(given.trace))) : std::nullopt};
 }
 
 RequestOptions convert(const kerf_request_options &given) {

@@ -57,4 +57,16 @@ public:
   virtual std::function<void()> record(const std::function<void()> & /*work*/) { return {}; }
 };
 
+/// Appends `count` rows of `view`, from `first` on, as f32.
+inline void downloadRows(Device &device, const View &view, int64_t first, int64_t count,
+                         std::vector<float> &to) {
+  std::vector<std::byte> row(view.width * sizeOf(view.type));
+  for (int64_t index = first; index < first + count && view.width > 0; ++index) {
+    device.download(row.data(), view.data + index * view.stride * sizeOf(view.type),
+                    std::ssize(row));
+    to.resize(to.size() + view.width);
+    convert(view.type, row.data(), DType::F32, &to[to.size() - view.width], view.width);
+  }
+}
+
 } // namespace kerf::runtime

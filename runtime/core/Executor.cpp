@@ -1,5 +1,7 @@
 #include "core/Executor.h"
 
+#include "trace/Tracer.h"
+
 namespace kerf::runtime {
 namespace {
 
@@ -78,10 +80,14 @@ std::span<const int32_t> Executor::run(const StepWords &words) {
   StepView step = viewStep(words, reinterpret_cast<int32_t *>(stepCopy));
   bool isDecode = step.chunks == 0 && step.outputs == step.rows;
   NamedRange range(device, isDecode ? "decode step" : "prefill step");
+  if (tracer)
+    tracer->beginStep(viewStep(words, words.data()));
   if (auto replay = recorded.find(step.rows); isDecode && replay != recorded.end())
     replay->second();
   else
     issue(step);
+  if (tracer)
+    tracer->endStep();
   size_t tokens = team.rank == 0 ? step.outputs : 0;
   device.download(sampled.data(), reinterpret_cast<std::byte *>(sample.tokens),
                   static_cast<int64_t>(tokens) * kWordBytes);
@@ -89,14 +95,7 @@ std::span<const int32_t> Executor::run(const StepWords &words) {
 }
 
 void Executor::appendLogits(int64_t first, int64_t count, std::vector<float> &to) {
-  const View &logits = program.logits;
-  std::vector<std::byte> row(logits.width * sizeOf(logits.type));
-  for (int64_t index = first; index < first + count; ++index) {
-    device.download(row.data(), logits.data + index * logits.stride * sizeOf(logits.type),
-                    std::ssize(row));
-    to.resize(to.size() + logits.width);
-    convert(logits.type, row.data(), DType::F32, &to[to.size() - logits.width], logits.width);
-  }
+  downloadRows(device, program.logits, first, count, to);
 }
 
 void Executor::issue(const StepView &step) {
@@ -106,8 +105,10 @@ void Executor::issue(const StepView &step) {
     NamedRange range(device, instruction.name.c_str());
     if (const auto *kernel = std::get_if<Kernel>(&instruction.work))
       device.launch(*kernel, step);
+    else if (const auto *collective = std::get_if<Collective>(&instruction.work))
+      issue(*collective, step);
     else
-      issue(std::get<Collective>(instruction.work), step);
+      tracer->record(instruction.name, std::get<Probe>(instruction.work));
   }
   if (team.rank == 0 && step.outputs > 0) {
     NamedRange range(device, "sample");

@@ -7,6 +7,8 @@
 
 namespace kerf::runtime {
 
+class Tracer;
+
 class Executor {
 public:
   Executor(BoundProgram program, const StepLimits &limits, Team &team, Device &device);
@@ -18,6 +20,8 @@ public:
 
   // Before the first step, in this order:
   void connect(Communicator &ranks) { communicator = &ranks; }
+  /// For a program that was bound with its probes.
+  void trace(Tracer &to) { tracer = &to; }
   void allocateCache(int64_t pages);
   /// Records a decode step for each of these batch sizes, where the device can.
   void record(std::span<const int32_t> batchSizes);
@@ -36,6 +40,7 @@ private:
   Team &team;
   Device &device;
   Communicator *communicator = nullptr;
+  Tracer *tracer = nullptr;
   std::byte *stepCopy;
   Sample sample;
   std::vector<int32_t> sampled;

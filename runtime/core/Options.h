@@ -3,11 +3,20 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
+#include <string>
 #include <vector>
 
 namespace kerf::runtime {
 
 enum class Launch : uint8_t { Auto, Threads, Mpi };
+
+struct TraceOptions {
+  std::filesystem::path folder;
+  std::vector<int32_t> ranks, steps;
+  std::vector<std::string> ops;
+  bool values = false;
+};
 
 struct EngineOptions {
   std::filesystem::path bundle;
@@ -22,6 +31,7 @@ struct EngineOptions {
   int64_t kvMemory = 0;
   std::vector<int32_t> gpus;
   double timeoutSeconds = 0;
+  std::optional<TraceOptions> trace;
 };
 
 struct RequestOptions {

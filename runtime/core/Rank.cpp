@@ -12,7 +12,6 @@ namespace kerf::runtime {
 namespace {
 
 constexpr int32_t kDefaultBatch = 64;
-constexpr int32_t kMaxStepTokens = 1 << 16;
 
 std::vector<int64_t> exchangeNumbers(Team &team, int64_t mine) {
   std::vector<int64_t> all;
@@ -44,9 +43,11 @@ SchedulerLimits chooseLimits(const Manifest &manifest, const EngineOptions &opti
   if (!onCuda && !options.gpus.empty())
     fail(ErrorCode::InvalidArgument,
          "GPUs were named, but the bundle is for the CPU; compile it with --target cuda");
+  // Traces can be compared only if their steps are alike, whatever the target.
+  bool tuned = onCuda && !options.trace;
   int32_t batch = options.maxBatch ? options.maxBatch : kDefaultBatch;
   int32_t rows = options.stepTokens ? options.stepTokens
-                                    : std::clamp(batch, onCuda ? 2048 : 512, kMaxStepTokens);
+                                    : std::clamp(batch, tuned ? 2048 : 512, kMaxStepTokens);
   batch = std::min(batch, rows);
   auto context = options.maxContext ? options.maxContext : manifest.contextLength;
   return {.step = {rows, options.keepLogits ? rows : batch, batch, ceilDiv(context, kPageTokens)},
@@ -54,7 +55,7 @@ SchedulerLimits chooseLimits(const Manifest &manifest, const EngineOptions &opti
           .vocabSize = static_cast<int32_t>(manifest.vocabSize),
           .eosTokens = manifest.eosTokens,
           .keepLogits = options.keepLogits,
-          .batchSizes = onCuda ? batchSizesUpTo(batch) : std::vector<int32_t>()};
+          .batchSizes = tuned ? batchSizesUpTo(batch) : std::vector<int32_t>()};
 }
 
 std::unique_ptr<Device> createDevice(Target target, const EngineOptions &options, Team &team,
@@ -116,14 +117,16 @@ Model::Model(const EngineOptions &options) : bundle(options.bundle) {
 
 Rank::Rank(const Model &model, const EngineOptions &options, Team &team, int threads) {
   const Manifest &manifest = model.bundle.manifest();
-  std::string stored;
+  bool traced = options.trace.has_value();
   const fb::Program *program = nullptr;
   int64_t bytes = 0;
   together(team, [&] {
     limits = chooseLimits(manifest, options);
     stored = model.bundle.readProgram(team.rank);
     program = fb::GetProgram(stored.data());
-    bytes = memoryNeeded(*program, limits.step);
+    bytes = memoryNeeded(*program, limits.step, traced);
+    if (traced && team.rank == 0)
+      checkTrace(*options.trace, manifest, *program);
     for (const fb::Parameter *parameter : *program->parameters())
       model.weights->check(*parameter);
   });
@@ -133,8 +136,8 @@ Rank::Rank(const Model &model, const EngineOptions &options, Team &team, int thr
   together(team, [&] { checkRoom(*device, device->memory(), needs, team.rank); });
   together(team, [&] {
     executor = std::make_unique<Executor>(
-        bindProgram(*program, limits.step, team, *model.weights, *device), limits.step, team,
-        *device);
+        bindProgram(*program, limits.step, team, *model.weights, *device, traced), limits.step,
+        team, *device);
     if (executor->vocabSize() != manifest.vocabSize)
       fail(ErrorCode::InvalidFile, "the bundle is damaged: its logits do not match vocab_size");
   });
@@ -154,6 +157,18 @@ Rank::Rank(const Model &model, const EngineOptions &options, Team &team, int thr
   together(team, [&] {
     executor->record(limits.batchSizes);
     device->download(nullptr, nullptr, 0);
+  });
+  if (!traced) {
+    std::string().swap(stored);
+    return;
+  }
+  together(team, [&] {
+    if (team.localRank == 0)
+      prepareTraceFolder(*options.trace, manifest);
+  });
+  together(team, [&] {
+    tracer = std::make_unique<Tracer>(*options.trace, team.rank, *model.weights, *device);
+    executor->trace(*tracer);
   });
 }
 

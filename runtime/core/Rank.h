@@ -5,6 +5,7 @@
 #include "core/Options.h"
 #include "core/Scheduler.h"
 #include "format/Bundle.h"
+#include "trace/Tracer.h"
 
 namespace kerf::runtime {
 
@@ -25,6 +26,11 @@ public:
   std::unique_ptr<Executor> executor;
   /// The same on all ranks.
   SchedulerLimits limits;
+
+private:
+  /// Kept only for a trace, whose probes point into it.
+  std::string stored;
+  std::unique_ptr<Tracer> tracer;
 };
 
 } // namespace kerf::runtime

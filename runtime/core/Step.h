@@ -9,6 +9,7 @@ namespace kerf::runtime {
 
 /// Tokens in a page of the KV cache.
 constexpr int kPageTokens = 16;
+constexpr int32_t kMaxStepTokens = 1 << 16;
 
 struct Sampling {
   /// 0 is greedy.

@@ -182,20 +182,25 @@ void WeightSource::check(const fb::Parameter &parameter) const {
   }
 }
 
-Matrix WeightSource::load(const fb::Parameter &parameter, Device &device) const {
-  auto type = static_cast<DType>(parameter.type());
+RowReader WeightSource::reader(const fb::Parameter &parameter) const {
   std::vector<PieceReader> readers;
   int64_t filled = 0;
   for (const fb::Piece *piece : *parameter.pieces()) {
     readers.emplace_back(*this, parameter, *piece);
     filled += sizeInside(*piece->rows(), INT64_MAX);
   }
-  RowReader read = [&](int64_t first, int64_t count, std::byte *to, int64_t stride) {
-    if (filled != parameter.rows())
-      std::memset(to, 0, count * stride * sizeOf(type));
-    for (const PieceReader &reader : readers)
-      reader.read(first, count, to, stride);
+  int64_t gapBytes = filled == parameter.rows() ? 0 : sizeOf(static_cast<DType>(parameter.type()));
+  return [readers, gapBytes](int64_t first, int64_t count, std::byte *to, int64_t stride) {
+    if (gapBytes > 0)
+      std::memset(to, 0, count * stride * gapBytes);
+    for (const PieceReader &piece : readers)
+      piece.read(first, count, to, stride);
   };
+}
+
+Matrix WeightSource::load(const fb::Parameter &parameter, Device &device) const {
+  auto type = static_cast<DType>(parameter.type());
+  RowReader read = reader(parameter);
   if (parameter.is_matrix())
     return device.loadMatrix(parameter.rows(), parameter.columns(), type, read);
 

@@ -25,6 +25,9 @@ public:
   /// Throws if a tensor is missing, or has another shape than the program was compiled for.
   void check(const fb::Parameter &parameter) const;
 
+  /// Reads the rows of `parameter`, which must outlive it. A vector has one column.
+  RowReader reader(const fb::Parameter &parameter) const;
+
   /// A vector is returned as a dense matrix of one column.
   Matrix load(const fb::Parameter &parameter, Device &device) const;
 

@@ -1,6 +1,7 @@
 // The passes from rank functions to a planned program.
 #pragma once
 
+#include "mlir/IR/BuiltinOps.h"
 #include "mlir/Pass/Pass.h"
 
 namespace kerf {

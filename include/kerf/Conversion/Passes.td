@@ -3,6 +3,15 @@
 
 include "mlir/Pass/PassBase.td"
 
+def AddProbesPass : Pass<"kerf-add-probes", "::mlir::ModuleOp"> {
+  let summary = "Mark each op's inputs, weights and outputs for `kerf-run --trace`";
+  let description = [{
+    Each `kerf_rt.probe` says what its operand holds of the original function, as the verifier
+    derives it. Probes do not change how the other ops are merged or fused.
+  }];
+  let dependentDialects = ["::kerf::rt::RuntimeDialect"];
+}
+
 def LowerToRuntimePass : Pass<"kerf-lower-to-runtime", "::mlir::func::FuncOp"> {
   let summary = "Lower a language model's rank functions to `kerf_rt`";
   let description = [{
@@ -38,7 +47,8 @@ def PlanArenaPass : Pass<"kerf-plan-arena", "::mlir::func::FuncOp"> {
   let summary = "Place the buffers in one arena for tokens and one for outputs, by liveness";
   let description = [{
     Offsets and sizes are in bytes for each row, so one plan serves any step size. A result never
-    overlaps its op's operands.
+    overlaps its op's operands. Ops that only probes need are marked `kerf_rt.traced`, and their
+    buffers come after all others.
   }];
 }
 

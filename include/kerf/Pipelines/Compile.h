@@ -6,7 +6,8 @@
 namespace kerf {
 
 struct CompileOptions {
-  /// A Hugging Face folder, a config (`.json`), or model IR.
+  /// A Hugging Face folder, a config (`.json`), or model IR, which `--kerf-auto-shard` may have
+  /// sharded already.
   std::filesystem::path model;
   /// Where to write the bundle. If empty, compilation stops after sharding.
   std::filesystem::path bundle;
@@ -14,6 +15,8 @@ struct CompileOptions {
   Target target = Target::Cpu;
   /// By default the model's.
   std::optional<DType> dtype;
+  /// Whether to run `--kerf-verify-sharding`.
+  bool verify = true;
 };
 
 struct CompileResult {

@@ -62,4 +62,14 @@ def PartitionPass : Pass<"kerf-partition", "::mlir::ModuleOp"> {
   let dependentDialects = ["::kerf::KerfDialect"];
 }
 
+def VerifyShardingPass : Pass<"kerf-verify-sharding", "::mlir::ModuleOp"> {
+  let summary = "Show that the rank functions together compute the original function";
+  let description = [{
+    Works out from the ops alone which elements and terms of which original value each local value
+    holds, and checks that all ranks issue the same collectives in the same order. It reads only
+    `kerf.original`, `kerf.rank` and `kerf.mesh`, which say what each function is, and changes
+    nothing. An op that it does not know must run whole on replicated operands.
+  }];
+}
+
 #endif // KERF_TRANSFORMS_PASSES_TD

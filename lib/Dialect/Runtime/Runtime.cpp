@@ -9,6 +9,7 @@
 using namespace mlir;
 
 #include "kerf/Dialect/Runtime/RuntimeDialect.cpp.inc"
+#include "kerf/Dialect/Runtime/RuntimeEnums.cpp.inc"
 
 #define GET_TYPEDEF_CLASSES
 #include "kerf/Dialect/Runtime/RuntimeTypes.cpp.inc"
@@ -58,6 +59,16 @@ LogicalResult ViewOp::verify() {
 bool isLowered(func::FuncOp function) {
   return function.getBody().hasOneBlock() && function.getNumArguments() == 0 &&
          function.getNumResults() == 1 && isa<BufferType>(function.getResultTypes()[0]);
+}
+
+bool isStored(Value value) {
+  while (isa_and_present<ReshapeOp, SliceOp>(value.getDefiningOp()))
+    value = value.getDefiningOp()->getOperand(0);
+  return value.getDefiningOp<WeightOp>() != nullptr;
+}
+
+bool hasOneReader(Value value) {
+  return llvm::count_if(value.getUsers(), [](Operation *op) { return !isa<ProbeOp>(op); }) == 1;
 }
 
 void eraseDeadOps(func::FuncOp function) {

@@ -58,6 +58,23 @@ typedef enum kerf_launch {
   KERF_LAUNCH_MPI = 2
 } kerf_launch;
 
+/* Records each op's tensors in a folder, for kerf-diff. An empty filter lets everything through. */
+typedef struct kerf_trace_options {
+  size_t struct_size;
+  /* New, empty, or an earlier trace, which is replaced. */
+  const char *folder;
+  const int32_t *ranks;
+  size_t rank_count;
+  /* The engine's steps count from 0. */
+  const int32_t *steps;
+  size_t step_count;
+  /* Names of ops or of the modules above them, which may have the shell's wildcards. */
+  const char *const *ops;
+  size_t op_count;
+  /* Also keep every element of the inputs and outputs. */
+  bool values;
+} kerf_trace_options;
+
 typedef struct kerf_engine_options {
   size_t struct_size;
   /* A checkpoint's folder, in place of the one that the bundle refers to. */
@@ -82,6 +99,7 @@ typedef struct kerf_engine_options {
   size_t gpu_count;
   /* How long a rank waits for a step that involves NCCL. Default: 120. */
   double timeout_seconds;
+  const kerf_trace_options *trace;
 } kerf_engine_options;
 
 typedef struct kerf_engine_info {

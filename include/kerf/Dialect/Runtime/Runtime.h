@@ -4,6 +4,7 @@
 #include "kerf/Dialect/Kerf/Kerf.h"
 
 #include "kerf/Dialect/Runtime/RuntimeDialect.h.inc"
+#include "kerf/Dialect/Runtime/RuntimeEnums.h.inc"
 
 #define GET_TYPEDEF_CLASSES
 #include "kerf/Dialect/Runtime/RuntimeTypes.h.inc"
@@ -15,11 +16,20 @@ namespace kerf::rt {
 
 /// On an op: where each result starts in its arena, in bytes for each row.
 constexpr llvm::StringLiteral kOffsets = "kerf_rt.offsets";
-/// On a function: the sizes of the arenas for tokens and for outputs, in bytes for each row.
+/// On an op: only a traced run needs it.
+constexpr llvm::StringLiteral kTraced = "kerf_rt.traced";
+/// On a function: the sizes of the arenas for tokens and for outputs, in bytes for each row; then
+/// the same for a traced run.
 constexpr llvm::StringLiteral kArenas = "kerf_rt.arenas";
 
 /// Whether `function` is one block that returns one buffer, as `--kerf-lower-to-runtime` leaves it.
 bool isLowered(mlir::func::FuncOp function);
+
+/// Whether `value` is a weight, perhaps reshaped and sliced, and so can be read at load.
+bool isStored(mlir::Value value);
+
+/// Whether exactly one use of `value` is no probe.
+bool hasOneReader(mlir::Value value);
 
 /// Erases the pure ops of a lowered function whose results nothing reads.
 void eraseDeadOps(mlir::func::FuncOp function);

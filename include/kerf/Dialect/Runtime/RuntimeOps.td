@@ -2,6 +2,7 @@
 #define KERF_RUNTIME_OPS_TD
 
 include "kerf/Dialect/Kerf/KerfBase.td"
+include "kerf/Dialect/Runtime/RuntimeEnums.td"
 include "mlir/Interfaces/InferTypeOpInterface.td"
 include "mlir/Interfaces/SideEffectInterfaces.td"
 
@@ -46,7 +47,8 @@ def Runtime_PackOp : Runtime_Op<"pack", [Pure]> {
   let summary = "A matrix or vector that is built from weights at load";
   let description = [{
     Weight `i`, transposed if `transposed[i]` and flattened for a vector, fills the rows from
-    `first_rows[i]` on. Other rows are zero. The device chooses the layout in memory.
+    `first_rows[i]` on. Other rows are zero. The device chooses the layout in memory. A vector's
+    weight may come through `kerf.reshape` and `kerf.slice`.
   }];
   let arguments = (ins Variadic<Runtime_Parameter>:$weights, DenseI64ArrayAttr:$first_rows,
                        DenseBoolArrayAttr:$transposed);
@@ -145,5 +147,24 @@ class Runtime_CountedOp<string mnemonic> : Runtime_Op<mnemonic> {
 
 def Runtime_AllGatherOp : Runtime_CountedOp<"all_gather">;
 def Runtime_ReduceScatterOp : Runtime_CountedOp<"reduce_scatter">;
+
+def Runtime_ProbeOp : Runtime_Op<"probe"> {
+  let summary = "Records a tensor, if the run is traced";
+  let description = [{
+    `value` is operand or result `index` of the op `op_name`, which is a `kind` and stands at
+    `order` in the original function. It holds `ranges` of the original value `tensor`, and of that
+    value's `term_count` terms the `terms`. Other ranks' parts overlap it in part from the indices
+    `cuts` of dimension `cut_dim` on. After lowering, the probe of the function's argument number
+    `argument` has no operand.
+  }];
+  let arguments = (ins Optional<AnyType>:$value, StrAttr:$op_name, StrAttr:$kind, I64Attr:$order,
+                       Runtime_Role:$role, I64Attr:$index, StrAttr:$tensor,
+                       DenseI64ArrayAttr:$shape,
+                       TypedArrayAttrBase<Kerf_RangesAttr, "ranges for each dimension">:$ranges,
+                       Kerf_RangesAttr:$terms, I64Attr:$term_count, I64Attr:$cut_dim,
+                       DenseI64ArrayAttr:$cuts, UnitAttr:$is_matrix,
+                       OptionalAttr<I64Attr>:$argument);
+  let assemblyFormat = "$role ($value^ `:` type($value))? attr-dict";
+}
 
 #endif // KERF_RUNTIME_OPS_TD

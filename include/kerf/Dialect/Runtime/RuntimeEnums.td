@@ -1,0 +1,12 @@
+#ifndef KERF_RUNTIME_ENUMS_TD
+#define KERF_RUNTIME_ENUMS_TD
+
+include "mlir/IR/EnumAttr.td"
+
+def Runtime_Role : I32EnumAttr<"Role", "what a tensor is to an op", [
+    I32EnumAttrCase<"Input", 0, "input">, I32EnumAttrCase<"Weight", 1, "weight">,
+    I32EnumAttrCase<"Output", 2, "output">]> {
+  let cppNamespace = "::kerf::rt";
+}
+
+#endif // KERF_RUNTIME_ENUMS_TD

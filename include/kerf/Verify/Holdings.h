@@ -1,0 +1,49 @@
+// What each value of the rank functions holds of the original function's values, worked out from
+// the ops alone. docs/verifier.md explains the method.
+#pragma once
+
+#include "kerf/Dialect/Kerf/Kerf.h"
+#include "kerf/Verify/Indices.h"
+
+namespace kerf::verifier {
+
+/// A true statement about a local value: it is the sum of the terms `terms` of the elements `box`
+/// of the original value `of`. A dynamic dimension is always whole, and counts as one index.
+struct Holding {
+  mlir::Value of;
+  Box box;
+  /// A set. The terms of a linear are its products and then its bias, those of an embedding its
+  /// rows, and those of an addition its operands' terms in order. Any other value is one term.
+  Indices terms;
+  int64_t termCount = 1;
+
+  bool hasAllTerms() const { return terms.size() == termCount; }
+  bool operator==(const Holding &) const = default;
+};
+
+/// The first thing wrong with a sharding.
+struct Fault {
+  mlir::Operation *op;
+  std::string message;
+};
+
+struct Holdings {
+  /// A value has several where the original computes it twice or adds it to something, and none
+  /// where it is nothing that the original computes.
+  llvm::DenseMap<mlir::Value, llvm::SmallVector<Holding, 1>> byValue;
+  /// Without one, each rank returns exactly what the original does.
+  std::optional<Fault> fault;
+
+  llvm::ArrayRef<Holding> operator[](mlir::Value local) const {
+    auto found = byValue.find(local);
+    return found == byValue.end() ? llvm::ArrayRef<Holding>() : found->second;
+  }
+};
+
+/// Follows the rank functions of `original` side by side, from collective to collective.
+Holdings deriveHoldings(mlir::func::FuncOp original);
+
+/// The op's name in the model, with the result's number if it has several; a weight's own name.
+std::string getValueName(mlir::Value original);
+
+} // namespace kerf::verifier

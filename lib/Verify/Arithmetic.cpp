@@ -1,0 +1,219 @@
+#include "Arithmetic.h"
+
+#include "format/Error.h"
+
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+
+namespace kerf::verifier {
+namespace {
+
+std::string counted(StringRef noun, const Indices &indices) {
+  return cat(noun.str(), indices.size() == 1 ? " " : "s ", indices.str());
+}
+
+/// One attempt to read a local op as a part of an original one.
+class Application {
+public:
+  Application(const Original &original, Operation *counterpart, ArrayRef<const Holding *> operands)
+      : original(original), counterpart(counterpart), operands(operands) {}
+
+  Outcome run(Operation *local) const {
+    if (!isa<ScaleOp, ReshapeOp>(local))
+      for (const Holding *operand : operands)
+        if (!operand->hasAllTerms())
+          return "reads " + describeMissingTerms(original, *operand);
+    // The others have attributes that say where a rank's part lies.
+    if (!isa<EmbeddingOp, AttentionOp>(local) &&
+        !local->getName().compareOpProperties(local->getPropertiesStorage(),
+                                              counterpart->getPropertiesStorage()))
+      return otherAttributes();
+    return TypeSwitch<Operation *, Outcome>(local)
+        .Case<LinearOp, EmbeddingOp, RotaryOp, AttentionOp, ScaleOp, ReshapeOp, ConcatOp>(
+            [&](auto op) { return apply(op); })
+        .Case<RmsNormOp, LayerNormOp>([&](Operation *) {
+          return isWhole(0, -1) ? elementwise() : cut("normalises over", 0, -1, "feature");
+        })
+        .Default([&](Operation *) { return elementwise(); });
+  }
+
+private:
+  const Box &box(size_t operand) const { return operands[operand]->box; }
+  /// `dim` counts from the end: -1 is the last.
+  const Indices &indices(size_t operand, int dim) const { return box(operand).end()[dim]; }
+  int64_t extent(size_t operand, int dim) const {
+    return extentsOf(operands[operand]->of).end()[dim];
+  }
+  bool isWhole(size_t operand, int dim) const {
+    return indices(operand, dim) == Indices(0, extent(operand, dim));
+  }
+  Holding result(Box held) const {
+    return original.part(counterpart->getResult(0), std::move(held));
+  }
+
+  std::string otherAttributes() const {
+    return "has other attributes than " + getDisplayName(counterpart) + " in the original";
+  }
+
+  Outcome cut(StringRef verb, size_t operand, int dim, StringRef noun) const {
+    return cat(verb.str(), " ", counted(noun, indices(operand, dim)), " of ",
+               getValueName(operands[operand]->of), ", but needs all ", extent(operand, dim),
+               " in order");
+  }
+
+  Outcome unmatched(size_t first, size_t second) const {
+    return cat("pairs ", Original::describe(*operands[first]), " with ",
+               Original::describe(*operands[second]), ", which do not line up");
+  }
+
+  /// Each later operand lines up with the last dimensions of the first.
+  Outcome elementwise() const {
+    for (size_t other : llvm::seq<size_t>(1, operands.size()))
+      if (ArrayRef(box(0)).take_back(box(other).size()) != ArrayRef(box(other)))
+        return unmatched(0, other);
+    return result(box(0));
+  }
+
+  Outcome apply(LinearOp op) const {
+    const Indices &in = box(1)[!op.getTransposed()], &out = box(1)[op.getTransposed()];
+    if (indices(0, -1) != in)
+      return unmatched(0, 1);
+    if (op.getBias() && indices(2, -1) != out)
+      return unmatched(1, 2);
+    std::optional<Indices> terms = in.asSet();
+    if (!terms)
+      return cat("sums over input features ", in.str(), ", some of them twice");
+    Holding held = result(box(0));
+    held.box.back() = out;
+    held.terms = *terms;
+    if (op.getBias())
+      held.terms.append(held.termCount - 1, held.termCount);
+    return held;
+  }
+
+  Outcome apply(EmbeddingOp op) const {
+    const Indices &rows = box(0)[0];
+    if (!rows.empty()) {
+      uint64_t first = cast<EmbeddingOp>(counterpart).getFirstRow() + rows[0];
+      if (rows.runs().size() > 1)
+        return cat("looks ids up in rows ", rows.str(), ", which are not consecutive");
+      if (op.getFirstRow() != first)
+        return cat("holds the rows of ids from ", first, " on, but its first_row is ",
+                   op.getFirstRow());
+    }
+    Holding held = result(box(1));
+    held.box.push_back(box(0)[1]);
+    held.terms = rows;
+    return held;
+  }
+
+  Outcome apply(RotaryOp) const {
+    if (!isWhole(0, -1))
+      return cut("rotates", 0, -1, "head feature");
+    if (ArrayRef(box(0)).drop_back(2) != ArrayRef(box(1)))
+      return unmatched(0, 1);
+    return result(box(0));
+  }
+
+  Outcome apply(AttentionOp op) const {
+    constexpr size_t kPositions = 3;
+    auto whole = cast<AttentionOp>(counterpart);
+    for (size_t operand : llvm::seq(kPositions)) {
+      if (!isWhole(operand, -1))
+        return cut("attends with", operand, -1, "head feature");
+      if (!isWhole(operand, -3))
+        return cut("attends over", operand, -3, "token");
+      if (ArrayRef(box(operand)).drop_back(2) != ArrayRef(box(kPositions)))
+        return unmatched(operand, kPositions);
+    }
+    if (op.getEffectiveScale() != whole.getEffectiveScale() || op.getWindow() != whole.getWindow())
+      return otherAttributes();
+    if (indices(1, -2) != indices(2, -2))
+      return unmatched(1, 2);
+
+    auto kvHeadOf = [](AttentionOp attention, int64_t head) -> int64_t {
+      return (head + attention.getHeadOffset()) / attention.getEffectiveGroupSize();
+    };
+    Indices strays;
+    std::pair<int64_t, int64_t> readAndRight;
+    for (int64_t position : llvm::seq(op.getHeads())) {
+      int64_t head = indices(0, -2)[position];
+      std::pair heads(indices(1, -2)[kvHeadOf(op, position)], kvHeadOf(whole, head));
+      if (heads.first != heads.second && (strays.empty() || heads == readAndRight)) {
+        strays.append(head, head + 1);
+        readAndRight = heads;
+      }
+    }
+    if (strays.empty())
+      return result(box(0));
+    const char *ending = strays.size() == 1 ? "s" : "";
+    return cat(counted("query head", strays), " read", ending, " key/value head ",
+               readAndRight.first, ", but belong", ending, " to head ", readAndRight.second);
+  }
+
+  /// For an op that acts on each term of its operand alike.
+  Holding withOperandsTerms(Box held) const {
+    Holding holding = result(std::move(held));
+    holding.terms = operands[0]->terms;
+    return holding;
+  }
+
+  Outcome apply(ScaleOp) const { return withOperandsTerms(box(0)); }
+
+  Outcome apply(ReshapeOp op) const {
+    Value whole = counterpart->getResult(0);
+    if (auto held = reshapeBox(box(0), extentsOf(operands[0]->of), extentsOf(whole), extentsOf(op)))
+      return withOperandsTerms(*held);
+    return cat("reshapes ", Original::describe(*operands[0]), " to something that is no part of ",
+               getValueName(whole));
+  }
+
+  Outcome apply(ConcatOp op) const {
+    Box joined = box(0);
+    joined[op.getDim()] = {};
+    int64_t start = 0;
+    for (auto [index, operand] : llvm::enumerate(operands)) {
+      for (size_t dim : llvm::seq(joined.size()))
+        if (dim != op.getDim() && operand->box[dim] != joined[dim])
+          return unmatched(0, index);
+      joined[op.getDim()].append(operand->box[op.getDim()], start);
+      start += shapeOf(operand->of)[op.getDim()];
+    }
+    return result(joined);
+  }
+
+  const Original &original;
+  Operation *counterpart;
+  ArrayRef<const Holding *> operands;
+};
+
+} // namespace
+
+bool isArithmetic(Operation *op) {
+  return isa<LinearOp, EmbeddingOp, RmsNormOp, LayerNormOp, RotaryOp, AttentionOp, AddOp, MulOp,
+             ActivationOp, ScaleOp, ReshapeOp, ConcatOp>(op);
+}
+
+Outcome applyToParts(const Original &original, Operation *local, Operation *counterpart,
+                     ArrayRef<const Holding *> operands) {
+  return Application(original, counterpart, operands).run(local);
+}
+
+std::optional<Holding> addTerms(const Holding &first, const Holding &second) {
+  if (first.of != second.of || first.box != second.box)
+    return std::nullopt;
+  Indices both = first.terms;
+  both.append(second.terms);
+  std::optional<Indices> terms = both.asSet();
+  if (!terms)
+    return std::nullopt;
+  return Holding{first.of, first.box, *terms, first.termCount};
+}
+
+std::string describeMissingTerms(const Original &original, const Holding &holding) {
+  return Original::describe(holding) + " that lacks " +
+         original.describeTerms(holding.of, Indices(0, holding.termCount).without(holding.terms));
+}
+
+} // namespace kerf::verifier

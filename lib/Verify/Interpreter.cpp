@@ -1,0 +1,254 @@
+#include "Interpreter.h"
+
+#include "format/Error.h"
+
+#include "mlir/Transforms/RegionUtils.h"
+#include "llvm/ADT/StringExtras.h"
+
+using namespace mlir;
+
+namespace kerf::verifier {
+namespace {
+
+/// A sum of many equal values could be any subset of them; a few such readings are enough.
+constexpr size_t kMaxPartialSums = 64;
+
+Indices storedIndices(WeightOp weight, size_t dim) {
+  ArrayAttr slice = weight.getSliceAttr();
+  return slice ? toIndices(cast<RangesAttr>(slice[dim])) : Indices(0, shapeOf(weight)[dim]);
+}
+
+/// The ops of the same kind as `op` whose first operand is `whole`.
+SmallVector<Operation *> usersLike(Operation *op, Value whole) {
+  SmallVector<Operation *> users;
+  for (OpOperand &use : whole.getUses())
+    if (use.getOperandNumber() == 0 && use.getOwner()->getName() == op->getName() &&
+        use.getOwner()->getBlock() == whole.getParentBlock())
+      users.push_back(use.getOwner());
+  return users;
+}
+
+/// Only a linear may leave out an operand, its bias.
+bool takesOperandsOf(Operation *op, Operation *counterpart) {
+  return isa<LinearOp>(op) ? op->getNumOperands() <= counterpart->getNumOperands()
+                           : op->getNumOperands() == counterpart->getNumOperands();
+}
+
+} // namespace
+
+void Interpreter::assign(Value local, HoldingList holdings) {
+  original.addImplied(holdings);
+  known.byValue[local] = std::move(holdings);
+}
+
+size_t Interpreter::note(Operation *op, size_t rank, const std::string &problem) {
+  problems.push_back({op, cat("on rank ", rank, ": ", problem)});
+  return problems.size() - 1;
+}
+
+void Interpreter::spoil(ValueRange locals, size_t cause) {
+  for (Value local : locals)
+    spoilt[local] = cause;
+}
+
+std::optional<size_t> Interpreter::causeOf(ValueRange locals) const {
+  std::optional<size_t> earliest;
+  for (Value local : locals)
+    if (auto found = spoilt.find(local); found != spoilt.end())
+      earliest = std::min(earliest.value_or(SIZE_MAX), found->second);
+  return earliest;
+}
+
+void Interpreter::blame(size_t cause) { known.fault = known.fault.value_or(problems[cause]); }
+
+const Holding *Interpreter::find(Value local, Value whole) const {
+  const Holding *best = nullptr;
+  for (const Holding &holding : known[local])
+    if (holding.of == whole && (!best || holding.hasAllTerms()))
+      best = &holding;
+  return best;
+}
+
+Outcome Interpreter::readWeight(WeightOp op) const {
+  HoldingList holdings;
+  for (Operation *candidate : original.weightsNamed(op.getNameAttr())) {
+    auto whole = cast<WeightOp>(candidate);
+    if (op.getAliasesAttr() != whole.getAliasesAttr() ||
+        op.getFullShape() != whole.getFullShape() ||
+        op.getType().getElementType() != whole.getType().getElementType())
+      continue;
+    Box box;
+    for (size_t dim : llvm::seq(shapeOf(op).size()))
+      if (auto positions = storedIndices(op, dim).positionsIn(storedIndices(whole, dim)))
+        box.push_back(*positions);
+    if (box.size() == shapeOf(op).size())
+      holdings.push_back(original.part(whole, box));
+  }
+  if (holdings.empty())
+    return cat("the original reads no weight \"", op.getName().str(), "\" of this shape and type");
+  return holdings;
+}
+
+/// Adds terms of one sum, in any order and grouping.
+Outcome Interpreter::add(AddOp op) const {
+  bool repeats = op.getRhs().getType() != op.getType();
+  HoldingList sums;
+  std::string problem;
+  for (const Holding &left : known[op.getLhs()]) {
+    for (Holding right : known[op.getRhs()]) {
+      if (repeats) {
+        if (right.of != Original::repeatedTerm(left.of) || !right.hasAllTerms() ||
+            ArrayRef(left.box).take_back(right.box.size()) != ArrayRef(right.box))
+          continue;
+        right = {left.of, left.box, {left.termCount - 1, left.termCount}, left.termCount};
+      }
+      std::optional<Holding> sum = addTerms(left, right);
+      if (sum && (sum->hasAllTerms() || sums.size() < kMaxPartialSums))
+        addOnce(sums, *sum);
+      else if (!sum && left.of == right.of && left.box == right.box && problem.empty())
+        problem =
+            cat("adds ", original.describeTerms(left.of, left.terms.within(right.terms)), " twice");
+    }
+  }
+  if (!sums.empty())
+    return sums;
+  Outcome direct = matchCounterparts(op);
+  return direct.holdings.empty() && !problem.empty() ? problem : direct;
+}
+
+Outcome Interpreter::matchCounterparts(Operation *op) const {
+  Outcome outcome(HoldingList{});
+  for (const Holding &first : known[op->getOperand(0)]) {
+    for (Operation *counterpart : usersLike(op, first.of)) {
+      if (!takesOperandsOf(op, counterpart))
+        continue;
+      SmallVector<const Holding *, 4> operands{&first};
+      for (size_t index : llvm::seq<size_t>(1, op->getNumOperands()))
+        operands.push_back(find(op->getOperand(index), counterpart->getOperand(index)));
+      if (llvm::is_contained(operands, nullptr))
+        continue;
+      Outcome attempt = applyToParts(original, op, counterpart, operands);
+      for (Holding &holding : attempt.holdings)
+        addOnce(outcome.holdings, std::move(holding));
+      if (outcome.problem.empty() || counterpart->getLoc() == op->getLoc())
+        outcome.problem = std::move(attempt.problem);
+    }
+  }
+  if (outcome.holdings.empty() && outcome.problem.empty())
+    outcome.problem = explainUnmatched(op, original.namesake(op));
+  return outcome;
+}
+
+std::string Interpreter::explainUnmatched(Operation *op, Operation *counterpart) const {
+  SmallVector<std::string> held;
+  for (auto [index, operand] : llvm::enumerate(op->getOperands())) {
+    held.push_back(Original::describe(known[operand].front()));
+    if (counterpart && index < counterpart->getNumOperands() &&
+        !find(operand, counterpart->getOperand(index)))
+      return cat("operand ", index, " holds ", held.back(), ", but should hold ",
+                 getValueName(counterpart->getOperand(index)));
+  }
+  return "the original has no such op" + (held.empty() ? "" : " of " + llvm::join(held, " and "));
+}
+
+HoldingList Interpreter::select(Value local, uint64_t dim, const Indices &positions) const {
+  HoldingList holdings(known[local]);
+  for (Holding &holding : holdings)
+    holding.box[dim] = holding.box[dim].at(positions);
+  return holdings;
+}
+
+bool Interpreter::runsWhole(Operation *op, Operation *counterpart) const {
+  DenseMap<Value, Value> inner;
+  return OperationEquivalence::isEquivalentTo(
+      op, counterpart,
+      [&](Value local, Value whole) {
+        const Holding *holding = find(local, whole);
+        return success(holding ? isEverything(*holding) : inner.lookup(local) == whole);
+      },
+      [&](Value local, Value whole) { inner[local] = whole; },
+      OperationEquivalence::IgnoreLocations);
+}
+
+void Interpreter::runForeign(Operation *op, size_t rank, size_t &effects) {
+  llvm::SetVector<Value> inputs(llvm::from_range, op->getOperands());
+  getUsedValuesDefinedAbove(op->getRegions(), inputs);
+  bool isPure = isMemoryEffectFree(op);
+  SmallVector<Operation *> candidates;
+  if (!isPure && effects < original.opsWithEffects().size())
+    candidates.push_back(original.opsWithEffects()[effects++]);
+  if (isPure && op->getNumOperands() == 0)
+    llvm::append_range(candidates, original.constants());
+  if (isPure && op->getNumOperands() > 0)
+    for (const Holding &first : known[op->getOperand(0)])
+      candidates.append(usersLike(op, first.of));
+  llvm::erase_if(candidates, [&](Operation *candidate) { return !runsWhole(op, candidate); });
+
+  if (!candidates.empty()) {
+    for (OpResult result : op->getResults()) {
+      HoldingList holdings;
+      for (Operation *candidate : candidates)
+        addOnce(holdings, original.everything(candidate->getResult(result.getResultNumber())));
+      assign(result, holdings);
+    }
+    return;
+  }
+  std::optional<size_t> cause = causeOf(inputs.getArrayRef());
+  const auto *sharded =
+      llvm::find_if(inputs, [&](Value input) { return llvm::none_of(known[input], isEverything); });
+  bool isSharded = !cause && sharded != inputs.end();
+  if (isSharded)
+    cause = note(op, rank,
+                 "the verifier does not know this op, so it must run whole on replicated operands, "
+                 "but it reads " +
+                     Original::describe(known[*sharded].front()));
+  if (!cause)
+    cause = note(op, rank,
+                 isPure ? explainUnmatched(op, original.namesake(op))
+                        : "has side effects, and is not the original's next op that has");
+  spoil(op->getResults(), *cause);
+  if (isSharded || !isPure)
+    blame(*cause);
+}
+
+void Interpreter::run(Operation *op, size_t rank, size_t &effects) {
+  if (!isArithmetic(op) && !isa<WeightOp, SliceOp, SplitOp>(op)) {
+    runForeign(op, rank, effects);
+  } else if (std::optional<size_t> cause = causeOf(op->getOperands())) {
+    spoil(op->getResults(), *cause);
+  } else if (auto slice = dyn_cast<SliceOp>(op)) {
+    assign(slice, select(slice.getInput(), slice.getDim(), toIndices(slice.getRanges())));
+  } else if (auto split = dyn_cast<SplitOp>(op)) {
+    int64_t end = 0;
+    for (Value part : split.getParts()) {
+      int64_t begin = std::exchange(end, end + shapeOf(part)[split.getDim()]);
+      assign(part, select(split.getInput(), split.getDim(), {begin, end}));
+    }
+  } else {
+    Outcome outcome = isa<WeightOp>(op) ? readWeight(cast<WeightOp>(op))
+                      : isa<AddOp>(op)  ? add(cast<AddOp>(op))
+                                        : matchCounterparts(op);
+    if (outcome.holdings.empty())
+      spoil(op->getResults(), note(op, rank, outcome.problem));
+    else
+      assign(op->getResult(0), std::move(outcome.holdings));
+  }
+}
+
+void Interpreter::finish(Operation *op, Operation *counterpart, size_t rank, size_t effects) {
+  for (auto [local, whole] : llvm::zip(op->getOperands(), counterpart->getOperands())) {
+    const Holding *holding = find(local, whole);
+    if (holding && !holding->hasAllTerms())
+      blame(note(op, rank, "returns " + describeMissingTerms(original, *holding)));
+    else if (!holding || !isEverything(*holding))
+      blame(note(op, rank,
+                 cat("returns ", Original::describe(holding ? *holding : known[local].front()),
+                     ", but should return all of ", getValueName(whole))));
+  }
+  if (effects < original.opsWithEffects().size())
+    blame(note(op, rank,
+               cat("returns without running ", getDisplayName(original.opsWithEffects()[effects]),
+                   ", which has side effects")));
+}
+
+} // namespace kerf::verifier

@@ -1,0 +1,47 @@
+// Runs a rank's ops on holdings in place of numbers.
+#pragma once
+
+#include "Arithmetic.h"
+
+namespace kerf::verifier {
+
+/// An op that computes nothing of the original is no fault by itself: dead code that a collective
+/// keeps alive is harmless. Its results are *spoilt*, and it is blamed once one of them matters.
+class Interpreter {
+public:
+  Interpreter(const Original &original, Holdings &holdings) : original(original), known(holdings) {}
+
+  /// Runs an op that is no collective. `effects` counts the rank's ops with side effects so far.
+  void run(mlir::Operation *op, size_t rank, size_t &effects);
+  /// Checks a rank's terminator, whose operands are not spoilt, against the original's.
+  void finish(mlir::Operation *op, mlir::Operation *counterpart, size_t rank, size_t effects);
+
+  void assign(mlir::Value local, HoldingList holdings);
+  /// Records a problem, and returns its number for `spoil`.
+  size_t note(mlir::Operation *op, size_t rank, const std::string &problem);
+  void spoil(mlir::ValueRange locals, size_t cause);
+  /// The earliest problem that spoilt any of `locals`.
+  std::optional<size_t> causeOf(mlir::ValueRange locals) const;
+  /// Makes a problem the sharding's fault, unless it has one.
+  void blame(size_t cause);
+
+  /// What `local` holds of `whole`: with all terms if it has that. Null if nothing.
+  const Holding *find(mlir::Value local, mlir::Value whole) const;
+
+  const Original &original;
+  Holdings &known;
+
+private:
+  Outcome readWeight(WeightOp op) const;
+  Outcome add(AddOp op) const;
+  Outcome matchCounterparts(mlir::Operation *op) const;
+  std::string explainUnmatched(mlir::Operation *op, mlir::Operation *counterpart) const;
+  HoldingList select(mlir::Value local, uint64_t dim, const Indices &positions) const;
+  bool runsWhole(mlir::Operation *op, mlir::Operation *counterpart) const;
+  void runForeign(mlir::Operation *op, size_t rank, size_t &effects);
+
+  std::vector<Fault> problems;
+  llvm::DenseMap<mlir::Value, size_t> spoilt;
+};
+
+} // namespace kerf::verifier

@@ -1,0 +1,182 @@
+#include "Original.h"
+
+#include "format/Error.h"
+
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+
+namespace kerf::verifier {
+namespace {
+
+/// A sum of more terms, as repeated doubling makes, counts as one.
+constexpr int64_t kMaxTerms = int64_t{1} << 48;
+/// A value's terms are followed into sums of sums until it has this many holdings.
+constexpr size_t kMaxImplied = 64;
+
+bool repeatsRight(AddOp add) { return add.getRhs().getType() != add.getType(); }
+
+bool isOnlyAdded(Value value) { return llvm::all_of(value.getUsers(), llvm::IsaPred<AddOp>); }
+
+} // namespace
+
+SmallVector<int64_t> extentsOf(Value value) {
+  auto tensor = dyn_cast<RankedTensorType>(value.getType());
+  return llvm::map_to_vector(tensor ? tensor.getShape() : ArrayRef<int64_t>(),
+                             [](int64_t size) { return ShapedType::isDynamic(size) ? 1 : size; });
+}
+
+bool isEverything(const Holding &holding) {
+  return holding.hasAllTerms() &&
+         llvm::equal(holding.box, extentsOf(holding.of),
+                     [](const Indices &dim, int64_t size) { return dim == Indices(0, size); });
+}
+
+Indices toIndices(RangesAttr ranges) {
+  Indices indices;
+  for (Range range : ranges.getRanges())
+    indices.append(range.begin, range.end);
+  return indices;
+}
+
+void addOnce(HoldingList &holdings, Holding holding) {
+  if (!llvm::is_contained(holdings, holding))
+    holdings.push_back(std::move(holding));
+}
+
+std::string getValueName(Value original) {
+  auto result = dyn_cast<OpResult>(original);
+  if (!result)
+    return cat("argument ", cast<BlockArgument>(original).getArgNumber());
+  Operation *op = result.getOwner();
+  if (auto weight = dyn_cast<WeightOp>(op))
+    return weight.getName().str();
+  return getDisplayName(op) + (op->getNumResults() > 1 ? cat(":", result.getResultNumber()) : "");
+}
+
+Original::Original(func::FuncOp function) : body(function.front()) {
+  for (Operation &op : body.without_terminator()) {
+    if (int64_t count = countTerms(&op); count != 1 && count <= kMaxTerms)
+      termCounts[op.getResult(0)] = count;
+    if (auto weight = dyn_cast<WeightOp>(op))
+      weights[weight.getNameAttr()].push_back(&op);
+    else if (!isMemoryEffectFree(&op))
+      effectOps.push_back(&op);
+    else if (op.getNumOperands() == 0)
+      constantOps.push_back(&op);
+  }
+}
+
+int64_t Original::countTerms(Operation *any) const {
+  return TypeSwitch<Operation *, int64_t>(any)
+      .Case([](LinearOp op) { return shapeOf(op.getInput()).back() + (op.getBias() ? 1 : 0); })
+      .Case([](EmbeddingOp op) { return shapeOf(op.getTable())[0]; })
+      .Case([&](AddOp op) {
+        return termCount(op.getLhs()) + (repeatsRight(op) ? 1 : termCount(op.getRhs()));
+      })
+      .Case<ScaleOp, ReshapeOp>([&](auto op) { return termCount(op.getInput()); })
+      .Default([](Operation *) { return 1; });
+}
+
+Holding Original::part(Value value, Box box) const {
+  return {value, std::move(box), {0, termCount(value)}, termCount(value)};
+}
+
+Holding Original::everything(Value value) const {
+  Box box;
+  for (int64_t size : extentsOf(value))
+    box.emplace_back(0, size);
+  return part(value, std::move(box));
+}
+
+Value Original::repeatedTerm(Value value) {
+  if (auto linear = value.getDefiningOp<LinearOp>())
+    return linear.getBias();
+  auto add = value.getDefiningOp<AddOp>();
+  return add && repeatsRight(add) ? add.getRhs() : Value();
+}
+
+void Original::addParts(const Holding &holding, Operation *user, HoldingList &to) const {
+  auto keep = [&](Value result, uint64_t dim, const Indices &kept) {
+    if (std::optional<Indices> positions = holding.box[dim].positionsIn(kept)) {
+      Holding inner = part(result, holding.box);
+      inner.box[dim] = *positions;
+      addOnce(to, inner);
+    }
+  };
+  if (auto slice = dyn_cast<SliceOp>(user))
+    keep(slice, slice.getDim(), toIndices(slice.getRanges()));
+  if (auto split = dyn_cast<SplitOp>(user)) {
+    int64_t end = 0;
+    for (Value result : split.getParts()) {
+      int64_t begin = std::exchange(end, end + shapeOf(result)[split.getDim()]);
+      keep(result, split.getDim(), {begin, end});
+    }
+  }
+}
+
+void Original::addImplied(HoldingList &holdings) const {
+  size_t given = holdings.size();
+  for (size_t next = 0; next != holdings.size(); ++next) {
+    Holding holding = holdings[next]; // The list grows on the way.
+    // A sum that something else reads must be completed there, so it is not followed further.
+    // That keeps the residual stream from costing the square of the layers.
+    bool followsSums = next < given || holding.hasAllTerms() ||
+                       (isOnlyAdded(holding.of) && holdings.size() < kMaxImplied);
+    for (OpOperand &use : holding.of.getUses()) {
+      if (holding.hasAllTerms())
+        addParts(holding, use.getOwner(), holdings);
+      auto add = dyn_cast<AddOp>(use.getOwner());
+      bool isRight = use.getOperandNumber() == 1;
+      if (!add || !followsSums || (isRight && repeatsRight(add)) || countTerms(add) > kMaxTerms)
+        continue;
+      addOnce(holdings,
+              {add, holding.box, holding.terms.shifted(isRight ? termCount(add.getLhs()) : 0),
+               termCount(add)});
+    }
+  }
+}
+
+std::string Original::describe(const Holding &holding) {
+  SmallVector<std::string> dims;
+  for (auto [dim, size] : llvm::zip(holding.box, extentsOf(holding.of)))
+    dims.push_back(dim == Indices(0, size) ? ":" : dim.str());
+  bool isWhole = llvm::all_of(dims, [](const std::string &dim) { return dim == ":"; });
+  return cat(holding.hasAllTerms() ? "" : "a partial sum of ", getValueName(holding.of),
+             isWhole ? "" : "[" + llvm::join(dims, ", ") + "]");
+}
+
+std::string Original::describeTerms(Value value, const Indices &terms) const {
+  int64_t count = termCount(value);
+  Operation *op = value.getDefiningOp();
+  if (count == 1 || terms.size() == count)
+    return "all of " + getValueName(value);
+  if (isa<EmbeddingOp>(op))
+    return cat("rows ", terms.str(), " of ", getValueName(value));
+  if (isa<LinearOp>(op)) {
+    Indices products = terms.within({0, shapeOf(op->getOperand(0)).back()});
+    return products.empty() ? "the bias of " + getValueName(value)
+                            : cat("input features ", products.str(), " of ", getValueName(value));
+  }
+  int64_t leftCount = termCount(op->getOperand(0));
+  if (Indices left = terms.within({0, leftCount}); !left.empty())
+    return describeTerms(op->getOperand(0), left);
+  if (Value repeated = repeatedTerm(value))
+    return getValueName(repeated);
+  return describeTerms(op->getOperand(1), terms.shifted(-leftCount));
+}
+
+ArrayRef<Operation *> Original::weightsNamed(StringAttr name) const {
+  auto found = weights.find(name);
+  return found == weights.end() ? ArrayRef<Operation *>() : found->second;
+}
+
+Operation *Original::namesake(Operation *local) const {
+  auto matches = llvm::make_filter_range(body, [&](Operation &op) {
+    return op.getLoc() == local->getLoc() && op.getName() == local->getName();
+  });
+  return llvm::hasSingleElement(matches) ? &*matches.begin() : nullptr;
+}
+
+} // namespace kerf::verifier

@@ -1,0 +1,45 @@
+#include "kerf/Transforms/Passes.h"
+#include "kerf/Verify/Holdings.h"
+
+using namespace mlir;
+
+namespace kerf {
+
+#define GEN_PASS_DEF_VERIFYSHARDINGPASS
+#include "kerf/Transforms/Passes.h.inc"
+
+namespace {
+
+LogicalResult verifySharding(ModuleOp module) {
+  SymbolTable symbols(module);
+  llvm::SetVector<func::FuncOp> originals;
+  for (auto function : module.getOps<func::FuncOp>()) {
+    if (!getRank(function))
+      continue;
+    auto name = function->getAttrOfType<FlatSymbolRefAttr>(attr::kOriginal);
+    auto original = symbols.lookup<func::FuncOp>(name.getAttr());
+    if (!original || !isOriginal(original))
+      return emitError(function.getLoc())
+             << "@" << function.getName() << " cannot be verified without its original, " << name;
+    originals.insert(original);
+  }
+  if (originals.empty())
+    return emitError(module.getLoc())
+           << "there are no rank functions to verify; run --kerf-auto-shard first";
+  for (func::FuncOp original : originals)
+    if (std::optional<verifier::Fault> fault = verifier::deriveHoldings(original).fault)
+      return emitError(fault->op->getLoc())
+             << "'" << fault->op->getName() << "' " << fault->message;
+  return success();
+}
+
+struct VerifyShardingPass : impl::VerifyShardingPassBase<VerifyShardingPass> {
+  void runOnOperation() override {
+    if (failed(verifySharding(getOperation())))
+      signalPassFailure();
+    markAllAnalysesPreserved();
+  }
+};
+
+} // namespace
+} // namespace kerf

@@ -1,0 +1,205 @@
+#include "trace/Tracer.h"
+
+#include "format/File.h"
+#include "format/Program_generated.h"
+#include "trace/Summary.h"
+
+#include <fnmatch.h>
+#include <numeric>
+#include <regex>
+
+namespace fs = std::filesystem;
+
+namespace kerf::runtime {
+namespace {
+
+using OrderedJson = nlohmann::ordered_json;
+
+/// An empty filter lets everything through.
+bool passes(const std::vector<int32_t> &filter, int32_t number) {
+  return filter.empty() || std::ranges::count(filter, number) > 0;
+}
+
+/// A pattern also matches what lies under it: "layers.1" takes "layers.1.mlp", not "layers.10".
+bool matches(const std::string &pattern, const std::string &op) {
+  return pattern == op || ::fnmatch(pattern.c_str(), op.c_str(), 0) == 0 ||
+         ::fnmatch((pattern + ".*").c_str(), op.c_str(), 0) == 0;
+}
+
+std::string toLine(const OrderedJson &json) {
+  return json.dump(-1, ' ', false, OrderedJson::error_handler_t::replace) + "\n";
+}
+
+std::vector<int32_t> copyOf(const int32_t *values, int32_t count) {
+  return {values, values + count};
+}
+
+} // namespace
+
+void checkTrace(const TraceOptions &options, const Manifest &manifest, const fb::Program &program) {
+  for (int32_t rank : options.ranks)
+    if (rank < 0 || rank >= manifest.ranks)
+      fail(ErrorCode::InvalidArgument, "rank ", rank,
+           " cannot be traced: the bundle has ranks 0 to ", manifest.ranks - 1);
+  for (int32_t step : options.steps)
+    if (step < 0)
+      fail(ErrorCode::InvalidArgument, "step ", step, " cannot be traced: steps count from 0");
+  std::vector<std::string> ops;
+  for (const fb::Instruction *instruction : *program.instructions())
+    if (instruction->operation_as_Probe() && instruction->name())
+      ops.push_back(instruction->name()->str());
+  if (ops.empty())
+    fail(ErrorCode::InvalidFile, "the bundle has no op that can be traced");
+  for (const std::string &pattern : options.ops)
+    if (std::ranges::none_of(ops, std::bind_front(matches, pattern)))
+      fail(ErrorCode::InvalidArgument, "'", pattern,
+           "' matches no op to trace; their names are like ", ops[ops.size() / 2]);
+}
+
+void prepareTraceFolder(const TraceOptions &options, const Manifest &manifest) {
+  const fs::path &folder = options.folder;
+  try {
+    bool isTrace = fs::exists(folder / kTraceHeaderFile) &&
+                   readJsonObject(folder / kTraceHeaderFile)["format"] == kTraceFormat;
+    if (fs::exists(folder) && !isTrace && !(fs::is_directory(folder) && fs::is_empty(folder)))
+      fail(ErrorCode::InvalidArgument, folder.string(),
+           " exists and is not a trace; name a new or empty folder");
+    fs::create_directories(folder);
+    const std::regex own(R"(steps\.jsonl|rank-\d+\.(jsonl|f32))");
+    for (const fs::directory_entry &entry : fs::directory_iterator(folder))
+      if (std::regex_match(entry.path().filename().string(), own))
+        fs::remove(entry.path());
+  } catch (const fs::filesystem_error &error) {
+    fail(ErrorCode::InvalidArgument, "cannot write ", folder.string(), ": ",
+         error.code().message());
+  }
+  std::vector<int32_t> ranks(manifest.ranks);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  std::erase_if(ranks, [&](int32_t rank) { return !passes(options.ranks, rank); });
+  writeFile(folder / kTraceHeaderFile, {toLine({{"format", kTraceFormat},
+                                                {"version", kTraceVersion},
+                                                {"target", nameOf(manifest.target)},
+                                                {"dtype", nameOf(manifest.dtype)},
+                                                {"mesh", {{"tp", manifest.ranks}}},
+                                                {"ranks", ranks}})});
+}
+
+void Tracer::Output::open(const fs::path &file) {
+  path = file;
+  stream.open(path, std::ios::binary);
+  check();
+}
+
+void Tracer::Output::write(std::string_view bytes) {
+  stream << bytes;
+  size += std::ssize(bytes);
+  check();
+}
+
+void Tracer::Output::flush() {
+  if (stream.is_open())
+    stream.flush();
+  check();
+}
+
+void Tracer::Output::check() {
+  if (!stream)
+    fail(ErrorCode::InvalidArgument, "cannot write ", path.string(), ": ",
+         std::generic_category().message(errno));
+}
+
+Tracer::Tracer(TraceOptions given, int rank, const WeightSource &weights, Device &device)
+    : options(std::move(given)), rank(rank), weights(weights), device(device) {
+  if (rank == 0)
+    steps.open(options.folder / kTraceStepsFile);
+  if (passes(options.ranks, rank))
+    records.open(options.folder / traceRecordsFile(rank));
+  if (passes(options.ranks, rank) && options.values)
+    values.open(options.folder / traceValuesFile(rank));
+}
+
+void Tracer::beginStep(const StepView &next) {
+  step = next;
+  isRecording = passes(options.steps, ++stepNumber) && passes(options.ranks, rank);
+  // Also the steps that are not traced, since later ones depend on them through the cache.
+  if (rank == 0)
+    steps.write(toLine({{"step", stepNumber},
+                        {"tokens", copyOf(step.tokens, step.rows)},
+                        {"positions", copyOf(step.positions, step.rows)},
+                        {"output_rows", copyOf(step.outputRows, step.outputs)}}));
+}
+
+void Tracer::endStep() {
+  for (Output *output : {&values, &records, &steps})
+    output->flush();
+}
+
+void Tracer::readWeight(const fb::Parameter &weight, Summary &summary) const {
+  constexpr int64_t kChunkElements = 1 << 20;
+  auto type = static_cast<DType>(weight.type());
+  int64_t width = summary.width();
+  int64_t rowsAtOnce = std::max<int64_t>(kChunkElements / std::max<int64_t>(width, 1), 1);
+  RowReader read = weights.reader(weight);
+  std::vector<std::byte> stored(std::min(rowsAtOnce, summary.rows()) * width * sizeOf(type));
+  std::vector<float> row(width);
+  for (int64_t first = 0; first < summary.rows() && width > 0; first += rowsAtOnce) {
+    int64_t count = std::min(rowsAtOnce, summary.rows() - first);
+    if (weight.is_matrix())
+      read(first, count, stored.data(), width);
+    else
+      read(0, width, stored.data(), 1);
+    for (int64_t index = 0; index < count; ++index) {
+      convert(type, &stored[index * width * sizeOf(type)], DType::F32, row.data(), width);
+      summary.add(row);
+    }
+  }
+}
+
+std::vector<float> Tracer::readTokens(const Probe &probe, int64_t rows) const {
+  if (!probe.stored->buffer()) {
+    const int32_t *ids = probe.stored->ids() == fb::Ids::Positions ? step.positions : step.tokens;
+    return {ids, ids + rows};
+  }
+  std::vector<float> elements;
+  downloadRows(device, probe.buffer, 0, rows, elements);
+  return elements;
+}
+
+void Tracer::record(const std::string &op, const Probe &probe) {
+  const fb::Probe &stored = *probe.stored;
+  auto isOp = [&](const std::string &pattern) { return matches(pattern, op); };
+  if (!isRecording || (!options.ops.empty() && std::ranges::none_of(options.ops, isOp)) ||
+      (stored.weight() && !weightsSeen.insert(&stored).second))
+    return;
+
+  constexpr std::array kRoles{"input", "weight", "output"};
+  const fb::Parameter *weight = stored.weight();
+  DType type = weight ? static_cast<DType>(weight->type()) : probe.buffer.type;
+  OrderedJson record = {{"step", stepNumber},
+                        {"rank", rank},
+                        {"op", op},
+                        {"kind", stored.kind()->str()},
+                        {"order", stored.order()},
+                        {"role", kRoles.at(static_cast<size_t>(stored.role()))},
+                        {"index", stored.index()},
+                        {"name", stored.tensor()->str()},
+                        {"dtype", weight || stored.buffer() ? nameOf(type) : "i32"}};
+  Summary summary(*stored.part(), probe.buffer.rows(step), !weight || weight->is_matrix());
+  std::vector<float> elements;
+  if (weight) {
+    readWeight(*weight, summary);
+  } else {
+    elements = readTokens(probe, summary.rows());
+    for (int64_t row = 0; row < summary.rows(); ++row)
+      summary.add(std::span(elements).subspan(row * summary.width(), summary.width()));
+  }
+  summary.write(record);
+  if (options.values && !weight) {
+    record["values_offset"] = values.size;
+    values.write(
+        {reinterpret_cast<const char *>(elements.data()), elements.size() * sizeof(float)});
+  }
+  records.write(toLine(record));
+}
+
+} // namespace kerf::runtime

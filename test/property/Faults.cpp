@@ -1,0 +1,258 @@
+#include "Faults.h"
+
+#include "kerf/Dialect/Kerf/Kerf.h"
+
+using namespace mlir;
+
+namespace kerf::test {
+namespace {
+
+using Filter = function_ref<bool(Operation *)>;
+
+SmallVector<Operation *> findOps(func::FuncOp original, Filter wanted) {
+  SmallVector<Operation *> ops;
+  for (func::FuncOp rank : getRankFunctions(original))
+    for (Operation &op : rank.getOps())
+      if (wanted(&op))
+        ops.push_back(&op);
+  return ops;
+}
+
+/// Changes one wanted op: on its own rank, or on all ranks with the chance `everywhere`.
+bool change(func::FuncOp original, Dice &dice, float everywhere, Filter wanted,
+            function_ref<void(Operation *)> edit) {
+  SmallVector<Operation *> ops = findOps(original, wanted);
+  if (ops.empty())
+    return false;
+  Operation *chosen = dice.pick(ops);
+  bool onAll = dice.chance(everywhere);
+  llvm::erase_if(ops, [&](Operation *op) {
+    return onAll ? op->getLoc() != chosen->getLoc() || op->getName() != chosen->getName()
+                 : op != chosen;
+  });
+  llvm::for_each(ops, edit);
+  return true;
+}
+
+bool keepsType(Operation *op) {
+  return op->getNumOperands() > 0 && op->getNumResults() == 1 &&
+         op->getOperand(0).getType() == op->getResult(0).getType();
+}
+
+void bypass(Operation *op) {
+  op->getResult(0).replaceAllUsesWith(op->getOperand(0));
+  op->erase();
+}
+
+void reduce(Value value) {
+  OpBuilder builder(value.getContext());
+  builder.setInsertionPointAfterValue(value);
+  auto sum = AllReduceOp::create(builder, value.getLoc(), value);
+  value.replaceAllUsesExcept(sum, sum);
+}
+
+bool isFloat(Value value) {
+  return isa<FloatType>(cast<ShapedType>(value.getType()).getElementType());
+}
+
+/// `ranges` moved a little way inside [0, limit), or as they are if they cannot move.
+RangesAttr shifted(RangesAttr ranges, int64_t limit, Dice &dice) {
+  Ranges moved = ranges.getRanges().vec();
+  if (moved.empty())
+    return ranges;
+  int64_t by = std::clamp(dice.pick<int64_t>({-4, -1, 1, 4}), -moved.front().begin,
+                          limit - moved.back().end);
+  for (Range &range : moved)
+    range = {range.begin + by, range.end + by};
+  return RangesAttr::get(ranges.getContext(), moved);
+}
+
+bool isSlicedWeight(Operation *op) {
+  return isa<WeightOp>(op) && cast<WeightOp>(op).getSliceAttr();
+}
+
+void editSlice(Operation *op, function_ref<RangesAttr(RangesAttr, int64_t)> edit) {
+  if (auto slice = dyn_cast<SliceOp>(op)) {
+    slice.setRangesAttr(edit(slice.getRanges(), shapeOf(slice.getInput())[slice.getDim()]));
+    return;
+  }
+  auto weight = cast<WeightOp>(op);
+  SmallVector<Attribute> dims;
+  for (auto [ranges, size] : llvm::zip(weight.getSliceAttr(), weight.getFullShape()))
+    dims.push_back(edit(cast<RangesAttr>(ranges), size));
+  weight.setSliceAttr(ArrayAttr::get(op->getContext(), dims));
+}
+
+bool dropCollective(func::FuncOp original, Dice &dice) {
+  return change(original, dice, 0.8, llvm::IsaPred<AllReduceOp>, bypass);
+}
+
+bool doubleCollective(func::FuncOp original, Dice &dice) {
+  return change(original, dice, 0.8, llvm::IsaPred<AllReduceOp>,
+                [](Operation *op) { reduce(op->getResult(0)); });
+}
+
+/// Past the op that reads it. So a norm comes to see only its rank's own features.
+bool delayCollective(func::FuncOp original, Dice &dice) {
+  auto wanted = [](Operation *op) {
+    return isa<CollectiveOpInterface>(op) && op->hasOneUse() && keepsType(*op->user_begin()) &&
+           (isa<AllReduceOp>(op) || op->user_begin()->getNumOperands() == 1);
+  };
+  return change(original, dice, 0.9, wanted, [](Operation *op) {
+    Operation *user = *op->user_begin();
+    op->getResult(0).replaceAllUsesWith(op->getOperand(0));
+    user->getResult(0).setType(user->getOperand(0).getType());
+    user->getResult(0).replaceAllUsesWith(op->getResult(0));
+    op->setOperand(0, user->getResult(0));
+    op->moveAfter(user);
+  });
+}
+
+/// Onto an operand of the op that feeds it.
+bool advanceCollective(func::FuncOp original, Dice &dice) {
+  auto wanted = [](Operation *op) {
+    return isa<AllReduceOp>(op) && isa<AddOp, LinearOp>(op->getOperand(0).getDefiningOp());
+  };
+  return change(original, dice, 1, wanted, [](Operation *op) {
+    reduce(op->getOperand(0).getDefiningOp()->getOperand(0));
+    bypass(op);
+  });
+}
+
+/// On one rank, to just before its result is needed, and so perhaps behind another.
+bool reorderCollectives(func::FuncOp original, Dice &dice) {
+  return change(original, dice, 0.1, llvm::IsaPred<CollectiveOpInterface>, [](Operation *op) {
+    Operation *first = op->getBlock()->getTerminator();
+    for (Operation *user : op->getUsers())
+      first = user->isBeforeInBlock(first) ? user : first;
+    op->moveBefore(first);
+  });
+}
+
+bool shiftSlice(func::FuncOp original, Dice &dice) {
+  auto wanted = [](Operation *op) { return isSlicedWeight(op) || isa<SliceOp>(op); };
+  return change(original, dice, 0.1, wanted, [&](Operation *op) {
+    editSlice(op, [&](RangesAttr ranges, int64_t size) { return shifted(ranges, size, dice); });
+  });
+}
+
+bool shiftHeads(func::FuncOp original, Dice &dice) {
+  auto wanted = [](Operation *op) {
+    return isa<AttentionOp>(op) && cast<AttentionOp>(op).getKvHeads() > 1;
+  };
+  return change(original, dice, 0, wanted, [&](Operation *op) {
+    auto attention = cast<AttentionOp>(op);
+    attention.setGroupSize(attention.getEffectiveGroupSize() + dice.between(0, 1));
+    int64_t room =
+        attention.getKvHeads() * attention.getEffectiveGroupSize() - attention.getHeads();
+    attention.setHeadOffset(dice.between(0, room));
+  });
+}
+
+bool shiftRows(func::FuncOp original, Dice &dice) {
+  return change(original, dice, 0.2, llvm::IsaPred<EmbeddingOp>,
+                [&](Operation *op) { cast<EmbeddingOp>(op).setFirstRow(dice.between(0, 12)); });
+}
+
+bool addBiasEverywhere(func::FuncOp original, Dice &dice) {
+  auto biasOf = [&](Operation *op) -> WeightOp {
+    for (LinearOp linear : original.getOps<LinearOp>())
+      if (isa<LinearOp>(op) && linear.getLoc() == op->getLoc() && op->getNumOperands() == 2 &&
+          linear.getBias())
+        return linear.getBias().getDefiningOp<WeightOp>();
+    return nullptr;
+  };
+  return change(
+      original, dice, 0.8, [&](Operation *op) { return biasOf(op) != nullptr; },
+      [&](Operation *op) {
+        op->insertOperands(2, OpBuilder(op).clone(*biasOf(op))->getResults());
+      });
+}
+
+bool dropBias(func::FuncOp original, Dice &dice) {
+  auto wanted = [](Operation *op) { return isa<LinearOp>(op) && op->getNumOperands() == 3; };
+  return change(original, dice, 0.5, wanted, [](Operation *op) { op->eraseOperand(2); });
+}
+
+bool swapSegments(func::FuncOp original, Dice &dice) {
+  return change(original, dice, 0.5, llvm::IsaPred<SplitOp, ConcatOp>, [](Operation *op) {
+    if (isa<ConcatOp>(op)) {
+      op->setOperands({op->getOperand(1), op->getOperand(0)});
+      return;
+    }
+    Value first = op->getResults().drop_back().back(), second = op->getResults().back();
+    auto uses = llvm::to_vector(llvm::make_pointer_range(first.getUses()));
+    second.replaceAllUsesWith(first);
+    for (OpOperand *use : uses)
+      use->set(second);
+  });
+}
+
+/// Two ranks trade their slices of a weight.
+bool swapShares(func::FuncOp original, Dice &dice) {
+  return change(original, dice, 0, isSlicedWeight, [&](Operation *op) {
+    auto own = cast<WeightOp>(op);
+    auto other = cast<WeightOp>(dice.pick(findOps(original, [&](Operation *candidate) {
+      return isSlicedWeight(candidate) && cast<WeightOp>(candidate).getName() == own.getName();
+    })));
+    std::swap(own.getProperties().slice, other.getProperties().slice);
+  });
+}
+
+/// A fused weight is cut as if it were one matrix.
+bool ignoreSegments(func::FuncOp original, Dice &dice) {
+  auto wanted = [](Operation *op) {
+    return isSlicedWeight(op) &&
+           llvm::any_of(cast<WeightOp>(op).getSliceAttr().getAsRange<RangesAttr>(),
+                        [](RangesAttr dim) { return dim.getRanges().size() > 1; });
+  };
+  return change(original, dice, 0.7, wanted, [](Operation *op) {
+    editSlice(op, [](RangesAttr ranges, int64_t) {
+      int64_t begin = ranges.size() > 0 ? ranges.getRanges().front().begin : 0;
+      Ranges joined;
+      appendRange(joined, {begin, begin + ranges.size()});
+      return RangesAttr::get(ranges.getContext(), joined);
+    });
+  });
+}
+
+bool mistakeOperand(func::FuncOp original, Dice &dice) {
+  auto wanted = [](Operation *op) { return op->getNumOperands() > 0; };
+  return change(original, dice, 0, wanted, [&](Operation *op) {
+    OpOperand &operand = op->getOpOperand(dice.between(0, op->getNumOperands() - 1));
+    SmallVector<Value> alike{operand.get()};
+    for (Operation &earlier : llvm::make_range(op->getBlock()->begin(), op->getIterator()))
+      for (Value value : earlier.getResults())
+        if (value.getType() == operand.get().getType() && isFloat(value))
+          alike.push_back(value);
+    operand.set(dice.pick(alike));
+  });
+}
+
+bool skipOp(func::FuncOp original, Dice &dice) {
+  return change(original, dice, 0.3, keepsType, bypass);
+}
+
+constexpr FaultKind kKinds[] = {
+    {"a collective dropped", dropCollective},
+    {"a collective doubled", doubleCollective},
+    {"a collective delayed", delayCollective},
+    {"a collective advanced", advanceCollective},
+    {"collectives reordered", reorderCollectives},
+    {"a slice shifted", shiftSlice},
+    {"a head offset shifted", shiftHeads},
+    {"a first row shifted", shiftRows},
+    {"a bias on every rank", addBiasEverywhere},
+    {"a bias dropped", dropBias},
+    {"segments swapped", swapSegments},
+    {"shares swapped", swapShares},
+    {"segments ignored", ignoreSegments},
+    {"an operand mistaken", mistakeOperand},
+    {"an op skipped", skipOp},
+};
+
+} // namespace
+
+ArrayRef<FaultKind> faultKinds() { return kKinds; }
+
+} // namespace kerf::test

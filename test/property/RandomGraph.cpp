@@ -1,0 +1,235 @@
+#include "RandomGraph.h"
+
+#include "kerf/Dialect/Kerf/Kerf.h"
+
+#include <map>
+
+using namespace mlir;
+
+namespace kerf::test {
+namespace {
+
+/// Without the dimension of the tokens.
+using Features = SmallVector<int64_t>;
+
+Features featuresOf(Value value) { return Features(shapeOf(value).drop_front()); }
+
+// Two draws never stand in one argument list, whose order of evaluation depends on the compiler.
+class GraphBuilder {
+public:
+  GraphBuilder(ModuleOp module, Dice &dice)
+      : builder(OpBuilder::atBlockEnd(module.getBody())), dice(dice) {
+    Type ids = RankedTensorType::get(ShapedType::kDynamic, builder.getI32Type());
+    auto function = func::FuncOp::create(builder, name(), "main",
+                                         builder.getFunctionType({ids, ids}, type({kVocabulary})));
+    builder.setInsertionPointToStart(function.addEntryBlock());
+    positions = function.getArgument(1);
+    Value x = embed(function.getArgument(0), kVocabulary);
+    values.push_back(norm(dice.chance(0.3) ? add(x, embed(positions, 16)) : x));
+
+    using G = GraphBuilder;
+    for (int64_t steps = dice.between(3, 14); steps > 0; --steps) {
+      auto step = dice.pick({&G::anyLinear, &G::anyLinear, &G::activation, &G::combine, &G::combine,
+                             &G::anyReshape, &G::split, &G::concat, &G::slice, &G::norm, &G::bias,
+                             &G::attention, &G::attention, &G::mlp, &G::parallelBranches});
+      values.push_back((this->*step)(dice.chance(0.8) ? values.back() : dice.pick(values)));
+    }
+    Value logits = linear(flat(values.back()), kVocabulary);
+    func::ReturnOp::create(builder, name(), logits);
+  }
+
+private:
+  Location name() { return NameLoc::get(builder.getStringAttr("op" + Twine(count++))); }
+
+  template <typename Op, typename... Arguments>
+  Op make(Arguments &&...arguments) {
+    return Op::create(builder, name(), std::forward<Arguments>(arguments)...);
+  }
+
+  RankedTensorType type(Features features) {
+    features.insert(features.begin(), ShapedType::kDynamic);
+    return RankedTensorType::get(features, builder.getF32Type());
+  }
+
+  /// A new weight, an earlier one, or an earlier one read again.
+  Value weight(const Features &shape) {
+    WeightOp &known = weights[shape];
+    if (known && dice.chance(0.3))
+      return dice.chance(0.7) ? known : cast<WeightOp>(builder.clone(*known));
+    return known = make<WeightOp>(RankedTensorType::get(shape, builder.getF32Type()),
+                                  "w" + std::to_string(count), nullptr, nullptr, nullptr);
+  }
+
+  Value vector(const Features &shape) {
+    if (dice.chance(0.8))
+      return weight(shape);
+    Value stored = weight(regroup(llvm::product_of(shape)));
+    return make<ReshapeOp>(RankedTensorType::get(shape, builder.getF32Type()), stored);
+  }
+
+  Features regroup(int64_t elements) {
+    Features shape{elements};
+    for (int64_t cuts = dice.between(0, 2); cuts > 0; --cuts) {
+      int64_t major = dice.between(1, 6);
+      while (shape.back() % major != 0)
+        --major;
+      shape.push_back(std::exchange(shape.back(), major) / major);
+    }
+    return shape;
+  }
+
+  Value embed(Value ids, int64_t rows) {
+    return make<EmbeddingOp>(type({12}), weight({rows, 12}), ids);
+  }
+  Value add(Value x, Value y) { return make<AddOp>(x.getType(), x, y); }
+
+  Value linear(Value x, int64_t outputs) {
+    Features shape = featuresOf(x);
+    std::array matrix{outputs, std::exchange(shape.back(), outputs)};
+    bool transposed = dice.chance(0.3);
+    Value w = weight({matrix[transposed], matrix[!transposed]});
+    Value b = dice.chance(0.4) ? vector({outputs}) : nullptr;
+    Value y = make<LinearOp>(type(shape), x, w, b, transposed);
+    return dice.chance(0.1) ? make<ScaleOp>(y, APFloat(0.75F)) : y;
+  }
+
+  Value anyLinear(Value x) {
+    return linear(x, dice.pick<int64_t>({1, 5, 12, 12, 24, 131, shapeOf(x).back()}));
+  }
+
+  Value activation(Value x) {
+    return make<ActivationOp>(
+        static_cast<Activation>(dice.between(1, getMaxEnumValForActivation())), x);
+  }
+
+  Value binary(Value x, Value y) {
+    return dice.chance(0.6) ? add(x, y) : make<MulOp>(x.getType(), x, y);
+  }
+
+  /// An earlier value of this shape, or a new branch that ends in it.
+  Value like(const Features &shape) {
+    auto known = llvm::filter_to_vector(values, [&](Value v) { return featuresOf(v) == shape; });
+    if (!known.empty() && dice.chance(0.5))
+      return dice.pick(known);
+    Value branch = flat(dice.pick(values));
+    return reshape(linear(dice.chance(0.5) ? anyLinear(branch) : branch, llvm::product_of(shape)),
+                   shape);
+  }
+
+  Value combine(Value x) { return binary(x, like(featuresOf(x))); }
+
+  Value bias(Value x) {
+    ArrayRef<int64_t> shape = shapeOf(x);
+    return binary(x, vector(Features(shape.drop_front(dice.between(1, std::ssize(shape) - 1)))));
+  }
+
+  Value reshape(Value x, const Features &shape) {
+    return shape == featuresOf(x) ? x : make<ReshapeOp>(type(shape), x);
+  }
+  Value anyReshape(Value x) { return reshape(x, regroup(llvm::product_of(featuresOf(x)))); }
+  Value flat(Value x) { return reshape(x, {llvm::product_of(featuresOf(x))}); }
+  int64_t anyDim(Value x) { return dice.between(1, std::ssize(shapeOf(x)) - 1); }
+
+  SmallVector<Value> parts(Value x, int64_t dim, ArrayRef<int64_t> sizes) {
+    auto types = llvm::map_to_vector(sizes, [&](int64_t n) -> Type { return resized(x, dim, n); });
+    return make<SplitOp>(types, x, dim).getParts();
+  }
+
+  Value join(Value x, Value y, int64_t dim) {
+    return make<ConcatOp>(resized(x, dim, shapeOf(x)[dim] + shapeOf(y)[dim]), ValueRange{x, y},
+                          dim);
+  }
+
+  Value split(Value x) {
+    int64_t dim = anyDim(x), size = shapeOf(x)[dim];
+    if (size == 1)
+      return x;
+    int64_t cut = dice.chance(0.5) ? size / 2 : dice.between(1, size - 1);
+    SmallVector<Value> halves = parts(x, dim, {cut, size - cut});
+    return 2 * cut == size ? binary(halves[0], halves[1]) : join(halves[1], halves[0], dim);
+  }
+
+  Value concat(Value x) {
+    Value other = like(featuresOf(x));
+    return join(x, other, anyDim(x));
+  }
+
+  Value slice(Value x) {
+    int64_t dim = anyDim(x), size = shapeOf(x)[dim], hole = dice.between(0, size - 1);
+    Ranges kept;
+    appendRange(kept, {0, hole});
+    appendRange(kept, {hole + 1, size});
+    if (size == 1)
+      return x;
+    return make<SliceOp>(resized(x, dim, size - 1), x, dim, RangesAttr::get(x.getContext(), kept));
+  }
+
+  Value norm(Value x) {
+    SmallVector<Value> affine;
+    for (int64_t left = dice.between(0, 2); left > 0; --left)
+      affine.push_back(vector({shapeOf(x).back()}));
+    if (dice.chance(0.5))
+      return make<RmsNormOp>(x.getType(), x, affine, APFloat(0.1F));
+    return make<LayerNormOp>(x.getType(), x, affine, APFloat(0.1F));
+  }
+
+  Value mlp(Value x) {
+    int64_t width = dice.between(1, 20);
+    if (dice.chance(0.6))
+      return linear(activation(linear(x, width)), shapeOf(x).back());
+    auto both = parts(linear(x, 2 * width), std::ssize(shapeOf(x)) - 1, {width, width});
+    return linear(make<MulOp>(both[0].getType(), activation(both[0]), both[1]), shapeOf(x).back());
+  }
+
+  Value parallelBranches(Value x) {
+    Value sum = dice.chance(0.5) ? x : mlp(x);
+    for (int64_t left = dice.between(1, 3); left > 0; --left) {
+      Value branch = mlp(x);
+      sum = dice.chance(0.5) ? add(sum, branch) : add(branch, sum);
+    }
+    return sum;
+  }
+
+  Value attention(Value input) {
+    constexpr int64_t kSize = 4;
+    Value x = flat(input);
+    int64_t kv = dice.between(1, 3), group = dice.between(1, 4), all = kv * (group + 2) * kSize;
+    std::array widths{kv * group * kSize, kv * kSize, kv * kSize};
+    SmallVector<Value> qkv;
+    if (int64_t style = dice.between(0, 2); style == 0)
+      qkv = llvm::map_to_vector(widths, [&](int64_t width) { return linear(x, width); });
+    else if (style == 1)
+      qkv = parts(linear(x, all), 1, widths);
+    else
+      qkv = parts(reshape(linear(x, all), {kv, group + 2, kSize}), 2, {group, 1, 1});
+    for (auto [heads, width] : llvm::zip(qkv, widths)) {
+      heads = reshape(heads, {width / kSize, kSize});
+      heads = dice.chance(0.15) ? norm(heads) : heads;
+      if (dice.chance(0.3))
+        heads = make<RotaryOp>(heads.getType(), heads, positions,
+                               builder.getDenseF32ArrayAttr({0.5}), FloatAttr());
+    }
+    IntegerAttr window = dice.chance(0.2) ? builder.getI64IntegerAttr(2) : nullptr;
+    Value y = make<AttentionOp>(qkv[0].getType(), qkv[0], qkv[1], qkv[2], positions, FloatAttr(),
+                                window, IntegerAttr(), IntegerAttr());
+    return dice.chance(0.6) ? linear(flat(y), shapeOf(x).back()) : y;
+  }
+
+  OpBuilder builder;
+  Dice &dice;
+  int count = 0;
+  Value positions;
+  SmallVector<Value> values;
+  std::map<Features, WeightOp> weights;
+};
+
+} // namespace
+
+OwningOpRef<ModuleOp> buildRandomGraph(MLIRContext &context, Dice &dice) {
+  context.loadDialect<KerfDialect, func::FuncDialect>();
+  OwningOpRef<ModuleOp> module = ModuleOp::create(UnknownLoc::get(&context));
+  GraphBuilder built(*module, dice);
+  return module;
+}
+
+} // namespace kerf::test

@@ -1,0 +1,206 @@
+// The compiler and the verifier against each other, and both against running the ranks.
+//
+// KERF_PROPERTY_CASES sets the number of graphs and of faults, and KERF_PROPERTY_SEED the first
+// seed.
+#include "Faults.h"
+#include "RandomGraph.h"
+
+#include "kerf/Pipelines/Compile.h"
+#include "kerf/Verify/Holdings.h"
+
+#include "core/Engine.h"
+#include "format/Columns.h"
+#include "format/Numbers.h"
+#include "format/Safetensors.h"
+
+#include "mlir/IR/Verifier.h"
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+using namespace mlir;
+namespace fs = std::filesystem;
+
+namespace kerf::test {
+namespace {
+
+/// Rounding in f32 stays well below this relative error.
+constexpr double kTolerance = 1e-4;
+
+int64_t setting(const char *name, int64_t fallback) {
+  const char *text = std::getenv(name);
+  return text ? std::stoll(text) : fallback;
+}
+
+std::string toText(Operation *op) {
+  std::string text;
+  llvm::raw_string_ostream out(text);
+  op->print(out, OpPrintingFlags().enableDebugInfo().useLocalScope());
+  return text;
+}
+
+func::FuncOp mainOf(ModuleOp module) { return module.lookupSymbol<func::FuncOp>("main"); }
+
+double relativeError(const std::vector<float> &got, const std::vector<float> &want) {
+  double apart = got.size() == want.size() ? 0 : INFINITY, size = 0;
+  for (auto [a, b] : llvm::zip(got, want)) {
+    apart += std::pow(a - b, 2);
+    size += std::pow(b, 2);
+  }
+  return apart == 0 ? 0 : std::sqrt(apart / size);
+}
+
+/// One random graph, its weights, and a way to shard it.
+class Case {
+public:
+  explicit Case(int64_t seed) : dice(seed), context(MLIRContext::Threading::DISABLED) {
+    DialectRegistry registry;
+    registerDialects(registry);
+    context.appendDialectRegistry(registry);
+    context.getDiagEngine().registerHandler([this](Diagnostic &diagnostic) {
+      if (diagnostic.getSeverity() == DiagnosticSeverity::Error)
+        errors += diagnostic.str() + "\n";
+    });
+    fs::create_directories(folder);
+    graph = buildRandomGraph(context, dice);
+    sharding.tp = dice.pick({2, 2, 3, 3, 4, 5, 7, 8});
+    sharding.minLocalSize = dice.pick({1, 1, 1, 6});
+    sharding.simpleShard = dice.chance(0.05);
+    writeWeights();
+  }
+  Case(const Case &) = delete;
+  Case &operator=(const Case &) = delete;
+  ~Case() { fs::remove_all(folder); }
+
+  /// Every logit of a short prompt. Nothing if it does not compile.
+  std::optional<std::vector<float>> run(ModuleOp module, CompileOptions options) {
+    options.model = folder / "model.mlir";
+    options.bundle = folder / "bundle";
+    writeFile(options.model, {toText(module)});
+    if (!compile(options, context))
+      return std::nullopt;
+    runtime::Engine engine({.bundle = options.bundle,
+                            .weights = folder,
+                            .keepLogits = true,
+                            .threads = 1,
+                            .maxContext = 16,
+                            .maxBatch = 1,
+                            .stepTokens = 8});
+    auto request = engine.submit({{.prompt = {3, 22, 0, 11, 7, 15, 19, 9, 13, 5, 1, 17},
+                                   .maxNewTokens = 1,
+                                   .keepLogits = true}});
+    std::span<const float> logits = request[0]->wait(SIZE_MAX, -1).logits;
+    return std::vector(logits.begin(), logits.end());
+  }
+
+  /// On one rank.
+  const std::vector<float> &expected() {
+    if (logitsOnOneRank.empty())
+      logitsOnOneRank = run(*graph, {}).value_or(std::vector<float>());
+    EXPECT_FALSE(logitsOnOneRank.empty()) << errors;
+    return logitsOnOneRank;
+  }
+
+  Dice dice;
+  MLIRContext context;
+  std::string errors;
+  OwningOpRef<ModuleOp> graph;
+  ShardingOptions sharding;
+
+private:
+  /// Sized so that products and biases both matter, and values stay near 1.
+  void writeWeights() {
+    std::map<std::string, std::vector<float>> values;
+    std::vector<FloatTensor> tensors;
+    for (WeightOp op : mainOf(*graph).getOps<WeightOp>()) {
+      auto [entry, isNew] = values.try_emplace(op.getName().str(), op.getType().getNumElements());
+      if (!isNew)
+        continue;
+      ArrayRef<int64_t> shape = shapeOf(op);
+      double bound = shape.size() == 2 ? 2 / std::sqrt(*llvm::max_element(shape)) : 1;
+      for (float &value : entry->second)
+        value = static_cast<float>((2 * dice.uniform() - 1) * bound);
+      tensors.push_back({entry->first, shape.vec(), entry->second});
+    }
+    writeSafetensors(folder / "model.safetensors", tensors);
+  }
+
+  std::vector<float> logitsOnOneRank;
+  fs::path folder = fs::temp_directory_path() / cat("kerf-property-", ::getpid());
+};
+
+TEST(Sharding, RandomGraphsCompileVerifyAndRunAsOnOneRank) {
+  ::setenv("KERF_CUDA_BACKEND", KERF_EMULATED_BACKEND, 1);
+  int64_t first = setting("KERF_PROPERTY_SEED", 0), count = setting("KERF_PROPERTY_CASES", 300);
+  double worst = 0;
+  for (int64_t seed = first; seed < first + count; ++seed) {
+    Case random(seed);
+    SCOPED_TRACE(cat("seed ", seed, ", tp=", random.sharding.tp, "\n", toText(*random.graph)));
+    auto got = random.run(*random.graph, {.sharding = random.sharding,
+                                          .target = seed % 10 == 9 ? Target::Cuda : Target::Cpu});
+    ASSERT_TRUE(got) << random.errors;
+    worst = std::max(worst, relativeError(*got, random.expected()));
+    ASSERT_LE(relativeError(*got, random.expected()), kTolerance);
+  }
+  std::cout << count << " graphs; the largest relative error is " << worst << "\n";
+}
+
+/// The first three were rejected.
+struct Tally {
+  int64_t harmful = 0, unrun = 0, harmless = 0, accepted = 0;
+};
+
+/// Plants one fault in a copy of `sharded`, unless that changes nothing or breaks the types.
+void tryFault(Case &random, ModuleOp sharded, const FaultKind &kind, Tally &tally) {
+  OwningOpRef<ModuleOp> faulty = sharded.clone();
+  if (!kind.plant(mainOf(*faulty), random.dice) || failed(verify(*faulty)) ||
+      OperationEquivalence::isEquivalentTo(*faulty, sharded, OperationEquivalence::IgnoreLocations))
+    return;
+  std::optional<verifier::Fault> fault = verifier::deriveHoldings(mainOf(*faulty)).fault;
+  random.errors.clear();
+  bool deadlocks = fault && fault->message.ends_with("deadlock");
+  auto got = deadlocks ? std::nullopt : random.run(*faulty, {.verify = false});
+  bool isHarmless = got && relativeError(*got, random.expected()) <= kTolerance;
+  EXPECT_TRUE(fault || isHarmless) << kind.name << " was accepted\n"
+                                   << random.errors << toText(*faulty);
+  ++(!fault ? tally.accepted : !got ? tally.unrun : isHarmless ? tally.harmless : tally.harmful);
+}
+
+TEST(Sharding, EveryPlantedFaultThatChangesTheResultIsRejected) {
+  // Faults are planted until each kind has done harm equally often.
+  int64_t each = ceilDiv(setting("KERF_PROPERTY_CASES", 300), std::ssize(faultKinds()));
+  auto isDone = [&](const Tally &tally) { return tally.harmful + tally.unrun >= each; };
+  std::vector<Tally> tallies(faultKinds().size());
+  int64_t first = setting("KERF_PROPERTY_SEED", 0);
+  for (int64_t seed = first; !llvm::all_of(tallies, isDone) && !HasFailure(); ++seed) {
+    SCOPED_TRACE(cat("seed ", seed));
+    ASSERT_LT(seed - first, 1000 + 200 * each) << "some kind of fault hardly ever does harm";
+    Case random(seed);
+    OwningOpRef<ModuleOp> sharded = random.graph->clone();
+    PassManager passes(&random.context);
+    buildAutoShardPipeline(passes, random.sharding);
+    ASSERT_TRUE(succeeded(passes.run(*sharded))) << random.errors;
+    ASSERT_FALSE(verifier::deriveHoldings(mainOf(*sharded)).fault);
+    for (auto [kind, tally] : llvm::zip(faultKinds(), tallies))
+      if (!isDone(tally))
+        tryFault(random, *sharded, kind, tally);
+  }
+
+  std::vector<TableRow> rows{
+      {"fault", "rejected: wrong", "cannot run", "harmless", "accepted: harmless"}};
+  Tally all;
+  auto addRow = [&](const char *name, Tally tally) {
+    rows.push_back(
+        {name, cat(tally.harmful), cat(tally.unrun), cat(tally.harmless), cat(tally.accepted)});
+    all = {all.harmful + tally.harmful, all.unrun + tally.unrun, all.harmless + tally.harmless,
+           all.accepted + tally.accepted};
+  };
+  for (auto [kind, tally] : llvm::zip(faultKinds(), tallies))
+    addRow(kind.name, tally);
+  addRow("all", all);
+  std::cout << alignColumns(rows);
+}
+
+} // namespace
+} // namespace kerf::test
