@@ -14,8 +14,9 @@ kerf_test_program(kerf-conformance
   LIBRARIES KerfRuntimeCore)
 
 kerf_test_program(kerf-unit-tests
-  SOURCES unit/EngineTest.cpp unit/HalfTest.cpp unit/PlanningTest.cpp unit/SchedulerTest.cpp
-  LIBRARIES KerfPlanning KerfRuntimeCore)
+  SOURCES unit/EngineTest.cpp unit/HalfTest.cpp unit/IndicesTest.cpp unit/PlanningTest.cpp
+          unit/SchedulerTest.cpp
+  LIBRARIES KerfCompiler KerfRuntimeCore)
 target_include_directories(kerf-unit-tests PRIVATE emulation emulation/include)
 target_compile_definitions(kerf-unit-tests PRIVATE
   KERF_TEST_BUNDLES="${CMAKE_CURRENT_BINARY_DIR}"

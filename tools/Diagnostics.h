@@ -13,7 +13,8 @@ inline void report(const Command &command, mlir::Diagnostic &diagnostic) {
   std::string place;
   if (auto line = diagnostic.getLocation()->findInstanceOf<mlir::FileLineColLoc>())
     place = cat(line.getFilename().str(), ":", line.getLine(), ":", line.getColumn(), ": ");
-  if (auto named = diagnostic.getLocation()->findInstanceOf<mlir::NameLoc>())
+  if (auto named = diagnostic.getLocation()->findInstanceOf<mlir::NameLoc>();
+      named && diagnostic.str().find(cat("(", named.getName().str(), ")")) == std::string::npos)
     place += named.getName().str() + ": ";
   command.report(kSeverities.at(static_cast<size_t>(diagnostic.getSeverity())),
                  place + diagnostic.str());

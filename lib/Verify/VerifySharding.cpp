@@ -26,10 +26,15 @@ LogicalResult verifySharding(ModuleOp module) {
   if (originals.empty())
     return emitError(module.getLoc())
            << "there are no rank functions to verify; run --kerf-auto-shard first";
-  for (func::FuncOp original : originals)
-    if (std::optional<verifier::Fault> fault = verifier::deriveHoldings(original).fault)
-      return emitError(fault->op->getLoc())
-             << "'" << fault->op->getName() << "' " << fault->message;
+  for (func::FuncOp original : originals) {
+    if (std::optional<verifier::Fault> fault = verifier::deriveHoldings(original).fault) {
+      Location place = fault->op->getLoc();
+      auto named = place->findInstanceOf<NameLoc>();
+      return emitError(place) << "'" << fault->op->getName() << "' "
+                              << (named ? "(" + named.getName().str() + ") " : "")
+                              << fault->message;
+    }
+  }
   return success();
 }
 

@@ -23,15 +23,15 @@ def output(*command):
     )
 
 
-def compile_bundle(tools, config, ranks, scratch):
-    """Returns the bundle, the seconds taken, and the peak memory in bytes."""
+def compile_model(tools, config, ranks, scratch, *flags):
+    """Returns the seconds taken, and the peak memory in bytes."""
     (scratch / "config.json").write_text(json.dumps(config))
-    bundle, start = scratch / "bundle", time.monotonic()
-    command = [tools / "kerf-compile", scratch, "--mesh", f"tp={ranks}", "-o", bundle]
+    start = time.monotonic()
+    command = [tools / "kerf-compile", scratch, "--mesh", f"tp={ranks}", *flags]
     _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
     if status:
         sys.exit("kerf-compile failed")
-    return bundle, time.monotonic() - start, usage.ru_maxrss * 1024
+    return time.monotonic() - start, usage.ru_maxrss * 1024
 
 
 def spread(values, form):
@@ -40,8 +40,9 @@ def spread(values, form):
 
 
 def main(tools, scratch):
+    bundle = scratch / "bundle"
     for name, config in {"TinyLlama 1.1B": TINYLLAMA, "SmolLM2 135M": SMOLLM2}.items():
-        bundle, _, _ = compile_bundle(tools, config, 2, scratch)
+        compile_model(tools, config, 2, scratch, "-o", bundle)
         bench = [tools / "kerf-bench", bundle, "--random-weights", "--threads", THREADS, "--json"]
         # A shared machine's limits drift, so each run is compared with a measurement beside it.
         rounds = [
@@ -57,8 +58,15 @@ def main(tools, scratch):
             shares = [rate * work / most for rate, most in zip(rates, limits, strict=True)]
             print(f"  {kind}: {spread(rates, '.1f')} tokens/s, {spread(shares, '.0%')} of "
                   f"{spread([most / 1e9 for most in limits], '.0f')} {unit}")  # fmt: skip
-    _, seconds, memory = compile_bundle(tools, LLAMA_405B, 16, scratch)
-    print(f"Llama 3.1 405B to a tp=16 bundle: {seconds:.2f} s, {memory / 1e6:.0f} MB")
+    print("Llama 3.1 405B at tp=16")
+    for name, flags in {
+        "plan": ["--no-verify"],
+        "and verify": [],
+        "and bundle": ["-o", bundle],
+    }.items():
+        runs = [compile_model(tools, LLAMA_405B, 16, scratch, *flags) for _ in range(ROUNDS)]
+        seconds, memory = zip(*runs, strict=True)
+        print(f"  {name}: {spread(seconds, '.2f')} s, {max(memory) / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":

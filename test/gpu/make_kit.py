@@ -58,13 +58,14 @@ def main(build):
     shutil.rmtree(kit, ignore_errors=True)
     for name in ("runtime", "cuda", "mpi"):
         copy_with_libraries(build / f"lib/libkerf_{name}.so", kit / "lib", kit / "lib")
-    for name in ("run", "bench", "conformance"):
+    for name in ("run", "bench", "diff", "conformance"):
         copy_with_libraries(build / f"bin/kerf-{name}", kit / "bin", kit / "lib")
     copy_mpi(kit)
     for model, config in MODELS.items():
         for case in CASES:
             bundle = kit / "bundles" / model / case.name()
             compile_bundle(build, config, case.compile_arguments("cuda"), bundle)
+        compile_bundle(build, config, ["--dtype", "f32"], kit / "bundles" / model / "cpu")
     compile_bundle(build, LLAMA_8B, ["--target", "cuda"], kit / "bundles/llama-8b")
     size = sum(file.stat().st_size for file in kit.rglob("*") if file.is_file())
     print(f"{kit}: {size / 1e6:.1f} MB. Copy it and test/ to the GPU machine; run test/gpu/run.")
