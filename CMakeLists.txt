@@ -13,7 +13,8 @@ add_subdirectory(lib)
 add_subdirectory(tools)
 
 add_custom_target(commands)
-foreach(target kerf-bench kerf-compile kerf-diff kerf-opt kerf-run kerf-translate kerf_cuda kerf_mpi)
+foreach(target kerf-bench kerf-compile kerf-diff kerf-opt kerf-run kerf-translate kerf_cuda
+               kerf_mlir_plugin kerf_mpi)
   if(TARGET ${target})
     add_dependencies(commands ${target})
   endif()

@@ -62,8 +62,8 @@ docs: configure
 bench: everything
 	python3 test/bench/cpu.py build/bin
 
-gpu-kit: everything
-	python3 test/gpu/make_kit.py build
+gpu-kit: everything test-env
+	PYTHONPATH=python $(TEST_BIN)/python test/gpu/make_kit.py build
 
 clean:
 	rm -rf build

@@ -18,6 +18,8 @@ add_library(KerfCompiler STATIC
   Dialect/Kerf/Ops.cpp
   Dialect/Kerf/Rules.cpp
   Dialect/Kerf/ShardingRule.cpp
+  Dialect/Kerf/TensorOps.cpp
+  Dialect/Kerf/TensorRules.cpp
   Dialect/Runtime/Runtime.cpp
   Import/Config.cpp
   Import/Gpt2.cpp
@@ -28,17 +30,25 @@ add_library(KerfCompiler STATIC
   Pipelines/Compile.cpp
   Pipelines/Dialects.cpp
   Pipelines/Pipelines.cpp
+  Raise/Attention.cpp
+  Raise/Layers.cpp
+  Raise/Raise.cpp
+  Raise/Shapes.cpp
+  Target/Graph.cpp
   Target/Manifest.cpp
+  Target/Parameters.cpp
   Target/Plan.cpp
   Target/PlanTable.cpp
   Target/Program.cpp
   Transforms/DetectPatterns.cpp
+  Transforms/ExtractRank.cpp
   Transforms/InsertCollectives.cpp
   Transforms/Partition.cpp
   Transforms/Plan.cpp
   Transforms/PrintRules.cpp
   Transforms/SetDType.cpp
   Verify/Arithmetic.cpp
+  Verify/Alignment.cpp
   Verify/Collectives.cpp
   Verify/Holdings.cpp
   Verify/Indices.cpp
@@ -51,3 +61,7 @@ target_include_directories(KerfCompiler SYSTEM PUBLIC
 target_link_libraries(KerfCompiler PUBLIC KerfPlanning MLIR LLVM)
 # The time goes into MLIR's own library; optimising these files harder only slows the build.
 target_compile_options(KerfCompiler PRIVATE $<$<CONFIG:Release>:-O1>)
+
+# For stock mlir-opt, as both its dialect plugin and its pass plugin.
+add_library(kerf_mlir_plugin MODULE Pipelines/Plugin.cpp)
+target_link_libraries(kerf_mlir_plugin PRIVATE KerfCompiler)

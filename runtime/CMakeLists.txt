@@ -20,6 +20,7 @@ add_library(KerfRuntimeCore OBJECT
   core/CApi.cpp
   core/Engine.cpp
   core/Executor.cpp
+  core/LocalRanks.cpp
   core/Plugins.cpp
   core/Rank.cpp
   core/Request.cpp
@@ -28,13 +29,22 @@ add_library(KerfRuntimeCore OBJECT
   core/Weights.cpp
   cpu/Attention.cpp
   cpu/CpuDevice.cpp
+  cpu/DenseAttention.cpp
   cpu/Host.cpp
   cpu/Linear.cpp
   cpu/Movement.cpp
   cpu/Rotary.cpp
   cpu/Rowwise.cpp
   cpu/Sample.cpp
+  cpu/Tensors.cpp
   cpu/ThreadPool.cpp
+  graph/Arithmetic.cpp
+  graph/CApi.cpp
+  graph/GraphEngine.cpp
+  graph/GraphRank.cpp
+  graph/Movement.cpp
+  graph/Tensor.cpp
+  graph/Workspace.cpp
   trace/Summary.cpp
   trace/Tracer.cpp)
 target_include_directories(KerfRuntimeCore PUBLIC include)

@@ -83,11 +83,8 @@ public:
   /// Starts the engine. In an MPI process other than the first, it serves that one's requests to
   /// the end, and returns null.
   EngineHandle start() {
-    options.weights = weights.empty() ? nullptr : weights.c_str();
-    options.gpus = gpus.data();
-    options.gpu_count = gpus.size();
     kerf_engine *created = nullptr;
-    check(kerf_engine_create(bundle.c_str(), &options, &created));
+    check(kerf_engine_create(bundle.c_str(), complete(), &created));
     EngineHandle engine(created, kerf_engine_destroy);
     check(kerf_engine_get_info(created, &info));
     if (info.rank != 0) {
@@ -97,11 +94,19 @@ public:
     return engine;
   }
 
+  const kerf_engine_options *complete() {
+    options.weights = weights.empty() ? nullptr : weights.c_str();
+    options.gpus = gpus.data();
+    options.gpu_count = gpus.size();
+    return &options;
+  }
+
+  std::string bundle;
   kerf_engine_options options{sizeof(kerf_engine_options)};
   kerf_engine_info info{sizeof(kerf_engine_info)};
 
 private:
-  std::string bundle, weights;
+  std::string weights;
   std::vector<int32_t> gpus;
 };
 

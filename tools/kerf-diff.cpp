@@ -16,12 +16,11 @@ int main(int argc, char **argv) {
   command
       .add_option("--tolerance", tolerance,
                   "The relative error to allow in inputs and outputs (default: by rounding)")
-      ->check(CLI::NonNegativeNumber.description(""))
       ->type_name("X");
 
   return command.run(argc, argv, [&] {
-    if (tolerance && !std::isfinite(*tolerance))
-      fail(ErrorCode::InvalidArgument, "--tolerance must be a number such as 1e-3");
+    if (tolerance && !(std::isfinite(*tolerance) && *tolerance >= 0))
+      fail(ErrorCode::InvalidArgument, "--tolerance must be a number of 0 or more, such as 1e-3");
     if (!page.empty())
       checkWritable(page);
     diff::Trace a(first), b(second);

@@ -18,6 +18,7 @@ int main(int argc, char **argv) {
   kerf::registerPassesAndPipelines();
   mlir::registerCanonicalizerPass();
   mlir::registerCSEPass();
+  mlir::registerInlinerPass();
   mlir::registerSymbolDCEPass();
   mlir::MlirOptMainConfig::registerCLOptions(registry);
   mlir::registerAsmPrinterCLOptions();

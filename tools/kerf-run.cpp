@@ -1,4 +1,4 @@
-#include "Running.h"
+#include "RunGraph.h"
 
 #include "format/Safetensors.h"
 
@@ -11,14 +11,15 @@ int printResults(const Command &command, const std::vector<RequestHandle> &reque
                  const kerf_engine_info &info, const std::string &logitsFile) {
   int status = 0;
   std::string lines;
-  std::vector<FloatTensor> logits;
+  std::vector<NamedTensor> logits;
   for (size_t index = 0; index < requests.size(); ++index) {
     try {
       kerf_request_state state = finish(requests[index]);
       lines += CLI::detail::join(std::vector(state.tokens, state.tokens + state.token_count));
-      logits.push_back({cat("logits.", index),
-                        {static_cast<int64_t>(state.logit_rows), info.vocab_size},
-                        {state.logits, state.logit_rows * info.vocab_size}});
+      logits.push_back(
+          {cat("logits.", index),
+           {static_cast<int64_t>(state.logit_rows), info.vocab_size},
+           std::as_bytes(std::span(state.logits, state.logit_rows * info.vocab_size))});
       if (state.finish == KERF_FINISH_CONTEXT)
         command.report("warning", cat("request ", index, " stopped after ", state.token_count,
                                       " tokens, at the context length of ", info.max_context));
@@ -81,13 +82,13 @@ private:
 int main(int argc, char **argv) {
   Command command("kerf-run", "Runs a bundle on token ids, and prints the ids that it generates.",
                   "kerf-run model.bundle --tokens 1,2,3 --tokens 4,5 --generate 16\n"
-                  "  mpirun -n 3 kerf-run model.bundle --tokens 1,2,3 --generate 16");
+                  "  mpirun -n 3 kerf-run model.bundle --tokens 1,2,3 --generate 16\n"
+                  "  kerf-run graph.bundle --inputs in.safetensors --outputs out.safetensors");
   EngineFlags flags(command);
   kerf_request_options request{.struct_size = sizeof(kerf_request_options), .max_new_tokens = 16};
   std::vector<std::vector<int32_t>> prompts;
   std::string logitsFile;
   command.add_option("--tokens", "A request's prompt; repeat it for a batch")
-      ->required()
       ->take_all()
       ->type_name("IDS")
       ->each([&](const std::string &text) { prompts.push_back(parseIds("--tokens", text)); });
@@ -106,8 +107,23 @@ int main(int argc, char **argv) {
   command.add_option("--logits", logitsFile, "Write the logits of every token fed, as safetensors")
       ->type_name("FILE");
   TraceFlags trace(command);
+  std::string inputs, outputs;
+  auto *input =
+      command.add_option("--inputs", inputs, "For a graph that is no language model: safetensors");
+  auto *output = command.add_option("--outputs", outputs, "Where its results go, as safetensors");
+  input->type_name("FILE")->needs(output);
+  output->type_name("FILE")->needs(input);
+  for (const char *other :
+       {"--tokens", "--generate", "--ignore-eos", "--temperature", "--logits", "--trace"})
+    input->excludes(other);
+  command.callback([&] {
+    if (input->empty() && prompts.empty())
+      throw CLI::RequiredError("--tokens, or --inputs for a graph,");
+  });
 
   return command.run(argc, argv, [&] {
+    if (!input->empty())
+      return runGraph(flags, inputs, outputs);
     flags.options.trace = trace.get();
     flags.options.keep_logits = request.keep_logits = !logitsFile.empty();
     EngineHandle engine = flags.start();

@@ -30,7 +30,8 @@ FunctionAxes::FunctionAxes(func::FuncOp function) {
   for (Operation &op : function.getOps())
     addOp(&op);
   for (const RuledOp &producer : ops)
-    joinUses(producer);
+    if (!producer.isLookup())
+      joinUses(producer);
   tieHeads();
   graph.finish();
   for (auto [index, ruled] : llvm::enumerate(ops))
@@ -43,18 +44,20 @@ FunctionAxes::FunctionAxes(func::FuncOp function) {
 
 void FunctionAxes::addOp(Operation *op) {
   auto shardable = dyn_cast<ShardableOpInterface>(op);
-  if (op->getNumOperands() == 0)
-    constants.insert(op);
+  auto followsProjection = [&](Value operand) {
+    return projected.contains(operand.getDefiningOp());
+  };
+  if (llvm::any_of(op->getOperands(), followsProjection))
+    projected.insert(op);
   if (!shardable || hasEmptyTensor(op))
     return;
   RuledOp ruled{op, shardable.getShardingRule(), {}, {}};
-  // Arithmetic on weights alone stays whole, or it would join all the places that share it.
-  if (!ruled.rule.contraction() && llvm::all_of(op->getOperands(), [&](Value operand) {
-        return constants.contains(operand.getDefiningOp());
-      })) {
-    constants.insert(op);
+  if (ruled.isProjection())
+    projected.insert(op);
+  // Masks, positions and arithmetic on weights stay whole, and each use takes its slice. Else they
+  // would join all the places that share them.
+  if (!ruled.rule.contraction() && !projected.contains(op))
     return;
-  }
 
   for (const Factor &factor : ruled.rule.factors) {
     ruled.factors.push_back(graph.leaf(factor.size));
@@ -68,13 +71,9 @@ void FunctionAxes::addOp(Operation *op) {
     for (const Term &dim : tensor.dims)
       dims.push_back(addTerm(dim, ruled.factors));
   }
-  for (auto [operand, dims] : llvm::zip(op->getOperands(), ruled.tensors)) {
+  for (Value operand : op->getOperands())
     if (auto producer = indices.find(operand.getDefiningOp()); producer != indices.end())
       ruled.depth = std::max(ruled.depth, ops[producer->second].depth + 1);
-    if (!isa<FloatType>(cast<ShapedType>(operand.getType()).getElementType()))
-      for (Node dim : dims)
-        graph.block(dim, neededWholeBy(op));
-  }
   indices[op] = ops.size();
   ops.push_back(std::move(ruled));
 }
@@ -128,7 +127,8 @@ void FunctionAxes::tieHeads() {
   };
   std::vector<Tie> ties;
   for (const RuledOp &ruled : ops) {
-    if (!ruled.rule.heads)
+    // Where each query head has its own key/value head, any deal will do.
+    if (!ruled.rule.heads || ruled.rule.heads->queries == ruled.rule.heads->keys)
       continue;
     Obstacle obstacle{ruled.op, "cannot be dealt as one run of heads for each rank of"};
     Node allQueries = ruled.factors[ruled.rule.heads->queries];

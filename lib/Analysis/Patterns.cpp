@@ -192,12 +192,14 @@ private:
   }
 
   void addHeads(const RuledOp &ruled, HeadTie tie) {
-    for (int64_t axis : segmentsOf(ruled.factors[tie.queries]).axes) {
+    Segments queries = segmentsOf(ruled.factors[tie.queries]),
+             keys = segmentsOf(ruled.factors[tie.keys]);
+    for (auto [axis, stride] : llvm::zip(queries.axes, queries.strides)) {
       block.kind = BlockKind::Attention;
-      facts[axis].heads = ruled.rule.factors[tie.queries].size;
+      facts[axis].heads = graph.size(axes[axis]) * stride;
     }
-    for (int64_t axis : segmentsOf(ruled.factors[tie.keys]).axes)
-      facts[axis].kvHeads = ruled.rule.factors[tie.keys].size;
+    for (auto [axis, stride] : llvm::zip(keys.axes, keys.strides))
+      facts[axis].kvHeads = graph.size(axes[axis]) * stride;
   }
 
   void describe(Operation *source) {

@@ -30,11 +30,11 @@ struct Site {
 /// original, the op's kind, whether the tensor is a result, and its index.
 using Slot = std::tuple<int64_t, StringRef, bool, unsigned>;
 
-/// The ops that the function's results or its effects depend on.
+/// The ops that the function's results depend on.
 DenseSet<Operation *> findLiveOps(func::FuncOp function) {
   DenseSet<Operation *> live;
   for (Operation &op : llvm::reverse(function.front()))
-    if (!wouldOpBeTriviallyDead(&op) ||
+    if (op.hasTrait<OpTrait::IsTerminator>() ||
         llvm::any_of(op.getUsers(), [&](Operation *user) { return live.contains(user); }))
       live.insert(&op);
   return live;
@@ -78,7 +78,7 @@ public:
     DenseSet<Operation *> live = findLiveOps(rank);
     for (Operation &op : rank.getOps())
       if (live.contains(&op) && isa_and_present<KerfDialect>(op.getDialect()) &&
-          op.getNumResults() > 0 && !rt::isStored(op.getResult(0)))
+          op.getNumResults() > 0 && !isStored(op.getResult(0)))
         findSites(&op);
   }
 
@@ -170,7 +170,7 @@ private:
       ranges.push_back(toRanges(ShapedType::isDynamic(size) ? Indices() : dim));
     probe.ranges = builder.getArrayAttr(ranges);
     probe.terms = toRanges(site.holding->terms);
-    rt::Role operandRole = rt::isStored(site.value) ? rt::Role::Weight : rt::Role::Input;
+    rt::Role operandRole = isStored(site.value) ? rt::Role::Weight : rt::Role::Input;
     probe.role = rt::RoleAttr::get(builder.getContext(), isResult ? rt::Role::Output : operandRole);
     if (!isResult &&
         (isa<LinearOp>(site.op) ? index == 1 : isa<EmbeddingOp>(site.op) && index == 0))

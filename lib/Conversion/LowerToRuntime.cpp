@@ -15,28 +15,15 @@ namespace kerf {
 
 namespace {
 
-/// Whether `type` has one dynamic dimension, its first.
-bool isPerToken(Type type) {
-  auto tensor = dyn_cast<RankedTensorType>(type);
-  return tensor && tensor.getRank() > 0 && tensor.isDynamicDim(0) &&
-         tensor.getNumDynamicDims() == 1;
-}
+using rt::isPerToken;
 
 LogicalResult checkSignature(func::FuncOp function) {
-  FunctionType type = function.getFunctionType();
-  auto isIds = [](Type ids) {
-    return isPerToken(ids) && cast<ShapedType>(ids).getRank() == 1 &&
-           cast<ShapedType>(ids).getElementType().isSignlessInteger();
-  };
-  if (llvm::is_contained({1U, 2U}, type.getNumInputs()) && llvm::all_of(type.getInputs(), isIds) &&
-      type.getNumResults() == 1 && isPerToken(type.getResult(0)) &&
-      cast<ShapedType>(type.getResult(0)).getRank() == 2 &&
-      isa<FloatType>(cast<ShapedType>(type.getResult(0)).getElementType()) &&
-      function.getBody().hasOneBlock())
+  if (rt::hasLanguageModelSignature(function))
     return success();
   return emitError(function.getLoc())
-         << "only a language model can be made into a bundle: one block that takes token ids and "
-         << "positions as tensor<?xi32> and returns tensor<?xVOCABULARY>, not " << type;
+         << "only a language model can be lowered: one block that takes token ids and "
+         << "positions as tensor<?xi32> and returns tensor<?xVOCABULARY>, not "
+         << function.getFunctionType();
 }
 
 /// A static dimension in a flattened row: `outer` repeats of it, with `inner` columns an index.
@@ -101,7 +88,7 @@ private:
   LogicalResult checkOperands(Operation *op) {
     if (!isa_and_present<KerfDialect>(op->getDialect()) && !isa<func::ReturnOp, rt::ProbeOp>(op))
       return op->emitOpError("has no kernel: a bundle can hold only the kerf dialect's ops");
-    if (op->getNumResults() == 1 && rt::isStored(op->getResult(0)))
+    if (op->getNumResults() == 1 && isStored(op->getResult(0)))
       return success();
     for (Type type : op->getResultTypes())
       if (!isPerToken(type))
@@ -259,7 +246,7 @@ private:
   Value lowerOp(ReshapeOp op) { return buffers.lookup(op.getInput()); }
 
   Value lowerOp(SliceOp op) {
-    if (rt::isStored(op))
+    if (isStored(op))
       return nullptr;
     return join(typeOf(op), select(op.getInput(), op.getDim(), op.getRanges().getRanges()));
   }
@@ -330,7 +317,7 @@ private:
     if (auto argument = dyn_cast<BlockArgument>(value)) {
       probe.setArgument(argument.getArgNumber());
       probe.getValueMutable().clear();
-    } else if (rt::isStored(value)) {
+    } else if (isStored(value)) {
       auto type = cast<RankedTensorType>(value.getType());
       probe->setOperand(
           0, createPack(value, op.getIsMatrix() ? type : vectorType(value, value), false));

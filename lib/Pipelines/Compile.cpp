@@ -6,6 +6,7 @@
 #include "kerf/Target/Plan.h"
 #include "kerf/Target/Program.h"
 #include "kerf/Transforms/Passes.h"
+#include "kerf/Verify/Holdings.h"
 
 #include "format/Checkpoint.h"
 #include "format/Error.h"
@@ -13,6 +14,7 @@
 #include "mlir/IR/Threading.h"
 #include "mlir/IR/Verifier.h"
 #include "mlir/Parser/Parser.h"
+#include "mlir/Transforms/Passes.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
 
@@ -66,8 +68,13 @@ func::FuncOp findEntry(ModuleOp module, const fs::path &model) {
 LogicalResult shard(const CompileOptions &options, ModuleOp module, func::FuncOp entry) {
   SmallVector<func::FuncOp> ranks = getRankFunctions(entry);
   if (ranks.empty())
-    return runPasses(module,
-                     [&](PassManager &pm) { buildAutoShardPipeline(pm, options.sharding); });
+    return runPasses(module, [&](PassManager &pm) {
+      // Detection does not look into calls. The inliner would drop a private entry.
+      entry.setPublic();
+      if (!entry.getOps<func::CallOp>().empty())
+        pm.addPass(createInlinerPass());
+      buildAutoShardPipeline(pm, options.sharding);
+    });
   const ShardingOptions &asked = options.sharding;
   if ((asked.tp != 1 && asked.tp != std::ssize(ranks)) || asked.minLocalSize != 1 ||
       asked.simpleShard)
@@ -97,6 +104,11 @@ LogicalResult checkRowsAgree(ArrayRef<func::FuncOp> ranks) {
   return success();
 }
 
+/// A function whose arguments have names is meant to be called with them.
+bool isLanguageModel(func::FuncOp function) {
+  return rt::hasLanguageModelSignature(function) && !function.getArgAttr(0, attr::kName);
+}
+
 LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::FuncOp entry,
                           const std::string &planJson) {
   SmallVector<func::FuncOp> ranks = getRankFunctions(entry);
@@ -104,18 +116,26 @@ LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::
     if (getRank(function) && function->getAttr(attr::kOriginal) != SymbolRefAttr::get(entry))
       function.erase();
   Manifest manifest{.target = options.target, .ranks = static_cast<int>(ranks.size())};
-  if (failed(runPasses(module,
-                       [&](PassManager &pm) {
-                         pm.addPass(createAddProbesPass());
-                         buildLoweringPipeline(pm, options.target);
-                       })) ||
-      failed(checkRowsAgree(ranks)) || failed(describeModel(entry, manifest)))
+  if (!options.verify)
+    if (std::optional<verifier::Fault> fault = verifier::deriveHoldings(entry).fault)
+      manifest.fault = cat(getDisplayName(fault->op), " ", fault->message);
+  bool isGraph = !isLanguageModel(entry);
+  if (isGraph ? failed(describeGraph(entry, manifest))
+              : failed(runPasses(module,
+                                 [&](PassManager &pm) {
+                                   pm.addPass(createAddProbesPass());
+                                   buildLoweringPipeline(pm, options.target);
+                                 })) ||
+                    failed(checkRowsAgree(ranks)) || failed(describeModel(entry, manifest)))
     return failure();
   if (fs::is_directory(options.model) && Checkpoint::hasWeights(options.model))
     manifest.weights = fs::canonical(options.model);
   std::vector<std::string> programs(ranks.size());
-  parallelFor(module.getContext(), 0, ranks.size(),
-              [&](size_t rank) { programs[rank] = serializeProgram(ranks[rank]); });
+  parallelFor(module.getContext(), 0, ranks.size(), [&](size_t rank) {
+    rt::eraseDeadOps(ranks[rank]);
+    programs[rank] = isGraph ? serializeGraph(entry, ranks[rank], options.target)
+                             : serializeProgram(ranks[rank]);
+  });
   Bundle::write(options.bundle, manifest, programs, planJson);
   return success();
 }

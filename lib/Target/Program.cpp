@@ -1,9 +1,8 @@
 #include "kerf/Target/Program.h"
 
-#include "kerf/Dialect/Kerf/ElementType.h"
-#include "kerf/Dialect/Runtime/Runtime.h"
+#include "Parameters.h"
 
-#include "format/Program_generated.h"
+#include "kerf/Dialect/Runtime/Runtime.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -21,39 +20,7 @@ static_assert(static_cast<int>(fb::Role::Output) == static_cast<int>(rt::Role::O
               static_cast<int>(fb::Activation::Sigmoid) == static_cast<int>(Activation::Sigmoid) &&
               static_cast<int>(fb::ElementType::F16) == static_cast<int>(DType::F16));
 
-fb::ElementType elementTypeOf(Type type) { return static_cast<fb::ElementType>(toDType(type)); }
-
 int64_t widthOf(Value value) { return cast<rt::BufferType>(value.getType()).getWidth(); }
-
-/// The row-major positions, in a tensor of `shape`, of the elements with the indices `held(dim)`.
-Ranges flatten(ArrayRef<int64_t> shape, function_ref<Ranges(size_t)> held) {
-  Ranges flat{{0, 1}};
-  for (auto [dim, size] : llvm::enumerate(shape)) {
-    Ranges indices = held(dim), next;
-    for (Range outer : flat)
-      for (int64_t index : llvm::seq(outer.begin, outer.end))
-        for (Range inner : indices)
-          appendRange(next, {index * size + inner.begin, index * size + inner.end});
-    flat = std::move(next);
-  }
-  return flat;
-}
-
-/// The weight behind a stored value, and the value's indices into that flattened tensor.
-std::pair<WeightOp, Ranges> traceToWeight(Value stored, bool flattens) {
-  if (auto weight = stored.getDefiningOp<WeightOp>())
-    return {weight, flattens ? flatten(weight.getFullShape(),
-                                       [&](size_t dim) { return weight.getHeld(dim); })
-                             : Ranges()};
-  Value input = stored.getDefiningOp()->getOperand(0);
-  auto [weight, flat] = traceToWeight(input, flattens);
-  if (auto slice = stored.getDefiningOp<SliceOp>())
-    flat = compose(flat, flatten(shapeOf(input), [&](size_t dim) -> Ranges {
-                     return dim == slice.getDim() ? slice.getRanges().getRanges().vec()
-                                                  : Ranges{{0, shapeOf(input)[dim]}};
-                   }));
-  return {weight, flat};
-}
 
 /// The names of the ops that `op` stands for, joined by "+".
 std::string nameOf(Operation *op) {
@@ -108,13 +75,6 @@ private:
                                type.getOutputs() ? fb::Rows::Outputs : fb::Rows::Tokens);
   }
 
-  Offset<flatbuffers::Vector<const fb::Range *>> write(const Ranges &ranges) {
-    std::vector<fb::Range> copy;
-    for (Range range : ranges)
-      copy.emplace_back(range.begin, range.end);
-    return out.CreateVectorOfStructs(copy);
-  }
-
   template <typename T>
   Offset<flatbuffers::Vector<T>> write(ArrayRef<T> values) {
     return out.CreateVector(values.data(), values.size());
@@ -133,14 +93,8 @@ private:
     bool isMatrix = pack.getType().getRank() == 2;
     std::vector<Offset<fb::Piece>> pieces;
     for (auto [source, firstRow, transposed] :
-         llvm::zip(pack.getWeights(), pack.getFirstRows(), pack.getTransposed())) {
-      auto [weight, flat] = traceToWeight(source, !isMatrix);
-      auto names = out.CreateVectorOfStrings(weight.getNames());
-      auto shape = write(weight.getFullShape());
-      auto rows = write(isMatrix ? weight.getHeld(transposed) : flat);
-      auto columns = write(isMatrix ? weight.getHeld(!transposed) : Ranges{{0, 1}});
-      pieces.push_back(fb::CreatePiece(out, names, shape, rows, columns, transposed, firstRow));
-    }
+         llvm::zip(pack.getWeights(), pack.getFirstRows(), pack.getTransposed()))
+      pieces.push_back(writePiece(out, source, isMatrix, transposed, firstRow));
     ArrayRef<int64_t> shape = pack.getType().getShape();
     return fb::CreateParameterDirect(out, elementTypeOf(pack.getType()), isMatrix, shape[0],
                                      isMatrix ? shape[1] : 1, &pieces);
@@ -240,9 +194,9 @@ private:
       return known->second;
     std::vector<Offset<fb::Dimension>> dimensions;
     for (auto [size, ranges] : llvm::zip(op.getShape(), op.getRanges().getAsRange<RangesAttr>()))
-      dimensions.push_back(fb::CreateDimension(out, size, write(ranges.getRanges().vec())));
+      dimensions.push_back(fb::CreateDimension(out, size, writeRanges(out, ranges.getRanges())));
     auto list = out.CreateVector(dimensions);
-    auto terms = write(op.getTerms().getRanges().vec());
+    auto terms = writeRanges(out, op.getTerms().getRanges());
     return known->second = fb::CreatePart(out, list, terms, value(op.getTermCountAttr()),
                                           static_cast<int>(op.getCutDim()), write(op.getCuts()));
   }

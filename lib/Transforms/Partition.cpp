@@ -74,7 +74,8 @@ private:
   }
 
   Value slice(Value whole, unsigned dim, RangesAttr ranges) {
-    if (auto weight = whole.getDefiningOp<WeightOp>()) {
+    if (auto weight = whole.getDefiningOp<WeightOp>();
+        weight && isa<FloatType>(weight.getType().getElementType())) {
       auto part = cast<WeightOp>(builder.clone(*weight));
       part.narrow(dim, ranges.getRanges());
       return part;

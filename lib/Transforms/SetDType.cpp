@@ -11,6 +11,14 @@ namespace kerf {
 
 namespace {
 
+bool countsInFloats(Operation *op) {
+  return isa<MapOp>(op) && llvm::any_of(op->getOperands(), [](Value operand) {
+           Type element = getElementTypeOrSelf(operand);
+           return element.isInteger() && !element.isInteger(1) &&
+                  !operand.getDefiningOp<ConstantOp>();
+         });
+}
+
 struct SetDTypePass : impl::SetDTypePassBase<SetDTypePass> {
   using Base::Base;
 
@@ -29,17 +37,24 @@ struct SetDTypePass : impl::SetDTypePassBase<SetDTypePass> {
     // Whether a foreign op means the same under another type is not Kerf's to say.
     WalkResult result = getOperation().walk([&](Operation *op) -> WalkResult {
       auto changes = [&](Type type) { return replacer.replace(type) != type; };
+      if (*wanted != DType::F32 && countsInFloats(op) && changes(op->getResult(0).getType()))
+        return op->emitOpError() << "makes floats of integers, such as positions, which " << dtype
+                                 << " would round; convert the model before exporting it";
       if (isa_and_present<KerfDialect, func::FuncDialect>(op->getDialect()) ||
           !(llvm::any_of(op->getOperandTypes(), changes) ||
             llvm::any_of(op->getResultTypes(), changes)))
         return WalkResult::advance();
       return op->emitOpError("is of another dialect, so Kerf cannot change its element type");
     });
-    if (result.wasInterrupted())
+    if (result.wasInterrupted()) {
       signalPassFailure();
-    else
-      replacer.recursivelyReplaceElementsIn(getOperation(), /*replaceAttrs=*/true,
-                                            /*replaceLocs=*/false, /*replaceTypes=*/true);
+      return;
+    }
+    replacer.recursivelyReplaceElementsIn(getOperation(), /*replaceAttrs=*/true,
+                                          /*replaceLocs=*/false, /*replaceTypes=*/true);
+    getOperation().walk([](ConstantOp op) {
+      op.getResult().setType(cast<RankedTensorType>(op.getValue().getType()));
+    });
   }
 };
 

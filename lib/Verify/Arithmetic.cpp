@@ -1,7 +1,10 @@
 #include "Arithmetic.h"
 
+#include "Alignment.h"
+
 #include "format/Error.h"
 
+#include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
@@ -11,6 +14,16 @@ namespace {
 
 std::string counted(StringRef noun, const Indices &indices) {
   return cat(noun.str(), indices.size() == 1 ? " " : "s ", indices.str());
+}
+
+bool hasTypeOf(Value local, const Holding &holding) {
+  auto isDynamic = [](Value value) {
+    return llvm::map_range(shapeOf(value), ShapedType::isDynamic);
+  };
+  return getElementTypeOrSelf(local) == getElementTypeOrSelf(holding.of) &&
+         llvm::equal(isDynamic(local), isDynamic(holding.of)) &&
+         llvm::equal(extentsOf(local), holding.box,
+                     [](int64_t size, const Indices &dim) { return size == dim.size(); });
 }
 
 /// One attempt to read a local op as a part of an original one.
@@ -25,17 +38,21 @@ public:
         if (!operand->hasAllTerms())
           return "reads " + describeMissingTerms(original, *operand);
     // The others have attributes that say where a rank's part lies.
-    if (!isa<EmbeddingOp, AttentionOp>(local) &&
+    if (!isa<EmbeddingOp, AttentionOp, SdpaOp>(local) &&
         !local->getName().compareOpProperties(local->getPropertiesStorage(),
                                               counterpart->getPropertiesStorage()))
       return otherAttributes();
-    return TypeSwitch<Operation *, Outcome>(local)
-        .Case<LinearOp, EmbeddingOp, RotaryOp, AttentionOp, ScaleOp, ReshapeOp, ConcatOp>(
-            [&](auto op) { return apply(op); })
-        .Case<RmsNormOp, LayerNormOp>([&](Operation *) {
-          return isWhole(0, -1) ? elementwise() : cut("normalises over", 0, -1, "feature");
-        })
-        .Default([&](Operation *) { return elementwise(); });
+    Outcome outcome =
+        TypeSwitch<Operation *, Outcome>(local)
+            .Case<LinearOp, EmbeddingOp, RotaryOp, AttentionOp, SdpaOp, ScaleOp, ReshapeOp,
+                  ConcatOp>([&](auto op) { return apply(op); })
+            .Case<RmsNormOp, LayerNormOp>([&](Operation *) {
+              return isWhole(0, -1) ? aligned() : cut("normalises over", 0, -1, "feature");
+            })
+            .Default([&](Operation *) { return aligned(); });
+    if (!outcome.holdings.empty() && !hasTypeOf(local->getResult(0), outcome.holdings.front()))
+      return "has a result type that does not fit " + Original::describe(outcome.holdings.front());
+    return outcome;
   }
 
 private:
@@ -67,12 +84,25 @@ private:
                Original::describe(*operands[second]), ", which do not line up");
   }
 
-  /// Each later operand lines up with the last dimensions of the first.
-  Outcome elementwise() const {
-    for (size_t other : llvm::seq<size_t>(1, operands.size()))
-      if (ArrayRef(box(0)).take_back(box(other).size()) != ArrayRef(box(other)))
-        return unmatched(0, other);
-    return result(box(0));
+  /// Dimensions that go into one of the result must agree, and those that go into none be whole.
+  Outcome aligned() const {
+    Holding held = original.everything(counterpart->getResult(0));
+    SmallVector<std::optional<size_t>> sources(held.box.size());
+    for (size_t operand : llvm::seq(operands.size())) {
+      SmallVector<int> targets = alignmentOf(counterpart, operand);
+      for (auto [dim, target] : llvm::enumerate(targets)) {
+        int fromEnd = static_cast<int>(dim - targets.size());
+        if (target == kNeededWhole && !isWhole(operand, fromEnd))
+          return cut(cat("reads, in dimension ", dim, ","), operand, fromEnd, "element");
+        if (target < 0)
+          continue;
+        if (sources[target] && held.box[target] != box(operand)[dim])
+          return unmatched(*sources[target], operand);
+        sources[target] = sources[target].value_or(operand);
+        held.box[target] = box(operand)[dim];
+      }
+    }
+    return held;
   }
 
   Outcome apply(LinearOp op) const {
@@ -129,24 +159,43 @@ private:
     }
     if (op.getEffectiveScale() != whole.getEffectiveScale() || op.getWindow() != whole.getWindow())
       return otherAttributes();
-    if (indices(1, -2) != indices(2, -2))
+    return withHeadsChecked(op, result(box(0)));
+  }
+
+  Outcome apply(SdpaOp op) const {
+    auto whole = cast<SdpaOp>(counterpart);
+    if (op.getScaleAttr() != whole.getScaleAttr() || op.getCausal() != whole.getCausal() ||
+        op.getMaskedScoreAttr() != whole.getMaskedScoreAttr())
+      return otherAttributes();
+    // Causal attention knows a query by its place.
+    if (!isWhole(0, -2))
+      return cut("attends with", 0, -2, "token");
+    Outcome outcome = aligned();
+    return outcome.holdings.empty() ? outcome : withHeadsChecked(op, outcome.holdings.front());
+  }
+
+  template <typename AnyAttention>
+  Outcome withHeadsChecked(AnyAttention op, const Holding &held) const {
+    constexpr int kDim = AnyAttention::kHeadDim;
+    auto whole = cast<AnyAttention>(counterpart);
+    if (indices(1, kDim) != indices(2, kDim))
       return unmatched(1, 2);
 
-    auto kvHeadOf = [](AttentionOp attention, int64_t head) -> int64_t {
+    auto kvHeadOf = [](AnyAttention attention, int64_t head) -> int64_t {
       return (head + attention.getHeadOffset()) / attention.getEffectiveGroupSize();
     };
     Indices strays;
     std::pair<int64_t, int64_t> readAndRight;
     for (int64_t position : llvm::seq(op.getHeads())) {
-      int64_t head = indices(0, -2)[position];
-      std::pair heads(indices(1, -2)[kvHeadOf(op, position)], kvHeadOf(whole, head));
+      int64_t head = indices(0, kDim)[position];
+      std::pair heads(indices(1, kDim)[kvHeadOf(op, position)], kvHeadOf(whole, head));
       if (heads.first != heads.second && (strays.empty() || heads == readAndRight)) {
         strays.append(head, head + 1);
         readAndRight = heads;
       }
     }
     if (strays.empty())
-      return result(box(0));
+      return held;
     const char *ending = strays.size() == 1 ? "s" : "";
     return cat(counted("query head", strays), " read", ending, " key/value head ",
                readAndRight.first, ", but belong", ending, " to head ", readAndRight.second);
@@ -170,6 +219,8 @@ private:
   }
 
   Outcome apply(ConcatOp op) const {
+    if (op.getType().isDynamicDim(op.getDim()))
+      return aligned();
     Box joined = box(0);
     joined[op.getDim()] = {};
     int64_t start = 0;
@@ -192,7 +243,9 @@ private:
 
 bool isArithmetic(Operation *op) {
   return isa<LinearOp, EmbeddingOp, RmsNormOp, LayerNormOp, RotaryOp, AttentionOp, AddOp, MulOp,
-             ActivationOp, ScaleOp, ReshapeOp, ConcatOp>(op);
+             ActivationOp, ScaleOp, ReshapeOp, ConcatOp, MapOp, ReduceOp, CumsumOp, SoftmaxOp,
+             MatmulOp, RotateOp, SdpaOp, TransposeOp, BroadcastOp, FlattenOp, UnflattenOp,
+             GatherOp>(op);
 }
 
 Outcome applyToParts(const Original &original, Operation *local, Operation *counterpart,

@@ -38,10 +38,11 @@ std::optional<Holding> join(Holding gathered, const Holding &next, uint64_t dim)
 class Combination {
 public:
   Combination(Interpreter &interpreter, ArrayRef<Operation *> ops)
-      : interpreter(interpreter), ops(ops), combined(interpreter.known[ops[0]->getOperand(0)]) {}
+      : interpreter(interpreter), ops(ops) {}
 
   /// Returns the rank whose operand does not go with the earlier ones', if any.
   std::optional<size_t> run() {
+    combined = HoldingList(interpreter.known[ops[0]->getOperand(0)]);
     for (size_t rank : llvm::seq<size_t>(1, ops.size())) {
       HoldingList next;
       for (const Holding &sofar : combined)
@@ -109,8 +110,13 @@ void runCollective(Interpreter &interpreter, ArrayRef<Operation *> ops) {
   auto operands = llvm::map_to_vector(ops, [](Operation *op) { return op->getOperand(0); });
   std::optional<size_t> cause = interpreter.causeOf(operands);
   Combination combination(interpreter, ops);
-  if (std::optional<size_t> odd = cause ? std::nullopt : combination.run())
-    cause = interpreter.note(ops[*odd], *odd, combination.explain(*odd));
+  if (!cause && combination.run()) {
+    interpreter.deepen(operands);
+    // Even if nothing reads the result: unlike values may have unlike dynamic sizes.
+    if (std::optional<size_t> odd = combination.run())
+      interpreter.blame(
+          cause.emplace(interpreter.note(ops[*odd], *odd, combination.explain(*odd))));
+  }
 
   int64_t end = 0;
   for (auto [rank, op] : llvm::enumerate(ops)) {

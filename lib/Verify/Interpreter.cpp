@@ -37,8 +37,13 @@ bool takesOperandsOf(Operation *op, Operation *counterpart) {
 } // namespace
 
 void Interpreter::assign(Value local, HoldingList holdings) {
-  original.addImplied(holdings);
+  original.addImplied(holdings, /*thorough=*/false);
   known.byValue[local] = std::move(holdings);
+}
+
+void Interpreter::deepen(ValueRange locals) {
+  for (Value local : locals)
+    original.addImplied(known.byValue[local], /*thorough=*/true);
 }
 
 size_t Interpreter::note(Operation *op, size_t rank, const std::string &problem) {
@@ -228,6 +233,10 @@ void Interpreter::run(Operation *op, size_t rank, size_t &effects) {
     Outcome outcome = isa<WeightOp>(op) ? readWeight(cast<WeightOp>(op))
                       : isa<AddOp>(op)  ? add(cast<AddOp>(op))
                                         : matchCounterparts(op);
+    if (outcome.holdings.empty() && isa<AddOp>(op)) {
+      deepen(op->getOperands());
+      outcome = add(cast<AddOp>(op));
+    }
     if (outcome.holdings.empty())
       spoil(op->getResults(), note(op, rank, outcome.problem));
     else

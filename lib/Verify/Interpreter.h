@@ -17,6 +17,8 @@ public:
   void finish(mlir::Operation *op, mlir::Operation *counterpart, size_t rank, size_t effects);
 
   void assign(mlir::Value local, HoldingList holdings);
+  /// Derives more about `locals`, for a second attempt at adding them.
+  void deepen(mlir::ValueRange locals);
   /// Records a problem, and returns its number for `spoil`.
   size_t note(mlir::Operation *op, size_t rank, const std::string &problem);
   void spoil(mlir::ValueRange locals, size_t cause);

@@ -12,8 +12,8 @@ namespace {
 
 /// A sum of more terms, as repeated doubling makes, counts as one.
 constexpr int64_t kMaxTerms = int64_t{1} << 48;
-/// A value's terms are followed into sums of sums until it has this many holdings.
-constexpr size_t kMaxImplied = 64;
+/// Repeated doubling makes a value a term in ever more ways; only so many are followed further.
+constexpr int kMaxWays = 8;
 
 bool repeatsRight(AddOp add) { return add.getRhs().getType() != add.getType(); }
 
@@ -116,15 +116,16 @@ void Original::addParts(const Holding &holding, Operation *user, HoldingList &to
   }
 }
 
-void Original::addImplied(HoldingList &holdings) const {
+void Original::addImplied(HoldingList &holdings, bool thorough) const {
+  llvm::SmallDenseMap<Value, int> ways;
   size_t given = holdings.size();
   for (size_t next = 0; next != holdings.size(); ++next) {
     Holding holding = holdings[next]; // The list grows on the way.
-    // A sum that something else reads must be completed there, so it is not followed further.
-    // That keeps the residual stream from costing the square of the layers.
     bool followsSums = next < given || holding.hasAllTerms() ||
-                       (isOnlyAdded(holding.of) && holdings.size() < kMaxImplied);
+                       ((thorough || isOnlyAdded(holding.of)) && ++ways[holding.of] <= kMaxWays);
     for (OpOperand &use : holding.of.getUses()) {
+      if (use.getOwner()->getBlock() != &body)
+        continue;
       if (holding.hasAllTerms())
         addParts(holding, use.getOwner(), holdings);
       auto add = dyn_cast<AddOp>(use.getOwner());

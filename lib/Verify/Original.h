@@ -27,8 +27,9 @@ public:
   static mlir::Value repeatedTerm(mlir::Value value);
 
   /// Adds what `holdings` imply: a part of a value is part of the splits and slices that keep it,
-  /// and its terms are terms of the sums that it goes into.
-  void addImplied(HoldingList &holdings) const;
+  /// and its terms are terms of the sums that it goes into. Unless `thorough`, that stops at a sum
+  /// which something else reads, or the residual stream would cost the square of the layers.
+  void addImplied(HoldingList &holdings, bool thorough) const;
 
   /// "q_proj[:, 0..63]", or "a partial sum of o_proj".
   static std::string describe(const Holding &holding);

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from kerf import __version__, hub
 from kerf.engine import Sampling, load
 from kerf.errors import KerfError
-from kerf.tools import compiler
+from kerf.tools import find_tool
 
 EXAMPLES = {
     "generate": 'kerf generate HuggingFaceTB/SmolLM2-135M-Instruct --mesh tp=2 "What is a kerf?"',
@@ -105,7 +105,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.command == "generate":
             return _generate(options)
         model = hub.resolve(options.model, with_weights=any(w.startswith("-o") for w in rest))
-        return subprocess.run([compiler(), model, *rest], check=False).returncode
+        return subprocess.run([find_tool("kerf-compile"), model, *rest], check=False).returncode
     except KerfError as error:
         print(f"kerf: error: {error}", file=sys.stderr)
         return 1

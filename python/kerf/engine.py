@@ -1,7 +1,6 @@
 """Compiles a model, starts its ranks, and generates text."""
 
 import json
-import math
 import os
 import sys
 import tempfile
@@ -9,13 +8,14 @@ import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from ctypes import c_int32, c_void_p
+from ctypes import c_void_p
 from functools import cached_property
 from pathlib import Path
 from typing import Self, TypedDict, Unpack
 
 from kerf import hub, native
 from kerf.errors import KerfError
+from kerf.options import CompileOptions
 from kerf.text import Prompt, Tokenizer
 from kerf.tools import compile_bundle
 
@@ -172,20 +172,6 @@ class Engine:
             warnings.warn(f"stopped at the context length of {self.max_context}", stacklevel=3)
 
 
-def _choose_target(ranks: int, gpus: Sequence[int]) -> tuple[str, str]:
-    """The target, and why."""
-    count = c_int32()
-    if gpus:
-        return "cuda", ""
-    try:
-        native.library().kerf_count_gpus(count)
-    except KerfError:
-        return "cpu", ", since there is no usable GPU"
-    if count.value < ranks:
-        return "cpu", f", since there are only {count.value} GPU(s)"
-    return "cuda", ""
-
-
 def load(
     model: str | os.PathLike[str],
     *,
@@ -203,31 +189,20 @@ def load(
     The first options are kerf-compile's, and the rest kerf-run's. The target is by default CUDA
     where there are enough GPUs, else the CPU; a line on standard error says which.
     """
-    if mesh and not (isinstance(mesh, Mapping) and all(isinstance(n, int) for n in mesh.values())):
-        raise TypeError(f"mesh maps axes to numbers of ranks, as in {{'tp': 2}}; {mesh!r} does not")
+    options = CompileOptions(mesh, target, dtype, min_local_size, simple_shard)
     path = hub.resolve(model, with_weights=True)
     folder = None if weights is None else hub.resolve(weights, with_weights=True)
-    axes = ",".join(f"{axis}={size}" for axis, size in mesh.items()) if mesh else None
-    values = {"mesh": axes, "target": target, "dtype": dtype, "min-local-size": min_local_size}
-    options = [f"--{name}={value}" for name, value in values.items() if value is not None]
-    options += ["--simple-shard"] * simple_shard
-
-    why = ""
     if (path / "bundle.json").exists():
-        if options:
-            raise KerfError(f"{path} is a compiled bundle, so {options[0]} cannot apply to it")
+        if options.flags:
+            raise KerfError(f"{path} is a compiled bundle, so {options.flags[0]} cannot apply")
         engine = Engine(path, weights=folder, gpus=gpus, **limits)
+        options.target = engine.target
     else:
-        if target is None:
-            target, why = _choose_target(math.prod(mesh.values()) if mesh else 1, gpus)
-            options.append(f"--target={target}")
+        options.choose_target(gpus)
         with tempfile.TemporaryDirectory(prefix="kerf-") as scratch:
             bundle = Path(scratch, path.resolve().name)
-            compile_bundle(path, options, bundle)
+            compile_bundle(path, options.flags, bundle)
             engine = Engine(bundle, weights=folder, gpus=gpus, **limits)
     if engine.rank == 0:
-        print(
-            f"kerf: {engine.ranks} rank(s) on {engine.target}{why}: {engine.device}",
-            file=sys.stderr,
-        )
+        options.announce(engine.ranks, engine.device)
     return engine

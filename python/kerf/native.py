@@ -93,6 +93,27 @@ class RequestState(Struct):
     )
 
 
+class GraphInfo(Struct):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("rank", c_int32),
+        ("ranks", c_int32),
+        ("input_count", c_size_t),
+        ("output_count", c_size_t),
+        ("device", c_char_p),
+    )
+
+
+class Tensor(Struct):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("dtype", c_int),
+        ("dims", c_size_t),
+        ("shape", POINTER(c_int64)),
+        ("data", c_void_p),
+    )
+
+
 def int_array(values: Any) -> "ctypes.Array[c_int32]":
     array = (c_int32 * len(values))(*values)
     for stored, value in zip(array, values, strict=True):
@@ -132,4 +153,11 @@ def library() -> ctypes.CDLL:
     declare("engine_submit", c_void_p, c_void_p, POINTER(RequestOptions), c_size_t, handles)
     declare("request_wait", c_void_p, c_void_p, c_size_t, c_double, POINTER(RequestState))
     declare("request_release", None, c_void_p)
+    declare("graph_create", c_void_p, c_char_p, POINTER(EngineOptions), handles)
+    declare("graph_destroy", None, c_void_p)
+    declare("graph_get_info", c_void_p, c_void_p, POINTER(GraphInfo))
+    declare("graph_serve", c_void_p, c_void_p)
+    declare("graph_run", c_void_p, c_void_p, POINTER(Tensor), c_size_t, handles)
+    declare("outputs_get", c_void_p, c_void_p, c_size_t, POINTER(Tensor))
+    declare("outputs_release", None, c_void_p)
     return loaded

@@ -1,4 +1,4 @@
-"""Finds the compiled parts of Kerf, and runs the compiler."""
+"""Finds the compiled parts of Kerf, and runs its commands."""
 
 import os
 import shutil
@@ -22,24 +22,35 @@ def bin_folder() -> Path:
     raise KerfError("Kerf's commands were not found; run 'make', or set KERF_BIN to their folder")
 
 
-def compiler() -> Path:
-    path = bin_folder() / "kerf-compile"
+def find_tool(name: str) -> Path:
+    path = bin_folder() / name
     if not path.exists():
         raise KerfError(f"{path} does not exist; run 'make', or set KERF_BIN to its folder")
     return path
 
 
-def compile_bundle(model: Path, options: Sequence[str], bundle: Path) -> str:
-    """Returns the plan's table."""
+def run_tool(
+    name: str, arguments: Sequence[str | Path], text: str = "", *, remarks: bool = True
+) -> str:
+    """Returns what it prints, given `text` as its input."""
     done = subprocess.run(
-        [compiler(), model.absolute(), *options, "-o", bundle],
+        [find_tool(name), *arguments],
+        input=text,
         capture_output=True,
-        text=True,
+        encoding="utf-8",
         errors="replace",
         check=False,
     )
     if done.returncode != 0:
-        message = done.stderr.replace("kerf-compile: error: ", "").partition("\nSee '")[0]
-        raise KerfError(message.strip() or f"kerf-compile ended with status {done.returncode}")
-    sys.stderr.write(done.stderr)
+        errors = done.stderr[max(done.stderr.find(f"{name}: error: "), 0) :]
+        message = errors.replace(f"{name}: error: ", "").partition("\nSee '")[0]
+        raise KerfError(message.strip() or f"{name} ended with status {done.returncode}")
+    sys.stderr.write(done.stderr * remarks)
     return done.stdout
+
+
+def compile_bundle(
+    model: Path, options: Sequence[str], bundle: Path, *, remarks: bool = True
+) -> str:
+    """Returns the plan's table."""
+    return run_tool("kerf-compile", [model.absolute(), *options, "-o", bundle], remarks=remarks)

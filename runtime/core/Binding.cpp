@@ -261,17 +261,16 @@ private:
     View buffer = view(op.buffer());
     int64_t elements = op.buffer() ? buffer.width : 1;
     if (weight) {
-      typeOf(weight->type());
-      require(isExtent(weight->rows()) && isExtent(weight->columns()), "a probe has a bad size");
+      int64_t bytes = 0;
+      addBytesOf(*weight, bytes);
       weights.check(*weight);
       elements = weight->rows() * weight->columns();
     }
-    require(op.role() <= fb::Role::MAX && countElements(*op.part(), !weight) == elements,
+    require(op.role() <= fb::Role::MAX && countHeld(*op.part(), !weight) == elements,
             "a probe does not match its tensor");
     if (weight && elements > 0) {
-      require(weight->is_matrix() ? op.part()->dimensions()->size() == 2 &&
-                                        Summary(*op.part(), 0, true).width() == weight->columns()
-                                  : weight->columns() == 1,
+      require(!weight->is_matrix() || (op.part()->dimensions()->size() == 2 &&
+                                       Summary(*op.part(), 0, true).width() == weight->columns()),
               "a probe does not match its weight");
     }
     return {&op, buffer};
@@ -296,15 +295,8 @@ int64_t strideFor(int64_t width, DType type) {
 int64_t memoryNeeded(const fb::Program &program, const StepLimits &limits, bool traced) {
   auto [perToken, perOutput] = arenaSizes(program, traced);
   int64_t bytes = perToken * limits.rows + perOutput * limits.outputs;
-  for (const fb::Parameter *parameter : *program.parameters()) {
-    int64_t size = 0;
-    require(isExtent(parameter->rows()) && isExtent(parameter->columns()) &&
-                (parameter->is_matrix() || parameter->columns() == 1) &&
-                !__builtin_mul_overflow(parameter->rows() * parameter->columns(),
-                                        sizeOf(typeOf(parameter->type())), &size) &&
-                !__builtin_add_overflow(bytes, size, &bytes),
-            "a parameter has a bad size");
-  }
+  for (const fb::Parameter *parameter : *program.parameters())
+    addBytesOf(*parameter, bytes);
   return bytes;
 }
 

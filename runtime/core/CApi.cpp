@@ -1,18 +1,12 @@
-#include "kerf/runtime.h"
-
 #include "core/Engine.h"
+#include "core/Guard.h"
 #include "core/Plugins.h"
-
-#include <cstring>
 
 using namespace kerf;
 using namespace kerf::runtime;
+using namespace kerf::runtime::api;
 
 // NOLINTBEGIN(readability-identifier-naming): the C API's names
-
-struct kerf_status {
-  Error error;
-};
 
 struct kerf_engine : Engine {
   using Engine::Engine;
@@ -26,55 +20,6 @@ struct kerf_request {
 namespace {
 
 constexpr int32_t kMaxThreads = 4096;
-
-/// Returned when not even a status can be allocated.
-kerf_status noMemory{{ErrorCode::OutOfMemory, "out of host memory"}}; // NOLINT(bugprone-throwing-*)
-
-template <typename Body>
-kerf_status *guard(Body body) noexcept {
-  try {
-    try {
-      body();
-      return nullptr;
-    } catch (const std::exception &) {
-      return new kerf_status{currentError()};
-    }
-  } catch (...) {
-    return &noMemory;
-  }
-}
-
-void require(bool holds, const char *what) {
-  if (!holds)
-    fail(ErrorCode::InvalidArgument, what);
-}
-
-template <typename Struct>
-size_t sizeOfStruct(const Struct *given) {
-  require(given && given->struct_size >= sizeof(size_t), "a struct is NULL, or has no struct_size");
-  return given->struct_size;
-}
-
-/// A caller's struct, which may be of an older version that lacks the last fields.
-template <typename Struct>
-Struct readStruct(const Struct *given) {
-  require(sizeOfStruct(given) <= sizeof(Struct), "a struct is of a newer version of Kerf");
-  Struct full{};
-  std::memcpy(&full, given, given->struct_size);
-  return full;
-}
-
-template <typename Struct>
-void writeStruct(Struct *to, Struct full) {
-  full.struct_size = sizeOfStruct(to);
-  std::memcpy(to, &full, std::min(full.struct_size, sizeof(Struct)));
-}
-
-template <typename T>
-std::vector<T> copyArray(const T *values, size_t count) {
-  require(values || count == 0, "an array is NULL, but its length is not 0");
-  return {values, values + count};
-}
 
 TraceOptions convert(const kerf_trace_options &given) {
   require(given.folder && *given.folder, "a trace needs a folder");
@@ -121,6 +66,13 @@ RequestOptions convert(const kerf_request_options &given) {
 
 } // namespace
 
+// NOLINTNEXTLINE(bugprone-throwing-*)
+kerf_status api::noMemory{{ErrorCode::OutOfMemory, "out of host memory"}};
+
+EngineOptions api::readOptions(const char *bundle, const kerf_engine_options *options) {
+  return ::convert(bundle, options ? readStruct(options) : kerf_engine_options{});
+}
+
 const char *kerf_version(void) { return KERF_VERSION; }
 
 kerf_status_code kerf_status_get_code(const kerf_status *status) {
@@ -141,8 +93,7 @@ kerf_status *kerf_engine_create(const char *bundle, const kerf_engine_options *o
   return guard([&] {
     require(bundle && engine, "bundle or engine is NULL");
     *engine = nullptr;
-    *engine =
-        new kerf_engine(convert(bundle, options ? readStruct(options) : kerf_engine_options{}));
+    *engine = new kerf_engine(readOptions(bundle, options));
   });
 }
 
@@ -183,9 +134,7 @@ kerf_status *kerf_engine_submit(kerf_engine *engine, const kerf_request_options 
     std::vector<RequestOptions> batch;
     std::vector<std::unique_ptr<kerf_request>> handles;
     for (size_t index = 0; index < count; ++index) {
-      // The array's stride is the caller's size of the struct, not ours.
-      const char *entry = reinterpret_cast<const char *>(options) + index * sizeOfStruct(options);
-      batch.push_back(convert(readStruct(reinterpret_cast<const kerf_request_options *>(entry))));
+      batch.push_back(convert(readStructAt(options, index)));
       handles.push_back(std::make_unique<kerf_request>());
     }
     std::vector<std::shared_ptr<Request>> queued = engine->submit(std::move(batch));

@@ -3,6 +3,7 @@
 
 #include "core/Kernels.h"
 #include "core/Team.h"
+#include "core/TensorKernels.h"
 
 #include <functional>
 
@@ -45,6 +46,8 @@ public:
   /// Sets aside what `kernel` needs for steps within `limits`, so that a launch allocates nothing.
   virtual void prepare(const Kernel &kernel, const StepLimits &limits) = 0;
   virtual void launch(const Kernel &kernel, const StepView &step) = 0;
+  /// It needs no preparing, and has at least one place.
+  virtual void launch(const TensorKernel &kernel) = 0;
   /// Names the work between the two calls, for a profiler.
   virtual void enterRange(const char * /*name*/) {}
   virtual void leaveRange() {}
@@ -55,6 +58,17 @@ public:
   /// Records the launches and collectives that `work` issues, without running them, and returns a
   /// function that runs them. It is empty if the device gains nothing by that.
   virtual std::function<void()> record(const std::function<void()> & /*work*/) { return {}; }
+};
+
+class NamedRange {
+public:
+  NamedRange(Device &device, const char *name) : device(device) { device.enterRange(name); }
+  NamedRange(const NamedRange &) = delete;
+  NamedRange &operator=(const NamedRange &) = delete;
+  ~NamedRange() { device.leaveRange(); }
+
+private:
+  Device &device;
 };
 
 /// Appends `count` rows of `view`, from `first` on, as f32.

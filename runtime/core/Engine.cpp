@@ -1,9 +1,5 @@
 #include "core/Engine.h"
 
-#include "comm/ThreadTeam.h"
-#include "core/Plugins.h"
-#include "cpu/Host.h"
-
 #include <utility>
 
 namespace kerf::runtime {
@@ -16,35 +12,22 @@ void follow(Team &team, Rank &rank) {
     rank.executor->run(words);
 }
 
-/// Tells the team of the exception that is being handled. Returns the first failure of any rank,
-/// since the others' are only its consequences.
-Error abandon(Team &team) {
-  Error own = onRank(team, currentError());
-  team.abandon(own);
-  try {
-    team.checkAbandoned();
-  } catch (const Error &first) {
-    return first;
-  }
-  return own;
-}
-
 } // namespace
 
-Engine::Engine(EngineOptions given) : options(std::move(given)) {
-  formTeams();
-  auto local = static_cast<int>(teams.size());
+Engine::Engine(EngineOptions given)
+    : options(std::move(given)), local(options, ModelKind::LanguageModel),
+      facts{local.teams[0]->rank, local.teams[0]->size, local.threads} {
   try {
-    for (int index = 0; index < local; ++index)
-      threads.emplace_back(&Engine::runRank, this, std::ref(*teams[index]),
-                           facts.threads / local + (index < facts.threads % local));
+    for (size_t index = 0; index < local.teams.size(); ++index)
+      threads.emplace_back(&Engine::runRank, this, std::ref(*local.teams[index]),
+                           local.threadsOf(index));
     std::unique_lock lock(mutex);
-    changed.wait(lock, [&] { return readyRanks == teams.size() || failure; });
+    changed.wait(lock, [&] { return readyRanks == local.teams.size() || failure; });
     if (failure)
       throw Error(*failure);
   } catch (const std::system_error &error) {
     Error cause(ErrorCode::OutOfMemory, cat("cannot start a thread for each rank: ", error.what()));
-    teams[0]->abandon(cause);
+    local.teams[0]->abandon(cause);
     stop();
     throw Error(cause);
   } catch (const Error &) {
@@ -65,33 +48,10 @@ void Engine::stop() {
     thread.join();
 }
 
-void Engine::formTeams() {
-  int cores = availableCores();
-  if (options.launch == Launch::Mpi || (options.launch == Launch::Auto && isUnderMpiLauncher())) {
-    Team &team = *teams.emplace_back(loadMpiPlugin().join());
-    together(team, [&] {
-      model = std::make_unique<Model>(options);
-      if (int ranks = model->bundle.manifest().ranks; ranks != team.size)
-        fail(ErrorCode::InvalidArgument, "the bundle has ", ranks, " ranks, but MPI started ",
-             team.size, " processes; use mpirun -n ", ranks);
-    });
-    // A launcher that binds processes has already shared out the cores.
-    cores = isBoundToCores() ? cores : cores / team.localSize;
-    facts.threads = options.threads ? options.threads : std::max(cores, 1);
-  } else {
-    model = std::make_unique<Model>(options);
-    int ranks = model->bundle.manifest().ranks;
-    facts.threads = std::max(options.threads ? options.threads : cores, ranks);
-    teams = createThreadTeams(ranks, /*spins=*/facts.threads <= cores);
-  }
-  facts.rank = teams[0]->rank;
-  facts.ranks = teams[0]->size;
-}
-
 void Engine::runRank(Team &team, int threadCount) {
   std::unique_ptr<Rank> rank;
   try {
-    rank = std::make_unique<Rank>(*model, options, team, threadCount);
+    rank = std::make_unique<Rank>(*local.model, options, team, threadCount);
     {
       std::scoped_lock lock(mutex);
       if (team.rank == facts.rank) {
@@ -174,7 +134,7 @@ void Engine::serve() {
   if (facts.rank == 0)
     fail(ErrorCode::InvalidArgument, "rank 0 submits requests; only the other processes serve");
   std::unique_lock lock(mutex);
-  changed.wait(lock, [&] { return endedRanks == teams.size(); });
+  changed.wait(lock, [&] { return endedRanks == local.teams.size(); });
   if (failure)
     throw Error(*failure);
 }

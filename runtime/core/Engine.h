@@ -30,16 +30,14 @@ public:
   void serve();
 
 private:
-  void formTeams();
   void runRank(Team &team, int threads);
   void lead(Team &team, Rank &rank);
   bool takeRequests(Scheduler &scheduler);
   void stop();
 
   EngineOptions options;
+  LocalRanks local;
   Info facts;
-  std::unique_ptr<Model> model;
-  std::vector<std::unique_ptr<Team>> teams;
   std::vector<std::thread> threads;
 
   std::mutex mutex;

@@ -7,17 +7,6 @@ namespace {
 
 constexpr int64_t kWordBytes = sizeof(int32_t);
 
-class NamedRange {
-public:
-  NamedRange(Device &device, const char *name) : device(device) { device.enterRange(name); }
-  NamedRange(const NamedRange &) = delete;
-  NamedRange &operator=(const NamedRange &) = delete;
-  ~NamedRange() { device.leaveRange(); }
-
-private:
-  Device &device;
-};
-
 template <typename AnyInstruction>
 auto *attentionOf(AnyInstruction &instruction) {
   return std::get_if<Attention>(std::get_if<Kernel>(&instruction.work));

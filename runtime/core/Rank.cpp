@@ -1,7 +1,5 @@
 #include "core/Rank.h"
 
-#include "core/Plugins.h"
-#include "cpu/CpuDevice.h"
 #include "format/Numbers.h"
 #include "format/Program_generated.h"
 
@@ -12,13 +10,6 @@ namespace kerf::runtime {
 namespace {
 
 constexpr int32_t kDefaultBatch = 64;
-
-std::vector<int64_t> exchangeNumbers(Team &team, int64_t mine) {
-  std::vector<int64_t> all;
-  for (const std::string &text : team.exchange(std::to_string(mine)))
-    all.push_back(std::stoll(text));
-  return all;
-}
 
 /// Powers of two up to 8, then steps of at most a half, so that padding wastes little.
 std::vector<int32_t> batchSizesUpTo(int32_t most) {
@@ -40,9 +31,6 @@ SchedulerLimits chooseLimits(const Manifest &manifest, const EngineOptions &opti
     fail(ErrorCode::InvalidArgument, "a step can have at most ", kMaxStepTokens, " tokens, not ",
          options.stepTokens);
   bool onCuda = manifest.target == Target::Cuda;
-  if (!onCuda && !options.gpus.empty())
-    fail(ErrorCode::InvalidArgument,
-         "GPUs were named, but the bundle is for the CPU; compile it with --target cuda");
   // Traces can be compared only if their steps are alike, whatever the target.
   bool tuned = onCuda && !options.trace;
   int32_t batch = options.maxBatch ? options.maxBatch : kDefaultBatch;
@@ -56,27 +44,6 @@ SchedulerLimits chooseLimits(const Manifest &manifest, const EngineOptions &opti
           .eosTokens = manifest.eosTokens,
           .keepLogits = options.keepLogits,
           .batchSizes = tuned ? batchSizesUpTo(batch) : std::vector<int32_t>()};
-}
-
-std::unique_ptr<Device> createDevice(Target target, const EngineOptions &options, Team &team,
-                                     int threads) {
-  DeviceOptions given{threads, options.gpus};
-  if (options.timeoutSeconds > 0)
-    given.timeoutSeconds = options.timeoutSeconds;
-  return target == Target::Cpu ? createCpuDevice(team, given)
-                               : loadCudaPlugin().createDevice(team, given);
-}
-
-/// Refuses before loading: on the CPU, running out would end with the kernel killing the process.
-void checkRoom(const Device &device, MemoryInfo memory, const std::vector<int64_t> &needs,
-               int rank) {
-  int64_t average = std::reduce(needs.begin(), needs.end()) / std::ssize(needs);
-  int64_t needed = std::max(needs[rank], memory.sharers > 1 ? average * memory.sharers : 0);
-  if (needed > memory.free)
-    fail(ErrorCode::OutOfMemory, "the weights and activations",
-         memory.sharers > 1 ? cat(" of ", memory.sharers, " ranks") : "", " need ",
-         formatBytes(needed), " of memory, and ", device.describe(), " has ",
-         formatBytes(memory.free), " free; use more devices or a 16-bit --dtype");
 }
 
 /// The pages that this rank can hold, up to what full batches need.
@@ -104,17 +71,6 @@ int64_t affordablePages(const EngineOptions &options, const SchedulerLimits &lim
 
 } // namespace
 
-Model::Model(const EngineOptions &options) : bundle(options.bundle) {
-  if (options.randomWeights && !options.weights.empty())
-    fail(ErrorCode::InvalidArgument, "give a folder of weights or random weights, not both");
-  const auto &folder = options.weights.empty() ? bundle.manifest().weights : options.weights;
-  if (folder.empty() && !options.randomWeights)
-    fail(ErrorCode::InvalidArgument, options.bundle.string(),
-         " was compiled without weights; give --weights DIR or --random-weights");
-  weights = options.randomWeights ? std::make_unique<WeightSource>()
-                                  : std::make_unique<WeightSource>(folder);
-}
-
 Rank::Rank(const Model &model, const EngineOptions &options, Team &team, int threads) {
   const Manifest &manifest = model.bundle.manifest();
   bool traced = options.trace.has_value();
@@ -130,10 +86,7 @@ Rank::Rank(const Model &model, const EngineOptions &options, Team &team, int thr
     for (const fb::Parameter *parameter : *program->parameters())
       model.weights->check(*parameter);
   });
-  together(team, [&] { device = createDevice(manifest.target, options, team, threads); });
-
-  std::vector<int64_t> needs = exchangeNumbers(team, bytes);
-  together(team, [&] { checkRoom(*device, device->memory(), needs, team.rank); });
+  device = startDevice(manifest.target, options, team, threads, bytes);
   together(team, [&] {
     executor = std::make_unique<Executor>(
         bindProgram(*program, limits.step, team, *model.weights, *device, traced), limits.step,
@@ -162,14 +115,8 @@ Rank::Rank(const Model &model, const EngineOptions &options, Team &team, int thr
     std::string().swap(stored);
     return;
   }
-  together(team, [&] {
-    if (team.localRank == 0)
-      prepareTraceFolder(*options.trace, manifest);
-  });
-  together(team, [&] {
-    tracer = std::make_unique<Tracer>(*options.trace, team.rank, *model.weights, *device);
-    executor->trace(*tracer);
-  });
+  tracer = std::make_unique<Tracer>(*options.trace, model, team, *device);
+  executor->trace(*tracer);
 }
 
 } // namespace kerf::runtime

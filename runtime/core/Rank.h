@@ -2,20 +2,11 @@
 #pragma once
 
 #include "core/Executor.h"
-#include "core/Options.h"
+#include "core/LocalRanks.h"
 #include "core/Scheduler.h"
-#include "format/Bundle.h"
 #include "trace/Tracer.h"
 
 namespace kerf::runtime {
-
-/// What the ranks of one process share.
-struct Model {
-  explicit Model(const EngineOptions &options);
-
-  Bundle bundle;
-  std::unique_ptr<WeightSource> weights;
-};
 
 class Rank {
 public:

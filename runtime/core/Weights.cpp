@@ -37,16 +37,15 @@ int64_t sizeInside(const RangeList &ranges, int64_t limit) {
   return total;
 }
 
-/// The stored tensor's rows and columns. A vector's tensor counts as one column.
+/// The stored tensor's rows and columns. For a matrix, its first dimension has the rows; a vector's
+/// tensor counts as one column.
 std::pair<int64_t, int64_t> storedExtent(const fb::Piece &piece, bool isMatrix) {
   Shape shape = shapeOf(piece);
-  if (isMatrix)
-    return shape.size() == 2 ? std::pair(shape[0], shape[1]) : std::pair<int64_t, int64_t>(-1, -1);
-  int64_t elements = 1;
-  for (int64_t size : shape)
-    if (__builtin_mul_overflow(elements, size, &elements))
-      return {-1, -1};
-  return {elements, 1};
+  if (!isMatrix)
+    return {countElements(shape), 1};
+  if (shape.size() < 2)
+    return {-1, -1};
+  return {shape[0], countElements({shape.begin() + 1, shape.end()})};
 }
 
 template <typename T>
@@ -153,6 +152,18 @@ private:
   const StoredTensor *tensor;
 };
 
+void addBytesOf(const fb::Parameter &parameter, int64_t &total) {
+  auto isExtent = [](int64_t size) { return size >= 0 && size <= INT32_MAX; };
+  int64_t bytes = 0;
+  if (!isExtent(parameter.rows()) || !isExtent(parameter.columns()) ||
+      parameter.type() > fb::ElementType::MAX ||
+      (!parameter.is_matrix() && parameter.columns() != 1) ||
+      __builtin_mul_overflow(parameter.rows() * parameter.columns(),
+                             sizeOf(static_cast<DType>(parameter.type())), &bytes) ||
+      __builtin_add_overflow(total, bytes, &total))
+    fail(ErrorCode::InvalidFile, "the bundle is damaged: a parameter has a bad size");
+}
+
 WeightSource::WeightSource(const std::filesystem::path &folder)
     : checkpoint(std::make_unique<Checkpoint>(folder)) {}
 
@@ -180,6 +191,16 @@ void WeightSource::check(const fb::Parameter &parameter) const {
     if (checkpoint)
       checkpoint->require(namesOf(*piece), shapeOf(*piece));
   }
+}
+
+HostTensor WeightSource::readIntegers(const fb::Parameter &parameter) const {
+  const fb::Piece *piece = parameter.pieces()->size() == 1 ? parameter.pieces()->Get(0) : nullptr;
+  if (!piece || piece->names()->size() == 0)
+    fail(ErrorCode::InvalidFile, "the bundle is damaged: a weight has no name");
+  if (!checkpoint)
+    fail(ErrorCode::InvalidArgument, namesOf(*piece)[0],
+         " holds integers, which cannot be made up; give --weights DIR");
+  return readTensor(checkpoint->require(namesOf(*piece), shapeOf(*piece), /*ofFloats=*/false));
 }
 
 RowReader WeightSource::reader(const fb::Parameter &parameter) const {

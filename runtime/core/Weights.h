@@ -14,6 +14,9 @@ struct Parameter;
 
 namespace kerf::runtime {
 
+/// Checks the size and type of `parameter`, and adds its bytes to `total`.
+void addBytesOf(const fb::Parameter &parameter, int64_t &total);
+
 /// Where the values come from. All ranks of a process share one.
 class WeightSource {
 public:
@@ -30,6 +33,9 @@ public:
 
   /// A vector is returned as a dense matrix of one column.
   Matrix load(const fb::Parameter &parameter, Device &device) const;
+
+  /// The whole stored tensor that `parameter` names, which is one of integers.
+  HostTensor readIntegers(const fb::Parameter &parameter) const;
 
 private:
   class PieceReader;

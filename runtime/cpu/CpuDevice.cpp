@@ -2,6 +2,7 @@
 
 #include "cpu/Host.h"
 #include "cpu/Kernels.h"
+#include "cpu/Tensors.h"
 
 #include <hwy/targets.h>
 
@@ -91,6 +92,8 @@ public:
   void launch(const Kernel &kernel, const StepView &step) override {
     std::visit([&](const auto &any) { cpu::run(any, step, context); }, kernel);
   }
+
+  void launch(const TensorKernel &kernel) override { cpu::run(kernel, pool); }
 
   Communicator &connect() override { return team; }
 

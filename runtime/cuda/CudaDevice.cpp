@@ -110,6 +110,8 @@ public:
     std::visit([&](const auto &any) { run(any, step); }, kernel);
   }
 
+  void launch(const TensorKernel &kernel) override { cuda::launch(kernel, context); }
+
   Communicator &connect() override {
     together(team, [&] { wait(); }); // The weights' last copies do not count against the timeout.
     link = placement.usesCopies ? createCopyLink(team, context, placement.gpu)

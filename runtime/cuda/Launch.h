@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/Kernels.h"
+#include "core/TensorKernels.h"
 #include "cuda/Resources.h"
 
 namespace kerf::runtime::cuda {
@@ -22,6 +23,7 @@ void launch(const Rotary &kernel, const StepView &step, const Context &context);
 void launch(const Attention &kernel, const StepView &step, const Context &context);
 void launch(const Copy &kernel, const StepView &step, const Context &context);
 void launch(const Sample &kernel, const StepView &step, const Context &context);
+void launch(const TensorKernel &kernel, const Context &context);
 
 /// A linear with no input columns: its bias, or zeros.
 void launchEmptyLinear(const Linear &kernel, const StepView &step, const Context &context);

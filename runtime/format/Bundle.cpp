@@ -2,9 +2,9 @@
 
 #include "format/Error.h"
 #include "format/File.h"
+#include "format/Graph_generated.h"
 #include "format/Json.h"
 #include "format/Numbers.h"
-#include "format/Program_generated.h"
 
 #include <fcntl.h>
 #include <regex>
@@ -33,16 +33,43 @@ std::optional<Json> findManifest(const fs::path &folder) {
   return json["format"] == kFormat ? std::optional(json) : std::nullopt;
 }
 
+nlohmann::ordered_json toJson(const std::vector<TensorSpec> &specs) {
+  auto list = nlohmann::ordered_json::array();
+  for (const TensorSpec &spec : specs)
+    list.push_back({{"name", spec.name}, {"dtype", nameOf(spec.type)}, {"shape", spec.shape}});
+  return list;
+}
+
+std::optional<std::vector<TensorSpec>> parseSpecs(const Json &list) try {
+  std::vector<TensorSpec> specs;
+  for (const Json &spec : list.get<Json::array_t>())
+    specs.push_back({spec.at("name"), parseScalarType(spec.at("dtype").get<std::string>()).value(),
+                     spec.at("shape")});
+  return specs;
+} catch (const std::exception &) {
+  return std::nullopt;
+}
+
 std::string toJson(const Manifest &manifest, const std::vector<std::string> &programs) {
+  bool isGraph = manifest.kind == ModelKind::Graph;
   nlohmann::ordered_json json = {{"format", kFormat},
                                  {"version", kBundleVersion},
+                                 {"kind", isGraph ? "graph" : "language_model"},
                                  {"target", nameOf(manifest.target)},
                                  {"dtype", nameOf(manifest.dtype)},
                                  {"mesh", {{"tp", manifest.ranks}}},
-                                 {"vocab_size", manifest.vocabSize},
-                                 {"context_length", manifest.contextLength},
-                                 {"eos_tokens", manifest.eosTokens},
                                  {"weights", nullptr}};
+  if (isGraph) {
+    json["inputs"] = toJson(manifest.inputs);
+    json["outputs"] = toJson(manifest.outputs);
+    json["needs_weights"] = manifest.needsWeights;
+  } else {
+    json["vocab_size"] = manifest.vocabSize;
+    json["context_length"] = manifest.contextLength;
+    json["eos_tokens"] = manifest.eosTokens;
+  }
+  if (!manifest.fault.empty())
+    json["fault"] = manifest.fault;
   if (!manifest.weights.empty())
     json["weights"] = manifest.weights.string();
   for (const std::string &program : programs)
@@ -50,7 +77,8 @@ std::string toJson(const Manifest &manifest, const std::vector<std::string> &pro
   try {
     return json.dump(2) + "\n";
   } catch (const Json::type_error &) {
-    fail(ErrorCode::InvalidArgument, "the path ", manifest.weights.string(), " is not UTF-8");
+    fail(ErrorCode::InvalidArgument, "a name, or the path ", manifest.weights.string(),
+         ", is not UTF-8");
   }
 }
 
@@ -119,11 +147,24 @@ Bundle::Bundle(const fs::path &folder) : folder(folder) {
   content.dtype = named("dtype", parseDType);
   require(json["mesh"].is_object(), "mesh");
   content.ranks = integer(json["mesh"]["tp"], "mesh", 1, kMaxRanks);
-  content.vocabSize = integer(json["vocab_size"], "vocab_size", 1, INT32_MAX);
-  content.contextLength = integer(json["context_length"], "context_length", 1, INT32_MAX);
-  require(json["eos_tokens"].is_array(), "eos_tokens");
-  for (const Json &token : json["eos_tokens"])
-    content.eosTokens.push_back(integer(token, "eos_tokens", 0, INT32_MAX));
+  require(json["kind"] == "graph" || json["kind"] == "language_model", "kind");
+  if (json["kind"] == "graph") {
+    auto inputs = parseSpecs(json["inputs"]), outputs = parseSpecs(json["outputs"]);
+    require(inputs.has_value(), "inputs");
+    require(outputs.has_value(), "outputs");
+    content.kind = ModelKind::Graph;
+    content.inputs = *inputs;
+    content.outputs = *outputs;
+    content.needsWeights = json["needs_weights"] != false;
+  } else {
+    content.vocabSize = integer(json["vocab_size"], "vocab_size", 1, INT32_MAX);
+    content.contextLength = integer(json["context_length"], "context_length", 1, INT32_MAX);
+    require(json["eos_tokens"].is_array(), "eos_tokens");
+    for (const Json &token : json["eos_tokens"])
+      content.eosTokens.push_back(integer(token, "eos_tokens", 0, INT32_MAX));
+  }
+  if (json["fault"].is_string())
+    content.fault = json["fault"];
   require(json["weights"].is_null() || json["weights"].is_string(), "weights");
   if (json["weights"].is_string())
     content.weights = folder / json["weights"].get<std::string>();
@@ -138,7 +179,9 @@ std::string Bundle::readProgram(int rank) const {
   std::string program = readFile(path, kMaxProgramBytes);
   flatbuffers::Verifier verifier(reinterpret_cast<const uint8_t *>(program.data()), program.size(),
                                  /*_max_depth=*/16, /*_max_tables=*/kMaxProgramBytes);
-  if (checksumOf(program) != checksums.at(rank) || !fb::VerifyProgramBuffer(verifier))
+  if (checksumOf(program) != checksums.at(rank) ||
+      !(content.kind == ModelKind::Graph ? fb::VerifyGraphBuffer(verifier)
+                                         : fb::VerifyProgramBuffer(verifier)))
     fail(ErrorCode::InvalidFile, path.string(),
          " is damaged, or belongs to another bundle; compile the model again");
   return program;

@@ -1,7 +1,7 @@
 // A bundle folder: a manifest, and a program for each rank.
 #pragma once
 
-#include "format/DType.h"
+#include "format/HostTensor.h"
 
 #include <filesystem>
 #include <string>
@@ -20,13 +20,22 @@ enum class Target : uint8_t { Cpu, Cuda };
 std::string_view nameOf(Target target);
 std::optional<Target> parseTarget(std::string_view name);
 
+enum class ModelKind : uint8_t { LanguageModel, Graph };
+
 struct Manifest {
+  ModelKind kind = ModelKind::LanguageModel;
   Target target = Target::Cpu;
   DType dtype = DType::F32;
   int ranks = 1;
+  // Of a language model:
   int64_t vocabSize = 0;
   int64_t contextLength = 0;
   std::vector<int32_t> eosTokens;
+  // Of a graph:
+  std::vector<TensorSpec> inputs, outputs;
+  bool needsWeights = true;
+  /// What the verifier finds wrong with a sharding that was compiled without it.
+  std::string fault;
   /// The checkpoint's folder; empty for a bundle compiled without weights.
   std::filesystem::path weights;
 };
@@ -37,7 +46,7 @@ public:
 
   const Manifest &manifest() const { return content; }
 
-  /// The rank's serialised fb::Program, checked against the manifest and the schema.
+  /// The rank's serialised fb::Program or fb::Graph, checked against the manifest and the schema.
   std::string readProgram(int rank) const;
 
   /// Refuses a `folder` that exists and is neither empty nor a bundle.

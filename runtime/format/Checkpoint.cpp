@@ -97,8 +97,8 @@ const StoredTensor *Checkpoint::find(const std::vector<std::string> &names) cons
   return nullptr;
 }
 
-const StoredTensor &Checkpoint::require(const std::vector<std::string> &names,
-                                        const Shape &shape) const {
+const StoredTensor &Checkpoint::require(const std::vector<std::string> &names, const Shape &shape,
+                                        bool ofFloats) const {
   const StoredTensor *tensor = find(names);
   if (!tensor)
     fail(ErrorCode::NotFound, "the checkpoint in ", folder.string(), " has no tensor ",
@@ -107,9 +107,9 @@ const StoredTensor &Checkpoint::require(const std::vector<std::string> &names,
   if (tensor->shape != shape)
     fail(ErrorCode::InvalidFile, origin, ": ", tensor->name, " has shape ",
          formatShape(tensor->shape), ", but the model needs ", formatShape(shape));
-  if (!tensor->dtype)
+  if (!parseStoredType(tensor->typeName) || tensor->dtype.has_value() != ofFloats)
     fail(ErrorCode::InvalidFile, origin, ": ", tensor->name, " has type ", tensor->typeName,
-         "; Kerf reads F32, BF16 and F16");
+         "; Kerf reads ", ofFloats ? "F32, BF16 and F16" : "I64, I32 and BOOL for it");
   return *tensor;
 }
 

@@ -17,7 +17,8 @@ public:
   const StoredTensor *find(const std::vector<std::string> &names) const;
 
   /// As `find`, but the tensor must be there, with this shape and a floating-point type.
-  const StoredTensor &require(const std::vector<std::string> &names, const Shape &shape) const;
+  const StoredTensor &require(const std::vector<std::string> &names, const Shape &shape,
+                              bool ofFloats = true) const;
 
   /// The type that most floating-point elements are stored in.
   DType mainDType() const;

@@ -14,16 +14,6 @@ namespace {
 constexpr int64_t kLengthBytes = 8;
 constexpr uint64_t kMaxHeaderBytes = 100'000'000; // The format's own limit.
 
-std::optional<DType> dtypeOf(const std::string &name) {
-  if (name == "F32")
-    return DType::F32;
-  if (name == "BF16")
-    return DType::BF16;
-  if (name == "F16")
-    return DType::F16;
-  return std::nullopt;
-}
-
 std::optional<Shape> countsAt(const Json &entry, const char *key) {
   if (!entry.contains(key) || !entry[key].is_array())
     return std::nullopt;
@@ -50,9 +40,10 @@ StoredTensor parseEntry(const std::string &name, const Json &entry,
          end - (file->size() - dataStart), " bytes past the end of the file; download it again");
 
   auto typeName = entry["dtype"].get<std::string>();
-  std::optional<DType> dtype = dtypeOf(typeName);
-  if (dtype) {
-    int64_t bytes = sizeOf(*dtype);
+  std::optional<ScalarType> type = parseStoredType(typeName);
+  auto dtype = type && isFloat(*type) ? std::optional(static_cast<DType>(*type)) : std::nullopt;
+  if (type) {
+    int64_t bytes = sizeOf(*type);
     bool overflow = false;
     for (int64_t size : *shape)
       overflow |= __builtin_mul_overflow(bytes, size, &bytes);
@@ -64,13 +55,6 @@ StoredTensor parseEntry(const std::string &name, const Json &entry,
 }
 
 } // namespace
-
-std::string formatShape(const Shape &shape) {
-  std::string text;
-  for (int64_t size : shape)
-    text += cat(text.empty() ? "" : ", ", size);
-  return "[" + text + "]";
-}
 
 std::vector<StoredTensor> readSafetensorsHeader(const std::filesystem::path &path) {
   auto file = std::make_shared<const File>(path);
@@ -97,15 +81,27 @@ std::vector<StoredTensor> readSafetensorsHeader(const std::filesystem::path &pat
   return tensors;
 }
 
-void writeSafetensors(const std::filesystem::path &path, const std::vector<FloatTensor> &tensors) {
+HostTensor readTensor(const StoredTensor &tensor) {
+  std::optional<ScalarType> type = parseStoredType(tensor.typeName);
+  if (!type)
+    fail(ErrorCode::InvalidFile, tensor.file->path().string(), ": ", tensor.name, " has type ",
+         tensor.typeName, "; Kerf reads F32, BF16, F16, I64, I32 and BOOL");
+  HostTensor host{*type, tensor.shape,
+                  std::vector<std::byte>(countElements(tensor.shape) * sizeOf(*type))};
+  tensor.file->read(tensor.offset, host.bytes.data(), std::ssize(host.bytes));
+  return host;
+}
+
+void writeSafetensors(const std::filesystem::path &path, const std::vector<NamedTensor> &tensors) {
   Json header = Json::object();
   std::vector<std::string_view> parts(2);
   size_t offset = 0;
-  for (const FloatTensor &tensor : tensors) {
-    size_t bytes = tensor.values.size_bytes();
-    header[tensor.name] = {
-        {"dtype", "F32"}, {"shape", tensor.shape}, {"data_offsets", {offset, offset + bytes}}};
-    parts.emplace_back(reinterpret_cast<const char *>(tensor.values.data()), bytes);
+  for (const NamedTensor &tensor : tensors) {
+    size_t bytes = tensor.bytes.size();
+    header[tensor.name] = {{"dtype", storedNameOf(tensor.type)},
+                           {"shape", tensor.shape},
+                           {"data_offsets", {offset, offset + bytes}}};
+    parts.emplace_back(reinterpret_cast<const char *>(tensor.bytes.data()), bytes);
     offset += bytes;
   }
   std::string text = header.dump();

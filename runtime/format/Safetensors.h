@@ -1,8 +1,8 @@
 // One safetensors file.
 #pragma once
 
-#include "format/DType.h"
 #include "format/File.h"
+#include "format/HostTensor.h"
 
 #include <map>
 #include <memory>
@@ -11,11 +11,6 @@
 #include <vector>
 
 namespace kerf {
-
-using Shape = std::vector<int64_t>;
-
-/// "[192, 576]"
-std::string formatShape(const Shape &shape);
 
 struct StoredTensor {
   std::string name;
@@ -32,12 +27,15 @@ struct StoredTensor {
 /// Reads the header, and checks that each tensor lies inside the file.
 std::vector<StoredTensor> readSafetensorsHeader(const std::filesystem::path &path);
 
-struct FloatTensor {
+HostTensor readTensor(const StoredTensor &tensor);
+
+struct NamedTensor {
   std::string name;
   Shape shape;
-  std::span<const float> values;
+  std::span<const std::byte> bytes;
+  ScalarType type = ScalarType::F32;
 };
 
-void writeSafetensors(const std::filesystem::path &path, const std::vector<FloatTensor> &tensors);
+void writeSafetensors(const std::filesystem::path &path, const std::vector<NamedTensor> &tensors);
 
 } // namespace kerf

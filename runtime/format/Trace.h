@@ -15,6 +15,7 @@ constexpr const char *kTraceHeaderFile = "trace.json";
 constexpr const char *kTraceStepsFile = "steps.jsonl";
 
 inline std::string traceRecordsFile(int rank) { return cat("rank-", rank, ".jsonl"); }
+inline std::string traceIndexFile(int rank) { return cat("rank-", rank, ".index"); }
 inline std::string traceValuesFile(int rank) { return cat("rank-", rank, ".f32"); }
 
 /// A count sketch: each element is added to one entry, with a sign, both chosen by its place in the

@@ -21,7 +21,7 @@ std::vector<std::array<int64_t, 2>> copyOf(const RangeList &stored) {
 
 } // namespace
 
-int64_t countElements(const fb::Part &part, bool perToken) {
+int64_t countHeld(const fb::Part &part, bool perToken) {
   const auto &dimensions = *part.dimensions();
   bool fits = (!perToken || dimensions.size() > 0) &&
               (part.cuts()->size() == 0 || static_cast<size_t>(part.cut_dim()) < dimensions.size());

@@ -52,6 +52,6 @@ private:
 };
 
 /// The part's elements, or those for each token. Throws if it is damaged.
-int64_t countElements(const fb::Part &part, bool perToken);
+int64_t countHeld(const fb::Part &part, bool perToken);
 
 } // namespace kerf::runtime

@@ -34,9 +34,47 @@ std::vector<int32_t> copyOf(const int32_t *values, int32_t count) {
   return {values, values + count};
 }
 
+void checkFolder(const fs::path &folder) {
+  bool isTrace = fs::exists(folder / kTraceHeaderFile) &&
+                 readJsonObject(folder / kTraceHeaderFile)["format"] == kTraceFormat;
+  if (fs::exists(folder) && !isTrace && !(fs::is_directory(folder) && fs::is_empty(folder)))
+    fail(ErrorCode::InvalidArgument, folder.string(),
+         " exists and is not a trace; name a new or empty folder");
+}
+
+/// Makes the folder, or clears an earlier trace from it.
+void prepareTraceFolder(const TraceOptions &options, const Manifest &manifest) {
+  const fs::path &folder = options.folder;
+  try {
+    checkFolder(folder);
+    fs::create_directories(folder);
+    const std::regex own(R"(steps\.jsonl|rank-\d+\.(jsonl|index|f32))");
+    for (const fs::directory_entry &entry : fs::directory_iterator(folder))
+      if (std::regex_match(entry.path().filename().string(), own))
+        fs::remove(entry.path());
+  } catch (const fs::filesystem_error &error) {
+    fail(ErrorCode::InvalidArgument, "cannot write ", folder.string(), ": ",
+         error.code().message());
+  }
+  std::vector<int32_t> ranks(manifest.ranks);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  std::erase_if(ranks, [&](int32_t rank) { return !passes(options.ranks, rank); });
+  writeFile(
+      folder / kTraceHeaderFile,
+      {toLine({{"format", kTraceFormat},
+               {"version", kTraceVersion},
+               {"target", nameOf(manifest.target)},
+               {"dtype", nameOf(manifest.dtype)},
+               {"mesh", {{"tp", manifest.ranks}}},
+               {"ranks", ranks},
+               {"ops", options.ops},
+               {"fault", manifest.fault.empty() ? OrderedJson() : OrderedJson(manifest.fault)}})});
+}
+
 } // namespace
 
 void checkTrace(const TraceOptions &options, const Manifest &manifest, const fb::Program &program) {
+  checkFolder(options.folder);
   for (int32_t rank : options.ranks)
     if (rank < 0 || rank >= manifest.ranks)
       fail(ErrorCode::InvalidArgument, "rank ", rank,
@@ -54,34 +92,6 @@ void checkTrace(const TraceOptions &options, const Manifest &manifest, const fb:
     if (std::ranges::none_of(ops, std::bind_front(matches, pattern)))
       fail(ErrorCode::InvalidArgument, "'", pattern,
            "' matches no op to trace; their names are like ", ops[ops.size() / 2]);
-}
-
-void prepareTraceFolder(const TraceOptions &options, const Manifest &manifest) {
-  const fs::path &folder = options.folder;
-  try {
-    bool isTrace = fs::exists(folder / kTraceHeaderFile) &&
-                   readJsonObject(folder / kTraceHeaderFile)["format"] == kTraceFormat;
-    if (fs::exists(folder) && !isTrace && !(fs::is_directory(folder) && fs::is_empty(folder)))
-      fail(ErrorCode::InvalidArgument, folder.string(),
-           " exists and is not a trace; name a new or empty folder");
-    fs::create_directories(folder);
-    const std::regex own(R"(steps\.jsonl|rank-\d+\.(jsonl|f32))");
-    for (const fs::directory_entry &entry : fs::directory_iterator(folder))
-      if (std::regex_match(entry.path().filename().string(), own))
-        fs::remove(entry.path());
-  } catch (const fs::filesystem_error &error) {
-    fail(ErrorCode::InvalidArgument, "cannot write ", folder.string(), ": ",
-         error.code().message());
-  }
-  std::vector<int32_t> ranks(manifest.ranks);
-  std::iota(ranks.begin(), ranks.end(), 0);
-  std::erase_if(ranks, [&](int32_t rank) { return !passes(options.ranks, rank); });
-  writeFile(folder / kTraceHeaderFile, {toLine({{"format", kTraceFormat},
-                                                {"version", kTraceVersion},
-                                                {"target", nameOf(manifest.target)},
-                                                {"dtype", nameOf(manifest.dtype)},
-                                                {"mesh", {{"tp", manifest.ranks}}},
-                                                {"ranks", ranks}})});
 }
 
 void Tracer::Output::open(const fs::path &file) {
@@ -108,29 +118,43 @@ void Tracer::Output::check() {
          std::generic_category().message(errno));
 }
 
-Tracer::Tracer(TraceOptions given, int rank, const WeightSource &weights, Device &device)
-    : options(std::move(given)), rank(rank), weights(weights), device(device) {
-  if (rank == 0)
+Tracer::Tracer(TraceOptions given, const Model &model, Team &team, Device &device)
+    : options(std::move(given)), model(model), team(team), device(device) {}
+
+void Tracer::openFiles() {
+  together(team, [&] {
+    if (team.localRank == 0)
+      prepareTraceFolder(options, model.bundle.manifest());
+  });
+  if (team.rank == 0)
     steps.open(options.folder / kTraceStepsFile);
-  if (passes(options.ranks, rank))
-    records.open(options.folder / traceRecordsFile(rank));
-  if (passes(options.ranks, rank) && options.values)
-    values.open(options.folder / traceValuesFile(rank));
+  if (!passes(options.ranks, team.rank))
+    return;
+  records.open(options.folder / traceRecordsFile(team.rank));
+  index.open(options.folder / traceIndexFile(team.rank));
+  if (options.values)
+    values.open(options.folder / traceValuesFile(team.rank));
 }
 
 void Tracer::beginStep(const StepView &next) {
   step = next;
-  isRecording = passes(options.steps, ++stepNumber) && passes(options.ranks, rank);
+  if (++stepNumber == 0)
+    openFiles();
+  isRecording = passes(options.steps, stepNumber) && passes(options.ranks, team.rank);
+  if (team.rank != 0)
+    return;
   // Also the steps that are not traced, since later ones depend on them through the cache.
-  if (rank == 0)
-    steps.write(toLine({{"step", stepNumber},
-                        {"tokens", copyOf(step.tokens, step.rows)},
-                        {"positions", copyOf(step.positions, step.rows)},
-                        {"output_rows", copyOf(step.outputRows, step.outputs)}}));
+  steps.write(toLine({{"step", stepNumber},
+                      {"tokens", copyOf(step.tokens, step.rows)},
+                      {"positions", copyOf(step.positions, step.rows)},
+                      {"output_rows", copyOf(step.outputRows, step.outputs)}}));
+  steps.flush();
 }
 
 void Tracer::endStep() {
-  for (Output *output : {&values, &records, &steps})
+  if (passes(options.ranks, team.rank))
+    index.write(toLine({{"step", stepNumber}, {"records", recordCount}}));
+  for (Output *output : {&values, &records, &index})
     output->flush();
 }
 
@@ -139,7 +163,7 @@ void Tracer::readWeight(const fb::Parameter &weight, Summary &summary) const {
   auto type = static_cast<DType>(weight.type());
   int64_t width = summary.width();
   int64_t rowsAtOnce = std::max<int64_t>(kChunkElements / std::max<int64_t>(width, 1), 1);
-  RowReader read = weights.reader(weight);
+  RowReader read = model.weights->reader(weight);
   std::vector<std::byte> stored(std::min(rowsAtOnce, summary.rows()) * width * sizeOf(type));
   std::vector<float> row(width);
   for (int64_t first = 0; first < summary.rows() && width > 0; first += rowsAtOnce) {
@@ -148,8 +172,8 @@ void Tracer::readWeight(const fb::Parameter &weight, Summary &summary) const {
       read(first, count, stored.data(), width);
     else
       read(0, width, stored.data(), 1);
-    for (int64_t index = 0; index < count; ++index) {
-      convert(type, &stored[index * width * sizeOf(type)], DType::F32, row.data(), width);
+    for (int64_t at = 0; at < count; ++at) {
+      convert(type, &stored[at * width * sizeOf(type)], DType::F32, row.data(), width);
       summary.add(row);
     }
   }
@@ -176,7 +200,7 @@ void Tracer::record(const std::string &op, const Probe &probe) {
   const fb::Parameter *weight = stored.weight();
   DType type = weight ? static_cast<DType>(weight->type()) : probe.buffer.type;
   OrderedJson record = {{"step", stepNumber},
-                        {"rank", rank},
+                        {"rank", team.rank},
                         {"op", op},
                         {"kind", stored.kind()->str()},
                         {"order", stored.order()},
@@ -200,6 +224,7 @@ void Tracer::record(const std::string &op, const Probe &probe) {
         {reinterpret_cast<const char *>(elements.data()), elements.size() * sizeof(float)});
   }
   records.write(toLine(record));
+  ++recordCount;
 }
 
 } // namespace kerf::runtime

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "core/Binding.h"
-#include "core/Options.h"
-#include "format/Bundle.h"
+#include "core/LocalRanks.h"
 
 #include <fstream>
 #include <set>
@@ -12,17 +11,16 @@ namespace kerf::runtime {
 
 class Summary;
 
-/// Refuses filters that leave nothing to trace. For rank 0, before anything is loaded.
+/// Refuses filters that leave nothing to trace, and a folder that is something else. For rank 0,
+/// before anything is loaded.
 void checkTrace(const TraceOptions &options, const Manifest &manifest, const fb::Program &program);
-
-/// Makes the folder, or clears an earlier trace from it. One rank on each host calls it.
-void prepareTraceFolder(const TraceOptions &options, const Manifest &manifest);
 
 class Tracer {
 public:
-  Tracer(TraceOptions options, int rank, const WeightSource &weights, Device &device);
+  Tracer(TraceOptions options, const Model &model, Team &team, Device &device);
 
-  /// `step` is in host memory, and stays there until `endStep`.
+  /// `step` is in host memory, and stays there until `endStep`. All ranks call it. An earlier trace
+  /// lasts until the first step, so that a refused run does not cost it.
   void beginStep(const StepView &step);
   void record(const std::string &op, const Probe &probe);
   /// Flushes, so that a run that fails later leaves its steps so far.
@@ -43,14 +41,16 @@ private:
     std::ofstream stream;
   };
 
+  void openFiles();
   void readWeight(const fb::Parameter &weight, Summary &summary) const;
   std::vector<float> readTokens(const Probe &probe, int64_t rows) const;
 
   TraceOptions options;
-  int rank;
-  const WeightSource &weights;
+  const Model &model;
+  Team &team;
   Device &device;
-  Output records, values, steps;
+  Output records, index, values, steps;
+  int64_t recordCount = 0;
   StepView step;
   int32_t stepNumber = -1;
   bool isRecording = false;

@@ -7,6 +7,9 @@ import pytest
 import reference
 from cases import MODELS
 
+import kerf
+from kerf import hub
+
 BIN = Path(os.environ.setdefault("KERF_BIN", str(Path(__file__).parents[2] / "build/bin")))
 os.environ["KERF_CUDA_BACKEND"] = str(BIN.parent / "lib/libkerf_cuda_emulated.so")
 
@@ -29,6 +32,14 @@ def refusal(tool, *arguments, status=1, **options):
     done = call(tool, *arguments, status=status, **options)
     assert done.stdout == ""
     return done.stderr
+
+
+@cache
+def download(name):
+    try:
+        return hub.resolve(name, with_weights=True)
+    except kerf.KerfError as error:
+        pytest.skip(str(error))
 
 
 @pytest.fixture(scope="session")

@@ -6,21 +6,12 @@ import pytest
 import reference
 import torch
 import transformers
-from conftest import call, mpirun, refusal
+from conftest import call, download, mpirun, refusal
 
 import kerf
-from kerf import hub
 
 CHAT, PLAIN = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 PROMPT = "Why is the sky blue? Ünïcödé 🌍"
-
-
-@cache
-def download(name):
-    try:
-        return hub.resolve(name, with_weights=True)
-    except kerf.KerfError as error:
-        pytest.skip(str(error))
 
 
 @cache

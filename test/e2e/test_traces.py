@@ -147,11 +147,43 @@ def test_copies_that_differ_between_ranks(trace):
     assert "k_proj (linear)" in text and "ranks 0 and 1 hold different copies" in text
 
 
+def test_a_refused_or_killed_run_leaves_a_usable_trace(trace, tmp_path):
+    first, second = trace("a"), trace("b", 2)
+    refusal("kerf-run", tmp_path / "bundle", "--tokens", 999, "--trace", second)
+    assert "in 3 step(s)" in call("kerf-diff", first, second).stdout
+    index, lines = second / "rank-1.index", second / "rank-1.jsonl"
+    index.write_text("".join(index.read_text().splitlines(keepends=True)[:2]))
+    lines.write_text(lines.read_text()[:-100])
+    text = call("kerf-diff", first, second).stdout
+    assert "in 2 step(s)" in text and "B ended within step 2" in text
+
+
+@pytest.mark.parametrize("flags", [(), ("--trace-ops", "model.embed_tokens")], ids=str)
+def test_a_wrong_sharding_never_agrees(flags, trace, checkpoint, bundle, tmp_path):
+    first, model, folder = trace("a"), tmp_path / "model.mlir", checkpoint("llama-tied")
+    call("kerf-translate", "--import-hf", folder, "-o", model)
+    text = call("kerf-opt", model, "--kerf-auto-shard=tp=2", "--mlir-print-debuginfo").stdout
+    model.write_text(text.replace("head_offset = 3", "head_offset = 2", 1))
+    call("kerf-run", bundle(model, "--no-verify"), "--weights", folder, "--trace", tmp_path / "b",
+         *reference.token_flags(PROMPTS), *flags)  # fmt: skip
+    text = call("kerf-diff", first, tmp_path / "b", status=1).stdout
+    assert "model.layers.0.self_attn on rank 1: query head 10 reads key/value head 1" in text
+
+
+def test_what_a_rank_filter_hides_is_said(trace, changed):
+    second = trace("b", 3, "--trace-ranks", 0, *changed(DOWN + ".weight", lambda x: x + 9))
+    text = call("kerf-diff", trace("a"), second, status=1).stdout
+    assert "B lacks some ranks" in text and "the cause may lie earlier" in text
+
+
 def test_filters(trace):
     trace("t", 4)
     flags = ["--trace-ranks", "0,2", "--trace-steps", 1, "--trace-ops", "*.1.mlp,lm_head"]
     folder = trace("t", 3, *flags)
-    assert sorted(path.name for path in folder.glob("rank-*")) == ["rank-0.jsonl", "rank-2.jsonl"]
+    assert sorted(path.name for path in folder.glob("rank-*.jsonl")) == [
+        "rank-0.jsonl",
+        "rank-2.jsonl",
+    ]
     assert {r["step"] for r in records(folder, 2)} == {1}
     assert {r["op"].rpartition(".")[0] for r in records(folder, 2)} == {"model.layers.1.mlp", ""}
     for other in (trace("whole"), trace("alike", 3, *flags)):
@@ -183,6 +215,8 @@ def test_what_cannot_be_traced_or_compared(trace, tmp_path):
     for damaged in (text[:-40], text.replace('"sketch"', '"x"'), text.replace("[0,6]", "[0,7]")):
         (second / "rank-0.jsonl").write_text(damaged)
         assert "rank-0.jsonl:" in refusal("kerf-diff", first, second)
+    (second / "rank-0.jsonl").write_text("".join(text.splitlines(keepends=True)[:50]))
+    assert "is cut short: it has 50 of" in refusal("kerf-diff", first, second)
     header = json.loads((second / "trace.json").read_text())
     (second / "trace.json").write_text(json.dumps(header | {"version": 2}))
     assert "upgrade Kerf" in refusal("kerf-diff", first, second)

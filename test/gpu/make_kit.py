@@ -14,8 +14,14 @@ from pathlib import Path
 TEST = Path(__file__).resolve().parents[1]
 sys.path += [str(TEST / "e2e"), str(TEST / "bench")]
 
+import torch  # noqa: E402
 from cases import CASES, MODELS  # noqa: E402
+from modules import EXAMPLES  # noqa: E402
+from safetensors.torch import save_file  # noqa: E402
+from test_pytorch_ops import GROUPS, Applying  # noqa: E402
 from workloads import LLAMA_8B  # noqa: E402
+
+import kerf  # noqa: E402
 
 LIMIT = 60_000_000
 # What any Linux has, and what comes with CUDA.
@@ -51,6 +57,30 @@ def compile_bundle(build, config, arguments, bundle):
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
 
+def save_graph(build, module, inputs, folder):
+    """A bundle for three ranks, with its weights, its inputs and what PyTorch makes of them."""
+    with kerf.shard(module, (), inputs, target="cpu") as sharded, torch.no_grad():
+        sharded.save(folder)
+        outputs = torch.utils._pytree.tree_leaves(module(**inputs))
+    save_file(inputs, folder / "inputs")
+    save_file(
+        {f"output.{i}": y.contiguous().clone() for i, y in enumerate(outputs)}, folder / "expected"
+    )
+    flags = ["--mesh", "tp=3", "--target", "cuda", "-o", folder / "bundle"]
+    subprocess.run(
+        [build / "bin/kerf-compile", folder / "model.mlir", *flags], check=True, capture_output=True
+    )
+
+
+def save_graphs(build, folder):
+    for name, example in EXAMPLES.items():
+        save_graph(build, example.module(), example.inputs(2, 37), folder / name)
+    llama = EXAMPLES["llama"]
+    save_graph(build, llama.module().bfloat16(), llama.inputs(2, 37), folder / "llama-bf16")
+    for name, function in GROUPS.items():
+        save_graph(build, Applying(function), {"x": torch.randn(3, 7, 12)}, folder / name)
+
+
 def main(build):
     if not (build / "lib/libkerf_cuda.so").exists():
         sys.exit("The CUDA back end was not built: it needs nvcc and NCCL.")
@@ -67,6 +97,7 @@ def main(build):
             compile_bundle(build, config, case.compile_arguments("cuda"), bundle)
         compile_bundle(build, config, ["--dtype", "f32"], kit / "bundles" / model / "cpu")
     compile_bundle(build, LLAMA_8B, ["--target", "cuda"], kit / "bundles/llama-8b")
+    save_graphs(build, kit / "graphs")
     size = sum(file.stat().st_size for file in kit.rglob("*") if file.is_file())
     print(f"{kit}: {size / 1e6:.1f} MB. Copy it and test/ to the GPU machine; run test/gpu/run.")
     if size > LIMIT:

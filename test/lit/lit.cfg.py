@@ -11,3 +11,6 @@ config.test_exec_root = os.path.join(lit_config.params["build"], "test", "lit")
 config.environment["PATH"] = os.pathsep.join(
     [os.path.join(lit_config.params["build"], "bin"), lit_config.params["llvm"], os.environ["PATH"]]
 )
+config.substitutions.append(
+    ("%plugin", os.path.join(lit_config.params["build"], "lib", "libkerf_mlir_plugin.so"))
+)

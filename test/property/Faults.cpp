@@ -119,13 +119,21 @@ bool advanceCollective(func::FuncOp original, Dice &dice) {
   });
 }
 
-/// On one rank, to just before its result is needed, and so perhaps behind another.
+/// On one rank, behind the next.
 bool reorderCollectives(func::FuncOp original, Dice &dice) {
-  return change(original, dice, 0.1, llvm::IsaPred<CollectiveOpInterface>, [](Operation *op) {
-    Operation *first = op->getBlock()->getTerminator();
-    for (Operation *user : op->getUsers())
-      first = user->isBeforeInBlock(first) ? user : first;
-    op->moveBefore(first);
+  auto next = [](Operation *op) {
+    while (op && !isa<CollectiveOpInterface>(op))
+      op = op->getNextNode();
+    return op;
+  };
+  auto wanted = [&](Operation *op) {
+    Operation *later = isa<CollectiveOpInterface>(op) ? next(op->getNextNode()) : nullptr;
+    return later && llvm::all_of(op->getUsers(),
+                                 [&](Operation *user) { return later->isBeforeInBlock(user); });
+  };
+  return change(original, dice, 0.1, wanted, [&](Operation *op) {
+    if (wanted(op))
+      op->moveAfter(next(op->getNextNode()));
   });
 }
 
@@ -136,12 +144,13 @@ bool shiftSlice(func::FuncOp original, Dice &dice) {
   });
 }
 
+template <typename AnyAttention>
 bool shiftHeads(func::FuncOp original, Dice &dice) {
   auto wanted = [](Operation *op) {
-    return isa<AttentionOp>(op) && cast<AttentionOp>(op).getKvHeads() > 1;
+    return isa<AnyAttention>(op) && cast<AnyAttention>(op).getKvHeads() > 1;
   };
   return change(original, dice, 0, wanted, [&](Operation *op) {
-    auto attention = cast<AttentionOp>(op);
+    auto attention = cast<AnyAttention>(op);
     attention.setGroupSize(attention.getEffectiveGroupSize() + dice.between(0, 1));
     int64_t room =
         attention.getKvHeads() * attention.getEffectiveGroupSize() - attention.getHeads();
@@ -240,7 +249,8 @@ constexpr FaultKind kKinds[] = {
     {"a collective advanced", advanceCollective},
     {"collectives reordered", reorderCollectives},
     {"a slice shifted", shiftSlice},
-    {"a head offset shifted", shiftHeads},
+    {"a head offset shifted", shiftHeads<AttentionOp>},
+    {"the same in sdpa", shiftHeads<SdpaOp>},
     {"a first row shifted", shiftRows},
     {"a bias on every rank", addBiasEverywhere},
     {"a bias dropped", dropBias},

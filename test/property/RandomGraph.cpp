@@ -2,6 +2,8 @@
 
 #include "kerf/Dialect/Kerf/Kerf.h"
 
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+
 #include <map>
 
 using namespace mlir;
@@ -17,7 +19,7 @@ Features featuresOf(Value value) { return Features(shapeOf(value).drop_front());
 // Two draws never stand in one argument list, whose order of evaluation depends on the compiler.
 class GraphBuilder {
 public:
-  GraphBuilder(ModuleOp module, Dice &dice)
+  GraphBuilder(ModuleOp module, Dice &dice, bool allOps)
       : builder(OpBuilder::atBlockEnd(module.getBody())), dice(dice) {
     Type ids = RankedTensorType::get(ShapedType::kDynamic, builder.getI32Type());
     auto function = func::FuncOp::create(builder, name(), "main",
@@ -32,6 +34,9 @@ public:
       auto step = dice.pick({&G::anyLinear, &G::anyLinear, &G::activation, &G::combine, &G::combine,
                              &G::anyReshape, &G::split, &G::concat, &G::slice, &G::norm, &G::bias,
                              &G::attention, &G::attention, &G::mlp, &G::parallelBranches});
+      if (allOps && dice.chance(0.5))
+        step = dice.pick({&G::transpose, &G::map, &G::along, &G::gather, &G::broadcast, &G::matmul,
+                          &G::sdpa, &G::sdpa, &G::perHead, &G::perHead});
       values.push_back((this->*step)(dice.chance(0.8) ? values.back() : dice.pick(values)));
     }
     Value logits = linear(flat(values.back()), kVocabulary);
@@ -215,6 +220,84 @@ private:
     return dice.chance(0.6) ? linear(flat(y), shapeOf(x).back()) : y;
   }
 
+  RankedTensorType shaped(ArrayRef<int64_t> shape) {
+    return RankedTensorType::get(shape, builder.getF32Type());
+  }
+
+  Value permute(Value x, ArrayRef<int64_t> order) {
+    return make<TransposeOp>(shaped(applyPermutation(shapeOf(x), order)), x, order);
+  }
+
+  Value transpose(Value x) {
+    auto order = llvm::to_vector(llvm::seq(std::ssize(shapeOf(x))));
+    std::swap(order.back(), order[anyDim(x)]);
+    return permute(x, order);
+  }
+
+  /// With an operand that is repeated along one dimension.
+  Value map(Value x) {
+    Features shape = featuresOf(x);
+    shape[anyDim(x) - 1] = 1;
+    Value other = dice.chance(0.5) ? vector(shape) : like(shape);
+    if (dice.chance(0.7))
+      return make<MapOp>(x.getType(), dice.pick({Function::Sub, Function::Max}),
+                         ValueRange{x, other});
+    Value isLess = make<MapOp>(cast<ShapedType>(x.getType()).clone(builder.getI1Type()),
+                               Function::Lt, ValueRange{other, x});
+    return make<MapOp>(x.getType(), Function::Select, ValueRange{isLess, other, x});
+  }
+
+  Value along(Value x) {
+    int64_t dim = anyDim(x), kind = dice.between(0, 3);
+    if (kind < 2)
+      return kind == 0 ? Value(make<SoftmaxOp>(x, dim)) : make<CumsumOp>(x, dim);
+    return make<ReduceOp>(resized(x, dim, 1), kind == 2 ? Reduction::Mean : Reduction::Max, x, dim);
+  }
+
+  Value gather(Value x) {
+    int64_t dim = anyDim(x);
+    Type list = RankedTensorType::get(shapeOf(x)[dim], builder.getI64Type());
+    Value backwards =
+        make<MapOp>(list, Function::Neg, ValueRange{make<IotaOp>(list, ValueRange())});
+    return make<GatherOp>(x.getType(), x, backwards, dim);
+  }
+
+  Value broadcast(Value input) {
+    Value x = reshape(input, {llvm::product_of(featuresOf(input)), 1});
+    return shapeOf(x)[1] > 50 ? x : make<BroadcastOp>(resized(x, 2, 2), x, ValueRange());
+  }
+
+  Value matmul(Value x) {
+    int64_t batch = dice.between(1, 4);
+    Value left = reshape(linear(flat(x), batch * 6), {batch, 2, 3});
+    Value right = like({dice.pick<int64_t>({1, batch}), 3, 2});
+    return make<MatmulOp>(type({batch, 2, 2}), left, right);
+  }
+
+  /// One of the other ops between two linears.
+  Value perHead(Value x) {
+    using G = GraphBuilder;
+    int64_t heads = dice.between(2, 5);
+    Value y = reshape(linear(flat(x), heads * 4), {heads, 2, 2});
+    y = (this->*dice.pick({&G::transpose, &G::map, &G::along, &G::gather, &G::slice}))(y);
+    return linear(flat(y), 12);
+  }
+
+  Value sdpa(Value input) {
+    int64_t kv = dice.between(1, 3), heads = kv * dice.between(1, 3);
+    auto qkv = llvm::map_to_vector(std::array{heads, kv, kv}, [&](int64_t count) {
+      return permute(reshape(linear(flat(input), count * 4), {count, 4}), {1, 0, 2});
+    });
+    if (Value factors = vector({heads, 1, 4}); dice.chance(0.5))
+      qkv[0] = make<RotateOp>(qkv[0].getType(), qkv[0], factors, vector({4}));
+    Value mask = dice.chance(0.3) ? permute(like({heads, 1}), {1, 2, 0}) : nullptr;
+    UnitAttr causal = dice.chance(0.5) ? builder.getUnitAttr() : nullptr;
+    Value y =
+        make<SdpaOp>(qkv[0].getType(), qkv[0], qkv[1], qkv[2], mask, builder.getF32FloatAttr(0.7),
+                     causal, FloatAttr(), IntegerAttr(), IntegerAttr());
+    return linear(flat(permute(y, {1, 0, 2})), 12);
+  }
+
   OpBuilder builder;
   Dice &dice;
   int count = 0;
@@ -225,10 +308,18 @@ private:
 
 } // namespace
 
-OwningOpRef<ModuleOp> buildRandomGraph(MLIRContext &context, Dice &dice) {
+void nameArguments(ModuleOp module) {
+  auto function = module.lookupSymbol<func::FuncOp>("main");
+  for (auto [index, name] : llvm::enumerate(std::array{"ids", "positions"}))
+    function.setArgAttr(index, attr::kName, StringAttr::get(module.getContext(), name));
+}
+
+OwningOpRef<ModuleOp> buildRandomGraph(MLIRContext &context, Dice &dice, bool allOps) {
   context.loadDialect<KerfDialect, func::FuncDialect>();
   OwningOpRef<ModuleOp> module = ModuleOp::create(UnknownLoc::get(&context));
-  GraphBuilder built(*module, dice);
+  GraphBuilder built(*module, dice, allOps);
+  if (allOps)
+    nameArguments(*module);
   return module;
 }
 

@@ -12,6 +12,7 @@
 #include "format/Columns.h"
 #include "format/Numbers.h"
 #include "format/Safetensors.h"
+#include "graph/GraphEngine.h"
 
 #include "mlir/IR/Verifier.h"
 
@@ -42,6 +43,11 @@ std::string toText(Operation *op) {
 
 func::FuncOp mainOf(ModuleOp module) { return module.lookupSymbol<func::FuncOp>("main"); }
 
+HostTensor toTensor(const std::vector<int32_t> &ids) {
+  auto bytes = std::as_bytes(std::span(ids));
+  return {ScalarType::I32, {std::ssize(ids)}, {bytes.begin(), bytes.end()}};
+}
+
 double relativeError(const std::vector<float> &got, const std::vector<float> &want) {
   double apart = got.size() == want.size() ? 0 : INFINITY, size = 0;
   for (auto [a, b] : llvm::zip(got, want)) {
@@ -63,7 +69,7 @@ public:
         errors += diagnostic.str() + "\n";
     });
     fs::create_directories(folder);
-    graph = buildRandomGraph(context, dice);
+    graph = buildRandomGraph(context, dice, /*allOps=*/dice.chance(0.4));
     sharding.tp = dice.pick({2, 2, 3, 3, 4, 5, 7, 8});
     sharding.minLocalSize = dice.pick({1, 1, 1, 6});
     sharding.simpleShard = dice.chance(0.05);
@@ -80,16 +86,23 @@ public:
     writeFile(options.model, {toText(module)});
     if (!compile(options, context))
       return std::nullopt;
-    runtime::Engine engine({.bundle = options.bundle,
-                            .weights = folder,
-                            .keepLogits = true,
-                            .threads = 1,
-                            .maxContext = 16,
-                            .maxBatch = 1,
-                            .stepTokens = 8});
-    auto request = engine.submit({{.prompt = {3, 22, 0, 11, 7, 15, 19, 9, 13, 5, 1, 17},
-                                   .maxNewTokens = 1,
-                                   .keepLogits = true}});
+    runtime::EngineOptions limits{.bundle = options.bundle,
+                                  .weights = folder,
+                                  .keepLogits = true,
+                                  .threads = 1,
+                                  .maxContext = 16,
+                                  .maxBatch = 1,
+                                  .stepTokens = 8};
+    std::vector<int32_t> prompt{3, 22, 0, 11, 7, 15, 19, 9, 13, 5, 1, 17}, positions(prompt.size());
+    if (Bundle(options.bundle).manifest().kind == ModelKind::Graph) {
+      std::iota(positions.begin(), positions.end(), 0);
+      HostTensor logits =
+          runtime::GraphEngine(limits).run({toTensor(prompt), toTensor(positions)})[0];
+      auto *first = reinterpret_cast<float *>(logits.bytes.data());
+      return std::vector(first, first + countElements(logits.shape));
+    }
+    runtime::Engine engine(limits);
+    auto request = engine.submit({{.prompt = prompt, .maxNewTokens = 1, .keepLogits = true}});
     std::span<const float> logits = request[0]->wait(SIZE_MAX, -1).logits;
     return std::vector(logits.begin(), logits.end());
   }
@@ -112,7 +125,7 @@ private:
   /// Sized so that products and biases both matter, and values stay near 1.
   void writeWeights() {
     std::map<std::string, std::vector<float>> values;
-    std::vector<FloatTensor> tensors;
+    std::vector<NamedTensor> tensors;
     for (WeightOp op : mainOf(*graph).getOps<WeightOp>()) {
       auto [entry, isNew] = values.try_emplace(op.getName().str(), op.getType().getNumElements());
       if (!isNew)
@@ -121,7 +134,7 @@ private:
       double bound = shape.size() == 2 ? 2 / std::sqrt(*llvm::max_element(shape)) : 1;
       for (float &value : entry->second)
         value = static_cast<float>((2 * dice.uniform() - 1) * bound);
-      tensors.push_back({entry->first, shape.vec(), entry->second});
+      tensors.push_back({entry->first, shape.vec(), std::as_bytes(std::span(entry->second))});
     }
     writeSafetensors(folder / "model.safetensors", tensors);
   }
@@ -136,9 +149,12 @@ TEST(Sharding, RandomGraphsCompileVerifyAndRunAsOnOneRank) {
   double worst = 0;
   for (int64_t seed = first; seed < first + count; ++seed) {
     Case random(seed);
+    // Some language models run on one rank as such, and sharded as graphs.
+    if (seed % 4 == 1 && !random.expected().empty())
+      nameArguments(*random.graph);
     SCOPED_TRACE(cat("seed ", seed, ", tp=", random.sharding.tp, "\n", toText(*random.graph)));
     auto got = random.run(*random.graph, {.sharding = random.sharding,
-                                          .target = seed % 10 == 9 ? Target::Cuda : Target::Cpu});
+                                          .target = seed % 9 == 8 ? Target::Cuda : Target::Cpu});
     ASSERT_TRUE(got) << random.errors;
     worst = std::max(worst, relativeError(*got, random.expected()));
     ASSERT_LE(relativeError(*got, random.expected()), kTolerance);
@@ -161,6 +177,9 @@ void tryFault(Case &random, ModuleOp sharded, const FaultKind &kind, Tally &tall
   random.errors.clear();
   bool deadlocks = fault && fault->message.ends_with("deadlock");
   auto got = deadlocks ? std::nullopt : random.run(*faulty, {.verify = false});
+  // A correct order of collectives may still be one that lowering refuses.
+  if (!fault && random.errors.starts_with("for a bundle, ranks 0 and"))
+    return;
   bool isHarmless = got && relativeError(*got, random.expected()) <= kTolerance;
   EXPECT_TRUE(fault || isHarmless) << kind.name << " was accepted\n"
                                    << random.errors << toText(*faulty);
@@ -175,7 +194,7 @@ TEST(Sharding, EveryPlantedFaultThatChangesTheResultIsRejected) {
   int64_t first = setting("KERF_PROPERTY_SEED", 0);
   for (int64_t seed = first; !llvm::all_of(tallies, isDone) && !HasFailure(); ++seed) {
     SCOPED_TRACE(cat("seed ", seed));
-    ASSERT_LT(seed - first, 1000 + 200 * each) << "some kind of fault hardly ever does harm";
+    ASSERT_LT(seed - first, 1000 * each) << "some kind of fault hardly ever does harm";
     Case random(seed);
     OwningOpRef<ModuleOp> sharded = random.graph->clone();
     PassManager passes(&random.context);

@@ -110,6 +110,9 @@ public:
     return measurements;
   }
 
+  /// Tensors of which the traces hold different parts.
+  int64_t skipped = 0;
+
 private:
   /// An op's tensors in both traces. A collective that one lacks is paired with the value itself.
   std::map<Slot, std::array<const Tensor *, 2>> pairUp(const OpId &id) const {
@@ -167,14 +170,39 @@ private:
     if (slot.role == Role::Output && id.kind == "attention" && step > result.steps)
       finding.details.emplace_back(
           "it also reads the cache, which steps that were not traced filled");
+    if (slot.role == Role::Output && lacksOperand)
+      finding.details.emplace_back(
+          "not all of its inputs and weights could be compared, so the cause may lie earlier");
     result.finding = finding;
+  }
+
+  /// An op of the model that one trace lacks, for no reason that its filters give, is a difference.
+  void checkPresence(const OpId &id) {
+    for (size_t side : {0, 1}) {
+      const Trace &trace = *traces[side];
+      if (result.finding || id.isCollective() || trace.steps[step].ops.contains(id) ||
+          (trace.fault.empty() && !(trace.hasAllOps && trace.hasAllRanks)))
+        continue;
+      const char *name = side == 0 ? "A" : "B";
+      result.finding = {
+          id,
+          step,
+          {trace.fault.empty()
+               ? cat(name, " has no op of this name: the models differ, or one's IR was saved "
+                           "without --mlir-print-debuginfo")
+               : cat(name, " does not compute it; its sharding has a fault: ", trace.fault)}};
+    }
   }
 
   std::optional<Measurement> compareOp(const OpId &id) {
     std::optional<Measurement> measurement;
+    checkPresence(id);
+    lacksOperand = false;
     for (const auto &[slot, pair] : pairUp(id)) {
       const Tensor &a = *pair[0], &b = *pair[1];
       std::optional<Difference> difference = subtract(a, b);
+      lacksOperand |= !difference;
+      skipped += !difference;
       if (!difference)
         continue;
       ++result.tensors;
@@ -199,7 +227,7 @@ private:
   std::optional<double> tolerance;
   Comparison &result;
   double modelRounding, inherited = 0;
-  bool sawNotFinite = false;
+  bool sawNotFinite = false, lacksOperand = false;
   // In this step:
   int64_t step = 0;
   std::array<std::multimap<std::string, const Tensor *>, 2> outputs;
@@ -263,6 +291,21 @@ Comparison::Comparison(const Trace &first, const Trace &second, std::optional<do
     fail(ErrorCode::InvalidArgument,
          "the traces have no op's output in common; trace the same model, ",
          "steps and ops, and all ranks unless the meshes are equal");
+  for (const Trace *trace : {&first, &second}) {
+    const char *name = trace == &first ? "A" : "B";
+    if (trace->wasCutOff)
+      notes.push_back(cat("the run of ", name, " ended within step ", trace->steps.size(),
+                          ", which was not compared"));
+    if (!trace->hasAllRanks && walk.skipped > 0)
+      notes.push_back(
+          cat(name, " lacks some ranks, so ", walk.skipped, " tensors were not compared"));
+    if (!trace->hasAllOps)
+      notes.push_back(cat(name, " has only some ops"));
+    if (!trace->fault.empty())
+      notes.push_back(cat("the verifier refuses the sharding of ", name, ": ", trace->fault));
+    if (!trace->fault.empty() && !finding)
+      finding = {{"not in the traces", "sharding"}, 0, {trace->fault}};
+  }
   if (!finding && step == common && first.steps.size() != second.steps.size())
     notes.push_back(cat("A has ", first.steps.size(), " step(s) and B has ", second.steps.size(),
                         "; the later ones were not compared"));

@@ -33,16 +33,20 @@ void readingFrom(const std::string &origin, const Read &read) {
   }
 }
 
+/// Reads the first `most` lines that are not blank, and returns how many there were.
 template <typename Read>
-void forEachLine(const fs::path &path, const Read &read) {
+int64_t forEachLine(const fs::path &path, int64_t most, const Read &read) {
   File checked(path);
   std::ifstream lines(path);
-  int64_t number = 0;
-  for (std::string line; std::getline(lines, line);) {
+  int64_t number = 0, count = 0;
+  for (std::string line; count < most && std::getline(lines, line);) {
     std::string origin = cat(path.string(), ":", ++number);
-    if (line.find_first_not_of(" \t\r") != std::string::npos)
-      readingFrom(origin, [&] { read(parseJsonObject(line, origin)); });
+    if (line.find_first_not_of(" \t\r") == std::string::npos)
+      continue;
+    readingFrom(origin, [&] { read(parseJsonObject(line, origin)); });
+    ++count;
   }
+  return count;
 }
 
 double sizeOf(const Ranges &ranges) {
@@ -210,27 +214,47 @@ Trace::Trace(const fs::path &folder) {
     title = cat(folder.string(), " (tp=", header.at("mesh").at("tp").get<int>(), ", ", dtype, ", ",
                 header.at("target").get<std::string>(), ")");
     header.at("ranks").get_to(ranks);
+    hasAllRanks = header.at("mesh").at("tp") == ranks.size();
+    hasAllOps = header.at("ops").empty();
+    fault = header.at("fault").is_null() ? "" : header.at("fault").get<std::string>();
   });
 
-  forEachLine(folder / kTraceStepsFile, [&](const Json &line) {
+  forEachLine(folder / kTraceStepsFile, INT64_MAX, [&](const Json &line) {
     require(line.at("step") == steps.size(), "the steps do not count up from 0");
     steps.push_back({line.at("tokens"), line.at("positions"), line.at("output_rows"), {}});
   });
+  std::map<int, std::vector<int64_t>> counts;
   for (int rank : ranks) {
-    std::shared_ptr<const File> values;
-    forEachLine(folder / traceRecordsFile(rank), [&](const Json &record) {
-      bool hasValues = record.contains("values_offset");
-      if (hasValues && !values)
-        values = std::make_shared<File>(folder / traceValuesFile(rank));
-      auto step = record.at("step").get<size_t>();
-      require(step < steps.size(), "its step is not in steps.jsonl");
-      Slot slot{readRole(record.at("role")), record.at("index")};
-      Op &op = (slot.role == Role::Weight ? weights
-                                          : steps[step].ops)[{record.at("op"), record.at("kind")}];
-      op.order = record.at("order");
-      addRecord(op.tensors[slot], record, rank, hasValues ? values : nullptr);
-    });
+    forEachLine(folder / traceIndexFile(rank), INT64_MAX,
+                [&](const Json &line) { counts[rank].push_back(line.at("records")); });
+    wasCutOff |= counts[rank].size() < steps.size();
+    steps.resize(std::min(steps.size(), counts[rank].size()));
   }
+  if (steps.empty())
+    fail(ErrorCode::InvalidFile, folder.string(),
+         " has no whole step: its run ended within the first");
+  for (int rank : ranks)
+    readRecords(folder, rank, counts[rank][steps.size() - 1]);
+}
+
+void Trace::readRecords(const fs::path &folder, int rank, int64_t count) {
+  std::shared_ptr<const File> values;
+  fs::path file = folder / traceRecordsFile(rank);
+  int64_t found = forEachLine(file, count, [&](const Json &record) {
+    bool hasValues = record.contains("values_offset");
+    if (hasValues && !values)
+      values = std::make_shared<File>(folder / traceValuesFile(rank));
+    auto step = record.at("step").get<size_t>();
+    require(step < steps.size(), "its step is not in steps.jsonl");
+    Slot slot{readRole(record.at("role")), record.at("index")};
+    Op &op = (slot.role == Role::Weight ? weights
+                                        : steps[step].ops)[{record.at("op"), record.at("kind")}];
+    op.order = record.at("order");
+    addRecord(op.tensors[slot], record, rank, hasValues ? values : nullptr);
+  });
+  if (found < count)
+    fail(ErrorCode::InvalidFile, file.string(), " is cut short: it has ", found, " of its ", count,
+         " records");
 }
 
 } // namespace kerf::diff

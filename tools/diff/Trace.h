@@ -89,8 +89,16 @@ struct Trace {
   /// "a.trace (tp=3, f32, cpu)"
   std::string title;
   std::string dtype;
+  /// What the verifier found wrong with the bundle's sharding. Later ops have no records.
+  std::string fault;
+  bool hasAllRanks = true, hasAllOps = true;
+  /// Whether the run ended within a step. `steps` has only those that all traced ranks finished.
+  bool wasCutOff = false;
   std::vector<Step> steps;
   std::map<OpId, Op> weights;
+
+private:
+  void readRecords(const std::filesystem::path &folder, int rank, int64_t count);
 };
 
 double distance(const Sketch &first, const Sketch &second);

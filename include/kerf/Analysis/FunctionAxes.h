@@ -48,7 +48,8 @@ private:
   void tieHeads();
 
   llvm::DenseMap<mlir::Operation *, size_t> indices;
-  llvm::DenseSet<mlir::Operation *> constants;
+  /// The projections, and the ops that depend on one.
+  llvm::DenseSet<mlir::Operation *> projected;
 };
 
 } // namespace kerf

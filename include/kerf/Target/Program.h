@@ -14,4 +14,11 @@ mlir::LogicalResult describeModel(mlir::func::FuncOp original, Manifest &manifes
 /// The fb::Program of a rank function that `--kerf-plan-arena` has run on.
 std::string serializeProgram(mlir::func::FuncOp function);
 
+/// Fills in what `manifest` says about `original` as a graph. One error lists all ops that no graph
+/// can hold.
+mlir::LogicalResult describeGraph(mlir::func::FuncOp original, Manifest &manifest);
+
+/// The fb::Graph of a rank function, as it is after partitioning.
+std::string serializeGraph(mlir::func::FuncOp original, mlir::func::FuncOp function, Target target);
+
 } // namespace kerf

@@ -17,6 +17,17 @@ def SetDTypePass : Pass<"kerf-set-dtype", "::mlir::ModuleOp"> {
   let options = [Option<"dtype", "dtype", "std::string", [{"f32"}], "f32, bf16 or f16">];
 }
 
+def RaisePass : Pass<"kerf-raise", "::mlir::ModuleOp"> {
+  let summary = "Raise idioms of small ops to norms, rotations, attention, linears and splits";
+  let description = [{
+    For IR that was translated op for op, as from PyTorch. It finds RMS norms, rotary encoding,
+    attention written as products and a softmax, repeated key/value heads, products with weights and
+    their biases, and slices that take a fused projection apart. Each pattern checks its constants;
+    what does not match stays as it is, and still runs and shards by its own rules.
+  }];
+  let dependentDialects = ["::kerf::KerfDialect"];
+}
+
 def DetectPatternsPass : Pass<"kerf-detect-patterns", "::mlir::ModuleOp"> {
   let summary = "Find column/row patterns and GQA blocks";
   let description = [{
@@ -70,6 +81,21 @@ def VerifyShardingPass : Pass<"kerf-verify-sharding", "::mlir::ModuleOp"> {
     `kerf.original`, `kerf.rank` and `kerf.mesh`, which say what each function is, and changes
     nothing. An op that it does not know must run whole on replicated operands.
   }];
+}
+
+def ExtractRankPass : Pass<"kerf-extract-rank", "::mlir::ModuleOp"> {
+  let summary = "Keep one rank's functions, with only its parts of the arguments";
+  let description = [{
+    Removes the other ranks' functions, and the originals that nothing calls. An argument of which
+    the rank reads only one slice takes that slice's type, and says which it is:
+
+    ```mlir
+    %w: tensor<7x8xf32> {kerf.part = {dim = 0, of = tensor<20x8xf32>, ranges = #kerf<ranges[7:14]>}}
+    ```
+
+    Other arguments stay whole. A dense `arith.constant` is cut to the slices that the rank reads.
+  }];
+  let options = [Option<"rank", "rank", "int64_t", "0", "The rank to keep">];
 }
 
 #endif // KERF_TRANSFORMS_PASSES_TD

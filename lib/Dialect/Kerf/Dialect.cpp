@@ -3,6 +3,8 @@
 
 #include "format/Bundle.h"
 
+#include "mlir/Transforms/InliningUtils.h"
+
 using namespace mlir;
 
 #include "kerf/Dialect/Kerf/KerfDialect.cpp.inc"
@@ -80,9 +82,19 @@ Attribute layoutAt(Operation *op, unsigned index) {
   return layouts ? layouts[index] : ReplicatedAttr::get(op->getContext());
 }
 
+struct Inliner : DialectInlinerInterface {
+  using DialectInlinerInterface::DialectInlinerInterface;
+
+  bool isLegalToInline(Operation *op, Region *, bool, IRMapping &) const override {
+    // These have a meaning only in their own function.
+    return !op->hasAttr(attr::kBlock) && !op->hasAttr(attr::kLayouts);
+  }
+};
+
 } // namespace
 
 void KerfDialect::initialize() {
+  addInterfaces<Inliner>();
   registerAttributes();
   addOperations<
 #define GET_OP_LIST
@@ -132,6 +144,21 @@ LogicalResult KerfDialect::verifyOperationAttribute(Operation *op, NamedAttribut
                       op->hasAttr(attr::kOriginal),
                   "a rank of its 'kerf.mesh', beside a 'kerf.original'");
   return op->emitOpError() << "has an unknown attribute '" << name << "'";
+}
+
+LogicalResult KerfDialect::verifyRegionArgAttribute(Operation *op, unsigned, unsigned,
+                                                    NamedAttribute attribute) {
+  if (attribute.getName() == attr::kName
+          ? isa<StringAttr>(attribute.getValue())
+          : attribute.getName() == attr::kPart && isa<DictionaryAttr>(attribute.getValue()))
+    return success();
+  return op->emitOpError() << "has an argument or result with an unknown or ill-formed "
+                           << attribute.getName();
+}
+
+LogicalResult KerfDialect::verifyRegionResultAttribute(Operation *op, unsigned region,
+                                                       unsigned index, NamedAttribute attribute) {
+  return verifyRegionArgAttribute(op, region, index, attribute);
 }
 
 std::optional<int64_t> getRankCount(func::FuncOp function) {

@@ -1,5 +1,5 @@
 // The ops' syntax, accessors and verifiers.
-#include "kerf/Dialect/Kerf/Kerf.h"
+#include "Constraints.h"
 
 #include "llvm/Support/CheckedArithmetic.h"
 
@@ -61,31 +61,6 @@ void printOneOrTwoTypes(OpAsmPrinter &printer, Operation *, Type first, Type sec
     printer << ", " << second;
 }
 
-SmallVector<int64_t> join(ArrayRef<int64_t> leading, ArrayRef<int64_t> trailing) {
-  SmallVector<int64_t> shape(leading);
-  llvm::append_range(shape, trailing);
-  return shape;
-}
-
-LogicalResult expectShape(Operation *op, StringRef what, Value value, ArrayRef<int64_t> shape) {
-  if (shapeOf(value) == shape)
-    return success();
-  return op->emitOpError() << "expects " << what << " to be "
-                           << cast<ShapedType>(value.getType()).clone(shape) << ", but it is "
-                           << value.getType();
-}
-
-/// Checks that `value` has at least `rank` dimensions, of which the last `features` are static.
-LogicalResult expectFeatures(Operation *op, StringRef what, Value value, size_t rank,
-                             size_t features) {
-  ArrayRef<int64_t> shape = shapeOf(value);
-  if (shape.size() >= rank && ShapedType::isStaticShape(shape.take_back(features)))
-    return success();
-  return op->emitOpError() << "expects " << what << " to have at least " << rank
-                           << " dimension(s), the last " << features << " static, but it is "
-                           << value.getType();
-}
-
 LogicalResult expectStaticDim(Operation *op, Value value, uint64_t dim) {
   if (dim < shapeOf(value).size() && ShapedType::isStatic(shapeOf(value)[dim]))
     return success();
@@ -128,15 +103,22 @@ LogicalResult verifyBinary(Operation *op) {
 }
 
 LogicalResult verifyParts(Operation *op, Value whole, ValueRange parts, uint64_t dim) {
-  if (failed(expectStaticDim(op, whole, dim)))
+  bool isSplit = isa<SplitOp>(op);
+  if (failed(isSplit ? expectStaticDim(op, whole, dim) : expectDim(op, whole, dim)))
     return failure();
+  if (parts.empty())
+    return op->emitOpError("expects at least one part");
   int64_t total = 0;
   for (Value part : parts) {
-    if (failed(expectStaticDim(op, part, dim)) ||
+    if (failed(isSplit ? expectStaticDim(op, part, dim) : expectDim(op, part, dim)) ||
         failed(expectShape(op, "a part", part, resized(whole, dim, shapeOf(part)[dim]).getShape())))
       return failure();
-    total += shapeOf(part)[dim];
+    int64_t size = shapeOf(part)[dim];
+    total = ShapedType::isDynamic(total) || ShapedType::isDynamic(size) ? ShapedType::kDynamic
+                                                                        : total + size;
   }
+  if (ShapedType::isDynamic(total) || ShapedType::isDynamic(shapeOf(whole)[dim]))
+    return expectShape(op, "the result", whole, resized(whole, dim, total).getShape());
   if (total != shapeOf(whole)[dim])
     return op->emitOpError() << "has parts that add up to " << total << ", not "
                              << shapeOf(whole)[dim];
@@ -163,6 +145,37 @@ LogicalResult verifyCounted(CountedOp op, Value whole, Value part) {
 }
 
 } // namespace
+
+LogicalResult expectShape(Operation *op, StringRef what, Value value, ArrayRef<int64_t> shape) {
+  if (shapeOf(value) == shape)
+    return success();
+  return op->emitOpError() << "expects " << what << " to be "
+                           << cast<ShapedType>(value.getType()).clone(shape) << ", but it is "
+                           << value.getType();
+}
+
+LogicalResult expectFeatures(Operation *op, StringRef what, Value value, size_t rank,
+                             size_t features) {
+  ArrayRef<int64_t> shape = shapeOf(value);
+  if (shape.size() >= rank && ShapedType::isStaticShape(shape.take_back(features)))
+    return success();
+  return op->emitOpError() << "expects " << what << " to have at least " << rank
+                           << " dimension(s), the last " << features << " static, but it is "
+                           << value.getType();
+}
+
+LogicalResult expectDim(Operation *op, Value value, uint64_t dim) {
+  if (dim < shapeOf(value).size())
+    return success();
+  return op->emitOpError() << "expects dim " << static_cast<int64_t>(dim)
+                           << " to be a dimension of " << value.getType();
+}
+
+bool isStored(Value value) {
+  while (isa_and_present<ReshapeOp, SliceOp>(value.getDefiningOp()))
+    value = value.getDefiningOp()->getOperand(0);
+  return value.getDefiningOp<WeightOp>() != nullptr;
+}
 
 RankedTensorType resized(Value tensor, size_t dim, int64_t size) {
   SmallVector<int64_t> shape(shapeOf(tensor));
@@ -209,6 +222,8 @@ LogicalResult WeightOp::verify() {
     return emitOpError("expects a slice to have ranges for each dimension of its stored shape");
   if (!slice)
     return success();
+  if (!isa<FloatType>(getType().getElementType()))
+    return emitOpError("can slice only a weight of floats");
   SmallVector<int64_t> shape;
   for (auto [ranges, size] : llvm::zip(slice.getAsRange<RangesAttr>(), getFullShape())) {
     if (failed(expectInside(*this, ranges, size)))
@@ -251,11 +266,6 @@ LogicalResult RotaryOp::verify() {
   return success();
 }
 
-int64_t AttentionOp::getEffectiveGroupSize() {
-  return static_cast<int64_t>(
-      getGroupSize().value_or(getHeads() && getKvHeads() ? getHeads() / getKvHeads() : 1));
-}
-
 float AttentionOp::getEffectiveScale() {
   if (std::optional<APFloat> scale = getScale())
     return scale->convertToFloat();
@@ -273,15 +283,7 @@ LogicalResult AttentionOp::verify() {
     return failure();
   if (getHeadSize() == 0)
     return emitOpError("has heads of size 0");
-  if (getHeads() == 0)
-    return success();
-  if (!getGroupSize() && (getKvHeads() == 0 || getHeads() % getKvHeads() != 0))
-    return emitOpError() << "has " << getHeads() << " query heads, which is no multiple of its "
-                         << getKvHeads() << " key/value heads";
-  uint64_t last = (getHeads() - 1 + getHeadOffset()) / getEffectiveGroupSize();
-  if (last >= static_cast<uint64_t>(getKvHeads()))
-    return emitOpError() << "reads key/value head " << last << ", but has only " << getKvHeads();
-  return success();
+  return verifyHeads(*this);
 }
 
 LogicalResult AddOp::verify() { return verifyBinary(*this); }
@@ -289,21 +291,23 @@ LogicalResult AddOp::verify() { return verifyBinary(*this); }
 LogicalResult MulOp::verify() { return verifyBinary(*this); }
 
 LogicalResult ReshapeOp::verify() {
-  ArrayRef<int64_t> from = shapeOf(getInput()), to = shapeOf(getResult());
-  size_t kept = from.size();
-  while (kept > 0 && ShapedType::isStatic(from[kept - 1]))
-    --kept;
-  if (to.take_front(kept) != from.take_front(kept) ||
-      !ShapedType::isStaticShape(to.drop_front(kept)))
-    return emitOpError("expects the shapes to agree up to their last dynamic dimension");
-  auto elements = [&](ArrayRef<int64_t> shape) {
-    std::optional<int64_t> count = 1;
-    for (int64_t size : shape.drop_front(kept))
-      count = count ? llvm::checkedMul(*count, size) : count;
-    return count;
+  // The elements before, between and after the dynamic dimensions; nothing on an overflow.
+  auto runs = [](ArrayRef<int64_t> shape) {
+    SmallVector<std::optional<int64_t>> counts{1};
+    for (int64_t size : shape) {
+      if (ShapedType::isDynamic(size))
+        counts.emplace_back(1);
+      else if (counts.back())
+        counts.back() = llvm::checkedMul(*counts.back(), size);
+    }
+    return counts;
   };
-  if (!elements(from) || elements(from) != elements(to))
-    return emitOpError("expects both shapes to have the same number of elements");
+  auto from = runs(shapeOf(getInput())), to = runs(shapeOf(getResult()));
+  if (from.size() != to.size())
+    return emitOpError("expects both shapes to have the same dynamic dimensions");
+  if (from != to || llvm::is_contained(from, std::nullopt))
+    return emitOpError() << "expects both shapes to have the same number of elements"
+                         << (from.size() > 1 ? " on each side of a dynamic dimension" : "");
   return success();
 }
 

@@ -1,37 +1,17 @@
 // Each op's sharding rule.
-#include "kerf/Dialect/Kerf/Kerf.h"
+#include "RuleParts.h"
 
 #include <numeric>
 
 using namespace mlir;
 
 namespace kerf {
+
+using namespace rules;
+
 namespace {
 
-using Dims = std::vector<Term>;
-
-Dims addFactors(ShardingRule &rule, ArrayRef<int64_t> shape) {
-  Dims dims;
-  for (int64_t size : shape)
-    dims.push_back(rule.add(size));
-  return dims;
-}
-
-TensorRule tensor(Dims leading, const Dims &trailing = {}) {
-  llvm::append_range(leading, trailing);
-  return {std::move(leading), false};
-}
-
 TensorRule parameter(Dims dims) { return {std::move(dims), true}; }
-
-ShardingRule elementwiseRule(Operation *op) {
-  ShardingRule rule;
-  Dims dims = addFactors(rule, shapeOf(op->getResult(0)));
-  for (Value operand : op->getOperands())
-    rule.operands.push_back(tensor(Dims(dims.end() - std::ssize(shapeOf(operand)), dims.end())));
-  rule.results = {tensor(dims)};
-  return rule;
-}
 
 ShardingRule normRule(Operation *op) {
   ShardingRule rule = elementwiseRule(op);
@@ -53,7 +33,11 @@ TensorRule concatenation(ShardingRule &rule, ValueRange parts, size_t dim,
     pieces.push_back(dims[dim]);
     partRules.push_back(tensor(dims));
   }
-  dims[dim] = Term::concat(pieces);
+  bool isDynamic =
+      llvm::any_of(parts, [&](Value part) { return ShapedType::isDynamic(shapeOf(part)[dim]); });
+  for (const Term &piece : isDynamic ? pieces : Dims())
+    rule.factors[piece.factor].kind = FactorKind::Whole;
+  dims[dim] = isDynamic ? rule.add(ShapedType::kDynamic) : Term::concat(pieces);
   return tensor(dims);
 }
 
@@ -93,6 +77,32 @@ private:
   std::vector<Dims> factors;
   size_t dim = 0;
 };
+
+/// Appends the factors of static dimensions that have equally many elements.
+void reshapeRun(ShardingRule &rule, ArrayRef<int64_t> before, ArrayRef<int64_t> after) {
+  ShapeCursor from(before), to(after);
+  bool hasElements = !llvm::is_contained(before, 0);
+  while (hasElements && !from.done() && !to.done()) {
+    // Factors of size 1 are kept: a single key/value head is still an axis.
+    int64_t shared = from.size() == to.size() ? from.size() : std::gcd(from.size(), to.size());
+    if (shared != 1 || from.size() == 1 || to.size() == 1) {
+      Term factor = rule.add(shared);
+      from.take(factor, shared);
+      to.take(factor, shared);
+      continue;
+    }
+    // As in 3x2 -> 2x3, nothing is shared until both shapes have covered as many elements.
+    int64_t taken = from.takeWhole(rule), given = to.takeWhole(rule);
+    while (taken != given) {
+      if (taken < given)
+        taken *= from.takeWhole(rule);
+      else
+        given *= to.takeWhole(rule);
+    }
+  }
+  llvm::append_range(rule.operands[0].dims, from.finish(rule).dims);
+  llvm::append_range(rule.results[0].dims, to.finish(rule).dims);
+}
 
 } // namespace
 
@@ -142,27 +152,17 @@ ShardingRule AttentionOp::getShardingRule() {
   ShardingRule rule;
   Dims tokens = addFactors(rule, shapeOf(getPositions()));
   rule.factors.back().kind = FactorKind::Whole;
-  // An op that already holds an irregular run of heads is not split further.
-  bool regular = getHeadOffset() == 0 && getHeads() == getKvHeads() * getEffectiveGroupSize();
-  FactorKind kind = regular ? FactorKind::Parallel : FactorKind::Whole;
-  Term head = rule.add(getHeads(), kind);
-  Term kvHead = getHeads() == getKvHeads() ? head : rule.add(getKvHeads(), kind);
+  auto [head, kvHead] = addHeads(rule, *this);
   Term size = rule.add(getHeadSize(), FactorKind::Whole);
   TensorRule query = tensor(tokens, {head, size}), key = tensor(tokens, {kvHead, size});
   rule.operands = {query, key, key, tensor(tokens)};
   rule.results = {query};
-  if (regular)
-    rule.heads = {head.factor, kvHead.factor};
   return rule;
 }
 
 void AttentionOp::localize(Operation *original,
                            function_ref<int64_t(unsigned, unsigned)> firstIndex) {
-  auto whole = cast<AttentionOp>(original);
-  int64_t groupSize = whole.getEffectiveGroupSize();
-  unsigned dim = getQuery().getType().getRank() - 2;
-  setGroupSize(groupSize);
-  setHeadOffset(whole.getHeadOffset() + firstIndex(0, dim) - firstIndex(1, dim) * groupSize);
+  localizeHeads(*this, original, firstIndex);
 }
 
 ShardingRule AddOp::getShardingRule() {
@@ -178,31 +178,22 @@ ShardingRule ActivationOp::getShardingRule() { return elementwiseRule(*this); }
 ShardingRule ScaleOp::getShardingRule() { return elementwiseRule(*this); }
 
 ShardingRule ReshapeOp::getShardingRule() {
-  ShardingRule rule;
-  ShapeCursor from(shapeOf(getInput())), to(shapeOf(getResult()));
-  bool hasElements = !llvm::is_contained(shapeOf(getInput()), 0);
-  while (hasElements && !from.done() && !to.done()) {
-    // Factors of size 1 are kept: a single key/value head is still an axis.
-    int64_t shared = from.size() == to.size() ? from.size() : std::gcd(from.size(), to.size());
-    if (shared != 1 || from.size() == 1 || to.size() == 1) {
-      Term factor = rule.add(shared);
-      from.take(factor, shared);
-      to.take(factor, shared);
-      continue;
-    }
-    // As in 3x2 -> 2x3, nothing is shared until both shapes have covered as many elements.
-    int64_t taken = from.takeWhole(rule), given = to.takeWhole(rule);
-    while (taken != given) {
-      if (taken < given)
-        taken *= from.takeWhole(rule);
-      else
-        given *= to.takeWhole(rule);
-    }
+  ShardingRule rule{.operands = {{}}, .results = {{}}};
+  ArrayRef<int64_t> from = shapeOf(getInput()), to = shapeOf(getResult());
+  while (true) {
+    auto before = from.take_until(ShapedType::isDynamic),
+         after = to.take_until(ShapedType::isDynamic);
+    reshapeRun(rule, before, after);
+    if (before.size() == from.size())
+      return rule;
+    rule.operands[0].dims.push_back(
+        rule.results[0].dims.emplace_back(rule.add(ShapedType::kDynamic)));
+    from = from.drop_front(before.size() + 1);
+    to = to.drop_front(after.size() + 1);
   }
-  rule.operands = {from.finish(rule)};
-  rule.results = {to.finish(rule)};
-  return rule;
 }
+
+ShardingRule SliceOp::getShardingRule() { return replacingRule(*this, getDim()); }
 
 ShardingRule SplitOp::getShardingRule() {
   ShardingRule rule;

@@ -56,15 +56,28 @@ LogicalResult ViewOp::verify() {
   return success();
 }
 
+bool isPerToken(Type type) {
+  auto tensor = dyn_cast<RankedTensorType>(type);
+  return tensor && tensor.getRank() > 0 && tensor.isDynamicDim(0) &&
+         tensor.getNumDynamicDims() == 1;
+}
+
+bool hasLanguageModelSignature(func::FuncOp function) {
+  FunctionType type = function.getFunctionType();
+  auto isIds = [](Type ids) {
+    return isPerToken(ids) && cast<ShapedType>(ids).getRank() == 1 &&
+           cast<ShapedType>(ids).getElementType().isSignlessInteger();
+  };
+  return (llvm::is_contained({1U, 2U}, type.getNumInputs()) &&
+          llvm::all_of(type.getInputs(), isIds) && type.getNumResults() == 1 &&
+          isPerToken(type.getResult(0)) && cast<ShapedType>(type.getResult(0)).getRank() == 2 &&
+          isa<FloatType>(cast<ShapedType>(type.getResult(0)).getElementType()) &&
+          function.getBody().hasOneBlock());
+}
+
 bool isLowered(func::FuncOp function) {
   return function.getBody().hasOneBlock() && function.getNumArguments() == 0 &&
          function.getNumResults() == 1 && isa<BufferType>(function.getResultTypes()[0]);
-}
-
-bool isStored(Value value) {
-  while (isa_and_present<ReshapeOp, SliceOp>(value.getDefiningOp()))
-    value = value.getDefiningOp()->getOperand(0);
-  return value.getDefiningOp<WeightOp>() != nullptr;
 }
 
 bool hasOneReader(Value value) {

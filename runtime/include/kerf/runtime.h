@@ -188,6 +188,57 @@ KERF_API void kerf_request_cancel(kerf_request *request);
 /* Cancels and frees a request. It may outlive its engine. */
 KERF_API void kerf_request_release(kerf_request *request);
 
+/* ---- Graphs: bundles of a function that is no language model ---- */
+
+typedef struct kerf_graph kerf_graph;
+typedef struct kerf_outputs kerf_outputs;
+
+typedef enum kerf_dtype {
+  KERF_F32 = 0,
+  KERF_BF16 = 1,
+  KERF_F16 = 2,
+  KERF_I64 = 3,
+  KERF_I32 = 4,
+  KERF_BOOL = 5 /* a byte each */
+} kerf_dtype;
+
+/* In host memory, dense and row-major. */
+typedef struct kerf_tensor {
+  size_t struct_size;
+  kerf_dtype dtype;
+  size_t dims;
+  const int64_t *shape;
+  const void *data;
+} kerf_tensor;
+
+typedef struct kerf_graph_info {
+  size_t struct_size;
+  /* This process's first rank. Only rank 0 takes inputs. */
+  int32_t rank;
+  int32_t ranks;
+  /* bundle.json has their names, types and shapes. */
+  size_t input_count;
+  size_t output_count;
+  /* The first rank's device, in words. Valid as long as the graph. */
+  const char *device;
+} kerf_graph_info;
+
+/* As for an engine. The options about tokens, requests and the cache are ignored. */
+KERF_API kerf_status *kerf_graph_create(const char *bundle, const kerf_engine_options *options,
+                                        kerf_graph **graph);
+KERF_API void kerf_graph_destroy(kerf_graph *graph);
+KERF_API kerf_status *kerf_graph_get_info(const kerf_graph *graph, kerf_graph_info *info);
+KERF_API kerf_status *kerf_graph_serve(kerf_graph *graph);
+/* Runs to the end; calls from several threads take turns. Floats of any type serve for floats, and
+ * integers for integers. The graph stays usable if an input's type or static size is wrong, an id
+ * or index is out of range, or a kerf.require fails. After any other error it returns that one. */
+KERF_API kerf_status *kerf_graph_run(kerf_graph *graph, const kerf_tensor *inputs, size_t count,
+                                     kerf_outputs **outputs);
+/* The tensor's pointers stay valid until the outputs are released. */
+KERF_API kerf_status *kerf_outputs_get(const kerf_outputs *outputs, size_t index,
+                                       kerf_tensor *tensor);
+KERF_API void kerf_outputs_release(kerf_outputs *outputs);
+
 #ifdef __cplusplus
 }
 #endif

@@ -1,6 +1,6 @@
 // RUN: kerf-opt %s --split-input-file --kerf-auto-shard=simple-shard --kerf-lower --verify-diagnostics
 
-// expected-error @below {{only a language model can be made into a bundle}}
+// expected-error @below {{only a language model can be lowered}}
 func.func @signature(%x: tensor<?x4xf32>) -> tensor<?x4xf32> {
   return %x : tensor<?x4xf32>
 }

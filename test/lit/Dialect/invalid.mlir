@@ -177,7 +177,7 @@ func.func @f(%x: tensor<?x8xf32>) {
 // -----
 
 func.func @f(%x: tensor<?x8xf32>) {
-  // expected-error @below {{agree up to their last dynamic dimension}}
+  // expected-error @below {{the same number of elements on each side of a dynamic dimension}}
   %0 = kerf.reshape %x : tensor<?x8xf32> -> tensor<8x?xf32>
   return
 }
@@ -194,7 +194,7 @@ func.func @f(%x: tensor<?x8xf32>) {
 
 func.func @f(%x: tensor<?x8xf32>) {
   // expected-error @below {{expects dim 0 to be a static dimension}}
-  %0 = kerf.concat %x, %x dim 0 : tensor<?x8xf32>, tensor<?x8xf32> -> tensor<?x8xf32>
+  %0:2 = kerf.split %x dim 0 : tensor<?x8xf32> -> tensor<?x8xf32>, tensor<?x8xf32>
   return
 }
 

@@ -265,3 +265,39 @@ func.func @f1(%x: !whole) -> !whole
   // expected-error @below {{returns without running call}}
   return %x : !whole
 }
+
+// -----
+
+// A term of a sum inside a region is not that sum.
+func.func @f(%x: tensor<4xf32>, %y: tensor<4xf32>) -> tensor<4xf32> {
+  %0 = scf.execute_region -> tensor<4xf32> {
+    %sum = kerf.add %x, %y : tensor<4xf32>
+    scf.yield %sum : tensor<4xf32>
+  }
+  return %0 : tensor<4xf32>
+}
+func.func @f0(%x: tensor<4xf32>, %y: tensor<4xf32>) -> tensor<4xf32>
+    attributes {kerf.mesh = {tp = 1}, kerf.original = @f, kerf.rank = 0} {
+  // expected-error @below {{the original has no such op}}
+  %0 = scf.execute_region -> tensor<4xf32> {
+    %sum = kerf.add %x, %y : tensor<4xf32>
+    scf.yield %x : tensor<4xf32>
+  }
+  return %0 : tensor<4xf32>
+}
+
+// -----
+
+// Unlike operands may have unlike sizes, even if nothing reads their sum.
+func.func @f(%x: tensor<?xf32>, %y: tensor<?xf32>) { return }
+func.func @f0(%x: tensor<?xf32>, %y: tensor<?xf32>)
+    attributes {kerf.mesh = {tp = 2}, kerf.original = @f, kerf.rank = 0} {
+  %0 = kerf.all_reduce %x : tensor<?xf32>
+  return
+}
+func.func @f1(%x: tensor<?xf32>, %y: tensor<?xf32>)
+    attributes {kerf.mesh = {tp = 2}, kerf.original = @f, kerf.rank = 1} {
+  // expected-error @below {{brings argument 1, which does not go with the argument 0}}
+  %0 = kerf.all_reduce %y : tensor<?xf32>
+  return
+}

@@ -45,6 +45,9 @@ constexpr llvm::StringLiteral kBlocks = "kerf.blocks";
 constexpr llvm::StringLiteral kMesh = "kerf.mesh";
 constexpr llvm::StringLiteral kOriginal = "kerf.original";
 constexpr llvm::StringLiteral kRank = "kerf.rank";
+// On a function's argument or result.
+constexpr llvm::StringLiteral kName = "kerf.name";
+constexpr llvm::StringLiteral kPart = "kerf.part";
 // On an op. The lists have an entry for each operand, then for each result.
 constexpr llvm::StringLiteral kBlock = "kerf.block";
 constexpr llvm::StringLiteral kCuts = "kerf.cuts";
@@ -57,6 +60,13 @@ inline llvm::ArrayRef<int64_t> shapeOf(mlir::Value tensor) {
 
 /// The type of `tensor`, with another size along `dim`.
 mlir::RankedTensorType resized(mlir::Value tensor, size_t dim, int64_t size);
+
+/// The shape to which all of `shapes` can be repeated, as `kerf.map` does, if there is one.
+std::optional<llvm::SmallVector<int64_t>>
+broadcastShapes(llvm::ArrayRef<llvm::ArrayRef<int64_t>> shapes);
+
+/// Whether `value` is a weight, perhaps reshaped and sliced, and so can be read at load.
+bool isStored(mlir::Value value);
 
 /// Parses `0:64, 128:192]`. Returns null after reporting an error.
 RangesAttr parseRangesAfterBracket(mlir::AsmParser &parser);

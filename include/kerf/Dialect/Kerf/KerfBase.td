@@ -16,10 +16,13 @@ def Kerf_Dialect : Dialect {
 
     A language model takes token ids and positions, both `tensor<?xi32>`, and returns logits. Its
     function may have the attributes `kerf.context_length` (an integer) and `kerf.eos_tokens` (an
-    `array<i32>`). `kerf.version` on the module is the version of this format, 1 if absent.
+    `array<i32>`). Any other function's arguments and results may have a `kerf.name`,
+    under which `kerf-run` reads and writes them. `kerf.version` on the module is the version of this format, 1 if absent.
   }];
   let useDefaultAttributePrinterParser = 1;
   let hasOperationAttrVerify = 1;
+  let hasRegionArgAttrVerify = 1;
+  let hasRegionResultAttrVerify = 1;
   let extraClassDeclaration = "void registerAttributes();";
 }
 
@@ -39,6 +42,45 @@ def Kerf_Activation : Kerf_Enum<"Activation", "activation function", [
   I32EnumAttrCase<"Relu", 4, "relu">,
   I32EnumAttrCase<"Tanh", 5, "tanh">,
   I32EnumAttrCase<"Sigmoid", 6, "sigmoid">]>;
+
+// In the order of their operand counts, on which MapOp::verify relies.
+def Kerf_Function : Kerf_Enum<"Function", "elementwise function", [
+  I32EnumAttrCase<"Convert", 0, "convert">,
+  I32EnumAttrCase<"Neg", 1, "neg">,
+  I32EnumAttrCase<"Abs", 2, "abs">,
+  I32EnumAttrCase<"Floor", 3, "floor">,
+  I32EnumAttrCase<"Exp", 4, "exp">,
+  I32EnumAttrCase<"Expm1", 5, "expm1">,
+  I32EnumAttrCase<"Log", 6, "log">,
+  I32EnumAttrCase<"Log1p", 7, "log1p">,
+  I32EnumAttrCase<"Sqrt", 8, "sqrt">,
+  I32EnumAttrCase<"Rsqrt", 9, "rsqrt">,
+  I32EnumAttrCase<"Sin", 10, "sin">,
+  I32EnumAttrCase<"Cos", 11, "cos">,
+  I32EnumAttrCase<"Erf", 12, "erf">,
+  I32EnumAttrCase<"Add", 13, "add">,
+  I32EnumAttrCase<"Sub", 14, "sub">,
+  I32EnumAttrCase<"Mul", 15, "mul">,
+  I32EnumAttrCase<"Div", 16, "div">,
+  I32EnumAttrCase<"FloorDiv", 17, "floor_div">,
+  I32EnumAttrCase<"Rem", 18, "rem">,
+  I32EnumAttrCase<"Pow", 19, "pow">,
+  I32EnumAttrCase<"Min", 20, "min">,
+  I32EnumAttrCase<"Max", 21, "max">,
+  I32EnumAttrCase<"Eq", 22, "eq">,
+  I32EnumAttrCase<"Ne", 23, "ne">,
+  I32EnumAttrCase<"Lt", 24, "lt">,
+  I32EnumAttrCase<"Le", 25, "le">,
+  I32EnumAttrCase<"And", 26, "and">,
+  I32EnumAttrCase<"Or", 27, "or">,
+  I32EnumAttrCase<"Xor", 28, "xor">,
+  I32EnumAttrCase<"Select", 29, "select">]>;
+
+def Kerf_Reduction : Kerf_Enum<"Reduction", "reduction", [
+  I32EnumAttrCase<"Sum", 0, "sum">,
+  I32EnumAttrCase<"Mean", 1, "mean">,
+  I32EnumAttrCase<"Max", 2, "max">,
+  I32EnumAttrCase<"Min", 3, "min">]>;
 
 def Kerf_BlockKind : Kerf_Enum<"BlockKind", "kind of block", [
   I32EnumAttrCase<"Attention", 0, "attention">,

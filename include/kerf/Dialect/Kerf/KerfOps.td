@@ -7,6 +7,7 @@ include "mlir/Interfaces/SideEffectInterfaces.td"
 
 def Kerf_Tensor : RankedTensorOf<[F32, BF16, F16]>;
 def Kerf_StaticTensor : StaticShapeTensorOf<[F32, BF16, F16]>;
+def Kerf_AnyTensor : RankedTensorOf<[F32, BF16, F16, I1, I32, I64]>;
 def Kerf_Ids : RankedTensorOf<[I32, I64]>;
 def Kerf_RangesArray : TypedArrayAttrBase<Kerf_RangesAttr, "ranges for each dimension">;
 
@@ -34,11 +35,12 @@ def Kerf_WeightOp : Kerf_Op<"weight", [Pure]> {
     ```
 
     A slice has ranges for each dimension, which lie in the stored shape and add up to the result's.
+    Only a weight of floats may have one.
   }];
   let arguments = (ins StrAttr:$name, OptionalAttr<StrArrayAttr>:$aliases,
                        OptionalAttr<Kerf_RangesArray>:$slice,
                        OptionalAttr<DenseI64ArrayAttr>:$stored_shape);
-  let results = (outs Kerf_StaticTensor:$result);
+  let results = (outs StaticShapeTensorOf<[F32, BF16, F16, I1, I32, I64]>:$result);
   let assemblyFormat = [{
     $name (`slice` custom<Slice>($slice)^ `of` $stored_shape)? attr-dict `:` type($result)
   }];
@@ -123,6 +125,18 @@ def Kerf_RotaryOp : Kerf_ShardableOp<"rotary", [AllTypesMatch<["input", "result"
   }];
 }
 
+// For an op whose heads are in dimension `dim`, counted from the end.
+class Kerf_HeadAccessors<int dim> {
+  string text = "static constexpr int kHeadDim = " # dim # ";" # [{
+    int64_t getHeads() { return getQuery().getType().getShape().end()[kHeadDim]; }
+    int64_t getKvHeads() { return getKey().getType().getShape().end()[kHeadDim]; }
+    /// `group_size`, or its default.
+    int64_t getEffectiveGroupSize() {
+      return getGroupSize().value_or(getHeads() && getKvHeads() ? getHeads() / getKvHeads() : 1);
+    }
+  }];
+}
+
 def Kerf_AttentionOp : Kerf_ShardableOp<"attention", [
     AllTypesMatch<["query", "result"]>, AllTypesMatch<["key", "value"]>,
     AllElementTypesMatch<["query", "key"]>], ["localize"]> {
@@ -146,12 +160,9 @@ def Kerf_AttentionOp : Kerf_ShardableOp<"attention", [
     $query `,` $key `,` $value `causal` $positions attr-dict `:` type($query) `,` type($key) `,`
     type($positions)
   }];
-  let extraClassDeclaration = [{
-    int64_t getHeads() { return getQuery().getType().getShape().end()[-2]; }
-    int64_t getKvHeads() { return getKey().getType().getShape().end()[-2]; }
+  let extraClassDeclaration = Kerf_HeadAccessors<-2>.text # [{
     int64_t getHeadSize() { return getQuery().getType().getShape().back(); }
-    /// `group_size` and `scale`, or their defaults.
-    int64_t getEffectiveGroupSize();
+    /// `scale`, or its default.
     float getEffectiveScale();
   }];
 }
@@ -198,26 +209,27 @@ def Kerf_ScaleOp : Kerf_ShardableOp<"scale", [SameOperandsAndResultType]> {
 def Kerf_ReshapeOp : Kerf_ShardableOp<"reshape", [SameOperandsAndResultElementType]> {
   let summary = "The same elements in row-major order, under another shape";
   let description = [{
-    The shapes agree up to their last dynamic dimension, and have as many elements after it.
+    Both shapes have the same dynamic dimensions in order, and as many elements before, between and
+    after them.
   }];
-  let arguments = (ins Kerf_Tensor:$input);
-  let results = (outs Kerf_Tensor:$result);
+  let arguments = (ins Kerf_AnyTensor:$input);
+  let results = (outs Kerf_AnyTensor:$result);
   let assemblyFormat = "$input attr-dict `:` type($input) `->` type($result)";
 }
 
 def Kerf_SplitOp : Kerf_ShardableOp<"split", [SameOperandsAndResultElementType]> {
   let summary = "Cuts a static dimension into consecutive parts";
   let description = "The results' sizes along `dim` add up to the input's; the others are equal.";
-  let arguments = (ins Kerf_Tensor:$input, I64Attr:$dim);
-  let results = (outs Variadic<Kerf_Tensor>:$parts);
+  let arguments = (ins Kerf_AnyTensor:$input, I64Attr:$dim);
+  let results = (outs Variadic<Kerf_AnyTensor>:$parts);
   let assemblyFormat = "$input `dim` $dim attr-dict `:` type($input) `->` type($parts)";
 }
 
 def Kerf_ConcatOp : Kerf_ShardableOp<"concat", [SameOperandsAndResultElementType]> {
-  let summary = "Joins tensors along a static dimension";
-  let description = "The inverse of `kerf.split`.";
-  let arguments = (ins Variadic<Kerf_Tensor>:$parts, I64Attr:$dim);
-  let results = (outs Kerf_Tensor:$result);
+  let summary = "Joins tensors along a dimension";
+  let description = "The inverse of `kerf.split`, except that the dimension may be dynamic.";
+  let arguments = (ins Variadic<Kerf_AnyTensor>:$parts, I64Attr:$dim);
+  let results = (outs Kerf_AnyTensor:$result);
   let assemblyFormat = "$parts `dim` $dim attr-dict `:` type($parts) `->` type($result)";
 }
 
@@ -231,16 +243,16 @@ def Kerf_ReshardOp : Kerf_Op<"reshard", [Pure, SameOperandsAndResultType]> {
     Its `kerf.layouts` say which. Partitioning removes it: for a split, each rank takes its slice;
     for a partial sum, the first rank takes the value and the others nothing.
   }];
-  let arguments = (ins Kerf_Tensor:$input);
-  let results = (outs Kerf_Tensor:$result);
+  let arguments = (ins Kerf_AnyTensor:$input);
+  let results = (outs Kerf_AnyTensor:$result);
   let assemblyFormat = "$input attr-dict `:` type($input)";
 }
 
-def Kerf_SliceOp : Kerf_Op<"slice", [Pure, SameOperandsAndResultElementType]> {
+def Kerf_SliceOp : Kerf_ShardableOp<"slice", [SameOperandsAndResultElementType]> {
   let summary = "Keeps some indices of a static dimension";
   let description = "`ranges` lie in dimension `dim` of the input, and add up to the result's.";
-  let arguments = (ins Kerf_Tensor:$input, I64Attr:$dim, Kerf_RangesAttr:$ranges);
-  let results = (outs Kerf_Tensor:$result);
+  let arguments = (ins Kerf_AnyTensor:$input, I64Attr:$dim, Kerf_RangesAttr:$ranges);
+  let results = (outs Kerf_AnyTensor:$result);
   let assemblyFormat = "$input `dim` $dim ` ` `` $ranges attr-dict `:` type($input) `->` type($result)";
 }
 
@@ -278,5 +290,7 @@ def Kerf_AllGatherOp : Kerf_CountedCollectiveOp<"all_gather"> {
 def Kerf_ReduceScatterOp : Kerf_CountedCollectiveOp<"reduce_scatter"> {
   let summary = "Each rank's part of the sum of all ranks' operands";
 }
+
+include "kerf/Dialect/Kerf/KerfTensorOps.td"
 
 #endif // KERF_OPS_TD

@@ -1,0 +1,180 @@
+// Ops beyond a language model's: what graphs from PyTorch need. KerfOps.td includes this file.
+
+def Kerf_Size : 0DTensorOf<[I64]>;
+
+//===----------------------------------------------------------------------===//
+// Scalars and sizes
+//===----------------------------------------------------------------------===//
+
+def Kerf_ConstantOp : Kerf_Op<"constant", [Pure, AllTypesMatch<["value", "result"]>]> {
+  let summary = "One number";
+  let description = "It stays f32 under `--dtype`. Larger constants are weights.";
+  let arguments = (ins ElementsAttr:$value);
+  let results = (outs 0DTensorOf<[F32, I1, I64]>:$result);
+  let assemblyFormat = "attr-dict $value";
+}
+
+def Kerf_DimOp : Kerf_Op<"dim", [Pure]> {
+  let summary = "The size of a dimension";
+  let arguments = (ins Kerf_AnyTensor:$input, I64Attr:$dim);
+  let results = (outs Kerf_Size:$result);
+  let assemblyFormat = "$input `dim` $dim attr-dict `:` type($input) `->` type($result)";
+}
+
+def Kerf_IotaOp : Kerf_Op<"iota", [Pure]> {
+  let summary = "The numbers from 0 up";
+  let description = "`sizes` has their count if that is dynamic.";
+  let arguments = (ins Variadic<Kerf_Size>:$sizes);
+  let results = (outs 1DTensorOf<[I64]>:$result);
+  let assemblyFormat = "operands attr-dict `:` functional-type(operands, results)";
+}
+
+def Kerf_RequireOp : Kerf_Op<"require"> {
+  let summary = "Refuses the function's inputs unless a condition holds";
+  let arguments = (ins 0DTensorOf<[I1]>:$condition, StrAttr:$message);
+  let assemblyFormat = "$condition `,` $message attr-dict `:` type($condition)";
+  let hasVerifier = 0;
+}
+
+//===----------------------------------------------------------------------===//
+// Arithmetic
+//===----------------------------------------------------------------------===//
+
+def Kerf_MapOp : Kerf_ShardableOp<"map"> {
+  let summary = "A function of one, two or three operands, element by element";
+  let description = [{
+    Shapes are aligned at their ends, and a static size of 1 is repeated, as in NumPy. The function
+    is computed in 64-bit integers if no operand or result is a float, and else in f32. A float
+    becomes an integer by rounding towards 0, and any number but 0 becomes true.
+
+    | Operands | Functions |
+    | --- | --- |
+    | 1 | `convert`, `neg`, `abs`, `floor`, `exp`, `expm1`, `log`, `log1p`, `sqrt`, `rsqrt`, `sin`, `cos`, `erf` |
+    | 2 | `add`, `sub`, `mul`, `div`, `floor_div`, `rem` (with the divisor's sign), `pow`, `min`, `max`, `eq`, `ne`, `lt`, `le`, `and`, `or`, `xor` |
+    | 3 | `select` |
+
+    `and`, `or` and `xor` take only integers; `div` and `exp` to `erf` give only floats.
+  }];
+  let arguments = (ins Kerf_Function:$function, Variadic<Kerf_AnyTensor>:$inputs);
+  let results = (outs Kerf_AnyTensor:$result);
+  let assemblyFormat = "$function operands attr-dict `:` functional-type(operands, results)";
+}
+
+def Kerf_ReduceOp : Kerf_ShardableOp<"reduce", [SameOperandsAndResultElementType]> {
+  let summary = "The `sum`, `mean`, `max` or `min` along a dimension, which keeps a size of 1";
+  let arguments = (ins Kerf_Reduction:$kind, Kerf_AnyTensor:$input, I64Attr:$dim);
+  let results = (outs Kerf_AnyTensor:$result);
+  let assemblyFormat = "$kind $input `dim` $dim attr-dict `:` type($input) `->` type($result)";
+}
+
+class Kerf_AlongOp<string mnemonic, Type tensor>
+    : Kerf_ShardableOp<mnemonic, [SameOperandsAndResultType]> {
+  let arguments = (ins tensor:$input, I64Attr:$dim);
+  let results = (outs tensor:$result);
+  let assemblyFormat = "$input `dim` $dim attr-dict `:` type($input)";
+}
+
+def Kerf_CumsumOp : Kerf_AlongOp<"cumsum", Kerf_AnyTensor> {
+  let summary = "Running sums along a dimension";
+}
+
+def Kerf_SoftmaxOp : Kerf_AlongOp<"softmax", Kerf_Tensor> {
+  let summary = "Softmax along a dimension";
+}
+
+def Kerf_MatmulOp : Kerf_ShardableOp<"matmul", [SameOperandsAndResultElementType]> {
+  let summary = "Products of two activations' last two dimensions";
+  let description = [{
+    The leading dimensions are repeated as in `kerf.map`. Unlike a linear's, its sum is never split.
+  }];
+  let arguments = (ins Kerf_Tensor:$lhs, Kerf_Tensor:$rhs);
+  let results = (outs Kerf_Tensor:$result);
+  let assemblyFormat = "operands attr-dict `:` functional-type(operands, results)";
+}
+
+def Kerf_RotateOp : Kerf_ShardableOp<"rotate", [AllTypesMatch<["input", "result"]>]> {
+  let summary = "Rotary position encoding by given cosines and sines";
+  let description = [{
+    With `a` and `b` the halves of the last dimension, it is `input * cos + concat(-b, a) * sin`.
+    `cos` and `sin` have all of that dimension, and are repeated along others as in `kerf.map`.
+  }];
+  let arguments = (ins Kerf_Tensor:$input, Kerf_Tensor:$cos, Kerf_Tensor:$sin);
+  let results = (outs Kerf_Tensor:$result);
+  let assemblyFormat = "operands attr-dict `:` type($input) `,` type($cos) `,` type($sin)";
+}
+
+def Kerf_SdpaOp : Kerf_ShardableOp<"sdpa", [AllElementTypesMatch<["query", "key", "value", "result"]>],
+                                   ["localize"]> {
+  let summary = "Grouped-query attention of any queries to any keys, without a cache";
+  let description = [{
+    `query` is `[..., heads, queries, size]`, `key` is `[..., kv_heads, keys, size]`, and `value`
+    differs from `key` at most in its last size. Heads are grouped as in `kerf.attention`.
+
+    Scores are multiplied by `scale`. `mask` is repeated to `[..., heads, queries, keys]` as in
+    `kerf.map`. One of floats is added to the scores; where one of i1 is false, the score becomes
+    `masked_score`, by default minus infinity. If `causal`, query `i` sees only keys 0 to `i`. A
+    query that sees no key gives zeros.
+  }];
+  let arguments = (ins Kerf_Tensor:$query, Kerf_Tensor:$key, Kerf_Tensor:$value,
+                       Optional<RankedTensorOf<[F32, BF16, F16, I1]>>:$mask, F32Attr:$scale,
+                       UnitAttr:$causal, OptionalAttr<F32Attr>:$masked_score,
+                       OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$group_size,
+                       DefaultValuedAttr<ConfinedAttr<I64Attr, [IntNonNegative]>, "0">:$head_offset);
+  let results = (outs Kerf_Tensor:$result);
+  let assemblyFormat = "operands attr-dict `:` functional-type(operands, results)";
+  let extraClassDeclaration = Kerf_HeadAccessors<-3>.text;
+}
+
+//===----------------------------------------------------------------------===//
+// Shapes
+//===----------------------------------------------------------------------===//
+
+def Kerf_TransposeOp : Kerf_ShardableOp<"transpose", [SameOperandsAndResultElementType]> {
+  let summary = "Dimension `i` of the result is dimension `permutation[i]` of the input";
+  let arguments = (ins Kerf_AnyTensor:$input, DenseI64ArrayAttr:$permutation);
+  let results = (outs Kerf_AnyTensor:$result);
+  let assemblyFormat = "$input $permutation attr-dict `:` type($input) `->` type($result)";
+}
+
+def Kerf_BroadcastOp : Kerf_ShardableOp<"broadcast", [AllElementTypesMatch<["input", "result"]>]> {
+  let summary = "Repeats a tensor along new leading dimensions, and along those of size 1";
+  let description = "`sizes` has the size of each such dimension that is dynamic.";
+  let arguments = (ins Kerf_AnyTensor:$input, Variadic<Kerf_Size>:$sizes);
+  let results = (outs Kerf_AnyTensor:$result);
+  let assemblyFormat = "operands attr-dict `:` functional-type(operands, results)";
+}
+
+def Kerf_FlattenOp : Kerf_ShardableOp<"flatten", [SameOperandsAndResultElementType]> {
+  let summary = "Makes several dimensions from `dim` on into one that is dynamic";
+  let description = "This and `kerf.unflatten` do what `kerf.reshape` cannot: change dynamic sizes.";
+  let arguments = (ins Kerf_AnyTensor:$input, I64Attr:$dim);
+  let results = (outs Kerf_AnyTensor:$result);
+  let assemblyFormat = "operands `dim` $dim attr-dict `:` functional-type(operands, results)";
+  let extraClassDeclaration = [{
+    /// The sizes of the dimensions that become one.
+    ::llvm::ArrayRef<int64_t> getFactors();
+  }];
+}
+
+def Kerf_UnflattenOp : Kerf_ShardableOp<"unflatten", [AllElementTypesMatch<["input", "result"]>]> {
+  let summary = "Makes the dynamic dimension `dim` into several";
+  let description = "`sizes` has the dynamic ones' sizes, except the first's.";
+  let arguments = (ins Kerf_AnyTensor:$input, Variadic<Kerf_Size>:$sizes, I64Attr:$dim);
+  let results = (outs Kerf_AnyTensor:$result);
+  let assemblyFormat = "operands `dim` $dim attr-dict `:` functional-type(operands, results)";
+  let extraClassDeclaration = [{
+    /// The sizes of the dimensions that it becomes.
+    ::llvm::ArrayRef<int64_t> getFactors();
+  }];
+}
+
+def Kerf_GatherOp : Kerf_ShardableOp<"gather", [AllElementTypesMatch<["input", "result"]>]> {
+  let summary = "Indexes consecutive dimensions from `dim` on with tensors";
+  let description = [{
+    The indices are repeated to one shape as in `kerf.map`, which takes the place of those
+    dimensions. A negative index counts from the end; one outside the input is an error.
+  }];
+  let arguments = (ins Kerf_AnyTensor:$input, Variadic<Kerf_Ids>:$indices, I64Attr:$dim);
+  let results = (outs Kerf_AnyTensor:$result);
+  let assemblyFormat = "operands `dim` $dim attr-dict `:` functional-type(operands, results)";
+}

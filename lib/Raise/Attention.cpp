@@ -1,0 +1,207 @@
+#include "Patterns.h"
+
+#include <cmath>
+
+using namespace mlir;
+
+namespace kerf::raising {
+namespace {
+
+/// What happens to the product of queries and keys on its way to a softmax.
+struct Scores {
+  struct Mask {
+    Value tensor;
+    /// The factor by which the scores are multiplied after it.
+    float scale;
+    /// For a select: the score that it gives where `tensor` is `fillsWhere`.
+    std::optional<float> fill;
+    bool fillsWhere = false;
+  };
+
+  MatmulOp product;
+  float scale = 1;
+  SmallVector<Mask, 2> masks;
+
+  /// Follows `value` up to the product.
+  static std::optional<Scores> match(Value value, Scores sofar) {
+    if (!value.hasOneUse() || !isFloat(value))
+      return std::nullopt;
+    if ((sofar.product = value.getDefiningOp<MatmulOp>()))
+      return sofar;
+    auto map = value.getDefiningOp<MapOp>();
+    for (size_t index : llvm::seq<size_t>(map ? map.getNumOperands() : 0)) {
+      Scores next = sofar;
+      if (shapeOf(map.getOperand(index)) == shapeOf(value) && next.passThrough(map, index))
+        if (std::optional<Scores> whole = match(map.getOperand(index), next))
+          return whole;
+    }
+    return std::nullopt;
+  }
+
+private:
+  /// Notes what `map` does to its operand `index`. False if attention cannot do that.
+  bool passThrough(MapOp map, size_t index) {
+    Function function = map.getFunction();
+    if (function == Function::Convert)
+      return true;
+    if (function == Function::Select) {
+      masks.push_back({map.getOperand(0), scale,
+                       index > 0 ? constantOf(map.getOperand(3 - index)) : std::nullopt,
+                       index == 2});
+      return masks.back().fill && getElementTypeOrSelf(map.getOperand(0)).isInteger(1);
+    }
+    if (function == Function::Add) {
+      masks.push_back({map.getOperand(1 - index), scale, std::nullopt});
+      return isFloat(masks.back().tensor);
+    }
+    if (function != Function::Mul && (function != Function::Div || index != 0))
+      return false;
+    float factor = constantOf(map.getOperand(1 - index)).value_or(NAN);
+    scale = function == Function::Mul ? scale * factor : scale / factor;
+    return std::isnormal(scale) && scale > 0;
+  }
+};
+
+Value constant(OpBuilder &builder, Location location, float value) {
+  return ConstantOp::create(
+      builder, location,
+      DenseElementsAttr::get(RankedTensorType::get({}, builder.getF32Type()), value));
+}
+
+Value map(OpBuilder &builder, Function function, Type element, ArrayRef<Value> operands) {
+  auto shape = broadcastShapes(llvm::map_to_vector(operands, shapeOf));
+  return MapOp::create(builder, operands.front().getLoc(), RankedTensorType::get(*shape, element),
+                       function, operands);
+}
+
+/// The mask as a term to add to the scaled scores.
+Value asTerm(OpBuilder &builder, const Scores::Mask &mask) {
+  auto number = [&](float value) { return constant(builder, mask.tensor.getLoc(), value); };
+  if (mask.fill)
+    return map(builder, Function::Select, builder.getF32Type(),
+               {mask.tensor, number(mask.fillsWhere ? *mask.fill : 0),
+                number(mask.fillsWhere ? 0 : *mask.fill)});
+  return mask.scale == 1
+             ? mask.tensor
+             : map(builder, Function::Mul, builder.getF32Type(), {mask.tensor, number(mask.scale)});
+}
+
+/// All masks as one, and the score that stands where it is false.
+std::pair<Value, FloatAttr> combine(OpBuilder &builder, ArrayRef<Scores::Mask> masks) {
+  if (masks.size() == 1 && masks[0].fill) {
+    Value keep = masks[0].tensor;
+    if (masks[0].fillsWhere)
+      keep = map(builder, Function::Eq, builder.getI1Type(),
+                 {keep, constant(builder, keep.getLoc(), 0)});
+    float score = *masks[0].fill * masks[0].scale;
+    return {keep, score == -INFINITY ? nullptr : builder.getF32FloatAttr(score)};
+  }
+  Value sum;
+  for (const Scores::Mask &mask : masks) {
+    Value term = asTerm(builder, mask);
+    sum = sum ? map(builder, Function::Add, builder.getF32Type(), {sum, term}) : term;
+  }
+  return {sum, nullptr};
+}
+
+LogicalResult raiseAttention(MatmulOp op, PatternRewriter &rewriter) {
+  auto softmax = beforeConversions(op.getLhs()).getDefiningOp<SoftmaxOp>();
+  if (!softmax || !softmax->hasOneUse() || !op.getLhs().hasOneUse() ||
+      softmax.getDim() + 1 != shapeOf(softmax).size())
+    return failure();
+  std::optional<Scores> scores = Scores::match(softmax.getInput(), {});
+  // Only minus infinity means the same added as filled in.
+  if (!scores ||
+      (scores->masks.size() > 1 && llvm::any_of(scores->masks, [](const Scores::Mask &mask) {
+         return mask.fill && *mask.fill != -INFINITY;
+       })))
+    return failure();
+  Value query = scores->product.getLhs(), key = scores->product.getRhs(), value = op.getRhs();
+  ArrayRef<int64_t> batch = shapeOf(query).drop_back(2), keyBatch = shapeOf(key).drop_back(2);
+  bool sharesOneHead = !batch.empty() && ShapedType::isStatic(batch.back()) &&
+                       keyBatch == ArrayRef(spliced(batch, batch.size() - 1, 1, 1));
+  if ((keyBatch != batch && !sharesOneHead) || keyBatch != shapeOf(value).drop_back(2) ||
+      getElementTypeOrSelf(query) != getElementTypeOrSelf(value) ||
+      ShapedType::isDynamic(shapeOf(query).back()) || ShapedType::isDynamic(shapeOf(value).back()))
+    return failure();
+
+  auto order = llvm::to_vector(llvm::seq(std::ssize(shapeOf(key))));
+  std::swap(order.end()[-2], order.back());
+  auto [mask, maskedScore] = combine(rewriter, scores->masks);
+  bool lacksHeads = batch.empty() || ShapedType::isDynamic(batch.back());
+  auto withHeads = [&](Value tensor) {
+    if (!tensor || !lacksHeads || shapeOf(tensor).size() < 2)
+      return tensor;
+    return reshape(rewriter, tensor, spliced(shapeOf(tensor), shapeOf(tensor).size() - 2, 0, 1));
+  };
+  std::array operands{withHeads(query), withHeads(transpose(rewriter, key, order)),
+                      withHeads(value), withHeads(mask)};
+  Value attention = SdpaOp::create(
+      rewriter, op.getLoc(),
+      resized(operands[0], shapeOf(operands[0]).size() - 1, shapeOf(op).back()), operands[0],
+      operands[1], operands[2], operands[3], rewriter.getF32FloatAttr(scores->scale), UnitAttr(),
+      maskedScore, IntegerAttr(), IntegerAttr());
+  rewriter.replaceOp(op, reshape(rewriter, attention, shapeOf(op)));
+  return success();
+}
+
+/// A value whose dimension `dim` has each index of a smaller one `count` times in a row.
+struct Repeat {
+  int64_t count;
+  std::function<Value(OpBuilder &)> buildSmaller;
+};
+
+std::optional<Repeat> matchRepeat(Value value, size_t dim) {
+  if (auto moved = value.getDefiningOp<TransposeOp>()) {
+    std::optional<Repeat> inner = matchRepeat(moved.getInput(), moved.getPermutation()[dim]);
+    if (!inner)
+      return std::nullopt;
+    return Repeat{inner->count, [inner, order = moved.getPermutation()](OpBuilder &builder) {
+                    return transpose(builder, inner->buildSmaller(builder), order);
+                  }};
+  }
+  auto merged = value.getDefiningOp<ReshapeOp>();
+  auto copies = (merged ? merged.getInput() : value).getDefiningOp<BroadcastOp>();
+  size_t repeated = merged ? dim + 1 : dim;
+  if (!copies || shapeOf(copies).size() != shapeOf(value).size() + (merged ? 1 : 0))
+    return std::nullopt;
+  int64_t count = shapeOf(copies)[repeated], heads = merged ? shapeOf(copies)[dim] : 1;
+  if (count < 1 || heads < 1 || copies.getInput().getType() != resized(copies, repeated, 1) ||
+      shapeOf(value) != ArrayRef(spliced(shapeOf(copies), dim, repeated - dim + 1, heads * count)))
+    return std::nullopt;
+  return Repeat{
+      count, [source = copies.getInput(), type = resized(value, dim, heads)](OpBuilder &builder) {
+        return reshape(builder, source, type.getShape());
+      }};
+}
+
+LogicalResult groupHeads(SdpaOp op, PatternRewriter &rewriter) {
+  size_t dim = shapeOf(op).size() - 3;
+  std::optional<Repeat> keys = matchRepeat(op.getKey(), dim),
+                        values = matchRepeat(op.getValue(), dim);
+  if (!keys || !values || keys->count != values->count || op.getGroupSize() ||
+      op.getHeadOffset() != 0)
+    return failure();
+  rewriter.modifyOpInPlace(op, [&] {
+    op.getKeyMutable().assign(keys->buildSmaller(rewriter));
+    op.getValueMutable().assign(values->buildSmaller(rewriter));
+  });
+  return success();
+}
+
+/// Attention repeats its mask by itself, and copies for each head would keep the heads whole.
+LogicalResult unrepeatMask(SdpaOp op, PatternRewriter &rewriter) {
+  auto copies = op.getMask() ? op.getMask().getDefiningOp<BroadcastOp>() : nullptr;
+  if (!copies)
+    return failure();
+  rewriter.modifyOpInPlace(op, [&] { op.getMaskMutable().assign(copies.getInput()); });
+  return success();
+}
+
+} // namespace
+
+void addAttentionPatterns(RewritePatternSet &patterns) {
+  patterns.add(raiseAttention).add(groupHeads).add(unrepeatMask);
+}
+
+} // namespace kerf::raising

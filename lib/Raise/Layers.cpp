@@ -1,0 +1,208 @@
+#include "Patterns.h"
+
+#include <cmath>
+
+using namespace mlir;
+
+namespace kerf::raising {
+namespace {
+
+/// v, if `value` is v to this power.
+Value baseOf(Value value, float exponent) {
+  if (MapOp power = mapOf(value, Function::Pow);
+      power && constantOf(power.getOperand(1)) == exponent)
+    return power.getOperand(0);
+  if (MapOp product = mapOf(value, Function::Mul);
+      product && exponent == 2 && product.getOperand(0) == product.getOperand(1))
+    return product.getOperand(0);
+  if (MapOp root = mapOf(value, exponent > 0 ? Function::Sqrt : Function::Rsqrt);
+      root && std::abs(exponent) == 0.5F)
+    return root.getOperand(0);
+  MapOp inverse = mapOf(value, Function::Div);
+  return inverse && constantOf(inverse.getOperand(0)) == 1.0F
+             ? baseOf(inverse.getOperand(1), -exponent)
+             : nullptr;
+}
+
+/// Epsilon, if `value` is mean(x * x) + epsilon over the last dimension.
+std::optional<float> epsilonOf(Value value, Value x) {
+  for (auto [left, right] : operandOrders(value, Function::Add)) {
+    auto mean = left.getDefiningOp<ReduceOp>();
+    std::optional<float> epsilon = constantOf(right);
+    if (!mean || mean.getKind() != Reduction::Mean || mean.getDim() + 1 != shapeOf(x).size() ||
+        !epsilon || !std::isfinite(*epsilon) || std::signbit(*epsilon))
+      continue;
+    // A wider type may be used for the squares.
+    Value squared = baseOf(mean.getInput(), 2);
+    MapOp widened = mapOf(squared, Function::Convert);
+    if (squared == x ||
+        (widened && widened.getOperand(0) == x && widened.getType().getElementType().isF32()))
+      return epsilon;
+  }
+  return std::nullopt;
+}
+
+LogicalResult raiseRmsNorm(MapOp op, PatternRewriter &rewriter) {
+  auto orders = operandOrders(op, Function::Mul);
+  if (op.getFunction() == Function::Div)
+    orders.emplace_back(op.getOperand(0), op.getOperand(1));
+  for (auto [x, factor] : orders) {
+    std::optional<float> epsilon =
+        epsilonOf(baseOf(factor, op.getFunction() == Function::Div ? 0.5F : -0.5F), x);
+    if (!epsilon || !isFloat(x) || !isFloat(op) || ShapedType::isDynamic(shapeOf(x).back()))
+      continue;
+    Value input = MapOp::create(rewriter, op.getLoc(), op.getType(), Function::Convert, x);
+    rewriter.replaceOpWithNewOp<RmsNormOp>(op, op.getType(), input, ValueRange(),
+                                           APFloat(*epsilon));
+    return success();
+  }
+  return failure();
+}
+
+/// A norm computes in f32 anyway, so it needs no conversions to that and back.
+LogicalResult normInOwnType(MapOp op, PatternRewriter &rewriter) {
+  auto norm =
+      op.getFunction() == Function::Convert ? op.getOperand(0).getDefiningOp<RmsNormOp>() : nullptr;
+  MapOp widened = norm ? mapOf(norm.getInput(), Function::Convert) : nullptr;
+  if (!widened || !norm.getAffine().empty() || !norm.getType().getElementType().isF32() ||
+      !isFloat(op) || widened.getOperand(0).getType() != op.getType())
+    return failure();
+  rewriter.replaceOpWithNewOp<RmsNormOp>(op, op.getType(), widened.getOperand(0), ValueRange(),
+                                         norm.getEpsilon());
+  return success();
+}
+
+/// Makes a vector that a norm or linear is multiplied by, or added to, into its weight or bias.
+LogicalResult absorbVector(MapOp op, PatternRewriter &rewriter) {
+  bool adds = op.getFunction() == Function::Add;
+  for (auto [value, vector] : operandOrders(op, adds ? Function::Add : Function::Mul)) {
+    Operation *layer = value.getDefiningOp();
+    bool hasRoom = isa_and_present<RmsNormOp, LayerNormOp>(layer)
+                       ? layer->getNumOperands() == 1U + adds
+                       : isa_and_present<LinearOp>(layer) && adds && layer->getNumOperands() == 2;
+    if (!hasRoom || !value.hasOneUse() || value.getType() != op.getType() ||
+        vector.getType() != withShape(op, shapeOf(op).back()))
+      continue;
+    Operation *whole = rewriter.clone(*layer);
+    whole->insertOperands(whole->getNumOperands(), vector);
+    rewriter.replaceOp(op, whole);
+    return success();
+  }
+  return failure();
+}
+
+/// Whether `value` is the first or second half of the last dimension of `x`.
+bool isHalfOf(Value value, Value x, unsigned which) {
+  int64_t size = shapeOf(x).back(), half = size / 2;
+  Operation *op = value.getDefiningOp();
+  if (!isa_and_present<SliceOp, SplitOp>(op) || op->getOperand(0) != x || size % 2 != 0 ||
+      value.getType() != resized(x, shapeOf(x).size() - 1, half))
+    return false;
+  if (auto slice = dyn_cast<SliceOp>(op))
+    return slice.getRanges().getRanges() == ArrayRef(Range{which * half, (which + 1) * half});
+  return op->getNumResults() == 2 && value == op->getResult(which);
+}
+
+/// Whether `value` is concat(-b, a), for the halves a and b of `x`.
+bool isQuarterTurnOf(Value value, Value x) {
+  auto concat = value.getDefiningOp<ConcatOp>();
+  if (!concat || concat.getType() != x.getType() || concat.getParts().size() != 2 ||
+      concat.getDim() + 1 != shapeOf(x).size())
+    return false;
+  MapOp negated = mapOf(concat.getParts()[0], Function::Neg);
+  return negated && isHalfOf(negated.getOperand(0), x, 1) && isHalfOf(concat.getParts()[1], x, 0);
+}
+
+LogicalResult raiseRotation(MapOp op, PatternRewriter &rewriter) {
+  auto isFactor = [&](Value value) {
+    return isFloat(value) && shapeOf(value).take_back() == shapeOf(op).take_back();
+  };
+  for (auto [straight, crossed] : operandOrders(op, Function::Add))
+    for (auto [x, cos] : operandOrders(straight, Function::Mul))
+      for (auto [turned, sin] : operandOrders(crossed, Function::Mul))
+        if (x.getType() == op.getType() && isFloat(x) && isFloat(straight) && isFloat(crossed) &&
+            isFactor(cos) && isFactor(sin) && isQuarterTurnOf(turned, x)) {
+          rewriter.replaceOpWithNewOp<RotateOp>(op, op.getType(), x, cos, sin);
+          return success();
+        }
+  return failure();
+}
+
+LogicalResult raiseLinear(MatmulOp op, PatternRewriter &rewriter) {
+  auto flipped = op.getRhs().getDefiningOp<TransposeOp>();
+  if (shapeOf(op.getRhs()).size() != 2 || !isStored(flipped ? flipped.getInput() : op.getRhs()))
+    return failure();
+  rewriter.replaceOpWithNewOp<LinearOp>(op, op.getType(), op.getLhs(), op.getRhs(), Value(), true);
+  return success();
+}
+
+LogicalResult absorbTranspose(LinearOp op, PatternRewriter &rewriter) {
+  auto flipped = op.getWeight().getDefiningOp<TransposeOp>();
+  if (!flipped || flipped.getPermutation()[0] == 0)
+    return failure();
+  rewriter.replaceOpWithNewOp<LinearOp>(op, op.getType(), op.getInput(), flipped.getInput(),
+                                        op.getBias(), !op.getTransposed());
+  return success();
+}
+
+/// Slices need their dimension whole, but a split passes each part's axes on.
+LogicalResult raiseSplit(SliceOp op, PatternRewriter &rewriter) {
+  Value whole = op.getInput();
+  SmallVector<SliceOp> slices;
+  for (Operation *user : whole.getUsers())
+    if (auto slice = dyn_cast<SliceOp>(user); slice && slice.getDim() == op.getDim() &&
+                                              slice.getRanges().getRanges().size() == 1 &&
+                                              slice->getBlock() == op->getBlock())
+      slices.push_back(slice);
+  auto rangeOf = [](SliceOp slice) { return slice.getRanges().getRanges().front(); };
+  llvm::sort(slices,
+             [&](SliceOp first, SliceOp second) { return rangeOf(first) < rangeOf(second); });
+  int64_t end = 0;
+  for (SliceOp slice : slices)
+    if (rangeOf(slice).begin != std::exchange(end, rangeOf(slice).end))
+      return failure();
+  if (slices.size() < 2 || end != shapeOf(whole)[op.getDim()] || !llvm::is_contained(slices, op))
+    return failure();
+  rewriter.setInsertionPointAfterValue(whole);
+  auto split = SplitOp::create(
+      rewriter, op.getLoc(),
+      llvm::map_to_vector(slices, [](SliceOp slice) -> Type { return slice.getType(); }), whole,
+      op.getDim());
+  for (auto [slice, part] : llvm::zip(slices, split.getParts()))
+    rewriter.replaceOp(slice, part);
+  return success();
+}
+
+/// Partial sums pass through `kerf.add`, and all three have faster kernels than a map.
+LogicalResult raiseArithmetic(MapOp op, PatternRewriter &rewriter) {
+  bool adds = op.getFunction() == Function::Add;
+  for (auto [x, other] : operandOrders(op, adds ? Function::Add : Function::Mul)) {
+    if (!isFloat(op) || x.getType() != op.getType())
+      continue;
+    std::optional<float> factor = constantOf(other);
+    if (factor && !adds)
+      rewriter.replaceOpWithNewOp<ScaleOp>(op, x, APFloat(*factor));
+    else if (factor ||
+             other.getType() != withShape(op, shapeOf(op).take_back(shapeOf(other).size())))
+      continue;
+    else if (adds)
+      rewriter.replaceOpWithNewOp<AddOp>(op, op.getType(), x, other);
+    else
+      rewriter.replaceOpWithNewOp<MulOp>(op, op.getType(), x, other);
+    return success();
+  }
+  return failure();
+}
+
+} // namespace
+
+void addLayerPatterns(RewritePatternSet &patterns) {
+  patterns.add(raiseRmsNorm).add(normInOwnType).add(absorbVector).add(raiseRotation);
+  patterns.add(raiseLinear).add(absorbTranspose);
+}
+
+void addFinalPatterns(RewritePatternSet &patterns) {
+  patterns.add(raiseSplit).add(raiseArithmetic);
+}
+
+} // namespace kerf::raising

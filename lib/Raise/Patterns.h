@@ -1,0 +1,69 @@
+// The rewrite patterns of --kerf-raise, and what they match with.
+#pragma once
+
+#include "kerf/Dialect/Kerf/Kerf.h"
+
+#include "mlir/IR/PatternMatch.h"
+#include "mlir/IR/TypeUtilities.h"
+
+namespace kerf::raising {
+
+/// Remove needless changes of shape and type, and keep heads apart from dynamic dimensions.
+void addShapePatterns(mlir::RewritePatternSet &patterns);
+/// Find norms, rotations and linears among `kerf.map` and its like.
+void addLayerPatterns(mlir::RewritePatternSet &patterns);
+void addAttentionPatterns(mlir::RewritePatternSet &patterns);
+/// Make splits, additions and products of what is left. The others would not match after these.
+void addFinalPatterns(mlir::RewritePatternSet &patterns);
+
+/// The op that gives `value`, if it is a map of this function.
+inline MapOp mapOf(mlir::Value value, Function function) {
+  auto map = value ? value.getDefiningOp<MapOp>() : nullptr;
+  return map && map.getFunction() == function ? map : nullptr;
+}
+
+/// Both orders of the operands of a map of this function; none for any other value.
+inline llvm::SmallVector<std::pair<mlir::Value, mlir::Value>, 2> operandOrders(mlir::Value value,
+                                                                               Function function) {
+  MapOp map = mapOf(value, function);
+  if (!map)
+    return {};
+  return {{map.getOperand(0), map.getOperand(1)}, {map.getOperand(1), map.getOperand(0)}};
+}
+
+inline std::optional<float> constantOf(mlir::Value value) {
+  auto constant = value.getDefiningOp<ConstantOp>();
+  if (!constant)
+    return std::nullopt;
+  auto dense = mlir::cast<mlir::DenseElementsAttr>(constant.getValue());
+  if (dense.getElementType().isF32())
+    return dense.getSplatValue<float>();
+  return dense.getElementType().isInteger(1) ? dense.getSplatValue<bool>()
+                                             : static_cast<float>(dense.getSplatValue<int64_t>());
+}
+
+inline bool isFloat(mlir::Value value) {
+  return mlir::isa<mlir::FloatType>(mlir::getElementTypeOrSelf(value));
+}
+
+/// `value` before any conversions between floats.
+inline mlir::Value beforeConversions(mlir::Value value) {
+  MapOp convert = mapOf(value, Function::Convert);
+  return convert && isFloat(value) && isFloat(convert.getOperand(0))
+             ? beforeConversions(convert.getOperand(0))
+             : value;
+}
+
+inline mlir::RankedTensorType withShape(mlir::Value value, llvm::ArrayRef<int64_t> shape) {
+  return mlir::cast<mlir::RankedTensorType>(value.getType()).clone(shape);
+}
+
+mlir::Value reshape(mlir::OpBuilder &builder, mlir::Value value, llvm::ArrayRef<int64_t> shape);
+mlir::Value transpose(mlir::OpBuilder &builder, mlir::Value value,
+                      llvm::ArrayRef<int64_t> permutation);
+
+/// `shape`, with `sizes` in place of its `count` dimensions from `dim` on.
+llvm::SmallVector<int64_t> spliced(llvm::ArrayRef<int64_t> shape, size_t dim, size_t count,
+                                   llvm::ArrayRef<int64_t> sizes);
+
+} // namespace kerf::raising

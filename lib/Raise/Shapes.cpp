@@ -1,0 +1,206 @@
+#include "Patterns.h"
+
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+
+using namespace mlir;
+
+namespace kerf::raising {
+namespace {
+
+template <typename Op>
+LogicalResult dropIfUnchanged(Op op, PatternRewriter &rewriter) {
+  if constexpr (std::is_same_v<Op, MapOp>)
+    if (op.getFunction() != Function::Convert)
+      return failure();
+  if (op->getOperand(0).getType() != op.getType())
+    return failure();
+  rewriter.replaceOp(op, op->getOperand(0));
+  return success();
+}
+
+LogicalResult joinReshapes(ReshapeOp op, PatternRewriter &rewriter) {
+  auto earlier = op.getInput().getDefiningOp<ReshapeOp>();
+  if (!earlier)
+    return failure();
+  rewriter.replaceOpWithNewOp<ReshapeOp>(op, op.getType(), earlier.getInput());
+  return success();
+}
+
+LogicalResult joinTransposes(TransposeOp op, PatternRewriter &rewriter) {
+  auto earlier = op.getInput().getDefiningOp<TransposeOp>();
+  if (isIdentityPermutation(op.getPermutation()))
+    rewriter.replaceOp(op, op.getInput());
+  else if (earlier)
+    rewriter.replaceOpWithNewOp<TransposeOp>(
+        op, op.getType(), earlier.getInput(),
+        applyPermutation(earlier.getPermutation(), op.getPermutation()));
+  else
+    return failure();
+  return success();
+}
+
+LogicalResult cancelFlatten(UnflattenOp op, PatternRewriter &rewriter) {
+  auto earlier = op.getInput().getDefiningOp<FlattenOp>();
+  // With two dynamic sizes, equal types would not mean equal sizes.
+  if (!earlier || earlier.getDim() != op.getDim() || earlier.getInput().getType() != op.getType() ||
+      !op.getSizes().empty())
+    return failure();
+  rewriter.replaceOp(op, earlier.getInput());
+  return success();
+}
+
+/// Consecutive dimensions of `source`, all but the first static, that an op has made into one.
+struct Merge {
+  Value source;
+  size_t dim;
+  ArrayRef<int64_t> factors;
+
+  static std::optional<Merge> of(Value value) {
+    if (auto flatten = value.getDefiningOp<FlattenOp>();
+        flatten && ShapedType::isStaticShape(flatten.getFactors().drop_front()))
+      return Merge{flatten.getInput(), flatten.getDim(), flatten.getFactors()};
+    // Of static reshapes, only the one that makes a batch of matrices.
+    auto reshape = value.getDefiningOp<ReshapeOp>();
+    ArrayRef<int64_t> from = reshape ? shapeOf(reshape.getInput()) : ArrayRef<int64_t>(),
+                      to = shapeOf(value);
+    if (from.size() != 4 || to.size() != 3 || from.take_back(2) != to.take_back(2) ||
+        !ShapedType::isStaticShape(from.take_front(2)))
+      return std::nullopt;
+    return Merge{reshape.getInput(), 0, from.take_front(2)};
+  }
+
+  bool isStatic() const { return ShapedType::isStatic(factors.front()); }
+
+  /// Does the same to `value`, from `first` on.
+  Value apply(OpBuilder &builder, Value value, size_t first) const {
+    auto shape = spliced(shapeOf(value), first, factors.size(),
+                         isStatic() ? llvm::product_of(factors) : ShapedType::kDynamic);
+    return isStatic()
+               ? reshape(builder, value, shape)
+               : FlattenOp::create(builder, value.getLoc(), withShape(value, shape), value, first);
+  }
+
+  /// Does the opposite to dimension `own` of `value`, which may also be 1.
+  Value undo(OpBuilder &builder, Value value, size_t own) const {
+    if (shapeOf(value)[own] == 1)
+      return reshape(builder, value,
+                     spliced(shapeOf(value), own, 1, SmallVector<int64_t>(factors.size(), 1)));
+    auto shape = spliced(shapeOf(value), own, 1, factors);
+    return isStatic() ? reshape(builder, value, shape)
+                      : UnflattenOp::create(builder, value.getLoc(), withShape(value, shape), value,
+                                            ValueRange(), own);
+  }
+};
+
+// torch.nn's attention flattens batch and heads into one dimension. The heads
+// cannot be split there if it is dynamic, nor grouped, so the next two move the flattening down
+// until it cancels.
+
+LogicalResult transposeBeforeFlatten(TransposeOp op, PatternRewriter &rewriter) {
+  std::optional<Merge> merge = Merge::of(op.getInput());
+  if (!merge)
+    return failure();
+  auto dim = static_cast<int64_t>(merge->dim);
+  int64_t extra = std::ssize(merge->factors) - 1;
+  SmallVector<int64_t> permutation;
+  for (int64_t from : op.getPermutation())
+    llvm::append_range(permutation, llvm::seq_inclusive(from + (from > dim ? extra : 0),
+                                                        from + (from >= dim ? extra : 0)));
+  rewriter.replaceOp(
+      op, merge->apply(rewriter, transpose(rewriter, merge->source, permutation),
+                       llvm::find(op.getPermutation(), dim) - op.getPermutation().begin()));
+  return success();
+}
+
+template <typename Op>
+LogicalResult computeBeforeFlatten(Op op, PatternRewriter &rewriter) {
+  auto source = llvm::find_if(op->getOperands(), Merge::of);
+  if (source == op->operand_end())
+    return failure();
+  Merge merge = *Merge::of(*source);
+  ArrayRef<int64_t> factors = merge.factors;
+  size_t fromEnd = shapeOf(*source).size() - merge.dim, dim = shapeOf(op).size() - fromEnd;
+  if (shapeOf(op)[dim] != shapeOf(*source)[merge.dim])
+    return failure();
+  if constexpr (std::is_same_v<Op, SoftmaxOp>)
+    if (op.getDim() <= dim)
+      return failure();
+  if (std::is_same_v<Op, MatmulOp> && fromEnd <= 2)
+    return failure();
+
+  auto operands = llvm::map_to_vector(op->getOperands(), [&](Value operand) -> Value {
+    size_t rank = shapeOf(operand).size();
+    return rank < fromEnd ? operand : merge.undo(rewriter, operand, rank - fromEnd);
+  });
+  Op wider = Op::create(rewriter, op.getLoc(),
+                        TypeRange(withShape(op, spliced(shapeOf(op), dim, 1, factors))), operands,
+                        op->getAttrs());
+  if constexpr (std::is_same_v<Op, SoftmaxOp>)
+    wider.setDim(op.getDim() + factors.size() - 1);
+  rewriter.replaceOp(op, merge.apply(rewriter, wider, dim));
+  return success();
+}
+
+WeightOp floatWeight(Value value) {
+  return isFloat(value) ? value.getDefiningOp<WeightOp>() : nullptr;
+}
+
+Value narrowed(PatternRewriter &rewriter, WeightOp weight, unsigned dim, ArrayRef<Range> ranges) {
+  auto part = cast<WeightOp>(rewriter.clone(*weight));
+  part.narrow(dim, ranges);
+  return part;
+}
+
+LogicalResult sliceAtLoad(SliceOp op, PatternRewriter &rewriter) {
+  WeightOp weight = floatWeight(op.getInput());
+  if (!weight)
+    return failure();
+  rewriter.replaceOp(op, narrowed(rewriter, weight, op.getDim(), op.getRanges().getRanges()));
+  return success();
+}
+
+LogicalResult splitAtLoad(SplitOp op, PatternRewriter &rewriter) {
+  WeightOp weight = floatWeight(op.getInput());
+  if (!weight)
+    return failure();
+  Range range;
+  rewriter.replaceOp(op, llvm::map_to_vector(op.getParts(), [&](Value part) {
+                       range = {range.end, range.end + shapeOf(part)[op.getDim()]};
+                       return narrowed(rewriter, weight, op.getDim(), range);
+                     }));
+  return success();
+}
+
+} // namespace
+
+Value reshape(OpBuilder &builder, Value value, ArrayRef<int64_t> shape) {
+  return ReshapeOp::create(builder, value.getLoc(), withShape(value, shape), value);
+}
+
+Value transpose(OpBuilder &builder, Value value, ArrayRef<int64_t> permutation) {
+  return TransposeOp::create(builder, value.getLoc(),
+                             withShape(value, applyPermutation(shapeOf(value), permutation)), value,
+                             permutation);
+}
+
+SmallVector<int64_t> spliced(ArrayRef<int64_t> shape, size_t dim, size_t count,
+                             ArrayRef<int64_t> sizes) {
+  SmallVector<int64_t> result(shape.take_front(dim));
+  llvm::append_range(result, sizes);
+  llvm::append_range(result, shape.drop_front(dim + count));
+  return result;
+}
+
+void addShapePatterns(RewritePatternSet &patterns) {
+  patterns.add(dropIfUnchanged<ReshapeOp>)
+      .add(dropIfUnchanged<BroadcastOp>)
+      .add(dropIfUnchanged<SliceOp>)
+      .add(dropIfUnchanged<MapOp>);
+  patterns.add(joinReshapes).add(joinTransposes).add(cancelFlatten).add(transposeBeforeFlatten);
+  patterns.add(computeBeforeFlatten<MapOp>)
+      .add(computeBeforeFlatten<MatmulOp>)
+      .add(computeBeforeFlatten<SoftmaxOp>);
+  patterns.add(sliceAtLoad).add(splitAtLoad);
+}
+
+} // namespace kerf::raising

@@ -1,0 +1,288 @@
+// A rank function as a list of nodes. Its shapes are known only in a run, so it is not lowered.
+#include "Parameters.h"
+
+#include "kerf/Target/Program.h"
+
+#include "core/TensorKernels.h"
+#include "format/Error.h"
+#include "format/Graph_generated.h"
+
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSet.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+#include <cmath>
+#include <set>
+
+using namespace mlir;
+using flatbuffers::Offset;
+
+namespace kerf {
+namespace {
+
+std::optional<ScalarType> scalarTypeOf(Type type) {
+  std::string name;
+  llvm::raw_string_ostream(name) << getElementTypeOrSelf(type);
+  return isa<RankedTensorType>(type) ? parseScalarType(name) : std::nullopt;
+}
+
+Shape storedShapeOf(Type type) {
+  Shape shape = cast<ShapedType>(type).getShape();
+  std::ranges::replace(shape, ShapedType::kDynamic, -1);
+  return shape;
+}
+
+bool isStoredFloats(Value value) {
+  return isStored(value) && isa<FloatType>(getElementTypeOrSelf(value));
+}
+
+/// The rows of each table that the original looks ids up in from 0, by the lookup's location. An id
+/// beyond them can only be a mistake. All ranks must refuse it alike, and some hold no rows.
+DenseMap<Location, int64_t> countValidIds(func::FuncOp original) {
+  DenseMap<Location, int64_t> counts;
+  for (EmbeddingOp op : original.getOps<EmbeddingOp>()) {
+    int64_t rows = op.getFirstRow() == 0 ? shapeOf(op.getTable())[0] : -1;
+    if (auto [known, isNew] = counts.try_emplace(op.getLoc(), rows); known->second != rows)
+      known->second = -1;
+  }
+  return counts;
+}
+
+class Serializer {
+public:
+  Serializer(func::FuncOp original, Target target)
+      : target(target), validIds(countValidIds(original)) {}
+
+  std::string run(func::FuncOp function) {
+    firstNode = static_cast<int>(function.getNumArguments());
+    for (BlockArgument argument : function.getArguments())
+      numbers[argument] = static_cast<int>(argument.getArgNumber());
+    for (Operation &op : function.front().without_terminator())
+      if (op.getNumResults() != 1 || !isStoredFloats(op.getResult(0)))
+        write(&op);
+    std::vector<int> outputs = numbersOf(function.front().getTerminator()->getOperands());
+    fb::FinishGraphBuffer(out, fb::CreateGraphDirect(out, &parameters, &nodes, &outputs));
+    return {reinterpret_cast<const char *>(out.GetBufferPointer()), out.GetSize()};
+  }
+
+private:
+  struct Fields {
+    std::string op, text;
+    Shape integers;
+    std::vector<float> reals;
+    int parameter = -1;
+    /// By default the op's operands.
+    std::optional<SmallVector<Value>> inputs;
+  };
+
+  /// Stored values get their node when they are first needed as tensors.
+  std::vector<int> numbersOf(ValueRange values) {
+    std::vector<int> list;
+    for (Value value : values) {
+      if (!numbers.contains(value))
+        add(value.getDefiningOp(), value,
+            {.op = "weight",
+             .parameter = parameter(value, false, false),
+             .inputs = SmallVector<Value>()});
+      list.push_back(numbers[value]);
+    }
+    return list;
+  }
+
+  int parameter(Value stored, bool isMatrix, bool transposed) {
+    auto [known, isNew] = indices.try_emplace({stored, isMatrix + transposed}, parameters.size());
+    if (!isNew)
+      return known->second;
+    ArrayRef<int64_t> shape = shapeOf(stored);
+    std::vector pieces{writePiece(out, stored, isMatrix, transposed, 0)};
+    bool keepsType = isStoredFloats(stored) && (isMatrix || target == Target::Cuda);
+    parameters.push_back(fb::CreateParameterDirect(
+        out, keepsType ? elementTypeOf(stored.getType()) : fb::ElementType::F32, isMatrix,
+        isMatrix ? shape[transposed] : llvm::product_of(shape), isMatrix ? shape[!transposed] : 1,
+        &pieces));
+    return known->second;
+  }
+
+  void add(Operation *op, Value result, const Fields &fields) {
+    std::vector<int> inputs =
+        numbersOf(fields.inputs ? ValueRange(*fields.inputs) : ValueRange(op->getOperands()));
+    Shape shape = storedShapeOf(result.getType());
+    std::string type(nameOf(*scalarTypeOf(result.getType())));
+    std::string mnemonic = fields.op.empty() ? op->getName().stripDialect().str() : fields.op;
+    if (result.getDefiningOp() == op)
+      numbers[result] = firstNode + static_cast<int>(nodes.size());
+    nodes.push_back(fb::CreateNodeDirect(out, getDisplayName(op).c_str(), mnemonic.c_str(), &inputs,
+                                         type.c_str(), &shape, fields.text.c_str(),
+                                         &fields.integers, &fields.reals, fields.parameter));
+  }
+
+  /// Makes operand `index` the node's matrix if it can be loaded as one.
+  Fields withMatrix(Fields fields, SmallVector<Value> inputs, size_t index, bool transposed) {
+    if (isStoredMatrix(inputs[index])) {
+      fields.parameter = parameter(inputs[index], true, transposed);
+      inputs.erase(inputs.begin() + index);
+    }
+    fields.inputs = inputs;
+    return fields;
+  }
+
+  static Fields slice(uint64_t dim, ArrayRef<Range> ranges) {
+    Fields fields{.op = "slice", .integers = {static_cast<int64_t>(dim)}};
+    for (Range range : ranges)
+      llvm::append_range(fields.integers, std::array{range.begin, range.end});
+    return fields;
+  }
+
+  static Fields constant(ConstantOp op) {
+    auto value = cast<DenseElementsAttr>(op.getValue());
+    if (value.getElementType().isF32())
+      return {.reals = {value.getSplatValue<float>()}};
+    return {.integers = {static_cast<int64_t>(value.getSplatValue<APInt>().getZExtValue())}};
+  }
+
+  Fields fieldsOf(Operation *any) {
+    auto dimOf = [](auto op) { return Shape{static_cast<int64_t>(op.getDim())}; };
+    auto headsOf = [](auto op, int64_t third) {
+      return Shape{op.getEffectiveGroupSize(), static_cast<int64_t>(op.getHeadOffset()), third};
+    };
+    return TypeSwitch<Operation *, Fields>(any)
+        .Case([&](WeightOp op) { return Fields{.parameter = parameter(op, false, false)}; })
+        .Case([&](ConstantOp op) { return constant(op); })
+        .Case([&](LinearOp op) {
+          return withMatrix({.integers = {op.getTransposed()}}, op.getOperands(), 1,
+                            op.getTransposed());
+        })
+        .Case([&](EmbeddingOp op) {
+          return withMatrix({.integers = {static_cast<int64_t>(op.getFirstRow()),
+                                          validIds.lookup_or(op.getLoc(), -1)}},
+                            {op.getIds(), op.getTable()}, 1, false);
+        })
+        .Case<RmsNormOp, LayerNormOp>([&](auto op) {
+          return Fields{.op = "norm",
+                        .integers = {isa<LayerNormOp>(any)},
+                        .reals = {op.getEpsilon().convertToFloat()}};
+        })
+        .Case([](RotaryOp op) {
+          Fields fields{.reals = {op.getScale().convertToFloat()}};
+          llvm::append_range(fields.reals, op.getFrequencies());
+          return fields;
+        })
+        .Case([&](AttentionOp op) {
+          return Fields{.integers = headsOf(op, static_cast<int64_t>(op.getWindow().value_or(0))),
+                        .reals = {op.getEffectiveScale()}};
+        })
+        .Case([&](SdpaOp op) {
+          return Fields{
+              .integers = headsOf(op, op.getCausal()),
+              .reals = {op.getScale().convertToFloat(),
+                        op.getMaskedScore().value_or(APFloat(-INFINITY)).convertToFloat()}};
+        })
+        .Case<AddOp, MulOp>(
+            [&](auto) { return Fields{"map", any->getName().stripDialect().str()}; })
+        .Case([](MapOp op) { return Fields{.text = stringifyFunction(op.getFunction()).str()}; })
+        .Case([](ActivationOp op) {
+          return Fields{.text = stringifyActivation(op.getFunction()).str(), .reals = {1}};
+        })
+        .Case([](ScaleOp op) {
+          return Fields{"activation", "identity", {}, {op.getFactor().convertToFloat()}};
+        })
+        .Case([&](ReduceOp op) {
+          return Fields{"scan", stringifyReduction(op.getKind()).str(), dimOf(op)};
+        })
+        .Case<CumsumOp, SoftmaxOp>(
+            [&](auto op) { return Fields{"scan", any->getName().stripDialect().str(), dimOf(op)}; })
+        .Case<ReshapeOp, BroadcastOp>(
+            [](auto op) { return Fields{.integers = storedShapeOf(op.getInput().getType())}; })
+        .Case([](TransposeOp op) { return Fields{.integers = op.getPermutation()}; })
+        .Case([](SliceOp op) { return slice(op.getDim(), op.getRanges().getRanges()); })
+        .Case<DimOp, ConcatOp, FlattenOp, UnflattenOp, GatherOp>(
+            [&](auto op) { return Fields{.integers = dimOf(op)}; })
+        .Case<AllGatherOp, ReduceScatterOp>([&](auto op) {
+          Fields fields{.integers = dimOf(op)};
+          llvm::append_range(fields.integers, op.getCounts());
+          return fields;
+        })
+        .Default([](Operation *) { return Fields(); });
+  }
+
+  void write(Operation *op) {
+    if (auto split = dyn_cast<SplitOp>(op)) {
+      Range range;
+      for (Value part : split.getParts()) {
+        range = {range.end, range.end + shapeOf(part)[split.getDim()]};
+        add(op, part, slice(split.getDim(), range));
+      }
+    } else if (auto require = dyn_cast<RequireOp>(op)) {
+      add(op, require.getCondition(), {.text = require.getMessage().str()});
+    } else {
+      add(op, op->getResult(0), fieldsOf(op));
+    }
+  }
+
+  Target target;
+  DenseMap<Location, int64_t> validIds;
+  flatbuffers::FlatBufferBuilder out;
+  std::vector<Offset<fb::Parameter>> parameters;
+  std::vector<Offset<fb::Node>> nodes;
+  int firstNode = 0;
+  DenseMap<Value, int> numbers;
+  DenseMap<std::pair<Value, int>, int> indices;
+};
+
+LogicalResult describeTensors(func::FuncOp function, bool ofResults,
+                              std::vector<TensorSpec> &specs) {
+  llvm::StringSet<> names;
+  for (auto [index, type] :
+       llvm::enumerate(ofResults ? function.getResultTypes() : function.getArgumentTypes())) {
+    auto stated = ofResults ? function.getResultAttrOfType<StringAttr>(index, attr::kName)
+                            : function.getArgAttrOfType<StringAttr>(index, attr::kName);
+    std::string name = stated ? stated.str() : cat(ofResults ? "output." : "input.", index);
+    if (!scalarTypeOf(type))
+      return emitError(function.getLoc())
+             << name << " is " << type
+             << ", and a bundle takes and gives only tensors of f32, bf16, f16, i64, i32 and i1";
+    if (!names.insert(name).second)
+      return emitError(function.getLoc())
+             << "two arguments or results have the name '" << name << "'";
+    specs.push_back({name, *scalarTypeOf(type), storedShapeOf(type)});
+  }
+  return success();
+}
+
+std::optional<std::string> whyNotRunnable(Operation *op) {
+  if (!isa_and_present<KerfDialect>(op->getDialect()) || isa<ReshardOp>(op))
+    return op->getName().getStringRef().str();
+  for (Value value : llvm::concat<Value>(op->getOperands(), op->getResults()))
+    if (shapeOf(value).size() > runtime::kMaxDims)
+      return cat(op->getName().getStringRef().str(), " of more than ", runtime::kMaxDims,
+                 " dimensions");
+  return std::nullopt;
+}
+
+} // namespace
+
+LogicalResult describeGraph(func::FuncOp original, Manifest &manifest) {
+  if (!original.getBody().hasOneBlock())
+    return emitError(original.getLoc()) << "a bundle can hold only a function of one block";
+  manifest.kind = ModelKind::Graph;
+  manifest.needsWeights = !original.getOps<WeightOp>().empty();
+  for (LinearOp linear : original.getOps<LinearOp>())
+    manifest.dtype = toDType(linear.getType());
+  std::set<std::string> refused;
+  for (func::FuncOp rank : getRankFunctions(original))
+    for (Operation &op : rank.front().without_terminator())
+      if (std::optional<std::string> reason = whyNotRunnable(&op))
+        refused.insert(cat("\n  ", *reason, " (", getDisplayName(&op), ")"));
+  if (!refused.empty())
+    return emitError(original.getLoc())
+           << "a bundle can hold only the kerf dialect's ops, and not these:"
+           << llvm::join(refused, "");
+  return success(succeeded(describeTensors(original, false, manifest.inputs)) &&
+                 succeeded(describeTensors(original, true, manifest.outputs)));
+}
+
+std::string serializeGraph(func::FuncOp original, func::FuncOp function, Target target) {
+  return Serializer(original, target).run(function);
+}
+
+} // namespace kerf

@@ -1,0 +1,91 @@
+#include "Parameters.h"
+
+using namespace mlir;
+
+namespace kerf {
+namespace {
+
+/// The rows and the columns of a weight that a value holds.
+struct Selection {
+  WeightOp weight;
+  std::array<Ranges, 2> held;
+};
+
+/// The row-major positions, in a tensor of `shape`, of the elements with the indices `held(dim)`.
+Ranges flatten(ArrayRef<int64_t> shape, function_ref<Ranges(size_t)> held) {
+  Ranges flat{{0, 1}};
+  for (auto [dim, size] : llvm::enumerate(shape)) {
+    Ranges indices = held(dim), next;
+    bool isWhole = totalSize(indices) == size;
+    for (Range outer : flat) {
+      if (isWhole)
+        appendRange(next, {outer.begin * size, outer.end * size});
+      for (int64_t index = outer.begin; index < outer.end && !isWhole; ++index)
+        for (Range inner : indices)
+          appendRange(next, {index * size + inner.begin, index * size + inner.end});
+    }
+    flat = std::move(next);
+  }
+  return flat;
+}
+
+/// With the flattened tensor as one column.
+Selection traceVector(Value stored) {
+  if (auto weight = stored.getDefiningOp<WeightOp>())
+    return {weight,
+            {flatten(weight.getFullShape(), [&](size_t dim) { return weight.getHeld(dim); }),
+             Ranges{{0, 1}}}};
+  Value input = stored.getDefiningOp()->getOperand(0);
+  Selection selection = traceVector(input);
+  if (auto slice = stored.getDefiningOp<SliceOp>())
+    selection.held[0] =
+        compose(selection.held[0], flatten(shapeOf(input), [&](size_t dim) -> Ranges {
+                  return dim == slice.getDim() ? slice.getRanges().getRanges().vec()
+                                               : Ranges{{0, shapeOf(input)[dim]}};
+                }));
+  return selection;
+}
+
+std::optional<Selection> traceMatrix(Value value) {
+  if (shapeOf(value).size() != 2)
+    return std::nullopt;
+  if (auto slice = value.getDefiningOp<SliceOp>()) {
+    std::optional<Selection> selection = traceMatrix(slice.getInput());
+    if (selection)
+      selection->held[slice.getDim()] =
+          compose(selection->held[slice.getDim()], slice.getRanges().getRanges());
+    return selection;
+  }
+  auto reshape = value.getDefiningOp<ReshapeOp>();
+  auto weight = (reshape ? reshape.getInput() : value).getDefiningOp<WeightOp>();
+  if (!weight || shapeOf(weight).size() < 2 || shapeOf(weight)[0] != shapeOf(value)[0])
+    return std::nullopt;
+  return Selection{weight,
+                   {weight.getHeld(0), flatten(weight.getFullShape().drop_front(), [&](size_t dim) {
+                      return weight.getHeld(dim + 1);
+                    })}};
+}
+
+} // namespace
+
+bool isStoredMatrix(Value value) { return traceMatrix(value).has_value(); }
+
+flatbuffers::Offset<flatbuffers::Vector<const fb::Range *>>
+writeRanges(flatbuffers::FlatBufferBuilder &out, ArrayRef<Range> ranges) {
+  std::vector<fb::Range> copy;
+  for (Range range : ranges)
+    copy.emplace_back(range.begin, range.end);
+  return out.CreateVectorOfStructs(copy);
+}
+
+flatbuffers::Offset<fb::Piece> writePiece(flatbuffers::FlatBufferBuilder &out, Value stored,
+                                          bool isMatrix, bool transposed, int64_t firstRow) {
+  auto [weight, held] = isMatrix ? traceMatrix(stored).value() : traceVector(stored);
+  auto names = out.CreateVectorOfStrings(weight.getNames());
+  auto shape = out.CreateVector(weight.getFullShape().vec());
+  auto rows = writeRanges(out, held[transposed]);
+  auto columns = writeRanges(out, held[!transposed]);
+  return fb::CreatePiece(out, names, shape, rows, columns, transposed, firstRow);
+}
+
+} // namespace kerf

@@ -1,0 +1,1 @@
+"""From a PyTorch module to model IR, op for op. `--kerf-raise` then finds the idioms in it."""

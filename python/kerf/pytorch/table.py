@@ -1,0 +1,39 @@
+"""Which function translates each of PyTorch's ops."""
+
+from collections.abc import Callable
+from typing import Any
+
+from kerf.pytorch.builder import Builder, Shape
+
+
+class Call:
+    """One use of an op. Its arguments are attributes, by their names in the op's schema, with the
+    first as `x`; those that this overload lacks are None."""
+
+    def __init__(
+        self, op: str, arguments: dict[str, Any], results: list[tuple[Shape, str]]
+    ) -> None:
+        self.__dict__.update(arguments)
+        self.op = op
+        self.x: Any = next(iter(arguments.values()), None)
+        self.shapes = [shape for shape, _ in results]
+        self.result_shape, self.result_dtype = results[0] if results else ((), "")
+
+    def __getattr__(self, name: str) -> Any:
+        return None
+
+
+# Returns a value, or a list in which None stands for a result that it cannot give.
+Translator = Callable[[Builder, Call], Any]
+
+TRANSLATORS: dict[str, Translator] = {}
+
+
+def translates(ops: str) -> Callable[[Translator], Translator]:
+    """`ops` are names in torch.ops.aten, with spaces between them."""
+
+    def register(translator: Translator) -> Translator:
+        TRANSLATORS.update(dict.fromkeys(ops.split(), translator))
+        return translator
+
+    return register

@@ -1,0 +1,104 @@
+#include "core/LocalRanks.h"
+
+#include "comm/ThreadTeam.h"
+#include "core/Plugins.h"
+#include "cpu/CpuDevice.h"
+#include "cpu/Host.h"
+#include "format/Numbers.h"
+
+#include <numeric>
+
+namespace kerf::runtime {
+namespace {
+
+std::unique_ptr<Device> createDevice(Target target, const EngineOptions &options, Team &team,
+                                     int threads) {
+  if (target != Target::Cuda && !options.gpus.empty())
+    fail(ErrorCode::InvalidArgument,
+         "GPUs were named, but the bundle is for the CPU; compile it with --target cuda");
+  DeviceOptions given{threads, options.gpus};
+  if (options.timeoutSeconds > 0)
+    given.timeoutSeconds = options.timeoutSeconds;
+  return target == Target::Cpu ? createCpuDevice(team, given)
+                               : loadCudaPlugin().createDevice(team, given);
+}
+
+/// Refuses before loading: on the CPU, running out would end with the kernel killing the process.
+void checkRoom(const Device &device, MemoryInfo memory, const std::vector<int64_t> &needs,
+               int rank) {
+  int64_t average = std::reduce(needs.begin(), needs.end()) / std::ssize(needs);
+  int64_t needed = std::max(needs[rank], memory.sharers > 1 ? average * memory.sharers : 0);
+  if (needed > memory.free)
+    fail(ErrorCode::OutOfMemory, "the weights and activations",
+         memory.sharers > 1 ? cat(" of ", memory.sharers, " ranks") : "", " need ",
+         formatBytes(needed), " of memory, and ", device.describe(), " has ",
+         formatBytes(memory.free), " free; use more devices or a 16-bit --dtype");
+}
+
+} // namespace
+
+Model::Model(const EngineOptions &options, ModelKind kind) : bundle(options.bundle) {
+  if (bundle.manifest().kind != kind)
+    fail(ErrorCode::InvalidArgument, options.bundle.string(),
+         kind == ModelKind::Graph
+             ? " is a language model, which takes --tokens"
+             : " is no language model; it takes --inputs and --outputs, or kerf_graph_run");
+  if (options.randomWeights && !options.weights.empty())
+    fail(ErrorCode::InvalidArgument, "give a folder of weights or random weights, not both");
+  const auto &folder = options.weights.empty() ? bundle.manifest().weights : options.weights;
+  if (folder.empty() && !options.randomWeights && bundle.manifest().needsWeights)
+    fail(ErrorCode::InvalidArgument, options.bundle.string(),
+         " was compiled without weights; give --weights DIR or --random-weights");
+  weights = options.randomWeights || folder.empty() ? std::make_unique<WeightSource>()
+                                                    : std::make_unique<WeightSource>(folder);
+}
+
+LocalRanks::LocalRanks(const EngineOptions &options, ModelKind kind) {
+  int cores = availableCores();
+  if (options.launch == Launch::Mpi || (options.launch == Launch::Auto && isUnderMpiLauncher())) {
+    Team &team = *teams.emplace_back(loadMpiPlugin().join());
+    together(team, [&] {
+      model = std::make_unique<Model>(options, kind);
+      if (int ranks = model->bundle.manifest().ranks; ranks != team.size)
+        fail(ErrorCode::InvalidArgument, "the bundle has ", ranks, " ranks, but MPI started ",
+             team.size, " processes; use mpirun -n ", ranks);
+    });
+    // A launcher that binds processes has already shared out the cores.
+    cores = isBoundToCores() ? cores : cores / team.localSize;
+    threads = options.threads ? options.threads : std::max(cores, 1);
+  } else {
+    model = std::make_unique<Model>(options, kind);
+    int ranks = model->bundle.manifest().ranks;
+    threads = std::max(options.threads ? options.threads : cores, ranks);
+    teams = createThreadTeams(ranks, /*spins=*/threads <= cores);
+  }
+}
+
+std::unique_ptr<Device> startDevice(Target target, const EngineOptions &options, Team &team,
+                                    int threads, int64_t bytes) {
+  std::unique_ptr<Device> device;
+  together(team, [&] { device = createDevice(target, options, team, threads); });
+  std::vector<int64_t> needs = exchangeNumbers(team, bytes);
+  together(team, [&] { checkRoom(*device, device->memory(), needs, team.rank); });
+  return device;
+}
+
+std::vector<int64_t> exchangeNumbers(Team &team, int64_t mine) {
+  std::vector<int64_t> all;
+  for (const std::string &text : team.exchange(std::to_string(mine)))
+    all.push_back(std::stoll(text));
+  return all;
+}
+
+Error abandon(Team &team) {
+  Error own = onRank(team, currentError());
+  team.abandon(own);
+  try {
+    team.checkAbandoned();
+  } catch (const Error &first) {
+    return first;
+  }
+  return own;
+}
+
+} // namespace kerf::runtime

@@ -1,0 +1,43 @@
+// The ranks that this process runs, and what they share.
+#pragma once
+
+#include "core/Options.h"
+#include "core/Weights.h"
+#include "format/Bundle.h"
+
+namespace kerf::runtime {
+
+struct Model {
+  Model(const EngineOptions &options, ModelKind kind);
+
+  Bundle bundle;
+  std::unique_ptr<WeightSource> weights;
+};
+
+struct LocalRanks {
+  /// One under MPI, else all.
+  LocalRanks(const EngineOptions &options, ModelKind kind);
+
+  int threadsOf(size_t index) const {
+    auto count = static_cast<int>(teams.size());
+    return threads / count + (static_cast<int>(index) < threads % count);
+  }
+
+  std::unique_ptr<Model> model;
+  std::vector<std::unique_ptr<Team>> teams;
+  /// Compute threads, over all of them.
+  int threads = 1;
+};
+
+/// All ranks call it. Refuses if they do not have room for `bytes` each.
+std::unique_ptr<Device> startDevice(Target target, const EngineOptions &options, Team &team,
+                                    int threads, int64_t bytes);
+
+/// Every rank's `mine`, by rank.
+std::vector<int64_t> exchangeNumbers(Team &team, int64_t mine);
+
+/// Tells the team of the exception that is being handled. Returns the first failure of any rank,
+/// since the others' are only its consequences.
+Error abandon(Team &team);
+
+} // namespace kerf::runtime

@@ -1,0 +1,22 @@
+// The CPU's tensor kernels.
+#pragma once
+
+#include "core/Portable.h"
+#include "cpu/ThreadPool.h"
+
+namespace kerf::runtime::cpu {
+
+/// All floats are f32 here.
+struct Memory {
+  static float load(const std::byte *data, ScalarType, int64_t offset) {
+    return reinterpret_cast<const float *>(data)[offset];
+  }
+  static void store(std::byte *data, ScalarType, int64_t offset, float value) {
+    reinterpret_cast<float *>(data)[offset] = value;
+  }
+};
+
+void run(const TensorKernel &kernel, ThreadPool &pool);
+void attend(const DenseAttention &kernel, ThreadPool &pool);
+
+} // namespace kerf::runtime::cpu

@@ -1,0 +1,107 @@
+// The tensor kernels: a thread for each place, and for attention a warp for each query.
+#include "core/Portable.h"
+#include "cuda/kernels/Common.cuh"
+
+namespace kerf::runtime::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int64_t kMaxBlocks = 1 << 20;
+/// Keeps a warp's totals under the 48 KiB of shared memory that need no permission.
+constexpr int64_t kMaxWidth = 8192;
+
+struct Memory {
+  __device__ static float load(const std::byte *data, ScalarType type, int64_t offset) {
+    if (type == ScalarType::F32)
+      return reinterpret_cast<const float *>(data)[offset];
+    uint16_t bits = reinterpret_cast<const uint16_t *>(data)[offset];
+    return type == ScalarType::BF16 ? widen(static_cast<Bf16>(bits))
+                                    : widen(static_cast<F16>(bits));
+  }
+
+  __device__ static void store(std::byte *data, ScalarType type, int64_t offset, float value) {
+    if (type == ScalarType::F32)
+      reinterpret_cast<float *>(data)[offset] = value;
+    else if (type == ScalarType::BF16)
+      reinterpret_cast<Bf16 *>(data)[offset] = narrow<Bf16>(value);
+    else
+      reinterpret_cast<F16 *>(data)[offset] = narrow<F16>(value);
+  }
+};
+
+template <typename AnyKernel>
+__global__ void __launch_bounds__(kThreads, 1) atEachPlace(AnyKernel op, int64_t count) {
+  ptx::awaitPredecessor();
+  for (int64_t number = int64_t{blockIdx.x} * threadCount() + threadIndex(); number < count;
+       number += int64_t{gridDim.x} * threadCount())
+    portable::run<Memory>(op, portable::Place(op.extents, number), 1);
+}
+
+/// Each lane scores one of 32 keys, then sums some of the features, with a running softmax.
+template <typename T>
+__global__ void __launch_bounds__(kWarp, 1) attendDensely(DenseAttention op, int64_t count) {
+  ptx::awaitPredecessor();
+  __shared__ float weights[kWarp];
+  auto *totals = static_cast<float *>(ptx::dynamicShared());
+  int lane = threadIndex();
+  for (int64_t number = blockIdx.x; number < count; number += gridDim.x) {
+    portable::Query own(op, portable::Place(op.extents, number));
+    const T *query = reinterpret_cast<const T *>(op.query.data) + own.query;
+    const T *keys = reinterpret_cast<const T *>(op.key.data) + own.key;
+    const T *values = reinterpret_cast<const T *>(op.value.data) + own.value;
+    float peak = -INFINITY, mass = 0;
+    for (int64_t feature = lane; feature < op.width; feature += kWarp)
+      totals[feature] = 0;
+    for (int64_t first = 0; first < own.keys; first += kWarp) {
+      float score = -INFINITY;
+      if (first + lane < own.keys) {
+        float product = 0;
+        for (int64_t feature = 0; feature < op.size; ++feature)
+          product += widen(query[feature]) * widen(keys[(first + lane) * op.keyStep + feature]);
+        score = own.score<Memory>(op, first + lane, product);
+      }
+      float before = peak;
+      peak = reduceWarp(fmaxf(peak, score), Max());
+      float shift = peak == -INFINITY ? 0 : peak, decay = expf(before - shift);
+      __syncwarp(); // The last weights may still be in use.
+      weights[lane] = expf(score - shift);
+      mass = mass * decay + reduceWarp(weights[lane], Sum());
+      __syncwarp();
+      for (int64_t feature = lane; feature < op.width; feature += kWarp) {
+        float total = totals[feature] * decay;
+        for (int key = 0; key < kWarp && first + key < own.keys; ++key)
+          total += weights[key] * widen(values[(first + key) * op.valueStep + feature]);
+        totals[feature] = total;
+      }
+    }
+    for (int64_t feature = lane; feature < op.width; feature += kWarp)
+      reinterpret_cast<T *>(op.out.data)[own.out + feature] =
+          narrow<T>(mass == 0 ? 0 : totals[feature] / mass);
+  }
+}
+
+template <typename AnyKernel>
+void startKernel(const AnyKernel &kernel, const Context &context) {
+  int64_t count = kernel.extents.count();
+  start(atEachPlace<AnyKernel>, gridOf(std::min(ceilDiv(count, kThreads), kMaxBlocks)),
+        threadsFor(count, kThreads), 0, context, kernel, count);
+}
+
+void startKernel(const DenseAttention &kernel, const Context &context) {
+  if (kernel.width > kMaxWidth)
+    fail(ErrorCode::InvalidArgument, "the CUDA back end takes values of up to ", kMaxWidth,
+         " features a head, not ", kernel.width);
+  int64_t count = kernel.extents.count();
+  dispatch(static_cast<DType>(kernel.out.type), false, [&](auto element, auto) {
+    start(attendDensely<decltype(element)>, gridOf(std::min(count, kMaxBlocks)), kWarp,
+          kernel.width * sizeof(float), context, kernel, count);
+  });
+}
+
+} // namespace
+
+void launch(const TensorKernel &kernel, const Context &context) {
+  std::visit([&](const auto &any) { startKernel(any, context); }, kernel);
+}
+
+} // namespace kerf::runtime::cuda

@@ -1,0 +1,212 @@
+"""kerf.shard against PyTorch. Here "cuda" is the host emulation."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from conftest import call, download, mpirun, refusal
+from modules import EXAMPLES, HEADS, KV_HEADS, LAYERS, WIDTH, Apple
+from safetensors.torch import load_file, save_file
+from torch import nn
+from torch.export import Dim
+
+import kerf
+
+
+def assert_equal(sharded, module, inputs, bound=2e-5):
+    got, want = sharded(**inputs), module(**inputs)
+    assert type(got) is type(want)
+    pairs = (
+        [(got, want)]
+        if isinstance(want, torch.Tensor)
+        else zip(got.values(), want.values(), strict=True)
+    )
+    for ours, theirs in pairs:
+        assert ours.shape == theirs.shape and ours.dtype == theirs.dtype
+        assert (ours.double() - theirs.double()).norm() <= bound * theirs.double().norm()
+
+
+@pytest.mark.parametrize(
+    ("tp", "dynamic", "target"), [(2, False, "cpu"), (3, True, "cuda"), (5, True, "cpu")]
+)
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_results_equal_pytorch(name, tp, dynamic, target):
+    example = EXAMPLES[name]
+    module, shapes = example.module(), example.dynamic_shapes() if dynamic else None
+    options = {"mesh": {"tp": tp}, "dynamic_shapes": shapes, "target": target}
+    with kerf.shard(module, (), example.inputs(3, 7), **options) as sharded:
+        for batch, length in [(3, 7), (1, 1), (2, 37)] if dynamic else [(3, 7)]:
+            assert_equal(sharded, module, example.inputs(batch, length))
+    counts = {"all_gather": example.all_gathers, "all_reduce": example.all_reduces}
+    assert sharded.plan["collectives"] == {kind: n for kind, n in counts.items() if n}
+    assert all(f"kerf.{op} " in sharded.ir for op in example.raised)
+
+
+@pytest.mark.parametrize("name", ["apple", "llama", "llama-eager"])
+def test_repeated_heads_are_dealt_by_query_head(name):
+    example = EXAMPLES[name]
+    with torch.device("meta"):
+        module, inputs = example.build().eval(), example.inputs(2, 5)
+        sharded = kerf.shard(module, (), inputs, mesh={"tp": 3}, target="cpu")
+    blocks = [block["ranks"] for block in sharded.plan["blocks"] if block["kind"] == "attention"]
+    shares = [([0, 2], [0, 1]), ([2, 4], [0, KV_HEADS]), ([4, HEADS], [1, KV_HEADS])]
+    assert blocks == [[{"heads": q, "kv_heads": kv} for q, kv in shares]] * LAYERS
+    with pytest.raises(kerf.KerfError, match="meta device"):
+        sharded(**inputs)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_16_bit_modules_and_idle_ranks(dtype, target):
+    module, inputs = EXAMPLES["llama"].module().to(dtype), EXAMPLES["llama"].inputs(2, 9)
+    with kerf.shard(module, (), inputs, mesh={"tp": 8}, target=target) as sharded:
+        assert_equal(sharded, module, inputs, bound=8 * torch.finfo(dtype).eps)
+
+
+def test_dtype_is_refused_where_it_would_round_positions():
+    example = EXAMPLES["llama"]
+    with pytest.raises(kerf.KerfError, match="makes floats of integers"):
+        kerf.shard(example.module(), (), example.inputs(2, 9), dtype="bf16", target="cpu")
+
+
+def real_inputs(name):
+    if "vit" in name:
+        return {"pixel_values": torch.rand(2, 3, 224, 224) * 2 - 1}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(download(name))
+    return dict(
+        tokenizer(
+            ["A saw leaves a kerf as wide as its blade.", "Yes."], padding=True, return_tensors="pt"
+        )
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "lookups"),
+    [("google-bert/bert-base-uncased", "AutoModel", 2),
+     ("google/vit-base-patch16-224", "AutoModelForImageClassification", 0)],
+)  # fmt: skip
+def test_real_models(name, kind, lookups, bundle, tmp_path):
+    module, inputs = (
+        getattr(transformers, kind).from_pretrained(download(name)).eval(),
+        real_inputs(name),
+    )
+    with kerf.shard(module, (), inputs, mesh={"tp": 5}, target="cpu") as sharded, torch.no_grad():
+        assert_equal(sharded, module, inputs)
+        assert sharded.plan["collectives"]["all_reduce"] == 2 * 12 + lookups
+        sharded.save(tmp_path / "saved")
+        want = module(**inputs)[0]
+    save_file(inputs, tmp_path / "in")
+    for tp in (2, 3):
+        call(
+            "kerf-run",
+            bundle(tmp_path / "saved/model.mlir", "--mesh", f"tp={tp}"),
+            "--weights",
+            tmp_path / "saved",
+            "--inputs",
+            tmp_path / "in",
+            "--outputs",
+            tmp_path / "out",
+        )
+        assert (load_file(tmp_path / "out")["output.0"] - want).norm() < 2e-5 * want.norm()
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_saved_ir_runs_under_mpi(target, bundle, tmp_path):
+    example, saved = EXAMPLES["bert"], tmp_path / "saved"
+    module, inputs = example.module(), example.inputs(2, 11)
+    options = {"dynamic_shapes": example.dynamic_shapes(), "target": "cpu"}
+    kerf.shard(module, (), example.inputs(3, 5), **options).save(saved)
+    assert '"encoder.layer.1.attention.self.query"' in (saved / "model.mlir").read_text()
+    call(
+        "kerf-opt",
+        saved / "model.mlir",
+        "-cse",
+        "--kerf-auto-shard=tp=4",
+        "-canonicalize",
+        "-cse",
+        "--kerf-verify-sharding",
+    )
+    compiled = bundle(saved / "model.mlir", "--mesh", "tp=3", "--target", target)
+    run = [
+        "kerf-run",
+        compiled,
+        "--weights",
+        saved,
+        "--inputs",
+        tmp_path / "in",
+        "--outputs",
+        tmp_path / "out",
+    ]
+    save_file(inputs, tmp_path / "in")
+    call(*run, launcher=mpirun(3))
+    torch.testing.assert_close(
+        load_file(tmp_path / "out")["output.1"], module(**inputs).pooler_output
+    )
+
+    (tmp_path / "out").unlink()
+    save_file(
+        {"input_ids": inputs["input_ids"] + 53, "input.1": inputs["attention_mask"]},
+        tmp_path / "in",
+    )
+    assert "outside the table, whose ids are 0 to 52" in refusal(*run, launcher=mpirun(3))
+    save_file({"input_ids": inputs["input_ids"]}, tmp_path / "in")
+    assert "no tensor 'attention_mask', which the graph takes as i64 [?, ?]" in refusal(*run)
+    assert "is no language model" in refusal("kerf-run", compiled, "--tokens", 1)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_bad_inputs_leave_it_working(target):
+    example = EXAMPLES["bert"]
+    module, good = example.module(), example.inputs(2, 5)
+    sharded = kerf.shard(
+        module, (), good, mesh={"tp": 3}, dynamic_shapes=example.dynamic_shapes(), target=target
+    )
+    for change, words in [
+        ({"input_ids": good["input_ids"] - 60}, "word_embeddings: id -"),
+        ({"input_ids": good["input_ids"].float()}, r"is f32 \[2, 5\], but the graph takes i64"),
+        ({"attention_mask": torch.ones(2, 6).long()}, "dimension 1 of 'attention_mask' must equal"),
+        (example.inputs(1, 41), "must be at most 40"),
+    ]:
+        with pytest.raises(kerf.KerfError, match=words):
+            sharded(**good | change)
+    with pytest.raises(TypeError, match="like the examples"):
+        sharded(*good.values())
+    assert_equal(sharded, module, dict(reversed(good.items())))
+    sharded.close()
+    with pytest.raises(kerf.KerfError, match="closed"):
+        sharded(**good)
+
+
+def test_one_error_lists_all_ops_that_cannot_run():
+    class Sorter(nn.Module):
+        def forward(self, x):
+            return x.sort().values + x.max(-1, keepdim=True).indices
+
+    module = nn.Sequential(Sorter(), nn.Conv1d(4, 4, 3, padding=1), nn.Dropout(), Sorter())
+    with pytest.raises(kerf.KerfError) as error:
+        kerf.shard(module, (torch.randn(2, 4, 6),), target="cpu")
+    assert str(error.value).splitlines()[1:] == [
+        "  aten.sort: in 0, 3",
+        "  aten.max for more than its first result: in 0, 3",
+        "  aten.conv1d other than of patches: stride = kernel, no padding, one group: in 1",
+        "  aten.native_dropout in training mode; call the module's eval() first: in 2",
+    ]
+
+
+def test_a_meta_module_runs_on_stored_weights(tmp_path):
+    module, x = Apple().eval(), torch.randn(2, 4, WIDTH)
+    save_file(module.state_dict(), tmp_path / "model.safetensors")
+    with torch.device("meta"):
+        options = {"dynamic_shapes": [{1: Dim.AUTO}], "weights": tmp_path, "target": "cpu"}
+        sharded = kerf.shard(Apple().eval(), (torch.empty(2, 9, WIDTH),), mesh={"tp": 2}, **options)
+    torch.testing.assert_close(sharded(x), module(x))
+
+
+def test_the_documented_example(capsys, monkeypatch, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/pytorch.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
+    assert capsys.readouterr().out == "{'all_reduce': 2}\n"

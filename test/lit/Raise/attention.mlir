@@ -1,0 +1,60 @@
+// RUN: kerf-opt %s --kerf-raise | FileCheck %s
+
+!q = tensor<?x6x?x4xf32>
+!kv = tensor<?x2x?x4xf32>
+!scores = tensor<?x6x?x?xf32>
+
+// The mask stays an operand, and a finite fill keeps its value, times the later factor.
+// CHECK-LABEL: @by_hand
+// CHECK-NEXT: kerf.sdpa %arg0, %arg1, %arg2, %arg3 {masked_score = -2.500000e+01 : f32, scale = 2.500000e-01 : f32}
+// CHECK-NEXT: return
+func.func @by_hand(%q: !q, %k: !q, %v: !q, %keep: tensor<?x?xi1>) -> !q {
+  %four = kerf.constant dense<4.0> : tensor<f32>
+  %low = kerf.constant dense<-100.0> : tensor<f32>
+  %t = kerf.transpose %k [0, 1, 3, 2] : !q -> tensor<?x6x4x?xf32>
+  %0 = kerf.matmul %q, %t : (!q, tensor<?x6x4x?xf32>) -> !scores
+  %1 = kerf.map select %keep, %0, %low : (tensor<?x?xi1>, !scores, tensor<f32>) -> !scores
+  %2 = kerf.map div %1, %four : (!scores, tensor<f32>) -> !scores
+  %3 = kerf.softmax %2 dim 3 : !scores
+  %4 = kerf.matmul %3, %v : (!scores, !q) -> !q
+  return %4 : !q
+}
+
+// CHECK-LABEL: @softmax_over_queries
+// CHECK-NOT: kerf.sdpa
+func.func @softmax_over_queries(%q: !q, %t: tensor<?x6x4x?xf32>, %v: !q) -> !q {
+  %0 = kerf.matmul %q, %t : (!q, tensor<?x6x4x?xf32>) -> !scores
+  %1 = kerf.softmax %0 dim 2 : !scores
+  %2 = kerf.matmul %1, %v : (!scores, !q) -> !q
+  return %2 : !q
+}
+
+// Heads repeated as 0 0 0 1 1 1 are a grouping; as 0 1 0 1 0 1 they are not.
+// CHECK-LABEL: @repeats
+// CHECK-NEXT: kerf.sdpa %arg0, %arg1, %arg1
+// CHECK: %[[TILED:.*]] = kerf.reshape {{.*}} -> tensor<?x6x?x4xf32>
+// CHECK-NEXT: kerf.sdpa %arg0, %[[TILED]], %[[TILED]]
+func.func @repeats(%q: !q, %k: !kv) -> (!q, !q) {
+  %0 = kerf.reshape %k : !kv -> tensor<?x2x1x?x4xf32>
+  %1 = kerf.broadcast %0 : (tensor<?x2x1x?x4xf32>) -> tensor<?x2x3x?x4xf32>
+  %2 = kerf.reshape %1 : tensor<?x2x3x?x4xf32> -> !q
+  %grouped = kerf.sdpa %q, %2, %2 {scale = 0.5 : f32} : (!q, !q, !q) -> !q
+  %3 = kerf.reshape %k : !kv -> tensor<?x1x2x?x4xf32>
+  %4 = kerf.broadcast %3 : (tensor<?x1x2x?x4xf32>) -> tensor<?x3x2x?x4xf32>
+  %5 = kerf.reshape %4 : tensor<?x3x2x?x4xf32> -> !q
+  %tiled = kerf.sdpa %q, %5, %5 {scale = 0.5 : f32} : (!q, !q, !q) -> !q
+  return %grouped, %tiled : !q, !q
+}
+
+// CHECK-LABEL: @batch_times_heads
+// CHECK-NEXT: kerf.sdpa %arg0, %arg0, %arg0
+// CHECK-NEXT: return
+func.func @batch_times_heads(%q: !q) -> !q {
+  %flat = kerf.flatten %q dim 0 : (!q) -> tensor<?x?x4xf32>
+  %t = kerf.transpose %flat [0, 2, 1] : tensor<?x?x4xf32> -> tensor<?x4x?xf32>
+  %0 = kerf.matmul %flat, %t : (tensor<?x?x4xf32>, tensor<?x4x?xf32>) -> tensor<?x?x?xf32>
+  %1 = kerf.softmax %0 dim 2 : tensor<?x?x?xf32>
+  %2 = kerf.matmul %1, %flat : (tensor<?x?x?xf32>, tensor<?x?x4xf32>) -> tensor<?x?x4xf32>
+  %3 = kerf.unflatten %2 dim 0 : (tensor<?x?x4xf32>) -> !q
+  return %3 : !q
+}
