@@ -19,7 +19,7 @@ int main(int argc, char **argv) {
       ->type_name("X");
 
   return command.run(argc, argv, [&] {
-    if (tolerance && !(std::isfinite(*tolerance) && *tolerance >= 0))
+    if (tolerance && (!std::isfinite(*tolerance) || *tolerance < 0))
       fail(ErrorCode::InvalidArgument, "--tolerance must be a number of 0 or more, such as 1e-3");
     if (!page.empty())
       checkWritable(page);

@@ -26,7 +26,8 @@ struct Scores {
   static std::optional<Scores> match(Value value, Scores sofar) {
     if (!value.hasOneUse() || !isFloat(value))
       return std::nullopt;
-    if ((sofar.product = value.getDefiningOp<MatmulOp>()))
+    sofar.product = value.getDefiningOp<MatmulOp>();
+    if (sofar.product)
       return sofar;
     auto map = value.getDefiningOp<MapOp>();
     for (size_t index : llvm::seq<size_t>(map ? map.getNumOperands() : 0)) {

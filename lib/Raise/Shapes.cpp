@@ -114,7 +114,12 @@ LogicalResult transposeBeforeFlatten(TransposeOp op, PatternRewriter &rewriter) 
 
 template <typename Op>
 LogicalResult computeBeforeFlatten(Op op, PatternRewriter &rewriter) {
-  auto source = llvm::find_if(op->getOperands(), Merge::of);
+  // A mask alone must not move the scores away from their product.
+  auto source = llvm::find_if(op->getOperands(), [](Value operand) {
+    std::optional<Merge> merge = Merge::of(operand);
+    return merge && !(std::is_same_v<Op, MapOp> && merge->isStatic() &&
+                      merge->source.getDefiningOp<BroadcastOp>());
+  });
   if (source == op->operand_end())
     return failure();
   Merge merge = *Merge::of(*source);

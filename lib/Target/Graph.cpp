@@ -140,6 +140,17 @@ private:
     return {.integers = {static_cast<int64_t>(value.getSplatValue<APInt>().getZExtValue())}};
   }
 
+  /// For each operand, a bit for each dynamic dimension, from the last.
+  static Shape dynamicDimsOf(Operation *op) {
+    Shape masks;
+    for (Value operand : op->getOperands()) {
+      int64_t &mask = masks.emplace_back();
+      for (int64_t size : shapeOf(operand))
+        mask = 2 * mask + ShapedType::isDynamic(size);
+    }
+    return masks;
+  }
+
   Fields fieldsOf(Operation *any) {
     auto dimOf = [](auto op) { return Shape{static_cast<int64_t>(op.getDim())}; };
     auto headsOf = [](auto op, int64_t third) {
@@ -177,9 +188,12 @@ private:
               .reals = {op.getScale().convertToFloat(),
                         op.getMaskedScore().value_or(APFloat(-INFINITY)).convertToFloat()}};
         })
-        .Case<AddOp, MulOp>(
-            [&](auto) { return Fields{"map", any->getName().stripDialect().str()}; })
-        .Case([](MapOp op) { return Fields{.text = stringifyFunction(op.getFunction()).str()}; })
+        .Case<AddOp, MulOp>([&](auto) {
+          return Fields{"map", any->getName().stripDialect().str(), dynamicDimsOf(any)};
+        })
+        .Case([](MapOp op) {
+          return Fields{"map", stringifyFunction(op.getFunction()).str(), dynamicDimsOf(op)};
+        })
         .Case([](ActivationOp op) {
           return Fields{.text = stringifyActivation(op.getFunction()).str(), .reals = {1}};
         })

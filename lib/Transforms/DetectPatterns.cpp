@@ -55,6 +55,12 @@ struct DetectPatternsPass : impl::DetectPatternsPassBase<DetectPatternsPass> {
       blocks.push_back(
           BlockAttr::get(&getContext(), block.kind, block.strategy, block.axes, {}, reason));
     }
+    function.walk([&](LinearOp linear) {
+      if (linear->getParentOp() != function)
+        emitRemark(linear.getLoc())
+            << "this linear stays whole on every rank, since it lies inside '"
+            << linear->getParentOp()->getName() << "'";
+    });
     if (!function.isExternal())
       function->setAttr(attr::kBlocks, builder.getArrayAttr(blocks));
   }

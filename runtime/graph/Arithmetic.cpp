@@ -65,7 +65,8 @@ std::optional<Tensor> mapOnHost(const Call &call, MapFunction function) {
   return Tensor::ofInteger(call.node.type == ScalarType::Bool ? result != 0 : result);
 }
 
-/// Text: the function. It also stands for kerf.add and kerf.mul.
+/// Text: the function. Integers: for each input, a bit for each dynamic dimension, from the last.
+/// It also stands for kerf.add and kerf.mul.
 Tensor map(const Call &call) {
   auto function = call.named<MapFunction>(kMapFunctions);
   if (std::optional<Tensor> known = mapOnHost(call, function))
@@ -73,6 +74,11 @@ Tensor map(const Call &call) {
   Shape shape;
   for (const Tensor &input : call.inputs)
     shape = commonShape(shape, input.shape);
+  // A dynamic size of 1 is not repeated: a rank that leaves this addition out would not notice.
+  for (size_t index = 0; index < call.inputs.size(); ++index)
+    for (int64_t back = 1; back <= std::min<int64_t>(call.input(index).dims(), kMaxDims); ++back)
+      if (call.integer(index) >> (back - 1) & 1)
+        expectEqual(call.input(index).size(-back), shape.end()[-back]);
   ScalarType type = call.space.held(call.node.type);
   if (function == MapFunction::Convert && call.input(0).type == type &&
       call.node.type != ScalarType::Bool)

@@ -65,6 +65,16 @@ def test_16_bit_modules_and_idle_ranks(dtype, target):
         assert_equal(sharded, module, inputs, bound=8 * torch.finfo(dtype).eps)
 
 
+def test_examples_say_nothing_about_later_values():
+    """Neither that two inputs are one tensor, nor that a mask is causal."""
+    module = nn.Transformer(12, 3, 1, 1, 16, batch_first=True).eval()
+    x, causal = torch.randn(2, 5, 12), nn.Transformer.generate_square_subsequent_mask(5)
+    examples = {"src": x, "tgt": x, "src_mask": causal, "tgt_mask": causal}
+    sharded = kerf.shard(module, (), examples, mesh={"tp": 2}, target="cpu")
+    assert_equal(sharded, module, {name: torch.randn_like(y) for name, y in examples.items()})
+    assert sharded.plan["collectives"] == {"all_reduce": 5}
+
+
 def test_dtype_is_refused_where_it_would_round_positions():
     example = EXAMPLES["llama"]
     with pytest.raises(kerf.KerfError, match="makes floats of integers"):

@@ -39,7 +39,8 @@ def attention(x, fill, mask):
 
 GROUPS = {
     "unary": lambda x: [
-        -x, x.abs().sqrt(), x.floor(), x.exp(), x.expm1(), x.abs().log(), x.abs().log1p(),
+        -x, x.abs().sqrt(), x.floor(),
+        x.ceil(), x.abs().log2(), x.exp(), x.expm1(), x.abs().log(), x.abs().log1p(),
         x.abs().rsqrt(), x.sin(), x.cos(), x.erf(), x.square(), x.reciprocal(), x.sign(),
         x.log().isnan(), (1 / x.floor()).isinf(), x.bool(),
     ],
@@ -63,12 +64,14 @@ GROUPS = {
         torch.arange(0, 1, 0.25), x * x.shape[1] ** -0.5, x / math.prod(x.shape),
     ],
     "reductions": lambda x: [
+        x.argmax(1), ints(x).argmin(), x.log().argmax(-1, keepdim=True),
         x.sum(), x.mean((0, 2), keepdim=True), x.amax(1), x.min(-1).values, x.max(), x.var(1),
         x.std(-1, unbiased=False), (x > 1).any(1), (x > -2).all(), x.cumsum(0), x.norm(dim=-1),
         F.normalize(x, dim=1), x.diff(dim=1, prepend=x[:, :1]),
         F.layer_norm(x.unflatten(-1, (3, 4)), (3, 4)), F.rms_norm(x, [12], x[0, 0]),
     ],
     "shapes": lambda x: [
+        torch.eye(x.shape[1], 5),
         x.flatten(), x.flatten(1), x.view(-1, 4), x.transpose(0, 1).reshape(x.shape[0], -1, 3),
         x.permute(2, 0, 1).flatten(0, 1), x[0].T, x.movedim(0, 2), x[:, None].expand(-1, 3, -1, -1),
         x.repeat(2, 1, 2, 3), x.repeat_interleave(2, 1), torch.stack([x, -x], 1),
@@ -130,6 +133,31 @@ def test_bad_indices_and_divisors(target):
         with pytest.raises(kerf.KerfError, match=words):
             sharded(torch.tensor(bad))
     assert sharded(torch.tensor([-5, 4])).tolist() == [-2, 5]
+
+
+def test_an_output_argument_is_written():
+    def doubled(x):
+        y = torch.zeros(2, 3)
+        torch.mul(x, 2, out=y[0])
+        return y + 1
+
+    sharded = kerf.shard(Applying(doubled), (torch.ones(3),), target="cpu")
+    assert sharded(torch.arange(3.0)).tolist() == [[1, 3, 5], [1, 1, 1]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_the_default_epsilon(dtype):
+    norm, x = nn.RMSNorm(12).to(dtype), (torch.randn(2, 12) / 1000).to(dtype)
+    torch.testing.assert_close(kerf.shard(norm, (x,), target="cpu")(x), norm(x))
+
+
+def test_a_branch_on_a_size_is_checked():
+    module = Applying(lambda x: (x + 1 if x.shape[0] % 4 == 0 else x * 2, x.shape[0]))
+    sharded = kerf.shard(module, (torch.ones(5),), dynamic_shapes=[{0: Dim.AUTO}], target="cpu")
+    doubled, length = sharded(torch.arange(3.0))
+    assert doubled.tolist() == [0, 2, 4] and repr(length) == "3"
+    with pytest.raises(kerf.KerfError, match=r"traced for sizes with .*x.shape\[0\], 4"):
+        sharded(torch.ones(8))
 
 
 def test_the_docs_list_every_op():

@@ -75,9 +75,9 @@ Ranges readRanges(const Json &json, int64_t limit) {
 
 std::vector<Ranges> readBox(const Json &json, const std::vector<int64_t> &shape) {
   require(json.size() == shape.size(), "the ranges do not match the shape");
-  std::vector<Ranges> box;
+  std::vector<Ranges> box(shape.size());
   for (size_t dim = 0; dim < shape.size(); ++dim)
-    box.push_back(readRanges(json.at(dim), shape[dim]));
+    box[dim] = readRanges(json.at(dim), shape[dim]);
   return box;
 }
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kerf.pytorch.builder import FLOATS, Builder, UnsupportedError, Value
-from kerf.pytorch.reshaping import reshape
+from kerf.pytorch.reshaping import positions, reshape
 from kerf.pytorch.table import Call, translates
 
 _RENAMED = {
@@ -100,7 +100,7 @@ def _own_activation(b: Builder, c: Call) -> Value:
     return _activation(b, name, b.convert(c.x, c.result_dtype))
 
 
-@translates("square reciprocal sign isnan isinf leaky_relu elu softplus mish")
+@translates("ceil log2 square reciprocal sign isnan isinf leaky_relu elu softplus mish")
 def _formula(b: Builder, c: Call) -> Value:
     x = c.x
 
@@ -120,6 +120,8 @@ def _formula(b: Builder, c: Call) -> Value:
         return f("mul", below(0, negative, x), c.scale)
 
     formulas: dict[str, Callable[[], Any]] = {
+        "ceil": lambda: f("neg", f("floor", f("neg", x))),
+        "log2": lambda: f("div", f("log", x), math.log(2)),
         "square": lambda: f("pow", x, 2),
         "reciprocal": lambda: f("div", 1, x),
         "sign": lambda: f("sub", b.map("lt", "i1", 0, x), b.map("lt", "i1", x, 0)),
@@ -151,6 +153,15 @@ def _reduction(b: Builder, c: Call) -> Any:
     kind = {"amax": "max", "amin": "min", "any": "max", "all": "min"}.get(c.op, c.op)
     result = reshape(b, _reduce(b, kind, b.convert(c.x, c.result_dtype), _dims(c)), c.result_shape)
     return [result, None] if len(c.shapes) == 2 else result
+
+
+@translates("argmax argmin")
+def _first_extreme(b: Builder, c: Call) -> Value:
+    x, dim = (reshape(b, c.x, [math.prod(c.x.shape)]), 0) if c.dim is None else (c.x, _dims(c)[0])
+    is_extreme = b.map("eq", "i1", x, b.reduce(c.op.removeprefix("arg"), x, dim))
+    is_extreme = b.map("or", "i1", is_extreme, b.map("ne", "i1", x, x))
+    places = b.map("select", "i64", is_extreme, positions(b, x.shape, dim), x.shape[dim])
+    return reshape(b, b.reduce("min", places, dim), c.result_shape)
 
 
 @translates("var std")

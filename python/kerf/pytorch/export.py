@@ -4,7 +4,9 @@ import operator
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -12,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
+from torch.utils import _pytree as pytree
 
 from kerf.errors import KerfError
 from kerf.pytorch import arithmetic, layers, movement  # noqa: F401 (they fill the table)
@@ -40,6 +43,13 @@ def _aten_name(node: Node) -> str | None:
     return str(node.target).split(".")[1] if is_aten else None
 
 
+def _has_translator(node: Node) -> bool:
+    """An overload with `out=` has a translator's name, but writes to a tensor."""
+    name, target = _aten_name(node), node.target
+    schema: Any = getattr(target, "_schema", None)
+    return name in TRANSLATORS and (name == "detach_" or not schema.is_mutable)
+
+
 def _is_scalar(node: Node) -> bool:
     """Whether its value follows from the inputs' shapes, as the export has worked out."""
     return isinstance(node.meta.get("val"), _SYMBOLIC | int | float)
@@ -48,8 +58,26 @@ def _is_scalar(node: Node) -> bool:
 def _unknown_ops(program: ExportedProgram) -> Iterator[Any]:
     for graph in program.graph_module.modules():
         for node in graph.graph.nodes if isinstance(graph, GraphModule) else ():
-            if _aten_name(node) not in (None, *TRANSLATORS) and not _is_scalar(node):
+            if _aten_name(node) and not _has_translator(node) and not _is_scalar(node):
                 yield node.target
+
+
+def _apart(inputs: Any) -> Any:
+    """An export takes a tensor that is given twice for one input."""
+    seen: set[int] = set()
+
+    def copy_if_seen(tensor: torch.Tensor) -> torch.Tensor:
+        is_seen = id(tensor) in seen
+        seen.add(id(tensor))
+        return tensor.clone() if is_seen else tensor
+
+    return pytree.tree_map_only(torch.Tensor, copy_if_seen, inputs)
+
+
+def _masks_stay_masks() -> AbstractContextManager[Any]:
+    """torch.nn reads a mask's values to see if it is causal, which no export can follow."""
+    name = "torch.nn.modules.transformer._detect_is_causal_mask"
+    return mock.patch(name, lambda mask, is_causal=None, size=None: bool(is_causal), create=True)
 
 
 def export(
@@ -57,7 +85,10 @@ def export(
 ) -> ExportedProgram:
     """Only ops without a translator are decomposed. That also makes ops in place functional."""
     try:
-        program = torch.export.export(module, args, dict(kwargs), dynamic_shapes=dynamic_shapes)
+        with _masks_stay_masks():
+            program = torch.export.export(
+                module, *_apart((args, dict(kwargs))), dynamic_shapes=dynamic_shapes
+            )
         tried: set[Any] = set()
         # A decomposition may give ops that need another.
         while unknown := set(_unknown_ops(program)) - tried:
@@ -106,6 +137,8 @@ class Translation:
         self._program, self._builder = program, Builder()
         self._refused: dict[str, dict[str, None]] = defaultdict(dict)
         self._arguments: dict[str, Value] = {}
+        # For each symbol, what a user would call it.
+        self._labels: dict[Any, Any] = {}
         self._stored: dict[int, Value] = {}
 
         signature = program.graph_signature
@@ -118,6 +151,7 @@ class Translation:
         ]
         if not self._refused:
             self._check_sizes()
+            self._check_guards(nodes)
         outputs = self._walk(program.graph_module, inputs)
         if self._refused:
             raise KerfError("Kerf cannot run these ops of the module:" + self._list_refused())
@@ -186,6 +220,8 @@ class Translation:
             for dim, size in enumerate(x.shape):
                 if not is_static(size):
                     actual = b.emit(f"dim {x.name} dim {dim} : {x.type} -> $result", (), "i64")
+                    if size.is_Symbol:
+                        self._labels.setdefault(size, sympy.Symbol(f"{name}.shape[{dim}]"))
                     dynamic.append((f"dimension {dim} of '{name}'", size, actual))
         origins: dict[Any, str] = {}
         for where, size, actual in sorted(dynamic, key=lambda entry: not entry[1].is_Symbol):
@@ -207,7 +243,7 @@ class Translation:
             if b.tensor(size) != actual:
                 b.require(b.map("eq", "i1", actual, size), f"{where} must {rule} {origins[symbol]}")
             bounds = self._program.range_constraints.get(size)
-            # An export assumes sizes of 2 or more, but holds for 0 and 1 too.
+            # An export starts its ranges at 2, yet PyTorch runs it on smaller sizes. So does Kerf.
             if bounds and bounds.lower > 2:
                 b.require(
                     b.map("le", "i1", bounds.lower, actual),
@@ -218,6 +254,21 @@ class Translation:
                     b.map("le", "i1", actual, bounds.upper),
                     f"{where} must be at most {bounds.upper}",
                 )
+
+    def _check_guards(self, inputs: list[Node]) -> None:
+        """Requires the other conditions on sizes under which the module took this path."""
+        modes = (getattr(node.meta.get("val"), "fake_mode", None) for node in inputs)
+        sizes: Any = next((mode.shape_env for mode in modes if mode and mode.shape_env), None)
+        for guard in sizes.guards if sizes else ():
+            condition = sizes.replace(guard.expr)
+            symbols = condition.free_symbols
+            from_two = {s: sympy.Dummy(integer=True, positive=True) + 1 for s in symbols}
+            if symbols <= self._builder.known.keys() and condition.xreplace(from_two) != sympy.true:
+                message = f"the module was traced for sizes with {condition.xreplace(self._labels)}"
+                try:
+                    self._builder.require(condition, message)
+                except UnsupportedError:
+                    self._refused[f"a branch on {condition.xreplace(self._labels)}"][""] = None
 
     def _walk(self, module: GraphModule, inputs: list[Any]) -> list[Any]:
         module.graph.eliminate_dead_code()
@@ -260,7 +311,7 @@ class Translation:
                 raise UnsupportedError("that is enabled")
             return self._walk(args[4], list(args[5:]))
         name = _aten_name(node)
-        if name not in TRANSLATORS:
+        if name is None or not _has_translator(node):
             raise UnsupportedError
         schema: Any = getattr(target, "_schema")  # noqa: B009
         arguments = {a.name: kwargs.get(a.name, a.default_value) for a in schema.arguments}

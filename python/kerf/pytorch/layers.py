@@ -17,7 +17,8 @@ from kerf.pytorch.builder import (
 from kerf.pytorch.reshaping import reshape, unsqueeze
 from kerf.pytorch.table import Call, translates
 
-_EPSILONS = {"f32": 2.0**-23, "bf16": 2.0**-7, "f16": 2.0**-10}
+# PyTorch takes that of f32 for 16-bit inputs too.
+_DEFAULT_EPSILON = 2.0**-23
 
 
 def _multiply(b: Builder, left: Value, right: Value) -> Value:
@@ -147,7 +148,7 @@ def _norm(b: Builder, c: Call) -> Value | list[Value | None]:
     x = reshape(b, c.x, (*c.x.shape[: -len(c.normalized_shape)], size))
     weight = c.weight or (c.bias and b.broadcast(b.tensor(1.0), (size,)))
     operands = [x, *(reshape(b, b.convert(v, x.dtype), (size,)) for v in (weight, c.bias) if v)]
-    epsilon = f32(_EPSILONS[x.dtype] if c.eps is None else c.eps)
+    epsilon = f32(_DEFAULT_EPSILON if c.eps is None else c.eps)
     text = f"{c.op.removeprefix('native_')} {names(operands)} epsilon {epsilon} : {types(operands)}"
     y = reshape(b, b.convert(b.emit(text, x.shape, x.dtype), c.result_dtype), c.result_shape)
     return [y, None, None] if c.op == "native_layer_norm" else y

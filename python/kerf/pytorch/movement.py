@@ -3,7 +3,7 @@
 from typing import Any
 
 from kerf.pytorch.builder import Builder, UnsupportedError, Value, is_static, spliced
-from kerf.pytorch.reshaping import repeat, reshape, unsqueeze
+from kerf.pytorch.reshaping import positions, repeat, reshape, unsqueeze
 from kerf.pytorch.table import Call, translates
 
 
@@ -189,14 +189,9 @@ def _index(b: Builder, c: Call) -> Value:
     )
 
 
-def _positions(b: Builder, shape: Any, dim: int) -> Value:
-    """Each element's index along `dim`, ready to be repeated to `shape`."""
-    return reshape(b, b.iota(shape[dim]), (shape[dim], *[1] * (len(shape) - dim % len(shape) - 1)))
-
-
 @translates("gather")
 def _gather(b: Builder, c: Call) -> Value:
-    indices = [_positions(b, c.result_shape, dim) for dim in range(c.x.rank)]
+    indices = [positions(b, c.result_shape, dim) for dim in range(c.x.rank)]
     indices[c.dim] = c.index
     return b.gather(c.x, 0, indices)
 
@@ -211,6 +206,11 @@ def _flip(b: Builder, c: Call) -> Any:
 
 @translates("triu tril")
 def _triangle(b: Builder, c: Call) -> Value:
-    rows, columns = (_positions(b, c.result_shape, dim) for dim in (-2, -1))
+    rows, columns = (positions(b, c.result_shape, dim) for dim in (-2, -1))
     ordered = [c.diagonal, b.map("sub", "i64", columns, rows)][:: 1 if c.op == "triu" else -1]
     return b.map("select", c.result_dtype, b.map("le", "i1", *ordered), c.x, 0)
+
+
+@translates("eye")
+def _eye(b: Builder, c: Call) -> Value:
+    return b.map("eq", c.result_dtype, *(positions(b, c.result_shape, dim) for dim in (0, 1)))

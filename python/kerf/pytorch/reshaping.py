@@ -105,3 +105,8 @@ def repeat(b: Builder, x: Value, dim: int, count: Size, *, interleaved: bool) ->
     wider = unsqueeze(b, x, dim + interleaved)
     copies = b.broadcast(wider, spliced(wider.shape, dim + interleaved, [count]))
     return reshape(b, copies, spliced(x.shape, dim, [x.shape[dim] * count]))
+
+
+def positions(b: Builder, shape: Shape, dim: int) -> Value:
+    """Each element's index along `dim`, ready to be repeated to `shape`."""
+    return reshape(b, b.iota(shape[dim]), (shape[dim], *[1] * (len(shape) - dim % len(shape) - 1)))

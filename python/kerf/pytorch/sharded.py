@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch.export.graph_signature import ConstantArgument, InputKind
+from torch.export.graph_signature import ConstantArgument, InputKind, TensorArgument
 from torch.utils import _pytree as pytree
 
 from kerf import native
@@ -108,10 +108,16 @@ class ShardedModule:
         handle, inputs = self._open_handle(), self._flatten(args, kwargs)
         device = inputs[0].device if inputs else "cpu"
         outputs = iter(self._run(handle, [_on_host(tensor) for tensor in inputs]))
-        leaves = [
-            spec.arg.value if isinstance(spec.arg, ConstantArgument) else next(outputs).to(device)
-            for spec in self._program.graph_signature.output_specs
-        ]
+        leaves: list[Any] = []
+        for spec in self._program.graph_signature.output_specs:
+            if isinstance(spec.arg, TensorArgument):
+                leaves.append(next(outputs).to(device))
+            else:
+                leaves.append(
+                    spec.arg.value
+                    if isinstance(spec.arg, ConstantArgument)
+                    else next(outputs).item()
+                )
         return pytree.tree_unflatten(leaves, self._program.call_spec.out_spec)
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:

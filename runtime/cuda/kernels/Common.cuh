@@ -168,9 +168,9 @@ void dispatch(DType type, bool aligned, const Body &body) {
       body(element, std::integral_constant<int, 1>());
   };
   if (type == DType::F32)
-    withType(float());
+    withType(float()); // NOLINT(bugprone-branch-clone): the types differ
   else if (type == DType::BF16)
-    withType(Bf16()); // NOLINT(bugprone-branch-clone): the types differ
+    withType(Bf16());
   else
     withType(F16());
 }

@@ -59,3 +59,12 @@ func.func @heads(%x: !x, %w: !w, %half: tensor<6x12xf32>, %q: !q, %k: !k, %at: t
   %7 = kerf.linear %4, %half transposed : (tensor<?x6xf32>, tensor<6x12xf32>) -> !x
   return
 }
+
+func.func @nested(%x: !x, %w: !w) -> !x {
+  %0 = scf.execute_region -> !x {
+    // expected-remark @below {{stays whole on every rank, since it lies inside 'scf.execute_region'}}
+    %1 = kerf.linear %x, %w : (!x, !w) -> !x
+    scf.yield %1 : !x
+  }
+  return %0 : !x
+}
