@@ -42,7 +42,7 @@ demo: all
 
 test: everything test-env
 	ctest --test-dir build --output-on-failure --parallel 2
-	$(TEST_BIN)/python -m pytest
+	$(TEST_BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: everything test-env
 	@clang-format-22 --dry-run --Werror $(CXX_FILES)

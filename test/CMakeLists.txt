@@ -64,10 +64,11 @@ endforeach()
 set_tests_properties(conformance-emulation conformance-emulation-mpi PROPERTIES
   ENVIRONMENT "KERF_TEST_DEVICE=cuda;KERF_CUDA_BACKEND=$<TARGET_FILE:kerf_cuda_emulated>")
 
-# With the system's own compiler, and with LLVM hidden.
+# With the system's own compiler, with LLVM hidden, and unoptimised to save time.
 add_test(NAME runtime-builds-alone
          COMMAND ${CMAKE_CTEST_COMMAND} --build-and-test ${PROJECT_SOURCE_DIR}/runtime alone
                  --build-generator ${CMAKE_GENERATOR} --build-noclean
-                 --build-options -DKERF_CUDA=OFF -DCMAKE_DISABLE_FIND_PACKAGE_LLVM=ON
+                 --build-options -DKERF_CUDA=OFF -DCMAKE_BUILD_TYPE=None
+                                 -DCMAKE_DISABLE_FIND_PACKAGE_LLVM=ON
                  --test-command bin/kerf-run ../cpu-tp3 --random-weights --tokens 1,2)
 set_tests_properties(runtime-builds-alone PROPERTIES FIXTURES_REQUIRED bundles PROCESSORS 2)
