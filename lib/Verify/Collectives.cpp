@@ -64,7 +64,7 @@ public:
                  interpreter.original.describeTerms(sofar.of, own->terms.within(sofar.terms)),
                  ", which ", earlier, " added already");
     return cat("brings ", Original::describe(own ? *own : interpreter.known[operand].front()),
-               ", which does not go with the ", Original::describe(sofar), " that ", earlier);
+               ", but ", earlier, " ", Original::describe(sofar));
   }
 
   const HoldingList &result() const { return combined; }

@@ -60,6 +60,7 @@ void follow(func::FuncOp function, MutableArrayRef<func::FuncOp> ranks, Holdings
         interpreter.run(op, rank, effects[rank]);
     if (std::optional<Fault> fault = checkMeeting(next)) {
       holdings.fault = holdings.fault.value_or(*fault);
+      holdings.wouldDeadlock = true;
       return;
     }
     if (!isCollective(next.front()))

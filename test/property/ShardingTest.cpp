@@ -173,9 +173,8 @@ void tryFault(Case &random, ModuleOp sharded, const FaultKind &kind, Tally &tall
   if (!kind.plant(mainOf(*faulty), random.dice) || failed(verify(*faulty)) ||
       OperationEquivalence::isEquivalentTo(*faulty, sharded, OperationEquivalence::IgnoreLocations))
     return;
-  std::optional<verifier::Fault> fault = verifier::deriveHoldings(mainOf(*faulty)).fault;
+  auto [holdings, fault, deadlocks] = verifier::deriveHoldings(mainOf(*faulty));
   random.errors.clear();
-  bool deadlocks = fault && fault->message.ends_with("deadlock");
   auto got = deadlocks ? std::nullopt : random.run(*faulty, {.verify = false});
   // A correct order of collectives may still be one that lowering refuses.
   if (!fault && random.errors.starts_with("for a bundle, ranks 0 and"))

@@ -33,6 +33,8 @@ struct Holdings {
   llvm::DenseMap<mlir::Value, llvm::SmallVector<Holding, 1>> byValue;
   /// Without one, each rank returns exactly what the original does.
   std::optional<Fault> fault;
+  /// Whether the ranks' collectives fail to match, at `fault` or after it.
+  bool wouldDeadlock = false;
 
   llvm::ArrayRef<Holding> operator[](mlir::Value local) const {
     auto found = byValue.find(local);

@@ -96,7 +96,7 @@ func.func @f1(%x: !whole) -> !whole
     attributes {kerf.mesh = {tp = 2}, kerf.original = @f, kerf.rank = 1} {
   %y = kerf.activation relu %x : !whole
   %part = kerf.slice %x dim 1 [2:4] : !whole -> !half
-  // expected-error @below {{brings argument 0[:, 2..3], which does not go with the y[:, 0..1] that rank 0 has}}
+  // expected-error @below {{brings argument 0[:, 2..3], but rank 0 has y[:, 0..1]}}
   %all = kerf.all_gather %part dim 1 counts [2, 2] : !half -> !whole
   return %all : !whole
 }
@@ -297,7 +297,7 @@ func.func @f0(%x: tensor<?xf32>, %y: tensor<?xf32>)
 }
 func.func @f1(%x: tensor<?xf32>, %y: tensor<?xf32>)
     attributes {kerf.mesh = {tp = 2}, kerf.original = @f, kerf.rank = 1} {
-  // expected-error @below {{brings argument 1, which does not go with the argument 0}}
+  // expected-error @below {{brings argument 1, but rank 0 has argument 0}}
   %0 = kerf.all_reduce %y : tensor<?xf32>
   return
 }
