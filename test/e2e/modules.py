@@ -152,7 +152,8 @@ def stack(layer, **options):
 
 def padding(batch, length):
     """True for the tokens that count."""
-    return torch.arange(length) <= torch.linspace(length - 1, 0, batch)[:, None]
+    skipped = torch.arange(batch) * (length - 1) // max(batch - 1, 1)
+    return torch.arange(length) < length - skipped[:, None]
 
 
 def tokens(batch, length):
