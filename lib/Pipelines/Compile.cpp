@@ -109,6 +109,17 @@ bool isLanguageModel(func::FuncOp function) {
   return rt::hasLanguageModelSignature(function) && !function.getArgAttr(0, attr::kName);
 }
 
+/// Lowers the ranks of `entry` for the manifest's target, and fills in the rest of it.
+LogicalResult lowerLanguageModel(ModuleOp module, func::FuncOp entry, Manifest &manifest) {
+  auto addPasses = [&](PassManager &pm) {
+    pm.addPass(createAddProbesPass());
+    buildLoweringPipeline(pm, manifest.target);
+  };
+  if (failed(runPasses(module, addPasses)) || failed(checkRowsAgree(getRankFunctions(entry))))
+    return failure();
+  return describeModel(entry, manifest);
+}
+
 LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::FuncOp entry,
                           const std::string &planJson) {
   SmallVector<func::FuncOp> ranks = getRankFunctions(entry);
@@ -120,13 +131,8 @@ LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::
     if (std::optional<verifier::Fault> fault = verifier::deriveHoldings(entry).fault)
       manifest.fault = cat(getDisplayName(fault->op), " ", fault->message);
   bool isGraph = !isLanguageModel(entry);
-  if (isGraph ? failed(describeGraph(entry, manifest))
-              : failed(runPasses(module,
-                                 [&](PassManager &pm) {
-                                   pm.addPass(createAddProbesPass());
-                                   buildLoweringPipeline(pm, options.target);
-                                 })) ||
-                    failed(checkRowsAgree(ranks)) || failed(describeModel(entry, manifest)))
+  if (failed(isGraph ? describeGraph(entry, manifest)
+                     : lowerLanguageModel(module, entry, manifest)))
     return failure();
   if (fs::is_directory(options.model) && Checkpoint::hasWeights(options.model))
     manifest.weights = fs::canonical(options.model);
