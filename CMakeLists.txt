@@ -3,8 +3,14 @@ include(cmake/Version.cmake)
 project(Kerf VERSION ${KERF_VERSION} LANGUAGES C CXX)
 
 option(KERF_TESTS "Build the tests, the CUDA emulation among them" ON)
+option(KERF_FUZZ "Build for libFuzzer, under ASan and UBSan" OFF)
 
 include(cmake/Defaults.cmake)
+if(KERF_FUZZ)
+  add_compile_options(-O1 -gline-tables-only -fsanitize=fuzzer-no-link,address,undefined
+                      -fno-sanitize=vptr -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
 add_subdirectory(runtime)
 
 include(cmake/Mlir.cmake)

@@ -4,6 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 MESH ?= tp=2
 PROMPT ?= Why is the sky blue?
 CMAKE_FLAGS ?=
+FUZZ_SECONDS ?= 300
 # Holds what outlives a checkout: the tests' Python environment and clang-tidy's results.
 export KERF_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kerf
 export CCACHE_BASEDIR ?= $(CURDIR)
@@ -15,7 +16,7 @@ CXX_FILES = $(shell find docs include lib runtime tools test \
 COMPILERS = $(if $(wildcard build/CMakeCache.txt)$(filter environment command,$(origin CXX)),,\
               -DCMAKE_C_COMPILER=clang-22 -DCMAKE_CXX_COMPILER=clang++-22)
 
-.PHONY: all configure demo test test-env lint format docs bench gpu-kit everything clean
+.PHONY: all configure demo test test-env lint format docs bench fuzz gpu-kit everything clean
 .NOTPARALLEL:
 
 ## The commands, in build/bin.
@@ -61,6 +62,12 @@ docs: configure
 
 bench: everything
 	python3 test/bench/cpu.py build/bin
+
+fuzz: all
+	cmake -S . -B build/fuzz -G Ninja --log-level=WARNING -DKERF_FUZZ=ON -DKERF_CUDA=OFF \
+	  -DCMAKE_BUILD_TYPE=None -DCMAKE_C_COMPILER=clang-22 -DCMAKE_CXX_COMPILER=clang++-22
+	cmake --build build/fuzz --target kerf-fuzz-bundle kerf-fuzz-config kerf-fuzz-safetensors
+	test/fuzz/run build/bin build/fuzz/bin $(FUZZ_SECONDS)
 
 gpu-kit: everything test-env
 	PYTHONPATH=python $(TEST_BIN)/python test/gpu/make_kit.py build

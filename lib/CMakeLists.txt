@@ -3,30 +3,47 @@ add_library(KerfPlanning STATIC Planning/Deal.cpp Planning/Ranges.cpp Planning/S
 target_include_directories(KerfPlanning PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(KerfPlanning PUBLIC KerfFormat)
 
-add_library(KerfCompiler STATIC
-  Analysis/AxisGraph.cpp
-  Analysis/FunctionAxes.cpp
-  Analysis/Patterns.cpp
-  Conversion/AddProbes.cpp
-  Conversion/FuseKernels.cpp
-  Conversion/LowerToRuntime.cpp
-  Conversion/MergeLinears.cpp
-  Conversion/PlanArena.cpp
-  Conversion/SelectOutputs.cpp
+# The kerf dialect and the importers, which a fuzzer can build without the rest.
+add_library(KerfImport STATIC
   Dialect/Kerf/Attrs.cpp
+  Dialect/Kerf/Bytecode.cpp
   Dialect/Kerf/Dialect.cpp
+  Dialect/Kerf/ExpertOps.cpp
   Dialect/Kerf/Ops.cpp
   Dialect/Kerf/Rules.cpp
   Dialect/Kerf/ShardingRule.cpp
   Dialect/Kerf/TensorOps.cpp
   Dialect/Kerf/TensorRules.cpp
-  Dialect/Runtime/Runtime.cpp
   Import/Config.cpp
-  Import/Gpt2.cpp
+  Import/Decoder.cpp
   Import/HuggingFace.cpp
-  Import/Llama.cpp
   Import/ModelBuilder.cpp
   Import/Rope.cpp
+  Import/Families/Falcon.cpp
+  Import/Families/Gemma.cpp
+  Import/Families/Gpt2.cpp
+  Import/Families/GptNeox.cpp
+  Import/Families/Llama.cpp
+  Import/Families/Olmo2.cpp
+  Import/Families/Phi3.cpp
+  Import/Families/Qwen.cpp)
+add_dependencies(KerfImport KerfGenerated)
+target_include_directories(KerfImport SYSTEM PUBLIC
+  ${PROJECT_BINARY_DIR}/include ${MLIR_INCLUDE_DIRS} ${LLVM_INCLUDE_DIRS})
+target_link_libraries(KerfImport PUBLIC KerfPlanning MLIR LLVM)
+
+add_library(KerfCompiler STATIC
+  Analysis/AxisGraph.cpp
+  Analysis/FunctionAxes.cpp
+  Analysis/Patterns.cpp
+  Conversion/AddProbes.cpp
+  Conversion/ChosenExperts.cpp
+  Conversion/FuseKernels.cpp
+  Conversion/LowerToRuntime.cpp
+  Conversion/MergeLinears.cpp
+  Conversion/PlanArena.cpp
+  Conversion/SelectOutputs.cpp
+  Dialect/Runtime/Runtime.cpp
   Pipelines/Compile.cpp
   Pipelines/Dialects.cpp
   Pipelines/Pipelines.cpp
@@ -54,13 +71,13 @@ add_library(KerfCompiler STATIC
   Verify/Indices.cpp
   Verify/Interpreter.cpp
   Verify/Original.cpp
+  Verify/SplitNorms.cpp
   Verify/VerifySharding.cpp)
-add_dependencies(KerfCompiler KerfGenerated)
-target_include_directories(KerfCompiler SYSTEM PUBLIC
-  ${PROJECT_BINARY_DIR}/include ${MLIR_INCLUDE_DIRS} ${LLVM_INCLUDE_DIRS})
-target_link_libraries(KerfCompiler PUBLIC KerfPlanning MLIR LLVM)
+target_link_libraries(KerfCompiler PUBLIC KerfImport)
 # The time goes into MLIR's own library; optimising these files harder only slows the build.
-target_compile_options(KerfCompiler PRIVATE $<$<CONFIG:Release>:-O1>)
+foreach(library KerfImport KerfCompiler)
+  target_compile_options(${library} PRIVATE $<$<CONFIG:Release>:-O1>)
+endforeach()
 
 # For stock mlir-opt, as both its dialect plugin and its pass plugin.
 add_library(kerf_mlir_plugin MODULE Pipelines/Plugin.cpp)

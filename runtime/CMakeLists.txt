@@ -21,6 +21,7 @@ add_library(KerfRuntimeCore OBJECT
   core/Engine.cpp
   core/Executor.cpp
   core/LocalRanks.cpp
+  core/PieceReader.cpp
   core/Plugins.cpp
   core/Rank.cpp
   core/Request.cpp
@@ -30,6 +31,7 @@ add_library(KerfRuntimeCore OBJECT
   cpu/Attention.cpp
   cpu/CpuDevice.cpp
   cpu/DenseAttention.cpp
+  cpu/Experts.cpp
   cpu/Host.cpp
   cpu/Linear.cpp
   cpu/Movement.cpp

@@ -1,5 +1,6 @@
 find_package(GTest REQUIRED)
 add_subdirectory(emulation)
+add_subdirectory(fuzz)
 
 function(kerf_test_program name)
   cmake_parse_arguments(arg "" "" "SOURCES;LIBRARIES" ${ARGN})
@@ -9,8 +10,8 @@ function(kerf_test_program name)
 endfunction()
 
 kerf_test_program(kerf-conformance
-  SOURCES conformance/AttentionTest.cpp conformance/CollectivesTest.cpp conformance/Harness.cpp
-          conformance/RowKernelsTest.cpp conformance/SampleTest.cpp
+  SOURCES conformance/AttentionTest.cpp conformance/CollectivesTest.cpp conformance/ExpertsTest.cpp
+          conformance/Harness.cpp conformance/RowKernelsTest.cpp conformance/SampleTest.cpp
   LIBRARIES KerfRuntimeCore)
 
 kerf_test_program(kerf-unit-tests
@@ -50,6 +51,7 @@ add_test(NAME unit COMMAND kerf-unit-tests)
 set_tests_properties(unit PROPERTIES FIXTURES_REQUIRED bundles)
 add_test(NAME property COMMAND kerf-property-tests)
 add_test(NAME emulation-faults COMMAND kerf-emulation-tests)
+add_test(NAME fuzz-seeds COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/fuzz/run ${PROJECT_BINARY_DIR}/bin)
 add_test(NAME lit COMMAND ${LLVM_TOOLS_BINARY_DIR}/lit -sv ${CMAKE_CURRENT_SOURCE_DIR}/lit
          -Dbuild=${PROJECT_BINARY_DIR} -Dllvm=${LLVM_TOOLS_BINARY_DIR})
 add_test(NAME reference-is-current

@@ -31,6 +31,8 @@ int main(int argc, char **argv) {
       ->type_name("N");
   command.add_flag("--simple-shard", options.sharding.simpleShard,
                    "Split every linear by columns and all-gather");
+  command.add_flag("--expert-parallel", options.sharding.expertParallel,
+                   "Deal whole experts, instead of splitting each one's width");
   command.add_flag("!--no-verify", options.verify,
                    "Do not check that the sharding computes the model");
 

@@ -64,6 +64,8 @@ void FunctionAxes::addOp(Operation *op) {
     // A lookup is split by its rows, so no pattern may claim its other factors.
     if (factor.kind == FactorKind::Whole || ShapedType::isDynamic(factor.size) || ruled.isLookup())
       graph.block(ruled.factors.back(), neededWholeBy(op));
+    else if (factor.kind == FactorKind::Pooled)
+      graph.block(ruled.factors.back(), {op, neededWholeBy(op).text, /*isToll=*/true});
   }
   for (const TensorRule &tensor :
        llvm::concat<const TensorRule>(ruled.rule.operands, ruled.rule.results)) {

@@ -13,16 +13,21 @@ namespace {
 using Node = AxisGraph::Node;
 using Kind = AxisGraph::Kind;
 
+bool isFirm(std::optional<Obstacle> obstacle) { return obstacle && !obstacle->isToll; }
+
 /// The axes that would best split `node`: one in each part of a concatenation, and of a product's
-/// parts the one with more units. Empty if there is no way.
+/// parts the one without a toll, or else with more units. Empty if there is no way.
 SmallVector<Node> bestAxes(const AxisGraph &graph, Node node) {
   if (graph.kind(node) == Kind::Leaf)
-    return graph.obstacle(node) ? SmallVector<Node>() : SmallVector<Node>{graph.find(node)};
-  auto units = [&](ArrayRef<Node> axes) {
+    return isFirm(graph.obstacle(node)) ? SmallVector<Node>() : SmallVector<Node>{graph.find(node)};
+  auto merit = [&](ArrayRef<Node> axes) {
+    bool isFree = !axes.empty();
     int64_t most = 0;
-    for (Node axis : axes)
+    for (Node axis : axes) {
+      isFree &= !graph.obstacle(axis);
       most = std::max(most, graph.size(axis));
-    return most;
+    }
+    return std::pair(isFree, most);
   };
   SmallVector<Node> best;
   for (Node part : graph.parts(node)) {
@@ -31,7 +36,7 @@ SmallVector<Node> bestAxes(const AxisGraph &graph, Node node) {
       return {};
     if (graph.kind(node) == Kind::Concat)
       best.append(axes);
-    else if (units(axes) > units(best))
+    else if (merit(axes) > merit(best))
       best = axes;
   }
   return best;
@@ -49,7 +54,9 @@ Obstacle firstObstacle(const AxisGraph &graph, Node node) {
 ArrayAttr completeCuts(const RuledOp &ruled, MutableArrayRef<Attribute> cuts, bool splitsSum) {
   MLIRContext *context = ruled.op->getContext();
   for (auto [index, cut] : llvm::enumerate(cuts)) {
-    bool isTerm = index >= ruled.rule.operands.size() || ruled.rule.operands[index].isParameter;
+    ArrayRef<TensorRule> operands = ruled.rule.operands;
+    bool isTerm =
+        index >= operands.size() || (operands[index].isParameter && !operands[index].isGate);
     if (!cut)
       cut = splitsSum && isTerm ? Attribute(PartialAttr::get(context))
                                 : Attribute(ReplicatedAttr::get(context));
@@ -103,8 +110,10 @@ private:
   }
 
   void spreadFrom(Node axis) {
-    if (std::optional<Obstacle> cause = graph.obstacle(axis))
+    if (std::optional<Obstacle> cause = graph.obstacle(axis); isFirm(cause))
       reject(*cause);
+    else
+      toll = toll ? toll : cause;
     axes.insert_range(function.tied.lookup(axis));
     for (size_t index : function.users.lookup(axis)) {
       ops.insert(index);
@@ -172,6 +181,14 @@ private:
     return completeCuts(ruled, cuts, splitsSum);
   }
 
+  /// The factor of this kind that the pattern splits, if any.
+  std::optional<unsigned> splitFactor(const RuledOp &ruled, FactorKind kind) const {
+    for (auto [index, factor] : llvm::enumerate(ruled.rule.factors))
+      if (factor.kind == kind && touches(ruled.factors[index]))
+        return index;
+    return std::nullopt;
+  }
+
   /// Counts a projection's gain, and the features in a unit of each axis that it cuts.
   void addProjection(const RuledOp &ruled, bool isRow) {
     int64_t width = 1;
@@ -181,7 +198,13 @@ private:
     gain[0] += isRow ? 0 : 1;
     gain[1] += isRow ? -width : width;
     gain[2] -= ruled.depth;
-    auto factor = isRow ? ruled.rule.contraction() : ruled.rule.outputFeatures();
+    auto factor = isRow ? splitFactor(ruled, FactorKind::Sum) : ruled.rule.outputFeatures();
+    if (ruled.rule.experts && block.kind == BlockKind::Mlp)
+      block.kind = BlockKind::Moe;
+    if (ruled.rule.experts && touches(ruled.factors[*ruled.rule.experts])) {
+      block.strategy = Strategy::ExpertParallel;
+      factor = ruled.rule.experts;
+    }
     Segments segments = segmentsOf(ruled.factors[factor.value_or(0)]);
     for (auto [axis, stride] : llvm::zip(segments.axes, segments.strides)) {
       int64_t &unitSize = facts[axis].unitSize;
@@ -209,20 +232,25 @@ private:
     bool hasRow = false;
     for (size_t index : ops) {
       const RuledOp &ruled = function.ops[index];
-      std::optional<unsigned> sum = ruled.rule.contraction();
-      bool isRow = sum && touches(ruled.factors[*sum]);
+      bool isRow = splitFactor(ruled, FactorKind::Sum).has_value();
       hasRow |= isRow;
+      gain[0] -= splitFactor(ruled, FactorKind::Pooled).has_value();
       block.ops.emplace_back(ruled.op, cutsOf(ruled, isRow));
       if (obstacle)
         return;
-      if (sum)
+      if (ruled.rule.contraction())
         addProjection(ruled, isRow);
       if (ruled.rule.heads)
         addHeads(ruled, *ruled.rule.heads);
     }
     if (!hasRow)
-      reject({source, "are contracted by no linear after"});
-    if (block.kind == BlockKind::Mlp &&
+      reject(toll.value_or(Obstacle{source, "are contracted by no linear after"}));
+    // Without its pattern, an attention and its cache would be whole on every rank.
+    if (toll && block.kind == BlockKind::Attention)
+      gain[0] = std::max<int64_t>(gain[0], 1);
+    if (toll && gain[0] <= 0)
+      reject(*toll);
+    if (block.kind != BlockKind::Attention &&
         llvm::all_of(axes, [&](Node axis) { return graph.size(axis) == 1; }))
       reject({source, "are needed in one piece after"});
 
@@ -243,15 +271,20 @@ private:
   const FunctionAxes &function;
   const AxisGraph &graph;
   SmallVector<AxisFacts> facts;
+  std::optional<Obstacle> toll;
 };
 
 /// The patterns that start at the function's projections, and which of them are taken.
 class PatternSearch {
 public:
-  explicit PatternSearch(const FunctionAxes &function) : function(function) {
-    for (auto [index, ruled] : llvm::enumerate(function.ops))
-      if (ruled.isProjection())
-        startAt(index);
+  PatternSearch(const FunctionAxes &function, bool expertParallel) : function(function) {
+    for (auto [index, ruled] : llvm::enumerate(function.ops)) {
+      bool dealsExperts =
+          expertParallel && ruled.rule.experts && !ruled.rule.flowsIn(*ruled.rule.experts);
+      if (ruled.isProjection() &&
+          !(dealsExperts && startAt(index, ruled.factors[*ruled.rule.experts])))
+        startAt(index, outputsOf(index));
+    }
     select();
   }
 
@@ -280,15 +313,17 @@ private:
     return ruled.factors[ruled.rule.outputFeatures().value_or(0)];
   }
 
-  void startAt(size_t op) {
-    SmallVector<Node> seeds = bestAxes(function.graph, outputsOf(op));
+  /// Returns whether splitting `outputs` makes a pattern.
+  bool startAt(size_t op, Node outputs) {
+    SmallVector<Node> seeds = bestAxes(function.graph, outputs);
     if (seeds.empty())
-      return;
+      return false;
     if (!byAxis.contains(seeds.front())) {
       for (Node axis : patterns.emplace_back(function, seeds, function.ops[op].op).axes)
         byAxis.try_emplace(axis, patterns.size() - 1);
     }
     started[op] = byAxis[seeds.front()];
+    return !patterns[started[op]].obstacle;
   }
 
   void select() {
@@ -320,13 +355,22 @@ private:
   DenseMap<size_t, size_t> started, taken;
 };
 
+/// A router has an output for each expert and no more, so gathering those would cost more than
+/// computing them all.
+bool isRouter(Operation *linear) {
+  return !linear->use_empty() && llvm::all_of(linear->getUsers(), [](Operation *user) {
+    auto shardable = dyn_cast<ShardableOpInterface>(user);
+    return shardable && shardable.getShardingRule().chooses;
+  });
+}
+
 } // namespace
 
-std::vector<DetectedBlock> detectBlocks(func::FuncOp function, bool simpleShard) {
+std::vector<DetectedBlock> detectBlocks(func::FuncOp function, DetectionOptions options) {
   FunctionAxes axes(function);
   std::optional<PatternSearch> search;
-  if (!simpleShard)
-    search.emplace(axes);
+  if (!options.simpleShard)
+    search.emplace(axes, options.expertParallel);
   std::vector<DetectedBlock> blocks;
   for (auto [index, ruled] : llvm::enumerate(axes.ops)) {
     std::optional<unsigned> sum = ruled.rule.contraction(), outputs = ruled.rule.outputFeatures();
@@ -335,7 +379,7 @@ std::vector<DetectedBlock> detectBlocks(func::FuncOp function, bool simpleShard)
         blocks.push_back(pattern->block);
     } else if (sum && ruled.isLookup()) {
       blocks.push_back(splitAlone(ruled, BlockKind::Embedding, Strategy::Vocabulary, *sum));
-    } else if (outputs) {
+    } else if (outputs && (options.simpleShard || !isRouter(ruled.op))) {
       blocks.push_back(splitAlone(ruled, BlockKind::Linear, Strategy::Simple, *outputs));
       if (search)
         blocks.back().obstacle = search->obstacleOf(index);

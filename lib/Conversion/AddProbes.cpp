@@ -1,3 +1,5 @@
+#include "ChosenExperts.h"
+
 #include "kerf/Conversion/Passes.h"
 #include "kerf/Dialect/Runtime/Runtime.h"
 #include "kerf/Verify/Holdings.h"
@@ -61,12 +63,20 @@ std::pair<int64_t, SmallVector<int64_t>> findCuts(ArrayRef<Site> sites) {
   return {0, {}};
 }
 
+/// The kind of op that `op` stands for in the original.
+StringRef kindOf(Operation *op) {
+  return isa<RmsScaleOp>(op) ? RmsNormOp::getOperationName().split('.').second
+                             : op->getName().stripDialect();
+}
+
 class Prober {
 public:
   explicit Prober(func::FuncOp original)
       : builder(original.getContext()), holdings(verifier::deriveHoldings(original)) {
     llvm::StringMap<int> uses;
     for (Operation &op : original.getOps()) {
+      if (auto dispatch = dyn_cast<DispatchOp>(op))
+        perExpert.insert_range(findPerExpert(dispatch.getGates()));
       places[&op] = std::ssize(originals);
       std::string name = getDisplayName(&op);
       int count = isa<WeightOp>(op) ? 1 : ++uses[name];
@@ -117,7 +127,7 @@ private:
     const Holding *best = nullptr;
     for (const Holding &holding : holdings[op->getResult(0)]) {
       Operation *source = holding.of.getDefiningOp();
-      if (!source || (source->getName() != op->getName() && !isa<CollectiveOpInterface>(op)))
+      if (!source || (kindOf(source) != kindOf(op) && !isa<CollectiveOpInterface>(op)))
         continue;
       if (source->getLoc() == op->getLoc())
         return &holding;
@@ -127,6 +137,8 @@ private:
   }
 
   void addSite(Slot slot, Operation *op, Value value, Value whole) {
+    if (perExpert.contains(whole))
+      return;
     for (const Holding &holding : holdings[value]) {
       SmallVector<Site, 0> &sites = slots[slot];
       if (holding.of == whole && (sites.empty() || sites.front().holding->of == whole) &&
@@ -147,8 +159,11 @@ private:
     Operation *counterpart = own->of.getDefiningOp();
     bool isCollective = isa<CollectiveOpInterface>(op);
     int64_t place = places[counterpart];
-    StringRef kind = op->getName().stripDialect();
-    for (auto [index, value] : llvm::enumerate(op->getOperands()))
+    StringRef kind = kindOf(op);
+    SmallVector<Value> operands(op->getOperands());
+    if (isa<RmsScaleOp>(op)) // The original has no value for the squares.
+      operands.erase(operands.begin() + 1);
+    for (auto [index, value] : llvm::enumerate(operands))
       addSite({place, kind, false, index}, op, value,
               isCollective ? own->of : counterpart->getOperand(index));
     for (auto [index, value] : llvm::enumerate(op->getResults()))
@@ -173,7 +188,8 @@ private:
     rt::Role operandRole = isStored(site.value) ? rt::Role::Weight : rt::Role::Input;
     probe.role = rt::RoleAttr::get(builder.getContext(), isResult ? rt::Role::Output : operandRole);
     if (!isResult &&
-        (isa<LinearOp>(site.op) ? index == 1 : isa<EmbeddingOp>(site.op) && index == 0))
+        (isa<LinearOp, DispatchOp, CombineOp>(site.op) ? index == 1
+                                                       : isa<EmbeddingOp>(site.op) && index == 0))
       probe.is_matrix = builder.getUnitAttr();
     // Right beside the op, so that no buffer lives longer for it.
     Operation *before = isResult ? site.op->getNextNode() : site.op;
@@ -187,6 +203,8 @@ private:
   verifier::Holdings holdings;
   std::vector<NamedOp> originals;
   DenseMap<Operation *, int64_t> places;
+  /// Most of these is never stored, and which part is depends on the mesh.
+  DenseSet<Value> perExpert;
   std::map<Slot, SmallVector<Site, 0>> slots;
 };
 

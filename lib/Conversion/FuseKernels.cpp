@@ -18,13 +18,13 @@ bool isPlainBinary(rt::ElementwiseOp op) {
 
 void fuseResidual(rt::NormOp norm) {
   auto add = norm.getInput().getDefiningOp<rt::ElementwiseOp>();
-  if (!isPlainBinary(add) || add.getMultiply() || norm.getResidual())
+  if (!isPlainBinary(add) || add.getMultiply() || norm.getResidual() || norm.getSquares())
     return;
   // The sum may have other users before the norm, so the fused op goes where the sum was.
   OpBuilder builder(add);
-  auto fused = rt::NormOp::create(builder, norm.getLoc(), add.getType(), add.getType(),
-                                  add.getInput(), add.getOther(), norm.getAffine(), norm.getSize(),
-                                  norm.getEpsilon(), norm.getCentered());
+  auto fused = rt::NormOp::create(
+      builder, norm.getLoc(), add.getType(), add.getType(), add.getInput(), add.getOther(), Value(),
+      norm.getAffine(), norm.getSize(), norm.getEpsilon(), norm.getCentered(), norm.getPlusOne());
   norm.getResult().replaceAllUsesWith(fused.getResult());
   add.getResult().replaceAllUsesWith(fused.getSum());
 }
@@ -54,6 +54,8 @@ void fuseRotary(rt::AttentionOp attention) {
   attention.getKeyMutable().assign(key.getInput());
   attention.setFrequenciesAttr(query.getFrequenciesAttr());
   attention.setRotaryScaleAttr(query.getRotaryScaleAttr());
+  attention.setLongFrequenciesAttr(query.getLongFrequenciesAttr());
+  attention.setLongAfterAttr(query.getLongAfterAttr());
 }
 
 struct FuseKernelsPass : impl::FuseKernelsPassBase<FuseKernelsPass> {

@@ -1,9 +1,11 @@
+#include "ChosenExperts.h"
+#include "Packs.h"
+
 #include "kerf/Conversion/Passes.h"
 #include "kerf/Dialect/Runtime/Runtime.h"
 
 #include "format/Bundle.h"
 
-#include "mlir/IR/IRMapping.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
@@ -40,8 +42,7 @@ class Lowering {
 public:
   Lowering(func::FuncOp function, Target target)
       : function(function), target(target), builder(function.getLoc(), function.getContext()),
-        prologue(function.getContext()) {
-    prologue.setInsertionPointToEnd(weights.get());
+        packs(function.getContext()) {
     builder.setInsertionPointToEnd(kernels.get());
   }
   Lowering(const Lowering &) = delete;
@@ -51,6 +52,7 @@ public:
   LogicalResult run() {
     Block &body = function.front();
     findLogits(body.getTerminator()->getOperand(0));
+    chosenOnly = keepChosenExperts(function);
     for (Operation &op : body) {
       builder.setLoc(op.getLoc());
       if (failed(checkOperands(&op)) || failed(lower(&op)))
@@ -58,7 +60,7 @@ public:
     }
     body.clear();
     body.eraseArguments(0, body.getNumArguments());
-    body.getOperations().splice(body.end(), weights->getOperations());
+    body.getOperations().splice(body.end(), packs.block.getOperations());
     body.getOperations().splice(body.end(), kernels->getOperations());
     function.removeArgAttrsAttr();
     function.setType(builder.getFunctionType({}, body.getTerminator()->getOperandTypes()));
@@ -68,10 +70,11 @@ public:
 private:
   /// Sampling wants more than 8 bits of mantissa, and a product can write f32 at no cost.
   void findLogits(Value result) {
-    auto gather = result.getDefiningOp<AllGatherOp>();
-    Value product = gather ? gather.getInput() : result;
-    if (rt::hasOneReader(result) && rt::hasOneReader(product) && product.getDefiningOp<LinearOp>())
-      logits = {result, product};
+    SmallVector<Value, 2> chain{result};
+    while (isa_and_present<AllGatherOp, ScaleOp, ActivationOp>(chain.back().getDefiningOp()))
+      chain.push_back(chain.back().getDefiningOp()->getOperand(0));
+    if (llvm::all_of(chain, rt::hasOneReader) && chain.back().getDefiningOp<LinearOp>())
+      logits = chain;
   }
 
   FloatType elementOf(Value value) {
@@ -94,10 +97,11 @@ private:
       if (!isPerToken(type))
         return op->emitOpError() << "has no kernel for " << type << ": a bundle computes only "
                                  << "values whose first dimension, alone, is dynamic";
-    Value matrix = TypeSwitch<Operation *, Value>(op)
-                       .Case([](LinearOp linear) { return linear.getWeight(); })
-                       .Case([](EmbeddingOp lookup) { return lookup.getTable(); })
-                       .Default(Value());
+    Value matrix =
+        TypeSwitch<Operation *, Value>(op)
+            .Case<LinearOp, DispatchOp, CombineOp>([](auto product) { return product.getWeight(); })
+            .Case([](EmbeddingOp lookup) { return lookup.getTable(); })
+            .Default(Value());
     if (matrix && !matrix.getDefiningOp<WeightOp>())
       return op->emitOpError("has no kernel for a matrix that is not directly a kerf.weight");
     if (isa<RotaryOp, AttentionOp>(op) && !isPositions(op->getOperands().back()))
@@ -110,37 +114,12 @@ private:
     return argument && argument.getArgNumber() == 1;
   }
 
-  Value copyToPrologue(Value stored) {
-    Operation *op = stored.getDefiningOp();
-    IRMapping operands;
-    for (Value operand : op->getOperands())
-      operands.map(operand, copyToPrologue(operand));
-    return prologue.clone(*op, operands)->getResult(0);
-  }
-
-  Value createPack(Value stored, RankedTensorType type, bool transposed) {
-    return rt::PackOp::create(prologue, stored.getLoc(), type, copyToPrologue(stored),
-                              ArrayRef<int64_t>{0}, ArrayRef{transposed});
-  }
-
-  /// One pack for each weight and type, so that a tied weight is stored once.
-  Value pack(Value stored, RankedTensorType type, bool transposed) {
-    Value &packed = packs[{stored, type, transposed}];
-    return packed = packed ? packed : createPack(stored, type, transposed);
-  }
-
-  Value matrix(Value value, bool transposed) {
-    ArrayRef<int64_t> shape = shapeOf(value);
-    auto type = cast<RankedTensorType>(value.getType());
-    return pack(value, type.clone({shape[transposed], shape[!transposed]}), transposed);
-  }
-
   /// A vector has the element type of the result that it goes into.
   RankedTensorType vectorType(Value value, Value result) {
     return RankedTensorType::get(llvm::product_of(shapeOf(value)), elementOf(result));
   }
 
-  Value vector(Value value, Value result) { return pack(value, vectorType(value, result), false); }
+  Value vector(Value value, Value result) { return packs.get(value, vectorType(value, result)); }
 
   Value view(Value buffer, int64_t column, int64_t width) {
     auto type = cast<rt::BufferType>(buffer.getType());
@@ -177,36 +156,80 @@ private:
     return join(type, views);
   }
 
+  /// For a kernel that takes one row of features for each token, where `rows` may have several.
+  /// `make` gets the type of one's result, and a function that gives that row of an operand.
+  template <typename Make>
+  Value forEachRow(Value result, Value rows, const Make &make) {
+    int64_t count = RowGeometry(rows, shapeOf(rows).size() - 1).outer;
+    rt::BufferType type = typeOf(result);
+    SmallVector<Value> parts;
+    for (int64_t index : llvm::seq(count))
+      parts.push_back(make(type.withWidth(type.getWidth() / count), [&](Value operand) {
+        int64_t width = typeOf(operand).getWidth() / count;
+        return view(buffers[operand], index * width, width);
+      }));
+    return join(type, parts);
+  }
+
   Value lowerOp(LinearOp op) {
-    int64_t in = shapeOf(op.getInput()).back();
-    rt::BufferType type = typeOf(op), each = type.withWidth(shapeOf(op).back());
-    Value weight = matrix(op.getWeight(), op.getTransposed());
+    Value weight = packs.matrix(op.getWeight(), op.getTransposed());
     Value bias = op.getBias() ? vector(op.getBias(), op) : nullptr;
-    SmallVector<Value> products;
-    for (int64_t repeat : llvm::seq(RowGeometry(op, shapeOf(op).size() - 1).outer))
-      products.push_back(rt::LinearOp::create(
-          builder, each, view(buffers[op.getInput()], repeat * in, in), weight, bias));
-    return join(type, products);
+    return forEachRow(op, op, [&](Type type, auto rowOf) {
+      return rt::LinearOp::create(builder, type, rowOf(op.getInput()), weight, bias);
+    });
   }
 
   Value lowerOp(EmbeddingOp op) {
-    return rt::EmbedOp::create(builder, typeOf(op), matrix(op.getTable(), false),
+    return rt::EmbedOp::create(builder, typeOf(op),
+                               packs.get(op.getTable(), op.getTable().getType()),
                                isPositions(op.getIds()), op.getFirstRow());
   }
 
   template <typename NormOp>
-  Value lowerNorm(NormOp op, bool centered) {
+  Value norm(NormOp op, Type type, Value input, Value squares = nullptr, int64_t squaresSize = 0) {
     auto affine = llvm::map_to_vector(op.getAffine(), [&](Value v) { return vector(v, op); });
-    return rt::NormOp::create(builder, typeOf(op), Type(), buffers[op.getInput()], Value(), affine,
-                              shapeOf(op).back(), op.getEpsilon(), centered)
+    return rt::NormOp::create(builder, type, Type(), input, Value(), squares, affine,
+                              shapeOf(op).back(), op.getEpsilon(), isa<LayerNormOp>(op),
+                              op.getPlusOne(), squaresSize)
         .getResult();
   }
-  Value lowerOp(RmsNormOp op) { return lowerNorm(op, false); }
-  Value lowerOp(LayerNormOp op) { return lowerNorm(op, true); }
+  Value lowerOp(RmsNormOp op) { return norm(op, typeOf(op), buffers[op.getInput()]); }
+  Value lowerOp(LayerNormOp op) { return norm(op, typeOf(op), buffers[op.getInput()]); }
+  Value lowerOp(RmsScaleOp op) {
+    return forEachRow(op, op, [&](Type type, auto rowOf) {
+      Value input = rowOf(op.getInput());
+      return norm(op, type, input, rowOf(op.getSquares()), static_cast<int64_t>(op.getSize()));
+    });
+  }
+
+  Value lowerOp(SumSquaresOp op) {
+    return forEachRow(op, op, [&](Type type, auto rowOf) {
+      return rt::SumSquaresOp::create(builder, type, rowOf(op.getInput()));
+    });
+  }
+
+  Value lowerOp(RouteOp op) {
+    return forEachRow(op, op, [&](Type type, auto rowOf) {
+      return rt::RouteOp::create(builder, type, rowOf(op.getInput()), op.getTopK(),
+                                 op.getNormalize());
+    });
+  }
+
+  template <typename ExpertOp>
+  Value experts(ExpertOp op, Value perExpert) {
+    return forEachRow(op, op.getGates(), [&](Type type, auto rowOf) {
+      Value input = rowOf(op.getInput()), gates = rowOf(op.getGates());
+      return rt::ExpertsOp::create(builder, type, input, packs.matrix(op.getWeight()), gates,
+                                   shapeOf(perExpert).end()[-2], isa<CombineOp>(op));
+    });
+  }
+  Value lowerOp(DispatchOp op) { return experts(op, op.getResult()); }
+  Value lowerOp(CombineOp op) { return experts(op, op.getInput()); }
 
   Value lowerOp(RotaryOp op) {
     return rt::RotaryOp::create(builder, typeOf(op), buffers[op.getInput()], shapeOf(op).back(),
-                                op.getFrequencies(), op.getScale());
+                                op.getFrequencies(), op.getScale(), op.getLongFrequenciesAttr(),
+                                op.getLongAfterAttr());
   }
 
   Value lowerOp(AttentionOp op) {
@@ -214,7 +237,8 @@ private:
                                    buffers[op.getKey()], buffers[op.getValue()], op.getHeadSize(),
                                    op.getEffectiveGroupSize(), op.getHeadOffset(),
                                    op.getWindow().value_or(0), APFloat(op.getEffectiveScale()),
-                                   op.getKey().getType().getElementType(), nullptr, APFloat(1.0F));
+                                   op.getKey().getType().getElementType(), nullptr, APFloat(1.0F),
+                                   nullptr, nullptr, op.getSoftCapAttr());
   }
 
   rt::ElementwiseOp elementwise(Operation *op) {
@@ -313,14 +337,15 @@ private:
   /// A weight's probe has a pack of its own, which is read only while it is traced.
   void lowerProbe(rt::ProbeOp op) {
     Value value = op.getValue();
+    if (chosenOnly.contains(value))
+      return;
     auto probe = cast<rt::ProbeOp>(builder.clone(*op));
     if (auto argument = dyn_cast<BlockArgument>(value)) {
       probe.setArgument(argument.getArgNumber());
       probe.getValueMutable().clear();
     } else if (isStored(value)) {
       auto type = cast<RankedTensorType>(value.getType());
-      probe->setOperand(
-          0, createPack(value, op.getIsMatrix() ? type : vectorType(value, value), false));
+      probe->setOperand(0, packs.create(value, op.getIsMatrix() ? type : vectorType(value, value)));
     } else {
       probe->setOperand(0, buffers[value]);
     }
@@ -331,10 +356,11 @@ private:
     TypeSwitch<Operation *>(any)
         .Case<LinearOp, EmbeddingOp, RmsNormOp, LayerNormOp, RotaryOp, AttentionOp, AddOp, MulOp,
               ActivationOp, ScaleOp, ReshapeOp, SliceOp, ConcatOp, AllReduceOp, AllGatherOp,
-              ReduceScatterOp>([&](auto op) {
-          Value buffer = lowerOp(op);
-          buffers[op.getResult()] = buffer;
-        })
+              ReduceScatterOp, SumSquaresOp, RmsScaleOp, RouteOp, DispatchOp, CombineOp>(
+            [&](auto op) {
+              Value buffer = lowerOp(op);
+              buffers[op.getResult()] = buffer;
+            })
         .Case([&](SplitOp op) { lowerSplit(op); })
         .Case([&](rt::ProbeOp op) { lowerProbe(op); })
         .Case(
@@ -345,12 +371,12 @@ private:
 
   func::FuncOp function;
   Target target;
-  std::unique_ptr<Block> weights = std::make_unique<Block>(), kernels = std::make_unique<Block>();
+  std::unique_ptr<Block> kernels = std::make_unique<Block>();
   ImplicitLocOpBuilder builder;
-  OpBuilder prologue;
+  Packs packs;
   SmallVector<Value, 2> logits;
+  DenseSet<Value> chosenOnly;
   DenseMap<Value, Value> buffers;
-  DenseMap<std::tuple<Value, Type, int>, Value> packs;
 };
 
 struct LowerToRuntimePass : impl::LowerToRuntimePassBase<LowerToRuntimePass> {

@@ -37,7 +37,7 @@ Value stack(ArrayRef<rt::PackOp> parts, ArrayRef<int64_t> firstRows, int64_t row
     return nullptr;
   OpBuilder builder(last);
   return rt::PackOp::create(builder, last.getLoc(), resized(last, 0, rows), weights, starts,
-                            transposed);
+                            transposed, last.getQuantized());
 }
 
 void merge(MutableArrayRef<rt::LinearOp> group) {
@@ -62,16 +62,22 @@ void merge(MutableArrayRef<rt::LinearOp> group) {
     linear.erase();
 }
 
+Attribute quantizationOf(rt::LinearOp linear) {
+  auto pack = linear.getWeight().getDefiningOp<rt::PackOp>();
+  auto weight = pack.getQuantized() ? pack.getWeights()[0].getDefiningOp<WeightOp>() : nullptr;
+  return weight ? weight.getQuantizationAttr() : nullptr;
+}
+
 struct MergeLinearsPass : impl::MergeLinearsPassBase<MergeLinearsPass> {
   void runOnOperation() override {
     if (!rt::isLowered(getOperation()))
       return;
-    // By input, then the element types of the weight and the result.
-    llvm::MapVector<std::tuple<Value, Type, Type>, SmallVector<rt::LinearOp>> groups;
+    // By input, the element types of the weight and the result, and the weight's quantisation.
+    llvm::MapVector<std::tuple<Value, Type, Type, Attribute>, SmallVector<rt::LinearOp>> groups;
     for (auto linear : getOperation().getOps<rt::LinearOp>())
       if (linear.getWeight().hasOneUse() && linear.getType().getWidth() > 0)
         groups[{linear.getInput(), linear.getWeight().getType().getElementType(),
-                linear.getType().getElementType()}]
+                linear.getType().getElementType(), quantizationOf(linear)}]
             .push_back(linear);
     for (auto &[key, group] : groups)
       if (group.size() > 1)

@@ -12,7 +12,7 @@ bool Config::isSet(const std::string &key) const {
 }
 
 std::string Config::spelling(const std::string &key) const {
-  return has(key) ? json[key].dump().substr(0, 80) : "missing";
+  return has(key) ? json[key].dump(-1, ' ', /*ensure_ascii=*/true).substr(0, 80) : "missing";
 }
 
 int64_t Config::integer(const std::string &key, int64_t fallback, int64_t least,
@@ -62,12 +62,34 @@ std::vector<std::string> Config::texts(const std::string &key) const {
   return json[key].get<std::vector<std::string>>();
 }
 
+std::vector<double> Config::numbers(const std::string &key, size_t count) const {
+  auto isPositive = [](const Json &value) {
+    return value.is_number() && std::isnormal(value.get<float>()) && value > 0;
+  };
+  if (!isSet(key) || !json[key].is_array() || json[key].size() != count ||
+      !std::all_of(json[key].begin(), json[key].end(), isPositive))
+    refuse(key, ", but must be a list of ", count, " positive numbers");
+  return json[key].get<std::vector<double>>();
+}
+
+std::vector<int64_t> Config::integers(const std::string &key, int64_t least, int64_t most) const {
+  auto fits = [&](const Json &value) {
+    return value.is_number_integer() && value.get<double>() >= static_cast<double>(least) &&
+           value.get<double>() <= static_cast<double>(most);
+  };
+  if (!isSet(key))
+    return {};
+  if (!json[key].is_array() || !std::all_of(json[key].begin(), json[key].end(), fits))
+    refuse(key, ", but must be a list of whole numbers from ", least, " to ", most);
+  return json[key].get<std::vector<int64_t>>();
+}
+
 std::vector<int32_t> Config::tokenIds(const std::string &key) const {
   std::vector<int32_t> ids;
   if (!isSet(key))
     return ids;
   for (const Json &id : json[key]) { // A lone value iterates over itself.
-    if (!id.is_number_integer() || id > INT32_MAX)
+    if (!id.is_number_integer() || id.get<double>() > INT32_MAX)
       refuse(key, ", but must be a token id or a list of them");
     if (id >= 0) // Some configs write -1 for none.
       ids.push_back(id.get<int32_t>());
@@ -82,6 +104,13 @@ Config Config::section(const std::string &key) const {
   nested.json = isSet(key) ? json[key] : Json::object();
   nested.prefix += key + ".";
   return nested;
+}
+
+Config Config::over(const Config &base) const {
+  Config both = json.empty() ? base : *this;
+  both.json = base.json;
+  both.json.update(json);
+  return both;
 }
 
 } // namespace kerf

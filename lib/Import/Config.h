@@ -15,6 +15,7 @@ class Config {
 public:
   static constexpr int64_t kMaxLayers = 4096;
   static constexpr int64_t kMaxHeads = 1 << 16;
+  static constexpr int64_t kMaxHeadSize = 1 << 16;
   static constexpr int64_t kMaxSize = 1 << 24;
 
   explicit Config(const std::filesystem::path &path);
@@ -22,6 +23,12 @@ public:
   bool has(const std::string &key) const { return json.contains(key); }
   /// Present, and neither null nor an empty object.
   bool isSet(const std::string &key) const;
+  /// For the keys where null means "none", and only absence means the default.
+  bool isNull(const std::string &key) const { return has(key) && json[key].is_null(); }
+  /// The first of two names for one setting, unless only the second is set.
+  const char *either(const char *key, const char *other) const {
+    return !isSet(key) && isSet(other) ? other : key;
+  }
 
   int64_t integer(const std::string &key, int64_t fallback, int64_t least, int64_t most) const;
   int64_t size(const std::string &key, int64_t fallback, int64_t most = kMaxSize) const {
@@ -33,10 +40,15 @@ public:
   bool flag(const std::string &key, bool fallback) const;
   std::string text(const std::string &key, const std::string &fallback) const;
   std::vector<std::string> texts(const std::string &key) const;
+  /// Exactly `count` positive ones.
+  std::vector<double> numbers(const std::string &key, size_t count) const;
+  std::vector<int64_t> integers(const std::string &key, int64_t least, int64_t most) const;
   /// One id or a list of them.
   std::vector<int32_t> tokenIds(const std::string &key) const;
   /// A nested object; empty if absent.
   Config section(const std::string &key) const;
+  /// With the keys of `base` that it lacks.
+  Config over(const Config &base) const;
 
   template <typename... Parts>
   [[noreturn]] void refuse(const std::string &key, const Parts &...why) const {

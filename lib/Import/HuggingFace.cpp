@@ -1,6 +1,6 @@
 #include "kerf/Import/HuggingFace.h"
 
-#include "Families.h"
+#include "Families/Families.h"
 
 #include "kerf/Dialect/Kerf/ElementType.h"
 
@@ -15,38 +15,85 @@ namespace {
 struct Family {
   const char *modelType;
   void (*describe)(const Config &, ModelBuilder &);
-  const char *basePrefix;
   std::optional<int32_t> defaultEos;
+  /// As in Storage. Without stored prefixes, they are `prefix` and, for a base model, none.
+  const char *prefix = "model.";
+  std::vector<std::string> headNames{"lm_head.weight"};
+  std::vector<std::string> storedPrefixes;
 };
 
-constexpr std::array kFamilies{
-    Family{"gpt2", describeGpt2, "transformer.", 50256},
-    Family{"llama", describeLlama, "model.", 2},
-    Family{"mistral", describeMistral, "model.", 2},
-    Family{"qwen2", describeQwen2, "model.", std::nullopt},
-};
+ArrayRef<Family> families() {
+  static const std::vector<Family> all{
+      {"falcon", describeFalcon, 11, "transformer."},
+      {"gemma2", describeGemma2, 1},
+      {"gemma3",
+       describeGemma3,
+       1,
+       "model.",
+       {"language_model.lm_head.weight", "lm_head.weight"},
+       {"language_model.model.", "model.language_model.", "language_model."}},
+      {"gemma3_text", describeGemma3Text, 1},
+      {"gpt2", describeGpt2, 50256, "transformer."},
+      {"gpt_neox", describeGptNeox, 2, "gpt_neox.", {"embed_out.weight", "lm_head.weight"}},
+      {"llama", describeLlama, 2},
+      {"mistral", describeMistral, 2},
+      {"mixtral", describeMixtral, 2},
+      {"olmo2", describeOlmo2, 50279},
+      {"phi3", describePhi3, 32000},
+      {"qwen2", describeQwen2},
+      {"qwen3", describeQwen3},
+      {"qwen3_moe", describeQwen3Moe},
+  };
+  return all;
+}
 
 const Family &readFamily(const Config &config) {
-  for (const Family &family : kFamilies)
+  for (const Family &family : families())
     if (config.text("model_type", "") == family.modelType)
       return family;
-  auto names = llvm::map_range(kFamilies, [](const Family &f) { return StringRef(f.modelType); });
+  auto names = llvm::map_range(families(), [](const Family &f) { return StringRef(f.modelType); });
   config.refuse("model_type", ", and Kerf imports ", llvm::join(names, ", "));
 }
 
 /// Settings that transformers honours in every family.
 void refuseUnimplemented(const Config &config) {
-  if (config.isSet("quantization_config"))
-    config.section("quantization_config")
-        .refuse("quant_method", ", and Kerf runs only unquantised weights");
   if (!config.flag("is_causal", true))
     config.refuse("is_causal", ", and Kerf imports only causal models");
   if (config.isSet("per_layer_config"))
     config.refuse("per_layer_config", ", which Kerf does not implement");
 }
 
+void readQuantization(const Config &config, Storage &storage, MLIRContext *context) {
+  if (!config.isSet("quantization_config"))
+    return;
+  Config method = config.section("quantization_config");
+  const char *hint =
+      ", and the only quantisation that Kerf runs is fp8: e4m3 with a scale for each block";
+  if (!method.isSet("quant_method") && (method.has("load_in_4bit") || method.has("load_in_8bit")))
+    method.refuse("quant_method", ", as in old checkpoints of bitsandbytes", hint);
+  if (method.text("quant_method", "") != "fp8")
+    method.refuse("quant_method", hint);
+  if (method.text("fmt", "e4m3") != "e4m3")
+    method.refuse("fmt", hint);
+  std::vector<int64_t> block{128, 128};
+  if (method.has("weight_block_size"))
+    block = method.integers("weight_block_size", 1, Config::kMaxSize);
+  if (block.size() != 2)
+    method.refuse("weight_block_size", hint);
+  storage.quantization = BlockScaledAttr::get(context, Float8E4M3FNType::get(context), block[0],
+                                              block[1], StringAttr::get(context, "_scale_inv"));
+  storage.unquantized = method.texts(method.either("modules_to_not_convert", "ignored_layers"));
+}
+
+WeightSpec specOf(WeightOp weight) {
+  WeightSpec spec{weight.getNames(), weight.getFullShape(), weight.getStacked()};
+  if (BlockScaledAttr blocks = weight.getQuantizationAttr())
+    spec.scaling = {blocks.getRows(), blocks.getColumns(), blocks.getSuffix().str()};
+  return spec;
+}
+
 DType readDType(const Config &config, const Checkpoint *checkpoint) {
-  const char *key = config.isSet("dtype") ? "dtype" : "torch_dtype";
+  const char *key = config.either("dtype", "torch_dtype");
   std::string name = config.text(key, "auto");
   StringRef bare = name;
   bare.consume_front("torch.");
@@ -90,11 +137,18 @@ OwningOpRef<ModuleOp> importOrThrow(const fs::path &model, const ImportOptions &
   bool isFolder = fs::is_directory(model);
   Config config(isFolder ? model / "config.json" : model);
   const Family &family = readFamily(config);
-  refuseUnimplemented(config);
+  // A model that also takes images keeps some settings with its text model's.
+  Config common = config.over(config.section("text_config"));
+  refuseUnimplemented(common);
+  Storage storage{nullptr, family.prefix, family.storedPrefixes, family.headNames};
+  if (storage.storedPrefixes.empty())
+    storage.storedPrefixes = {family.prefix, ""};
+  readQuantization(common, storage, context);
   std::unique_ptr<Checkpoint> checkpoint;
   if (isFolder && Checkpoint::hasWeights(model))
     checkWeights(options, context, [&] { checkpoint = std::make_unique<Checkpoint>(model); });
-  DType dtype = options.dtype ? *options.dtype : readDType(config, checkpoint.get());
+  storage.checkpoint = checkpoint.get();
+  DType dtype = options.dtype ? *options.dtype : readDType(common, checkpoint.get());
 
   OpBuilder builder(context);
   OwningOpRef<ModuleOp> module = ModuleOp::create(builder.getUnknownLoc());
@@ -103,15 +157,14 @@ OwningOpRef<ModuleOp> importOrThrow(const fs::path &model, const ImportOptions &
   Type ids = RankedTensorType::get({ShapedType::kDynamic}, builder.getI32Type());
   auto function = func::FuncOp::create(builder, builder.getUnknownLoc(), "main",
                                        builder.getFunctionType({ids, ids}, {}));
-  ModelBuilder description(function, toElementType(dtype, context), checkpoint.get(),
-                           family.basePrefix);
+  ModelBuilder description(function, toElementType(dtype, context), std::move(storage));
   family.describe(config, description);
   function->setAttr(attr::kEosTokens,
-                    builder.getDenseI32ArrayAttr(readEosTokens(config, family, model)));
+                    builder.getDenseI32ArrayAttr(readEosTokens(common, family, model)));
   if (checkpoint)
     checkWeights(options, context, [&] {
       for (WeightOp weight : function.getOps<WeightOp>())
-        checkpoint->require(weight.getNames(), weight.getFullShape());
+        checkpoint->require(specOf(weight));
     });
   return module;
 }

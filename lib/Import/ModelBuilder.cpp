@@ -9,8 +9,6 @@ using namespace mlir;
 namespace kerf {
 namespace {
 
-constexpr const char *kHeadWeight = "lm_head.weight";
-
 int64_t widthOf(Value value) { return cast<ShapedType>(value.getType()).getShape().back(); }
 
 APFloat toF32(double value) { return APFloat(static_cast<float>(value)); }
@@ -36,10 +34,9 @@ bool haveEqualValues(const StoredTensor &first, const StoredTensor &second) {
 
 } // namespace
 
-ModelBuilder::ModelBuilder(func::FuncOp function, FloatType element, const Checkpoint *checkpoint,
-                           std::string basePrefix)
-    : function(function), element(element), checkpoint(checkpoint),
-      basePrefix(std::move(basePrefix)), builder(OpBuilder::atBlockEnd(function.addEntryBlock())) {}
+ModelBuilder::ModelBuilder(func::FuncOp function, FloatType element, Storage storage)
+    : function(function), element(element), storage(std::move(storage)),
+      builder(OpBuilder::atBlockEnd(function.addEntryBlock())) {}
 
 Location ModelBuilder::named(const std::string &path) {
   return NameLoc::get(builder.getStringAttr(path));
@@ -52,24 +49,57 @@ RankedTensorType ModelBuilder::perToken(ArrayRef<int64_t> features) {
 }
 
 std::vector<std::string> ModelBuilder::spellings(const std::string &name) const {
-  if (name.starts_with(basePrefix))
-    return {name, name.substr(basePrefix.size())};
-  return {name};
+  if (!name.starts_with(storage.prefix))
+    return {name};
+  std::vector<std::string> names = storage.storedPrefixes;
+  for (std::string &prefix : names)
+    prefix += name.substr(storage.prefix.size());
+  return names;
 }
 
-Value ModelBuilder::weight(const std::string &name, ArrayRef<int64_t> shape,
-                           const std::string &alias) {
-  std::vector<std::string> names = spellings(name);
-  if (!alias.empty())
-    names.push_back(alias);
-  if (const StoredTensor *stored = checkpoint ? checkpoint->find(names) : nullptr) {
-    auto found = llvm::find(names, stored->name);
-    std::rotate(names.begin(), found, found + 1);
-  }
-  SmallVector<StringRef> aliases(names.begin() + 1, names.end());
-  return WeightOp::create(builder, named(names[0]), RankedTensorType::get(shape, element), names[0],
-                          aliases.empty() ? nullptr : builder.getStrArrayAttr(aliases), nullptr,
-                          nullptr);
+const StoredTensor *ModelBuilder::find(std::vector<std::string> names) const {
+  for (std::string &name : names)
+    name = nameInStack(name, 0);
+  return storage.checkpoint ? storage.checkpoint->find(names) : nullptr;
+}
+
+bool ModelBuilder::isStored(const std::string &name) const {
+  return find(spellings(name)) != nullptr;
+}
+
+WeightOp ModelBuilder::weightOf(std::vector<std::string> names, ArrayRef<int64_t> shape) {
+  auto stored = llvm::find_if(names, [&](const std::string &name) { return find({name}); });
+  if (stored != names.end())
+    std::rotate(names.begin(), stored, stored + 1);
+  auto weight =
+      WeightOp::create(builder, named(names[0]), RankedTensorType::get(shape, element), names[0]);
+  if (names.size() > 1)
+    weight.setAliasesAttr(
+        builder.getStrArrayAttr(SmallVector<StringRef>(names.begin() + 1, names.end())));
+  weight.setStacked(weight.getName().contains("{}"));
+  return weight;
+}
+
+WeightOp ModelBuilder::quantize(WeightOp weight, bool byDefault) {
+  if (!storage.quantization)
+    return weight;
+  std::string path = "." + weight.getName().str();
+  auto isLeftOut = [&](const std::string &module) {
+    return StringRef(path).contains("." + module + ".");
+  };
+  const StoredTensor *stored = find(weight.getNames());
+  if (stored ? stored->typeName == kStoredE4m3
+             : byDefault && llvm::none_of(storage.unquantized, isLeftOut))
+    weight.setQuantizationAttr(storage.quantization);
+  return weight;
+}
+
+WeightOp ModelBuilder::weight(const std::string &name, ArrayRef<int64_t> shape) {
+  return weightOf(spellings(name), shape);
+}
+
+WeightOp ModelBuilder::matrix(const std::string &name, ArrayRef<int64_t> shape) {
+  return quantize(weight(name, shape), /*byDefault=*/true);
 }
 
 Value ModelBuilder::embed(const std::string &path, Value table, Value ids) {
@@ -79,19 +109,33 @@ Value ModelBuilder::embed(const std::string &path, Value table, Value ids) {
 Value ModelBuilder::linear(const std::string &path, Value input, int64_t outputs, bool hasBias,
                            bool transposed) {
   std::array shape{outputs, widthOf(input)};
-  Value matrix = weight(path + ".weight", {shape[transposed], shape[!transposed]});
-  Value bias = hasBias ? weight(path + ".bias", outputs) : nullptr;
-  return LinearOp::create(builder, named(path), perToken(outputs), input, matrix, bias, transposed);
+  Value weights = matrix(path + ".weight", {shape[transposed], shape[!transposed]});
+  Value bias = hasBias ? weight(path + ".bias", outputs) : Value();
+  return LinearOp::create(builder, named(path), perToken(outputs), input, weights, bias,
+                          transposed);
 }
 
-Value ModelBuilder::rmsNorm(const std::string &path, Value input, double epsilon) {
+Value ModelBuilder::linearPart(const std::string &path, const std::string &part, Value input,
+                               int64_t outputs, bool hasBias, ArrayRef<Range> rows) {
+  auto narrowed = [&](WeightOp whole) -> Value {
+    whole.narrow(0, rows);
+    return whole;
+  };
+  Value weights = narrowed(matrix(path + ".weight", {outputs, widthOf(input)}));
+  Value bias = hasBias ? narrowed(weight(path + ".bias", outputs)) : nullptr;
+  return LinearOp::create(builder, named(path + "." + part), perToken(totalSize(rows)), input,
+                          weights, bias);
+}
+
+Value ModelBuilder::rmsNorm(const std::string &path, Value input, double epsilon, bool plusOne) {
   Value scale = weight(path + ".weight", widthOf(input));
-  return RmsNormOp::create(builder, named(path), input.getType(), input, scale, toF32(epsilon));
+  return RmsNormOp::create(builder, named(path), input.getType(), input, scale, toF32(epsilon),
+                           plusOne);
 }
 
 Value ModelBuilder::layerNorm(const std::string &path, Value input, double epsilon) {
-  std::array affine{weight(path + ".weight", widthOf(input)),
-                    weight(path + ".bias", widthOf(input))};
+  std::array<Value, 2> affine{weight(path + ".weight", widthOf(input)),
+                              weight(path + ".bias", widthOf(input))};
   return LayerNormOp::create(builder, named(path), input.getType(), input, affine, toF32(epsilon));
 }
 
@@ -107,20 +151,48 @@ Value ModelBuilder::mul(const std::string &path, Value lhs, Value rhs) {
   return MulOp::create(builder, named(path), lhs.getType(), lhs, rhs);
 }
 
+Value ModelBuilder::scale(const std::string &path, Value input, double factor) {
+  return ScaleOp::create(builder, named(path), input, toF32(factor));
+}
+
 ValueRange ModelBuilder::split(const std::string &path, Value input, ArrayRef<int64_t> widths) {
   auto types = llvm::map_to_vector(widths, [&](int64_t width) -> Type { return perToken(width); });
   return SplitOp::create(builder, named(path), types, input, 1).getParts();
 }
 
+Value ModelBuilder::route(const std::string &path, Value input, int64_t experts, int64_t topK,
+                          bool normalize) {
+  Value weights =
+      quantize(weight(path + ".weight", {experts, widthOf(input)}), /*byDefault=*/false);
+  Value logits = LinearOp::create(builder, named(path), perToken(experts), input, weights, Value());
+  return RouteOp::create(builder, named(path + ".route"), logits, topK, normalize);
+}
+
+Value ModelBuilder::dispatch(const std::string &path, Value input, Value stack, Value gates) {
+  return DispatchOp::create(builder, named(path), perToken(shapeOf(stack).drop_back()), input,
+                            stack, gates);
+}
+
+Value ModelBuilder::combine(const std::string &path, Value input, Value stack, Value gates) {
+  return CombineOp::create(builder, named(path), perToken(shapeOf(stack)[1]), input, stack, gates);
+}
+
 Value ModelBuilder::attention(const std::string &path, Value query, Value key, Value value,
                               const AttentionSpec &spec) {
-  auto toHeads = [&](const std::string &name, Value flat, bool rotates) -> Value {
+  const Rotation &rotation = spec.rotation;
+  bool isLong = !rotation.longFrequencies.empty();
+  auto toHeads = [&](const std::string &name, Value flat, bool isScored) -> Value {
     Type type = perToken({widthOf(flat) / spec.headSize, spec.headSize});
     Value heads = ReshapeOp::create(builder, named(name + "_heads"), type, flat);
-    if (!rotates || spec.frequencies.empty())
+    if (isScored && spec.headNorm)
+      heads = spec.headNorm(name + "_norm", heads);
+    if (!isScored || rotation.frequencies.empty())
       return heads;
-    return RotaryOp::create(builder, named(name + "_rotary"), type, heads, positions(),
-                            builder.getDenseF32ArrayAttr(spec.frequencies), FloatAttr());
+    return RotaryOp::create(
+        builder, named(name + "_rotary"), type, heads, positions(),
+        builder.getDenseF32ArrayAttr(rotation.frequencies), builder.getF32FloatAttr(rotation.scale),
+        isLong ? builder.getDenseF32ArrayAttr(rotation.longFrequencies) : nullptr,
+        isLong ? builder.getI32IntegerAttr(static_cast<int32_t>(rotation.longAfter)) : nullptr);
   };
   Value queries = toHeads(path + ".q", query, true);
   Value keys = toHeads(path + ".k", key, true);
@@ -128,29 +200,37 @@ Value ModelBuilder::attention(const std::string &path, Value query, Value key, V
   Value result = AttentionOp::create(
       builder, named(path), queries.getType(), queries, keys, values, positions(),
       builder.getF32FloatAttr(static_cast<float>(spec.scale)),
-      spec.window ? builder.getI64IntegerAttr(*spec.window) : nullptr, nullptr, IntegerAttr());
+      spec.window ? builder.getI64IntegerAttr(*spec.window) : nullptr, nullptr, IntegerAttr(),
+      spec.softCap ? builder.getF32FloatAttr(static_cast<float>(*spec.softCap)) : nullptr);
   return ReshapeOp::create(builder, named(path + ".flatten"), query.getType(), result);
 }
 
 Value ModelBuilder::embedTokens(const std::string &path, int64_t vocabSize, int64_t hidden,
                                 bool tied) {
-  std::string name = path + ".weight";
-  if (tied && checkpoint) {
-    // As in transformers, a stored head that differs from the embedding wins over the config.
-    const StoredTensor *input = checkpoint->find(spellings(name));
-    const StoredTensor *output = checkpoint->find({kHeadWeight});
-    tied = !input || !output || haveEqualValues(*input, *output);
-  }
+  std::vector<std::string> names = spellings(path + ".weight");
+  // As in transformers, a stored head that differs from the embedding wins over the config.
+  const StoredTensor *input = find(names), *output = find(storage.headNames);
+  tied = tied && (!input || !output || haveEqualValues(*input, *output));
+  if (tied)
+    llvm::append_range(names, storage.headNames);
   vocabulary = vocabSize;
-  Value table = weight(name, {vocabSize, hidden}, tied ? kHeadWeight : "");
+  Value table = quantize(weightOf(names, {vocabSize, hidden}), /*byDefault=*/false);
   tiedTable = tied ? table : nullptr;
   return embed(path, table, tokens());
 }
 
-void ModelBuilder::finish(Value hidden, int64_t contextLength) {
-  Value table = tiedTable ? tiedTable : weight(kHeadWeight, {vocabulary, widthOf(hidden)});
+void ModelBuilder::finish(Value hidden, int64_t contextLength, std::optional<double> softCap) {
+  Value table = tiedTable;
+  if (!table)
+    table =
+        quantize(weightOf(storage.headNames, {vocabulary, widthOf(hidden)}), /*byDefault=*/false);
   Value logits =
       LinearOp::create(builder, named("lm_head"), perToken(vocabulary), hidden, table, Value());
+  if (softCap) {
+    logits = activation("lm_head.tanh", Activation::Tanh,
+                        scale("lm_head.over_cap", logits, 1 / *softCap));
+    logits = scale("lm_head.capped", logits, *softCap);
+  }
   func::ReturnOp::create(builder, named("logits"), logits);
   function.setType(builder.getFunctionType(function.getArgumentTypes(), logits.getType()));
   function->setAttr(attr::kContextLength, builder.getI64IntegerAttr(contextLength));
@@ -175,6 +255,8 @@ int64_t divideByHeads(const Config &config, const std::string &headsKey, int64_t
                       int64_t heads) {
   if (hidden % heads != 0)
     config.refuse(headsKey, ", but must divide the hidden size, ", hidden);
+  if (hidden / heads > Config::kMaxHeadSize)
+    config.refuse(headsKey, ", which makes heads of more than ", Config::kMaxHeadSize, " features");
   return hidden / heads;
 }
 

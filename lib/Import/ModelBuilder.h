@@ -1,7 +1,7 @@
 // The layers that families are described with. Each takes its module's path in the checkpoint.
 #pragma once
 
-#include "Config.h"
+#include "Rope.h"
 
 #include "kerf/Dialect/Kerf/Kerf.h"
 
@@ -9,54 +9,87 @@
 
 namespace kerf {
 
+/// How a checkpoint holds the weights that a family names.
+struct Storage {
+  /// Null for a config alone.
+  const Checkpoint *checkpoint = nullptr;
+  /// The base model's prefix in the family's names, and what checkpoints have in its place. Here
+  /// and below, the first is the usual one.
+  std::string prefix;
+  std::vector<std::string> storedPrefixes;
+  std::vector<std::string> headNames;
+  /// For FP8: the blocks, and the modules that the config leaves unquantised.
+  BlockScaledAttr quantization;
+  std::vector<std::string> unquantized;
+};
+
 class ModelBuilder {
 public:
-  /// Builds into `function`, which takes tokens and positions. `checkpoint` may be null. Old and
-  /// base-model checkpoints leave `basePrefix` out of their names.
-  ModelBuilder(mlir::func::FuncOp function, mlir::FloatType element, const Checkpoint *checkpoint,
-               std::string basePrefix);
+  /// Builds into `function`, which takes tokens and positions.
+  ModelBuilder(mlir::func::FuncOp function, mlir::FloatType element, Storage storage);
 
   mlir::Value tokens() { return function.getArgument(0); }
   mlir::Value positions() { return function.getArgument(1); }
 
-  mlir::Value weight(const std::string &name, llvm::ArrayRef<int64_t> shape,
-                     const std::string &alias = "");
+  bool isStored(const std::string &name) const;
+  WeightOp weight(const std::string &name, llvm::ArrayRef<int64_t> shape);
+  /// A weight that may be quantised. With "{}" in its name, it is stacked.
+  WeightOp matrix(const std::string &name, llvm::ArrayRef<int64_t> shape);
+
   mlir::Value embed(const std::string &path, mlir::Value table, mlir::Value ids);
   mlir::Value linear(const std::string &path, mlir::Value input, int64_t outputs, bool hasBias,
                      bool transposed = false);
-  mlir::Value rmsNorm(const std::string &path, mlir::Value input, double epsilon);
+  /// Only the outputs `rows` of the linear at `path`, under the name `part`.
+  mlir::Value linearPart(const std::string &path, const std::string &part, mlir::Value input,
+                         int64_t outputs, bool hasBias, llvm::ArrayRef<Range> rows);
+  mlir::Value rmsNorm(const std::string &path, mlir::Value input, double epsilon,
+                      bool plusOne = false);
   mlir::Value layerNorm(const std::string &path, mlir::Value input, double epsilon);
   mlir::Value activation(const std::string &path, Activation kind, mlir::Value input);
   mlir::Value add(const std::string &path, mlir::Value lhs, mlir::Value rhs);
   mlir::Value mul(const std::string &path, mlir::Value lhs, mlir::Value rhs);
+  mlir::Value scale(const std::string &path, mlir::Value input, double factor);
   mlir::ValueRange split(const std::string &path, mlir::Value input,
                          llvm::ArrayRef<int64_t> widths);
+
+  /// The gates that the router at `path` gives.
+  mlir::Value route(const std::string &path, mlir::Value input, int64_t experts, int64_t topK,
+                    bool normalize);
+  mlir::Value dispatch(const std::string &path, mlir::Value input, mlir::Value stack,
+                       mlir::Value gates);
+  mlir::Value combine(const std::string &path, mlir::Value input, mlir::Value stack,
+                      mlir::Value gates);
 
   struct AttentionSpec {
     int64_t headSize = 0;
     double scale = 1;
     std::optional<int64_t> window;
-    /// Empty without rotary encoding.
-    std::vector<float> frequencies;
+    Rotation rotation;
+    std::optional<double> softCap;
+    /// If set, each query and key head goes through it before it turns, as "q_norm" or "k_norm".
+    std::function<mlir::Value(const std::string &path, mlir::Value heads)> headNorm;
   };
   /// The operands and the result are flat: `[tokens, heads * size]`.
   mlir::Value attention(const std::string &path, mlir::Value query, mlir::Value key,
                         mlir::Value value, const AttentionSpec &spec);
 
-  /// The input embedding, and the table that `head` shares with it if `tied`.
+  /// The input embedding, and the table that the head shares with it if `tied`.
   mlir::Value embedTokens(const std::string &path, int64_t vocabSize, int64_t hidden, bool tied);
   /// Ends the function with the output head.
-  void finish(mlir::Value hidden, int64_t contextLength);
+  void finish(mlir::Value hidden, int64_t contextLength, std::optional<double> softCap = {});
 
 private:
   mlir::Location named(const std::string &path);
   mlir::RankedTensorType perToken(llvm::ArrayRef<int64_t> features);
   std::vector<std::string> spellings(const std::string &name) const;
+  const StoredTensor *find(std::vector<std::string> names) const;
+  WeightOp weightOf(std::vector<std::string> names, llvm::ArrayRef<int64_t> shape);
+  /// Where there is no checkpoint to say, `byDefault` does.
+  WeightOp quantize(WeightOp weight, bool byDefault);
 
   mlir::func::FuncOp function;
   mlir::FloatType element;
-  const Checkpoint *checkpoint;
-  std::string basePrefix;
+  Storage storage;
   mlir::OpBuilder builder;
   int64_t vocabulary = 0;
   mlir::Value tiedTable;

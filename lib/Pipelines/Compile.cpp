@@ -77,7 +77,7 @@ LogicalResult shard(const CompileOptions &options, ModuleOp module, func::FuncOp
     });
   const ShardingOptions &asked = options.sharding;
   if ((asked.tp != 1 && asked.tp != std::ssize(ranks)) || asked.minLocalSize != 1 ||
-      asked.simpleShard)
+      asked.simpleShard || asked.expertParallel)
     fail(ErrorCode::InvalidArgument, options.model.string(),
          " is already sharded, for tp=", ranks.size(),
          "; leave out the mesh and planning options, or compile the IR that it was made from");

@@ -19,6 +19,9 @@ struct AutoShardFlags : PassPipelineOptions<AutoShardFlags> {
       llvm::cl::init(1)};
   Option<bool> simpleShard{*this, "simple-shard",
                            llvm::cl::desc("Split every linear by columns and all-gather")};
+  Option<bool> expertParallel{
+      *this, "expert-parallel",
+      llvm::cl::desc("Deal whole experts, instead of splitting each one's width")};
 };
 
 struct LoweringFlags : PassPipelineOptions<LoweringFlags> {
@@ -31,7 +34,7 @@ struct LoweringFlags : PassPipelineOptions<LoweringFlags> {
 } // namespace
 
 void buildAutoShardPipeline(OpPassManager &modulePasses, const ShardingOptions &options) {
-  modulePasses.addPass(createDetectPatternsPass({options.simpleShard}));
+  modulePasses.addPass(createDetectPatternsPass({options.simpleShard, options.expertParallel}));
   modulePasses.addPass(createPlanPass({options.tp, options.minLocalSize}));
   modulePasses.addPass(createInsertCollectivesPass());
   modulePasses.addPass(createPartitionPass());
@@ -52,7 +55,8 @@ void registerPassesAndPipelines() {
   PassPipelineRegistration<AutoShardFlags>(
       "kerf-auto-shard", "Shard each function over the ranks, from its graph alone",
       [](OpPassManager &passes, const AutoShardFlags &flags) {
-        buildAutoShardPipeline(passes, {flags.tp, flags.minLocalSize, flags.simpleShard});
+        buildAutoShardPipeline(
+            passes, {flags.tp, flags.minLocalSize, flags.simpleShard, flags.expertParallel});
       });
   PassPipelineRegistration<LoweringFlags>(
       "kerf-lower", "Lower rank functions to fused kernels on a planned arena",

@@ -44,4 +44,19 @@ Ranges compose(std::span<const Range> outer, std::span<const Range> inner) {
   return result;
 }
 
+Ranges positionsOutside(std::span<const Range> ranges, std::span<const Range> others) {
+  Ranges positions;
+  int64_t position = 0;
+  for (Range run : ranges) {
+    int64_t shift = position - run.begin, next = run.begin;
+    for (Range hole : others) {
+      appendRange(positions, {next + shift, std::clamp(hole.begin, next, run.end) + shift});
+      next = std::clamp(hole.end, next, run.end);
+    }
+    appendRange(positions, {next + shift, run.end + shift});
+    position += run.size();
+  }
+  return positions;
+}
+
 } // namespace kerf

@@ -81,27 +81,27 @@ private:
     for (Value value : values) {
       if (!numbers.contains(value))
         add(value.getDefiningOp(), value,
-            {.op = "weight",
-             .parameter = parameter(value, false, false),
-             .inputs = SmallVector<Value>()});
+            {.op = "weight", .parameter = vector(value), .inputs = SmallVector<Value>()});
       list.push_back(numbers[value]);
     }
     return list;
   }
 
-  int parameter(Value stored, bool isMatrix, bool transposed) {
-    auto [known, isNew] = indices.try_emplace({stored, isMatrix + transposed}, parameters.size());
+  int parameter(Piece piece, ArrayRef<int64_t> shape, bool quantized) {
+    Value stored = piece.stored;
+    bool isMatrix = shape.size() > 1;
+    auto [known, isNew] = indices.try_emplace({stored, isMatrix + piece.transposed + 4 * quantized},
+                                              parameters.size());
     if (!isNew)
       return known->second;
-    ArrayRef<int64_t> shape = shapeOf(stored);
-    std::vector pieces{writePiece(out, stored, isMatrix, transposed, 0)};
     bool keepsType = isStoredFloats(stored) && (isMatrix || target == Target::Cuda);
-    parameters.push_back(fb::CreateParameterDirect(
-        out, keepsType ? elementTypeOf(stored.getType()) : fb::ElementType::F32, isMatrix,
-        isMatrix ? shape[transposed] : llvm::product_of(shape), isMatrix ? shape[!transposed] : 1,
-        &pieces));
+    Type element = keepsType ? getElementTypeOrSelf(stored) : Float32Type::get(stored.getContext());
+    parameters.push_back(
+        writeParameter(out, RankedTensorType::get(shape, element), piece, quantized));
     return known->second;
   }
+
+  int vector(Value stored) { return parameter({stored}, llvm::product_of(shapeOf(stored)), false); }
 
   void add(Operation *op, Value result, const Fields &fields) {
     std::vector<int> inputs =
@@ -116,11 +116,16 @@ private:
                                          &fields.integers, &fields.reals, fields.parameter));
   }
 
-  /// Makes operand `index` the node's matrix if it can be loaded as one.
-  Fields withMatrix(Fields fields, SmallVector<Value> inputs, size_t index, bool transposed) {
-    if (isStoredMatrix(inputs[index])) {
-      fields.parameter = parameter(inputs[index], true, transposed);
-      inputs.erase(inputs.begin() + index);
+  /// Makes the second input the node's matrix, or its stack, if it can be loaded as one.
+  Fields withMatrix(Operation *op, Fields fields, SmallVector<Value> inputs,
+                    bool transposed = false) {
+    auto weight = inputs[1].getDefiningOp<WeightOp>();
+    if (weight || isStoredMatrix(inputs[1])) {
+      SmallVector<int64_t> shape(shapeOf(inputs[1]));
+      std::swap(shape[0], shape[transposed]);
+      fields.parameter = parameter({inputs[1], 0, transposed}, shape,
+                                   weight && weight.getQuantization() && !isa<EmbeddingOp>(op));
+      inputs.erase(inputs.begin() + 1);
     }
     fields.inputs = inputs;
     return fields;
@@ -157,20 +162,30 @@ private:
       return Shape{op.getEffectiveGroupSize(), static_cast<int64_t>(op.getHeadOffset()), third};
     };
     return TypeSwitch<Operation *, Fields>(any)
-        .Case([&](WeightOp op) { return Fields{.parameter = parameter(op, false, false)}; })
+        .Case([&](WeightOp op) { return Fields{.parameter = vector(op)}; })
         .Case([&](ConstantOp op) { return constant(op); })
         .Case([&](LinearOp op) {
-          return withMatrix({.integers = {op.getTransposed()}}, op.getOperands(), 1,
+          return withMatrix(op, {.integers = {op.getTransposed()}}, op.getOperands(),
                             op.getTransposed());
         })
         .Case([&](EmbeddingOp op) {
-          return withMatrix({.integers = {static_cast<int64_t>(op.getFirstRow()),
+          return withMatrix(op,
+                            {.integers = {static_cast<int64_t>(op.getFirstRow()),
                                           validIds.lookup_or(op.getLoc(), -1)}},
-                            {op.getIds(), op.getTable()}, 1, false);
+                            {op.getIds(), op.getTable()});
+        })
+        .Case<DispatchOp, CombineOp>(
+            [&](Operation *op) { return withMatrix(op, {}, op->getOperands()); })
+        .Case([](RouteOp op) {
+          return Fields{.integers = {static_cast<int64_t>(op.getTopK()), op.getNormalize()}};
+        })
+        .Case([](RmsScaleOp op) {
+          return Fields{.integers = {static_cast<int64_t>(op.getSize()), op.getPlusOne()},
+                        .reals = {op.getEpsilon().convertToFloat()}};
         })
         .Case<RmsNormOp, LayerNormOp>([&](auto op) {
           return Fields{.op = "norm",
-                        .integers = {isa<LayerNormOp>(any)},
+                        .integers = {isa<LayerNormOp>(any), op.getPlusOne()},
                         .reals = {op.getEpsilon().convertToFloat()}};
         })
         .Case([](RotaryOp op) {
@@ -180,7 +195,8 @@ private:
         })
         .Case([&](AttentionOp op) {
           return Fields{.integers = headsOf(op, static_cast<int64_t>(op.getWindow().value_or(0))),
-                        .reals = {op.getEffectiveScale()}};
+                        .reals = {op.getEffectiveScale(),
+                                  op.getSoftCap().value_or(APFloat(0.0F)).convertToFloat()}};
         })
         .Case([&](SdpaOp op) {
           return Fields{
@@ -266,6 +282,11 @@ LogicalResult describeTensors(func::FuncOp function, bool ofResults,
 std::optional<std::string> whyNotRunnable(Operation *op) {
   if (!isa_and_present<KerfDialect>(op->getDialect()) || isa<ReshardOp>(op))
     return op->getName().getStringRef().str();
+  if (isa<DispatchOp, CombineOp>(op) && !op->getOperand(1).getDefiningOp<WeightOp>())
+    return cat(op->getName().getStringRef().str(),
+               " of a stack that is not directly a kerf.weight");
+  if (isa<RotaryOp>(op) && cast<RotaryOp>(op).getLongAfter())
+    return "kerf.rotary with long frequencies, outside a language model";
   for (Value value : llvm::concat<Value>(op->getOperands(), op->getResults()))
     if (shapeOf(value).size() > runtime::kMaxDims)
       return cat(op->getName().getStringRef().str(), " of more than ", runtime::kMaxDims,

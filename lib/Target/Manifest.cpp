@@ -18,6 +18,11 @@ LogicalResult describeModel(func::FuncOp original, Manifest &manifest) {
   if (auto eos = original->getAttrOfType<DenseI32ArrayAttr>(attr::kEosTokens))
     manifest.eosTokens = eos.asArrayRef();
 
+  for (RotaryOp rotary : original.getOps<RotaryOp>())
+    if (auto length = rotary.getLongAfter();
+        length && !llvm::is_contained(manifest.restartLengths, *length))
+      manifest.restartLengths.push_back(static_cast<int32_t>(*length));
+
   // An id outside a table would silently read zeros.
   for (EmbeddingOp lookup : original.getOps<EmbeddingOp>()) {
     int64_t rows = lookup.getTable().getType().getDimSize(0);

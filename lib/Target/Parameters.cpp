@@ -66,6 +66,14 @@ std::optional<Selection> traceMatrix(Value value) {
                     })}};
 }
 
+/// With the matrices one below the other.
+Selection traceStack(WeightOp weight) {
+  return {
+      weight,
+      {flatten(weight.getFullShape().drop_back(), [&](size_t dim) { return weight.getHeld(dim); }),
+       weight.getHeld(2)}};
+}
+
 } // namespace
 
 bool isStoredMatrix(Value value) { return traceMatrix(value).has_value(); }
@@ -78,14 +86,30 @@ writeRanges(flatbuffers::FlatBufferBuilder &out, ArrayRef<Range> ranges) {
   return out.CreateVectorOfStructs(copy);
 }
 
-flatbuffers::Offset<fb::Piece> writePiece(flatbuffers::FlatBufferBuilder &out, Value stored,
-                                          bool isMatrix, bool transposed, int64_t firstRow) {
-  auto [weight, held] = isMatrix ? traceMatrix(stored).value() : traceVector(stored);
-  auto names = out.CreateVectorOfStrings(weight.getNames());
-  auto shape = out.CreateVector(weight.getFullShape().vec());
-  auto rows = writeRanges(out, held[transposed]);
-  auto columns = writeRanges(out, held[!transposed]);
-  return fb::CreatePiece(out, names, shape, rows, columns, transposed, firstRow);
+flatbuffers::Offset<fb::Parameter> writeParameter(flatbuffers::FlatBufferBuilder &out,
+                                                  RankedTensorType type, ArrayRef<Piece> pieces,
+                                                  bool quantized) {
+  ArrayRef<int64_t> sizes = type.getShape();
+  bool isMatrix = sizes.size() > 1, isStack = sizes.size() > 2;
+  std::vector<flatbuffers::Offset<fb::Piece>> written;
+  for (auto [stored, firstRow, transposed] : pieces) {
+    auto [weight, held] = isStack    ? traceStack(stored.getDefiningOp<WeightOp>())
+                          : isMatrix ? traceMatrix(stored).value()
+                                     : traceVector(stored);
+    auto names = out.CreateVectorOfStrings(weight.getNames());
+    auto shape = out.CreateVector(weight.getFullShape().vec());
+    auto rows = writeRanges(out, held[transposed]);
+    auto columns = writeRanges(out, held[!transposed]);
+    flatbuffers::Offset<fb::Quantization> quantization;
+    if (BlockScaledAttr blocks = weight.getQuantizationAttr())
+      quantization = fb::CreateQuantization(out, blocks.getRows(), blocks.getColumns(),
+                                            out.CreateSharedString(blocks.getSuffix().str()));
+    written.push_back(fb::CreatePiece(out, names, shape, rows, columns, transposed, firstRow,
+                                      weight.getStacked(), quantization));
+  }
+  return fb::CreateParameterDirect(out, elementTypeOf(type), isMatrix, sizes[isStack],
+                                   isMatrix ? sizes.back() : 1, &written, isStack ? sizes[0] : -1,
+                                   quantized);
 }
 
 } // namespace kerf

@@ -18,8 +18,17 @@ bool isStoredMatrix(mlir::Value value);
 flatbuffers::Offset<flatbuffers::Vector<const fb::Range *>>
 writeRanges(flatbuffers::FlatBufferBuilder &out, llvm::ArrayRef<Range> ranges);
 
-/// A stored matrix, or any stored value as a vector.
-flatbuffers::Offset<fb::Piece> writePiece(flatbuffers::FlatBufferBuilder &out, mlir::Value stored,
-                                          bool isMatrix, bool transposed, int64_t firstRow);
+/// Rows of a parameter, from `firstRow` on.
+struct Piece {
+  mlir::Value stored;
+  int64_t firstRow = 0;
+  bool transposed = false;
+};
+
+/// `type` is that of a vector, a matrix or a stack of them. A vector may be made of any stored
+/// values, a matrix of stored matrices, and a stack of one weight.
+flatbuffers::Offset<fb::Parameter> writeParameter(flatbuffers::FlatBufferBuilder &out,
+                                                  mlir::RankedTensorType type,
+                                                  llvm::ArrayRef<Piece> pieces, bool quantized);
 
 } // namespace kerf

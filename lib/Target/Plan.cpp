@@ -1,6 +1,8 @@
 #include "kerf/Target/Plan.h"
 
+#include "format/Checkpoint.h"
 #include "format/Json.h"
+#include "format/Numbers.h"
 
 #include "llvm/ADT/StringExtras.h"
 
@@ -13,22 +15,51 @@ using OrderedJson = nlohmann::ordered_json;
 
 int64_t elementBytes(RankedTensorType type) { return type.getElementTypeBitWidth() / 8; }
 
+/// Records that a rank holds `held` of a stored tensor, and returns the number of those elements.
+int64_t addTensor(Plan &plan, WeightOp op, const Twine &name, const Shape &shape, size_t rank,
+                  std::vector<Ranges> held) {
+  Plan::Weight &weight = plan.weights[StringAttr::get(op.getContext(), name)];
+  weight.shape = shape;
+  weight.isStacked = op.getStacked();
+  weight.ranks.resize(plan.ranks.size());
+  int64_t elements = 1;
+  for (const Ranges &ranges : held)
+    elements *= totalSize(ranges);
+  if (elements == 0)
+    return 0;
+  for (auto [ranges, earlier] : llvm::zip(held, weight.ranks[rank].value_or(std::vector<Ranges>())))
+    ranges = unite(ranges, earlier);
+  weight.ranks[rank] = std::move(held);
+  return elements;
+}
+
+Ranges blocksTouched(const Ranges &ranges, int64_t size) {
+  Ranges blocks;
+  for (Range range : ranges)
+    appendRange(blocks, {range.begin / size, ceilDiv(range.end, size)});
+  return blocks;
+}
+
 void addWeights(Plan &plan, func::FuncOp function, size_t rank) {
   DenseSet<std::tuple<Attribute, Attribute, Type>> counted;
+  int64_t &bytes = plan.ranks[rank].weightBytes;
   for (WeightOp op : function.getOps<WeightOp>()) {
-    RankedTensorType type = op.getType();
-    Plan::Weight &weight = plan.weights[op.getNameAttr()];
-    weight.shape = op.getFullShape();
-    weight.ranks.resize(plan.ranks.size());
-    if (type.getNumElements() == 0 ||
-        !counted.insert({op.getNameAttr(), op.getSliceAttr(), type}).second)
+    if (!counted.insert({op.getNameAttr(), op.getSliceAttr(), op.getType()}).second)
       continue;
-    plan.ranks[rank].weightBytes += type.getNumElements() * elementBytes(type);
-    std::vector<Ranges> held = weight.ranks[rank].value_or(std::vector<Ranges>());
-    held.resize(type.getRank());
-    for (auto [dim, ranges] : llvm::enumerate(held))
-      ranges = unite(ranges, op.getHeld(dim));
-    weight.ranks[rank] = std::move(held);
+    std::vector<Ranges> held;
+    for (unsigned dim : llvm::seq<unsigned>(op.getType().getRank()))
+      held.push_back(op.getHeld(dim));
+    BlockScaledAttr blocks = op.getQuantizationAttr();
+    bytes += addTensor(plan, op, op.getName(), op.getFullShape(), rank, held) *
+             (blocks ? 1 : elementBytes(op.getType()));
+    if (!blocks)
+      continue;
+    BlockScaling scaling{blocks.getRows(), blocks.getColumns(), blocks.getSuffix().str()};
+    held.end()[-2] = blocksTouched(held.end()[-2], scaling.rows);
+    held.back() = blocksTouched(held.back(), scaling.columns);
+    bytes += addTensor(plan, op, op.getName() + scaling.suffix, scaling.blocksOf(op.getFullShape()),
+                       rank, held) *
+             sizeOf(DType::F32);
   }
 }
 
@@ -45,27 +76,46 @@ OrderedJson toJson(BlockAttr block, size_t ranks) {
     OrderedJson &entry = json["ranks"][rank];
     if (share.heads && share.kvHeads)
       entry = {{"heads", toJson(*share.heads)}, {"kv_heads", toJson(*share.kvHeads)}};
+    else if (share.experts)
+      entry = {{"experts", toJson(*share.experts)}};
     else
       entry = {{"features", share.features}};
   }
   return json;
 }
 
-OrderedJson toJson(const Plan::Weight &weight) {
-  OrderedJson ranks;
+std::string dump(const OrderedJson &json) {
+  return json.dump(-1, ' ', false, OrderedJson::error_handler_t::replace);
+}
+
+/// Calls `print` with the entry of each stored tensor. A model may have tens of thousands of
+/// experts' tensors, so each rank's part is formatted only once.
+void printEntries(StringRef name, const Plan::Weight &weight,
+                  function_ref<void(const std::string &)> print) {
+  SmallVector<std::string> parts;
   for (const auto &held : weight.ranks) {
-    OrderedJson &dims = ranks.emplace_back(held ? OrderedJson::array() : OrderedJson());
-    for (const Ranges &ranges : held.value_or(std::vector<Ranges>())) {
+    OrderedJson dims = held ? OrderedJson::array() : OrderedJson();
+    for (const Ranges &ranges :
+         held ? ArrayRef(*held).drop_front(weight.isStacked) : ArrayRef<Ranges>()) {
       OrderedJson &list = dims.emplace_back();
       for (Range range : ranges)
         list.push_back(toJson(range));
     }
+    parts.push_back(dump(dims));
   }
-  return {{"shape", weight.shape}, {"ranks", std::move(ranks)}};
-}
-
-std::string dump(const OrderedJson &json) {
-  return json.dump(-1, ' ', false, OrderedJson::error_handler_t::replace);
+  std::string shape = dump(ArrayRef(weight.shape).drop_front(weight.isStacked).vec());
+  for (int64_t index : llvm::seq(weight.isStacked ? weight.shape[0] : 1)) {
+    std::string entry = dump(weight.isStacked ? nameInStack(name.str(), index) : name.str()) +
+                        R"(: {"shape":)" + shape + R"(,"ranks":[)";
+    auto hasIndex = [&](Range range) { return range.begin <= index && index < range.end; };
+    llvm::ListSeparator comma(",");
+    for (auto [held, part] : llvm::zip(weight.ranks, parts))
+      entry.append(StringRef(comma))
+          .append(weight.isStacked && held && llvm::none_of(held->front(), hasIndex)
+                      ? StringRef("null")
+                      : StringRef(part));
+    print(entry + "]}");
+  }
 }
 
 } // namespace
@@ -77,7 +127,9 @@ BlockShare::BlockShare(BlockAttr block, size_t rank) {
     return runs.empty() ? Range{total, total} : Range{runs[0].begin * scale, runs[0].end * scale};
   };
   for (auto [index, axis] : llvm::enumerate(block.getAxes())) {
-    if (!axis.getHeads() && !axis.getKvHeads())
+    if (block.getStrategy() == Strategy::ExpertParallel && index == 0)
+      experts = share(index, axis.getUnits() * axis.getUnitSize());
+    else if (!axis.getHeads() && !axis.getKvHeads())
       features += share(index, axis.getUnits() * axis.getUnitSize()).size();
     if (!axis.getHeads() || heads)
       continue;
@@ -129,9 +181,10 @@ std::string Plan::toJson() const {
       << "},\n  \"blocks\": [";
   lines(blocks, [&](BlockAttr block) { return dump(kerf::toJson(block, ranks.size())); });
   out << "\n  ],\n  \"weights\": {";
-  lines(weights, [](const auto &entry) {
-    return dump(entry.first.str()) + ": " + dump(kerf::toJson(entry.second));
-  });
+  llvm::ListSeparator separator(",");
+  for (const auto &[name, weight] : weights)
+    printEntries(name, weight,
+                 [&](const std::string &entry) { out << separator << "\n    " << entry; });
   out << "\n  },\n  \"collectives\": " << dump(collectives) << ",\n  \"ranks\": [";
   lines(ranks, [](const Rank &rank) {
     return dump({{"weight_bytes", rank.weightBytes}, {"kv_bytes_per_token", rank.kvBytesPerToken}});

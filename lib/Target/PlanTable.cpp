@@ -11,10 +11,10 @@ namespace {
 
 using Row = TableRow;
 
-std::string formatHeads(Range heads) {
-  if (heads.size() < 2)
-    return heads.empty() ? "-" : cat(heads.begin);
-  return cat(heads.begin, "..", heads.end - 1);
+std::string formatRun(Range run) {
+  if (run.size() < 2)
+    return run.empty() ? "-" : cat(run.begin);
+  return cat(run.begin, "..", run.end - 1);
 }
 
 std::string describeWork(BlockAttr block) {
@@ -27,6 +27,10 @@ std::string describeWork(BlockAttr block) {
   if (heads)
     return cat(heads, " heads of ", getMinLocalSize(block), " on ", kvHeads, " kv",
                features ? cat(", ", features, " features") : "");
+  if (block.getKind() == BlockKind::Moe)
+    return cat(features, block.getStrategy() == Strategy::ExpertParallel
+                             ? " experts"
+                             : " features of each expert");
   return cat(features, block.getKind() == BlockKind::Embedding ? " rows" : " features");
 }
 
@@ -55,9 +59,11 @@ std::string Plan::toTable() const {
     for (size_t rank : llvm::seq(ranks.size())) {
       BlockShare share(block, rank);
       llvm::append_range(shares[rank + 1], isAttention
-                                               ? Row{formatHeads(share.heads.value_or(Range())),
-                                                     formatHeads(share.kvHeads.value_or(Range()))}
-                                               : Row{share.features ? cat(share.features) : "-"});
+                                               ? Row{formatRun(share.heads.value_or(Range())),
+                                                     formatRun(share.kvHeads.value_or(Range()))}
+                                               : Row{share.experts    ? formatRun(*share.experts)
+                                                     : share.features ? cat(share.features)
+                                                                      : "-"});
     }
   }
   llvm::append_range(shares[0], Row{"weights", "KV per token"});

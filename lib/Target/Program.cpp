@@ -8,7 +8,6 @@
 #include "llvm/ADT/TypeSwitch.h"
 
 #include <deque>
-#include <map>
 
 using namespace mlir;
 using flatbuffers::Offset;
@@ -52,7 +51,8 @@ public:
         TypeSwitch<Operation *>(&op)
             .Case<rt::EmbedOp, rt::LinearOp, rt::NormOp, rt::ElementwiseOp, rt::RotaryOp,
                   rt::AttentionOp, rt::ConcatOp, rt::SelectOutputsOp, rt::AllReduceOp,
-                  rt::AllGatherOp, rt::ReduceScatterOp>([&](auto kernel) { write(kernel); });
+                  rt::AllGatherOp, rt::ReduceScatterOp, rt::SumSquaresOp, rt::RouteOp,
+                  rt::ExpertsOp>([&](auto kernel) { write(kernel); });
     }
     auto arenas = function->getAttrOfType<DenseI64ArrayAttr>(rt::kArenas);
     fb::FinishProgramBuffer(
@@ -90,14 +90,11 @@ private:
   }
 
   Offset<fb::Parameter> describe(rt::PackOp pack) {
-    bool isMatrix = pack.getType().getRank() == 2;
-    std::vector<Offset<fb::Piece>> pieces;
+    SmallVector<Piece> pieces;
     for (auto [source, firstRow, transposed] :
          llvm::zip(pack.getWeights(), pack.getFirstRows(), pack.getTransposed()))
-      pieces.push_back(writePiece(out, source, isMatrix, transposed, firstRow));
-    ArrayRef<int64_t> shape = pack.getType().getShape();
-    return fb::CreateParameterDirect(out, elementTypeOf(pack.getType()), isMatrix, shape[0],
-                                     isMatrix ? shape[1] : 1, &pieces);
+      pieces.push_back({source, firstRow, transposed});
+    return writeParameter(out, pack.getType(), pieces, pack.getQuantized());
   }
 
   template <typename Table>
@@ -107,11 +104,18 @@ private:
                                                  operation.Union(), isTraced));
   }
 
-  Offset<fb::Rotation> rotation(ArrayRef<float> frequencies, const APFloat &scale) {
-    Offset<fb::Rotation> &known = rotations[{frequencies.data(), scale.convertToFloat()}];
-    if (known.IsNull())
-      known = fb::CreateRotation(out, write(frequencies), scale.convertToFloat());
-    return known;
+  template <typename RotatingOp>
+  Offset<fb::Rotation> rotation(RotatingOp op) {
+    DenseF32ArrayAttr frequencies = op.getFrequenciesAttr(), others = op.getLongFrequenciesAttr();
+    if (!frequencies)
+      return 0;
+    Offset<fb::Rotation> &known =
+        rotations[{frequencies, op.getRotaryScaleAttr(), others, op.getLongAfterAttr()}];
+    if (!known.IsNull())
+      return known;
+    auto first = write(frequencies.asArrayRef()), second = others ? write(others.asArrayRef()) : 0;
+    return known = fb::CreateRotation(out, first, op.getRotaryScale().convertToFloat(), second,
+                                      static_cast<int32_t>(op.getLongAfter().value_or(0)));
   }
 
   static int64_t value(IntegerAttr attribute) { return attribute.getInt(); }
@@ -133,7 +137,21 @@ private:
       index = parameter(vector);
     add(fb::CreateNorm(out, view(op.getInput()), view(op.getResidual()), view(op.getSum()),
                        affine[0], affine[1], value(op.getSizeAttr()),
-                       op.getEpsilon().convertToFloat(), op.getCentered(), view(op.getResult())));
+                       op.getEpsilon().convertToFloat(), op.getCentered(), view(op.getResult()),
+                       op.getPlusOne(), view(op.getSquares()),
+                       static_cast<int64_t>(op.getSquaresSize())));
+  }
+
+  void write(rt::SumSquaresOp op) { add(fb::CreateSumSquares(out, view(op.getInput()), view(op))); }
+
+  void write(rt::RouteOp op) {
+    add(fb::CreateRoute(out, view(op.getInput()), value(op.getTopKAttr()), op.getNormalize(),
+                        view(op)));
+  }
+
+  void write(rt::ExpertsOp op) {
+    add(fb::CreateExperts(out, view(op.getInput()), view(op.getGates()), parameter(op.getWeight()),
+                          value(op.getSlotsAttr()), op.getCombines(), view(op)));
   }
 
   void write(rt::ElementwiseOp op) {
@@ -149,18 +167,17 @@ private:
   }
 
   void write(rt::RotaryOp op) {
-    add(fb::CreateRotary(out, view(op.getInput()), value(op.getHeadSizeAttr()),
-                         rotation(op.getFrequencies(), op.getRotaryScale()), view(op)));
+    add(fb::CreateRotary(out, view(op.getInput()), value(op.getHeadSizeAttr()), rotation(op),
+                         view(op)));
   }
 
   void write(rt::AttentionOp op) {
-    std::optional<ArrayRef<float>> frequencies = op.getFrequencies();
     add(fb::CreateAttention(out, view(op.getQuery()), view(op.getKey()), view(op.getValue()),
                             value(op.getHeadSizeAttr()), value(op.getGroupSizeAttr()),
                             value(op.getHeadOffsetAttr()), value(op.getWindowAttr()),
-                            op.getScale().convertToFloat(),
-                            frequencies ? rotation(*frequencies, op.getRotaryScale()) : 0,
-                            elementTypeOf(op.getCacheType()), view(op)));
+                            op.getScale().convertToFloat(), rotation(op),
+                            elementTypeOf(op.getCacheType()), view(op),
+                            op.getSoftCap().value_or(APFloat(0.0F)).convertToFloat()));
   }
 
   void write(rt::ConcatOp op) {
@@ -225,8 +242,7 @@ private:
       parts;
   std::deque<fb::View> views;
   DenseMap<Value, int> indices;
-  /// Attributes are uniqued, so equal frequencies have one address.
-  std::map<std::pair<const float *, float>, Offset<fb::Rotation>> rotations;
+  DenseMap<std::tuple<Attribute, Attribute, Attribute, Attribute>, Offset<fb::Rotation>> rotations;
 };
 
 } // namespace

@@ -36,17 +36,26 @@ struct DetectPatternsPass : impl::DetectPatternsPassBase<DetectPatternsPass> {
         return;
       }
     }
+    bool dealsExperts = false;
     for (auto function : getOperation().getOps<func::FuncOp>())
-      annotate(function);
+      dealsExperts |= annotate(function);
+    if (expertParallel && !dealsExperts)
+      emitRemark(getOperation().getLoc())
+          << "expert-parallel is ignored, since "
+          << (simpleShard ? "the simple shard splits every linear by columns"
+                          : "the model has no experts that can be dealt whole");
   }
 
-  void annotate(func::FuncOp function) {
+  /// Returns whether some block deals whole experts.
+  bool annotate(func::FuncOp function) {
+    bool dealsExperts = false;
     function->removeAttr(attr::kMesh);
     function->removeAttr(attr::kBlocks);
     function.walk(removeShardingAnnotations);
     Builder builder(&getContext());
     SmallVector<Attribute> blocks;
-    for (const DetectedBlock &block : detectBlocks(function, simpleShard)) {
+    for (const DetectedBlock &block : detectBlocks(function, {simpleShard, expertParallel})) {
+      dealsExperts |= block.strategy == Strategy::ExpertParallel;
       for (auto [op, cuts] : block.ops) {
         op->setAttr(attr::kBlock, builder.getI64IntegerAttr(std::ssize(blocks)));
         op->setAttr(attr::kCuts, cuts);
@@ -63,6 +72,7 @@ struct DetectPatternsPass : impl::DetectPatternsPassBase<DetectPatternsPass> {
     });
     if (!function.isExternal())
       function->setAttr(attr::kBlocks, builder.getArrayAttr(blocks));
+    return dealsExperts;
   }
 };
 

@@ -37,6 +37,29 @@ void addBeforeReducing(func::FuncOp function) {
                                           PartialAttr::get(op->getContext())));
 }
 
+/// Gives each norm of split features the sum of their squares, which is partial until it is used.
+void poolNorms(func::FuncOp function) {
+  for (RmsNormOp norm : llvm::make_early_inc_range(function.getOps<RmsNormOp>())) {
+    size_t last = norm.getType().getRank() - 1;
+    auto split = dyn_cast<SplitAttr>(getLayout(norm.getResult()));
+    if (!split || split.getDim() != last)
+      continue;
+    OpBuilder builder(norm);
+    auto squares =
+        SumSquaresOp::create(builder, norm.getLoc(),
+                             resized(norm, last, 1).clone(builder.getF32Type()), norm.getInput());
+    auto scale = RmsScaleOp::create(builder, norm.getLoc(), norm.getType(), norm.getInput(),
+                                    squares, norm.getAffine(), shapeOf(norm)[last],
+                                    norm.getEpsilon(), norm.getPlusOne());
+    SmallVector<Attribute> layouts(norm->getAttrOfType<ArrayAttr>(attr::kLayouts).getValue());
+    setLayouts(squares, {layouts.front(), PartialAttr::get(norm.getContext())});
+    layouts.insert(layouts.begin() + 1, ReplicatedAttr::get(norm.getContext()));
+    setLayouts(scale, layouts);
+    norm.replaceAllUsesWith(scale.getResult());
+    norm.erase();
+  }
+}
+
 /// Each rank's count, if their ranges follow each other in rank order.
 std::optional<SmallVector<int64_t>> consecutiveCounts(SplitAttr split) {
   SmallVector<int64_t> counts;
@@ -110,6 +133,7 @@ LogicalResult insertCollectives(func::FuncOp original) {
   original->removeAttr(attr::kMesh);
   original.walk(removeShardingAnnotations);
 
+  poolNorms(function);
   addBeforeReducing(function);
   SmallVector<Value> values;
   for (Block &block : function) {

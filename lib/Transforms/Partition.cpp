@@ -48,6 +48,8 @@ private:
   void localize(Operation *global, Operation *local) {
     for (auto [result, whole] : llvm::zip(local->getResults(), global->getResults()))
       result.setType(localType(whole));
+    if (isa<SumSquaresOp>(local))
+      countOnce(local->getOpOperand(0), getLayout(global->getOpOperand(0)));
     auto shardable = dyn_cast<ShardableOpInterface>(local);
     if (!shardable)
       return;
@@ -58,6 +60,21 @@ private:
       return split.getRanks()[rank].getRanges().front().begin;
     });
     leaveOutTerms(local);
+  }
+
+  /// Of the indices that several ranks hold, only the first of them adds to a sum.
+  void countOnce(OpOperand &terms, Attribute layout) {
+    auto split = dyn_cast<SplitAttr>(layout);
+    if (!split)
+      return;
+    Ranges earlier;
+    for (RangesAttr share : split.getRanks().take_front(rank))
+      earlier = unite(earlier, share.getRanges());
+    RangesAttr own = split.getRanks()[rank];
+    Ranges fresh = positionsOutside(own.getRanges(), earlier);
+    builder.setInsertionPoint(terms.getOwner());
+    if (totalSize(fresh) < own.size())
+      terms.set(slice(terms.get(), split.getDim(), RangesAttr::get(builder.getContext(), fresh)));
   }
 
   void replaceReshard(Operation *reshard, Attribute layout) {

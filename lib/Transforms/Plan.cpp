@@ -14,9 +14,14 @@ namespace kerf {
 
 namespace {
 
+/// Over all ranks. Llama 405B on the most ranks has 13 million.
+constexpr int64_t kMaxRankOps = 1 << 24;
+
 Deal dealLeader(BlockAttr block, size_t index, int ranks, int64_t minLocalSize) {
   AxisAttr axis = block.getAxes()[index];
   int64_t least = ceilDiv(minLocalSize, axis.getUnitSize());
+  if (block.getStrategy() == Strategy::ExpertParallel && axis.getHeads() == 0)
+    return dealEvenly(axis.getUnits(), ranks);
   if (axis.getHeads() == 0)
     return dealAligned(axis.getUnits(), axis.getUnitSize(), ranks, least);
   // Of several followers, the one with the most heads costs the most to replicate.
@@ -93,6 +98,10 @@ struct PlanPass : impl::PlanPassBase<PlanPass> {
     if (!detected || function->hasAttr(attr::kMesh))
       return emitError(function.getLoc())
              << "@" << function.getName() << " needs --kerf-detect-patterns before --kerf-plan";
+    if (int64_t ops = llvm::range_size(function.getOps()); ops * ranks > kMaxRankOps)
+      return emitError(function.getLoc())
+             << ranks << " ranks of " << ops << " ops each are past the limit of " << kMaxRankOps
+             << " ops in all; use fewer ranks";
 
     // Attributes are uniqued, so identical layers are planned once.
     DenseMap<Attribute, BlockAttr> dealt;

@@ -19,6 +19,15 @@ bool countsInFloats(Operation *op) {
          });
 }
 
+/// For a sum of squares, on its way through collectives to its norm.
+void keepF32(Value squares) {
+  squares.setType(
+      cast<ShapedType>(squares.getType()).clone(Float32Type::get(squares.getContext())));
+  for (Operation *user : squares.getUsers())
+    if (isa<CollectiveOpInterface>(user))
+      keepF32(user->getResult(0));
+}
+
 struct SetDTypePass : impl::SetDTypePassBase<SetDTypePass> {
   using Base::Base;
 
@@ -55,6 +64,7 @@ struct SetDTypePass : impl::SetDTypePassBase<SetDTypePass> {
     getOperation().walk([](ConstantOp op) {
       op.getResult().setType(cast<RankedTensorType>(op.getValue().getType()));
     });
+    getOperation().walk([](SumSquaresOp op) { keepF32(op); });
   }
 };
 

@@ -45,7 +45,7 @@ public:
     Outcome outcome =
         TypeSwitch<Operation *, Outcome>(local)
             .Case<LinearOp, EmbeddingOp, RotaryOp, AttentionOp, SdpaOp, ScaleOp, ReshapeOp,
-                  ConcatOp>([&](auto op) { return apply(op); })
+                  ConcatOp, DispatchOp, CombineOp>([&](auto op) { return apply(op); })
             .Case<RmsNormOp, LayerNormOp>([&](Operation *) {
               return isWhole(0, -1) ? aligned() : cut("normalises over", 0, -1, "feature");
             })
@@ -138,7 +138,51 @@ private:
     return held;
   }
 
-  Outcome apply(RotaryOp) const {
+  /// The operands are the input, the stack and the gates. `perExpert` is the input's or the
+  /// result's box without its features.
+  std::optional<Outcome> checkExperts(ArrayRef<Indices> perExpert) const {
+    if (indices(0, -1) != box(1)[2])
+      return unmatched(0, 1);
+    if (indices(2, -1) != box(1)[0])
+      return unmatched(1, 2);
+    if (perExpert != ArrayRef(box(2)))
+      return unmatched(0, 2);
+    if (!box(1)[2].asSet())
+      return cat("sums over input features ", box(1)[2].str(), ", some of them twice");
+    return std::nullopt;
+  }
+
+  Outcome apply(DispatchOp) const {
+    Holding held = result(box(0));
+    held.box.back() = box(1)[0];
+    if (std::optional<Outcome> problem = checkExperts(held.box))
+      return *problem;
+    held.box.push_back(box(1)[1]);
+    held.terms = *box(1)[2].asSet();
+    return held;
+  }
+
+  Outcome apply(CombineOp) const {
+    if (std::optional<Outcome> problem = checkExperts(ArrayRef(box(0)).drop_back()))
+      return *problem;
+    std::optional<Indices> experts = box(1)[0].asSet();
+    if (!experts)
+      return cat("sums over experts ", box(1)[0].str(), ", some of them twice");
+    Holding held = result(box(2));
+    held.box.back() = box(1)[1];
+    held.terms = {};
+    Indices features = *box(1)[2].asSet();
+    for (auto [begin, end] : experts->runs())
+      for (int64_t expert = begin; expert < end; ++expert)
+        held.terms.append(features, expert * extent(1, -1));
+    return held;
+  }
+
+  Outcome apply(RotaryOp op) const {
+    // A token's frequencies then depend on how many others its request has.
+    for (int dim = -1; op.getLongAfter() && dim >= -std::ssize(box(1)); --dim)
+      if (!isWhole(1, dim))
+        return cut("rotates at", 1, dim, "position");
     if (!isWhole(0, -1))
       return cut("rotates", 0, -1, "head feature");
     if (ArrayRef(box(0)).drop_back(2) != ArrayRef(box(1)))
@@ -157,7 +201,8 @@ private:
       if (ArrayRef(box(operand)).drop_back(2) != ArrayRef(box(kPositions)))
         return unmatched(operand, kPositions);
     }
-    if (op.getEffectiveScale() != whole.getEffectiveScale() || op.getWindow() != whole.getWindow())
+    if (op.getEffectiveScale() != whole.getEffectiveScale() ||
+        op.getWindow() != whole.getWindow() || op.getSoftCapAttr() != whole.getSoftCapAttr())
       return otherAttributes();
     return withHeadsChecked(op, result(box(0)));
   }
@@ -244,8 +289,8 @@ private:
 bool isArithmetic(Operation *op) {
   return isa<LinearOp, EmbeddingOp, RmsNormOp, LayerNormOp, RotaryOp, AttentionOp, AddOp, MulOp,
              ActivationOp, ScaleOp, ReshapeOp, ConcatOp, MapOp, ReduceOp, CumsumOp, SoftmaxOp,
-             MatmulOp, RotateOp, SdpaOp, TransposeOp, BroadcastOp, FlattenOp, UnflattenOp,
-             GatherOp>(op);
+             MatmulOp, RotateOp, SdpaOp, TransposeOp, BroadcastOp, FlattenOp, UnflattenOp, GatherOp,
+             RouteOp, DispatchOp, CombineOp>(op);
 }
 
 Outcome applyToParts(const Original &original, Operation *local, Operation *counterpart,

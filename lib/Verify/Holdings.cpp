@@ -14,6 +14,10 @@ std::optional<Fault> checkOriginal(func::FuncOp original) {
   original.walk([&](CollectiveOpInterface op) {
     fault = {op, "is in a function for one device, where it has no ranks to meet"};
   });
+  original.walk([&](Operation *op) {
+    if (isa<SumSquaresOp, RmsScaleOp>(op))
+      fault = {op, "is half of a split norm, and a function for one device has kerf.rms_norm"};
+  });
   return fault;
 }
 
@@ -44,7 +48,7 @@ std::optional<Fault> findRanks(func::FuncOp original, SmallVector<func::FuncOp> 
 }
 
 void follow(func::FuncOp function, MutableArrayRef<func::FuncOp> ranks, Holdings &holdings) {
-  Original original(function);
+  Original original(function, *holdings.statistics);
   Interpreter interpreter(original, holdings);
   holdings.byValue.reserve(ranks.size() * function.front().getOperations().size());
   SmallVector<Operation *> next;

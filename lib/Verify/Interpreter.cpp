@@ -1,9 +1,12 @@
 #include "Interpreter.h"
 
+#include "SplitNorms.h"
+
 #include "format/Error.h"
 
 #include "mlir/Transforms/RegionUtils.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
 
@@ -78,7 +81,8 @@ Outcome Interpreter::readWeight(WeightOp op) const {
   HoldingList holdings;
   for (Operation *candidate : original.weightsNamed(op.getNameAttr())) {
     auto whole = cast<WeightOp>(candidate);
-    if (op.getAliasesAttr() != whole.getAliasesAttr() ||
+    if (op.getAliasesAttr() != whole.getAliasesAttr() || op.getStacked() != whole.getStacked() ||
+        op.getQuantizationAttr() != whole.getQuantizationAttr() ||
         op.getFullShape() != whole.getFullShape() ||
         op.getType().getElementType() != whole.getType().getElementType())
       continue;
@@ -217,7 +221,7 @@ void Interpreter::runForeign(Operation *op, size_t rank, size_t &effects) {
 }
 
 void Interpreter::run(Operation *op, size_t rank, size_t &effects) {
-  if (!isArithmetic(op) && !isa<WeightOp, SliceOp, SplitOp>(op)) {
+  if (!isArithmetic(op) && !isa<WeightOp, SliceOp, SplitOp, SumSquaresOp, RmsScaleOp>(op)) {
     runForeign(op, rank, effects);
   } else if (std::optional<size_t> cause = causeOf(op->getOperands())) {
     spoil(op->getResults(), *cause);
@@ -230,9 +234,12 @@ void Interpreter::run(Operation *op, size_t rank, size_t &effects) {
       assign(part, select(split.getInput(), split.getDim(), {begin, end}));
     }
   } else {
-    Outcome outcome = isa<WeightOp>(op) ? readWeight(cast<WeightOp>(op))
-                      : isa<AddOp>(op)  ? add(cast<AddOp>(op))
-                                        : matchCounterparts(op);
+    Outcome outcome = TypeSwitch<Operation *, Outcome>(op)
+                          .Case([&](WeightOp weight) { return readWeight(weight); })
+                          .Case([&](AddOp sum) { return add(sum); })
+                          .Case([&](SumSquaresOp squares) { return sumSquares(*this, squares); })
+                          .Case([&](RmsScaleOp scale) { return scaleByRms(*this, scale); })
+                          .Default([&](Operation *) { return matchCounterparts(op); });
     if (outcome.holdings.empty() && isa<AddOp>(op)) {
       deepen(op->getOperands());
       outcome = add(cast<AddOp>(op));

@@ -47,6 +47,8 @@ void addOnce(HoldingList &holdings, Holding holding) {
 
 std::string getValueName(Value original) {
   auto result = dyn_cast<OpResult>(original);
+  if (!result && !original.getParentBlock()->getParent())
+    return cast<NameLoc>(original.getLoc()).getName().str();
   if (!result)
     return cat("argument ", cast<BlockArgument>(original).getArgNumber());
   Operation *op = result.getOwner();
@@ -55,8 +57,16 @@ std::string getValueName(Value original) {
   return getDisplayName(op) + (op->getNumResults() > 1 ? cat(":", result.getResultNumber()) : "");
 }
 
-Original::Original(func::FuncOp function) : body(function.front()) {
+Original::Original(func::FuncOp function, Block &statistics) : body(function.front()) {
+  Builder builder(function);
   for (Operation &op : body.without_terminator()) {
+    if (Value input = isa<RmsNormOp>(op) ? op.getOperand(0) : Value(); input && !squaresOf(input)) {
+      Value sum = statistics.addArgument(
+          resized(input, shapeOf(input).size() - 1, 1),
+          NameLoc::get(builder.getStringAttr("the squares of " + getValueName(input))));
+      squares[input] = sum;
+      termCounts[sum] = shapeOf(input).back();
+    }
     if (int64_t count = countTerms(&op); count != 1 && count <= kMaxTerms)
       termCounts[op.getResult(0)] = count;
     if (auto weight = dyn_cast<WeightOp>(op))
@@ -72,6 +82,8 @@ int64_t Original::countTerms(Operation *any) const {
   return TypeSwitch<Operation *, int64_t>(any)
       .Case([](LinearOp op) { return shapeOf(op.getInput()).back() + (op.getBias() ? 1 : 0); })
       .Case([](EmbeddingOp op) { return shapeOf(op.getTable())[0]; })
+      .Case([](DispatchOp op) { return shapeOf(op.getWeight())[2]; })
+      .Case([](CombineOp op) { return shapeOf(op.getWeight())[0] * shapeOf(op.getWeight())[2]; })
       .Case([&](AddOp op) {
         return termCount(op.getLhs()) + (repeatsRight(op) ? 1 : termCount(op.getRhs()));
       })
@@ -153,6 +165,13 @@ std::string Original::describeTerms(Value value, const Indices &terms) const {
   Operation *op = value.getDefiningOp();
   if (count == 1 || terms.size() == count)
     return "all of " + getValueName(value);
+  if (!op || isa<DispatchOp>(op))
+    return cat(op ? "input features " : "features ", terms.str(), " of ", getValueName(value));
+  if (isa<CombineOp>(op)) {
+    int64_t width = shapeOf(op->getOperand(0)).back(), expert = terms[0] / width;
+    return cat("input features ", terms.shifted(-expert * width).within({0, width}).str(),
+               " of expert ", expert, " of ", getValueName(value));
+  }
   if (isa<EmbeddingOp>(op))
     return cat("rows ", terms.str(), " of ", getValueName(value));
   if (isa<LinearOp>(op)) {

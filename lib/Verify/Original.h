@@ -16,7 +16,11 @@ bool isEverything(const Holding &holding);
 
 class Original {
 public:
-  explicit Original(mlir::func::FuncOp function);
+  /// It adds the sums of squares to `statistics`.
+  Original(mlir::func::FuncOp function, mlir::Block &statistics);
+
+  /// The sum of the squares of `value`, if an RMS norm reads that. Else null.
+  mlir::Value squaresOf(mlir::Value value) const { return squares.lookup(value); }
 
   /// All terms of the elements `box`, or of all elements.
   Holding part(mlir::Value value, Box box) const;
@@ -51,6 +55,7 @@ private:
 
   mlir::Block &body;
   llvm::DenseMap<mlir::Value, int64_t> termCounts;
+  llvm::DenseMap<mlir::Value, mlir::Value> squares;
   llvm::DenseMap<mlir::StringAttr, llvm::SmallVector<mlir::Operation *, 1>> weights;
   llvm::SmallVector<mlir::Operation *> constantOps, effectOps;
 };

@@ -63,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--dtype", choices=("f32", "bf16", "f16"), help="default: the checkpoint's")
     add("--min-local-size", type=int, metavar="N", help="as for kerf-compile")
     add("--simple-shard", action="store_true", help="as for kerf-compile")
+    add("--expert-parallel", action="store_true", help="as for kerf-compile")
     add("--max-new-tokens", type=int, metavar="N", help="default: 256")
     add("--temperature", type=float, metavar="T", help="sample (default: 0, greedy)")
     add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")

@@ -180,6 +180,7 @@ def load(
     dtype: str | None = None,
     min_local_size: int | None = None,
     simple_shard: bool = False,
+    expert_parallel: bool = False,
     weights: str | os.PathLike[str] | None = None,
     gpus: Sequence[int] = (),
     **limits: Unpack[Limits],
@@ -189,7 +190,7 @@ def load(
     The first options are kerf-compile's, and the rest kerf-run's. The target is by default CUDA
     where there are enough GPUs, else the CPU; a line on standard error says which.
     """
-    options = CompileOptions(mesh, target, dtype, min_local_size, simple_shard)
+    options = CompileOptions(mesh, target, dtype, min_local_size, simple_shard, expert_parallel)
     path = hub.resolve(model, with_weights=True)
     folder = None if weights is None else hub.resolve(weights, with_weights=True)
     if (path / "bundle.json").exists():

@@ -17,6 +17,7 @@ class CompileOptions:
     dtype: str | None
     min_local_size: int | None
     simple_shard: bool
+    expert_parallel: bool
     # Why the target is the CPU, if the caller did not choose.
     reason: str = ""
 
@@ -38,7 +39,8 @@ class CompileOptions:
             "min-local-size": self.min_local_size,
         }
         flags = [f"--{name}={value}" for name, value in values.items() if value is not None]
-        return flags + ["--simple-shard"] * self.simple_shard
+        switches = {"simple-shard": self.simple_shard, "expert-parallel": self.expert_parallel}
+        return flags + [f"--{name}" for name, is_on in switches.items() if is_on]
 
     def choose_target(self, gpus: Sequence[int]) -> None:
         """Without one: CUDA where there are enough GPUs, else the CPU."""

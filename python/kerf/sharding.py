@@ -24,6 +24,7 @@ def shard(
     dtype: str | None = None,
     min_local_size: int | None = None,
     simple_shard: bool = False,
+    expert_parallel: bool = False,
     weights: str | os.PathLike[str] | None = None,
     gpus: Sequence[int] = (),
     threads: int = 0,
@@ -38,7 +39,7 @@ def shard(
 
     if not isinstance(example_inputs, tuple | list):
         raise TypeError("example_inputs is a tuple of the module's arguments, such as (x,)")
-    options = CompileOptions(mesh, target, dtype, min_local_size, simple_shard)
+    options = CompileOptions(mesh, target, dtype, min_local_size, simple_shard, expert_parallel)
     options.choose_target(gpus)
     engine_options = native.EngineOptions(
         weights=os.fsencode(weights) if weights else None,

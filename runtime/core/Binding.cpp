@@ -66,7 +66,9 @@ public:
                 attempt(stored.operation_as_Rotary()) || attempt(stored.operation_as_Attention()) ||
                 attempt(stored.operation_as_Copy()) || attempt(stored.operation_as_AllReduce()) ||
                 attempt(stored.operation_as_AllGather()) ||
-                attempt(stored.operation_as_ReduceScatter()),
+                attempt(stored.operation_as_ReduceScatter()) ||
+                attempt(stored.operation_as_SumSquares()) || attempt(stored.operation_as_Route()) ||
+                attempt(stored.operation_as_Experts()),
             "unknown instruction");
     return instruction;
   }
@@ -128,22 +130,34 @@ private:
   Rotation rotation(const fb::Rotation *stored, int64_t headSize) {
     if (!stored)
       return {};
-    const auto &frequencies = *stored->frequencies();
-    int64_t pairs = frequencies.size(), bytes = pairs * sizeOf(DType::F32);
-    require(2 * pairs <= headSize, "a rotation is wider than its heads");
+    std::vector<float> frequencies(stored->frequencies()->begin(), stored->frequencies()->end());
+    int64_t pairs = std::ssize(frequencies);
+    const auto *more = stored->long_frequencies();
+    require(2 * pairs <= headSize && (!more || more->size() == pairs),
+            "a rotation is wider than its heads");
     std::byte *&copy = rotations[stored];
     if (!copy) {
+      if (more)
+        frequencies.insert(frequencies.end(), more->begin(), more->end());
+      int64_t bytes = std::ssize(frequencies) * sizeOf(DType::F32);
       copy = device.allocate(bytes);
       device.upload(copy, frequencies.data(), bytes);
     }
-    return {reinterpret_cast<float *>(copy), static_cast<int32_t>(pairs), stored->scale()};
+    return {reinterpret_cast<float *>(copy), static_cast<int32_t>(pairs), stored->scale(),
+            more ? stored->long_after() : INT32_MAX};
+  }
+
+  /// One column of f32, with the rows of `other`.
+  View statistic(const fb::View *stored, View other) const {
+    other.type = DType::F32;
+    return like(stored, other, 1);
   }
 
   Kernel bind(const fb::Embed &op) const {
     Embed kernel{parameter(op.table(), true), op.ids() == fb::Ids::Positions, op.first_row(),
                  view(op.out())};
     require(kernel.table.columns == kernel.out.width && !kernel.out.outputs &&
-                isExtent(kernel.firstRow),
+                isExtent(kernel.firstRow) && kernel.table.count == 1 && !kernel.table.isQuantized(),
             "a table does not match its buffer");
     return kernel;
   }
@@ -151,7 +165,8 @@ private:
   Kernel bind(const fb::Linear &op) const {
     View in = view(op.in()), out = whole(op.out());
     const Matrix &weight = parameter(op.weight(), true);
-    require(in.outputs == out.outputs && weight.columns == in.width && weight.rows == out.width,
+    require(in.outputs == out.outputs && weight.columns == in.width && weight.rows == out.width &&
+                weight.count == 1,
             "a matrix does not match its buffers");
     return Linear{in, weight, vector(op.bias(), out.width, out.type), out};
   }
@@ -159,6 +174,8 @@ private:
   Kernel bind(const fb::Norm &op) const {
     View out = view(op.out());
     require(!op.residual() == !op.sum(), "a residual has no sum");
+    require(!op.squares() || (op.size() == out.width && !op.centered()),
+            "a norm does not match its squares");
     return Norm{like(op.in(), out),
                 like(op.residual(), out),
                 like(op.sum(), out),
@@ -167,7 +184,35 @@ private:
                 divisor(op.size(), out),
                 op.epsilon(),
                 op.centered(),
-                out};
+                out,
+                op.plus_one(),
+                statistic(op.squares(), out),
+                op.squares_size()};
+  }
+
+  Kernel bind(const fb::SumSquares &op) const {
+    View in = view(op.in());
+    return SumSquares{in, statistic(op.out(), in)};
+  }
+
+  Kernel bind(const fb::Route &op) const {
+    View out = view(op.out());
+    require(op.top_k() > 0 && op.top_k() <= out.width, "a route has too few experts");
+    return Route{like(op.in(), out), op.top_k(), op.normalize(), out};
+  }
+
+  Kernel bind(const fb::Experts &op) const {
+    View out = view(op.out());
+    const Matrix &weight = parameter(op.weight(), true);
+    require(op.slots() >= 0 && op.slots() <= weight.count &&
+                out.width == weight.rows * (op.combines() ? 1 : op.slots()),
+            "a stack does not match its buffers");
+    return Experts{like(op.in(), out, weight.columns * (op.combines() ? op.slots() : 1)),
+                   like(op.gates(), out, weight.count),
+                   weight,
+                   op.slots(),
+                   op.combines(),
+                   out};
   }
 
   Kernel bind(const fb::Elementwise &op) const {
@@ -213,7 +258,8 @@ private:
                      rotation(op.rotation(), size),
                      nullptr,
                      typeOf(op.cache_type()),
-                     out};
+                     out,
+                     op.soft_cap()};
   }
 
   Kernel bind(const fb::Copy &op) const {
@@ -264,13 +310,15 @@ private:
       int64_t bytes = 0;
       addBytesOf(*weight, bytes);
       weights.check(*weight);
-      elements = weight->rows() * weight->columns();
+      elements = weight->rows() * weight->columns() * std::abs(weight->matrices());
     }
     require(op.role() <= fb::Role::MAX && countHeld(*op.part(), !weight) == elements,
             "a probe does not match its tensor");
     if (weight && elements > 0) {
-      require(!weight->is_matrix() || (op.part()->dimensions()->size() == 2 &&
-                                       Summary(*op.part(), 0, true).width() == weight->columns()),
+      size_t rowDims = rowDimsOf(*weight);
+      require(!weight->is_matrix() ||
+                  (op.part()->dimensions()->size() == rowDims + 1 &&
+                   Summary(*op.part(), 0, rowDims).width() == weight->columns()),
               "a probe does not match its weight");
     }
     return {&op, buffer};

@@ -18,7 +18,7 @@ struct DeviceOptions {
 };
 
 /// Writes `count` rows of a matrix from `first` on, `stride` elements apart, to host memory.
-/// Several threads may call it at once.
+/// The rows of a stack count on from one matrix to the next. Several threads may call it at once.
 using RowReader = std::function<void(int64_t first, int64_t count, std::byte *to, int64_t stride)>;
 
 struct MemoryInfo {
@@ -37,7 +37,8 @@ public:
 
   /// Memory that lasts as long as the device, aligned for any kernel, with unknown contents.
   virtual std::byte *allocate(int64_t bytes) = 0;
-  virtual Matrix loadMatrix(int64_t rows, int64_t columns, DType type, const RowReader &read) = 0;
+  /// Fills in the pointers of `matrix`. Only a quantised one reads scales.
+  virtual Matrix loadMatrix(Matrix matrix, const RowReader &elements, const RowReader &scales) = 0;
   /// `from` may be reused as soon as this returns.
   virtual void upload(std::byte *to, const void *from, int64_t bytes) = 0;
   /// Waits for all earlier work, even if `bytes` is 0.

@@ -3,6 +3,7 @@
 
 #include "core/Step.h"
 #include "format/DType.h"
+#include "format/Numbers.h"
 
 #include <cstddef>
 #include <variant>
@@ -22,12 +23,30 @@ struct View {
   explicit operator bool() const { return data != nullptr; }
 };
 
+/// The factors of a matrix of e4m3 codes, none of which is NaN. Each row has its own, so that any
+/// rows of any weights can be stacked. Column c has number (c + offset) / span.
+struct Scales {
+  float *data = nullptr;
+  /// 0 if the matrix is not quantised.
+  int64_t span = 0;
+  int64_t offset = 0;
+};
+
 /// A weight, in a layout that only its device knows.
 struct Matrix {
   std::byte *data = nullptr;
   int64_t rows = 0;
   int64_t columns = 0;
   DType type = DType::F32;
+  /// The matrices of a stack.
+  int64_t count = 1;
+  Scales scales;
+
+  bool isQuantized() const { return scales.span > 0; }
+  int64_t elementBytes() const { return isQuantized() ? 1 : sizeOf(type); }
+  int64_t scalesInRow() const {
+    return isQuantized() && columns > 0 ? ceilDiv(columns + scales.offset, scales.span) : 0;
+  }
 };
 
 // A `const std::byte *` below is a vector with the element type of `out`. It may be null.
@@ -57,6 +76,40 @@ struct Norm {
   float epsilon = 0;
   bool centered = false;
   View out;
+  /// Whether it multiplies by 1 + weight.
+  bool plusOne = false;
+  /// If present, one column of f32 with the sum of `squaresSize` squares, to use in place of its
+  /// own.
+  View squares;
+  int64_t squaresSize = 0;
+};
+
+/// Each row's sum of squares, as one column of f32. `in` may have no columns.
+struct SumSquares {
+  View in, out;
+};
+
+/// The softmax of each row at its `topK` largest columns, and zeros elsewhere. Ties go to the
+/// first. If it normalises, the softmax is of those columns alone.
+struct Route {
+  View in;
+  int64_t topK = 0;
+  bool normalize = false;
+  View out;
+};
+
+/// Products with those matrices of a stack whose gate is not 0. The side that is per expert has
+/// `slots` groups of columns in a row. With as many slots as experts, each expert has its own, and
+/// an unchosen one's result is zeros. With fewer, a row's chosen experts take them in order, and
+/// the others may hold anything.
+struct Experts {
+  View in, gates;
+  Matrix weight;
+  int64_t slots = 0;
+  /// Whether `in` has the slots, and `out` is the sum of the products times their gates. Otherwise
+  /// `out` has the slots.
+  bool combines = false;
+  View out;
 };
 
 enum class Function : uint8_t { Identity, Silu, Gelu, GeluTanh, Relu, Tanh, Sigmoid };
@@ -78,6 +131,8 @@ struct Rotation {
   /// 0 for no rotation.
   int32_t pairs = 0;
   float scale = 1;
+  /// A request of more tokens than this turns by the next `pairs` frequencies instead.
+  int32_t longAfter = INT32_MAX;
 };
 
 struct Rotary {
@@ -102,6 +157,8 @@ struct Attention {
   std::byte *cache = nullptr;
   DType cacheType = DType::F32;
   View out;
+  /// Unless it is 0, a scaled score s becomes softCap * tanh(s / softCap).
+  float softCap = 0;
 
   int64_t pageBytes() const { return key.width * sizeOf(cacheType) * 2 * kPageTokens; }
 };
@@ -118,6 +175,7 @@ struct Sample {
   int32_t *tokens = nullptr;
 };
 
-using Kernel = std::variant<Embed, Linear, Norm, Elementwise, Rotary, Attention, Copy, Sample>;
+using Kernel = std::variant<Embed, Linear, Norm, Elementwise, Rotary, Attention, Copy, Sample,
+                            SumSquares, Route, Experts>;
 
 } // namespace kerf::runtime

@@ -249,9 +249,12 @@ struct Query {
   template <typename Memory>
   KERF_PORTABLE float score(const DenseAttention &op, int64_t index, float product) const {
     auto term = read<float, Memory>(op.mask, mask + index * op.maskStep);
+    float scaled = product * op.scale;
+    if (op.softCap != 0)
+      scaled = op.softCap * tanhf(scaled / op.softCap);
     if (op.mask.type == ScalarType::I64)
-      return term != 0 ? product * op.scale : op.maskedScore;
-    return product * op.scale + term;
+      return term != 0 ? scaled : op.maskedScore;
+    return scaled + term;
   }
 
   int64_t query, key, value, mask, out, keys;

@@ -43,7 +43,8 @@ SchedulerLimits chooseLimits(const Manifest &manifest, const EngineOptions &opti
           .vocabSize = static_cast<int32_t>(manifest.vocabSize),
           .eosTokens = manifest.eosTokens,
           .keepLogits = options.keepLogits,
-          .batchSizes = tuned ? batchSizesUpTo(batch) : std::vector<int32_t>()};
+          .batchSizes = tuned ? batchSizesUpTo(batch) : std::vector<int32_t>(),
+          .restartLengths = manifest.restartLengths};
 }
 
 /// The pages that this rank can hold, up to what full batches need.

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 namespace kerf::runtime {
 namespace {
@@ -98,9 +99,11 @@ void Scheduler::addToStep(Running &entry) {
   if (entry.rows == 0)
     return;
   int32_t end = entry.rows + builder.add(entry.request->tokens().subspan(entry.fed, entry.rows),
-                                         entry.fed, entry.pages);
+                                         entry.fed, entry.pages, entry.unfed() - entry.rows);
   entry.firstOutput = builder.counts().outputs;
-  entry.outputs = options.keepLogits ? entry.rows : entry.rows == entry.unfed();
+  entry.outputs = options.keepLogits
+                      ? std::clamp(entry.fed + entry.rows - entry.fedBefore, 0, entry.rows)
+                      : entry.rows == entry.unfed();
   Sampling sampling{options.temperature, options.topK, options.topP > 0 ? options.topP : 1,
                     uniformAt(options.seed, entry.request->generated())};
   for (int32_t row = end - entry.outputs; row < end; ++row)
@@ -135,6 +138,8 @@ void Scheduler::advance(Running &entry, std::span<const int32_t> sampled) {
     retire(entry, Finish::Eos);
   else if (request.generated() == request.limit)
     retire(entry, request.limit == request.options.maxNewTokens ? Finish::Length : Finish::Context);
+  else if (std::ranges::count(limits.restartLengths, entry.fed) > 0)
+    entry.fedBefore = std::exchange(entry.fed, 0);
 }
 
 void Scheduler::retire(Running &entry, Finish reason, std::optional<Error> error) {

@@ -20,6 +20,8 @@ struct SchedulerLimits {
   bool keepLogits = false;
   /// Ascending. A decode step is padded to the next of these sizes, if there is one.
   std::vector<int32_t> batchSizes;
+  /// As in the manifest.
+  std::vector<int32_t> restartLengths;
 };
 
 /// Checks a request. Throws an Error that says what would work.
@@ -51,6 +53,8 @@ private:
     std::vector<int32_t> pages;
     /// Tokens in the cache.
     int32_t fed = 0;
+    /// Tokens that had been in it when it was last emptied, and whose logits are thus known.
+    int32_t fedBefore = 0;
     // In the planned step:
     int32_t rows = 0, firstOutput = 0, outputs = 0;
 

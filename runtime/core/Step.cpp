@@ -30,6 +30,7 @@ StepView viewStep(const StepWords &words, const int32_t *copy) {
   const int32_t *cursor = copy + kWords<StepCounts>;
   take(cursor, step.tokens, step.rows);
   take(cursor, step.positions, step.rows);
+  take(cursor, step.lengths, step.rows);
   take(cursor, step.firstPages, step.rows);
   take(cursor, step.outputRows, step.outputs);
   take(cursor, step.sampling, step.outputs);
@@ -39,12 +40,12 @@ StepView viewStep(const StepWords &words, const int32_t *copy) {
 }
 
 int64_t StepLimits::words() const {
-  return kWords<StepCounts> + 3 * rows + (1 + kWords<Sampling>)*outputs +
+  return kWords<StepCounts> + 4 * rows + (1 + kWords<Sampling>)*outputs +
          (kWords<Chunk> + requestPages) * requests;
 }
 
 StepBuilder::StepBuilder(const StepLimits &limits) {
-  for (auto *perRow : {&tokens, &positions, &firstPages, &outputRows})
+  for (auto *perRow : {&tokens, &positions, &lengths, &firstPages, &outputRows})
     perRow->reserve(limits.rows);
   sampling.reserve(limits.outputs);
   chunks.reserve(limits.requests);
@@ -53,14 +54,14 @@ StepBuilder::StepBuilder(const StepLimits &limits) {
 
 void StepBuilder::clear() {
   sizes = {};
-  for (auto *list : {&tokens, &positions, &firstPages, &outputRows, &pages})
+  for (auto *list : {&tokens, &positions, &lengths, &firstPages, &outputRows, &pages})
     list->clear();
   sampling.clear();
   chunks.clear();
 }
 
 int32_t StepBuilder::add(std::span<const int32_t> newTokens, int32_t position,
-                         std::span<const int32_t> requestPages) {
+                         std::span<const int32_t> requestPages, int32_t later) {
   int32_t firstRow = sizes.rows;
   auto count = static_cast<int32_t>(newTokens.size());
   if (count == 1 && chunks.empty()) {
@@ -70,6 +71,7 @@ int32_t StepBuilder::add(std::span<const int32_t> newTokens, int32_t position,
     ++sizes.chunks;
     sizes.longestChunk = std::max(sizes.longestChunk, count);
   }
+  lengths.insert(lengths.end(), count, position + count + later);
   for (int32_t token : newTokens) {
     tokens.push_back(token);
     positions.push_back(position++);
@@ -96,7 +98,7 @@ void StepBuilder::pad(int32_t rows, int32_t scratchPage) {
 void StepBuilder::write(StepWords &words) const {
   words.clear();
   append<StepCounts>(words, {&sizes, 1});
-  for (const auto *list : {&tokens, &positions, &firstPages, &outputRows})
+  for (const auto *list : {&tokens, &positions, &lengths, &firstPages, &outputRows})
     append<int32_t>(words, *list);
   append<Sampling>(words, sampling);
   append<Chunk>(words, chunks);

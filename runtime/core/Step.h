@@ -45,6 +45,8 @@ struct StepCounts {
 struct StepView : StepCounts {
   const int32_t *tokens = nullptr;
   const int32_t *positions = nullptr;
+  /// For each row, the tokens that its request has so far, those of later steps included.
+  const int32_t *lengths = nullptr;
   /// For each row, where its request's page numbers start in `pages`.
   const int32_t *firstPages = nullptr;
   const int32_t *outputRows = nullptr;
@@ -76,8 +78,9 @@ public:
 
   void clear();
   /// Adds a request's `tokens` from `position` on, and returns the first one's row. Requests with
-  /// one token come first.
-  int32_t add(std::span<const int32_t> tokens, int32_t position, std::span<const int32_t> pages);
+  /// one token come first. `later` more of its tokens are known already.
+  int32_t add(std::span<const int32_t> tokens, int32_t position, std::span<const int32_t> pages,
+              int32_t later = 0);
   void addOutput(int32_t row, const Sampling &sampling);
   /// Adds rows up to `rows` that write to `scratchPage` and are all outputs.
   void pad(int32_t rows, int32_t scratchPage);
@@ -86,7 +89,7 @@ public:
 
 private:
   StepCounts sizes;
-  std::vector<int32_t> tokens, positions, firstPages, outputRows, pages;
+  std::vector<int32_t> tokens, positions, lengths, firstPages, outputRows, pages;
   std::vector<Sampling> sampling;
   std::vector<Chunk> chunks;
 };

@@ -129,6 +129,8 @@ struct DenseAttention {
   float scale = 1, maskedScore = 0;
   bool isCausal = false;
   Strided query, key, value, mask, out;
+  /// As in an Attention.
+  float softCap = 0;
 };
 
 using TensorKernel = std::variant<Map, Gather, Scan, Dot, DenseAttention>;

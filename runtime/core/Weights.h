@@ -3,6 +3,7 @@
 
 #include "core/Device.h"
 
+#include <array>
 #include <filesystem>
 
 namespace kerf {
@@ -14,7 +15,7 @@ struct Parameter;
 
 namespace kerf::runtime {
 
-/// Checks the size and type of `parameter`, and adds its bytes to `total`.
+/// Checks the sizes, type and slices of `parameter`, and adds its bytes to `total`.
 void addBytesOf(const fb::Parameter &parameter, int64_t &total);
 
 /// Where the values come from. All ranks of a process share one.
@@ -28,7 +29,7 @@ public:
   /// Throws if a tensor is missing, or has another shape than the program was compiled for.
   void check(const fb::Parameter &parameter) const;
 
-  /// Reads the rows of `parameter`, which must outlive it. A vector has one column.
+  /// Reads the values of `parameter`, which must outlive it, in its type. A vector has one column.
   RowReader reader(const fb::Parameter &parameter) const;
 
   /// A vector is returned as a dense matrix of one column.
@@ -38,11 +39,9 @@ public:
   HostTensor readIntegers(const fb::Parameter &parameter) const;
 
 private:
-  class PieceReader;
-
   std::unique_ptr<Checkpoint> checkpoint;
-  /// Without a checkpoint: the same random numbers in each DType.
-  std::vector<std::vector<std::byte>> pools;
+  /// Without a checkpoint: the RandomPools.
+  std::array<std::vector<std::byte>, 4> pools;
 };
 
 } // namespace kerf::runtime

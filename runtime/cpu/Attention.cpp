@@ -82,6 +82,8 @@ private:
   void weigh(int i, int64_t first, int64_t last) {
     float *own = scores + i * kBlockKeys;
     int64_t count = roundUp(last - first, kLanes);
+    for (int64_t key = 0; key < count && kernel.softCap != 0; key += kLanes)
+      store(tanh(load(own + key) * splat(1 / kernel.softCap)) * splat(kernel.softCap), own + key);
     std::fill(own, own + std::clamp<int64_t>(begins[i] - first, 0, count), kMasked);
     std::fill(own + std::clamp<int64_t>(ends[i] - first, 0, count), own + count, kMasked);
     Vec highest = splat(peaks[i]), mass = splat(0);

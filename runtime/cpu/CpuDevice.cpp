@@ -40,29 +40,11 @@ public:
     return bytes > kSlabBytes / 256 ? blocks.emplace_back(bytes).data() : carve(bytes);
   }
 
-  Matrix loadMatrix(int64_t rows, int64_t columns, DType type, const RowReader &read) override {
-    constexpr int64_t kRun = 4 * cpu::kPanelRows;
-    int64_t rowBytes = columns * sizeOf(type);
-    Matrix matrix{carve(roundUp(rows, cpu::kPanelRows) * rowBytes + kSlack), rows, columns, type};
-    std::vector<std::vector<std::byte>> buffers(pool.size());
-    std::vector<std::exception_ptr> errors(pool.size());
-    pool.forEach(columns ? ceilDiv(rows, kRun) : 0, [&](int64_t run, int thread) {
-      try {
-        int64_t first = run * kRun, count = std::min(kRun, rows - first);
-        std::vector<std::byte> &dense = buffers[thread];
-        dense.resize(kRun * rowBytes);
-        read(first, count, dense.data(), columns);
-        std::fill(dense.begin() + count * rowBytes, dense.end(), std::byte{0});
-        for (int64_t row = 0; row < count; row += cpu::kPanelRows)
-          cpu::packPanel(&dense[row * rowBytes], columns, type,
-                         matrix.data + (first + row) * rowBytes);
-      } catch (...) {
-        errors[thread] = std::current_exception();
-      }
-    });
-    for (const std::exception_ptr &error : errors)
-      if (error)
-        std::rethrow_exception(error);
+  Matrix loadMatrix(Matrix matrix, const RowReader &elements, const RowReader &scales) override {
+    matrix.data = loadPanels(matrix, elements);
+    if (matrix.isQuantized())
+      matrix.scales.data = reinterpret_cast<float *>(loadPanels(
+          {nullptr, matrix.rows, matrix.scalesInRow(), DType::F32, matrix.count}, scales));
     return matrix;
   }
 
@@ -74,7 +56,7 @@ public:
     std::copy_n(from, bytes, static_cast<std::byte *>(to));
   }
 
-  void prepare(const Kernel &kernel, const StepLimits &) override {
+  void prepare(const Kernel &kernel, const StepLimits &limits) override {
     int64_t floats = 0;
     if (const auto *attention = std::get_if<Attention>(&kernel))
       floats = cpu::kTileQueries * (cpu::kBlockKeys + roundUp(attention->headSize, 32));
@@ -82,7 +64,15 @@ public:
       floats = rotary->headSize;
     else if (const auto *sample = std::get_if<Sample>(&kernel))
       floats = sample->logits.width;
-    std::visit([](const auto &any) { requireF32(any); }, kernel);
+    else if (const auto *experts = std::get_if<Experts>(&kernel))
+      cpu::prepare(*experts, limits.rows, context);
+    std::visit(
+        [&]<typename AnyKernel>(const AnyKernel &any) {
+          requireF32(any);
+          if constexpr (requires { any.weight.scales; })
+            floats = any.weight.isQuantized() ? cpu::kDecodedFloats : 0;
+        },
+        kernel);
     if (floats > context.perThreadFloats) {
       context.perThreadFloats = roundUp(floats, 16);
       context.perThread = allocateFloats(context.perThreadFloats * pool.size());
@@ -100,10 +90,42 @@ public:
 private:
   template <typename AnyKernel>
   static void requireF32(const AnyKernel &kernel) {
+    bool isF32 = true;
     if constexpr (requires { kernel.out; })
-      if (kernel.out.type != DType::F32)
-        fail(ErrorCode::InvalidFile,
-             "the program has 16-bit activations, so it is not for the CPU");
+      isF32 &= kernel.out.type == DType::F32;
+    if constexpr (requires { kernel.in; })
+      isF32 &= kernel.in.type == DType::F32;
+    if constexpr (requires { kernel.logits; })
+      isF32 &= kernel.logits.type == DType::F32;
+    if (!isF32)
+      fail(ErrorCode::InvalidFile, "the program has 16-bit activations, so it is not for the CPU");
+  }
+
+  std::byte *loadPanels(const Matrix &matrix, const RowReader &read) {
+    constexpr int64_t kRun = 4 * cpu::kPanelRows;
+    int64_t rowBytes = matrix.columns * matrix.elementBytes(), runs = ceilDiv(matrix.rows, kRun);
+    std::byte *data = carve(matrix.count * cpu::paddedRows(matrix) * rowBytes + kSlack);
+    std::vector<std::vector<std::byte>> buffers(pool.size());
+    std::vector<std::exception_ptr> errors(pool.size());
+    pool.forEach(rowBytes ? matrix.count * runs : 0, [&](int64_t run, int thread) {
+      try {
+        int64_t index = run / runs, first = run % runs * kRun;
+        int64_t count = std::min(kRun, matrix.rows - first);
+        std::vector<std::byte> &dense = buffers[thread];
+        dense.resize(kRun * rowBytes);
+        read(index * matrix.rows + first, count, dense.data(), matrix.columns);
+        std::fill(dense.begin() + count * rowBytes, dense.end(), std::byte{0});
+        for (int64_t row = 0; row < count; row += cpu::kPanelRows)
+          cpu::packPanel(matrix, &dense[row * rowBytes],
+                         data + (index * cpu::paddedRows(matrix) + first + row) * rowBytes);
+      } catch (...) {
+        errors[thread] = std::current_exception();
+      }
+    });
+    for (const std::exception_ptr &error : errors)
+      if (error)
+        std::rethrow_exception(error);
+    return data;
   }
 
   float *allocateFloats(int64_t count) {

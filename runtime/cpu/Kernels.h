@@ -20,9 +20,16 @@ constexpr int64_t placeInPanel(int64_t row, DType type) {
   return type == DType::BF16 ? row % 16 * 2 + row / 16 : row;
 }
 
+/// The rows that one matrix of a stack takes up. Scales are in panels too.
+inline int64_t paddedRows(const Matrix &matrix) { return roundUp(matrix.rows, kPanelRows); }
+
 /// A product works on blocks of this much of its input, which stay in the second-level cache.
 constexpr int64_t kBlockRows = 192;
 constexpr int64_t kBlockDepth = 512;
+
+/// For this many rows or more, a quantised panel is decoded once, into a thread's scratch memory.
+constexpr int64_t kRowsToDecode = 24;
+constexpr int64_t kDecodedFloats = kPanelRows * kBlockRows * kBlockDepth / kRowsToDecode;
 
 /// Attention works on this many queries of one key/value head at once, and this many keys.
 constexpr int64_t kTileQueries = 6;
@@ -34,6 +41,9 @@ struct Context {
   float *shared = nullptr;
   float *perThread = nullptr;
   int64_t perThreadFloats = 0;
+  /// For Experts: a block of rows on their way into a product and out of it, and its assignments.
+  std::vector<float> expertRows;
+  std::vector<int64_t> expertStarts, assignments;
 
   float *scratchOf(int thread) const { return perThread + thread * perThreadFloats; }
 };
@@ -42,8 +52,11 @@ inline float *rowOf(const View &view, int64_t row) {
   return reinterpret_cast<float *>(view.data) + row * view.stride;
 }
 
-/// Reorders kPanelRows dense rows into a panel.
-void packPanel(const std::byte *rows, int64_t columns, DType type, std::byte *panel);
+/// Reorders kPanelRows dense rows of `matrix` into a panel.
+void packPanel(const Matrix &matrix, const std::byte *rows, std::byte *panel);
+
+/// Sizes the context's buffers for up to `rows` rows.
+void prepare(const Experts &kernel, int64_t rows, Context &context);
 
 void run(const Embed &kernel, const StepView &step, Context &context);
 void run(const Linear &kernel, const StepView &step, Context &context);
@@ -53,6 +66,9 @@ void run(const Rotary &kernel, const StepView &step, Context &context);
 void run(const Attention &kernel, const StepView &step, Context &context);
 void run(const Copy &kernel, const StepView &step, Context &context);
 void run(const Sample &kernel, const StepView &step, Context &context);
+void run(const SumSquares &kernel, const StepView &step, Context &context);
+void run(const Route &kernel, const StepView &step, Context &context);
+void run(const Experts &kernel, const StepView &step, Context &context);
 
 /// The first half of an attention: writes the rotated queries to `out`, and fills the cache. For
 /// each page and head, that holds the keys as [feature][slot], then the values as [slot][feature].

@@ -28,10 +28,10 @@ float elementAt(const Matrix &matrix, int64_t index) {
 
 } // namespace
 
-void packPanel(const std::byte *rows, int64_t columns, DType type, std::byte *panel) {
+void packPanel(const Matrix &matrix, const std::byte *rows, std::byte *panel) {
   constexpr std::array kPacks{pack<float, DType::F32>, pack<uint16_t, DType::BF16>,
-                              pack<uint16_t, DType::F16>};
-  kPacks[static_cast<size_t>(type)](rows, columns, panel);
+                              pack<uint16_t, DType::F16>, pack<uint8_t, DType::F32>};
+  kPacks[matrix.isQuantized() ? 3 : static_cast<size_t>(matrix.type)](rows, matrix.columns, panel);
 }
 
 void run(const Embed &kernel, const StepView &step, Context &context) {

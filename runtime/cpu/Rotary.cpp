@@ -8,10 +8,11 @@ namespace {
 /// The cosines and sines for one position, which all heads share.
 class Angles {
 public:
-  Angles(const Rotation &rotation, int32_t position, float *scratch)
+  Angles(const Rotation &rotation, const StepView &step, int64_t row, float *scratch)
       : pairs(rotation.pairs), cosines(scratch), sines(scratch + pairs) {
+    int64_t first = step.lengths[row] > rotation.longAfter ? pairs : 0;
     for (int64_t i = 0; i < pairs; ++i) {
-      float angle = static_cast<float>(position) * rotation.frequencies[i];
+      float angle = static_cast<float>(step.positions[row]) * rotation.frequencies[first + i];
       cosines[i] = std::cos(angle) * rotation.scale;
       sines[i] = std::sin(angle) * rotation.scale;
     }
@@ -48,7 +49,7 @@ float keep(float value) { return value; }
 
 void run(const Rotary &kernel, const StepView &step, Context &context) {
   context.pool.forEach(step.rows, [&](int64_t row, int thread) {
-    Angles(kernel.rotation, step.positions[row], context.scratchOf(thread))
+    Angles(kernel.rotation, step, row, context.scratchOf(thread))
         .turn(rowOf(kernel.in, row), rowOf(kernel.out, row), kernel.out.width, kernel.headSize);
   });
 }
@@ -63,7 +64,7 @@ void appendToCache(const Attention &kernel, const StepView &step, Context &conte
     int64_t end = std::min<int64_t>(step.rows, (part + 1) * kPageTokens);
     for (int64_t row = part * kPageTokens; row < end; ++row) {
       int32_t position = step.positions[row];
-      Angles angles(kernel.rotation, position, key + size);
+      Angles angles(kernel.rotation, step, row, key + size);
       angles.turn(rowOf(kernel.query, row), rowOf(kernel.out, row), kernel.out.width, size);
       for (int64_t head = 0; head < kernel.key.width / size; ++head) {
         angles.turn(rowOf(kernel.key, row) + head * size, key, size, size);

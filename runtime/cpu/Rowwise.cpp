@@ -11,24 +11,32 @@ HWY_BEFORE_NAMESPACE();
 namespace kerf::runtime::cpu::HWY_NAMESPACE {
 namespace {
 
-void normalize(const Norm &kernel, const float *in, float *out) {
-  int64_t size = kernel.size;
-  Vec mean = splat(0), squares = splat(0);
-  if (kernel.centered) {
-    for (int64_t i = 0; i < size; i += kLanes)
-      mean += loadFirst(in + i, size - i);
-    mean = splat(sumOf(mean) / static_cast<float>(size));
-  }
+float sumOfSquares(const float *in, int64_t size, Vec mean) {
+  Vec squares = splat(0);
   for (int64_t i = 0; i < size; i += kLanes) {
     Vec x =
         hn::IfThenElseZero(hn::FirstN(Floats(), std::min(size - i, kLanes)), load(in + i) - mean);
     squares = hn::MulAdd(x, x, squares);
   }
-  Vec scale = splat(1 / std::sqrt(sumOf(squares) / static_cast<float>(size) + kernel.epsilon));
+  return sumOf(squares);
+}
+
+void normalize(const Norm &kernel, int64_t row, const float *in, float *out) {
+  int64_t size = kernel.size;
+  Vec mean = splat(0);
+  if (kernel.centered) {
+    for (int64_t i = 0; i < size; i += kLanes)
+      mean += loadFirst(in + i, size - i);
+    mean = splat(sumOf(mean) / static_cast<float>(size));
+  }
+  float variance = kernel.squares
+                       ? *rowOf(kernel.squares, row) / static_cast<float>(kernel.squaresSize)
+                       : sumOfSquares(in, size, mean) / static_cast<float>(size);
+  Vec scale = splat(1 / std::sqrt(variance + kernel.epsilon));
   for (int64_t i = 0; i < size; i += kLanes) {
     Vec x = (load(in + i) - mean) * scale;
     if (kernel.weight)
-      x *= load(reinterpret_cast<const float *>(kernel.weight) + i);
+      x *= load(reinterpret_cast<const float *>(kernel.weight) + i) + splat(kernel.plusOne);
     if (kernel.bias)
       x += load(reinterpret_cast<const float *>(kernel.bias) + i);
     storeFirst(x, out + i, size - i);
@@ -45,12 +53,18 @@ void normalizeRow(const Norm &kernel, int64_t row) {
     in = rowOf(kernel.sum, row);
   }
   for (int64_t first = 0; first < width; first += kernel.size)
-    normalize(kernel, in + first, rowOf(kernel.out, row) + first);
+    normalize(kernel, row, in + first, rowOf(kernel.out, row) + first);
 }
 
 void runNorm(const Norm &kernel, const StepView &step, Context &context) {
   context.pool.forEachRow(kernel.out.rows(step), kernel.out.width,
                           [&](int64_t row) { normalizeRow(kernel, row); });
+}
+
+void runSumSquares(const SumSquares &kernel, const StepView &step, Context &context) {
+  context.pool.forEachRow(kernel.out.rows(step), kernel.in.width, [&](int64_t row) {
+    *rowOf(kernel.out, row) = sumOfSquares(rowOf(kernel.in, row), kernel.in.width, splat(0));
+  });
 }
 
 HWY_INLINE Vec sigmoid(Vec x) { return splat(1) / (splat(1) + exp(hn::Neg(x))); }
@@ -80,8 +94,7 @@ HWY_INLINE Vec apply(Function function, Vec x) {
   case Function::Relu:
     return hn::IfThenZeroElse(x < splat(0), x);
   case Function::Tanh:
-    return hn::IfThenElse(hn::IsNaN(x), x,
-                          hn::Tanh(Floats(), hn::Min(hn::Max(x, splat(-20)), splat(20))));
+    return tanh(x);
   case Function::Sigmoid:
     return sigmoid(x);
   }
@@ -119,6 +132,12 @@ HWY_EXPORT(runNorm);
 
 void run(const Norm &kernel, const StepView &step, Context &context) {
   HWY_DYNAMIC_DISPATCH(runNorm)(kernel, step, context);
+}
+
+HWY_EXPORT(runSumSquares);
+
+void run(const SumSquares &kernel, const StepView &step, Context &context) {
+  HWY_DYNAMIC_DISPATCH(runSumSquares)(kernel, step, context);
 }
 
 HWY_EXPORT(runElementwise);

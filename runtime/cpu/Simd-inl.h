@@ -57,6 +57,11 @@ HWY_INLINE Vec exp(Vec x) {
   return hn::IfThenElse(hn::IsNaN(x), x, hn::IfThenZeroElse(x < splat(-87), bounded));
 }
 
+HWY_INLINE Vec tanh(Vec x) {
+  return hn::IfThenElse(hn::IsNaN(x), x,
+                        hn::Tanh(Floats(), hn::Min(hn::Max(x, splat(-20)), splat(20))));
+}
+
 /// Calls `body` with a null pointer to the element type.
 template <typename Body>
 HWY_INLINE void withElement(DType type, const Body &body) {

@@ -27,8 +27,20 @@ bool hasOneType(const Kernel &kernel) {
     return embed->table.type == embed->out.type;
   if (const auto *linear = std::get_if<Linear>(&kernel))
     return linear->weight.type == linear->in.type;
+  if (const auto *experts = std::get_if<Experts>(&kernel))
+    return experts->weight.type == experts->in.type;
   const auto *attention = std::get_if<Attention>(&kernel);
   return !attention || attention->cacheType == attention->out.type;
+}
+
+/// Many rows multiply a quantised matrix through cuBLASLt, a decoded slab at a time. This is the
+/// first slab, which is small enough to stay in the second-level cache.
+Matrix firstSlab(const Matrix &weight) {
+  constexpr int64_t kSlabBytes = 32 << 20, kGranule = 256;
+  Matrix slab{nullptr, 0, weight.columns, weight.type};
+  int64_t fitting = kSlabBytes / std::max<int64_t>(strideOf(slab) * sizeOf(slab.type), 1);
+  slab.rows = std::min(weight.rows, std::max(fitting / kGranule * kGranule, kGranule));
+  return slab;
 }
 
 class CudaDevice final : public Device {
@@ -52,20 +64,11 @@ public:
     return allocations.emplace_back(allocateOnGpu(bytes)).get();
   }
 
-  Matrix loadMatrix(int64_t rows, int64_t columns, DType type, const RowReader &read) override {
-    Matrix matrix{nullptr, rows, columns, type};
-    int64_t stride = strideOf(matrix), rowBytes = stride * sizeOf(type);
-    matrix.data = allocate(paddedRows(matrix) * rowBytes);
-    if (rowBytes > Staging::kHalfBytes)
-      fail(ErrorCode::InvalidArgument, "a weight with ", columns, " columns is too wide for CUDA");
-    for (int64_t first = 0, count = 0; first < paddedRows(matrix) && columns > 0; first += count) {
-      count = std::min(Staging::kHalfBytes / rowBytes, paddedRows(matrix) - first);
-      int64_t real = std::clamp<int64_t>(rows - first, 0, count);
-      std::byte *pinned = staging.take(count * rowBytes);
-      read(first, real, pinned, stride);
-      std::memset(pinned + real * rowBytes, 0, (count - real) * rowBytes);
-      copy(matrix.data + first * rowBytes, pinned, count * rowBytes, cudaMemcpyHostToDevice);
-    }
+  Matrix loadMatrix(Matrix matrix, const RowReader &elements, const RowReader &scales) override {
+    matrix.data = loadRows(matrix, strideOf(matrix), matrix.elementBytes(), elements);
+    if (matrix.isQuantized())
+      matrix.scales.data = reinterpret_cast<float *>(
+          loadRows(matrix, matrix.scalesInRow(), sizeOf(DType::F32), scales));
     return matrix;
   }
 
@@ -95,9 +98,17 @@ public:
   void prepare(const Kernel &kernel, const StepLimits &limits) override {
     if (!hasOneType(kernel))
       fail(ErrorCode::InvalidFile, "the program mixes element types, so it is not for CUDA");
-    const auto *attention = std::get_if<Attention>(&kernel);
-    if (int64_t bytes = attention ? prepareAttention(*attention, limits, context) : 0;
-        bytes > scratchBytes) {
+    int64_t bytes = 0;
+    if (const auto *attention = std::get_if<Attention>(&kernel)) {
+      bytes = prepareAttention(*attention, limits, context);
+    } else if (const auto *experts = std::get_if<Experts>(&kernel)) {
+      bytes = scratchFor(*experts, limits.rows);
+    } else if (const auto *linear = std::get_if<Linear>(&kernel);
+               linear && linear->weight.isQuantized()) {
+      Matrix slab = firstSlab(linear->weight);
+      bytes = paddedRows(slab) * strideOf(slab) * sizeOf(slab.type);
+    }
+    if (bytes > scratchBytes) {
       context.scratch = reinterpret_cast<float *>(allocate(bytes));
       scratchBytes = bytes;
     }
@@ -157,8 +168,43 @@ private:
   void run(const Linear &kernel, const StepView &step) {
     if (kernel.in.width == 0)
       launchEmptyLinear(kernel, step, context);
-    else
+    else if (!kernel.weight.isQuantized())
       gemm.launch(kernel, kernel.out.rows(step), stream.get());
+    else if (kernel.out.rows(step) <= kFewRows)
+      launchFewRows(kernel, kernel.out.rows(step), context);
+    else
+      runInSlabs(kernel, kernel.out.rows(step));
+  }
+
+  void runInSlabs(const Linear &kernel, int64_t rows) {
+    Linear part{kernel.in, firstSlab(kernel.weight), nullptr, kernel.out};
+    part.weight.data = reinterpret_cast<std::byte *>(context.scratch);
+    for (int64_t first = 0; first < kernel.weight.rows; first += part.weight.rows) {
+      part.out.width = part.weight.rows = std::min(part.weight.rows, kernel.weight.rows - first);
+      part.out.data = kernel.out.data + first * sizeOf(kernel.out.type);
+      part.bias = kernel.bias ? kernel.bias + first * sizeOf(kernel.out.type) : nullptr;
+      launchDecode(kernel.weight, first, part.weight, context);
+      gemm.launch(part, rows, stream.get());
+    }
+  }
+
+  std::byte *loadRows(const Matrix &matrix, int64_t stride, int64_t elementBytes,
+                      const RowReader &read) {
+    int64_t rowBytes = stride * elementBytes, padded = paddedRows(matrix);
+    std::byte *data = allocate(matrix.count * padded * rowBytes);
+    if (rowBytes > Staging::kHalfBytes)
+      fail(ErrorCode::InvalidArgument, "a weight with ", matrix.columns,
+           " columns is too wide for CUDA");
+    for (int64_t at = 0, count = 0; at < matrix.count * padded && rowBytes > 0; at += count) {
+      int64_t first = at % padded;
+      count = std::min(Staging::kHalfBytes / rowBytes, padded - first);
+      int64_t real = std::clamp<int64_t>(matrix.rows - first, 0, count);
+      std::byte *pinned = staging.take(count * rowBytes);
+      read(at / padded * matrix.rows + first, real, pinned, stride);
+      std::memset(pinned + real * rowBytes, 0, (count - real) * rowBytes);
+      copy(data + at * rowBytes, pinned, count * rowBytes, cudaMemcpyHostToDevice);
+    }
+    return data;
   }
 
   void copy(void *to, const void *from, int64_t bytes, cudaMemcpyKind kind) {

@@ -12,7 +12,7 @@ struct Context {
   int multiprocessors = 1;
   /// Whether a kernel may be scheduled while the one before it still runs (sm_90 on).
   bool overlapsLaunches = false;
-  /// As large as `prepareAttention` asks.
+  /// As large as `prepareAttention` and `scratchFor` ask.
   float *scratch = nullptr;
 };
 
@@ -23,10 +23,23 @@ void launch(const Rotary &kernel, const StepView &step, const Context &context);
 void launch(const Attention &kernel, const StepView &step, const Context &context);
 void launch(const Copy &kernel, const StepView &step, const Context &context);
 void launch(const Sample &kernel, const StepView &step, const Context &context);
+void launch(const SumSquares &kernel, const StepView &step, const Context &context);
+void launch(const Route &kernel, const StepView &step, const Context &context);
+void launch(const Experts &kernel, const StepView &step, const Context &context);
 void launch(const TensorKernel &kernel, const Context &context);
 
 /// A linear with no input columns: its bias, or zeros.
 void launchEmptyLinear(const Linear &kernel, const StepView &step, const Context &context);
+
+/// A linear with a quantised matrix, which it decodes in registers. It suits this many rows at
+/// most.
+void launchFewRows(const Linear &kernel, int64_t rows, const Context &context);
+constexpr int64_t kFewRows = 8;
+
+/// Fills `to` with the values of the rows of `from`, which is quantised, from `firstRow` on.
+void launchDecode(const Matrix &from, int64_t firstRow, const Matrix &to, const Context &context);
+
+int64_t scratchFor(const Experts &kernel, int64_t rows);
 
 /// Adds `terms` arrays of `count` elements, which lie `pitch` elements apart, in f32 and in order.
 void launchSum(const std::byte *in, int terms, int64_t pitch, int64_t count, DType type,
@@ -36,10 +49,10 @@ void launchSum(const std::byte *in, int terms, int64_t pitch, int64_t count, DTy
 int64_t prepareAttention(const Attention &kernel, const StepLimits &limits, const Context &context);
 
 /// A matrix is row-major. Its rows are padded to 64 bytes and their number to a multiple of 8, so
-/// that an uneven shard keeps the alignment that tensor cores need.
-constexpr int64_t strideOf(const Matrix &matrix) {
-  return roundUp(matrix.columns, 64 / sizeOf(matrix.type));
+/// that an uneven shard keeps the alignment that tensor cores need. Its scales have as many rows.
+inline int64_t strideOf(const Matrix &matrix) {
+  return roundUp(matrix.columns, 64 / matrix.elementBytes());
 }
-constexpr int64_t paddedRows(const Matrix &matrix) { return roundUp(matrix.rows, 8); }
+inline int64_t paddedRows(const Matrix &matrix) { return roundUp(matrix.rows, 8); }
 
 } // namespace kerf::runtime::cuda

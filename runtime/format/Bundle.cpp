@@ -67,6 +67,7 @@ std::string toJson(const Manifest &manifest, const std::vector<std::string> &pro
     json["vocab_size"] = manifest.vocabSize;
     json["context_length"] = manifest.contextLength;
     json["eos_tokens"] = manifest.eosTokens;
+    json["restart_lengths"] = manifest.restartLengths;
   }
   if (!manifest.fault.empty())
     json["fault"] = manifest.fault;
@@ -162,6 +163,8 @@ Bundle::Bundle(const fs::path &folder) : folder(folder) {
     require(json["eos_tokens"].is_array(), "eos_tokens");
     for (const Json &token : json["eos_tokens"])
       content.eosTokens.push_back(integer(token, "eos_tokens", 0, INT32_MAX));
+    for (const Json &length : json["restart_lengths"]) // Version 1 has none.
+      content.restartLengths.push_back(integer(length, "restart_lengths", 1, INT32_MAX));
   }
   if (json["fault"].is_string())
     content.fault = json["fault"];

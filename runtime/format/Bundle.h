@@ -10,7 +10,7 @@
 namespace kerf {
 
 /// The newest format that this build reads, and the one that it writes.
-constexpr int kBundleVersion = 1;
+constexpr int kBundleVersion = 2;
 constexpr int kMaxRanks = 4096;
 /// Rows of activations start at multiples of this many bytes.
 constexpr int64_t kRowAlignment = 64;
@@ -31,6 +31,9 @@ struct Manifest {
   int64_t vocabSize = 0;
   int64_t contextLength = 0;
   std::vector<int32_t> eosTokens;
+  /// A request that grows past one of these lengths is computed again, since its keys then turn by
+  /// other frequencies.
+  std::vector<int32_t> restartLengths;
   // Of a graph:
   std::vector<TensorSpec> inputs, outputs;
   bool needsWeights = true;

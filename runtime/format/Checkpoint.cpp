@@ -2,6 +2,7 @@
 
 #include "format/Error.h"
 #include "format/Json.h"
+#include "format/Numbers.h"
 
 #include <algorithm>
 #include <numeric>
@@ -32,10 +33,28 @@ std::set<std::string> weightFilesIn(const fs::path &folder) {
 }
 
 bool leavesFolder(const fs::path &name) {
-  return name.empty() || name.is_absolute() || *name.lexically_normal().begin() == "..";
+  // Any "..", since one that follows a link to a folder leads anywhere.
+  return name.empty() || name.is_absolute() || std::ranges::count(name, "..") > 0 ||
+         name.native().find('\0') != std::string::npos;
+}
+
+[[noreturn]] void refuseType(const StoredTensor &tensor, std::string_view why) {
+  fail(ErrorCode::InvalidFile, tensor.file->path().string(), ": ", tensor.name, " has type ",
+       tensor.typeName, why);
 }
 
 } // namespace
+
+Shape BlockScaling::blocksOf(Shape shape) const {
+  shape.end()[-2] = ceilDiv(shape.end()[-2], rows);
+  shape.back() = ceilDiv(shape.back(), columns);
+  return shape;
+}
+
+std::string nameInStack(std::string name, int64_t index) {
+  size_t place = name.find("{}");
+  return place == std::string::npos ? name : name.replace(place, 2, std::to_string(index));
+}
 
 bool Checkpoint::hasWeights(const fs::path &folder) {
   return isListed(folder / kIndexFile) || !weightFilesIn(folder).empty();
@@ -81,11 +100,11 @@ void Checkpoint::addFilesOfIndex(const fs::path &index) {
 }
 
 DType Checkpoint::mainDType() const {
-  std::map<DType, int64_t> elements{{DType::F32, 0}};
+  std::map<DType, double> elements{{DType::F32, 0}};
   for (const auto &[name, tensor] : tensors)
     if (tensor.dtype)
       elements[*tensor.dtype] +=
-          std::accumulate(tensor.shape.begin(), tensor.shape.end(), int64_t{1}, std::multiplies());
+          std::accumulate(tensor.shape.begin(), tensor.shape.end(), 1.0, std::multiplies());
   return std::ranges::max_element(elements, {}, [](const auto &entry) { return entry.second; })
       ->first;
 }
@@ -97,20 +116,55 @@ const StoredTensor *Checkpoint::find(const std::vector<std::string> &names) cons
   return nullptr;
 }
 
-const StoredTensor &Checkpoint::require(const std::vector<std::string> &names, const Shape &shape,
-                                        bool ofFloats) const {
+const StoredTensor &Checkpoint::requireShape(const std::vector<std::string> &names,
+                                             const Shape &shape) const {
   const StoredTensor *tensor = find(names);
   if (!tensor)
     fail(ErrorCode::NotFound, "the checkpoint in ", folder.string(), " has no tensor ",
          names.at(0));
-  std::string origin = tensor->file->path().string();
   if (tensor->shape != shape)
-    fail(ErrorCode::InvalidFile, origin, ": ", tensor->name, " has shape ",
+    fail(ErrorCode::InvalidFile, tensor->file->path().string(), ": ", tensor->name, " has shape ",
          formatShape(tensor->shape), ", but the model needs ", formatShape(shape));
-  if (!parseStoredType(tensor->typeName) || tensor->dtype.has_value() != ofFloats)
-    fail(ErrorCode::InvalidFile, origin, ": ", tensor->name, " has type ", tensor->typeName,
-         "; Kerf reads ", ofFloats ? "F32, BF16 and F16" : "I64, I32 and BOOL for it");
   return *tensor;
+}
+
+const StoredTensor &Checkpoint::requireFloats(const std::vector<std::string> &names,
+                                              const Shape &shape) const {
+  const StoredTensor &tensor = requireShape(names, shape);
+  if (!tensor.dtype)
+    refuseType(tensor, tensor.typeName == kStoredE4m3
+                           ? ", but the model takes it as unquantised; FP8 needs a "
+                             "quantization_config, and is for the matrices of linears"
+                           : "; Kerf reads F32, BF16 and F16");
+  return tensor;
+}
+
+const StoredTensor &Checkpoint::requireIntegers(const std::vector<std::string> &names,
+                                                const Shape &shape) const {
+  const StoredTensor &tensor = requireShape(names, shape);
+  if (!parseStoredType(tensor.typeName) || tensor.dtype)
+    refuseType(tensor, "; Kerf reads I64, I32 and BOOL for it");
+  return tensor;
+}
+
+std::vector<StoredWeight> Checkpoint::require(const WeightSpec &weight) const {
+  Shape shape(weight.shape.begin() + weight.isStacked, weight.shape.end());
+  std::vector<StoredWeight> parts;
+  for (int64_t index = 0; index < (weight.isStacked ? weight.shape[0] : 1); ++index) {
+    std::vector<std::string> names;
+    for (const std::string &name : weight.names)
+      names.push_back(weight.isStacked ? nameInStack(name, index) : name);
+    if (!weight.scaling) {
+      parts.push_back({&requireFloats(names, shape), nullptr});
+      continue;
+    }
+    const StoredTensor &codes = requireShape(names, shape);
+    if (codes.typeName != kStoredE4m3)
+      refuseType(codes, cat(", but the model takes it as ", kStoredE4m3));
+    parts.push_back({&codes, &requireFloats({codes.name + weight.scaling->suffix},
+                                            weight.scaling->blocksOf(shape))});
+  }
+  return parts;
 }
 
 } // namespace kerf

@@ -5,6 +5,35 @@
 
 namespace kerf {
 
+/// How a tensor of e4m3 codes is scaled: by a factor for each block of its last two dimensions, in
+/// the tensor whose name adds `suffix`.
+struct BlockScaling {
+  int64_t rows = 0, columns = 0;
+  std::string suffix;
+
+  /// The shape of the factors for codes of `shape`.
+  Shape blocksOf(Shape shape) const;
+};
+
+/// What a model asks of a checkpoint for one weight of floats.
+struct WeightSpec {
+  /// The first that is stored is read.
+  std::vector<std::string> names;
+  Shape shape;
+  /// Whether each index of the first dimension is a tensor of its own.
+  bool isStacked = false;
+  std::optional<BlockScaling> scaling;
+};
+
+struct StoredWeight {
+  const StoredTensor *values;
+  /// Null unless `values` are codes.
+  const StoredTensor *scales;
+};
+
+/// The name of one tensor of a stack: `name` with the index in place of "{}".
+std::string nameInStack(std::string name, int64_t index);
+
 class Checkpoint {
 public:
   /// Whether `folder` has weight files of any kind, usable or not.
@@ -16,15 +45,19 @@ public:
   /// The first of `names` that is stored, or null.
   const StoredTensor *find(const std::vector<std::string> &names) const;
 
-  /// As `find`, but the tensor must be there, with this shape and a floating-point type.
-  const StoredTensor &require(const std::vector<std::string> &names, const Shape &shape,
-                              bool ofFloats = true) const;
+  /// The weight's tensor, or those of its stack. Each must be there, with its shape and type.
+  std::vector<StoredWeight> require(const WeightSpec &weight) const;
+  const StoredTensor &requireIntegers(const std::vector<std::string> &names,
+                                      const Shape &shape) const;
 
   /// The type that most floating-point elements are stored in.
   DType mainDType() const;
 
 private:
   void addFilesOfIndex(const std::filesystem::path &index);
+  const StoredTensor &requireShape(const std::vector<std::string> &names, const Shape &shape) const;
+  const StoredTensor &requireFloats(const std::vector<std::string> &names,
+                                    const Shape &shape) const;
 
   std::filesystem::path folder;
   std::map<std::string, StoredTensor> tensors;

@@ -1,4 +1,4 @@
-// Scalar conversion to and from the 16-bit formats.
+// Scalar conversion to and from the 16-bit formats, and from the 8-bit one.
 #pragma once
 
 #include <bit>
@@ -38,6 +38,17 @@ inline uint16_t floatToF16(float value) {
   }
   uint32_t rebiased = magnitude - (112U << 23);
   return static_cast<uint16_t>(sign | (rebiased + 0xfff + (rebiased >> 13 & 1)) >> 13);
+}
+
+constexpr bool isE4m3Nan(uint8_t code) { return (code & 0x7f) == 0x7f; }
+
+/// A code's bits, moved into an f16, give its value over this. That holds for subnormals too, and
+/// for all codes but NaN.
+constexpr float kE4m3OverF16 = 256;
+
+inline float e4m3ToFloat(uint8_t code) {
+  auto half = static_cast<uint16_t>((code & 0x80) << 8 | (code & 0x7f) << 7);
+  return f16ToFloat(isE4m3Nan(code) ? 0x7e00 : half) * kE4m3OverF16;
 }
 
 } // namespace kerf

@@ -42,8 +42,8 @@ StoredTensor parseEntry(const std::string &name, const Json &entry,
   auto typeName = entry["dtype"].get<std::string>();
   std::optional<ScalarType> type = parseStoredType(typeName);
   auto dtype = type && isFloat(*type) ? std::optional(static_cast<DType>(*type)) : std::nullopt;
-  if (type) {
-    int64_t bytes = sizeOf(*type);
+  if (type || typeName == kStoredE4m3) {
+    int64_t bytes = type ? sizeOf(*type) : 1;
     bool overflow = false;
     for (int64_t size : *shape)
       overflow |= __builtin_mul_overflow(bytes, size, &bytes);

@@ -12,6 +12,9 @@
 
 namespace kerf {
 
+/// The type of FP8 codes, as the files spell it.
+constexpr std::string_view kStoredE4m3 = "F8_E4M3";
+
 struct StoredTensor {
   std::string name;
   std::shared_ptr<const File> file;

@@ -45,7 +45,7 @@ Tensor vectorIn(const Call &call, size_t index, int64_t size) {
 Tensor launchOnRows(const Call &call, const Kernel &kernel, const Tensor &out) {
   if (rowsOf(out) > INT32_MAX)
     fail(ErrorCode::InvalidArgument, "it takes at most ", INT32_MAX, " rows, not ", rowsOf(out));
-  call.space.device.prepare(kernel, {});
+  call.space.device.prepare(kernel, {.rows = rowsOf(out)});
   if (out.count() > 0)
     call.space.device.launch(kernel, {{.rows = static_cast<int32_t>(rowsOf(out))}});
   return out;
@@ -112,21 +112,84 @@ Tensor activation(const Call &call) {
                       out);
 }
 
-/// Integers: whether it is a layer norm. Reals: epsilon.
+/// Integers: whether it is a layer norm, and perhaps whether it adds 1 to its weight. Reals:
+/// epsilon.
 Tensor norm(const Call &call) {
   Tensor in = rowsIn(call, 0), out = call.create(in.shape);
   Tensor weight = vectorIn(call, 1, in.width()), bias = vectorIn(call, 2, in.width());
   return launchOnRows(call,
-                      Norm{viewOf(in),
-                           {},
-                           {},
-                           weight.data,
-                           bias.data,
-                           in.width(),
-                           call.real(0),
-                           call.integer(0) != 0,
-                           viewOf(out)},
+                      Norm{.in = viewOf(in),
+                           .weight = weight.data,
+                           .bias = bias.data,
+                           .size = in.width(),
+                           .epsilon = call.real(0),
+                           .centered = call.integer(0) != 0,
+                           .out = viewOf(out),
+                           .plusOne = call.node.integers.size() > 1 && call.integer(1) != 0},
                       out);
+}
+
+Shape withWidth(Shape shape, int64_t width) {
+  expectIntact(!shape.empty());
+  shape.back() = width;
+  return shape;
+}
+
+Tensor sumSquares(const Call &call) {
+  expectIntact(call.node.type == ScalarType::F32 && isFloat(call.input(0).type) &&
+               call.input(0).data);
+  Tensor in = call.space.padded(call.input(0)), out = call.create(withWidth(in.shape, 1));
+  return launchOnRows(call, SumSquares{viewOf(in), viewOf(out)}, out);
+}
+
+/// Integers: the number of squares, and whether it adds 1 to its weight. Reals: epsilon.
+Tensor rmsScale(const Call &call) {
+  Tensor in = rowsIn(call, 0), out = call.create(in.shape);
+  expectIntact(call.input(1).type == ScalarType::F32 && call.input(1).data &&
+               call.input(1).shape == withWidth(in.shape, 1));
+  Tensor squares = call.space.padded(call.input(1));
+  Tensor weight = vectorIn(call, 2, in.width()), bias = vectorIn(call, 3, in.width());
+  return launchOnRows(call,
+                      Norm{.in = viewOf(in),
+                           .weight = weight.data,
+                           .bias = bias.data,
+                           .size = in.width(),
+                           .epsilon = call.real(0),
+                           .out = viewOf(out),
+                           .plusOne = call.integer(1) != 0,
+                           .squares = viewOf(squares),
+                           .squaresSize = call.integer(0)},
+                      out);
+}
+
+/// Integers: how many experts it takes, and whether it normalises.
+Tensor route(const Call &call) {
+  Tensor in = rowsIn(call, 0), out = call.create(in.shape);
+  expectIntact(call.integer(0) > 0 && call.integer(0) <= in.width());
+  return launchOnRows(call, Route{viewOf(in), call.integer(0), call.integer(1) != 0, viewOf(out)},
+                      out);
+}
+
+/// Inputs: the input and the gates; the stack is the matrix. Each expert has a slot of its own.
+template <bool Combines>
+Tensor experts(const Call &call) {
+  expectIntact(call.node.matrix.has_value());
+  const Matrix &weight = *call.node.matrix;
+  Tensor in = rowsIn(call, 0), gates = rowsIn(call, 1);
+  Shape wanted = gates.shape, result = gates.shape;
+  (Combines ? wanted : result).push_back(0);
+  expectIntact(gates.dims() > 0 && gates.width() == weight.count &&
+               in.dims() == std::ssize(wanted));
+  wanted.back() = weight.columns;
+  for (int64_t dim = 0; dim < in.dims(); ++dim)
+    expectEqual(in.size(dim), wanted[dim]);
+  if (Combines)
+    in = call.space.padded(
+        call.space.reshape(in, withWidth(gates.shape, weight.count * weight.columns)));
+  Tensor out = call.create(withWidth(gates.shape, weight.rows * (Combines ? 1 : weight.count)));
+  launchOnRows(
+      call, Experts{viewOf(in), viewOf(gates), weight, weight.count, Combines, viewOf(out)}, out);
+  return call.space.reshape(out, withWidth(result, weight.rows));
 }
 
 Tensor multiply(const Call &call, const Tensor &left, const Tensor &right) {
@@ -161,7 +224,7 @@ Tensor linear(const Call &call) {
   }
   const Matrix &weight = *call.node.matrix;
   Tensor in = rowsIn(call, 0), bias = vectorIn(call, 1, weight.rows);
-  expectIntact(in.size(-1) == weight.columns);
+  expectIntact(in.size(-1) == weight.columns && weight.count == 1);
   Shape shape = in.shape;
   shape.back() = weight.rows;
   Tensor out = call.create(shape);
@@ -230,7 +293,7 @@ Tensor rotary(const Call &call) {
 }
 
 Tensor attend(const Call &call, const std::array<Tensor, 3> &operands, const Tensor &anyMask,
-              bool isCausal, float maskedScore) {
+              bool isCausal, float maskedScore, float softCap = 0) {
   Tensor query = call.space.withAdjacentColumns(operands[0]),
          key = call.space.withAdjacentColumns(operands[1]),
          value = call.space.withAdjacentColumns(operands[2]);
@@ -250,11 +313,26 @@ Tensor attend(const Call &call, const std::array<Tensor, 3> &operands, const Ten
     Tensor batch = tensor.without(-1).without(-1).without(-1);
     return batch.withUnit(batch.dims()).withUnit(batch.dims()).repeatedTo(places).strided();
   };
-  call.space.device.launch(DenseAttention{
-      extentsOf(places), key.size(-2), key.size(-1), value.size(-1), groupSize, offset,
-      key.strides.end()[-3], value.strides.end()[-3], key.strides.end()[-2],
-      value.strides.end()[-2], mask.strides.back(), call.real(0), maskedScore, isCausal,
-      query.strided(), fromPlaces(key), fromPlaces(value), mask.strided(), out.strided()});
+  call.space.device.launch(DenseAttention{extentsOf(places),
+                                          key.size(-2),
+                                          key.size(-1),
+                                          value.size(-1),
+                                          groupSize,
+                                          offset,
+                                          key.strides.end()[-3],
+                                          value.strides.end()[-3],
+                                          key.strides.end()[-2],
+                                          value.strides.end()[-2],
+                                          mask.strides.back(),
+                                          call.real(0),
+                                          maskedScore,
+                                          isCausal,
+                                          query.strided(),
+                                          fromPlaces(key),
+                                          fromPlaces(value),
+                                          mask.strided(),
+                                          out.strided(),
+                                          softCap});
   return out;
 }
 
@@ -266,7 +344,8 @@ Tensor sdpa(const Call &call) {
                 call.real(1));
 }
 
-/// Integers: as for sdpa, but the third is the window, or 0. Reals: the scale.
+/// Integers: as for sdpa, but the third is the window, or 0. Reals: the scale, and perhaps a soft
+/// cap.
 Tensor attention(const Call &call) {
   const Tensor &positions = call.input(3);
   Shape order(call.input(0).dims());
@@ -295,7 +374,7 @@ Tensor attention(const Call &call) {
   return attend(call,
                 {call.input(0).transposed(order), call.input(1).transposed(order),
                  call.input(2).transposed(order)},
-                mask, true, -INFINITY)
+                mask, true, -INFINITY, call.node.reals.size() > 1 ? call.real(1) : 0)
       .transposed(order);
 }
 
@@ -304,14 +383,19 @@ Tensor attention(const Call &call) {
 Operations arithmeticOperations() {
   return {{"activation", activation},
           {"attention", attention},
+          {"combine", experts<true>},
+          {"dispatch", experts<false>},
           {"linear", linear},
           {"map", map},
           {"matmul", matmul},
           {"norm", norm},
+          {"rms_scale", rmsScale},
           {"rotary", rotary},
           {"rotate", rotate},
+          {"route", route},
           {"scan", scan},
-          {"sdpa", sdpa}};
+          {"sdpa", sdpa},
+          {"sum_squares", sumSquares}};
 }
 
 } // namespace kerf::runtime

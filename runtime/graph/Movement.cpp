@@ -186,6 +186,7 @@ Tensor embedding(const Call &call) {
     return runGather(call, {.isLookup = true, .firstRow = first}, call.input(1), 0,
                      {&call.input(0), 1});
 
+  expectIntact(call.node.matrix->count == 1 && !call.node.matrix->isQuantized());
   ids.shape.push_back(call.node.matrix->columns);
   Tensor out = call.create(ids.shape),
          tokens = call.space.createDense(ScalarType::I64, {std::ssize(rows)});

@@ -21,6 +21,10 @@ std::vector<std::array<int64_t, 2>> copyOf(const RangeList &stored) {
 
 } // namespace
 
+size_t rowDimsOf(const fb::Parameter &weight) {
+  return !weight.is_matrix() ? 0 : weight.matrices() < 0 ? 1 : 2;
+}
+
 int64_t countHeld(const fb::Part &part, bool perToken) {
   const auto &dimensions = *part.dimensions();
   bool fits = (!perToken || dimensions.size() > 0) &&
@@ -42,7 +46,7 @@ int64_t countHeld(const fb::Part &part, bool perToken) {
   return elements;
 }
 
-Summary::Summary(const fb::Part &part, int64_t tokens, bool byRows) : part(part) {
+Summary::Summary(const fb::Part &part, int64_t tokens, size_t rowDims) : part(part) {
   for (const fb::Dimension *dimension : *part.dimensions()) {
     bool countsTokens = dimension->size() < 0;
     shape.push_back(countsTokens ? tokens : dimension->size());
@@ -55,8 +59,8 @@ Summary::Summary(const fb::Part &part, int64_t tokens, bool byRows) : part(part)
     pieces.push_back({begin, end});
   }
   sketches.resize(std::max<size_t>(pieces.size(), 1));
-  rowPlaces = placesOf(0, byRows);
-  columnPlaces = placesOf(byRows, shape.size());
+  rowPlaces = placesOf(0, rowDims);
+  columnPlaces = placesOf(rowDims, shape.size());
 }
 
 std::vector<Summary::Place> Summary::placesOf(size_t firstDim, size_t endDim) const {

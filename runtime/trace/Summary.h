@@ -8,6 +8,7 @@
 #include <span>
 
 namespace kerf::fb {
+struct Parameter;
 struct Part;
 } // namespace kerf::fb
 
@@ -16,8 +17,8 @@ namespace kerf::runtime {
 class Summary {
 public:
   /// `tokens` is the size of the dimension that counts them, if there is one. The elements come in
-  /// rows, one for each index of the first dimension if `byRows`, else all in one.
-  Summary(const fb::Part &part, int64_t tokens, bool byRows);
+  /// rows, one for each index of the first `rowDims` dimensions.
+  Summary(const fb::Part &part, int64_t tokens, size_t rowDims);
 
   int64_t rows() const { return std::ssize(rowPlaces); }
   int64_t width() const { return std::ssize(columnPlaces); }
@@ -50,6 +51,9 @@ private:
   float least = std::numeric_limits<float>::infinity(), most = -least;
   std::vector<Sketch> sketches;
 };
+
+/// The leading dimensions of a stored weight that make up the rows in which it is read.
+size_t rowDimsOf(const fb::Parameter &weight);
 
 /// The part's elements, or those for each token. Throws if it is damaged.
 int64_t countHeld(const fb::Part &part, bool perToken);

@@ -208,7 +208,7 @@ void Tracer::record(const std::string &op, const Probe &probe) {
                         {"index", stored.index()},
                         {"name", stored.tensor()->str()},
                         {"dtype", weight || stored.buffer() ? nameOf(type) : "i32"}};
-  Summary summary(*stored.part(), probe.buffer.rows(step), !weight || weight->is_matrix());
+  Summary summary(*stored.part(), probe.buffer.rows(step), weight ? rowDimsOf(*weight) : 1);
   std::vector<float> elements;
   if (weight) {
     readWeight(*weight, summary);

@@ -50,8 +50,31 @@ TEST_P(KernelTest, RotaryIsExactAtLatePositions) {
   }
 }
 
+TEST_P(KernelTest, ALongRequestTurnsByOtherFrequencies) {
+  std::vector<float> both{0.5, 0.25, 0.1, 0.01};
+  Rotation turn = rotation(both, kRotaryScale);
+  turn.pairs = 2;
+  turn.longAfter = 4;
+  StepBuilder step(kLimits);
+  Values x, want;
+  for (int32_t later : {0, 1}) { // Its length counts, and not the token's position.
+    step.add(std::array{0}, 3, std::array{0}, later);
+    Values token = draw(4, activations);
+    append(x, token);
+    append(want, rotated(token, 4, {both.begin() + 2 * later, both.begin() + 2 * later + 2}, 3));
+  }
+  Buffer out(*device, activations, 2, 4);
+  run(Rotary{filled(x, 2, 4).view, 4, turn, out.view}, step);
+  EXPECT_TRUE(isClose(out.read(), want, activations));
+}
+
 struct Heads {
   int64_t queries, kv, groupSize, offset, size, pairs, window;
+  float softCap = 0;
+
+  double capped(double score) const {
+    return softCap > 0 ? softCap * std::tanh(score / softCap) : score;
+  }
 };
 
 /// One request's cache, kept plainly.
@@ -66,8 +89,9 @@ struct History {
       int64_t own = head * heads.size, read = (head + heads.offset) / heads.groupSize * heads.size;
       Values weights;
       for (int64_t key = begin; key < end; ++key)
-        weights.push_back(std::exp(scale * std::inner_product(&query[own], &query[own] + heads.size,
-                                                              &keys[key][read], 0.0)));
+        weights.push_back(
+            std::exp(heads.capped(scale * std::inner_product(&query[own], &query[own] + heads.size,
+                                                             &keys[key][read], 0.0))));
       double mass = std::reduce(weights.begin(), weights.end());
       for (int64_t key = begin; key < end; ++key)
         for (int64_t i = 0; i < heads.size; ++i)
@@ -102,13 +126,14 @@ TEST_P(KernelTest, AttentionEqualsTheDefinitionOverRaggedSteps) {
   // context that spans several blocks and splits.
   const std::vector<std::vector<std::pair<int, int>>> steps{
       {{2, 1}, {0, 37}, {1, 5}}, {{1, 1}, {2, 1}, {0, 230}}, {{0, 1}, {1, 1}, {2, 1}}, {{0, 1}}};
-  for (Heads heads : std::vector<Heads>{{2, 2, 1, 0, 16, 8, 0},     // no groups
-                                        {4, 2, 3, 2, 64, 32, 0},    // a rank across two groups
-                                        {2, 1, 7, 4, 128, 64, 70},  // inside one group; a window
-                                        {18, 1, 18, 0, 8, 0, 8},    // a wide group; no rotation
-                                        {1, 2, 2, 2, 80, 16, 0},    // a head that nobody reads
-                                        {1, 1, 1, 0, 256, 128, 40}, // the widest on tensor cores
-                                        {3, 1, 3, 0, 10, 5, 0}}) {  // an odd size
+  for (Heads heads :
+       std::vector<Heads>{{2, 2, 1, 0, 16, 8, 0},       // no groups
+                          {4, 2, 3, 2, 64, 32, 0},      // a rank across two groups
+                          {2, 1, 7, 4, 128, 64, 70},    // inside one group; a window
+                          {18, 1, 18, 0, 8, 0, 8},      // a wide group; no rotation
+                          {1, 2, 2, 2, 80, 16, 0, 0.5}, // a head that nobody reads; a cap
+                          {1, 1, 1, 0, 256, 128, 40},   // the widest on tensor cores
+                          {3, 1, 3, 0, 10, 5, 0, 2}}) { // an odd size; a cap
     SCOPED_TRACE(cat(heads.queries, " heads of ", heads.size));
     int64_t width = heads.queries * heads.size, kvWidth = heads.kv * heads.size;
     std::vector<float> frequencies = frequenciesFor(heads.pairs);
@@ -119,7 +144,8 @@ TEST_P(KernelTest, AttentionEqualsTheDefinitionOverRaggedSteps) {
                      .window = heads.window,
                      .scale = 0.7F / std::sqrt(static_cast<float>(heads.size)),
                      .rotation = rotation(frequencies, kRotaryScale),
-                     .cacheType = dtype};
+                     .cacheType = dtype,
+                     .softCap = heads.softCap};
     // The cache starts as NaN, and a request's pages are scattered.
     Buffer cache(*device, dtype, 1, kernel.pageBytes() / sizeOf(dtype) * kRequests * kPagesEach);
     kernel.cache = cache.view.data;

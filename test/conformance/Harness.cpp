@@ -4,6 +4,7 @@
 #include "core/Binding.h"
 #include "core/Plugins.h"
 #include "cpu/CpuDevice.h"
+#include "format/Half.h"
 
 #include <hwy/targets.h>
 
@@ -128,14 +129,37 @@ const std::byte *KernelTest::vector(const Values &values, DType type) {
   return buffer.view.data;
 }
 
-Matrix KernelTest::matrix(const Values &values, int64_t rows, int64_t columns) {
+Matrix KernelTest::matrix(const Values &values, int64_t rows, int64_t columns, int64_t matrices) {
   std::vector<float> singles(values.begin(), values.end());
-  return device->loadMatrix(rows, columns, dtype,
+  return device->loadMatrix({nullptr, rows, columns, dtype, matrices},
                             [&](int64_t first, int64_t count, std::byte *to, int64_t stride) {
                               for (int64_t row = 0; row < count; ++row)
                                 convert(DType::F32, singles.data() + (first + row) * columns, dtype,
                                         to + row * stride * sizeOf(dtype), columns);
-                            });
+                            },
+                            {});
+}
+
+Matrix KernelTest::quantized(Matrix shape, Values &values) {
+  shape.type = dtype;
+  int64_t rows = shape.count * shape.rows, spans = shape.scalesInRow();
+  std::vector<uint8_t> codes(rows * shape.columns);
+  std::vector<float> scales(rows * spans);
+  std::ranges::generate(codes, [&] { return random() % 2 * 128 + random() % 127; });
+  std::ranges::generate(scales, [&] { return static_cast<float>(1 + random() % 7) / 1024; });
+  values.clear();
+  for (int64_t i = 0; i < std::ssize(codes); ++i)
+    values.push_back(e4m3ToFloat(codes[i]) *
+                     scales[i / shape.columns * spans +
+                            (i % shape.columns + shape.scales.offset) / shape.scales.span]);
+  auto readerOf = []<typename T>(const std::vector<T> &all, int64_t width) {
+    return [&all, width](int64_t first, int64_t count, std::byte *to, int64_t stride) {
+      for (int64_t row = 0; row < count; ++row)
+        std::copy_n(all.data() + (first + row) * width, width,
+                    reinterpret_cast<T *>(to) + row * stride);
+    };
+  };
+  return device->loadMatrix(shape, readerOf(codes, shape.columns), readerOf(scales, spans));
 }
 
 Rotation KernelTest::rotation(const std::vector<float> &frequencies, float scale) {

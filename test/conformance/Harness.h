@@ -54,7 +54,10 @@ protected:
   Values draw(int64_t count, DType type, double deviation = 1);
   Buffer filled(const Values &values, int64_t rows, int64_t width, int64_t column = 0);
   const std::byte *vector(const Values &values, DType type);
-  Matrix matrix(const Values &values, int64_t rows, int64_t columns);
+  Matrix matrix(const Values &values, int64_t rows, int64_t columns, int64_t matrices = 1);
+  /// Random codes and scales in the shape of `shape`. It writes their products to `values`, which
+  /// `dtype` holds exactly.
+  Matrix quantized(Matrix shape, Values &values);
   Rotation rotation(const std::vector<float> &frequencies, float scale);
 
   /// One request of `rows` tokens, from position 0.

@@ -80,6 +80,40 @@ TEST_P(KernelTest, NormEqualsTheDefinition) {
   }
 }
 
+TEST_P(KernelTest, PartsOfARowShareTheirSquaresAndAddOneToTheWeight) {
+  constexpr int64_t kRows = 3;
+  for (int64_t size : {64, 37, 2100}) {
+    // In f16, their sum would overflow.
+    Values x = draw(kRows * size, activations, 100), weight = draw(size, activations, 0.01), sums,
+           full = weight;
+    for (auto row = x.begin(); row != x.end(); row += size)
+      sums.push_back(std::inner_product(row, row + size, row, 0.0));
+    for (double &value : full)
+      value += 1;
+    View in = filled(x, kRows, size).view;
+    Buffer squares(*device, DType::F32, kRows, 1), out(*device, activations, kRows, size);
+    run(SumSquares{{in.data, in.stride, 0, in.type}, squares.view}, kRows);
+    EXPECT_EQ(squares.read(), Values(kRows));
+    run(SumSquares{in, squares.view}, kRows);
+    EXPECT_TRUE(isClose(squares.read(), sums, DType::F32));
+
+    // As if three other ranks had the same features.
+    for (double &sum : sums)
+      sum *= 4;
+    squares.write(sums);
+    run(Norm{.in = in,
+             .weight = vector(weight, activations),
+             .size = size,
+             .epsilon = 0.25F,
+             .out = out.view,
+             .plusOne = true,
+             .squares = squares.view,
+             .squaresSize = 4 * size},
+        kRows);
+    EXPECT_TRUE(isClose(out.read(), normalized(x, size, false, full, {}), activations));
+  }
+}
+
 double apply(Function function, double x) {
   std::array values{x,
                     x / (1 + std::exp(-x)),

@@ -6,7 +6,7 @@ Plain data, so that `make gpu-kit` can compile the bundles without PyTorch.
 from dataclasses import dataclass
 
 # The keys are those of config.json. Small rotary bases make every frequency matter.
-MODELS = {
+PLAIN = {
     # Three groups on two ranks: one group is shared. The vocabulary is prime.
     "llama-tied": dict(
         model_type="llama", vocab_size=179, hidden_size=120, intermediate_size=217,
@@ -43,6 +43,79 @@ MODELS = {
     ),
 }  # fmt: skip
 
+SMALL = dict(vocab_size=83, intermediate_size=52, num_hidden_layers=2, pad_token_id=None)
+# Blocks that divide nothing, are wider than a head, and are fewer than the ranks.
+FP8 = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [32, 24]}
+GEMMA = dict(
+    SMALL, hidden_size=40, num_attention_heads=4, num_key_value_heads=2, head_dim=16,
+    sliding_window=5, query_pre_attn_scalar=11,
+)  # fmt: skip
+
+# Each has something that takes a rule or a kernel of its own.
+INTRICATE = {
+    "qwen3-yarn": dict(
+        SMALL, model_type="qwen3", hidden_size=40, num_attention_heads=6, num_key_value_heads=2,
+        head_dim=16, attention_bias=True, rope_theta=300.0, max_position_embeddings=512,
+        rope_scaling={"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64},
+    ),
+    "qwen3-fp8": dict(
+        SMALL, model_type="qwen3", hidden_size=56, num_attention_heads=6, num_key_value_heads=2,
+        head_dim=16, rope_theta=90.0, quantization_config=FP8,
+    ),
+    # The prompts lie on both sides of the trained length.
+    "phi3-longrope": dict(
+        SMALL, model_type="phi3", hidden_size=96, num_attention_heads=6, num_key_value_heads=3,
+        partial_rotary_factor=0.5, rope_theta=50.0, original_max_position_embeddings=20,
+        max_position_embeddings=640, sliding_window=30,
+        rope_scaling={"type": "longrope", "short_factor": [1.0, 1.1, 1.3, 1.6],
+                      "long_factor": [1.2, 2.0, 4.5, 9.0]},
+    ),
+    "gemma2": dict(
+        GEMMA, model_type="gemma2", attn_logit_softcapping=1.5, final_logit_softcapping=2.5,
+    ),
+    "gemma3-text": dict(
+        GEMMA, model_type="gemma3_text", sliding_window_pattern=2, rope_theta=900.0,
+        rope_local_base_freq=30.0, rope_scaling={"rope_type": "linear", "factor": 4.0},
+    ),
+    "gemma3": dict(
+        model_type="gemma3", mm_tokens_per_image=4, image_token_index=1000,
+        text_config=dict(GEMMA, num_key_value_heads=1, sliding_window_pattern=2),
+        vision_config=dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1,
+                           num_attention_heads=1, image_size=8, patch_size=2),
+    ),
+    "neox": dict(
+        SMALL, model_type="gpt_neox", hidden_size=80, num_attention_heads=5, rotary_pct=0.5,
+        rotary_emb_base=60,
+    ),
+    "falcon-one-kv": dict(
+        model_type="falcon", vocab_size=83, num_hidden_layers=2, hidden_size=56,
+        num_attention_heads=7, rope_theta=80.0,
+    ),
+    "falcon-grouped": dict(
+        model_type="falcon", vocab_size=83, num_hidden_layers=2, hidden_size=64, bias=True,
+        num_attention_heads=8, num_kv_heads=2, new_decoder_architecture=True, ffn_hidden_size=70,
+    ),
+    # On most meshes, ranks share a key/value head whose squares must be counted once.
+    "olmo2": dict(
+        SMALL, model_type="olmo2", hidden_size=48, num_attention_heads=6, num_key_value_heads=2,
+        rope_theta=80.0, eos_token_id=1,
+    ),
+}  # fmt: skip
+
+WITH_EXPERTS = {
+    "mixtral": dict(
+        SMALL, model_type="mixtral", hidden_size=32, num_attention_heads=4, num_key_value_heads=2,
+        num_local_experts=5, num_experts_per_tok=2, rope_theta=80.0,
+    ),
+    "qwen3-moe-fp8": dict(
+        SMALL, model_type="qwen3_moe", hidden_size=40, num_attention_heads=4, head_dim=8,
+        num_key_value_heads=2, num_experts=7, num_experts_per_tok=3, moe_intermediate_size=37,
+        num_hidden_layers=3, mlp_only_layers=[1], quantization_config=FP8,
+    ),
+}  # fmt: skip
+
+MODELS = PLAIN | INTRICATE | WITH_EXPERTS
+
 
 @dataclass(frozen=True)
 class Case:
@@ -77,3 +150,23 @@ CASES = [
     Case(3, mpi=True),
     Case(2, "bf16", mpi=True),
 ]
+
+FEW_CASES = [
+    Case(1),
+    Case(3, run_flags=("--step-tokens", "16")),
+    Case(7),
+    Case(2, "bf16"),
+    Case(4, "f16"),
+]
+
+EXPERT_CASES = [
+    Case(2, compile_flags=("--expert-parallel",), longest_prompt=250),
+    Case(3, compile_flags=("--expert-parallel",), mpi=True),
+    Case(8, compile_flags=("--expert-parallel",)),
+    Case(3, "f16", compile_flags=("--expert-parallel",)),
+    Case(3, compile_flags=("--simple-shard",)),
+]
+
+
+def cases_of(model):
+    return CASES if model in PLAIN else FEW_CASES + EXPERT_CASES * (model in WITH_EXPERTS)

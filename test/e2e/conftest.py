@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 from functools import cache
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 import reference
 from cases import MODELS
+from safetensors.torch import load_file, save_file
 
 import kerf
 from kerf import hub
@@ -32,6 +34,17 @@ def refusal(tool, *arguments, status=1, **options):
     done = call(tool, *arguments, status=status, **options)
     assert done.stdout == ""
     return done.stderr
+
+
+def edit_weights(folder, change):
+    file = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    change(tensors)
+    save_file(tensors, file)
+
+
+def edit_json(file, **values):
+    file.write_text(json.dumps(json.loads(file.read_text()) | values))
 
 
 @cache

@@ -1,5 +1,7 @@
 """Holds a bundle's logits against transformers in float64."""
 
+import copy
+import json
 import random
 import subprocess
 import tempfile
@@ -7,7 +9,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -18,28 +20,56 @@ BOUNDS = {"f32": 5e-5, "f16": 0.01, "bf16": 0.08}
 NEW_TOKENS = 4
 
 
-def save_checkpoint(config, folder):
+def save_checkpoint(config, folder, **saving):
     """Fresh weights have no biases and attend evenly, which hides sharding faults; these do not."""
     torch.manual_seed(len(config))
+    config = copy.deepcopy(config)
+    quantization = config.pop("quantization_config", None)
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(**config)
     )
     with torch.no_grad():
         for name, tensor in model.named_parameters():
             noise = torch.randn_like(tensor)
-            if tensor.ndim == 2:
-                noise /= model.config.hidden_size**0.5
+            if tensor.ndim >= 2:
+                noise /= model.config.get_text_config().hidden_size ** 0.5
             else:
                 noise = noise / 4 + name.endswith("weight")
             # Values that all three types hold, so that one reference serves each of them.
             tensor.copy_(noise.bfloat16().half())
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, **saving)
+    if quantization:
+        quantize(Path(folder), quantization)
+
+
+def quantize(folder, settings):
+    """Stores the projections as FP8, and their exact values in a folder inside."""
+    height, width = settings["weight_block_size"]
+    plain = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    stored = dict(plain)
+    for name in [name for name in plain if name.removesuffix(".weight").endswith("_proj")]:
+        *stack, rows, columns = plain[name].shape
+        scales = (1 + 3 * torch.rand(*stack, -(-rows // height), -(-columns // width))) / 448
+        each = scales.repeat_interleave(height, -2).repeat_interleave(width, -1)
+        each = each[..., :rows, :columns]
+        stored[name] = (plain[name] / each).clamp(-448, 448).to(torch.float8_e4m3fn)
+        stored[f"{name}_scale_inv"] = scales
+        plain[name] = stored[name].float() * each
+    config = (folder / "config.json").read_text()
+    (folder / "exact").mkdir()
+    (folder / "exact/config.json").write_text(config)
+    save_file(plain, folder / "exact/model.safetensors")
+    save_file(stored, folder / "model.safetensors")
+    config = json.loads(config) | {"quantization_config": settings}
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def load(folder):
+    exact = Path(folder, "exact")
     return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float64, attn_implementation="eager"
-    ).eval()
+        exact if exact.exists() else folder, dtype=torch.float64, attn_implementation="eager",
+        experts_implementation="eager",
+    ).eval()  # fmt: skip
 
 
 def token_flags(prompts):
@@ -54,7 +84,7 @@ def check_run(model, case, command):
     """`command` is kerf-run with its launcher, bundle and options. Returns the worst error."""
     draw = random.Random(case.name())
     prompts = [
-        draw.choices(range(model.config.vocab_size), k=length)
+        draw.choices(range(model.config.get_text_config().vocab_size), k=length)
         for length in (9, case.longest_prompt, 1)
     ]
 

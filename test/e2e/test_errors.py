@@ -5,8 +5,7 @@ import shutil
 
 import pytest
 import torch
-from conftest import BIN, call, mpirun, refusal
-from safetensors.torch import load_file, save_file
+from conftest import BIN, call, edit_json, edit_weights, mpirun, refusal
 
 COMMANDS = ["kerf-bench", "kerf-compile", "kerf-opt", "kerf-run", "kerf-translate", "kerf"]
 TABLE = "model.embed_tokens.weight"
@@ -15,17 +14,6 @@ TABLE = "model.embed_tokens.weight"
 @pytest.fixture
 def folder(checkpoint, tmp_path):
     return shutil.copytree(checkpoint("mistral"), tmp_path / "model")
-
-
-def edit_weights(folder, change):
-    file = folder / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
-    change(tensors)
-    save_file(tensors, file)
-
-
-def edit_json(file, **values):
-    file.write_text(json.dumps(json.loads(file.read_text()) | values))
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -93,9 +81,11 @@ def test_wrong_weights_are_refused_at_compile_and_at_load(change, words, folder,
     assert not list(tmp_path.glob("other*"))
 
 
-def test_an_index_stays_in_its_folder(folder, tmp_path):
-    (folder / "model.safetensors").rename(tmp_path / "outside.safetensors")
-    index = {"weight_map": {TABLE: "../outside.safetensors"}}
+@pytest.mark.parametrize("name", ["../outside", "{}/outside", "link/../outside", "own\0"])
+def test_an_index_stays_in_its_folder(name, folder, tmp_path):
+    (folder / "model.safetensors").rename(tmp_path / "outside")
+    (folder / "link").symlink_to(folder)
+    index = {"weight_map": {TABLE: name.format(tmp_path)}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     assert "not a file of its folder" in refusal("kerf-compile", folder, "-o", tmp_path / "b")
 
@@ -107,8 +97,8 @@ def test_a_damaged_or_newer_bundle(folder, bundle):
     for launcher in ((), mpirun(2)):
         message = refusal("kerf-run", compiled, "--tokens", 1, launcher=launcher)
         assert "rank 1: " in message and "rank-1.kerf is damaged" in message
-    edit_json(compiled / "bundle.json", version=2)
-    assert "format version 2" in refusal("kerf-run", compiled, "--tokens", 1)
+    edit_json(compiled / "bundle.json", version=99)
+    assert "format version 99" in refusal("kerf-run", compiled, "--tokens", 1)
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])

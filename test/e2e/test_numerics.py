@@ -2,12 +2,15 @@
 
 import pytest
 import reference
-from cases import CASES, MODELS, Case
+from cases import MODELS, Case, cases_of
 from conftest import BIN, call, mpirun
 
 
-@pytest.mark.parametrize("case", CASES, ids=Case.name)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [(name, case) for name in MODELS for case in cases_of(name)],
+    ids=lambda value: value if isinstance(value, str) else value.name(),
+)
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
 def test_logits_equal_transformers(target, name, case, checkpoint, bundle):
     compiled = bundle(checkpoint(name), *case.compile_arguments(target))

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import reference
 import torch
-from conftest import call, mpirun, refusal
+from conftest import call, edit_weights, mpirun, refusal
 from safetensors.torch import load_file, save_file
 
 PROMPTS = [[5, 17, 3, 40, 9], [8]]
@@ -220,3 +220,29 @@ def test_what_cannot_be_traced_or_compared(trace, tmp_path):
     header = json.loads((second / "trace.json").read_text())
     (second / "trace.json").write_text(json.dumps(header | {"version": 2}))
     assert "upgrade Kerf" in refusal("kerf-diff", first, second)
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [("olmo2", ()), ("neox", ()), ("gemma2", ()), ("mixtral", ()),
+     ("mixtral", ("--simple-shard",)), ("qwen3-moe-fp8", ("--expert-parallel",))],
+)  # fmt: skip
+def test_split_norms_and_experts_are_traced(model, flags, trace, checkpoint, bundle, tmp_path):
+    one = trace("one", model=model)
+    compiled = bundle(checkpoint(model), "--mesh=tp=3", *flags)
+    call("kerf-run", compiled, *reference.token_flags(PROMPTS), "--generate", 3, "--ignore-eos",
+         "--trace", tmp_path / "three")  # fmt: skip
+    call("kerf-diff", one, tmp_path / "three")
+    seen = [{r["name"] for r in records(folder, 0)} for folder in (one, tmp_path / "three")]
+    assert seen[0] <= seen[1]
+
+
+def test_a_changed_expert_is_found(trace, checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("mixtral"), tmp_path / "changed")
+    experts = "model.layers.1.block_sparse_moe.experts"
+    edit_weights(folder, lambda tensors: tensors[f"{experts}.4.w2.weight"][3].neg_())
+    one, other = (
+        trace("one", model="mixtral"),
+        trace("two", 2, "--weights", folder, model="mixtral"),
+    )
+    assert f"its weight {experts}.{{}}.w2.weight" in call("kerf-diff", one, other, status=1).stdout

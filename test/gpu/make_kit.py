@@ -15,7 +15,7 @@ TEST = Path(__file__).resolve().parents[1]
 sys.path += [str(TEST / "e2e"), str(TEST / "bench")]
 
 import torch  # noqa: E402
-from cases import CASES, MODELS  # noqa: E402
+from cases import MODELS, cases_of  # noqa: E402
 from modules import EXAMPLES  # noqa: E402
 from safetensors.torch import save_file  # noqa: E402
 from test_pytorch_ops import GROUPS, Applying  # noqa: E402
@@ -92,7 +92,7 @@ def main(build):
         copy_with_libraries(build / f"bin/kerf-{name}", kit / "bin", kit / "lib")
     copy_mpi(kit)
     for model, config in MODELS.items():
-        for case in CASES:
+        for case in cases_of(model):
             bundle = kit / "bundles" / model / case.name()
             compile_bundle(build, config, case.compile_arguments("cuda"), bundle)
         compile_bundle(build, config, ["--dtype", "f32"], kit / "bundles" / model / "cpu")

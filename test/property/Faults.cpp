@@ -238,6 +238,26 @@ bool mistakeOperand(func::FuncOp original, Dice &dice) {
   });
 }
 
+/// A rank squares the heads that it shares with an earlier one.
+bool countSharedTwice(func::FuncOp original, Dice &dice) {
+  auto wanted = [](Operation *op) {
+    return isa<SumSquaresOp>(op) && op->getOperand(0).getDefiningOp<SliceOp>();
+  };
+  return change(original, dice, 0.7, wanted, [](Operation *op) {
+    op->setOperand(0, op->getOperand(0).getDefiningOp<SliceOp>().getInput());
+  });
+}
+
+/// A rank's experts get the gates of their neighbours.
+bool shiftGates(func::FuncOp original, Dice &dice) {
+  auto wanted = [](Operation *op) {
+    return isa<SliceOp>(op) && op->getOperand(0).getDefiningOp<RouteOp>();
+  };
+  return change(original, dice, 0.3, wanted, [&](Operation *op) {
+    editSlice(op, [&](RangesAttr ranges, int64_t size) { return shifted(ranges, size, dice); });
+  });
+}
+
 bool skipOp(func::FuncOp original, Dice &dice) {
   return change(original, dice, 0.3, keepsType, bypass);
 }
@@ -259,6 +279,8 @@ constexpr FaultKind kKinds[] = {
     {"segments ignored", ignoreSegments},
     {"an operand mistaken", mistakeOperand},
     {"an op skipped", skipOp},
+    {"a shared head squared twice", countSharedTwice},
+    {"gates shifted", shiftGates},
 };
 
 } // namespace

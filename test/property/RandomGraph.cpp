@@ -33,7 +33,8 @@ public:
     for (int64_t steps = dice.between(3, 14); steps > 0; --steps) {
       auto step = dice.pick({&G::anyLinear, &G::anyLinear, &G::activation, &G::combine, &G::combine,
                              &G::anyReshape, &G::split, &G::concat, &G::slice, &G::norm, &G::bias,
-                             &G::attention, &G::attention, &G::mlp, &G::parallelBranches});
+                             &G::attention, &G::attention, &G::mlp, &G::parallelBranches,
+                             &G::experts, &G::experts});
       if (allOps && dice.chance(0.5))
         step = dice.pick({&G::transpose, &G::map, &G::along, &G::gather, &G::broadcast, &G::matmul,
                           &G::sdpa, &G::sdpa, &G::perHead, &G::perHead});
@@ -62,7 +63,7 @@ private:
     if (known && dice.chance(0.3))
       return dice.chance(0.7) ? known : cast<WeightOp>(builder.clone(*known));
     return known = make<WeightOp>(RankedTensorType::get(shape, builder.getF32Type()),
-                                  "w" + std::to_string(count), nullptr, nullptr, nullptr);
+                                  "w" + std::to_string(count));
   }
 
   Value vector(const Features &shape) {
@@ -173,9 +174,10 @@ private:
     SmallVector<Value> affine;
     for (int64_t left = dice.between(0, 2); left > 0; --left)
       affine.push_back(vector({shapeOf(x).back()}));
-    if (dice.chance(0.5))
-      return make<RmsNormOp>(x.getType(), x, affine, APFloat(0.1F));
-    return make<LayerNormOp>(x.getType(), x, affine, APFloat(0.1F));
+    bool plusOne = !affine.empty() && dice.chance(0.3);
+    if (dice.chance(0.6))
+      return make<RmsNormOp>(x.getType(), x, affine, APFloat(0.1F), plusOne);
+    return make<LayerNormOp>(x.getType(), x, affine, APFloat(0.1F), plusOne);
   }
 
   Value mlp(Value x) {
@@ -184,6 +186,26 @@ private:
       return linear(activation(linear(x, width)), shapeOf(x).back());
     auto both = parts(linear(x, 2 * width), std::ssize(shapeOf(x)) - 1, {width, width});
     return linear(make<MulOp>(both[0].getType(), activation(both[0]), both[1]), shapeOf(x).back());
+  }
+
+  Value experts(Value input) {
+    Value x = flat(input);
+    int64_t count = dice.between(1, 6), width = dice.between(1, 9), topK = dice.between(1, count);
+    Value logits = linear(x, count);
+    Value gates = make<RouteOp>(logits, topK, dice.chance(0.5));
+    auto dispatch = [&] {
+      return make<DispatchOp>(type({count, width}), x, weight({count, width, shapeOf(x).back()}),
+                              gates);
+    };
+    Value y = activation(dispatch());
+    if (dice.chance(0.6))
+      y = binary(y, dispatch());
+    using G = GraphBuilder;
+    if (dice.chance(0.4))
+      y = (this->*dice.pick({&G::norm, &G::bias, &G::combine, &G::anyLinear}))(y);
+    if (dice.chance(0.1))
+      return y;
+    return make<CombineOp>(type({12}), y, weight({count, 12, shapeOf(y).back()}), gates);
   }
 
   Value parallelBranches(Value x) {
@@ -208,15 +230,16 @@ private:
     else
       qkv = parts(reshape(linear(x, all), {kv, group + 2, kSize}), 2, {group, 1, 1});
     for (auto [heads, width] : llvm::zip(qkv, widths)) {
-      heads = reshape(heads, {width / kSize, kSize});
+      heads = reshape(dice.chance(0.15) ? norm(flat(heads)) : heads, {width / kSize, kSize});
       heads = dice.chance(0.15) ? norm(heads) : heads;
       if (dice.chance(0.3))
         heads = make<RotaryOp>(heads.getType(), heads, positions,
-                               builder.getDenseF32ArrayAttr({0.5}), FloatAttr());
+                               builder.getDenseF32ArrayAttr({0.5}), FloatAttr(), nullptr, nullptr);
     }
     IntegerAttr window = dice.chance(0.2) ? builder.getI64IntegerAttr(2) : nullptr;
     Value y = make<AttentionOp>(qkv[0].getType(), qkv[0], qkv[1], qkv[2], positions, FloatAttr(),
-                                window, IntegerAttr(), IntegerAttr());
+                                window, IntegerAttr(), IntegerAttr(),
+                                dice.chance(0.2) ? builder.getF32FloatAttr(0.5) : nullptr);
     return dice.chance(0.6) ? linear(flat(y), shapeOf(x).back()) : y;
   }
 

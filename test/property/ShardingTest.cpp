@@ -73,6 +73,7 @@ public:
     sharding.tp = dice.pick({2, 2, 3, 3, 4, 5, 7, 8});
     sharding.minLocalSize = dice.pick({1, 1, 1, 6});
     sharding.simpleShard = dice.chance(0.05);
+    sharding.expertParallel = dice.chance(0.5);
     writeWeights();
   }
   Case(const Case &) = delete;
@@ -131,7 +132,7 @@ private:
       if (!isNew)
         continue;
       ArrayRef<int64_t> shape = shapeOf(op);
-      double bound = shape.size() == 2 ? 2 / std::sqrt(*llvm::max_element(shape)) : 1;
+      double bound = shape.size() >= 2 ? 2 / std::sqrt(*llvm::max_element(shape)) : 1;
       for (float &value : entry->second)
         value = static_cast<float>((2 * dice.uniform() - 1) * bound);
       tensors.push_back({entry->first, shape.vec(), std::as_bytes(std::span(entry->second))});
@@ -173,7 +174,7 @@ void tryFault(Case &random, ModuleOp sharded, const FaultKind &kind, Tally &tall
   if (!kind.plant(mainOf(*faulty), random.dice) || failed(verify(*faulty)) ||
       OperationEquivalence::isEquivalentTo(*faulty, sharded, OperationEquivalence::IgnoreLocations))
     return;
-  auto [holdings, fault, deadlocks] = verifier::deriveHoldings(mainOf(*faulty));
+  auto [holdings, fault, deadlocks, statistics] = verifier::deriveHoldings(mainOf(*faulty));
   random.errors.clear();
   auto got = deadlocks ? std::nullopt : random.run(*faulty, {.verify = false});
   // A correct order of collectives may still be one that lowering refuses.

@@ -35,5 +35,15 @@ TEST(Half, F16RoundsToNearestEven) {
   EXPECT_EQ(floatToF16(65520), 0x7c00);
 }
 
+TEST(E4m3, HasTheValuesOfItsDefinition) {
+  for (uint8_t code = 0; code < 0x7f; ++code) {
+    double value = code < 8 ? std::ldexp(code, -9) : std::ldexp(8 + code % 8, code / 8 - 10);
+    EXPECT_EQ(e4m3ToFloat(code), value);
+    EXPECT_EQ(e4m3ToFloat(code | 0x80), -value);
+  }
+  EXPECT_EQ(e4m3ToFloat(0x7e), 448);
+  EXPECT_TRUE(std::isnan(e4m3ToFloat(0x7f)) && std::isnan(e4m3ToFloat(0xff)));
+}
+
 } // namespace
 } // namespace kerf

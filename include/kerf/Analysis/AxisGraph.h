@@ -19,6 +19,8 @@ namespace kerf {
 struct Obstacle {
   mlir::Operation *op = nullptr;
   const char *text = "";
+  /// Whether a small all-reduce gets round it.
+  bool isToll = false;
 };
 
 /// Trees of products and concatenations over a union-find of leaves. Unification refines leaves:
@@ -47,7 +49,7 @@ public:
   int64_t size(Node node) const { return nodes[node].size; }
   /// For a product, its major and minor part.
   llvm::SmallVector<Node, 2> parts(Node node) const { return nodes[find(node)].parts; }
-  /// The first obstacle that a leaf met. Valid after `finish`.
+  /// The first obstacle that a leaf met, which is a toll only if all are. Valid after `finish`.
   std::optional<Obstacle> obstacle(Node leaf) const { return nodes[find(leaf)].obstacle; }
   /// Major leaves first.
   void forEachLeaf(Node node, llvm::function_ref<void(Node)> visit) const;

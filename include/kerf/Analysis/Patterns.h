@@ -16,8 +16,15 @@ struct DetectedBlock {
   std::optional<Obstacle> obstacle;
 };
 
-/// The function's blocks, in program order. Each op with a contraction is in exactly one, and no
-/// op is in two. With `simpleShard`, no pattern is sought.
-std::vector<DetectedBlock> detectBlocks(mlir::func::FuncOp function, bool simpleShard);
+struct DetectionOptions {
+  /// Seek no patterns.
+  bool simpleShard = false;
+  /// Split stacks of matrices by expert wherever that makes a pattern.
+  bool expertParallel = false;
+};
+
+/// The function's blocks, in program order. Each op with a contraction is in exactly one, except a
+/// router, which stays whole. No op is in two.
+std::vector<DetectedBlock> detectBlocks(mlir::func::FuncOp function, DetectionOptions options);
 
 } // namespace kerf

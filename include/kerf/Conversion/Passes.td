@@ -18,6 +18,7 @@ def LowerToRuntimePass : Pass<"kerf-lower-to-runtime", "::mlir::func::FuncOp"> {
     The function takes token ids and positions and returns logits, and each activation has one
     dynamic dimension, its first. Reshapes vanish and splits become views. Activations are f32 on
     the CPU; on CUDA they have the model's type, except that the logits of a linear are f32.
+    Between a dispatch and a combine, buffers have room only for the experts that a token chose.
   }];
   let options = [Option<"target", "target", "std::string", [{"cpu"}], "cpu or cuda">];
   let dependentDialects = ["::kerf::rt::RuntimeDialect"];

@@ -12,6 +12,7 @@ struct ShardingOptions {
   int64_t tp = 1;
   int64_t minLocalSize = 1;
   bool simpleShard = false;
+  bool expertParallel = false;
 };
 
 /// `--kerf-auto-shard`: detect, plan, insert collectives, partition.

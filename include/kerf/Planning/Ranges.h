@@ -30,4 +30,7 @@ Ranges unite(std::span<const Range> first, std::span<const Range> second);
 /// The members of `outer` at the positions `inner`: a slice of a slice.
 Ranges compose(std::span<const Range> outer, std::span<const Range> inner);
 
+/// The positions in `ranges` of its members that `others` lacks.
+Ranges positionsOutside(std::span<const Range> ranges, std::span<const Range> others);
+
 } // namespace kerf

@@ -14,6 +14,8 @@ constexpr int kPlanVersion = 1;
 struct Plan {
   struct Weight {
     std::vector<int64_t> shape;
+    /// Whether each index of the first dimension is stored under a name of its own.
+    bool isStacked = false;
     /// For each rank, the ranges that it holds of each dimension, if it holds any.
     std::vector<std::optional<std::vector<Ranges>>> ranks;
   };
@@ -43,7 +45,9 @@ struct BlockShare {
 
   /// Of its first attention, if it has one.
   std::optional<Range> heads, kvHeads;
-  /// Of all axes that are not heads.
+  /// If they are dealt whole.
+  std::optional<Range> experts;
+  /// Of all other axes.
   int64_t features = 0;
 };
 

@@ -7,7 +7,7 @@ def PrintRulesPass : Pass<"kerf-print-rules", "::mlir::ModuleOp"> {
   let summary = "Show each op's sharding rule as a remark";
   let description = [{
     A rule lists the factors of each operand's and result's dimensions, then their sizes. `a*b` is
-    a product and `a+b` a concatenation; a factor is parallel unless marked `sum` or `whole`.
+    a product and `a+b` a concatenation; a factor is parallel unless marked `sum`, `pooled` or `whole`.
   }];
 }
 
@@ -36,8 +36,12 @@ def DetectPatternsPass : Pass<"kerf-detect-patterns", "::mlir::ModuleOp"> {
     the op in the way. The answer does not depend on the number of ranks. It is recorded as
     `kerf.blocks` on the function, and `kerf.block` and `kerf.cuts` on the ops.
   }];
-  let options = [Option<"simpleShard", "simple-shard", "bool", "false",
-                        "Split every linear by columns and all-gather">];
+  let options = [
+    Option<"simpleShard", "simple-shard", "bool", "false",
+           "Split every linear by columns and all-gather">,
+    Option<"expertParallel", "expert-parallel", "bool", "false",
+           "Deal whole experts, instead of splitting each one's width">
+  ];
   let dependentDialects = ["::kerf::KerfDialect"];
 }
 
@@ -58,8 +62,8 @@ def InsertCollectivesPass : Pass<"kerf-insert-collectives", "::mlir::ModuleOp"> 
   let summary = "Convert between layouts, in a copy of each planned function";
   let description = [{
     `@f` loses its ops' annotations, and `@f_sharded` gets an op wherever a value's layout differs
-    from what its user expects. Partial sums that meet in additions share one all-reduce. Types
-    keep their global shapes.
+    from what its user expects. Partial sums that meet in additions share one all-reduce. An RMS
+    norm of split features becomes an all-reduce of their squares. Types keep their global shapes.
   }];
   let dependentDialects = ["::kerf::KerfDialect"];
 }

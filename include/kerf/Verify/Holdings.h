@@ -13,7 +13,8 @@ struct Holding {
   mlir::Value of;
   Box box;
   /// A set. The terms of a linear are its products and then its bias, those of an embedding its
-  /// rows, and those of an addition its operands' terms in order. Any other value is one term.
+  /// rows, and those of an addition its operands' terms in order. A dispatch has its products, a
+  /// combine those of each expert, and a sum of squares its features. Any other value is one term.
   Indices terms;
   int64_t termCount = 1;
 
@@ -35,6 +36,8 @@ struct Holdings {
   std::optional<Fault> fault;
   /// Whether the ranks' collectives fail to match, at `fault` or after it.
   bool wouldDeadlock = false;
+  /// Its arguments stand for what the original computes only inside its norms: the sums of squares.
+  std::shared_ptr<mlir::Block> statistics = std::make_shared<mlir::Block>();
 
   llvm::ArrayRef<Holding> operator[](mlir::Value local) const {
     auto found = byValue.find(local);

@@ -96,6 +96,7 @@ struct Inliner : DialectInlinerInterface {
 void KerfDialect::initialize() {
   addInterfaces<Inliner>();
   registerAttributes();
+  registerBytecode();
   addOperations<
 #define GET_OP_LIST
 #include "kerf/Dialect/Kerf/KerfOps.cpp.inc"

@@ -1,6 +1,7 @@
 // The ops' syntax, accessors and verifiers.
 #include "Constraints.h"
 
+#include "mlir/IR/TypeUtilities.h"
 #include "llvm/Support/CheckedArithmetic.h"
 
 #include <cmath>
@@ -90,9 +91,30 @@ LogicalResult verifyNorm(NormOp op) {
     return op.emitOpError("takes at most a weight and a bias");
   if (!op.getEpsilon().isFinite() || op.getEpsilon().isNegative())
     return op.emitOpError("expects epsilon to be finite and not negative");
+  if (op.getPlusOne() && op.getAffine().empty())
+    return op.emitOpError("has no weight to add 1 to");
   for (Value affine : op.getAffine())
     if (failed(expectShape(op, "the weight and bias", affine, shapeOf(op.getInput()).back())))
       return failure();
+  return success();
+}
+
+LogicalResult expectSquares(Operation *op, Value squares) {
+  return expectShape(op, "the squares", squares, join(shapeOf(op->getOperand(0)).drop_back(), 1));
+}
+
+LogicalResult verifyStorage(WeightOp op) {
+  if ((op.getStacked() || op.getQuantization()) && !isa<FloatType>(op.getType().getElementType()))
+    return op.emitOpError("can stack or quantise only a weight of floats");
+  if (int64_t dims = op.getStacked() + (op.getQuantization() ? 2 : 0);
+      op.getType().getRank() < dims)
+    return op.emitOpError() << "needs at least " << dims
+                            << " dimension(s) to be stored in this way";
+  if (op.getStacked() &&
+      !llvm::all_of(op.getNames(), [](StringRef name) { return name.count("{}") == 1; }))
+    return op.emitOpError("is stacked, so each of its names needs one {} for the index");
+  if (op.getStacked() && op.getFullShape().front() > kMaxExperts)
+    return op.emitOpError() << "can stack at most " << kMaxExperts << " tensors";
   return success();
 }
 
@@ -221,7 +243,7 @@ LogicalResult WeightOp::verify() {
   if (!slice != !getStoredShapeAttr() || (slice && slice.size() != getFullShape().size()))
     return emitOpError("expects a slice to have ranges for each dimension of its stored shape");
   if (!slice)
-    return success();
+    return verifyStorage(*this);
   if (!isa<FloatType>(getType().getElementType()))
     return emitOpError("can slice only a weight of floats");
   SmallVector<int64_t> shape;
@@ -230,7 +252,8 @@ LogicalResult WeightOp::verify() {
       return failure();
     shape.push_back(ranges.size());
   }
-  return expectShape(*this, "the result", getResult(), shape);
+  return success(succeeded(expectShape(*this, "the result", getResult(), shape)) &&
+                 succeeded(verifyStorage(*this)));
 }
 
 LogicalResult LinearOp::verify() {
@@ -255,6 +278,18 @@ LogicalResult RmsNormOp::verify() { return verifyNorm(*this); }
 
 LogicalResult LayerNormOp::verify() { return verifyNorm(*this); }
 
+LogicalResult SumSquaresOp::verify() {
+  return success(succeeded(expectFeatures(*this, "the input", getInput(), 1, 1)) &&
+                 succeeded(expectSquares(*this, getResult())));
+}
+
+LogicalResult RmsScaleOp::verify() {
+  for (Value affine : getAffine())
+    if (getElementTypeOrSelf(affine) != getType().getElementType())
+      return emitOpError("expects the weight and bias to have the input's element type");
+  return success(succeeded(verifyNorm(*this)) && succeeded(expectSquares(*this, getSquares())));
+}
+
 LogicalResult RotaryOp::verify() {
   if (failed(expectFeatures(*this, "the input", getInput(), 2, 2)) ||
       failed(expectShape(*this, "the positions", getPositions(), shapeOf(getInput()).drop_back(2))))
@@ -263,6 +298,9 @@ LogicalResult RotaryOp::verify() {
   if (turned == 0 || turned > shapeOf(getInput()).back())
     return emitOpError() << "turns " << turned << " features of a head of "
                          << shapeOf(getInput()).back();
+  size_t longCount = getLongFrequencies().value_or(ArrayRef<float>()).size();
+  if (getLongAfter() ? longCount != getFrequencies().size() : getLongFrequencies().has_value())
+    return emitOpError("expects as many long frequencies as others, and a length for them");
   return success();
 }
 
@@ -283,6 +321,8 @@ LogicalResult AttentionOp::verify() {
     return failure();
   if (getHeadSize() == 0)
     return emitOpError("has heads of size 0");
+  if (std::optional<APFloat> cap = getSoftCap(); cap && (!cap->isNormal() || cap->isNegative()))
+    return emitOpError("expects the soft cap to be finite and positive");
   return verifyHeads(*this);
 }
 

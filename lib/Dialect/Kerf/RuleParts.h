@@ -20,6 +20,8 @@ inline TensorRule tensor(Dims leading, const Dims &trailing = {}) {
   return {std::move(leading), false};
 }
 
+inline TensorRule parameter(Dims dims) { return {std::move(dims), true}; }
+
 /// The factors of a `shape` that is repeated to the single factors `dims`.
 inline Dims repeatedTo(ShardingRule &rule, llvm::ArrayRef<int64_t> shape,
                        llvm::ArrayRef<Term> dims) {

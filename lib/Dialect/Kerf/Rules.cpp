@@ -11,11 +11,9 @@ using namespace rules;
 
 namespace {
 
-TensorRule parameter(Dims dims) { return {std::move(dims), true}; }
-
-ShardingRule normRule(Operation *op) {
+ShardingRule normRule(Operation *op, FactorKind features) {
   ShardingRule rule = elementwiseRule(op);
-  rule.factors.back().kind = FactorKind::Whole;
+  rule.factors.back().kind = features;
   for (TensorRule &affine : llvm::drop_begin(rule.operands))
     affine.isParameter = true;
   return rule;
@@ -134,13 +132,14 @@ void EmbeddingOp::localize(Operation *, function_ref<int64_t(unsigned, unsigned)
   setFirstRow(getFirstRow() + firstIndex(0, 0));
 }
 
-ShardingRule RmsNormOp::getShardingRule() { return normRule(*this); }
+ShardingRule RmsNormOp::getShardingRule() { return normRule(*this, FactorKind::Pooled); }
 
-ShardingRule LayerNormOp::getShardingRule() { return normRule(*this); }
+ShardingRule LayerNormOp::getShardingRule() { return normRule(*this, FactorKind::Whole); }
 
 ShardingRule RotaryOp::getShardingRule() {
   ShardingRule rule;
-  Dims leading = addFactors(rule, shapeOf(getPositions()));
+  Dims leading = addFactors(rule, shapeOf(getPositions()),
+                            getLongAfter() ? FactorKind::Whole : FactorKind::Parallel);
   Term head = rule.add(shapeOf(getInput()).end()[-2]);
   Term size = rule.add(shapeOf(getInput()).back(), FactorKind::Whole);
   rule.operands = {tensor(leading, {head, size}), tensor(leading)};

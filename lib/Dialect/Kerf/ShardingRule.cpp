@@ -29,7 +29,7 @@ void printTerm(llvm::raw_ostream &out, const Term &term, bool nested) {
 
 void printTensors(llvm::raw_ostream &out, const std::vector<TensorRule> &tensors) {
   llvm::interleaveComma(tensors, out, [&](const TensorRule &tensor) {
-    out << (tensor.isParameter ? "param(" : "(");
+    out << (tensor.isGate ? "gate(" : tensor.isParameter ? "param(" : "(");
     llvm::interleave(tensor.dims, out, [&](const Term &dim) { printTerm(out, dim, false); }, " ");
     out << ")";
   });
@@ -86,11 +86,14 @@ void ShardingRule::print(llvm::raw_ostream &out) const {
   for (auto [index, factor] : llvm::enumerate(factors)) {
     out << " " << factorName(index) << "=";
     out << (mlir::ShapedType::isDynamic(factor.size) ? "?" : std::to_string(factor.size));
-    if (factor.kind != FactorKind::Parallel)
-      out << (factor.kind == FactorKind::Sum ? ":sum" : ":whole");
+    out << std::array{"", ":sum", ":pooled", ":whole"}[static_cast<size_t>(factor.kind)];
   }
   if (heads)
     out << ", heads " << factorName(heads->queries) << " read " << factorName(heads->keys);
+  if (experts)
+    out << ", experts " << factorName(*experts);
+  if (chooses)
+    out << ", chooses";
   if (additive)
     out << ", additive";
 }

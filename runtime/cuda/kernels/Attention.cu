@@ -59,7 +59,9 @@ __global__ void __launch_bounds__(kThreads, 1)
       }
 #pragma unroll
       for (int query = 0; query < kDecodeQueries; ++query)
-        weights[query][thread] = scores[query] * (op.scale * kLog2E);
+        weights[query][thread] = op.softCap == 0 ? scores[query] * (op.scale * kLog2E)
+                                                 : tanhf(scores[query] * (op.scale / op.softCap)) *
+                                                       (op.softCap * kLog2E);
     }
     __syncthreads();
     for (int query = thread / kWarp; query < count; query += kThreads / kWarp) {

@@ -39,7 +39,10 @@ __global__ void __launch_bounds__(1024) norm(Norm op, int groups) {
     return reduceBlock(total, Sum()) / static_cast<float>(size);
   };
   float mean = op.centered ? meanOf([](float x) { return x; }) : 0;
-  float scale = rsqrtf(meanOf([&](float x) { return (x - mean) * (x - mean); }) + op.epsilon);
+  float variance = op.squares.data
+                       ? *rowOf<float>(op.squares, row) / static_cast<float>(op.squaresSize)
+                       : meanOf([&](float x) { return (x - mean) * (x - mean); });
+  float scale = rsqrtf(variance + op.epsilon), offset = !op.weight || op.plusOne;
 
   for (int column = own; column < size; column += stride) {
     Floats<V> values = column == own ? first : read(column);
@@ -49,12 +52,36 @@ __global__ void __launch_bounds__(1024) norm(Norm op, int groups) {
       store(values, rowOf<T>(op.sum, row) + start + column);
 #pragma unroll
     for (int i = 0; i < V; ++i)
-      values.at[i] = (values.at[i] - mean) * scale * (op.weight ? weight.at[i] : 1) + bias.at[i];
+      values.at[i] = (values.at[i] - mean) * scale * (weight.at[i] + offset) + bias.at[i];
     store(values, rowOf<T>(op.out, row) + start + column);
   }
 }
 
+/// One block for each row.
+template <typename T, int V>
+__global__ void __launch_bounds__(1024) sumSquares(SumSquares op) {
+  ptx::awaitPredecessor();
+  float total = 0;
+  for (int column = threadIndex() * V; column < op.in.width; column += threadCount() * V) {
+    Floats<V> values = load<V>(rowOf<T>(op.in, blockIdx.x) + column);
+#pragma unroll
+    for (float value : values.at)
+      total += value * value;
+  }
+  total = reduceBlock(total, Sum());
+  if (threadIndex() == 0)
+    *rowOf<float>(op.out, blockIdx.x) = total;
+}
+
 } // namespace
+
+void launch(const SumSquares &kernel, const StepView &step, const Context &context) {
+  const View &in = kernel.in;
+  dispatch(in.type, isAligned(in.type, {in}), [&](auto element, auto v) {
+    start(sumSquares<decltype(element), v>, gridOf(in.rows(step)), threadsFor(in.width / v, 1024),
+          0, context, kernel);
+  });
+}
 
 void launch(const Norm &kernel, const StepView &step, const Context &context) {
   const View &out = kernel.out;

@@ -11,12 +11,14 @@ template <typename T, int V>
 class HeadMover {
 public:
   /// The whole block constructs it.
-  __device__ HeadMover(const Rotation &rotation, int position, int64_t headSize)
+  __device__ HeadMover(const Rotation &rotation, const StepView &step, int64_t headSize)
       : pairs(rotation.pairs), size(static_cast<int>(headSize)),
         cosines(static_cast<float *>(ptx::dynamicShared())), sines(cosines + pairs) {
+    auto position = static_cast<float>(step.positions[blockIdx.x]);
+    int first = step.lengths[blockIdx.x] > rotation.longAfter ? pairs : 0;
     for (int i = threadIndex(); i < pairs; i += threadCount()) {
       // sincosf would reduce a large angle slowly, through local memory.
-      double halfTurns = (static_cast<float>(position) * rotation.frequencies[i]) * M_1_PI;
+      double halfTurns = (position * rotation.frequencies[first + i]) * M_1_PI;
       float sine = 0, cosine = 0;
       sincospif(static_cast<float>(halfTurns - 2 * rint(halfTurns / 2)), &sine, &cosine);
       cosines[i] = cosine * rotation.scale;
@@ -52,7 +54,7 @@ private:
 template <typename T, int V>
 __global__ void __launch_bounds__(kThreads) rotary(Rotary op, StepView step, int heads) {
   ptx::awaitPredecessor();
-  HeadMover<T, V> mover(op.rotation, step.positions[blockIdx.x], op.headSize);
+  HeadMover<T, V> mover(op.rotation, step, op.headSize);
   for (int item = threadIndex(); item < heads * mover.itemsInHead(); item += threadCount()) {
     int64_t column = item / mover.itemsInHead() * op.headSize;
     mover.move(rowOf<T>(op.in, blockIdx.x) + column, rowOf<T>(op.out, blockIdx.x) + column,
@@ -67,7 +69,7 @@ __global__ void __launch_bounds__(kThreads)
   int row = static_cast<int>(blockIdx.x), position = step.positions[row];
   Cache<T> cache(op, step, row);
   T *keys = cache.key(0, position);
-  HeadMover<T, V> mover(op.rotation, position, op.headSize);
+  HeadMover<T, V> mover(op.rotation, step, op.headSize);
   ptx::awaitPredecessor();
   for (int item = threadIndex(); item < (heads + 2 * kvHeads) * mover.itemsInHead();
        item += threadCount()) {

@@ -188,6 +188,15 @@ private:
 #pragma unroll
     for (int i = 0; i < kWarpKeys / 2; ++i)
       scores[i / 4][i % 4] *= op.scale * kLog2E;
+    if (op.softCap == 0)
+      return;
+    // tanh(x) is 1 - 2 / (e^2x + 1). Its cancellation near 0 costs less than the 16-bit inputs do.
+    float cap = op.softCap * kLog2E, steepness = __fdividef(2, op.softCap);
+#pragma unroll
+    for (int i = 0; i < kWarpKeys / 2; ++i) {
+      float &score = scores[i / 4][i % 4];
+      score = cap - __fdividef(2 * cap, ptx::exp2(score * steepness) + 1);
+    }
   }
 
   __device__ void mask(float (&scores)[kWarpKeys / 8][4], Run keys) const {

@@ -192,4 +192,17 @@ T __shfl_xor_sync(unsigned mask, T value, int distance) {
   return __shfl_sync(mask, value, static_cast<int>(threadIdx.x % 32) ^ distance);
 }
 
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  const emulation::Offer *offers = emulation::exchange({{vote}});
+  unsigned votes = 0;
+  for (unsigned lane = 0; lane < 32; ++lane)
+    votes |= offers[lane].words[0] << lane;
+  return votes;
+}
+
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+
+/// Threads take turns, and none is interrupted here.
+inline int atomicAdd(int *word, int value) { return (*word += value) - value; }
+
 // NOLINTEND(readability-identifier-naming, bugprone-reserved-identifier, performance-enum-size)

@@ -323,4 +323,124 @@ func.func private @f() attributes {a = #kerf.cut<dim 0: axes [0] strides [0]>}
 // -----
 
 // expected-error @below {{a newer Kerf wrote this file}}
-module attributes {kerf.version = 2} {}
+module attributes {kerf.version = 3} {}
+
+// -----
+
+func.func @f() {
+  // expected-error @below {{each of its names needs one}}
+  %0 = kerf.weight "w" {stacked} : tensor<2x3xf32>
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @below {{can stack at most 16384}}
+  %0 = kerf.weight "w{}" {stacked} : tensor<20000x3xf32>
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @below {{only a weight of floats}}
+  %0 = kerf.weight "w{}" {stacked} : tensor<2x3xi32>
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @below {{needs at least 3 dimension(s)}}
+  %0 = kerf.weight "w{}" {stacked, quantization = #kerf.block_scaled<f8E4M3FN, [2, 2], "_s">} : tensor<2x3xf32>
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @below {{the codes must be f8E4M3FN}}
+  %0 = kerf.weight "w" {quantization = #kerf.block_scaled<f8E5M2, [2, 2], "_s">} : tensor<2x3xf32>
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @below {{a block has positive}}
+  %0 = kerf.weight "w" {quantization = #kerf.block_scaled<f8E4M3FN, [0, 2], "_s">} : tensor<2x3xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x4xf32>) {
+  // expected-error @below {{has no weight to add 1 to}}
+  %0 = kerf.rms_norm %x epsilon 0.5 {plus_one} : tensor<?x4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x4xf32>) {
+  // expected-error @below {{expects the squares to be 'tensor<?x1xf32>'}}
+  %0 = kerf.sum_squares %x : tensor<?x4xf32> -> tensor<?xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x4xf32>) {
+  // expected-error @below {{expects the squares to be 'tensor<?x1xf32>'}}
+  %0 = kerf.rms_scale %x, %x size 8 epsilon 0.5 : (tensor<?x4xf32>, tensor<?x4xf32>) -> tensor<?x4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x1x4xf32>, %at: tensor<?xi32>) {
+  // expected-error @below {{as many long frequencies}}
+  %0 = kerf.rotary %x at %at frequencies [1.0] after 8 [1.0, 0.5] : tensor<?x1x4xf32>, tensor<?xi32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x1x4xf32>, %at: tensor<?xi32>) {
+  // expected-error @below {{the soft cap to be finite and positive}}
+  %0 = kerf.attention %x, %x, %x causal %at {soft_cap = 0.0 : f32} : tensor<?x1x4xf32>, tensor<?x1x4xf32>, tensor<?xi32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x4xf32>) {
+  // expected-error @below {{chooses 5 of 4 experts}}
+  %0 = kerf.route %x top 5 : tensor<?x4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x4xf32>, %w: tensor<4x4xf32>) {
+  // expected-error @below {{a stack of matrices}}
+  %0 = kerf.dispatch %x, %w by %x : (tensor<?x4xf32>, tensor<4x4xf32>, tensor<?x4xf32>) -> tensor<?x4x4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x4xf32>, %w: tensor<3x4x4xf32>) {
+  // expected-error @below {{expects the gates to be 'tensor<?x3xf32>'}}
+  %0 = kerf.dispatch %x, %w by %x : (tensor<?x4xf32>, tensor<3x4x4xf32>, tensor<?x4xf32>) -> tensor<?x3x4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x4xf32>, %w: tensor<4x4x4xf32>) {
+  // expected-error @below {{expects the input to be 'tensor<?x4x4xf32>'}}
+  %0 = kerf.combine %x, %w by %x : (tensor<?x4xf32>, tensor<4x4x4xf32>, tensor<?x4xf32>) -> tensor<?x4xf32>
+  return
+}

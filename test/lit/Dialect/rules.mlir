@@ -9,7 +9,7 @@ func.func @rules(%x: tensor<?x32xf32>, %w: tensor<48x32xf32>, %t: tensor<32x48xf
   %1 = kerf.linear %x, %t transposed : (tensor<?x32xf32>, tensor<32x48xf32>) -> tensor<?x48xf32>
   // expected-remark @below {{param(b c), (a) -> (a c) where a=? b=48:sum c=32}}
   %2 = kerf.embedding %w[%ids] : (tensor<48x32xf32>, tensor<?xi32>) -> tensor<?x32xf32>
-  // expected-remark @below {{(a b), param(b) -> (a b) where a=? b=32:whole}}
+  // expected-remark @below {{(a b), param(b) -> (a b) where a=? b=32:pooled}}
   %3 = kerf.rms_norm %x, %g epsilon 0.5 : tensor<?x32xf32>, tensor<32xf32>
   // expected-remark @below {{(a b c) -> (a b c) where a=? b=4 c=8:whole}}
   %4 = kerf.layer_norm %q epsilon 0.5 : !heads
@@ -35,5 +35,15 @@ func.func @rules(%x: tensor<?x32xf32>, %w: tensor<48x32xf32>, %t: tensor<32x48xf
   %14:2 = kerf.split %x dim 1 : tensor<?x32xf32> -> tensor<?x24xf32>, tensor<?x8xf32>
   // expected-remark @below {{(a b c), (a d c) -> (a b+d c) where a=? b=4 c=8 d=2}}
   %15 = kerf.concat %q, %k dim 1 : !heads, tensor<?x2x8xf32> -> tensor<?x6x8xf32>
+  return
+}
+
+func.func @experts(%x: tensor<?x4xf32>, %logits: tensor<?x5xf32>, %up: tensor<5x6x4xf32>, %down: tensor<5x4x6xf32>) {
+  // expected-remark @below {{(a b) -> (a b) where a=? b=5:whole, chooses}}
+  %0 = kerf.route %logits top 2 : tensor<?x5xf32>
+  // expected-remark @below {{(a b), param(d c b), gate(a d) -> (a d c) where a=? b=4:sum c=6 d=5, experts d}}
+  %1 = kerf.dispatch %x, %up by %0 : (tensor<?x4xf32>, tensor<5x6x4xf32>, tensor<?x5xf32>) -> tensor<?x5x6xf32>
+  // expected-remark @below {{(a d b), param(d c b), gate(a d) -> (a c) where a=? b=6:sum c=4 d=5:sum, experts d}}
+  %2 = kerf.combine %1, %down by %0 : (tensor<?x5x6xf32>, tensor<5x4x6xf32>, tensor<?x5xf32>) -> tensor<?x4xf32>
   return
 }

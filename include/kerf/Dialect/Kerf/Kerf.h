@@ -31,8 +31,11 @@ inline llvm::hash_code hash_value(const Range &range) {
 
 namespace kerf {
 
-/// The newest version of the textual format that this build reads, and the one that it writes.
-constexpr int64_t kIrVersion = 1;
+/// The newest version of the IR that this build reads, and the one that it writes.
+constexpr int64_t kIrVersion = 2;
+
+/// In one stacked weight.
+constexpr int64_t kMaxExperts = 1 << 14;
 
 /// The dialect's attributes on other ops. docs/architecture.md says which pass sets each.
 namespace attr {

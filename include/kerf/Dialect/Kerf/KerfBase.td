@@ -23,7 +23,10 @@ def Kerf_Dialect : Dialect {
   let hasOperationAttrVerify = 1;
   let hasRegionArgAttrVerify = 1;
   let hasRegionResultAttrVerify = 1;
-  let extraClassDeclaration = "void registerAttributes();";
+  let extraClassDeclaration = [{
+    void registerAttributes();
+    void registerBytecode();
+  }];
 }
 
 //===----------------------------------------------------------------------===//
@@ -86,12 +89,14 @@ def Kerf_BlockKind : Kerf_Enum<"BlockKind", "kind of block", [
   I32EnumAttrCase<"Attention", 0, "attention">,
   I32EnumAttrCase<"Mlp", 1, "mlp">,
   I32EnumAttrCase<"Linear", 2, "linear">,
-  I32EnumAttrCase<"Embedding", 3, "embedding">]>;
+  I32EnumAttrCase<"Embedding", 3, "embedding">,
+  I32EnumAttrCase<"Moe", 4, "moe">]>;
 
 def Kerf_Strategy : Kerf_Enum<"Strategy", "way to shard a block", [
   I32EnumAttrCase<"ColumnRow", 0, "column_row">,
   I32EnumAttrCase<"Simple", 1, "simple">,
-  I32EnumAttrCase<"Vocabulary", 2, "vocabulary">]>;
+  I32EnumAttrCase<"Vocabulary", 2, "vocabulary">,
+  I32EnumAttrCase<"ExpertParallel", 3, "expert_parallel">]>;
 
 //===----------------------------------------------------------------------===//
 // Layouts
@@ -135,6 +140,27 @@ def Kerf_SplitAttr : Kerf_Attr<"Split", "split"> {
   }];
   let parameters = (ins "unsigned":$dim, ArrayRefParameter<"::kerf::RangesAttr">:$ranks);
   let assemblyFormat = "`<` `dim` $dim `` `:` $ranks `>`";
+}
+
+//===----------------------------------------------------------------------===//
+// Quantisation
+//===----------------------------------------------------------------------===//
+
+def Kerf_BlockScaledAttr : Kerf_Attr<"BlockScaled", "block_scaled"> {
+  let summary = "A weight that is stored as codes, with a factor for each block of them";
+  let description = [{
+    A value is its code times the factor of its block. The blocks tile the last two dimensions, and
+    those at the edges may be smaller. The factors are in the tensor whose name adds `suffix`. The
+    only type of code is `f8E4M3FN`.
+
+    ```mlir
+    #kerf.block_scaled<f8E4M3FN, [128, 128], "_scale_inv">
+    ```
+  }];
+  let parameters = (ins "::mlir::Type":$codes, "int64_t":$rows, "int64_t":$columns,
+                        "::mlir::StringAttr":$suffix);
+  let assemblyFormat = "`<` $codes `,` `[` $rows `,` $columns `]` `,` $suffix `>`";
+  let genVerifyDecl = 1;
 }
 
 //===----------------------------------------------------------------------===//

@@ -35,11 +35,21 @@ def Kerf_WeightOp : Kerf_Op<"weight", [Pure]> {
     ```
 
     A slice has ranges for each dimension, which lie in the stored shape and add up to the result's.
-    Only a weight of floats may have one.
+    Only a weight of floats may have one, or either of these:
+
+    - If it is `stacked`, each index of the first dimension is a stored tensor of its own, whose
+      names have that index in place of `{}`.
+    - With a `quantization`, the matrix of a linear or of experts stays in that form in memory. The
+      result has the type in which it is used, and may be cut anywhere.
   }];
   let arguments = (ins StrAttr:$name, OptionalAttr<StrArrayAttr>:$aliases,
                        OptionalAttr<Kerf_RangesArray>:$slice,
-                       OptionalAttr<DenseI64ArrayAttr>:$stored_shape);
+                       OptionalAttr<DenseI64ArrayAttr>:$stored_shape,
+                       OptionalAttr<Kerf_BlockScaledAttr>:$quantization, UnitAttr:$stacked);
+  let useCustomPropertiesEncoding = 1;
+  let builders = [OpBuilder<(ins "::mlir::Type":$type, "::llvm::StringRef":$name), [{
+    build($_builder, $_state, type, name, nullptr, nullptr, nullptr, nullptr);
+  }]>];
   let results = (outs StaticShapeTensorOf<[F32, BF16, F16, I1, I32, I64]>:$result);
   let assemblyFormat = [{
     $name (`slice` custom<Slice>($slice)^ `of` $stored_shape)? attr-dict `:` type($result)
@@ -89,7 +99,9 @@ def Kerf_EmbeddingOp : Kerf_ShardableOp<"embedding",
 
 class Kerf_NormOp<string mnemonic> : Kerf_ShardableOp<mnemonic,
     [SameOperandsAndResultElementType, AllTypesMatch<["input", "result"]>]> {
-  let arguments = (ins Kerf_Tensor:$input, Variadic<Kerf_StaticTensor>:$affine, F32Attr:$epsilon);
+  let arguments = (ins Kerf_Tensor:$input, Variadic<Kerf_StaticTensor>:$affine, F32Attr:$epsilon,
+                       UnitAttr:$plus_one);
+  let useCustomPropertiesEncoding = 1;
   let results = (outs Kerf_Tensor:$result);
   let assemblyFormat = [{
     $input (`,` $affine^)? `epsilon` $epsilon attr-dict `:` type($input) (`,` type($affine)^)?
@@ -101,6 +113,7 @@ def Kerf_RmsNormOp : Kerf_NormOp<"rms_norm"> {
   let description = [{
     `x / sqrt(mean(x * x) + epsilon) * weight + bias`. `affine` is nothing, a weight, or a weight
     and a bias, each a vector as long as the last dimension. `epsilon` is finite and not negative.
+    With `plus_one`, it multiplies by `1 + weight`, which a 16-bit weight could not hold exactly.
   }];
 }
 
@@ -109,18 +122,47 @@ def Kerf_LayerNormOp : Kerf_NormOp<"layer_norm"> {
   let description = "As `kerf.rms_norm`, of `x - mean(x)`.";
 }
 
+def Kerf_SumSquaresOp : Kerf_Op<"sum_squares", [Pure]> {
+  let summary = "The sum of the squares along the last dimension, which keeps a size of 1";
+  let description = [{
+    Sharding makes this and `kerf.rms_scale` of a `kerf.rms_norm` whose features are split. A model
+    has neither. The sum is f32 whatever the input is, since f16 would overflow.
+  }];
+  let arguments = (ins Kerf_Tensor:$input);
+  let results = (outs RankedTensorOf<[F32]>:$result);
+  let assemblyFormat = "$input attr-dict `:` type($input) `->` type($result)";
+}
+
+def Kerf_RmsScaleOp : Kerf_Op<"rms_scale", [Pure, AllTypesMatch<["input", "result"]>]> {
+  let summary = "`kerf.rms_norm` of some of `size` features, given the sum of all their squares";
+  let arguments = (ins Kerf_Tensor:$input, RankedTensorOf<[F32]>:$squares,
+                       Variadic<Kerf_StaticTensor>:$affine,
+                       ConfinedAttr<I64Attr, [IntPositive]>:$size, F32Attr:$epsilon,
+                       UnitAttr:$plus_one);
+  let results = (outs Kerf_Tensor:$result);
+  let assemblyFormat = [{
+    operands `size` $size `epsilon` $epsilon attr-dict `:` functional-type(operands, results)
+  }];
+}
+
 def Kerf_RotaryOp : Kerf_ShardableOp<"rotary", [AllTypesMatch<["input", "result"]>]> {
   let summary = "Rotary position encoding";
   let description = [{
     `input` is `[..., heads, size]` and `positions` is `[...]`. With n `frequencies`, features `i`
     and `i + n` of each head turn by the angle `position * frequencies[i]` and are multiplied by
     `scale`. 2n is at most `size`; later features pass unchanged.
+
+    All tokens of a request that has more than `long_after` turn by `long_frequencies` instead.
   }];
   let arguments = (ins Kerf_Tensor:$input, Kerf_Ids:$positions, DenseF32ArrayAttr:$frequencies,
-                       DefaultValuedAttr<F32Attr, "1.0">:$scale);
+                       DefaultValuedAttr<F32Attr, "1.0">:$scale,
+                       OptionalAttr<DenseF32ArrayAttr>:$long_frequencies,
+                       OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$long_after);
+  let useCustomPropertiesEncoding = 1;
   let results = (outs Kerf_Tensor:$result);
   let assemblyFormat = [{
-    $input `at` $positions `frequencies` custom<ExactFloats>($frequencies) attr-dict `:`
+    $input `at` $positions `frequencies` custom<ExactFloats>($frequencies)
+    (`after` $long_after^ custom<ExactFloats>($long_frequencies))? attr-dict `:`
     type($input) `,` type($positions)
   }];
 }
@@ -145,7 +187,8 @@ def Kerf_AttentionOp : Kerf_ShardableOp<"attention", [
     `query` is `[..., tokens, heads, size]`, `key` and `value` are `[..., tokens, kv_heads, size]`,
     and `positions` is `[..., tokens]`. A request's tokens are adjacent and count up from position
     0. Each attends to itself and the earlier ones of its request, the last `window` at most.
-    Scores are multiplied by `scale`, by default `1 / sqrt(size)`.
+    Scores are multiplied by `scale`, by default `1 / sqrt(size)`. With a `soft_cap` c, a score s
+    then becomes `c * tanh(s / c)`.
 
     Query head `h` reads key/value head `(h + head_offset) / group_size`, which must exist. A model
     leaves both out: `heads` is then a multiple of `kv_heads`, and `group_size` their quotient.
@@ -154,7 +197,9 @@ def Kerf_AttentionOp : Kerf_ShardableOp<"attention", [
                        Kerf_Ids:$positions, OptionalAttr<F32Attr>:$scale,
                        OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$window,
                        OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$group_size,
-                       DefaultValuedAttr<ConfinedAttr<I64Attr, [IntNonNegative]>, "0">:$head_offset);
+                       DefaultValuedAttr<ConfinedAttr<I64Attr, [IntNonNegative]>, "0">:$head_offset,
+                       OptionalAttr<F32Attr>:$soft_cap);
+  let useCustomPropertiesEncoding = 1;
   let results = (outs Kerf_Tensor:$result);
   let assemblyFormat = [{
     $query `,` $key `,` $value `causal` $positions attr-dict `:` type($query) `,` type($key) `,`
@@ -291,6 +336,7 @@ def Kerf_ReduceScatterOp : Kerf_CountedCollectiveOp<"reduce_scatter"> {
   let summary = "Each rank's part of the sum of all ranks' operands";
 }
 
+include "kerf/Dialect/Kerf/KerfExpertOps.td"
 include "kerf/Dialect/Kerf/KerfTensorOps.td"
 
 #endif // KERF_OPS_TD

@@ -15,6 +15,8 @@ enum class FactorKind : uint8_t {
   Parallel,
   /// Ranks may take disjoint indices, and each then holds a term of the result.
   Sum,
+  /// Ranks may take any indices, if they pool one number for each row with an all-reduce.
+  Pooled,
   /// Every rank needs all of it.
   Whole,
 };
@@ -43,6 +45,8 @@ struct TensorRule {
   /// A weight or the like: each use cuts it as it needs, so axes are not joined through it. A
   /// parameter without the op's Sum factor is added to the sum, as a bias is.
   bool isParameter = false;
+  /// A parameter that weighs each term of the sum, and so is never one itself.
+  bool isGate = false;
 
   bool uses(unsigned factor) const;
 };
@@ -59,13 +63,17 @@ struct ShardingRule {
   std::vector<TensorRule> operands;
   std::vector<TensorRule> results;
   std::optional<HeadTie> heads;
+  /// The factor that picks a matrix from a stack.
+  std::optional<unsigned> experts;
+  /// The result says what later ops compute, so all ranks must get the same.
+  bool chooses = false;
   /// The result is the sum of the operands, so partial sums may pass through.
   bool additive = false;
 
   /// Adds a factor. A dynamic one is never split over the tensor-parallel ranks.
   Term add(int64_t size, FactorKind kind = FactorKind::Parallel);
 
-  /// The factor that the op sums over, if any.
+  /// The first factor that the op sums over, if any.
   std::optional<unsigned> contraction() const;
   /// For an op with a contraction, the factor of its result that comes from parameters alone.
   std::optional<unsigned> outputFeatures() const;

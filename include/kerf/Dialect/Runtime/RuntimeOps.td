@@ -48,10 +48,11 @@ def Runtime_PackOp : Runtime_Op<"pack", [Pure]> {
   let description = [{
     Weight `i`, transposed if `transposed[i]` and flattened for a vector, fills the rows from
     `first_rows[i]` on. Other rows are zero. The device chooses the layout in memory. A vector's
-    weight may come through `kerf.reshape` and `kerf.slice`.
+    weight may come through `kerf.reshape` and `kerf.slice`. A result of three dimensions is a stack
+    of matrices. If `quantized`, it keeps its weights' codes and scales.
   }];
   let arguments = (ins Variadic<Runtime_Parameter>:$weights, DenseI64ArrayAttr:$first_rows,
-                       DenseBoolArrayAttr:$transposed);
+                       DenseBoolArrayAttr:$transposed, UnitAttr:$quantized);
   let results = (outs Runtime_Parameter:$result);
   let hasVerifier = 1;
 }
@@ -90,14 +91,42 @@ def Runtime_LinearOp : Runtime_Op<"linear", [Pure]> {
 
 def Runtime_NormOp : Runtime_Op<"norm", [Pure, AttrSizedOperandSegments]> {
   let summary = "An RMS norm, or a layer norm if `centered`, of each `size` columns";
-  let description = "With a `residual`, it first adds that to the input, and returns the sum too.";
+  let description = [{
+    With a `residual`, it first adds that to the input, and returns the sum too. With `squares`, it
+    is `kerf.rms_scale` of `squares_size` features.
+  }];
   let arguments = (ins Runtime_Buffer:$input, Optional<Runtime_Buffer>:$residual,
-                       Variadic<Runtime_Parameter>:$affine, I64Attr:$size, F32Attr:$epsilon,
-                       UnitAttr:$centered);
+                       Optional<Runtime_Buffer>:$squares, Variadic<Runtime_Parameter>:$affine,
+                       I64Attr:$size, F32Attr:$epsilon, UnitAttr:$centered, UnitAttr:$plus_one,
+                       DefaultValuedAttr<I64Attr, "0">:$squares_size);
   let results = (outs Runtime_Buffer:$result, Optional<Runtime_Buffer>:$sum);
   let assemblyFormat = [{
-    $input (`plus` $residual^)? `[` $affine `]` attr-dict `:` functional-type(operands, results)
+    $input (`plus` $residual^)? (`over` $squares^)? `[` $affine `]` attr-dict `:`
+    functional-type(operands, results)
   }];
+}
+
+def Runtime_SumSquaresOp : Runtime_Op<"sum_squares", [Pure]> {
+  let summary = "`kerf.sum_squares` of each row";
+  let arguments = (ins Runtime_Buffer:$input);
+  let results = (outs Runtime_Buffer:$result);
+}
+
+def Runtime_RouteOp : Runtime_Op<"route", [Pure]> {
+  let summary = "`kerf.route` of each row";
+  let arguments = (ins Runtime_Buffer:$input, I64Attr:$top_k, UnitAttr:$normalize);
+  let results = (outs Runtime_Buffer:$result);
+}
+
+def Runtime_ExpertsOp : Runtime_Op<"experts", [Pure]> {
+  let summary = "`kerf.dispatch`, or `kerf.combine` if it `combines`, with rows grouped by expert";
+  let description = [{
+    The side that is per expert has room for `slots` of them in a row. If those are fewer than the
+    experts, they hold the row's chosen ones in order.
+  }];
+  let arguments = (ins Runtime_Buffer:$input, Runtime_Parameter:$weight, Runtime_Buffer:$gates,
+                       I64Attr:$slots, UnitAttr:$combines);
+  let results = (outs Runtime_Buffer:$result);
 }
 
 def Runtime_ElementwiseOp : Runtime_Op<"elementwise", [Pure]> {
@@ -114,7 +143,8 @@ def Runtime_ElementwiseOp : Runtime_Op<"elementwise", [Pure]> {
 def Runtime_RotaryOp : Runtime_Op<"rotary", [Pure]> {
   let summary = "`kerf.rotary` at the step's positions";
   let arguments = (ins Runtime_Buffer:$input, I64Attr:$head_size, DenseF32ArrayAttr:$frequencies,
-                       F32Attr:$rotary_scale);
+                       F32Attr:$rotary_scale, OptionalAttr<DenseF32ArrayAttr>:$long_frequencies,
+                       OptionalAttr<I32Attr>:$long_after);
   let results = (outs Runtime_Buffer:$result);
 }
 
@@ -128,7 +158,9 @@ def Runtime_AttentionOp : Runtime_Op<"attention"> {
                        I64Attr:$head_size, I64Attr:$group_size, I64Attr:$head_offset,
                        I64Attr:$window, F32Attr:$scale, TypeAttr:$cache_type,
                        OptionalAttr<DenseF32ArrayAttr>:$frequencies,
-                       DefaultValuedAttr<F32Attr, "1.0">:$rotary_scale);
+                       DefaultValuedAttr<F32Attr, "1.0">:$rotary_scale,
+                       OptionalAttr<DenseF32ArrayAttr>:$long_frequencies,
+                       OptionalAttr<I32Attr>:$long_after, OptionalAttr<F32Attr>:$soft_cap);
   let results = (outs Runtime_Buffer:$result);
 }
 

@@ -9,13 +9,11 @@ namespace kerf {
 
 void describeGpt2(const Config &config, ModelBuilder &model) {
   // transformers also takes these sizes under the names that other families use.
-  auto key = [&](const char *own, const char *common) {
-    return config.isSet(common) ? common : own;
-  };
-  const char *headsKey = key("n_head", "num_attention_heads");
-  int64_t layers = config.size(key("n_layer", "num_hidden_layers"), 12, Config::kMaxLayers);
-  int64_t hidden = config.size(key("n_embd", "hidden_size"), 768);
-  int64_t context = config.size(key("n_positions", "max_position_embeddings"), 1024);
+  const char *headsKey = config.either("num_attention_heads", "n_head");
+  int64_t layers =
+      config.size(config.either("num_hidden_layers", "n_layer"), 12, Config::kMaxLayers);
+  int64_t hidden = config.size(config.either("hidden_size", "n_embd"), 768);
+  int64_t context = config.size(config.either("max_position_embeddings", "n_positions"), 1024);
   int64_t headSize =
       divideByHeads(config, headsKey, hidden, config.size(headsKey, 12, Config::kMaxHeads));
   int64_t intermediate = config.size("n_inner", 4 * hidden);

@@ -1,0 +1,42 @@
+// Mixtures of experts. KerfOps.td includes this file.
+//
+// The experts are a dimension like any other, so rules can split it. That most of it is never
+// computed or stored is for the lowering to see.
+
+def Kerf_RouteOp : Kerf_ShardableOp<"route", [SameOperandsAndResultType]> {
+  let summary = "Chooses experts, and gives each its gate";
+  let description = [{
+    The softmax of the last dimension at its `top_k` largest elements, and 0 elsewhere. Of equal
+    elements the first wins. With `normalize`, the softmax is over the chosen ones alone.
+
+    ```mlir
+    %gates = kerf.route %logits top 2 {normalize} : tensor<?x8xf32>
+    ```
+  }];
+  let arguments = (ins Kerf_Tensor:$input, ConfinedAttr<I64Attr, [IntPositive]>:$top_k,
+                       UnitAttr:$normalize);
+  let results = (outs Kerf_Tensor:$result);
+  let assemblyFormat = "$input `top` $top_k attr-dict `:` type($input)";
+}
+
+class Kerf_ExpertOp<string mnemonic> : Kerf_ShardableOp<mnemonic, [SameOperandsAndResultElementType]> {
+  let arguments = (ins Kerf_Tensor:$input, Kerf_StaticTensor:$weight, Kerf_Tensor:$gates);
+  let results = (outs Kerf_Tensor:$result);
+  let assemblyFormat = "$input `,` $weight `by` $gates attr-dict `:` functional-type(operands, results)";
+}
+
+def Kerf_DispatchOp : Kerf_ExpertOp<"dispatch"> {
+  let summary = "A linear of one input for each chosen expert";
+  let description = [{
+    `input` is `[..., in]`, `weight` is `[experts, out, in]`, `gates` is `[..., experts]`, and the
+    result `[..., experts, out]`. It is 0 where the gate is, and does not depend on the gate otherwise.
+  }];
+}
+
+def Kerf_CombineOp : Kerf_ExpertOp<"combine"> {
+  let summary = "The sum of the chosen experts' linears, each times its gate";
+  let description = [{
+    `input` is `[..., experts, in]`, `weight` is `[experts, out, in]`, `gates` is `[..., experts]`,
+    and the result `[..., out]`. Where the gate is 0, the input is not read.
+  }];
+}

@@ -1,0 +1,17 @@
+// Keeps the values between a dispatch and a combine as small as a token's choice.
+#pragma once
+
+#include "kerf/Dialect/Kerf/Kerf.h"
+
+namespace kerf {
+
+/// All that follows from the dispatches by `gates`, if no op but a combine by the same gates tells
+/// one expert from another. Else nothing.
+llvm::SetVector<mlir::Value> findPerExpert(mlir::Value gates);
+
+/// Where at most k gates are not 0, gives those values of `[tokens, experts, n]` the type `[tokens,
+/// k, n]`. The ops then no longer verify, so this is for the lowering alone. Returns the values
+/// that it changed.
+llvm::DenseSet<mlir::Value> keepChosenExperts(mlir::func::FuncOp function);
+
+} // namespace kerf

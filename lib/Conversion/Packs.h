@@ -1,0 +1,55 @@
+// The weights of a function that is being lowered, in a block of their own.
+#pragma once
+
+#include "kerf/Dialect/Runtime/Runtime.h"
+
+#include "mlir/IR/IRMapping.h"
+
+namespace kerf {
+
+class Packs {
+public:
+  explicit Packs(mlir::MLIRContext *context) : builder(context) {
+    builder.setInsertionPointToEnd(&block);
+  }
+
+  /// A pack that nothing else reads.
+  mlir::Value create(mlir::Value stored, mlir::RankedTensorType type, bool transposed = false,
+                     bool quantized = false) {
+    return rt::PackOp::create(builder, stored.getLoc(), type, copy(stored),
+                              llvm::ArrayRef<int64_t>{0}, llvm::ArrayRef{transposed}, quantized);
+  }
+
+  /// One pack for each weight and form, so that a tied weight is stored once.
+  mlir::Value get(mlir::Value stored, mlir::RankedTensorType type, bool transposed = false,
+                  bool quantized = false) {
+    mlir::Value &packed = known[{stored, type, transposed + 2 * quantized}];
+    return packed = packed ? packed : create(stored, type, transposed, quantized);
+  }
+
+  /// For a product, which can read a weight's codes.
+  mlir::Value matrix(mlir::Value value, bool transposed = false) {
+    auto weight = value.getDefiningOp<WeightOp>();
+    llvm::SmallVector<int64_t> shape(shapeOf(weight));
+    if (transposed)
+      std::swap(shape[0], shape[1]);
+    return get(weight, weight.getType().clone(shape), transposed,
+               weight.getQuantization().has_value());
+  }
+
+  mlir::Block block;
+
+private:
+  mlir::Value copy(mlir::Value stored) {
+    mlir::Operation *op = stored.getDefiningOp();
+    mlir::IRMapping operands;
+    for (mlir::Value operand : op->getOperands())
+      operands.map(operand, copy(operand));
+    return builder.clone(*op, operands)->getResult(0);
+  }
+
+  mlir::OpBuilder builder;
+  llvm::DenseMap<std::tuple<mlir::Value, mlir::Type, int>, mlir::Value> known;
+};
+
+} // namespace kerf

@@ -1,0 +1,113 @@
+// MLIR's bytecode lists an op's attributes without their names, so an op that gains one could no
+// longer be read from older files. These ops write their new attributes last, and files say which
+// version they are.
+#include "kerf/Dialect/Kerf/Kerf.h"
+
+#include "mlir/Bytecode/BytecodeImplementation.h"
+
+using namespace mlir;
+
+namespace kerf {
+namespace {
+
+struct Version : DialectVersion {
+  explicit Version(uint64_t number) : number(number) {}
+  uint64_t number;
+};
+
+struct Bytecode : BytecodeDialectInterface {
+  explicit Bytecode(Dialect *dialect) : BytecodeDialectInterface(dialect) {}
+
+  void writeVersion(DialectBytecodeWriter &writer) const override {
+    writer.writeVarInt(kIrVersion);
+  }
+
+  std::unique_ptr<DialectVersion> readVersion(DialectBytecodeReader &reader) const override {
+    uint64_t number = 0;
+    if (failed(reader.readVarInt(number)))
+      return nullptr;
+    if (number <= kIrVersion)
+      return std::make_unique<Version>(number);
+    reader.emitError() << "the file has version " << number << "; a newer Kerf wrote it";
+    return nullptr;
+  }
+};
+
+/// The lists of attributes below go through one of these two.
+struct Reader {
+  explicit Reader(DialectBytecodeReader &reader) : reader(reader) {
+    FailureOr<const DialectVersion *> stated = reader.getDialectVersion<KerfDialect>();
+    version = succeeded(stated) ? static_cast<const Version *>(*stated)->number : 1;
+  }
+
+  template <typename T>
+  void required(T &attribute) {
+    isIntact = isIntact && succeeded(reader.readAttribute(attribute));
+  }
+  template <typename T>
+  void optional(T &attribute, uint64_t since = 1) {
+    isIntact = isIntact && (version < since || succeeded(reader.readOptionalAttribute(attribute)));
+  }
+
+  DialectBytecodeReader &reader;
+  uint64_t version;
+  bool isIntact = true;
+};
+
+struct Writer {
+  void required(Attribute attribute) const { writer.writeAttribute(attribute); }
+  void optional(Attribute attribute, uint64_t /*since*/ = 1) const {
+    writer.writeOptionalAttribute(attribute);
+  }
+
+  DialectBytecodeWriter &writer;
+};
+
+void listWeight(auto &&file, auto &op) {
+  file.optional(op.aliases);
+  file.required(op.name);
+  file.optional(op.slice);
+  file.optional(op.stored_shape);
+  file.optional(op.quantization, 2);
+  file.optional(op.stacked, 2);
+}
+
+void listNorm(auto &&file, auto &op) {
+  file.required(op.epsilon);
+  file.optional(op.plus_one, 2);
+}
+
+void listRotary(auto &&file, auto &op) {
+  file.required(op.frequencies);
+  file.optional(op.scale);
+  file.optional(op.long_frequencies, 2);
+  file.optional(op.long_after, 2);
+}
+
+void listAttention(auto &&file, auto &op) {
+  file.optional(op.group_size);
+  file.optional(op.head_offset);
+  file.optional(op.scale);
+  file.optional(op.window);
+  file.optional(op.soft_cap, 2);
+}
+
+} // namespace
+
+void KerfDialect::registerBytecode() { addInterfaces<Bytecode>(); }
+
+#define KERF_LIST_PROPERTIES(Op, list)                                                             \
+  LogicalResult Op::readProperties(DialectBytecodeReader &reader, OperationState &state) {         \
+    Reader file(reader);                                                                           \
+    list(file, state.getOrAddProperties<Properties>());                                            \
+    return success(file.isIntact);                                                                 \
+  }                                                                                                \
+  void Op::writeProperties(DialectBytecodeWriter &writer) { list(Writer{writer}, getProperties()); }
+
+KERF_LIST_PROPERTIES(WeightOp, listWeight)
+KERF_LIST_PROPERTIES(RmsNormOp, listNorm)
+KERF_LIST_PROPERTIES(LayerNormOp, listNorm)
+KERF_LIST_PROPERTIES(RotaryOp, listRotary)
+KERF_LIST_PROPERTIES(AttentionOp, listAttention)
+
+} // namespace kerf

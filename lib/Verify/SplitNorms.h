@@ -1,0 +1,14 @@
+// The two halves of an RMS norm whose features are split.
+#pragma once
+
+#include "Interpreter.h"
+
+namespace kerf::verifier {
+
+/// Each feature that the rank holds gives one term of the original's sum of squares.
+Outcome sumSquares(const Interpreter &interpreter, SumSquaresOp op);
+
+/// Given all terms of that sum, any features can be scaled.
+Outcome scaleByRms(const Interpreter &interpreter, RmsScaleOp op);
+
+} // namespace kerf::verifier

@@ -1,0 +1,136 @@
+// Quantised matrices, and stacks of them.
+#include "Harness.h"
+
+#include <cmath>
+#include <numeric>
+
+namespace kerf::runtime::testing {
+namespace {
+
+double dot(const Values &x, int64_t xAt, const Values &w, int64_t wAt, int64_t count) {
+  return std::inner_product(x.begin() + xAt, x.begin() + xAt + count, w.begin() + wAt, 0.0);
+}
+
+TEST_P(KernelTest, QuantizedLinearEqualsTheDefinition) {
+  struct Shape {
+    int64_t rows, inputs, outputs, span, offset;
+  };
+  // Decode and prefill; a cut inside a block; spans narrower than a vector; several passes; no
+  // columns.
+  for (auto [rows, inputs, outputs, span, offset] : std::vector<Shape>{{1, 384, 70, 128, 0},
+                                                                       {5, 203, 33, 128, 77},
+                                                                       {2, 21, 9, 3, 1},
+                                                                       {13, 100, 40, 16, 15},
+                                                                       {200, 700, 8, 128, 64},
+                                                                       {3, 0, 8, 128, 5}}) {
+    SCOPED_TRACE(cat(rows, " x ", inputs, " x ", outputs));
+    Values x = draw(rows * inputs, activations), bias = draw(outputs, dtype), w, want;
+    Matrix weight =
+        quantized({.rows = outputs, .columns = inputs, .scales = {nullptr, span, offset}}, w);
+    for (int64_t at = 0; at < rows * outputs; ++at)
+      want.push_back(bias[at % outputs] +
+                     dot(x, at / outputs * inputs, w, at % outputs * inputs, inputs));
+    for (DType type : {activations, DType::F32}) {
+      Buffer out(*device, type, rows, outputs);
+      run(Linear{filled(x, rows, inputs).view, weight, vector(bias, type), out.view}, rows);
+      EXPECT_TRUE(isClose(out.read(/*spare=*/15), want, type));
+    }
+  }
+}
+
+TEST_P(KernelTest, RouteTakesTheLargestAndOfEqualOnesTheFirst) {
+  for (auto [experts, topK] : {std::pair<int64_t, int64_t>(5, 2), {1, 1}, {7, 7}, {300, 8}}) {
+    for (bool normalize : {false, true}) {
+      Values logits = draw(2 * experts, activations), want(logits.size());
+      std::fill(logits.begin() + experts, logits.end(), 0.5);
+      for (int64_t start : {int64_t{0}, experts}) {
+        std::vector<int64_t> order(experts);
+        std::iota(order.begin(), order.end(), start);
+        std::ranges::sort(order, {}, [&](int64_t at) { return std::pair(-logits[at], at); });
+        double mass = 0;
+        for (int64_t at : std::span(order).first(normalize ? topK : experts))
+          mass += std::exp(logits[at]);
+        for (int64_t at : std::span(order).first(topK))
+          want[at] = std::exp(logits[at]) / mass;
+      }
+      Buffer out(*device, activations, 2, experts);
+      run(Route{filled(logits, 2, experts).view, topK, normalize, out.view}, 2);
+      EXPECT_TRUE(isClose(out.read(), want, activations)) << experts;
+    }
+  }
+}
+
+TEST_P(KernelTest, RouteKeepsNaN) {
+  Buffer out(*device, activations, 1, 4);
+  run(Route{filled({1, 3, NAN, 2}, 1, 4).view, 2, true, out.view}, 1);
+  Values gates = out.read();
+  EXPECT_TRUE(std::isnan(gates[2]));
+  EXPECT_EQ(std::ranges::count(gates, 0), 2);
+}
+
+struct Mixture {
+  int64_t rows, experts, slots, inputs, outputs, span;
+};
+
+/// For each row and slot, its expert or -1, with the gates to match. Nobody takes expert 1, and
+/// some rows take fewer than they could.
+std::vector<int64_t> choose(const Mixture &shape, std::mt19937 &random, Values &gates) {
+  std::vector<int64_t> owners(shape.rows * shape.slots, -1);
+  gates.assign(shape.rows * shape.experts, 0);
+  for (int64_t row = 0; row < shape.rows; ++row) {
+    for (int64_t expert = 0, taken = 0; expert < shape.experts && taken < shape.slots; ++expert) {
+      if (expert == 1 || (expert > 0 && std::cmp_greater(random() % shape.experts, shape.slots)))
+        continue;
+      gates[row * shape.experts + expert] = static_cast<double>(1 + random() % 15) / 16;
+      owners[row * shape.slots + (shape.slots == shape.experts ? expert : taken++)] = expert;
+    }
+  }
+  return owners;
+}
+
+TEST_P(KernelTest, ExpertsComputeOnlyWhatWasChosen) {
+  for (Mixture shape : std::vector<Mixture>{{1, 40, 4, 64, 24, 0},
+                                            {6, 5, 2, 37, 11, 16},
+                                            {9, 3, 3, 16, 70, 0},
+                                            {210, 4, 2, 43, 9, 24},
+                                            {3, 4, 2, 0, 8, 0},
+                                            {2, 0, 0, 8, 8, 0}}) {
+    auto [rows, experts, slots, inputs, outputs, span] = shape;
+    Values gates, w = draw(experts * outputs * inputs, dtype, 0.2);
+    std::vector<int64_t> owners = choose(shape, random, gates);
+    if (experts > 1)
+      std::fill_n(w.begin() + outputs * inputs, outputs * inputs, NAN);
+    Matrix stack =
+        span ? quantized({nullptr, outputs, inputs, dtype, experts, {nullptr, span, 5}}, w)
+             : matrix(w, outputs, inputs, experts);
+    for (bool combines : {false, true}) {
+      SCOPED_TRACE(cat(rows, " rows, ", experts, " experts", combines ? ", combining" : ""));
+      int64_t inWidth = inputs * (combines ? slots : 1),
+              outWidth = outputs * (combines ? 1 : slots);
+      if (outWidth == 0)
+        continue;
+      Values x = draw(rows * inWidth, activations), want(rows * outWidth);
+      for (int64_t at = 0; at < rows * slots; ++at) {
+        int64_t row = at / slots, expert = owners[at];
+        if (expert < 0 && combines)
+          std::fill_n(x.begin() + at * inputs, inputs, NAN);
+        for (int64_t out = 0; out < outputs && expert >= 0; ++out)
+          want[(combines ? row : at) * outputs + out] +=
+              (combines ? gates[row * experts + expert] : 1) *
+              dot(x, (combines ? at : row) * inputs, w, (expert * outputs + out) * inputs, inputs);
+      }
+      Buffer out(*device, activations, rows, outWidth);
+      run(Experts{filled(x, rows, inWidth).view, filled(gates, rows, experts).view, stack, slots,
+                  combines, out.view},
+          rows);
+      Values got = out.read();
+      for (int64_t at = 0; at < rows * slots && !combines && slots < experts; ++at)
+        if (owners[at] < 0)
+          std::fill_n(got.begin() + at * outputs, outputs, 0);
+      EXPECT_TRUE(isClose(got, want, activations));
+    }
+  }
+}
+
+} // namespace
+} // namespace kerf::runtime::testing

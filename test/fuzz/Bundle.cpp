@@ -1,0 +1,84 @@
+// The input is a manifest and rank 0's program. A bundle that loads is also run.
+#include "Target.h"
+
+#include "core/Engine.h"
+#include "format/Graph_generated.h"
+#include "format/Json.h"
+#include "graph/GraphEngine.h"
+
+using namespace kerf;
+
+namespace {
+
+/// Beyond this, the time would go into making up weights.
+constexpr int64_t kMostBytes = 8 << 20;
+
+/// With the right checksum, which the fuzzer could not guess.
+void writeBundle(const std::filesystem::path &folder, std::string_view text,
+                 std::string_view program) {
+  Json manifest = parseJsonObject(text, "bundle.json");
+  if (manifest["checksums"].is_array() && !manifest["checksums"].empty())
+    manifest["checksums"][0] = cat(std::hex, fingerprint(program));
+  writeFile(folder / "bundle.json", {manifest.dump()});
+  writeFile(folder / "rank-0.kerf", {program});
+}
+
+void runLanguageModel(const runtime::EngineOptions &options, const std::string &program) {
+  if (runtime::memoryNeeded(*fb::GetProgram(program.data()), {8, 8}, options.trace.has_value()) >
+      kMostBytes)
+    return;
+  runtime::Engine engine(options);
+  engine.submit({{.prompt = {0, 1, 2}, .maxNewTokens = 2}})[0]->wait(SIZE_MAX, -1);
+}
+
+void runGraph(const runtime::EngineOptions &options, const Manifest &manifest,
+              const std::string &program) {
+  int64_t bytes = 0;
+  const fb::Graph &graph = *fb::GetGraph(program.data());
+  for (const fb::Parameter *parameter : *graph.parameters())
+    runtime::addBytesOf(*parameter, bytes);
+  auto withSmallSizes = [&](Shape shape) {
+    std::ranges::replace(shape, -1, 3);
+    if (countElements(shape) > kMostBytes / 64 || bytes > kMostBytes)
+      fail(ErrorCode::OutOfMemory, "too large to be worth running");
+    return shape;
+  };
+  for (const fb::Node *node : *graph.nodes())
+    withSmallSizes({node->shape()->begin(), node->shape()->end()});
+  std::vector<HostTensor> inputs;
+  for (const TensorSpec &spec : manifest.inputs) {
+    Shape shape = withSmallSizes(spec.shape);
+    inputs.push_back(
+        {spec.type, shape, std::vector<std::byte>(countElements(shape) * sizeOf(spec.type))});
+  }
+  runtime::GraphEngine(options).run(inputs);
+}
+
+} // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) try {
+  auto [text, stored] = test::splitInput(data, size);
+  runtime::EngineOptions options{.bundle = test::scratchFolder(),
+                                 .randomWeights = true,
+                                 .threads = 1,
+                                 .maxContext = 8,
+                                 .maxBatch = 1,
+                                 .stepTokens = 8,
+                                 .kvMemory = kMostBytes};
+  writeBundle(options.bundle, text, stored);
+  Bundle bundle(options.bundle);
+  const Manifest &manifest = bundle.manifest();
+  std::string program = bundle.readProgram(0);
+  if (manifest.ranks > 1 || manifest.target != Target::Cpu)
+    return 0;
+  if (manifest.kind == ModelKind::Graph) {
+    runGraph(options, manifest, program);
+    return 0;
+  }
+  if (fingerprint(program) % 4 == 0)
+    options.trace = {options.bundle / "trace"};
+  runLanguageModel(options, program);
+  return 0;
+} catch (const Error &) {
+  return 0;
+}

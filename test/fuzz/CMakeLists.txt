@@ -1,0 +1,17 @@
+# Without KERF_FUZZ, each target only replays its seeds.
+function(kerf_fuzz_target name source library)
+  add_executable(kerf-fuzz-${name} ${source})
+  target_link_libraries(kerf-fuzz-${name} PRIVATE ${library})
+  if(KERF_FUZZ)
+    target_link_options(kerf-fuzz-${name} PRIVATE -fsanitize=fuzzer)
+  else()
+    target_link_libraries(kerf-fuzz-${name} PRIVATE KerfFuzzReplay)
+    target_compile_options(kerf-fuzz-${name} PRIVATE -O0)
+  endif()
+endfunction()
+
+add_library(KerfFuzzReplay OBJECT Replay.cpp)
+target_link_libraries(KerfFuzzReplay PRIVATE KerfFormat)
+kerf_fuzz_target(bundle Bundle.cpp KerfRuntimeCore)
+kerf_fuzz_target(config Config.cpp KerfImport)
+kerf_fuzz_target(safetensors Safetensors.cpp KerfFormat)
