@@ -61,6 +61,9 @@ void refuseUnimplemented(const Config &config) {
     config.refuse("is_causal", ", and Kerf imports only causal models");
   if (config.isSet("per_layer_config"))
     config.refuse("per_layer_config", ", which Kerf does not implement");
+  std::string file = config.text("transformers_weights", "model.safetensors");
+  if (file != "model.safetensors" && file != "model.safetensors.index.json")
+    config.refuse("transformers_weights", ", and Kerf reads only model.safetensors or its index");
 }
 
 void readQuantization(const Config &config, Storage &storage, MLIRContext *context) {
@@ -112,7 +115,8 @@ std::vector<int32_t> readEosTokens(const Config &config, const Family &family,
                                    const fs::path &model) {
   const char *key = "eos_token_id";
   std::vector<int32_t> ids = config.tokenIds(key);
-  if (fs::path generation = model / "generation_config.json"; fs::exists(generation))
+  if (fs::path generation = model / "generation_config.json";
+      fs::is_directory(model) && isListed(generation))
     llvm::append_range(ids, Config(generation).tokenIds(key));
   if (ids.empty() && !config.has(key) && family.defaultEos)
     ids.push_back(*family.defaultEos);
@@ -130,6 +134,29 @@ void checkWeights(const ImportOptions &options, MLIRContext *context, function_r
       throw;
     emitWarning(UnknownLoc::get(context), error.what());
   }
+}
+
+/// Warns of what suggests that the user expects another model than the config describes.
+void warnOfUnused(const fs::path &folder, const Checkpoint &checkpoint, func::FuncOp function) {
+  Location nowhere = UnknownLoc::get(function.getContext());
+  if (isListed(folder / "adapter_config.json"))
+    emitWarning(nowhere) << folder.string() << " has an adapter, which Kerf does not apply; merge "
+                         << "it into the weights first";
+  // The first number in a name counts the layers.
+  std::string next;
+  int64_t last = -1;
+  for (WeightOp weight : function.getOps<WeightOp>()) {
+    StringRef name = weight.getName(), rest = name.drop_until(llvm::isDigit);
+    StringRef before = name.drop_back(rest.size());
+    if (int64_t layer = 0;
+        before.ends_with(".") && !rest.consumeInteger(10, layer) && layer > last) {
+      last = layer;
+      next = cat(before.str(), layer + 1, rest.str());
+    }
+  }
+  if (checkpoint.find({next}))
+    emitWarning(nowhere) << "the config has " << last + 1
+                         << " layer(s), but the checkpoint also has " << next;
 }
 
 OwningOpRef<ModuleOp> importOrThrow(const fs::path &model, const ImportOptions &options,
@@ -165,6 +192,7 @@ OwningOpRef<ModuleOp> importOrThrow(const fs::path &model, const ImportOptions &
     checkWeights(options, context, [&] {
       for (WeightOp weight : function.getOps<WeightOp>())
         checkpoint->require(specOf(weight));
+      warnOfUnused(model, *checkpoint, function);
     });
   return module;
 }

@@ -13,25 +13,6 @@ int64_t widthOf(Value value) { return cast<ShapedType>(value.getType()).getShape
 
 APFloat toF32(double value) { return APFloat(static_cast<float>(value)); }
 
-bool haveEqualValues(const StoredTensor &first, const StoredTensor &second) {
-  if (first.shape != second.shape || !first.dtype || !second.dtype)
-    return false;
-  constexpr int64_t kChunk = 1 << 16;
-  std::vector<char> raw(kChunk * sizeof(float));
-  auto read = [&](const StoredTensor &tensor, DType dtype, int64_t start, int64_t count) {
-    std::vector<float> values(count);
-    tensor.file->read(tensor.offset + start * sizeOf(dtype), raw.data(), count * sizeOf(dtype));
-    convert(dtype, raw.data(), DType::F32, values.data(), count);
-    return values;
-  };
-  for (int64_t start = 0, total = llvm::product_of(first.shape); start < total; start += kChunk) {
-    int64_t count = std::min(kChunk, total - start);
-    if (read(first, *first.dtype, start, count) != read(second, *second.dtype, start, count))
-      return false;
-  }
-  return true;
-}
-
 } // namespace
 
 ModelBuilder::ModelBuilder(func::FuncOp function, FloatType element, Storage storage)

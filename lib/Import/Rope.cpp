@@ -123,7 +123,7 @@ private:
              (2 * std::log(static_cast<double>(base)));
     };
     double low = pairThatTurns("beta_fast", 32), high = pairThatTurns("beta_slow", 1);
-    bool truncates = style.layerType || rope.flag("truncate", true);
+    bool truncates = style.layerType || rope.flag("truncate", !rope.isNull("truncate"));
     low = std::max(truncates ? std::floor(low) : low, 0.0);
     high = std::min(truncates ? std::ceil(high) : high, static_cast<double>(features - 1));
     auto ramp = static_cast<float>(high == low ? 0.001 : high - low);

@@ -1,6 +1,7 @@
 #include "kerf/Target/Plan.h"
 
 #include "format/Checkpoint.h"
+#include "format/Error.h"
 #include "format/Json.h"
 #include "format/Numbers.h"
 
@@ -61,6 +62,18 @@ void addWeights(Plan &plan, func::FuncOp function, size_t rank) {
                        rank, held) *
              sizeOf(DType::F32);
   }
+}
+
+/// The plan and the programs grow with each stored tensor on each rank.
+void checkSize(func::FuncOp original, int64_t ranks) {
+  constexpr int64_t kMaxEntries = 1 << 25;
+  int64_t tensors = 0;
+  for (WeightOp op : original.getOps<WeightOp>())
+    tensors += op.getStacked() ? op.getFullShape()[0] : 1;
+  if (tensors * ranks > kMaxEntries)
+    fail(ErrorCode::InvalidArgument, "the model has ", tensors,
+         " weights, and the limit for weights ", "times ranks is ", kMaxEntries,
+         "; it can have up to ", kMaxEntries / tensors, " ranks");
 }
 
 OrderedJson toJson(Range range) { return {range.begin, range.end}; }
@@ -156,6 +169,7 @@ Plan::Plan(func::FuncOp original) {
             return deal.getRanks().size() == functions.size();
           }))
         blocks.push_back(block);
+  checkSize(original, std::ssize(functions));
   ranks.resize(functions.size());
   for (auto [rank, function] : llvm::enumerate(functions)) {
     addWeights(*this, function, rank);

@@ -49,8 +49,9 @@ Model::Model(const EngineOptions &options, ModelKind kind) : bundle(options.bund
   if (folder.empty() && !options.randomWeights && bundle.manifest().needsWeights)
     fail(ErrorCode::InvalidArgument, options.bundle.string(),
          " was compiled without weights; give --weights DIR or --random-weights");
-  weights = options.randomWeights || folder.empty() ? std::make_unique<WeightSource>()
-                                                    : std::make_unique<WeightSource>(folder);
+  weights = options.randomWeights || folder.empty()
+                ? std::make_unique<WeightSource>()
+                : std::make_unique<WeightSource>(folder, !options.weights.empty());
 }
 
 LocalRanks::LocalRanks(const EngineOptions &options, ModelKind kind) {

@@ -5,6 +5,7 @@
 #include "format/Half.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 namespace kerf::runtime {
@@ -25,14 +26,18 @@ void transpose(const std::byte *from, int64_t rows, int64_t columns, std::byte *
           reinterpret_cast<const T *>(from)[row * columns + column];
 }
 
+[[noreturn]] void refuseDamaged(const StoredTensor &tensor, const char *content) {
+  fail(ErrorCode::InvalidFile, tensor.file->path().string(), ": ", tensor.name, " holds ", content,
+       ", so the file is damaged; download it again");
+}
+
 /// The kernels decode without a test for NaN.
 void refuseNan(const StoredTensor &tensor, std::span<const uint8_t> codes) {
   uint8_t largest = 0;
   for (uint8_t code : codes)
     largest = std::max<uint8_t>(largest, code & 0x7f);
   if (isE4m3Nan(largest))
-    fail(ErrorCode::InvalidFile, tensor.file->path().string(), ": ", tensor.name,
-         " holds NaN, so the file is damaged; download it again");
+    refuseDamaged(tensor, "NaN");
 }
 
 } // namespace
@@ -86,7 +91,10 @@ PieceReader::PieceReader(const fb::Parameter &parameter, const fb::Piece &piece,
       continue;
     HostTensor factors = readTensor(*tensor.scales).convertedTo(ScalarType::F32);
     const auto *first = reinterpret_cast<const float *>(factors.bytes.data());
-    scales.insert(scales.end(), first, first + countElements(factors.shape));
+    const float *last = first + countElements(factors.shape);
+    if (!std::all_of(first, last, [](float factor) { return std::isfinite(factor); }))
+      refuseDamaged(*tensor.scales, "NaN or infinity");
+    scales.insert(scales.end(), first, last);
   }
 }
 

@@ -141,8 +141,8 @@ void addBytesOf(const fb::Parameter &parameter, int64_t &total) {
           "a parameter has a bad size");
 }
 
-WeightSource::WeightSource(const std::filesystem::path &folder)
-    : checkpoint(std::make_unique<Checkpoint>(folder)) {}
+WeightSource::WeightSource(const std::filesystem::path &folder, bool isForeign)
+    : checkpoint(std::make_unique<Checkpoint>(folder)), isForeign(isForeign) {}
 
 WeightSource::WeightSource() : pools(makeRandomPools()) {}
 
@@ -151,8 +151,24 @@ WeightSource::~WeightSource() = default;
 void WeightSource::check(const fb::Parameter &parameter) const {
   shapeOf(parameter);
   for (const fb::Piece *piece : *parameter.pieces())
-    if (checkpoint)
+    if (isForeign)
+      checkForeign(*piece);
+    else if (checkpoint)
       checkpoint->require(specOf(*piece));
+}
+
+/// The compiler settles from a checkpoint whether weights are tied, and how experts are stored.
+void WeightSource::checkForeign(const fb::Piece &piece) const {
+  WeightSpec spec = specOf(piece);
+  try {
+    checkpoint->require(spec);
+  } catch (const Error &error) {
+    fail(error.code, error.what(), "; if it is the right one, compile the bundle from its folder");
+  }
+  std::scoped_lock lock(mutex);
+  if (!compared.contains(spec.names[0]))
+    checkpoint->requireOneValue(spec);
+  compared.insert(spec.names[0]);
 }
 
 HostTensor WeightSource::readIntegers(const fb::Parameter &parameter) const {

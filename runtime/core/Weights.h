@@ -5,11 +5,14 @@
 
 #include <array>
 #include <filesystem>
+#include <mutex>
+#include <set>
 
 namespace kerf {
 class Checkpoint;
 namespace fb {
 struct Parameter;
+struct Piece;
 } // namespace fb
 } // namespace kerf
 
@@ -21,7 +24,8 @@ void addBytesOf(const fb::Parameter &parameter, int64_t &total);
 /// Where the values come from. All ranks of a process share one.
 class WeightSource {
 public:
-  explicit WeightSource(const std::filesystem::path &folder);
+  /// `isForeign` says that the compiler did not see this checkpoint.
+  WeightSource(const std::filesystem::path &folder, bool isForeign);
   /// Pseudo-random values that depend only on a tensor's name and the place in it.
   WeightSource();
   ~WeightSource();
@@ -39,7 +43,13 @@ public:
   HostTensor readIntegers(const fb::Parameter &parameter) const;
 
 private:
+  void checkForeign(const fb::Piece &piece) const;
+
   std::unique_ptr<Checkpoint> checkpoint;
+  bool isForeign = false;
+  mutable std::mutex mutex;
+  /// The tied weights whose names have been compared.
+  mutable std::set<std::string> compared;
   /// Without a checkpoint: the RandomPools.
   std::array<std::vector<std::byte>, 4> pools;
 };

@@ -6,6 +6,8 @@
 #include "format/Json.h"
 #include "format/Numbers.h"
 
+#include <flatbuffers/minireflect.h>
+
 #include <fcntl.h>
 #include <regex>
 #include <unistd.h>
@@ -81,6 +83,30 @@ std::string toJson(const Manifest &manifest, const std::vector<std::string> &pro
     fail(ErrorCode::InvalidArgument, "a name, or the path ", manifest.weights.string(),
          ", is not UTF-8");
   }
+}
+
+/// FlatBuffers' verifier lets a list of 8-byte elements start at any multiple of 4.
+struct AlignmentCheck : flatbuffers::IterationVisitor {
+  void Element(size_t, flatbuffers::ElementaryType type, const flatbuffers::TypeTable *table,
+               const uint8_t *element) override {
+    bool isWide = type == flatbuffers::ET_LONG || type == flatbuffers::ET_DOUBLE ||
+                  (type == flatbuffers::ET_SEQUENCE && table->st == flatbuffers::ST_STRUCT);
+    if (isWide && reinterpret_cast<uintptr_t>(element) % 8 != 0)
+      throw std::invalid_argument("misaligned");
+  }
+};
+
+bool followsSchema(const std::string &program, bool isGraph) try {
+  const auto *bytes = reinterpret_cast<const uint8_t *>(program.data());
+  flatbuffers::Verifier verifier(bytes, program.size(), /*_max_depth=*/16,
+                                 /*_max_tables=*/kMaxProgramBytes);
+  if (!(isGraph ? fb::VerifyGraphBuffer(verifier) : fb::VerifyProgramBuffer(verifier)))
+    return false;
+  AlignmentCheck check;
+  IterateFlatBuffer(bytes, isGraph ? fb::GraphTypeTable() : fb::ProgramTypeTable(), &check);
+  return true;
+} catch (const std::invalid_argument &) {
+  return false;
 }
 
 /// Leaves what was at `to`, if anything, at `from`.
@@ -180,11 +206,8 @@ Bundle::Bundle(const fs::path &folder) : folder(folder) {
 std::string Bundle::readProgram(int rank) const {
   fs::path path = folder / programFile(rank);
   std::string program = readFile(path, kMaxProgramBytes);
-  flatbuffers::Verifier verifier(reinterpret_cast<const uint8_t *>(program.data()), program.size(),
-                                 /*_max_depth=*/16, /*_max_tables=*/kMaxProgramBytes);
   if (checksumOf(program) != checksums.at(rank) ||
-      !(content.kind == ModelKind::Graph ? fb::VerifyGraphBuffer(verifier)
-                                         : fb::VerifyProgramBuffer(verifier)))
+      !followsSchema(program, content.kind == ModelKind::Graph))
     fail(ErrorCode::InvalidFile, path.string(),
          " is damaged, or belongs to another bundle; compile the model again");
   return program;

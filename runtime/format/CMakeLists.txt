@@ -3,7 +3,8 @@ set(generated Graph_generated.h Program_generated.h)
 find_program(KERF_FLATC flatc REQUIRED)
 add_custom_command(
   OUTPUT ${generated}
-  COMMAND ${KERF_FLATC} --cpp --cpp-std c++17 --scoped-enums -o ${CMAKE_CURRENT_BINARY_DIR} ${schemas}
+  COMMAND ${KERF_FLATC} --cpp --cpp-std c++17 --scoped-enums --reflect-types
+          -o ${CMAKE_CURRENT_BINARY_DIR} ${schemas}
   DEPENDS ${schemas})
 
 add_library(KerfFormat STATIC

@@ -16,12 +16,6 @@ namespace {
 constexpr const char *kSingleFile = "model.safetensors";
 constexpr const char *kIndexFile = "model.safetensors.index.json";
 
-/// True of a broken link too, which then gets an error of its own.
-bool isListed(const fs::path &path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
-}
-
 std::set<std::string> weightFilesIn(const fs::path &folder) {
   std::set<std::string> names;
   std::error_code ignored;
@@ -54,6 +48,29 @@ Shape BlockScaling::blocksOf(Shape shape) const {
 std::string nameInStack(std::string name, int64_t index) {
   size_t place = name.find("{}");
   return place == std::string::npos ? name : name.replace(place, 2, std::to_string(index));
+}
+
+bool haveEqualValues(const StoredTensor &first, const StoredTensor &second) {
+  if (first.shape != second.shape || !first.dtype != !second.dtype)
+    return false;
+  constexpr int64_t kChunk = 1 << 16;
+  std::vector<char> raw(kChunk * sizeof(float));
+  auto read = [&](const StoredTensor &tensor, int64_t start, int64_t count) {
+    std::vector<float> values(count);
+    int64_t size = tensor.dtype ? sizeOf(*tensor.dtype) : 1;
+    tensor.file->read(tensor.offset + start * size, raw.data(), count * size);
+    if (tensor.dtype)
+      convert(*tensor.dtype, raw.data(), DType::F32, values.data(), count);
+    else
+      std::copy_n(raw.begin(), count, values.begin());
+    return values;
+  };
+  for (int64_t start = 0, total = countElements(first.shape); start < total; start += kChunk) {
+    int64_t count = std::min(kChunk, total - start);
+    if (read(first, start, count) != read(second, start, count))
+      return false;
+  }
+  return true;
 }
 
 bool Checkpoint::hasWeights(const fs::path &folder) {
@@ -147,6 +164,16 @@ const StoredTensor &Checkpoint::requireIntegers(const std::vector<std::string> &
   return tensor;
 }
 
+void Checkpoint::requireOneValue(const WeightSpec &weight) const {
+  const StoredTensor *first = find(weight.names);
+  for (const std::string &name : weight.names)
+    if (const StoredTensor *other = find({name});
+        other && other != first && !haveEqualValues(*first, *other))
+      fail(ErrorCode::InvalidFile, "the checkpoint in ", folder.string(),
+           " has different values for ", first->name, " and ", name,
+           ", which the bundle ties; compile it from that folder");
+}
+
 std::vector<StoredWeight> Checkpoint::require(const WeightSpec &weight) const {
   Shape shape(weight.shape.begin() + weight.isStacked, weight.shape.end());
   std::vector<StoredWeight> parts;
@@ -161,8 +188,13 @@ std::vector<StoredWeight> Checkpoint::require(const WeightSpec &weight) const {
     const StoredTensor &codes = requireShape(names, shape);
     if (codes.typeName != kStoredE4m3)
       refuseType(codes, cat(", but the model takes it as ", kStoredE4m3));
-    parts.push_back({&codes, &requireFloats({codes.name + weight.scaling->suffix},
-                                            weight.scaling->blocksOf(shape))});
+    std::string scales = codes.name + weight.scaling->suffix;
+    if (const StoredTensor *one = find({codes.name + "_scale"}); one && !find({scales}))
+      fail(ErrorCode::InvalidFile, one->file->path().string(), ": ", one->name,
+           " is FP8 with a scale for a whole tensor or row; Kerf runs FP8 with one for each block, "
+           "in ",
+           scales);
+    parts.push_back({&codes, &requireFloats({scales}, weight.scaling->blocksOf(shape))});
   }
   return parts;
 }

@@ -34,6 +34,9 @@ struct StoredWeight {
 /// The name of one tensor of a stack: `name` with the index in place of "{}".
 std::string nameInStack(std::string name, int64_t index);
 
+/// Of tensors of floats or of FP8 codes. It reads both, up to the first difference.
+bool haveEqualValues(const StoredTensor &first, const StoredTensor &second);
+
 class Checkpoint {
 public:
   /// Whether `folder` has weight files of any kind, usable or not.
@@ -47,6 +50,8 @@ public:
 
   /// The weight's tensor, or those of its stack. Each must be there, with its shape and type.
   std::vector<StoredWeight> require(const WeightSpec &weight) const;
+  /// Refuses if several of the weight's names are stored, with different values.
+  void requireOneValue(const WeightSpec &weight) const;
   const StoredTensor &requireIntegers(const std::vector<std::string> &names,
                                       const Shape &shape) const;
 

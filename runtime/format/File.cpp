@@ -62,6 +62,11 @@ void File::read(int64_t offset, void *to, int64_t bytes) const {
   }
 }
 
+bool isListed(const fs::path &path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
 std::string readFile(const fs::path &path, int64_t limit) {
   File file(path);
   if (file.size() > limit)

@@ -27,6 +27,9 @@ private:
   int64_t fileSize = 0;
 };
 
+/// Whether `path` exists or is a broken link, which gets an error of its own when it is opened.
+bool isListed(const std::filesystem::path &path);
+
 /// The whole file. One of over `limit` bytes is refused.
 std::string readFile(const std::filesystem::path &path, int64_t limit);
 

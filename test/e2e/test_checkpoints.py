@@ -11,6 +11,7 @@ from conftest import BIN, call, edit_json, edit_weights, refusal
 from safetensors.torch import load_file, save_file
 
 UP = "model.layers.0.mlp.experts.3.up_proj.weight"
+HEAD = "lm_head.weight"
 
 
 @pytest.fixture
@@ -65,6 +66,7 @@ def test_defaults_are_those_of_transformers(family, tmp_path):
      ("gemma2", dict(attn_logit_softcapping=None, final_logit_softcapping=None)),
      ("qwen3-yarn", dict(rope_scaling={"type": "yarn", "factor": 3.0, "beta_fast": 4, "mscale": 2,
                                        "mscale_all_dim": 0.5, "truncate": False})),
+     ("qwen3-yarn", dict(rope_scaling={"type": "yarn", "factor": 3.0, "truncate": None})),
      ("phi3-longrope", dict(rope_scaling=None, quantization_config=FP8)),
      ("mixtral", dict(sliding_window=7, num_experts_per_tok=5)),
      ("qwen3-moe-fp8", dict(norm_topk_prob=True, decoder_sparse_step=3, num_experts_per_tok=1))],
@@ -115,6 +117,7 @@ def set_nan(tensors):
     [(lambda t: t.pop(UP), f"has no tensor {UP}"),
      (lambda t: t.pop(f"{UP}_scale_inv"), f"has no tensor {UP}_scale_inv"),
      (lambda t: t.update({f"{UP}_scale_inv": torch.ones(1)}), "but the model needs [2, 2]"),
+     (lambda t: t.update({f"{UP}_scale": t.pop(f"{UP}_scale_inv")}), "a scale for a whole tensor"),
      (lambda t: t.update({UP: t[UP].float()}), "has type F32, but the model takes it as F8_E4M3"),
      (lambda t: t.update({UP: t[UP].float().to(torch.float8_e5m2)}), "has type F8_E5M2")],
     ids=lambda value: value[-24:] if isinstance(value, str) else "",
@@ -134,6 +137,12 @@ def test_a_nan_code_is_refused_at_load(target, copy_of, bundle):
     edit_weights(folder, set_nan)
     message = refusal("kerf-run", bundle(folder, "--target", target), "--tokens", 1)
     assert f"{UP} holds NaN" in message
+
+
+def test_an_infinite_scale_is_refused_at_load(copy_of, bundle):
+    folder = copy_of("qwen3-moe-fp8")
+    edit_weights(folder, lambda tensors: tensors[f"{UP}_scale_inv"].fill_(float("inf")))
+    assert f"{UP}_scale_inv holds NaN or inf" in refusal("kerf-run", bundle(folder), "--tokens", 1)
 
 
 def test_fp8_tensors_need_their_config(copy_of, tmp_path):
@@ -226,3 +235,36 @@ def test_random_weights_are_the_same_for_every_mesh_and_target(checkpoint, bundl
         logits.append(load_file(tmp_path / "logits")["logits.0"].clone())
     for other in logits[1:]:
         torch.testing.assert_close(other, logits[0])
+
+
+def test_a_bundle_that_ties_refuses_a_head_of_its_own(copy_of, bundle):
+    folder = copy_of("llama-tied")
+    command = ["kerf-run", bundle(folder / "config.json"), "--weights", folder, "--tokens", 1]
+    want = call(*command).stdout
+    edit_weights(folder, lambda t: t.update({HEAD: t["model.embed_tokens.weight"].clone()}))
+    assert call(*command).stdout == want
+    edit_weights(folder, lambda t: t[HEAD][-1, -1].add_(1))
+    assert f"different values for model.embed_tokens.weight and {HEAD}" in refusal(*command)
+
+
+def test_a_broken_link_to_the_generation_config_is_named(copy_of):
+    file = copy_of("gpt2") / "generation_config.json"
+    file.unlink()
+    file.symlink_to("gone")
+    assert f"cannot open {file}" in refusal("kerf-compile", file.parent)
+
+
+@pytest.mark.parametrize("change", [{"head_dim": 8}, {"transformers_weights": "tuned.safetensors"}])
+def test_a_rare_key_that_changes_the_model_is_refused(change, copy_of):
+    folder = copy_of("neox")
+    edit_json(folder / "config.json", **change)
+    assert f"{next(iter(change))} is" in refusal("kerf-compile", folder)
+
+
+def test_unused_layers_and_adapters_get_a_warning(copy_of):
+    folder = copy_of("mistral")
+    assert call("kerf-compile", folder).stderr == ""
+    edit_json(folder / "config.json", num_hidden_layers=1)
+    (folder / "adapter_config.json").write_text("{}")
+    warnings = call("kerf-compile", folder).stderr
+    assert "also has model.layers.1." in warnings and "has an adapter" in warnings

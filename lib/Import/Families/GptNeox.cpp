@@ -12,6 +12,8 @@ void describeGptNeox(const Config &config, ModelBuilder &model) {
   int64_t hidden = config.size("hidden_size", 6144);
   int64_t heads = config.size("num_attention_heads", 64, kMaxInterleavedHeads);
   int64_t headSize = divideByHeads(config, "num_attention_heads", hidden, heads);
+  if (config.size("head_dim", headSize) != headSize)
+    config.refuse("head_dim", ", but in this family must be hidden_size / num_attention_heads");
   int64_t intermediate = config.size("intermediate_size", 24576);
   int64_t context = config.size("max_position_embeddings", 2048, INT32_MAX);
   double epsilon = config.number("layer_norm_eps", 1e-5, /*mayBeZero=*/true);

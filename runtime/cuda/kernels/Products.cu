@@ -277,8 +277,10 @@ void startProduct(const Product &op, int64_t matrices, bool hasFewRows, const Co
 
 void launchGrouped(const Slotted &in, const Matrix &stack, const Groups &groups, const Slotted &out,
                    const Context &context) {
-  startProduct({in, Stack(stack), groups, nullptr, out}, stack.count, groups.capacity <= kFewRows,
-               context);
+  // What counts is the rows that an expert gets, on average.
+  bool hasFewRows = groups.capacity <= kFewRows ||
+                    int64_t{groups.capacity} * groups.slots <= stack.count * kWarpRows / 2;
+  startProduct({in, Stack(stack), groups, nullptr, out}, stack.count, hasFewRows, context);
 }
 
 void launchFewRows(const Linear &kernel, int64_t rows, const Context &context) {
