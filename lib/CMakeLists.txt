@@ -1,5 +1,6 @@
 # Planning is plain C++, so that it can be tested and reused without MLIR.
-add_library(KerfPlanning STATIC Planning/Deal.cpp Planning/Ranges.cpp Planning/Selection.cpp)
+add_library(KerfPlanning STATIC Planning/Deal.cpp Planning/Ranges.cpp Planning/Selection.cpp
+                                Planning/Stages.cpp)
 target_include_directories(KerfPlanning PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(KerfPlanning PUBLIC KerfFormat)
 
@@ -9,6 +10,7 @@ add_library(KerfImport STATIC
   Dialect/Kerf/Bytecode.cpp
   Dialect/Kerf/Dialect.cpp
   Dialect/Kerf/ExpertOps.cpp
+  Dialect/Kerf/MeshOps.cpp
   Dialect/Kerf/Ops.cpp
   Dialect/Kerf/Rules.cpp
   Dialect/Kerf/ShardingRule.cpp
@@ -35,11 +37,15 @@ target_link_libraries(KerfImport PUBLIC KerfPlanning MLIR LLVM)
 add_library(KerfCompiler STATIC
   Analysis/AxisGraph.cpp
   Analysis/FunctionAxes.cpp
+  Analysis/Layers.cpp
   Analysis/Patterns.cpp
+  Analysis/Shares.cpp
   Conversion/AddProbes.cpp
   Conversion/ChosenExperts.cpp
   Conversion/FuseKernels.cpp
+  Conversion/LowerCollectives.cpp
   Conversion/LowerToRuntime.cpp
+  Conversion/Lowering.cpp
   Conversion/MergeLinears.cpp
   Conversion/PlanArena.cpp
   Conversion/SelectOutputs.cpp
@@ -60,10 +66,15 @@ add_library(KerfCompiler STATIC
   Transforms/DetectPatterns.cpp
   Transforms/ExtractRank.cpp
   Transforms/InsertCollectives.cpp
+  Transforms/OuterAxis.cpp
+  Transforms/Overlap.cpp
   Transforms/Partition.cpp
   Transforms/Plan.cpp
   Transforms/PrintRules.cpp
+  Transforms/Replicate.cpp
   Transforms/SetDType.cpp
+  Transforms/SplitContext.cpp
+  Transforms/SplitStages.cpp
   Verify/Arithmetic.cpp
   Verify/Alignment.cpp
   Verify/Collectives.cpp
@@ -72,6 +83,7 @@ add_library(KerfCompiler STATIC
   Verify/Interpreter.cpp
   Verify/Original.cpp
   Verify/SplitNorms.cpp
+  Verify/Tokens.cpp
   Verify/VerifySharding.cpp)
 target_link_libraries(KerfCompiler PUBLIC KerfImport)
 # The time goes into MLIR's own library; optimising these files harder only slows the build.

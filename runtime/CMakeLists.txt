@@ -18,17 +18,23 @@ add_library(KerfRuntimeCore OBJECT
   comm/ThreadTeam.cpp
   core/Binding.cpp
   core/CApi.cpp
+  core/CacheSize.cpp
   core/Engine.cpp
+  core/Exchange.cpp
   core/Executor.cpp
   core/LocalRanks.cpp
+  core/LocalStep.cpp
+  core/Parameters.cpp
   core/PieceReader.cpp
   core/Plugins.cpp
   core/Rank.cpp
+  core/Replicas.cpp
   core/Request.cpp
   core/Scheduler.cpp
   core/Step.cpp
   core/Weights.cpp
   cpu/Attention.cpp
+  cpu/Background.cpp
   cpu/CpuDevice.cpp
   cpu/DenseAttention.cpp
   cpu/Experts.cpp
@@ -63,8 +69,8 @@ target_link_libraries(KerfRuntime PRIVATE KerfRuntimeCore)
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI COMPONENTS CXX)
 if(MPI_FOUND)
-  add_library(kerf_mpi MODULE comm/MpiTeam.cpp)
-  target_link_libraries(kerf_mpi PRIVATE KerfFormat MPI::MPI_CXX)
+  add_library(kerf_mpi MODULE comm/Line.cpp comm/Monitor.cpp comm/MpiTeam.cpp)
+  target_link_libraries(kerf_mpi PRIVATE KerfFormat MPI::MPI_CXX Threads::Threads)
 endif()
 
 add_subdirectory(cuda)

@@ -9,6 +9,8 @@ function(kerf_test_program name)
   target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-O1>)
 endfunction()
 
+add_subdirectory(soak)
+
 kerf_test_program(kerf-conformance
   SOURCES conformance/AttentionTest.cpp conformance/CollectivesTest.cpp conformance/ExpertsTest.cpp
           conformance/Harness.cpp conformance/RowKernelsTest.cpp conformance/SampleTest.cpp

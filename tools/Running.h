@@ -64,7 +64,7 @@ public:
     };
     limit("--threads", options.threads, "Compute threads in this process (default: its cores)");
     limit("--max-context", options.max_context, "Tokens in a request (default: what fits)");
-    limit("--max-batch", options.max_batch, "Requests in a step (default: 64)");
+    limit("--max-batch", options.max_batch, "Requests that a replica runs at once (default: 64)");
     limit("--step-tokens", options.step_tokens, "Tokens in a step (default: 512; CUDA: 2048)");
     auto parsed = [&](const char *name, const char *type, const char *help, auto parse) {
       command.add_option_function<std::string>(name, parse, help)->type_name(type);
@@ -75,7 +75,7 @@ public:
            [this](const std::string &text) { gpus = parseIds("--gpus", text); });
     command
         .add_option("--timeout", options.timeout_seconds,
-                    "How long a GPU waits for the other ranks (default: 120)")
+                    "How long a rank waits for another in a step (default: 1200; CUDA: 120)")
         ->check(CLI::PositiveNumber.description(""))
         ->type_name("SECONDS");
   }

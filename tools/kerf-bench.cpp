@@ -29,7 +29,7 @@ private:
 };
 
 struct Measurement {
-  Rates prefill, decode;
+  Rates prefill, decode, overall;
 };
 
 /// Prefill lasts until every request has its first token. Decode is all that follows.
@@ -40,14 +40,26 @@ void measure(const EngineHandle &engine, const std::vector<std::vector<int32_t>>
                                                 .max_new_tokens = work.generate + 1,
                                                 .ignore_eos = true},
                                                prompts);
-  double prefilled = 0, ended = 0, batch = work.batch;
+  std::vector<kerf_request_state> early(requests.size(), {sizeof(kerf_request_state)});
+  double prefilled = 0, ended = 0, batch = work.batch, decoded = batch * work.generate;
+  // Stages and replicas let some requests decode before the last has its first token.
+  for (int round = 0; round < 2 && work.batch > 1; ++round)
+    for (size_t index = 0; index < requests.size(); ++index)
+      check(kerf_request_wait(requests[index].get(), 1, -1, &early[index]));
   for (const RequestHandle &request : requests) {
     kerf_request_state state = finish(request);
     prefilled = std::max(prefilled, state.first_token_seconds);
     ended = std::max(ended, state.last_token_seconds);
   }
+  for (const kerf_request_state &state : early)
+    if (state.token_count > 1)
+      decoded -= static_cast<double>(state.token_count - 1) *
+                 std::min((prefilled - state.first_token_seconds) /
+                              (state.last_token_seconds - state.first_token_seconds),
+                          1.0);
   result.prefill.add(batch * work.prompt, prefilled);
-  result.decode.add(batch * work.generate, ended - prefilled);
+  result.decode.add(decoded, ended - prefilled);
+  result.overall.add(batch * (work.prompt + work.generate), ended);
 }
 
 void print(const Measurement &result, const Workload &work, const kerf_engine_info &info,
@@ -56,6 +68,7 @@ void print(const Measurement &result, const Workload &work, const kerf_engine_in
     std::cout << nlohmann::ordered_json{{"version", 1},
                                         {"prefill_tokens_per_s", result.prefill.median()},
                                         {"decode_tokens_per_s", result.decode.median()},
+                                        {"tokens_per_s", result.overall.median()},
                                         {"prefill_range", result.prefill.range()},
                                         {"decode_range", result.decode.range()},
                                         {"prompt", work.prompt},

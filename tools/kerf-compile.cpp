@@ -17,8 +17,8 @@ int main(int argc, char **argv) {
   command
       .add_option_function<std::string>(
           "--mesh", [&](const std::string &mesh) { parseMesh(mesh, options.sharding); },
-          "The ranks along each axis (default: tp=1)")
-      ->type_name("tp=N");
+          "The ranks along the axes tp, pp, dp and cp; one left out is 1")
+      ->type_name("tp=N,...");
   command.add_option("--target", target, "Where it will run (default: cpu)")
       ->check(CLI::IsMember({"cpu", "cuda"}));
   command.add_option("--dtype", dtype, "The weights' and cache's type (default: the model's)")
@@ -33,6 +33,15 @@ int main(int argc, char **argv) {
                    "Split every linear by columns and all-gather");
   command.add_flag("--expert-parallel", options.sharding.expertParallel,
                    "Deal whole experts, instead of splitting each one's width");
+  command.add_flag("--sequence-parallel", options.sharding.sequenceParallel,
+                   "Give norms and residuals a share of the tokens along tp");
+  command.add_option("--stages", options.sharding.stages, "The layers of each stage along pp")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->type_name("N,N,...");
+  command.add_flag("--shard-weights", options.sharding.shardWeights,
+                   "Store each matrix once over the replicas along dp");
+  command.add_flag("--overlap", options.sharding.overlap, "Run collectives beside other work");
   command.add_flag("!--no-verify", options.verify,
                    "Do not check that the sharding computes the model");
 

@@ -1,4 +1,5 @@
 #include "ChosenExperts.h"
+#include "Lowering.h"
 
 #include "kerf/Conversion/Passes.h"
 #include "kerf/Dialect/Runtime/Runtime.h"
@@ -36,7 +37,7 @@ using Slot = std::tuple<int64_t, StringRef, bool, unsigned>;
 DenseSet<Operation *> findLiveOps(func::FuncOp function) {
   DenseSet<Operation *> live;
   for (Operation &op : llvm::reverse(function.front()))
-    if (op.hasTrait<OpTrait::IsTerminator>() ||
+    if (op.hasTrait<OpTrait::IsTerminator>() || isa<SendOp>(op) ||
         llvm::any_of(op.getUsers(), [&](Operation *user) { return live.contains(user); }))
       live.insert(&op);
   return live;
@@ -65,8 +66,23 @@ std::pair<int64_t, SmallVector<int64_t>> findCuts(ArrayRef<Site> sites) {
 
 /// The kind of op that `op` stands for in the original.
 StringRef kindOf(Operation *op) {
-  return isa<RmsScaleOp>(op) ? RmsNormOp::getOperationName().split('.').second
-                             : op->getName().stripDialect();
+  if (isa<RmsScaleOp, PartialAttentionOp>(op))
+    return isa<RmsScaleOp>(op) ? "rms_norm" : "attention";
+  return op->getName().stripDialect();
+}
+
+/// Where a result can first be read: after its merge, and after its await.
+Value readable(Value result) {
+  while (result.hasOneUse() && isa<MergeAttentionOp, AwaitOp>(*result.user_begin()))
+    result = result.user_begin()->getResult(0);
+  return result;
+}
+
+/// Of a gathered weight, a rank records the shard that it stores.
+Value recorded(Value operand) {
+  while (isGatheredWeight(operand))
+    operand = operand.getDefiningOp()->getOperand(0);
+  return operand;
 }
 
 class Prober {
@@ -88,7 +104,8 @@ public:
     DenseSet<Operation *> live = findLiveOps(rank);
     for (Operation &op : rank.getOps())
       if (live.contains(&op) && isa_and_present<KerfDialect>(op.getDialect()) &&
-          op.getNumResults() > 0 && !isStored(op.getResult(0)))
+          op.getNumResults() > 0 && !isStored(op.getResult(0)) &&
+          !isGatheredWeight(op.getResult(0)) && !isa<MergeAttentionOp>(op))
         findSites(&op);
   }
 
@@ -164,11 +181,11 @@ private:
     if (isa<RmsScaleOp>(op)) // The original has no value for the squares.
       operands.erase(operands.begin() + 1);
     for (auto [index, value] : llvm::enumerate(operands))
-      addSite({place, kind, false, index}, op, value,
+      addSite({place, kind, false, index}, op, recorded(value),
               isCollective ? own->of : counterpart->getOperand(index));
     for (auto [index, value] : llvm::enumerate(op->getResults()))
       if (index < counterpart->getNumResults())
-        addSite({place, kind, true, index}, op, value,
+        addSite({place, kind, true, index}, op, readable(value),
                 isCollective ? own->of : counterpart->getResult(index));
   }
 
@@ -192,7 +209,7 @@ private:
                                                        : isa<EmbeddingOp>(site.op) && index == 0))
       probe.is_matrix = builder.getUnitAttr();
     // Right beside the op, so that no buffer lives longer for it.
-    Operation *before = isResult ? site.op->getNextNode() : site.op;
+    Operation *before = isResult ? site.value.getDefiningOp()->getNextNode() : site.op;
     for (unsigned earlier = 0; isResult && earlier < index && isa<rt::ProbeOp>(before); ++earlier)
       before = before->getNextNode();
     builder.setInsertionPoint(before);

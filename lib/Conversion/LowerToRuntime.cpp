@@ -1,10 +1,7 @@
 #include "ChosenExperts.h"
-#include "Packs.h"
+#include "Lowering.h"
 
 #include "kerf/Conversion/Passes.h"
-#include "kerf/Dialect/Runtime/Runtime.h"
-
-#include "format/Bundle.h"
 
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -17,10 +14,13 @@ namespace kerf {
 
 namespace {
 
-using rt::isPerToken;
-
 LogicalResult checkSignature(func::FuncOp function) {
-  if (rt::hasLanguageModelSignature(function))
+  // Before the last stage, a rank returns nothing.
+  auto isIds = [](Type type) { return isPerToken(type) && cast<ShapedType>(type).getRank() == 1; };
+  bool isStage = function.getNumResults() == 0 && function.getBody().hasOneBlock() &&
+                 !function.getOps<SendOp>().empty() &&
+                 llvm::all_of(function.getArgumentTypes(), isIds);
+  if (isStage || hasLanguageModelSignature(function))
     return success();
   return emitError(function.getLoc())
          << "only a language model can be lowered: one block that takes token ids and "
@@ -28,70 +28,45 @@ LogicalResult checkSignature(func::FuncOp function) {
          << function.getFunctionType();
 }
 
-/// A static dimension in a flattened row: `outer` repeats of it, with `inner` columns an index.
-struct RowGeometry {
-  int64_t outer, inner;
-
-  RowGeometry(Value value, uint64_t dim)
-      : outer(llvm::product_of(shapeOf(value).slice(1, dim - 1))),
-        inner(llvm::product_of(shapeOf(value).drop_front(dim + 1))) {}
-};
-
-/// Builds the runtime ops in a new block: first the weights, then the kernels.
-class Lowering {
+class Kernels : Lowering {
 public:
-  Lowering(func::FuncOp function, Target target)
-      : function(function), target(target), builder(function.getLoc(), function.getContext()),
-        packs(function.getContext()) {
-    builder.setInsertionPointToEnd(kernels.get());
-  }
-  Lowering(const Lowering &) = delete;
-  Lowering &operator=(const Lowering &) = delete;
-  ~Lowering() { kernels->dropAllReferences(); }
+  using Lowering::Lowering;
 
   LogicalResult run() {
-    Block &body = function.front();
-    findLogits(body.getTerminator()->getOperand(0));
     chosenOnly = keepChosenExperts(function);
-    for (Operation &op : body) {
+    for (Operation &op : function.front()) {
       builder.setLoc(op.getLoc());
-      if (failed(checkOperands(&op)) || failed(lower(&op)))
+      if (failed(checkOperands(&op)) || failed(checkShares(&op)) || failed(lower(&op)))
         return failure();
     }
-    body.clear();
-    body.eraseArguments(0, body.getNumArguments());
-    body.getOperations().splice(body.end(), packs.block.getOperations());
-    body.getOperations().splice(body.end(), kernels->getOperations());
-    function.removeArgAttrsAttr();
-    function.setType(builder.getFunctionType({}, body.getTerminator()->getOperandTypes()));
+    commit();
     return success();
   }
 
 private:
-  /// Sampling wants more than 8 bits of mantissa, and a product can write f32 at no cost.
-  void findLogits(Value result) {
-    SmallVector<Value, 2> chain{result};
-    while (isa_and_present<AllGatherOp, ScaleOp, ActivationOp>(chain.back().getDefiningOp()))
-      chain.push_back(chain.back().getDefiningOp()->getOperand(0));
-    if (llvm::all_of(chain, rt::hasOneReader) && chain.back().getDefiningOp<LinearOp>())
-      logits = chain;
-  }
-
-  FloatType elementOf(Value value) {
-    if (target == Target::Cpu || llvm::is_contained(logits, value))
-      return builder.getF32Type();
-    return cast<FloatType>(cast<ShapedType>(value.getType()).getElementType());
-  }
-
-  rt::BufferType typeOf(Value value) {
-    return rt::BufferType::get(builder.getContext(), llvm::product_of(shapeOf(value).drop_front()),
-                               elementOf(value), false);
+  /// The verifier would have refused most of these, but it can be turned off.
+  LogicalResult checkShares(Operation *op) {
+    bool hasStripes = mesh[MeshAxis::Cp] > 1;
+    if (isa<AttentionOp>(op) && hasStripes)
+      return op->emitOpError("has no kernel where the cache is split along cp");
+    for (Value result : op->getResults())
+      if (TokenShare share = shares.lookup(result);
+          share.run ? share.stripe != hasStripes : share.stripe && !hasStripes)
+        return op->emitOpError(
+            "has no kernel for a share of the tokens that the mesh does not cut");
+    if (op->getNumResults() == 0 || isa<ShareOp, CollectiveOpInterface, PartialAttentionOp>(op))
+      return success();
+    for (Value operand : op->getOperands())
+      if (isPerToken(operand.getType()) && shareOf(operand) != shareOf(op->getResult(0)))
+        return op->emitOpError("has no kernel for different shares of the tokens");
+    return success();
   }
 
   LogicalResult checkOperands(Operation *op) {
     if (!isa_and_present<KerfDialect>(op->getDialect()) && !isa<func::ReturnOp, rt::ProbeOp>(op))
       return op->emitOpError("has no kernel: a bundle can hold only the kerf dialect's ops");
-    if (op->getNumResults() == 1 && isStored(op->getResult(0)))
+    if (op->getNumResults() == 1 &&
+        (isStored(op->getResult(0)) || isGatheredWeight(op->getResult(0))))
       return success();
     for (Type type : op->getResultTypes())
       if (!isPerToken(type))
@@ -102,15 +77,16 @@ private:
             .Case<LinearOp, DispatchOp, CombineOp>([](auto product) { return product.getWeight(); })
             .Case([](EmbeddingOp lookup) { return lookup.getTable(); })
             .Default(Value());
-    if (matrix && !matrix.getDefiningOp<WeightOp>())
+    if (matrix && !matrix.getDefiningOp<WeightOp>() && !isGatheredWeight(matrix))
       return op->emitOpError("has no kernel for a matrix that is not directly a kerf.weight");
-    if (isa<RotaryOp, AttentionOp>(op) && !isPositions(op->getOperands().back()))
+    if (isa<RotaryOp, AttentionOp, PartialAttentionOp>(op) &&
+        !isPositions(op->getOperands().back()))
       return op->emitOpError("has a kernel only for the positions of the second argument");
     return success();
   }
 
   static bool isPositions(Value ids) {
-    auto argument = dyn_cast<BlockArgument>(ids);
+    BlockArgument argument = getArgument(ids);
     return argument && argument.getArgNumber() == 1;
   }
 
@@ -121,39 +97,8 @@ private:
 
   Value vector(Value value, Value result) { return packs.get(value, vectorType(value, result)); }
 
-  Value view(Value buffer, int64_t column, int64_t width) {
-    auto type = cast<rt::BufferType>(buffer.getType());
-    return width == type.getWidth()
-               ? buffer
-               : rt::ViewOp::create(builder, type.withWidth(width), buffer, column);
-  }
-
-  Value join(rt::BufferType type, ValueRange parts) {
-    return parts.size() == 1 ? parts.front() : rt::ConcatOp::create(builder, type, parts);
-  }
-
-  /// The indices `ranges` of a dimension of `input`, as views in the order of the result's columns.
-  SmallVector<Value> select(Value input, uint64_t dim, ArrayRef<Range> ranges) {
-    RowGeometry row(input, dim);
-    SmallVector<Value> views;
-    for (int64_t repeat : llvm::seq(row.outer))
-      for (Range range : ranges)
-        views.push_back(view(buffers[input],
-                             (repeat * shapeOf(input)[dim] + range.begin) * row.inner,
-                             range.size() * row.inner));
-    return views;
-  }
-
-  /// Concatenates `parts` along a dimension that repeats `outer` times in a row.
-  Value interleave(rt::BufferType type, ValueRange parts, int64_t outer) {
-    SmallVector<Value> views;
-    for (int64_t repeat : llvm::seq(outer)) {
-      for (Value part : parts) {
-        int64_t width = cast<rt::BufferType>(part.getType()).getWidth() / outer;
-        views.push_back(view(part, repeat * width, width));
-      }
-    }
-    return join(type, views);
+  Value matrix(Value value, bool transposed = false) {
+    return isGatheredWeight(value) ? buffers[value] : packs.matrix(value, transposed);
   }
 
   /// For a kernel that takes one row of features for each token, where `rows` may have several.
@@ -172,7 +117,7 @@ private:
   }
 
   Value lowerOp(LinearOp op) {
-    Value weight = packs.matrix(op.getWeight(), op.getTransposed());
+    Value weight = matrix(op.getWeight(), op.getTransposed());
     Value bias = op.getBias() ? vector(op.getBias(), op) : nullptr;
     return forEachRow(op, op, [&](Type type, auto rowOf) {
       return rt::LinearOp::create(builder, type, rowOf(op.getInput()), weight, bias);
@@ -180,8 +125,10 @@ private:
   }
 
   Value lowerOp(EmbeddingOp op) {
+    Value table = op.getTable();
     return rt::EmbedOp::create(builder, typeOf(op),
-                               packs.get(op.getTable(), op.getTable().getType()),
+                               isGatheredWeight(table) ? buffers[table]
+                                                       : packs.get(table, op.getTable().getType()),
                                isPositions(op.getIds()), op.getFirstRow());
   }
 
@@ -219,7 +166,7 @@ private:
   Value experts(ExpertOp op, Value perExpert) {
     return forEachRow(op, op.getGates(), [&](Type type, auto rowOf) {
       Value input = rowOf(op.getInput()), gates = rowOf(op.getGates());
-      return rt::ExpertsOp::create(builder, type, input, packs.matrix(op.getWeight()), gates,
+      return rt::ExpertsOp::create(builder, type, input, matrix(op.getWeight()), gates,
                                    shapeOf(perExpert).end()[-2], isa<CombineOp>(op));
     });
   }
@@ -239,6 +186,22 @@ private:
                                    op.getWindow().value_or(0), APFloat(op.getEffectiveScale()),
                                    op.getKey().getType().getElementType(), nullptr, APFloat(1.0F),
                                    nullptr, nullptr, op.getSoftCapAttr());
+  }
+
+  void lowerPartial(PartialAttentionOp op) {
+    auto kernel = rt::PartialAttentionOp::create(
+        builder, typeOf(op.getResult()), typeOf(op.getLogMass()), buffers[op.getQuery()],
+        buffers[op.getKey()], buffers[op.getValue()], op.getHeadSize(), op.getEffectiveGroupSize(),
+        op.getHeadOffset(), op.getWindow().value_or(0), APFloat(op.getEffectiveScale()),
+        op.getKey().getType().getElementType(), op.getSoftCapAttr());
+    buffers[op.getResult()] = kernel.getResult();
+    buffers[op.getLogMass()] = kernel.getLogMass();
+  }
+
+  /// A step has only its replica's requests, and the ids of each share.
+  Value lowerOp(ShareOp op) {
+    Value input = buffers.lookup(op.getInput());
+    return !input || op.getAxis() == "dp" ? input : rt::ShareOp::create(builder, typeOf(op), input);
   }
 
   rt::ElementwiseOp elementwise(Operation *op) {
@@ -280,51 +243,6 @@ private:
     return interleave(typeOf(op), parts, RowGeometry(op, op.getDim()).outer);
   }
 
-  Value lowerOp(AllReduceOp op) {
-    return rt::AllReduceOp::create(builder, typeOf(op), buffers[op.getInput()]);
-  }
-
-  /// Each rank's columns, and a buffer in which each rank's rows can be aligned.
-  template <typename CountedOp>
-  std::pair<SmallVector<int64_t>, rt::BufferType> columnCounts(CountedOp op) {
-    RowGeometry row(op, op.getDim());
-    rt::BufferType type = typeOf(op);
-    SmallVector<int64_t> counts;
-    int64_t bytes = 0;
-    for (int64_t count : op.getCounts())
-      bytes += rt::getRowBytes(type.withWidth(counts.emplace_back(count * row.outer * row.inner)));
-    return {counts, type.withWidth(bytes / type.getElementBytes())};
-  }
-
-  Value lowerOp(AllGatherOp op) {
-    auto [counts, staging] = columnCounts(op);
-    Value gathered =
-        rt::AllGatherOp::create(builder, typeOf(op), staging, buffers[op.getInput()], counts)
-            .getResult();
-    int64_t outer = RowGeometry(op, op.getDim()).outer, column = 0;
-    if (outer == 1)
-      return gathered;
-    auto parts = llvm::map_to_vector(counts, [&](int64_t count) {
-      return view(gathered, std::exchange(column, column + count), count);
-    });
-    return interleave(typeOf(op), parts, outer);
-  }
-
-  Value lowerOp(ReduceScatterOp op) {
-    auto [counts, staging] = columnCounts(op);
-    Value input = buffers[op.getInput()];
-    if (RowGeometry(op, op.getDim()).outer != 1) {
-      SmallVector<Value> byRank;
-      int64_t begin = 0;
-      for (int64_t count : op.getCounts()) {
-        byRank.append(select(op.getInput(), op.getDim(), Range{begin, begin + count}));
-        begin += count;
-      }
-      input = join(typeOf(op.getInput()), byRank);
-    }
-    return rt::ReduceScatterOp::create(builder, typeOf(op), staging, input, counts).getResult();
-  }
-
   void lowerSplit(SplitOp op) {
     Range range;
     for (Value part : op.getParts()) {
@@ -340,7 +258,9 @@ private:
     if (chosenOnly.contains(value))
       return;
     auto probe = cast<rt::ProbeOp>(builder.clone(*op));
-    if (auto argument = dyn_cast<BlockArgument>(value)) {
+    if (BlockArgument argument = getArgument(value)) {
+      if (shareOf(value) != rt::Share::Whole)
+        probe.setShare(shareOf(value));
       probe.setArgument(argument.getArgNumber());
       probe.getValueMutable().clear();
     } else if (isStored(value)) {
@@ -352,31 +272,28 @@ private:
   }
 
   LogicalResult lower(Operation *any) {
+    if (isa<CollectiveOpInterface, SendOp, ReceiveOp, AwaitOp>(any))
+      return lowerCollective(*this, any);
     bool known = true;
     TypeSwitch<Operation *>(any)
         .Case<LinearOp, EmbeddingOp, RmsNormOp, LayerNormOp, RotaryOp, AttentionOp, AddOp, MulOp,
-              ActivationOp, ScaleOp, ReshapeOp, SliceOp, ConcatOp, AllReduceOp, AllGatherOp,
-              ReduceScatterOp, SumSquaresOp, RmsScaleOp, RouteOp, DispatchOp, CombineOp>(
-            [&](auto op) {
-              Value buffer = lowerOp(op);
-              buffers[op.getResult()] = buffer;
-            })
+              ActivationOp, ScaleOp, ReshapeOp, SliceOp, ConcatOp, SumSquaresOp, RmsScaleOp,
+              RouteOp, DispatchOp, CombineOp, ShareOp>([&](auto op) {
+          Value buffer = lowerOp(op);
+          buffers[op.getResult()] = buffer;
+        })
         .Case([&](SplitOp op) { lowerSplit(op); })
+        .Case([&](PartialAttentionOp op) { lowerPartial(op); })
         .Case([&](rt::ProbeOp op) { lowerProbe(op); })
-        .Case(
-            [&](func::ReturnOp op) { func::ReturnOp::create(builder, buffers[op.getOperand(0)]); })
+        .Case([&](func::ReturnOp op) {
+          func::ReturnOp::create(
+              builder, llvm::map_to_vector(op.getOperands(), [&](Value v) { return buffers[v]; }));
+        })
         .Default([&](Operation *op) { known = isa<WeightOp>(op); });
     return known ? success() : any->emitOpError("has no kernel");
   }
 
-  func::FuncOp function;
-  Target target;
-  std::unique_ptr<Block> kernels = std::make_unique<Block>();
-  ImplicitLocOpBuilder builder;
-  Packs packs;
-  SmallVector<Value, 2> logits;
   DenseSet<Value> chosenOnly;
-  DenseMap<Value, Value> buffers;
 };
 
 struct LowerToRuntimePass : impl::LowerToRuntimePassBase<LowerToRuntimePass> {
@@ -389,7 +306,7 @@ struct LowerToRuntimePass : impl::LowerToRuntimePassBase<LowerToRuntimePass> {
       emitError(function.getLoc()) << "target '" << target << "' is not cpu or cuda";
       signalPassFailure();
     } else if (getRank(function) &&
-               (failed(checkSignature(function)) || failed(Lowering(function, *parsed).run()))) {
+               (failed(checkSignature(function)) || failed(Kernels(function, *parsed).run()))) {
       signalPassFailure();
     }
   }

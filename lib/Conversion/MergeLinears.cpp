@@ -75,7 +75,8 @@ struct MergeLinearsPass : impl::MergeLinearsPassBase<MergeLinearsPass> {
     // By input, the element types of the weight and the result, and the weight's quantisation.
     llvm::MapVector<std::tuple<Value, Type, Type, Attribute>, SmallVector<rt::LinearOp>> groups;
     for (auto linear : getOperation().getOps<rt::LinearOp>())
-      if (linear.getWeight().hasOneUse() && linear.getType().getWidth() > 0)
+      if (linear.getWeight().hasOneUse() && linear.getWeight().getDefiningOp<rt::PackOp>() &&
+          linear.getType().getWidth() > 0)
         groups[{linear.getInput(), linear.getWeight().getType().getElementType(),
                 linear.getType().getElementType(), quantizationOf(linear)}]
             .push_back(linear);

@@ -40,13 +40,16 @@ private:
 };
 
 bool ownsBuffer(Value value) {
-  return isa<rt::BufferType>(value.getType()) && !value.getDefiningOp<rt::ViewOp>();
+  return isa<rt::BufferType>(value.getType()) &&
+         !isa<rt::ViewOp, rt::AwaitOp>(value.getDefiningOp());
 }
 
 /// These collectives send whole rows, padding included, so each rank must have the same stride.
 void copyViewsBeforeCollectives(func::FuncOp function) {
   for (Operation &op : function.getOps()) {
-    if (!isa<rt::AllReduceOp, rt::AllGatherOp>(op) || ownsBuffer(op.getOperand(0)))
+    if (!isa<rt::AllReduceOp, rt::AllGatherOp, rt::GatherRowsOp, rt::ScatterRowsOp, rt::SendOp>(
+            op) ||
+        !op.getOperand(0).getDefiningOp<rt::ViewOp>())
       continue;
     OpBuilder builder(&op);
     Value view = op.getOperand(0);
@@ -63,6 +66,28 @@ void markTracedOps(func::FuncOp function) {
       op.setDiscardableAttr(rt::kTraced, UnitAttr::get(op.getContext()));
 }
 
+/// A gathered weight takes the place of one of its type whose last reader is past.
+void assignSlots(func::FuncOp function) {
+  DenseMap<Type, SmallVector<int64_t>> free;
+  DenseMap<Operation *, SmallVector<rt::GatherWeightOp>> endsAt;
+  int64_t slots = 0;
+  for (Operation &op : function.getOps()) {
+    if (auto gather = dyn_cast<rt::GatherWeightOp>(op)) {
+      SmallVector<int64_t> &fitting = free[gather.getType()];
+      gather.setSlot(fitting.empty() ? slots++ : fitting.pop_back_val());
+      Operation *last = gather;
+      Value whole = gather;
+      if (whole.hasOneUse() && isa<rt::AwaitOp>(*whole.user_begin()))
+        whole = (last = *whole.user_begin())->getResult(0);
+      for (Operation *reader : whole.getUsers())
+        last = last->isBeforeInBlock(reader) ? reader : last;
+      endsAt[last].push_back(gather);
+    }
+    for (rt::GatherWeightOp ended : endsAt.lookup(&op))
+      free[ended.getType()].push_back(ended.getSlotAttr().getInt());
+  }
+}
+
 struct PlanArenaPass : impl::PlanArenaPassBase<PlanArenaPass> {
   void runOnOperation() override {
     func::FuncOp function = getOperation();
@@ -70,8 +95,11 @@ struct PlanArenaPass : impl::PlanArenaPassBase<PlanArenaPass> {
       return;
     copyViewsBeforeCollectives(function);
     markTracedOps(function);
+    assignSlots(function);
 
-    auto buffersOf = [](Operation &op) {
+    auto buffersOf = [](Operation &any) {
+      // A collective uses its buffers up to its await.
+      Operation &op = isa<rt::AwaitOp>(any) ? *any.getOperand(0).getDefiningOp() : any;
       SmallVector<Value> buffers;
       for (Value value : llvm::concat<Value>(op.getOperands(), op.getResults()))
         if (auto type = dyn_cast<rt::BufferType>(value.getType()); type && type.getWidth() > 0)

@@ -12,7 +12,14 @@ namespace {
 
 rt::BufferType forOutputs(Type type) {
   auto buffer = cast<rt::BufferType>(type);
-  return rt::BufferType::get(type.getContext(), buffer.getWidth(), buffer.getElementType(), true);
+  return rt::BufferType::get(type.getContext(), buffer.getWidth(), buffer.getElementType(), true,
+                             buffer.getShare());
+}
+
+/// The merge counts as part of its attention, so that a trace has the same rows on every mesh.
+bool needsAllTokens(Operation &op) {
+  return isa<rt::EmbedOp, rt::RotaryOp, rt::AttentionOp, rt::SendOp, rt::ReceiveOp>(op) ||
+         (isa<rt::ScatterRowsOp>(op) && op.getOperand(0).getDefiningOp<rt::ReweighOp>());
 }
 
 struct SelectOutputsPass : impl::SelectOutputsPassBase<SelectOutputsPass> {
@@ -22,13 +29,17 @@ struct SelectOutputsPass : impl::SelectOutputsPassBase<SelectOutputsPass> {
       return;
     Block &body = function.front();
     auto backwards = llvm::reverse(body);
-    auto last = llvm::find_if(backwards, llvm::IsaPred<rt::EmbedOp, rt::RotaryOp, rt::AttentionOp>);
+    auto last = llvm::find_if(backwards, needsAllTokens);
     if (last == backwards.end())
       return;
 
     OpBuilder builder(&getContext());
     DenseMap<Value, Value> selected;
     for (Operation &op : llvm::make_range(std::next(last->getIterator()), body.end())) {
+      if (auto await = dyn_cast<rt::AwaitOp>(op)) {
+        await.getResult().setType(await.getInput().getType());
+        continue;
+      }
       builder.setInsertionPoint(&op);
       for (OpOperand &operand : op.getOpOperands()) {
         auto type = dyn_cast<rt::BufferType>(operand.get().getType());

@@ -75,11 +75,15 @@ LogicalResult shard(const CompileOptions &options, ModuleOp module, func::FuncOp
         pm.addPass(createInlinerPass());
       buildAutoShardPipeline(pm, options.sharding);
     });
-  const ShardingOptions &asked = options.sharding;
-  if ((asked.tp != 1 && asked.tp != std::ssize(ranks)) || asked.minLocalSize != 1 ||
-      asked.simpleShard || asked.expertParallel)
-    fail(ErrorCode::InvalidArgument, options.model.string(),
-         " is already sharded, for tp=", ranks.size(),
+  Mesh mesh = getMesh(*llvm::find_if(ranks, [](func::FuncOp rank) {
+                return rank != nullptr;
+              })).value_or(Mesh());
+  ShardingOptions same;
+  for (MeshAxis axis : kMeshAxes)
+    same.ranksAlong(axis) = mesh[axis];
+  if (options.sharding != same && options.sharding != ShardingOptions())
+    fail(ErrorCode::InvalidArgument, options.model.string(), " is already sharded, for ",
+         mesh.str(),
          "; leave out the mesh and planning options, or compile the IR that it was made from");
   if (llvm::is_contained(ranks, nullptr))
     fail(ErrorCode::InvalidFile, options.model.string(), " lacks the function of rank ",
@@ -89,24 +93,30 @@ LogicalResult shard(const CompileOptions &options, ModuleOp module, func::FuncOp
 
 /// Lowering computes only the wanted rows after a rank's last op that needs all tokens. In IR that
 /// was sharded by hand, that op may lie between other collectives on each rank.
-LogicalResult checkRowsAgree(ArrayRef<func::FuncOp> ranks) {
+LogicalResult checkRowsAgree(ArrayRef<func::FuncOp> ranks, const Mesh &mesh) {
   auto collectivesOfAllTokens = [](func::FuncOp rank) {
     return llvm::count_if(rank.getOps(), [](Operation &op) {
-      return isa<rt::AllReduceOp, rt::AllGatherOp, rt::ReduceScatterOp>(op) &&
-             !cast<rt::BufferType>(op.getResultTypes()[0]).getOutputs();
+      return rt::isCollective(&op) && !cast<rt::BufferType>(op.getResultTypes()[0]).getOutputs();
     });
   };
   for (auto [rank, function] : llvm::enumerate(ranks))
-    if (collectivesOfAllTokens(function) != collectivesOfAllTokens(ranks.front()))
+    if (size_t first = rank - rank % mesh.stride(MeshAxis::Pp);
+        collectivesOfAllTokens(function) != collectivesOfAllTokens(ranks[first]))
       return emitError(function->getLoc())
-             << "for a bundle, ranks 0 and " << rank << " must have their last "
+             << "for a bundle, ranks " << first << " and " << rank << " must have their last "
              << "attention, rotary or embedding between the same two collectives";
   return success();
 }
 
-/// A function whose arguments have names is meant to be called with them.
-bool isLanguageModel(func::FuncOp function) {
-  return rt::hasLanguageModelSignature(function) && !function.getArgAttr(0, attr::kName);
+/// Two halves of a prefill would each gather the weights.
+bool canRunInHalves(ArrayRef<func::FuncOp> ranks) {
+  bool awaits = false;
+  for (func::FuncOp rank : ranks) {
+    if (!rank.getOps<rt::GatherWeightOp>().empty())
+      return false;
+    awaits |= !rank.getOps<rt::AwaitOp>().empty();
+  }
+  return awaits;
 }
 
 /// Lowers the ranks of `entry` for the manifest's target, and fills in the rest of it.
@@ -115,8 +125,10 @@ LogicalResult lowerLanguageModel(ModuleOp module, func::FuncOp entry, Manifest &
     pm.addPass(createAddProbesPass());
     buildLoweringPipeline(pm, manifest.target);
   };
-  if (failed(runPasses(module, addPasses)) || failed(checkRowsAgree(getRankFunctions(entry))))
+  if (failed(runPasses(module, addPasses)) ||
+      failed(checkRowsAgree(getRankFunctions(entry), manifest.mesh)))
     return failure();
+  manifest.overlaps = canRunInHalves(getRankFunctions(entry));
   return describeModel(entry, manifest);
 }
 
@@ -126,7 +138,7 @@ LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::
   for (auto function : llvm::make_early_inc_range(module.getOps<func::FuncOp>()))
     if (getRank(function) && function->getAttr(attr::kOriginal) != SymbolRefAttr::get(entry))
       function.erase();
-  Manifest manifest{.target = options.target, .ranks = static_cast<int>(ranks.size())};
+  Manifest manifest{.target = options.target, .mesh = getMesh(ranks.front()).value_or(Mesh())};
   if (!options.verify)
     if (std::optional<verifier::Fault> fault = verifier::deriveHoldings(entry).fault)
       manifest.fault = cat(getDisplayName(fault->op), " ", fault->message);
@@ -184,17 +196,16 @@ void parseMesh(std::string_view mesh, ShardingOptions &options) {
   for (StringRef entry : llvm::split(mesh, ',')) {
     StringRef axis = entry.split('=').first.trim();
     int64_t size = 0;
-    if (!entry.contains('=') || !llvm::is_contained({"tp", "pp", "dp", "cp"}, axis))
+    if (!entry.contains('=') || !parseMeshAxis(axis))
       refuse("is not a list of AXIS=RANKS with the axes tp, pp, dp and cp, such as tp=2");
     if (entry.split('=').second.trim().getAsInteger(10, size) || size < 1 || size > kMaxRanks)
       refuse("needs a whole number from 1 to ", kMaxRanks, " for ", axis.str());
     if (!seen.insert(axis).second)
       refuse("names ", axis.str(), " twice");
-    if (axis == "tp")
-      options.tp = size;
-    else if (size > 1)
-      refuse("has ", axis.str(), "=", size, ", and this Kerf shards only along tp");
+    options.ranksAlong(parseMeshAxis(axis).value_or(MeshAxis::Tp)) = size;
   }
+  if (int64_t ranks = options.tp * options.cp * options.pp * options.dp; ranks > kMaxRanks)
+    refuse("has ", ranks, " ranks, and the limit is ", kMaxRanks);
 }
 
 } // namespace kerf

@@ -1,6 +1,8 @@
 // A rank function as a list of nodes. Its shapes are known only in a run, so it is not lowered.
 #include "Parameters.h"
 
+#include "kerf/Analysis/Shares.h"
+
 #include "kerf/Target/Program.h"
 
 #include "core/TensorKernels.h"
@@ -280,7 +282,10 @@ LogicalResult describeTensors(func::FuncOp function, bool ofResults,
 }
 
 std::optional<std::string> whyNotRunnable(Operation *op) {
-  if (!isa_and_present<KerfDialect>(op->getDialect()) || isa<ReshardOp>(op))
+  if (!isa_and_present<KerfDialect>(op->getDialect()) ||
+      isa<ReshardOp, ShareOp, AwaitOp, PartialAttentionOp, MergeAttentionOp, SendOp, ReceiveOp>(
+          op) ||
+      movesTokens(op))
     return op->getName().getStringRef().str();
   if (isa<DispatchOp, CombineOp>(op) && !op->getOperand(1).getDefiningOp<WeightOp>())
     return cat(op->getName().getStringRef().str(),
@@ -299,6 +304,9 @@ std::optional<std::string> whyNotRunnable(Operation *op) {
 LogicalResult describeGraph(func::FuncOp original, Manifest &manifest) {
   if (!original.getBody().hasOneBlock())
     return emitError(original.getLoc()) << "a bundle can hold only a function of one block";
+  if (manifest.mesh.ranks() != manifest.mesh[MeshAxis::Tp])
+    return emitError(original.getLoc())
+           << "only a language model can have the mesh " << manifest.mesh.str();
   manifest.kind = ModelKind::Graph;
   manifest.needsWeights = !original.getOps<WeightOp>().empty();
   for (LinearOp linear : original.getOps<LinearOp>())

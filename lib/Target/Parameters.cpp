@@ -88,7 +88,7 @@ writeRanges(flatbuffers::FlatBufferBuilder &out, ArrayRef<Range> ranges) {
 
 flatbuffers::Offset<fb::Parameter> writeParameter(flatbuffers::FlatBufferBuilder &out,
                                                   RankedTensorType type, ArrayRef<Piece> pieces,
-                                                  bool quantized) {
+                                                  bool quantized, int slot) {
   ArrayRef<int64_t> sizes = type.getShape();
   bool isMatrix = sizes.size() > 1, isStack = sizes.size() > 2;
   std::vector<flatbuffers::Offset<fb::Piece>> written;
@@ -109,7 +109,7 @@ flatbuffers::Offset<fb::Parameter> writeParameter(flatbuffers::FlatBufferBuilder
   }
   return fb::CreateParameterDirect(out, elementTypeOf(type), isMatrix, sizes[isStack],
                                    isMatrix ? sizes.back() : 1, &written, isStack ? sizes[0] : -1,
-                                   quantized);
+                                   quantized, slot);
 }
 
 } // namespace kerf

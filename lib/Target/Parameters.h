@@ -29,6 +29,7 @@ struct Piece {
 /// values, a matrix of stored matrices, and a stack of one weight.
 flatbuffers::Offset<fb::Parameter> writeParameter(flatbuffers::FlatBufferBuilder &out,
                                                   mlir::RankedTensorType type,
-                                                  llvm::ArrayRef<Piece> pieces, bool quantized);
+                                                  llvm::ArrayRef<Piece> pieces, bool quantized,
+                                                  int slot = -1);
 
 } // namespace kerf

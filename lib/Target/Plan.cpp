@@ -78,7 +78,7 @@ void checkSize(func::FuncOp original, int64_t ranks) {
 
 OrderedJson toJson(Range range) { return {range.begin, range.end}; }
 
-OrderedJson toJson(BlockAttr block, size_t ranks) {
+OrderedJson describe(BlockAttr block, size_t ranks) {
   OrderedJson json = {{"kind", stringifyBlockKind(block.getKind()).str()},
                       {"strategy", stringifyStrategy(block.getStrategy()).str()},
                       {"min_local_size", getMinLocalSize(block)}};
@@ -162,24 +162,37 @@ int64_t getMinLocalSize(BlockAttr block) {
 
 Plan::Plan(func::FuncOp original) {
   SmallVector<func::FuncOp> functions = getRankFunctions(original);
+  mesh = getMesh(functions.front()).value_or(Mesh());
+  if (auto layers = original->getAttrOfType<DenseI64ArrayAttr>(attr::kStages);
+      layers && layers.size() == mesh[MeshAxis::Pp])
+    stages = layers.asArrayRef();
   // IR that was sharded by hand has no blocks, or stale ones.
   if (auto planned = original->getAttrOfType<ArrayAttr>(attr::kBlocks))
     for (BlockAttr block : planned.getAsRange<BlockAttr>())
       if (!block.getDeals().empty() && llvm::all_of(block.getDeals(), [&](SplitAttr deal) {
-            return deal.getRanks().size() == functions.size();
+            return std::ssize(deal.getRanks()) == mesh[MeshAxis::Tp];
           }))
         blocks.push_back(block);
   checkSize(original, std::ssize(functions));
   ranks.resize(functions.size());
+  int64_t most = -1;
   for (auto [rank, function] : llvm::enumerate(functions)) {
     addWeights(*this, function, rank);
-    for (AttentionOp op : function.getOps<AttentionOp>())
-      ranks[rank].kvBytesPerToken +=
-          2 * op.getKvHeads() * op.getHeadSize() * elementBytes(op.getKey().getType());
+    int64_t cached = 0, count = 0;
+    std::map<StringRef, int64_t> own;
+    for (Operation &op : function.getOps()) {
+      if (isa<AttentionOp, PartialAttentionOp>(op))
+        cached += 2 * llvm::product_of(shapeOf(op.getOperand(1)).take_back(2)) *
+                  elementBytes(cast<RankedTensorType>(op.getOperand(1).getType()));
+      if (isa<CollectiveOpInterface, SendOp, ReceiveOp>(op)) {
+        ++own[op.getName().stripDialect()];
+        ++count;
+      }
+    }
+    ranks[rank].kvBytesPerToken = ceilDiv(cached, mesh[MeshAxis::Cp]);
+    if (count > std::exchange(most, std::max(most, count)))
+      collectives = {own.begin(), own.end()};
   }
-  // All ranks issue the same collectives.
-  for (auto op : functions.front().getOps<CollectiveOpInterface>())
-    ++collectives[op->getName().stripDialect().str()];
 }
 
 std::string Plan::toJson() const {
@@ -191,9 +204,11 @@ std::string Plan::toJson() const {
     for (const auto &entry : entries)
       out << separator << "\n    " << print(entry);
   };
-  out << "{\n  \"version\": " << kPlanVersion << ",\n  \"mesh\": {\"tp\": " << ranks.size()
-      << "},\n  \"blocks\": [";
-  lines(blocks, [&](BlockAttr block) { return dump(kerf::toJson(block, ranks.size())); });
+  out << "{\n  \"version\": " << kPlanVersion << ",\n  \"mesh\": {";
+  llvm::interleaveComma(mesh.statedAxes(), out,
+                        [&](MeshAxis axis) { out << '"' << nameOf(axis) << "\": " << mesh[axis]; });
+  out << "}" << (stages.empty() ? "" : ",\n  \"stages\": " + dump(stages)) << ",\n  \"blocks\": [";
+  lines(blocks, [&](BlockAttr block) { return dump(describe(block, mesh[MeshAxis::Tp])); });
   out << "\n  ],\n  \"weights\": {";
   llvm::ListSeparator separator(",");
   for (const auto &[name, weight] : weights)

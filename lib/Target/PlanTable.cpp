@@ -34,6 +34,26 @@ std::string describeWork(BlockAttr block) {
   return cat(features, block.getKind() == BlockKind::Embedding ? " rows" : " features");
 }
 
+/// A heading, and a row for each rank with its place in the mesh.
+std::vector<Row> placesOf(const Plan &plan) {
+  std::vector<Row> rows{{"rank"}};
+  for (int rank : llvm::seq(plan.mesh.ranks()))
+    rows.push_back({cat(rank)});
+  auto addColumn = [&](const char *heading, MeshAxis axis, auto describe) {
+    for (int rank = -1; rank < plan.mesh.ranks() && plan.mesh[axis] > 1; ++rank)
+      rows[rank + 1].push_back(rank < 0 ? heading : describe(plan.mesh.indexOf(rank, axis)));
+  };
+  addColumn("replica", MeshAxis::Dp, cat<int>);
+  addColumn(plan.stages.empty() ? "stage" : "layers", MeshAxis::Pp, [&](int stage) {
+    if (plan.stages.empty())
+      return cat(stage);
+    int64_t first = llvm::sum_of(llvm::ArrayRef(plan.stages).take_front(stage));
+    return formatRun({first, first + plan.stages[stage]});
+  });
+  addColumn("stripe", MeshAxis::Cp, cat<int>);
+  return rows;
+}
+
 } // namespace
 
 std::string Plan::toTable() const {
@@ -42,9 +62,7 @@ std::string Plan::toTable() const {
     ++distinct[block];
 
   std::vector<Row> kinds{{"block", "count", "strategy", "deals"}};
-  std::vector<Row> shares{{"rank"}};
-  for (size_t rank : llvm::seq(ranks.size()))
-    shares.push_back({cat(rank)});
+  std::vector<Row> shares = placesOf(*this);
   std::map<BlockKind, int> seen;
   for (auto [attribute, count] : distinct) {
     auto block = mlir::cast<BlockAttr>(attribute);
@@ -57,7 +75,7 @@ std::string Plan::toTable() const {
     llvm::append_range(shares[0],
                        isAttention ? Row{"heads" + suffix, "kv heads" + suffix} : Row{name});
     for (size_t rank : llvm::seq(ranks.size())) {
-      BlockShare share(block, rank);
+      BlockShare share(block, rank % mesh[MeshAxis::Tp]);
       llvm::append_range(shares[rank + 1], isAttention
                                                ? Row{formatRun(share.heads.value_or(Range())),
                                                      formatRun(share.kvHeads.value_or(Range()))}

@@ -21,6 +21,14 @@ static_assert(static_cast<int>(fb::Role::Output) == static_cast<int>(rt::Role::O
 
 int64_t widthOf(Value value) { return cast<rt::BufferType>(value.getType()).getWidth(); }
 
+fb::Rows rowsOf(rt::Share share, bool outputs) {
+  return static_cast<fb::Rows>(2 * static_cast<int>(share) + outputs);
+}
+
+fb::Axis axisOf(StringRef name) {
+  return static_cast<fb::Axis>(parseMeshAxis(name).value_or(MeshAxis::Tp));
+}
+
 /// The names of the ops that `op` stands for, joined by "+".
 std::string nameOf(Operation *op) {
   SmallVector<StringRef> names;
@@ -44,20 +52,26 @@ public:
         continue;
       }
       // An idle rank has nothing to compute, but still takes part in collectives.
-      bool hasWork = isa<rt::AllGatherOp, rt::ReduceScatterOp>(op) ||
-                     (isa<rt::BufferType>(op.getResultTypes()[0]) && widthOf(op.getResult(0)) > 0);
+      Value sized = isa<rt::ReduceScatterOp, rt::SendOp>(op) ? op.getOperand(0) : op.getResult(0);
+      bool hasWork = isa<rt::GatherWeightOp, rt::AwaitOp>(op) ||
+                     (isa<rt::BufferType>(sized.getType()) && widthOf(sized) > 0);
       name = hasWork ? nameOf(&op) : "";
+      if (hasWork && !isa<rt::AwaitOp>(op))
+        places[&op] = static_cast<int>(instructions.size());
       if (hasWork)
         TypeSwitch<Operation *>(&op)
             .Case<rt::EmbedOp, rt::LinearOp, rt::NormOp, rt::ElementwiseOp, rt::RotaryOp,
                   rt::AttentionOp, rt::ConcatOp, rt::SelectOutputsOp, rt::AllReduceOp,
                   rt::AllGatherOp, rt::ReduceScatterOp, rt::SumSquaresOp, rt::RouteOp,
-                  rt::ExpertsOp>([&](auto kernel) { write(kernel); });
+                  rt::ExpertsOp, rt::ShareOp, rt::PartialAttentionOp, rt::ReweighOp,
+                  rt::GatherRowsOp, rt::ScatterRowsOp, rt::GatherWeightOp, rt::SendOp,
+                  rt::ReceiveOp, rt::AwaitOp>([&](auto kernel) { write(kernel); });
     }
+    Operation *end = function.front().getTerminator();
     auto arenas = function->getAttrOfType<DenseI64ArrayAttr>(rt::kArenas);
     fb::FinishProgramBuffer(
         out, fb::CreateProgramDirect(out, arenas[0], arenas[1], &parameters, &instructions,
-                                     view(function.front().getTerminator()->getOperand(0)),
+                                     end->getNumOperands() ? view(end->getOperand(0)) : nullptr,
                                      arenas[2], arenas[3]));
     return {reinterpret_cast<const char *>(out.GetBufferPointer()), out.GetSize()};
   }
@@ -72,7 +86,7 @@ private:
     return &views.emplace_back(offsets[cast<OpResult>(buffer).getResultNumber()],
                                rt::getRowBytes(type) / type.getElementBytes(), column + skip,
                                width.value_or(widthOf(value)), elementTypeOf(type.getElementType()),
-                               type.getOutputs() ? fb::Rows::Outputs : fb::Rows::Tokens);
+                               rowsOf(type.getShare(), type.getOutputs()));
   }
 
   template <typename T>
@@ -83,6 +97,7 @@ private:
   int parameter(Value value) {
     if (!value)
       return -1;
+    value = rt::getUnderlyingBuffer(value).first;
     auto [known, isNew] = indices.try_emplace(value, parameters.size());
     if (isNew)
       parameters.push_back(describe(value.getDefiningOp<rt::PackOp>()));
@@ -171,13 +186,21 @@ private:
                          view(op)));
   }
 
-  void write(rt::AttentionOp op) {
-    add(fb::CreateAttention(out, view(op.getQuery()), view(op.getKey()), view(op.getValue()),
-                            value(op.getHeadSizeAttr()), value(op.getGroupSizeAttr()),
-                            value(op.getHeadOffsetAttr()), value(op.getWindowAttr()),
-                            op.getScale().convertToFloat(), rotation(op),
-                            elementTypeOf(op.getCacheType()), view(op),
-                            op.getSoftCap().value_or(APFloat(0.0F)).convertToFloat()));
+  template <typename AnyAttention>
+  void writeAttention(AnyAttention op, Offset<fb::Rotation> turn, Value logMass) {
+    add(fb::CreateAttention(
+        out, view(op.getQuery()), view(op.getKey()), view(op.getValue()),
+        value(op.getHeadSizeAttr()), value(op.getGroupSizeAttr()), value(op.getHeadOffsetAttr()),
+        value(op.getWindowAttr()), op.getScale().convertToFloat(), turn,
+        elementTypeOf(op.getCacheType()), view(op.getResult()),
+        op.getSoftCap().value_or(APFloat(0.0F)).convertToFloat(), view(logMass)));
+  }
+  void write(rt::AttentionOp op) { writeAttention(op, rotation(op), nullptr); }
+  void write(rt::PartialAttentionOp op) { writeAttention(op, 0, op.getLogMass()); }
+
+  void write(rt::ReweighOp op) {
+    add(fb::CreateReweigh(out, view(op.getInput()), view(op.getLogMasses()),
+                          value(op.getHeadSizeAttr()), view(op)));
   }
 
   void write(rt::ConcatOp op) {
@@ -191,16 +214,47 @@ private:
 
   void write(rt::SelectOutputsOp op) { add(fb::CreateCopy(out, view(op.getInput()), view(op))); }
 
-  void write(rt::AllReduceOp op) { add(fb::CreateAllReduce(out, view(op.getInput()), view(op))); }
+  void write(rt::ShareOp op) { add(fb::CreateCopy(out, view(op.getInput()), view(op))); }
+
+  void write(rt::AllReduceOp op) {
+    add(fb::CreateAllReduce(out, view(op.getInput()), view(op), axisOf(op.getAxis())));
+  }
 
   void write(rt::AllGatherOp op) {
     add(fb::CreateAllGather(out, view(op.getInput()), write(op.getCounts()), view(op.getStaging()),
-                            view(op.getResult())));
+                            view(op.getResult()), axisOf(op.getAxis())));
   }
 
   void write(rt::ReduceScatterOp op) {
     add(fb::CreateReduceScatter(out, view(op.getInput()), write(op.getCounts()),
-                                view(op.getStaging()), view(op.getResult())));
+                                view(op.getStaging()), view(op.getResult()), axisOf(op.getAxis())));
+  }
+
+  void write(rt::GatherRowsOp op) {
+    add(fb::CreateGatherRows(out, view(op.getInput()), view(op.getStaging()),
+                             view(op.getResult())));
+  }
+
+  void write(rt::ScatterRowsOp op) {
+    add(fb::CreateScatterRows(out, view(op.getInput()), view(op.getStaging()),
+                              view(op.getResult())));
+  }
+
+  void write(rt::GatherWeightOp op) {
+    int shard = parameter(op.getShard()),
+        result = indices[op] = static_cast<int>(parameters.size());
+    parameters.push_back(writeParameter(out, op.getType(), {},
+                                        op.getShard().getDefiningOp<rt::PackOp>().getQuantized(),
+                                        static_cast<int>(op.getSlot().value_or(0))));
+    add(fb::CreateGatherWeight(out, shard, write(op.getCounts()), result));
+  }
+
+  void write(rt::SendOp op) { add(fb::CreateSend(out, view(op.getInput()))); }
+  void write(rt::ReceiveOp op) { add(fb::CreateReceive(out, view(op))); }
+
+  void write(rt::AwaitOp op) {
+    if (auto start = places.find(op.getInput().getDefiningOp()); start != places.end())
+      add(fb::CreateAwait(out, start->second));
   }
 
   Offset<fb::Part> part(rt::ProbeOp op) {
@@ -228,7 +282,8 @@ private:
     add(fb::CreateProbe(out, kind, static_cast<int>(op.getOrder()),
                         static_cast<fb::Role>(op.getRole()), static_cast<int>(op.getIndex()),
                         tensor, part(op), pack ? nullptr : view(probed), weight,
-                        op.getArgument() == 1 ? fb::Ids::Positions : fb::Ids::Tokens));
+                        op.getArgument() == 1 ? fb::Ids::Positions : fb::Ids::Tokens,
+                        rowsOf(op.getShare().value_or(rt::Share::Whole), false)));
   }
 
   flatbuffers::FlatBufferBuilder out;
@@ -242,6 +297,8 @@ private:
       parts;
   std::deque<fb::View> views;
   DenseMap<Value, int> indices;
+  /// Of each op that has work, its first instruction.
+  DenseMap<Operation *, int> places;
   DenseMap<std::tuple<Attribute, Attribute, Attribute, Attribute>, Offset<fb::Rotation>> rotations;
 };
 

@@ -1,4 +1,4 @@
-#include "kerf/Dialect/Kerf/Kerf.h"
+#include "kerf/Analysis/Layers.h"
 #include "kerf/Transforms/Passes.h"
 
 using namespace mlir;
@@ -60,6 +60,22 @@ void poolNorms(func::FuncOp function) {
   }
 }
 
+/// Gives a run of the tokens to each op that would otherwise repeat a sum's work on every rank.
+void balanceTokens(func::FuncOp function) {
+  Attribute balanced = BalancedAttr::get(function.getContext());
+  auto isDistributed = [](Value value) { return isa<PartialAttr, BalancedAttr>(getLayout(value)); };
+  for (auto op : function.getOps<ShardableOpInterface>()) {
+    if (op->hasAttr(attr::kLayouts) || llvm::none_of(op->getOperands(), isDistributed) ||
+        !isTokenwise(op) || op.getShardingRule().contraction())
+      continue;
+    SmallVector<Attribute> layouts;
+    for (Value value : llvm::concat<Value>(op->getOperands(), op->getResults()))
+      layouts.push_back(isPerToken(value.getType()) ? balanced
+                                                    : ReplicatedAttr::get(op->getContext()));
+    setLayouts(op, layouts);
+  }
+}
+
 /// Each rank's count, if their ranges follow each other in rank order.
 std::optional<SmallVector<int64_t>> consecutiveCounts(SplitAttr split) {
   SmallVector<int64_t> counts;
@@ -88,6 +104,9 @@ Value replicate(OpBuilder &builder, Value value) {
     }
     collective = AllGatherOp::create(builder, value.getLoc(), value.getType(), value, "tp",
                                      split.getDim(), *counts);
+  } else if (isa<BalancedAttr>(layout)) {
+    collective = AllGatherOp::create(builder, value.getLoc(), value.getType(), value, "tp", 0,
+                                     ArrayRef<int64_t>());
   } else {
     collective = AllReduceOp::create(builder, value.getLoc(), value);
   }
@@ -104,6 +123,16 @@ LogicalResult convertUses(Value value) {
       uses.push_back(&use);
   if (uses.empty())
     return success();
+  auto wantsRun = [](OpOperand *use) { return isa<BalancedAttr>(getLayout(*use)); };
+  if (isa<PartialAttr>(getLayout(value)) && llvm::any_of(uses, wantsRun)) {
+    builder.setInsertionPointAfterValue(value);
+    Value run = ReduceScatterOp::create(builder, value.getLoc(), value.getType(), value, "tp", 0,
+                                        ArrayRef<int64_t>());
+    setLayouts(run.getDefiningOp(), {getLayout(value), BalancedAttr::get(value.getContext())});
+    for (OpOperand *use : uses)
+      use->set(run);
+    return convertUses(run);
+  }
   Value whole = replicate(builder, value);
   if (!whole)
     return failure();
@@ -121,7 +150,7 @@ LogicalResult convertUses(Value value) {
   return success();
 }
 
-LogicalResult insertCollectives(func::FuncOp original) {
+LogicalResult insertCollectives(func::FuncOp original, bool sequenceParallel) {
   if (!getRankCount(original))
     return emitError(original.getLoc())
            << "@" << original.getName() << " needs --kerf-plan before --kerf-insert-collectives";
@@ -131,23 +160,37 @@ LogicalResult insertCollectives(func::FuncOp original) {
   function->setAttr(attr::kOriginal, SymbolRefAttr::get(original));
   function->removeAttr(attr::kBlocks);
   original->removeAttr(attr::kMesh);
-  original.walk(removeShardingAnnotations);
+  original.walk([](Operation *op) {
+    removeShardingAnnotations(op);
+    op->removeDiscardableAttr(attr::kLayer);
+  });
 
   poolNorms(function);
   addBeforeReducing(function);
+  if (sequenceParallel && getRankCount(function) > 1 && isLanguageModel(original))
+    balanceTokens(function);
+  else if (sequenceParallel)
+    emitRemark(original.getLoc())
+        << "sequence-parallel is ignored, since it needs a language model "
+        << "and more than one rank along tp";
   SmallVector<Value> values;
   for (Block &block : function) {
     llvm::append_range(values, block.getArguments());
     for (Operation &op : block)
       llvm::append_range(values, op.getResults());
   }
-  return success(llvm::all_of(values, [](Value value) { return succeeded(convertUses(value)); }));
+  if (!llvm::all_of(values, [](Value value) { return succeeded(convertUses(value)); }))
+    return failure();
+  fillLayers(function);
+  return success();
 }
 
 struct InsertCollectivesPass : impl::InsertCollectivesPassBase<InsertCollectivesPass> {
+  using Base::Base;
+
   void runOnOperation() override {
     for (auto function : llvm::to_vector(getOperation().getOps<func::FuncOp>()))
-      if (isOriginal(function) && failed(insertCollectives(function)))
+      if (isOriginal(function) && failed(insertCollectives(function, sequenceParallel)))
         signalPassFailure();
   }
 };

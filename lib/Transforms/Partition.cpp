@@ -82,6 +82,8 @@ private:
     builder.setInsertionPoint(reshard);
     if (auto split = dyn_cast<SplitAttr>(layout)) {
       value = slice(value, split.getDim(), split.getRanks()[rank]);
+    } else if (isa<BalancedAttr>(layout)) {
+      value = ShareOp::create(builder, reshard->getLoc(), value, "tp");
     } else if (isa<PartialAttr>(layout) && rank != 0) {
       absent.insert(reshard);
       return;

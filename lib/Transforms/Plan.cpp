@@ -2,7 +2,6 @@
 #include "kerf/Planning/Deal.h"
 #include "kerf/Transforms/Passes.h"
 
-#include "format/Bundle.h"
 #include "format/Numbers.h"
 
 using namespace mlir;
@@ -13,9 +12,6 @@ namespace kerf {
 #include "kerf/Transforms/Passes.h.inc"
 
 namespace {
-
-/// Over all ranks. Llama 405B on the most ranks has 13 million.
-constexpr int64_t kMaxRankOps = 1 << 24;
 
 Deal dealLeader(BlockAttr block, size_t index, int ranks, int64_t minLocalSize) {
   AxisAttr axis = block.getAxes()[index];
@@ -130,8 +126,7 @@ struct PlanPass : impl::PlanPassBase<PlanPass> {
       op.setDiscardableAttr(attr::kLayouts, builder.getArrayAttr(layouts));
     }
     function->setAttr(attr::kBlocks, builder.getArrayAttr(blocks));
-    function->setAttr(attr::kMesh, builder.getDictionaryAttr(builder.getNamedAttr(
-                                       "tp", builder.getI64IntegerAttr(ranks))));
+    setMesh(function, {{ranks, 1, 1, 1}});
     return success();
   }
 };

@@ -19,12 +19,12 @@ bool countsInFloats(Operation *op) {
          });
 }
 
-/// For a sum of squares, on its way through collectives to its norm.
+/// For a statistic such as a sum of squares, on its way through collectives.
 void keepF32(Value squares) {
   squares.setType(
       cast<ShapedType>(squares.getType()).clone(Float32Type::get(squares.getContext())));
   for (Operation *user : squares.getUsers())
-    if (isa<CollectiveOpInterface>(user))
+    if (isa<AllReduceOp, AllGatherOp, ReduceScatterOp, AwaitOp>(user))
       keepF32(user->getResult(0));
 }
 
@@ -65,6 +65,7 @@ struct SetDTypePass : impl::SetDTypePassBase<SetDTypePass> {
       op.getResult().setType(cast<RankedTensorType>(op.getValue().getType()));
     });
     getOperation().walk([](SumSquaresOp op) { keepF32(op); });
+    getOperation().walk([](PartialAttentionOp op) { keepF32(op.getLogMass()); });
   }
 };
 

@@ -38,14 +38,15 @@ public:
         if (!operand->hasAllTerms())
           return "reads " + describeMissingTerms(original, *operand);
     // The others have attributes that say where a rank's part lies.
-    if (!isa<EmbeddingOp, AttentionOp, SdpaOp>(local) &&
+    if (!isa<EmbeddingOp, AttentionOp, PartialAttentionOp, SdpaOp>(local) &&
         !local->getName().compareOpProperties(local->getPropertiesStorage(),
                                               counterpart->getPropertiesStorage()))
       return otherAttributes();
     Outcome outcome =
         TypeSwitch<Operation *, Outcome>(local)
             .Case<LinearOp, EmbeddingOp, RotaryOp, AttentionOp, SdpaOp, ScaleOp, ReshapeOp,
-                  ConcatOp, DispatchOp, CombineOp>([&](auto op) { return apply(op); })
+                  ConcatOp, DispatchOp, CombineOp, PartialAttentionOp>(
+                [&](auto op) { return apply(op); })
             .Case<RmsNormOp, LayerNormOp>([&](Operation *) {
               return isWhole(0, -1) ? aligned() : cut("normalises over", 0, -1, "feature");
             })
@@ -190,7 +191,9 @@ private:
     return result(box(0));
   }
 
-  Outcome apply(AttentionOp op) const {
+  /// A partial one holds what it will be once merged, and nothing else can read it.
+  template <typename CausalAttention>
+  Outcome apply(CausalAttention op) const {
     constexpr size_t kPositions = 3;
     auto whole = cast<AttentionOp>(counterpart);
     for (size_t operand : llvm::seq(kPositions)) {
@@ -204,7 +207,7 @@ private:
     if (op.getEffectiveScale() != whole.getEffectiveScale() ||
         op.getWindow() != whole.getWindow() || op.getSoftCapAttr() != whole.getSoftCapAttr())
       return otherAttributes();
-    return withHeadsChecked(op, result(box(0)));
+    return withHeadsChecked(op, whole, result(box(0)));
   }
 
   Outcome apply(SdpaOp op) const {
@@ -216,17 +219,17 @@ private:
     if (!isWhole(0, -2))
       return cut("attends with", 0, -2, "token");
     Outcome outcome = aligned();
-    return outcome.holdings.empty() ? outcome : withHeadsChecked(op, outcome.holdings.front());
+    return outcome.holdings.empty() ? outcome
+                                    : withHeadsChecked(op, whole, outcome.holdings.front());
   }
 
-  template <typename AnyAttention>
-  Outcome withHeadsChecked(AnyAttention op, const Holding &held) const {
+  template <typename AnyAttention, typename WholeAttention>
+  Outcome withHeadsChecked(AnyAttention op, WholeAttention whole, const Holding &held) const {
     constexpr int kDim = AnyAttention::kHeadDim;
-    auto whole = cast<AnyAttention>(counterpart);
     if (indices(1, kDim) != indices(2, kDim))
       return unmatched(1, 2);
 
-    auto kvHeadOf = [](AnyAttention attention, int64_t head) -> int64_t {
+    auto kvHeadOf = [](auto attention, int64_t head) -> int64_t {
       return (head + attention.getHeadOffset()) / attention.getEffectiveGroupSize();
     };
     Indices strays;
@@ -290,7 +293,7 @@ bool isArithmetic(Operation *op) {
   return isa<LinearOp, EmbeddingOp, RmsNormOp, LayerNormOp, RotaryOp, AttentionOp, AddOp, MulOp,
              ActivationOp, ScaleOp, ReshapeOp, ConcatOp, MapOp, ReduceOp, CumsumOp, SoftmaxOp,
              MatmulOp, RotateOp, SdpaOp, TransposeOp, BroadcastOp, FlattenOp, UnflattenOp, GatherOp,
-             RouteOp, DispatchOp, CombineOp>(op);
+             RouteOp, DispatchOp, CombineOp, PartialAttentionOp>(op);
 }
 
 Outcome applyToParts(const Original &original, Operation *local, Operation *counterpart,

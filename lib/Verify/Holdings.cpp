@@ -11,10 +11,9 @@ std::optional<Fault> checkOriginal(func::FuncOp original) {
   if (!original.getBody().hasOneBlock())
     return Fault{original, "has several blocks, and only a function of one can be verified"};
   std::optional<Fault> fault;
-  original.walk([&](CollectiveOpInterface op) {
-    fault = {op, "is in a function for one device, where it has no ranks to meet"};
-  });
   original.walk([&](Operation *op) {
+    if (meetsOthers(op) || isa<ShareOp>(op))
+      fault = {op, "is in a function for one device, where it has no ranks to meet"};
     if (isa<SumSquaresOp, RmsScaleOp>(op))
       fault = {op, "is half of a split norm, and a function for one device has kerf.rms_norm"};
   });
@@ -23,22 +22,29 @@ std::optional<Fault> checkOriginal(func::FuncOp original) {
 
 /// Fills `ranks` with exactly one function of the original's form for each rank.
 std::optional<Fault> findRanks(func::FuncOp original, SmallVector<func::FuncOp> &ranks) {
+  Mesh mesh;
   for (auto function : original->getBlock()->getOps<func::FuncOp>()) {
     std::optional<int64_t> rank = getRank(function);
     if (!rank || function->getAttr(attr::kOriginal) != SymbolRefAttr::get(original))
       continue;
-    int64_t count = getRankCount(function).value_or(0);
-    if (ranks.empty())
-      ranks.resize(count);
-    if (count != std::ssize(ranks))
+    Mesh own = getMesh(function).value_or(Mesh());
+    mesh = ranks.empty() ? own : mesh;
+    ranks.resize(mesh.ranks());
+    if (own.ranks() != mesh.ranks())
       return Fault{function,
-                   cat("is one of ", count, " ranks, and another is one of ", ranks.size())};
+                   cat("is one of ", own.ranks(), " ranks, and another is one of ", mesh.ranks())};
+    if (own != mesh)
+      return Fault{function, cat("has the mesh ", own.str(), ", and another has ", mesh.str())};
+    if (mesh.ranks() != mesh[MeshAxis::Tp] && !hasLanguageModelSignature(original))
+      return Fault{function, cat("has the mesh ", own.str(), ", which needs a language model")};
     if (ranks[*rank])
       return Fault{function, cat("is a second function for rank ", *rank)};
-    if (function.getFunctionType() != original.getFunctionType() ||
+    bool returns = mesh.isLast(static_cast<int>(*rank), MeshAxis::Pp);
+    if (function.getArgumentTypes() != original.getArgumentTypes() ||
+        function.getResultTypes() != (returns ? original.getResultTypes() : ArrayRef<Type>()) ||
         !function.getBody().hasOneBlock())
       return Fault{function, cat("on rank ", *rank, ": is not one block with the signature of @",
-                                 original.getName().str())};
+                                 original.getName().str(), returns ? "" : " without its result")};
     ranks[*rank] = function;
   }
   if (const auto *absent = llvm::find(ranks, nullptr); absent != ranks.end() || ranks.empty())
@@ -47,43 +53,121 @@ std::optional<Fault> findRanks(func::FuncOp original, SmallVector<func::FuncOp> 
   return std::nullopt;
 }
 
-void follow(func::FuncOp function, MutableArrayRef<func::FuncOp> ranks, Holdings &holdings) {
-  Original original(function, *holdings.statistics);
-  Interpreter interpreter(original, holdings);
-  holdings.byValue.reserve(ranks.size() * function.front().getOperations().size());
-  SmallVector<Operation *> next;
-  SmallVector<size_t> effects(ranks.size());
-  for (func::FuncOp rank : ranks) {
-    next.push_back(&rank.front().front());
-    for (auto [local, whole] : llvm::zip(rank.getArguments(), function.getArguments()))
-      interpreter.assign(local, {original.everything(whole)});
+/// Runs each rank up to its next meeting, and each meeting once all its ranks are there.
+class Walk {
+public:
+  Walk(func::FuncOp function, MutableArrayRef<func::FuncOp> ranks, Holdings &holdings)
+      : function(function), holdings(holdings), mesh(getMesh(ranks.front()).value_or(Mesh())),
+        original(function, *holdings.statistics), interpreter(original, holdings, mesh),
+        effects(ranks.size()) {
+    holdings.byValue.reserve(ranks.size() * ranks.front().front().getOperations().size());
+    for (func::FuncOp rank : ranks) {
+      next.push_back(&rank.front().front());
+      for (auto [local, whole] : llvm::zip(rank.getArguments(), function.getArguments()))
+        interpreter.assign(local, {original.everything(whole)});
+    }
   }
-  while (true) {
-    for (auto [rank, op] : llvm::enumerate(next))
-      for (; !isCollective(op) && op->getNextNode(); op = op->getNextNode())
-        interpreter.run(op, rank, effects[rank]);
-    if (std::optional<Fault> fault = checkMeeting(next)) {
+
+  void run() {
+    for (bool hasMet = true; hasMet;) {
+      for (auto [rank, op] : llvm::enumerate(next))
+        for (; !meetsOthers(op) && op->getNextNode(); op = op->getNextNode())
+          interpreter.run(op, rank, effects[rank]);
+      hasMet = false;
+      for (size_t rank : llvm::seq(next.size()))
+        hasMet |= meetFrom(rank);
+    }
+    if (std::optional<Fault> fault = findDeadlock()) {
       holdings.fault = holdings.fault.value_or(*fault);
       holdings.wouldDeadlock = true;
       return;
     }
-    if (!isCollective(next.front()))
-      break;
-    runCollective(interpreter, next);
-    for (Operation *&op : next)
-      op = op->getNextNode();
+    finish();
   }
-  // The earliest problem on any rank comes first: the others may be only its consequences.
-  SmallVector<Value> results;
-  for (Operation *op : next)
-    llvm::append_range(results, op->getOperands());
-  if (std::optional<size_t> cause = interpreter.causeOf(results)) {
-    interpreter.blame(*cause);
-    return;
+
+private:
+  /// The axis of a rank's next op, if that is a meeting which the mesh allows.
+  std::optional<MeshAxis> axisOf(size_t rank) const {
+    if (auto collective = dyn_cast<CollectiveOpInterface>(next[rank]))
+      return interpreter.tokens.findAxis(collective.getAxis());
+    int stage = mesh.indexOf(static_cast<int>(rank), MeshAxis::Pp);
+    bool hasPartner = isa<SendOp>(next[rank]) ? stage + 1 < mesh[MeshAxis::Pp]
+                                              : isa<ReceiveOp>(next[rank]) && stage > 0;
+    return hasPartner ? std::optional(MeshAxis::Pp) : std::nullopt;
   }
-  for (auto [rank, op] : llvm::enumerate(next))
-    interpreter.finish(op, function.front().getTerminator(), rank, effects[rank]);
-}
+
+  /// The next ops of the ranks that `rank` is waiting for, and its own.
+  SmallVector<Call> callsAround(size_t rank, MeshAxis axis) const {
+    SmallVector<Call> calls;
+    auto self = static_cast<int>(rank);
+    int sender = isa<ReceiveOp>(next[rank]) ? self - mesh.stride(axis) : self;
+    for (size_t member : isa<SendOp, ReceiveOp>(next[rank])
+                             ? std::vector{sender, sender + mesh.stride(axis)}
+                             : mesh.groupOf(self, axis))
+      calls.push_back({member, next[member]});
+    return calls;
+  }
+
+  /// Runs the meeting of which `rank` is the first, if all are there.
+  bool meetFrom(size_t rank) {
+    std::optional<MeshAxis> axis = axisOf(rank);
+    if (!axis || isa<ReceiveOp>(next[rank]) ||
+        (!isa<SendOp>(next[rank]) && mesh.indexOf(static_cast<int>(rank), *axis) > 0))
+      return false;
+    SmallVector<Call> calls = callsAround(rank, *axis);
+    if (!llvm::all_of(calls, [&](Call call) { return axisOf(call.rank) == axis; }) ||
+        checkMeeting(interpreter.tokens, calls))
+      return false;
+    runMeeting(interpreter, calls);
+    for (Call call : calls)
+      next[call.rank] = call.op->getNextNode();
+    return true;
+  }
+
+  /// A stage that waits for another is the cause only if no collective is.
+  std::optional<Fault> findDeadlock() const {
+    for (auto [rank, op] : llvm::enumerate(next)) {
+      auto collective = dyn_cast<CollectiveOpInterface>(op);
+      if (meetsOthers(op) && !axisOf(rank))
+        return Fault{op, cat("on rank ", rank, ": the mesh has no ",
+                             collective ? cat("axis '", collective.getAxis().str(), "'")
+                                        : "stage at the other end")};
+    }
+    for (bool ofStages : {false, true})
+      for (auto [rank, op] : llvm::enumerate(next))
+        if (std::optional<MeshAxis> axis = axisOf(rank);
+            axis && isa<SendOp, ReceiveOp>(op) == ofStages)
+          if (std::optional<Fault> fault =
+                  checkMeeting(interpreter.tokens, callsAround(rank, *axis)))
+            return fault;
+    const auto *stuck = llvm::find_if(next, meetsOthers);
+    if (stuck == next.end())
+      return std::nullopt;
+    return Fault{*stuck, cat("on rank ", stuck - next.begin(), ": ", describeCall(*stuck),
+                             ", which no other rank meets")};
+  }
+
+  void finish() {
+    // The earliest problem on any rank comes first: the others may be only its consequences.
+    SmallVector<Value> results;
+    for (Operation *op : next)
+      llvm::append_range(results, op->getOperands());
+    if (std::optional<size_t> cause = interpreter.causeOf(results)) {
+      interpreter.blame(*cause);
+      return;
+    }
+    for (auto [rank, op] : llvm::enumerate(next))
+      interpreter.finish(op, function.front().getTerminator(), rank, effects[rank]);
+  }
+
+  func::FuncOp function;
+  Holdings &holdings;
+  Mesh mesh;
+  Original original;
+  Interpreter interpreter;
+  SmallVector<Operation *> next;
+  SmallVector<size_t> effects;
+};
 
 } // namespace
 
@@ -94,7 +178,7 @@ Holdings deriveHoldings(func::FuncOp original) {
   if (!holdings.fault)
     holdings.fault = findRanks(original, ranks);
   if (!holdings.fault)
-    follow(original, ranks, holdings);
+    Walk(original, ranks, holdings).run();
   return holdings;
 }
 

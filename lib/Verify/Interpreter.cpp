@@ -23,9 +23,12 @@ Indices storedIndices(WeightOp weight, size_t dim) {
 
 /// The ops of the same kind as `op` whose first operand is `whole`.
 SmallVector<Operation *> usersLike(Operation *op, Value whole) {
+  OperationName kind = isa<PartialAttentionOp>(op)
+                           ? OperationName(AttentionOp::getOperationName(), op->getContext())
+                           : op->getName();
   SmallVector<Operation *> users;
   for (OpOperand &use : whole.getUses())
-    if (use.getOperandNumber() == 0 && use.getOwner()->getName() == op->getName() &&
+    if (use.getOperandNumber() == 0 && use.getOwner()->getName() == kind &&
         use.getOwner()->getBlock() == whole.getParentBlock())
       users.push_back(use.getOwner());
   return users;
@@ -42,6 +45,15 @@ bool takesOperandsOf(Operation *op, Operation *counterpart) {
 void Interpreter::assign(Value local, HoldingList holdings) {
   original.addImplied(holdings, /*thorough=*/false);
   known.byValue[local] = std::move(holdings);
+}
+
+void Interpreter::copy(Value from, Value to) {
+  if (std::optional<size_t> cause = causeOf(from)) {
+    spoil(to, *cause);
+    return;
+  }
+  HoldingList holdings(known[from]);
+  known.byValue[to] = std::move(holdings);
 }
 
 void Interpreter::deepen(ValueRange locals) {
@@ -221,7 +233,14 @@ void Interpreter::runForeign(Operation *op, size_t rank, size_t &effects) {
 }
 
 void Interpreter::run(Operation *op, size_t rank, size_t &effects) {
-  if (!isArithmetic(op) && !isa<WeightOp, SliceOp, SplitOp, SumSquaresOp, RmsScaleOp>(op)) {
+  if (std::string problem = tokens.run(op); !problem.empty()) {
+    std::optional<size_t> cause = causeOf(op->getOperands());
+    spoil(op->getResults(), cause ? *cause : cause.emplace(note(op, rank, problem)));
+    // Even if nothing reads the result: its operands may have unlike rows.
+    blame(*cause);
+  } else if (isa<ShareOp, AwaitOp>(op)) {
+    copy(op->getOperand(0), op->getResult(0));
+  } else if (!isArithmetic(op) && !isa<WeightOp, SliceOp, SplitOp, SumSquaresOp, RmsScaleOp>(op)) {
     runForeign(op, rank, effects);
   } else if (std::optional<size_t> cause = causeOf(op->getOperands())) {
     spoil(op->getResults(), *cause);
@@ -254,7 +273,10 @@ void Interpreter::run(Operation *op, size_t rank, size_t &effects) {
 void Interpreter::finish(Operation *op, Operation *counterpart, size_t rank, size_t effects) {
   for (auto [local, whole] : llvm::zip(op->getOperands(), counterpart->getOperands())) {
     const Holding *holding = find(local, whole);
-    if (holding && !holding->hasAllTerms())
+    // The runtime collects the replicas' results.
+    if ((tokens.of(local) & ~Tokens::only(MeshAxis::Dp)).any())
+      blame(note(op, rank, "returns only " + Tokens::describe(tokens.of(local))));
+    else if (holding && !holding->hasAllTerms())
       blame(note(op, rank, "returns " + describeMissingTerms(original, *holding)));
     else if (!holding || !isEverything(*holding))
       blame(note(op, rank,

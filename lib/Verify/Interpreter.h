@@ -2,6 +2,7 @@
 #pragma once
 
 #include "Arithmetic.h"
+#include "Tokens.h"
 
 namespace kerf::verifier {
 
@@ -9,13 +10,16 @@ namespace kerf::verifier {
 /// keeps alive is harmless. Its results are *spoilt*, and it is blamed once one of them matters.
 class Interpreter {
 public:
-  Interpreter(const Original &original, Holdings &holdings) : original(original), known(holdings) {}
+  Interpreter(const Original &original, Holdings &holdings, const Mesh &mesh)
+      : original(original), known(holdings), tokens(mesh) {}
 
   /// Runs an op that is no collective. `effects` counts the rank's ops with side effects so far.
   void run(mlir::Operation *op, size_t rank, size_t &effects);
   /// Checks a rank's terminator, whose operands are not spoilt, against the original's.
   void finish(mlir::Operation *op, mlir::Operation *counterpart, size_t rank, size_t effects);
 
+  /// Gives `to` all that is known of `from`, but for its tokens.
+  void copy(mlir::Value from, mlir::Value to);
   void assign(mlir::Value local, HoldingList holdings);
   /// Derives more about `locals`, for a second attempt at adding them.
   void deepen(mlir::ValueRange locals);
@@ -32,6 +36,7 @@ public:
 
   const Original &original;
   Holdings &known;
+  Tokens tokens;
 
 private:
   Outcome readWeight(WeightOp op) const;

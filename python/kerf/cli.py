@@ -30,7 +30,9 @@ def _ids(text: str) -> list[int]:
     try:
         return [int(word) for word in text.split(",")]
     except ValueError:
-        raise argparse.ArgumentTypeError(f"'{text}' is not a list of ids, such as 0,1") from None
+        raise argparse.ArgumentTypeError(
+            f"'{text}' is not a list of numbers, such as 0,1"
+        ) from None
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -62,8 +64,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--target", choices=("cpu", "cuda"), help="default: cuda if there are enough GPUs")
     add("--dtype", choices=("f32", "bf16", "f16"), help="default: the checkpoint's")
     add("--min-local-size", type=int, metavar="N", help="as for kerf-compile")
-    add("--simple-shard", action="store_true", help="as for kerf-compile")
-    add("--expert-parallel", action="store_true", help="as for kerf-compile")
+    add("--stages", type=_ids, metavar="N,N,...", help="as for kerf-compile")
+    for switch in (
+        "simple-shard",
+        "expert-parallel",
+        "sequence-parallel",
+        "shard-weights",
+        "overlap",
+    ):
+        add(f"--{switch}", action="store_true", help="as for kerf-compile")
     add("--max-new-tokens", type=int, metavar="N", help="default: 256")
     add("--temperature", type=float, metavar="T", help="sample (default: 0, greedy)")
     add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
@@ -75,6 +84,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--gpus", type=_ids, metavar="IDS", help="as for kerf-run")
     for limit in ("threads", "max-context", "step-tokens"):
         add(f"--{limit}", type=int, metavar="N", help="as for kerf-run")
+    add("--timeout", dest="timeout_seconds", type=float, metavar="SECONDS", help="as for kerf-run")
     add_command("compile", "Run kerf-compile with its options, which follow the model.")
     return parser
 

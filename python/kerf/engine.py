@@ -181,6 +181,10 @@ def load(
     min_local_size: int | None = None,
     simple_shard: bool = False,
     expert_parallel: bool = False,
+    stages: Sequence[int] | None = None,
+    sequence_parallel: bool = False,
+    shard_weights: bool = False,
+    overlap: bool = False,
     weights: str | os.PathLike[str] | None = None,
     gpus: Sequence[int] = (),
     **limits: Unpack[Limits],
@@ -190,7 +194,18 @@ def load(
     The first options are kerf-compile's, and the rest kerf-run's. The target is by default CUDA
     where there are enough GPUs, else the CPU; a line on standard error says which.
     """
-    options = CompileOptions(mesh, target, dtype, min_local_size, simple_shard, expert_parallel)
+    options = CompileOptions(
+        mesh,
+        target,
+        dtype,
+        min_local_size,
+        simple_shard,
+        expert_parallel,
+        stages,
+        sequence_parallel,
+        shard_weights,
+        overlap,
+    )
     path = hub.resolve(model, with_weights=True)
     folder = None if weights is None else hub.resolve(weights, with_weights=True)
     if (path / "bundle.json").exists():

@@ -18,6 +18,10 @@ class CompileOptions:
     min_local_size: int | None
     simple_shard: bool
     expert_parallel: bool
+    stages: Sequence[int] | None = None
+    sequence_parallel: bool = False
+    shard_weights: bool = False
+    overlap: bool = False
     # Why the target is the CPU, if the caller did not choose.
     reason: str = ""
 
@@ -37,9 +41,16 @@ class CompileOptions:
             "target": self.target,
             "dtype": self.dtype,
             "min-local-size": self.min_local_size,
+            "stages": None if self.stages is None else ",".join(map(str, self.stages)),
         }
         flags = [f"--{name}={value}" for name, value in values.items() if value is not None]
-        switches = {"simple-shard": self.simple_shard, "expert-parallel": self.expert_parallel}
+        switches = {
+            "simple-shard": self.simple_shard,
+            "expert-parallel": self.expert_parallel,
+            "sequence-parallel": self.sequence_parallel,
+            "shard-weights": self.shard_weights,
+            "overlap": self.overlap,
+        }
         return flags + [f"--{name}" for name, is_on in switches.items() if is_on]
 
     def choose_target(self, gpus: Sequence[int]) -> None:

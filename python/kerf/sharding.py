@@ -25,6 +25,10 @@ def shard(
     min_local_size: int | None = None,
     simple_shard: bool = False,
     expert_parallel: bool = False,
+    stages: Sequence[int] | None = None,
+    sequence_parallel: bool = False,
+    shard_weights: bool = False,
+    overlap: bool = False,
     weights: str | os.PathLike[str] | None = None,
     gpus: Sequence[int] = (),
     threads: int = 0,
@@ -39,7 +43,18 @@ def shard(
 
     if not isinstance(example_inputs, tuple | list):
         raise TypeError("example_inputs is a tuple of the module's arguments, such as (x,)")
-    options = CompileOptions(mesh, target, dtype, min_local_size, simple_shard, expert_parallel)
+    options = CompileOptions(
+        mesh,
+        target,
+        dtype,
+        min_local_size,
+        simple_shard,
+        expert_parallel,
+        stages,
+        sequence_parallel,
+        shard_weights,
+        overlap,
+    )
     options.choose_target(gpus)
     engine_options = native.EngineOptions(
         weights=os.fsencode(weights) if weights else None,

@@ -1,11 +1,11 @@
-// Each operation has two barriers. Between them, ranks read and write through each other's
-// pointers.
+// A collective has two barriers. Between them, ranks read and write through each other's pointers.
 #include "comm/ThreadTeam.h"
 
 #include "core/Signal.h"
 #include "format/Numbers.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 #include <optional>
 
@@ -14,30 +14,81 @@ namespace {
 
 constexpr int64_t kLineFloats = 16;
 
-struct Shared {
+/// The messages from one rank to another: for each, its length and its words.
+class Queue {
+public:
+  /// With room enough that decoding allocates nothing.
+  Queue() { words.reserve(4096); }
+
+  void push(std::span<const int32_t> message) {
+    auto length = static_cast<int64_t>(message.size());
+    words.insert(words.end(), {static_cast<int32_t>(length >> 30),
+                               static_cast<int32_t>(length & ((1 << 30) - 1))});
+    words.insert(words.end(), message.begin(), message.end());
+  }
+
+  bool pop(Team::Words &message) {
+    if (words.empty())
+      return false;
+    auto end = words.begin() + 2 + (int64_t{words[0]} << 30 | words[1]);
+    message.assign(words.begin() + 2, end);
+    words.erase(words.begin(), end);
+    return true;
+  }
+
+private:
+  Team::Words words;
+};
+
+/// What the ranks of one team share.
+struct Group {
   struct alignas(64) Slot {
     const void *in = nullptr;
     void *out = nullptr;
+    std::mutex mutex;
+    /// By sender.
+    std::map<int, Queue> mail;
+    Signal delivered;
   };
 
-  Shared(int ranks, bool spins) : slots(ranks), spins(spins) {}
+  explicit Group(size_t ranks) : slots(ranks) {}
 
   std::vector<Slot> slots;
-  bool spins;
   Signal released;
   std::atomic<int> arrivals = 0;
-  std::atomic<bool> abandoned = false;
   /// Ranks that are between the barriers, using the others' memory.
   std::atomic<int> visitors = 0;
-  std::once_flag firstFailure;
+};
+
+/// What all ranks share.
+struct World {
+  World(int ranks, bool spins) : states(ranks), spins(spins) {}
+
+  std::vector<RankState> states;
+  bool spins;
+  std::atomic<bool> abandoned = false;
+  std::mutex mutex;
   std::optional<Error> failure;
+  /// By the number of the split, and the first member.
+  std::map<std::pair<int, int>, Group> groups;
 };
 
 class ThreadTeam final : public Team {
 public:
-  ThreadTeam(std::shared_ptr<Shared> shared, int index) : shared(std::move(shared)) {
-    rank = localRank = index;
-    size = localSize = static_cast<int>(this->shared->slots.size());
+  ThreadTeam(const std::shared_ptr<World> &world, int self, std::vector<int> group, int split)
+      : world(world) {
+    members = std::move(group);
+    rank = static_cast<int>(std::ranges::find(members, self) - members.begin());
+    size = static_cast<int>(members.size());
+    localRank = self;
+    localSize = static_cast<int>(world->states.size());
+    state = {world, &world->states[self]};
+    std::scoped_lock lock(world->mutex);
+    shared = &world->groups.try_emplace({split, members[0]}, members.size()).first->second;
+  }
+
+  std::unique_ptr<Team> split(std::vector<int> group) override {
+    return std::make_unique<ThreadTeam>(world, localRank, std::move(group), ++splits);
   }
 
   void allReduce(const std::byte *in, std::byte *out, int64_t count, DType) override {
@@ -68,11 +119,25 @@ public:
     });
   }
 
-  void broadcast(std::vector<int32_t> &words) override {
-    meet(&words, nullptr, [&] {
-      if (rank != 0)
-        words = *inputOf<std::vector<int32_t>>(0);
-    });
+  void post(int to, std::span<const int32_t> words) override {
+    Group::Slot &slot = shared->slots[to];
+    {
+      std::scoped_lock lock(slot.mutex);
+      slot.mail[rank].push(words);
+    }
+    slot.delivered.advance();
+  }
+
+  void take(int from, Words &words) override {
+    Group::Slot &slot = shared->slots[rank];
+    auto pop = [&] {
+      std::scoped_lock lock(slot.mutex);
+      return slot.mail[from].pop(words);
+    };
+    for (uint64_t seen = slot.delivered.current(); !pop(); seen = slot.delivered.current()) {
+      checkAbandoned();
+      wait(slot.delivered, seen);
+    }
   }
 
   std::vector<std::string> exchange(const std::string &mine) override {
@@ -91,36 +156,66 @@ public:
       shared->arrivals = 0;
       shared->released.advance();
     } else {
-      shared->released.wait(seen, shared->spins);
+      wait(shared->released, seen);
     }
     checkAbandoned();
   }
 
   void abandon(const Error &error) override {
-    std::call_once(shared->firstFailure, [&] { shared->failure = error; });
-    shared->abandoned = true;
-    shared->released.advance();
+    std::scoped_lock lock(world->mutex);
+    world->failure = world->failure.value_or(error);
+    if (!world->abandoned.exchange(true)) {
+      for (auto &[key, group] : world->groups) {
+        group.released.advance();
+        for (Group::Slot &slot : group.slots)
+          slot.delivered.advance();
+      }
+    }
   }
 
   void checkAbandoned() override {
-    if (!shared->abandoned)
+    if (!world->abandoned)
       return;
+    std::scoped_lock lock(world->mutex);
     // Throwing frees this rank's buffers, which a slower rank may still be reading.
-    while (shared->visitors > 0)
-      std::this_thread::yield();
-    throw shared->failure.value_or(Error(ErrorCode::RankFailure, "a rank failed"));
+    for (const auto &[key, group] : world->groups)
+      while (group.visitors > 0)
+        std::this_thread::yield();
+    throw Error(*world->failure);
+  }
+
+  std::vector<int> findStalled() override {
+    std::vector<int> busy;
+    for (int other = 0; other < localSize; ++other)
+      if (world->states[other].waits == 0)
+        busy.push_back(other);
+    return busy;
   }
 
 private:
+  void wait(Signal &signal, uint64_t seen) {
+    Waiting waiting(*this);
+    double seconds = state->timeout;
+    if (signal.wait(seen, world->spins && !state->isInBackground, seconds))
+      return;
+    try {
+      failOfTimeout(*this, seconds);
+    } catch (const Error &error) {
+      // While this rank still counts as waiting, and before a late one can reach its buffers.
+      abandon({error.code, cat("rank ", localRank, ": ", error.what())});
+    }
+    checkAbandoned();
+  }
+
   template <typename Work>
   void meet(const void *in, void *out, Work work) {
-    shared->slots[rank] = {in, out};
+    shared->slots[rank].in = in;
+    shared->slots[rank].out = out;
     barrier();
     {
       ++shared->visitors;
-      std::unique_ptr<Shared, void (*)(Shared *)> leave(shared.get(),
-                                                        [](Shared *all) { --all->visitors; });
-      if (!shared->abandoned)
+      std::unique_ptr<Group, void (*)(Group *)> leave(shared, [](Group *all) { --all->visitors; });
+      if (!world->abandoned)
         work();
     }
     barrier();
@@ -143,16 +238,20 @@ private:
     }
   }
 
-  std::shared_ptr<Shared> shared;
+  std::shared_ptr<World> world;
+  Group *shared;
+  int splits = 0;
 };
 
 } // namespace
 
 std::vector<std::unique_ptr<Team>> createThreadTeams(int ranks, bool spins) {
-  auto shared = std::make_shared<Shared>(ranks, spins);
+  auto world = std::make_shared<World>(ranks, spins);
+  std::vector<int> all(ranks);
+  std::iota(all.begin(), all.end(), 0);
   std::vector<std::unique_ptr<Team>> teams(ranks);
   for (int rank = 0; rank < ranks; ++rank)
-    teams[rank] = std::make_unique<ThreadTeam>(shared, rank);
+    teams[rank] = std::make_unique<ThreadTeam>(world, rank, all, 0);
   return teams;
 }
 

@@ -6,7 +6,6 @@
 #include "trace/Summary.h"
 
 #include <array>
-#include <map>
 
 namespace kerf::runtime {
 namespace {
@@ -14,10 +13,7 @@ namespace {
 /// Far above any real size, and low enough that a product of two cannot overflow.
 constexpr int64_t kMaxExtent = INT32_MAX;
 
-void require(bool holds, const char *what) {
-  if (!holds)
-    fail(ErrorCode::InvalidFile, "the bundle is damaged: ", what);
-}
+constexpr auto &require = requireIntact;
 
 bool isExtent(int64_t value) { return value >= 0 && value <= kMaxExtent; }
 
@@ -37,46 +33,65 @@ std::array<int64_t, 2> arenaSizes(const fb::Program &program, bool traced) {
 
 class Binder {
 public:
-  Binder(const fb::Program &program, const StepLimits &limits, const Team &team,
-         const WeightSource &weights, Device &device, bool traced)
-      : device(device), team(team), weights(weights), rowBytes(arenaSizes(program, traced)),
+  Binder(const fb::Program &program, const StepLimits &limits, const Mesh &mesh, int rank,
+         Parameters &parameters, Device &device, bool traced)
+      : mesh(mesh), rank(rank), parameters(parameters), rowBytes(arenaSizes(program, traced)),
         capacity{limits.rows, limits.outputs} {
     for (size_t kind : {0, 1})
       arenas[kind] = device.allocate(rowBytes[kind] * capacity[kind]);
-    for (const fb::Parameter *parameter : *program.parameters())
-      parameters.emplace_back(weights.load(*parameter, device), parameter->is_matrix());
-  }
-
-  Instruction bind(const fb::Instruction &stored) {
-    Instruction instruction{stored.name() ? stored.name()->str() : "", false, Kernel()};
-    if (const fb::Probe *probe = stored.operation_as_Probe()) {
-      require(stored.traced(), "a probe is not marked as traced");
-      Probe bound = bind(*probe);
-      return {instruction.name, bound.buffer.outputs, bound};
+    for (const fb::Instruction *instruction : *program.instructions()) {
+      name = instruction->name() ? instruction->name()->str() : "";
+      require(instruction->traced() || !instruction->operation_as_Probe(),
+              "a probe is not marked as traced");
+      if (traced || !instruction->traced())
+        bindAny<fb::Embed, fb::Linear, fb::Norm, fb::Elementwise, fb::Rotary, fb::Attention,
+                fb::Copy, fb::AllReduce, fb::AllGather, fb::ReduceScatter, fb::Probe,
+                fb::SumSquares, fb::Route, fb::Experts, fb::Reweigh, fb::GatherRows,
+                fb::ScatterRows, fb::Send, fb::Receive, fb::GatherWeight, fb::Await>(*instruction);
+      ends.push_back(bound.instructions.size());
     }
-    auto attempt = [&]<typename Table>(const Table *table) {
-      if (!table)
-        return false;
-      instruction.outputs = table->out()->rows() == fb::Rows::Outputs;
-      instruction.work = bind(*table);
-      return true;
-    };
-    require(attempt(stored.operation_as_Embed()) || attempt(stored.operation_as_Linear()) ||
-                attempt(stored.operation_as_Norm()) || attempt(stored.operation_as_Elementwise()) ||
-                attempt(stored.operation_as_Rotary()) || attempt(stored.operation_as_Attention()) ||
-                attempt(stored.operation_as_Copy()) || attempt(stored.operation_as_AllReduce()) ||
-                attempt(stored.operation_as_AllGather()) ||
-                attempt(stored.operation_as_ReduceScatter()) ||
-                attempt(stored.operation_as_SumSquares()) || attempt(stored.operation_as_Route()) ||
-                attempt(stored.operation_as_Experts()),
-            "unknown instruction");
-    return instruction;
+    bound.logits = view(program.logits());
+    require(mesh.isLast(rank, MeshAxis::Pp)
+                ? bound.logits.outputs && bound.logits.share == Share::Whole
+                : !bound.logits,
+            "the logits are not those of the outputs");
   }
 
-  View view(const fb::View *stored) const {
+  BoundProgram bound;
+
+private:
+  template <typename... Tables>
+  void bindAny(const fb::Instruction &stored) {
+    auto attempt = [&](const auto *table) {
+      if (table)
+        add(bind(*table));
+      return table != nullptr;
+    };
+    require((attempt(stored.operation_as<Tables>()) || ...), "unknown instruction");
+  }
+
+  void add(decltype(Instruction::work) work) {
+    bound.instructions.push_back({name, std::move(work)});
+  }
+
+  View rowsOf(fb::Rows rows) {
+    auto share = static_cast<Share>(static_cast<int>(rows) / 2);
+    require(rows <= fb::Rows::MAX && (share != Share::Stripe || mesh[MeshAxis::Cp] > 1),
+            "a buffer has unknown rows");
+    bound.hasRuns |= share == Share::Run;
+    return {.outputs = static_cast<int>(rows) % 2 == 1, .share = share};
+  }
+
+  /// The share that `share` is cut from.
+  Share parentOf(Share share) const {
+    return share == Share::Run && mesh[MeshAxis::Cp] > 1 ? Share::Stripe : Share::Whole;
+  }
+
+  View view(const fb::View *stored) {
     if (!stored)
       return {};
-    bool outputs = stored->rows() == fb::Rows::Outputs;
+    View rows = rowsOf(stored->rows());
+    bool outputs = rows.outputs;
     DType type = typeOf(stored->type());
     require(isExtent(stored->offset()) && isExtent(stored->stride()) &&
                 isExtent(stored->column()) && isExtent(stored->width()) &&
@@ -87,37 +102,34 @@ public:
             "a buffer lies outside its arena");
     return {arenas[outputs] + stored->offset() * capacity[outputs] +
                 stored->column() * sizeOf(type),
-            stored->stride(), stored->width(), type, outputs};
+            stored->stride(),
+            stored->width(),
+            type,
+            outputs,
+            rows.share};
   }
 
-private:
   /// A view that has the rows and type of `out`, and `width` columns.
-  View like(const fb::View *stored, const View &out, std::optional<int64_t> width = {}) const {
-    View bound = view(stored);
-    require(!stored || (bound.outputs == out.outputs && bound.type == out.type &&
-                        bound.width == width.value_or(out.width)),
+  View like(const fb::View *stored, const View &out, std::optional<int64_t> width = {}) {
+    View own = view(stored);
+    require(!stored || (own.outputs == out.outputs && own.share == out.share &&
+                        own.type == out.type && own.width == width.value_or(out.width)),
             "an instruction's buffers do not match");
-    return bound;
+    return own;
   }
 
   /// A view that is a whole buffer, so that its padding belongs to it.
-  View whole(const fb::View *stored) const {
-    View bound = view(stored);
-    require(stored->column() == 0 && bound.stride == strideFor(bound.width, bound.type),
+  View whole(const fb::View *stored) {
+    View own = view(stored);
+    require(stored->column() == 0 && own.stride == strideFor(own.width, own.type),
             "an instruction needs a whole buffer");
-    return bound;
-  }
-
-  const Matrix &parameter(int index, bool isMatrix) const {
-    require(index >= 0 && index < std::ssize(parameters) && parameters[index].second == isMatrix,
-            "a parameter is missing");
-    return parameters[index].first;
+    return own;
   }
 
   const std::byte *vector(int index, int64_t size, DType type) const {
     if (index < 0)
       return nullptr;
-    const Matrix &values = parameter(index, false);
+    const Matrix &values = parameters.get(index, false);
     require(values.rows == size && values.type == type, "a vector does not match its buffer");
     return values.data;
   }
@@ -128,33 +140,19 @@ private:
   }
 
   Rotation rotation(const fb::Rotation *stored, int64_t headSize) {
-    if (!stored)
-      return {};
-    std::vector<float> frequencies(stored->frequencies()->begin(), stored->frequencies()->end());
-    int64_t pairs = std::ssize(frequencies);
-    const auto *more = stored->long_frequencies();
-    require(2 * pairs <= headSize && (!more || more->size() == pairs),
-            "a rotation is wider than its heads");
-    std::byte *&copy = rotations[stored];
-    if (!copy) {
-      if (more)
-        frequencies.insert(frequencies.end(), more->begin(), more->end());
-      int64_t bytes = std::ssize(frequencies) * sizeOf(DType::F32);
-      copy = device.allocate(bytes);
-      device.upload(copy, frequencies.data(), bytes);
-    }
-    return {reinterpret_cast<float *>(copy), static_cast<int32_t>(pairs), stored->scale(),
-            more ? stored->long_after() : INT32_MAX};
+    return stored ? parameters.rotation(*stored, headSize) : Rotation();
   }
 
-  /// One column of f32, with the rows of `other`.
-  View statistic(const fb::View *stored, View other) const {
+  /// Columns of f32, with the rows of `other`.
+  View statistic(const fb::View *stored, View other, int64_t width = 1) {
     other.type = DType::F32;
-    return like(stored, other, 1);
+    return like(stored, other, width);
   }
 
-  Kernel bind(const fb::Embed &op) const {
-    Embed kernel{parameter(op.table(), true), op.ids() == fb::Ids::Positions, op.first_row(),
+  Stripe stripe() const { return {mesh.indexOf(rank, MeshAxis::Cp), mesh[MeshAxis::Cp]}; }
+
+  Kernel bind(const fb::Embed &op) {
+    Embed kernel{parameters.get(op.table(), true), op.ids() == fb::Ids::Positions, op.first_row(),
                  view(op.out())};
     require(kernel.table.columns == kernel.out.width && !kernel.out.outputs &&
                 isExtent(kernel.firstRow) && kernel.table.count == 1 && !kernel.table.isQuantized(),
@@ -162,16 +160,16 @@ private:
     return kernel;
   }
 
-  Kernel bind(const fb::Linear &op) const {
+  Kernel bind(const fb::Linear &op) {
     View in = view(op.in()), out = whole(op.out());
-    const Matrix &weight = parameter(op.weight(), true);
-    require(in.outputs == out.outputs && weight.columns == in.width && weight.rows == out.width &&
-                weight.count == 1,
+    const Matrix &weight = parameters.get(op.weight(), true);
+    require(in.outputs == out.outputs && in.share == out.share && weight.columns == in.width &&
+                weight.rows == out.width && weight.count == 1,
             "a matrix does not match its buffers");
     return Linear{in, weight, vector(op.bias(), out.width, out.type), out};
   }
 
-  Kernel bind(const fb::Norm &op) const {
+  Kernel bind(const fb::Norm &op) {
     View out = view(op.out());
     require(!op.residual() == !op.sum(), "a residual has no sum");
     require(!op.squares() || (op.size() == out.width && !op.centered()),
@@ -190,20 +188,20 @@ private:
                 op.squares_size()};
   }
 
-  Kernel bind(const fb::SumSquares &op) const {
+  Kernel bind(const fb::SumSquares &op) {
     View in = view(op.in());
     return SumSquares{in, statistic(op.out(), in)};
   }
 
-  Kernel bind(const fb::Route &op) const {
+  Kernel bind(const fb::Route &op) {
     View out = view(op.out());
     require(op.top_k() > 0 && op.top_k() <= out.width, "a route has too few experts");
     return Route{like(op.in(), out), op.top_k(), op.normalize(), out};
   }
 
-  Kernel bind(const fb::Experts &op) const {
+  Kernel bind(const fb::Experts &op) {
     View out = view(op.out());
-    const Matrix &weight = parameter(op.weight(), true);
+    const Matrix &weight = parameters.get(op.weight(), true);
     require(op.slots() >= 0 && op.slots() <= weight.count &&
                 out.width == weight.rows * (op.combines() ? 1 : op.slots()),
             "a stack does not match its buffers");
@@ -215,10 +213,10 @@ private:
                    out};
   }
 
-  Kernel bind(const fb::Elementwise &op) const {
+  Kernel bind(const fb::Elementwise &op) {
     View out = view(op.out()), other = like(op.other(), out);
     if (op.other_vector() >= 0) {
-      const Matrix &values = parameter(op.other_vector(), false);
+      const Matrix &values = parameters.get(op.other_vector(), false);
       vector(op.other_vector(), divisor(values.rows, out), out.type);
       other = {values.data, 0, values.rows, out.type, out.outputs};
     }
@@ -241,13 +239,18 @@ private:
   }
 
   Kernel bind(const fb::Attention &op) {
-    View out = view(op.out()), key = like(op.key(), out, op.key()->width());
+    View out = view(op.out()), own = out;
+    own.share = op.log_masses() ? Share::Stripe : Share::Whole;
+    View key = like(op.key(), own, op.key()->width());
+    require(out.share == Share::Whole && (stripe().count > 1) == (op.log_masses() != nullptr) &&
+                !(op.log_masses() && op.rotation()),
+            "an attention does not match the mesh");
     int64_t size = divisor(divisor(op.head_size(), out), key);
     require(!out.outputs && isExtent(op.window()) && isExtent(op.head_offset()) &&
                 isExtent(op.group_size()) &&
                 out.width / size + op.head_offset() <= key.width / size * op.group_size(),
             "query heads do not match their key/value heads");
-    return Attention{like(op.query(), out),
+    Attention kernel{like(op.query(), out),
                      key,
                      like(op.value(), key),
                      size,
@@ -260,23 +263,52 @@ private:
                      typeOf(op.cache_type()),
                      out,
                      op.soft_cap()};
+    if (!op.log_masses())
+      return kernel;
+    kernel.stripe = stripe();
+    Attention append = kernel;
+    append.phase = Attention::Phase::Append;
+    append.query = append.out = {key.data, 0, 0, key.type, false, key.share};
+    add(append);
+    add(Copy{kernel.query, out});
+    kernel.phase = Attention::Phase::Attend;
+    kernel.logMasses = statistic(op.log_masses(), out, out.width / size);
+    return kernel;
   }
 
-  Kernel bind(const fb::Copy &op) const {
-    View out = view(op.out()), rows = out;
-    rows.outputs &= op.in()->rows() == fb::Rows::Outputs;
+  Kernel bind(const fb::Reweigh &op) {
+    View out = view(op.out());
+    int64_t heads = out.width / divisor(op.head_size(), out);
+    return Reweigh{like(op.in(), out), statistic(op.log_masses(), out, heads * stripe().count),
+                   op.head_size(), stripe(), out};
+  }
+
+  Kernel bind(const fb::Copy &op) {
+    View out = view(op.out()), in = view(op.in()), rows = out;
+    if (in.share == out.share)
+      rows.outputs &= in.outputs;
+    else
+      rows.share = parentOf(out.share);
     return Copy{like(op.in(), rows), out};
   }
 
-  Collective bind(const fb::AllReduce &op) const {
+  /// The ranks along it must have the same rows.
+  static MeshAxis axisOf(fb::Axis axis, const View &buffer) {
+    require(axis == fb::Axis::Tp ? buffer.share != Share::Run
+                                 : axis == fb::Axis::Cp && buffer.share == Share::Whole,
+            "a collective does not match the mesh");
+    return static_cast<MeshAxis>(axis);
+  }
+
+  Collective bind(const fb::AllReduce &op) {
     View out = whole(op.out());
     like(op.in(), out);
-    return {Collective::Kind::AllReduce, whole(op.in()), out, {}, {}};
+    return {Collective::Kind::AllReduce, axisOf(op.axis(), out), whole(op.in()), out};
   }
 
   template <typename Table>
-  Collective counted(Collective::Kind kind, const Table &op, const View &all,
-                     const View &part) const {
+  Collective counted(Collective::Kind kind, const Table &op, const View &all, const View &part) {
+    MeshAxis axis = axisOf(op.axis(), all);
     std::vector<int64_t> columns(op.counts()->begin(), op.counts()->end());
     int64_t total = 0, padded = 0;
     for (int64_t count : columns) {
@@ -284,32 +316,83 @@ private:
       total += count;
       padded += strideFor(count, all.type);
     }
-    require(std::ssize(columns) == team.size && total == all.width &&
-                columns[team.rank] == part.width,
+    require(std::ssize(columns) == mesh[axis] && total == all.width &&
+                columns[mesh.indexOf(rank, axis)] == part.width,
             "a collective's counts do not match its buffers");
     View staging = like(op.staging(), all, padded);
     whole(op.staging());
     like(op.in(), view(op.out()), op.in()->width());
     bool gathers = kind == Collective::Kind::AllGather;
-    return {kind, gathers ? part : all, gathers ? all : part, std::move(columns), staging};
+    return {kind, axis, gathers ? part : all, gathers ? all : part, std::move(columns), staging};
   }
 
-  Collective bind(const fb::AllGather &op) const {
+  Collective bind(const fb::AllGather &op) {
     return counted(Collective::Kind::AllGather, op, view(op.out()), whole(op.in()));
   }
 
-  Collective bind(const fb::ReduceScatter &op) const {
+  Collective bind(const fb::ReduceScatter &op) {
     return counted(Collective::Kind::ReduceScatter, op, view(op.in()), whole(op.out()));
   }
 
-  Probe bind(const fb::Probe &op) const {
+  template <typename Table>
+  Collective byRows(Collective::Kind kind, const Table &op, const fb::View *all, View part) {
+    bool isStripe = part.share == Share::Stripe;
+    require(part.share != Share::Whole && isStripe == (op.staging() != nullptr),
+            "a collective does not match the mesh");
+    part.share = parentOf(part.share);
+    like(all, part);
+    like(op.staging(), part);
+    return {kind, isStripe ? MeshAxis::Cp : MeshAxis::Tp, whole(op.in()), whole(op.out()),
+            {},   isStripe ? whole(op.staging()) : View()};
+  }
+
+  Collective bind(const fb::GatherRows &op) {
+    return byRows(Collective::Kind::GatherRows, op, op.out(), view(op.in()));
+  }
+
+  Collective bind(const fb::ScatterRows &op) {
+    return byRows(Collective::Kind::ScatterRows, op, op.in(), view(op.out()));
+  }
+
+  Collective bind(const fb::Send &op) {
+    require(!mesh.isLast(rank, MeshAxis::Pp), "the last stage sends");
+    return {Collective::Kind::Send, MeshAxis::Pp, whole(op.in()), whole(op.in())};
+  }
+
+  Collective bind(const fb::Receive &op) {
+    require(mesh.indexOf(rank, MeshAxis::Pp) > 0, "the first stage receives");
+    return {Collective::Kind::Receive, MeshAxis::Pp, whole(op.out()), whole(op.out())};
+  }
+
+  Collective bind(const fb::GatherWeight &op) {
+    std::optional<Collective> last;
+    for (auto &[own, all, words] :
+         parameters.gather(op, mesh.indexOf(rank, MeshAxis::Dp), mesh[MeshAxis::Dp])) {
+      if (last) { // The Await of the next ends this one too.
+        last->isDetached = true;
+        add(*last);
+      }
+      last = {Collective::Kind::GatherWeight, MeshAxis::Dp, {own}, {all}, std::move(words)};
+    }
+    return *last;
+  }
+
+  Await bind(const fb::Await &op) {
+    size_t end = op.start() >= 0 && op.start() < std::ssize(ends) ? ends[op.start()] : 0;
+    auto *start = end ? std::get_if<Collective>(&bound.instructions[end - 1].work) : nullptr;
+    require(start && !start->isDetached, "an await has no collective");
+    start->isDetached = true;
+    return {end - 1};
+  }
+
+  Probe bind(const fb::Probe &op) {
     const fb::Parameter *weight = op.weight();
-    View buffer = view(op.buffer());
+    View buffer = op.buffer() ? view(op.buffer()) : rowsOf(op.rows());
     int64_t elements = op.buffer() ? buffer.width : 1;
     if (weight) {
       int64_t bytes = 0;
       addBytesOf(*weight, bytes);
-      weights.check(*weight);
+      parameters.weights.check(*weight);
       elements = weight->rows() * weight->columns() * std::abs(weight->matrices());
     }
     require(op.role() <= fb::Role::MAX && countHeld(*op.part(), !weight) == elements,
@@ -324,14 +407,16 @@ private:
     return {&op, buffer};
   }
 
-  Device &device;
-  const Team &team;
-  const WeightSource &weights;
+  const Mesh &mesh;
+  int rank;
+  Parameters &parameters;
   // For tokens, then for outputs.
   std::array<int64_t, 2> rowBytes, capacity;
   std::array<std::byte *, 2> arenas{};
-  std::vector<std::pair<Matrix, bool>> parameters;
-  std::map<const fb::Rotation *, std::byte *> rotations;
+  /// Of the instruction that is being bound.
+  std::string name;
+  /// For each stored instruction, the number of bound ones after it.
+  std::vector<size_t> ends;
 };
 
 } // namespace
@@ -340,23 +425,14 @@ int64_t strideFor(int64_t width, DType type) {
   return roundUp(width, kRowAlignment / sizeOf(type));
 }
 
-int64_t memoryNeeded(const fb::Program &program, const StepLimits &limits, bool traced) {
+int64_t arenaBytes(const fb::Program &program, const StepLimits &limits, bool traced) {
   auto [perToken, perOutput] = arenaSizes(program, traced);
-  int64_t bytes = perToken * limits.rows + perOutput * limits.outputs;
-  for (const fb::Parameter *parameter : *program.parameters())
-    addBytesOf(*parameter, bytes);
-  return bytes;
+  return perToken * limits.rows + perOutput * limits.outputs;
 }
 
-BoundProgram bindProgram(const fb::Program &program, const StepLimits &limits, const Team &team,
-                         const WeightSource &weights, Device &device, bool traced) {
-  Binder binder(program, limits, team, weights, device, traced);
-  BoundProgram bound{{}, binder.view(program.logits())};
-  require(bound.logits.outputs, "the logits are not those of the outputs");
-  for (const fb::Instruction *instruction : *program.instructions())
-    if (traced || !instruction->traced())
-      bound.instructions.push_back(binder.bind(*instruction));
-  return bound;
+BoundProgram bindProgram(const fb::Program &program, const StepLimits &limits, const Mesh &mesh,
+                         int rank, Parameters &parameters, Device &device, bool traced) {
+  return std::move(Binder(program, limits, mesh, rank, parameters, device, traced).bound);
 }
 
 } // namespace kerf::runtime

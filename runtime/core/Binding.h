@@ -1,51 +1,74 @@
 // Turns a stored program into kernels and collectives with device pointers.
 #pragma once
 
-#include "core/Weights.h"
+#include "core/Parameters.h"
+#include "format/Mesh.h"
 
 namespace kerf::fb {
 struct Probe;
-struct Program;
 } // namespace kerf::fb
 
 namespace kerf::runtime {
 
+/// Each is the table of that name in Program.fbs.
 struct Collective {
-  enum class Kind : uint8_t { AllReduce, AllGather, ReduceScatter };
+  enum class Kind : uint8_t {
+    AllReduce,
+    AllGather,
+    ReduceScatter,
+    GatherRows,
+    ScatterRows,
+    Send,
+    Receive,
+    GatherWeight
+  };
 
   Kind kind;
+  MeshAxis axis;
   View in, out;
-  /// For the last two kinds: each rank's columns, and room for their blocks.
+  /// Each rank's columns, or its words of a weight.
   std::vector<int64_t> columns;
   View staging;
+  /// Whether an Await ends it.
+  bool isDetached = false;
+
+  // While it runs:
+  std::vector<int64_t> counts;
+  int64_t ticket = 0;
+};
+
+struct Await {
+  /// The index of its instruction.
+  size_t start;
 };
 
 struct Probe {
   /// In the stored program, which must outlive it.
   const fb::Probe *stored;
+  /// Of ids, it says only which rows they are.
   View buffer;
 };
 
 struct Instruction {
   std::string name;
-  /// Whether it computes only the step's outputs, and so is skipped in a step without any.
-  bool outputs = false;
-  std::variant<Kernel, Collective, Probe> work;
+  std::variant<Kernel, Collective, Await, Probe> work;
 };
 
 /// An attention's `cache` is still null.
 struct BoundProgram {
   std::vector<Instruction> instructions;
+  /// Null before the last stage.
   View logits;
+  bool hasRuns = false;
 };
 
-/// The bytes of the parameters and the arenas.
-int64_t memoryNeeded(const fb::Program &program, const StepLimits &limits, bool traced);
+/// The bytes of the arenas.
+int64_t arenaBytes(const fb::Program &program, const StepLimits &limits, bool traced);
 
-/// Allocates the arenas, loads the parameters, and checks that every kernel's operands fit.
-/// Unless `traced`, it leaves out the probes and all that only they need.
-BoundProgram bindProgram(const fb::Program &program, const StepLimits &limits, const Team &team,
-                         const WeightSource &weights, Device &device, bool traced);
+/// Allocates the arenas, and checks that every kernel's operands fit. Unless `traced`, it leaves
+/// out the probes and all that only they need.
+BoundProgram bindProgram(const fb::Program &program, const StepLimits &limits, const Mesh &mesh,
+                         int rank, Parameters &parameters, Device &device, bool traced);
 
 /// The elements from one row to the next in a buffer of `width` columns.
 int64_t strideFor(int64_t width, DType type);

@@ -36,7 +36,7 @@ EngineOptions convert(const char *bundle, const kerf_engine_options &given) {
   require(given.launch >= KERF_LAUNCH_AUTO && given.launch <= KERF_LAUNCH_MPI, "launch is unknown");
   require(given.threads >= 0 && given.threads <= kMaxThreads, "threads must be from 0 to 4096");
   require(given.max_context >= 0 && given.max_batch >= 0 && given.step_tokens >= 0 &&
-              given.kv_memory >= 0 && given.timeout_seconds >= 0,
+              given.kv_memory >= 0 && given.timeout_seconds >= 0 && given.max_requests >= 0,
           "a limit is negative; 0 means its default");
   return {bundle,
           given.weights ? given.weights : "",
@@ -50,7 +50,9 @@ EngineOptions convert(const char *bundle, const kerf_engine_options &given) {
           given.kv_memory,
           copyArray(given.gpus, given.gpu_count),
           given.timeout_seconds,
-          given.trace ? std::optional(convert(readStruct(given.trace))) : std::nullopt};
+          given.trace ? std::optional(convert(readStruct(given.trace))) : std::nullopt,
+          given.max_requests,
+          given.mpi_communicator};
 }
 
 RequestOptions convert(const kerf_request_options &given) {
@@ -61,7 +63,8 @@ RequestOptions convert(const kerf_request_options &given) {
           given.top_p,
           given.seed,
           given.ignore_eos,
-          given.keep_logits};
+          given.keep_logits,
+          copyArray(given.stop_tokens, given.stop_token_count)};
 }
 
 } // namespace
@@ -104,10 +107,10 @@ kerf_status *kerf_engine_get_info(const kerf_engine *engine, kerf_engine_info *i
     require(engine, "engine is NULL");
     const Engine::Info &facts = engine->info();
     const SchedulerLimits &limits = facts.limits;
-    writeStruct(info,
-                {0, facts.rank, facts.ranks, facts.threads, limits.vocabSize, limits.maxContext,
-                 static_cast<int32_t>(limits.step.requests), static_cast<int32_t>(limits.step.rows),
-                 int64_t{limits.pages} * kPageTokens, facts.device.c_str()});
+    writeStruct(info, {0, facts.rank, facts.ranks, facts.threads, limits.vocabSize,
+                       limits.maxContext, static_cast<int32_t>(limits.step.requests),
+                       static_cast<int32_t>(limits.step.rows), limits.cachedTokens * facts.replicas,
+                       facts.device.c_str(), facts.replicas, facts.maxRequests});
   });
 }
 

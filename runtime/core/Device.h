@@ -39,6 +39,8 @@ public:
   virtual std::byte *allocate(int64_t bytes) = 0;
   /// Fills in the pointers of `matrix`. Only a quantised one reads scales.
   virtual Matrix loadMatrix(Matrix matrix, const RowReader &elements, const RowReader &scales) = 0;
+  /// What `loadMatrix` fills: the elements, then the scales.
+  virtual std::array<int64_t, 2> bytesOf(const Matrix &matrix) const = 0;
   /// `from` may be reused as soon as this returns.
   virtual void upload(std::byte *to, const void *from, int64_t bytes) = 0;
   /// Waits for all earlier work, even if `bytes` is 0.
@@ -53,8 +55,14 @@ public:
   virtual void enterRange(const char * /*name*/) {}
   virtual void leaveRange() {}
 
-  /// Joins the other ranks' devices. All ranks call it. The result lasts as long as the device.
-  virtual Communicator &connect() = 0;
+  /// Joins the devices of a team's ranks, which all call it. `relays` says that they will send and
+  /// receive. The result lasts as long as the device, and the team must too.
+  virtual Communicator &connect(Team &team, bool relays) = 0;
+  /// Lets the collective that `issue` starts run beside later work, up to `join` of the result.
+  /// Until then `issue` may still be called, and no collective may start but through this.
+  virtual int64_t detach(const std::function<void()> &issue) = 0;
+  /// Also joins all that were detached before it.
+  virtual void join(int64_t ticket) = 0;
 
   /// Records the launches and collectives that `work` issues, without running them, and returns a
   /// function that runs them. It is empty if the device gains nothing by that.

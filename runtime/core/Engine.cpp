@@ -5,18 +5,15 @@
 namespace kerf::runtime {
 namespace {
 
-void follow(Team &team, Rank &rank) {
-  StepWords words;
-  words.reserve(rank.limits.step.words());
-  for (team.broadcast(words); !words.empty(); team.broadcast(words))
-    rank.executor->run(words);
-}
+constexpr int32_t kDefaultRequests = 1 << 16;
 
 } // namespace
 
 Engine::Engine(EngineOptions given)
     : options(std::move(given)), local(options, ModelKind::LanguageModel),
       facts{local.teams[0]->rank, local.teams[0]->size, local.threads} {
+  facts.replicas = local.model->bundle.manifest().mesh[MeshAxis::Dp];
+  facts.maxRequests = options.maxRequests ? options.maxRequests : kDefaultRequests;
   try {
     for (size_t index = 0; index < local.teams.size(); ++index)
       threads.emplace_back(&Engine::runRank, this, std::ref(*local.teams[index]),
@@ -51,7 +48,7 @@ void Engine::stop() {
 void Engine::runRank(Team &team, int threadCount) {
   std::unique_ptr<Rank> rank;
   try {
-    rank = std::make_unique<Rank>(*local.model, options, team, threadCount);
+    rank = std::make_unique<Rank>(local, options, team, threadCount);
     {
       std::scoped_lock lock(mutex);
       if (team.rank == facts.rank) {
@@ -64,7 +61,7 @@ void Engine::runRank(Team &team, int threadCount) {
     if (team.rank == 0)
       lead(team, *rank);
     else
-      follow(team, *rank);
+      rank->follow();
   } catch (const std::exception &) {
     // An error in loading is known to all ranks already.
     Error error = rank ? abandon(team) : currentError();
@@ -80,34 +77,33 @@ void Engine::runRank(Team &team, int threadCount) {
 }
 
 /// Waits for work. False if the engine is stopping.
-bool Engine::takeRequests(Scheduler &scheduler) {
+bool Engine::takeRequests(Team &team, Replicas &replicas) {
+  constexpr std::chrono::milliseconds kCheckEvery(200);
   std::unique_lock lock(mutex);
-  changed.wait(lock, [&] { return stopping || !arrived.empty() || !scheduler.idle(); });
-  for (std::shared_ptr<Request> &request : arrived)
-    scheduler.add(std::move(request));
-  arrived.clear();
+  auto hasWork = [&] { return stopping || !arrived.empty() || !replicas.idle(); };
+  if (!hasWork()) {
+    lock.unlock();
+    replicas.rest();
+    lock.lock();
+    while (!changed.wait_for(lock, kCheckEvery, hasWork))
+      team.checkAbandoned();
+  }
+  if (!arrived.empty())
+    replicas.add(std::exchange(arrived, {}));
   return !stopping;
 }
 
 void Engine::lead(Team &team, Rank &rank) {
-  Scheduler scheduler(rank.limits);
-  Scheduler::LogitReader readLogits = std::bind_front(&Executor::appendLogits, rank.executor.get());
-  StepWords words;
-  words.reserve(rank.limits.step.words());
+  Replicas replicas(rank, team, /*usesOne=*/options.trace.has_value());
   try {
-    while (takeRequests(scheduler)) {
-      if (!scheduler.plan(words))
-        continue;
-      team.broadcast(words);
-      scheduler.complete(rank.executor->run(words), readLogits);
-    }
+    while (takeRequests(team, replicas))
+      replicas.advance();
+    replicas.finishAll(std::nullopt);
+    replicas.stop();
   } catch (const std::exception &) {
-    scheduler.finishAll(abandon(team));
+    replicas.finishAll(abandon(team));
     throw;
   }
-  scheduler.finishAll(std::nullopt);
-  words.clear();
-  team.broadcast(words);
 }
 
 std::vector<std::shared_ptr<Request>> Engine::submit(std::vector<RequestOptions> batch) {
@@ -125,6 +121,13 @@ std::vector<std::shared_ptr<Request>> Engine::submit(std::vector<RequestOptions>
   std::scoped_lock lock(mutex);
   if (failure)
     throw Error(*failure);
+  if (*openRequests + std::ssize(requests) > facts.maxRequests)
+    fail(ErrorCode::QueueFull, "the queue is full: ", openRequests->load(),
+         " request(s) are open, ", requests.size(), " more came, and max_requests is ",
+         facts.maxRequests);
+  *openRequests += std::ssize(requests);
+  for (const std::shared_ptr<Request> &request : requests)
+    request->openRequests = openRequests;
   arrived.insert(arrived.end(), requests.begin(), requests.end());
   changed.notify_all();
   return requests;

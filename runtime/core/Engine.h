@@ -1,7 +1,7 @@
 // This process's ranks, each on a thread of its own, and the queue of requests in front of rank 0.
 #pragma once
 
-#include "core/Rank.h"
+#include "core/Replicas.h"
 
 #include <thread>
 
@@ -14,7 +14,10 @@ public:
     int ranks = 1;
     int threads = 1;
     std::string device;
+    /// Of each replica.
     SchedulerLimits limits;
+    int replicas = 1;
+    int32_t maxRequests = 0;
   };
 
   /// Returns once the ranks are ready.
@@ -32,7 +35,7 @@ public:
 private:
   void runRank(Team &team, int threads);
   void lead(Team &team, Rank &rank);
-  bool takeRequests(Scheduler &scheduler);
+  bool takeRequests(Team &team, Replicas &replicas);
   void stop();
 
   EngineOptions options;
@@ -46,6 +49,7 @@ private:
   bool stopping = false;
   std::optional<Error> failure;
   std::vector<std::shared_ptr<Request>> arrived;
+  std::shared_ptr<std::atomic<int64_t>> openRequests = std::make_shared<std::atomic<int64_t>>();
 };
 
 } // namespace kerf::runtime

@@ -2,51 +2,96 @@
 
 #include "trace/Tracer.h"
 
+#include <bit>
+#include <utility>
+
 namespace kerf::runtime {
 namespace {
 
 constexpr int64_t kWordBytes = sizeof(int32_t);
+/// In a shorter step, reading the weights twice would cost more than overlapping saves.
+constexpr int64_t kRowsToSplit = 128;
 
 template <typename AnyInstruction>
 auto *attentionOf(AnyInstruction &instruction) {
   return std::get_if<Attention>(std::get_if<Kernel>(&instruction.work));
 }
 
-} // namespace
-
-Executor::Executor(BoundProgram bound, const StepLimits &limits, Team &team, Device &device)
-    : program(std::move(bound)), limits(limits), team(team), device(device),
-      stepCopy(device.allocate(limits.words() * kWordBytes)),
-      sample{program.logits,
-             reinterpret_cast<int32_t *>(device.allocate(limits.outputs * kWordBytes))},
-      sampled(limits.outputs), counts(team.size) {
-  for (const Instruction &instruction : program.instructions)
-    if (const auto *kernel = std::get_if<Kernel>(&instruction.work))
-      device.prepare(*kernel, limits);
-  if (team.rank == 0)
-    device.prepare(sample, limits);
+size_t poolOf(const Attention &attention, int32_t window) {
+  return attention.window > 0 && attention.window <= window ? kWindowPool : kFullPool;
 }
 
-int64_t Executor::pageBytes() const {
-  int64_t bytes = 0;
-  for (const Instruction &instruction : program.instructions)
+const View &resultOf(const Kernel &kernel) {
+  return std::visit(
+      [](const auto &any) -> const View & {
+        if constexpr (requires { any.out; })
+          return any.out;
+        else
+          return any.logits;
+      },
+      kernel);
+}
+
+} // namespace
+
+Executor::Executor(std::vector<BoundProgram> copies, const StepLimits &limits, const Mesh &mesh,
+                   Team &team, Device &device)
+    : limits(limits), team(team), device(device),
+      samples(mesh.isLast(team.rank, MeshAxis::Pp) && team.rank % mesh.stride(MeshAxis::Pp) == 0) {
+  for (BoundProgram &program : copies) {
+    LocalStep step(limits, mesh, team.rank, program.hasRuns, device);
+    Sample sample{program.logits,
+                  reinterpret_cast<int32_t *>(device.allocate(limits.outputs * kWordBytes))};
+    lanes.push_back({std::move(program), std::move(step), sample});
+  }
+  for (const Instruction &instruction : lanes.front().program.instructions)
+    if (const auto *kernel = std::get_if<Kernel>(&instruction.work))
+      device.prepare(*kernel, limits);
+  if (samples)
+    device.prepare(lanes.front().sample, limits);
+  gathersWeights = communicatesAlong(MeshAxis::Dp);
+  outcome.reserve(2 + limits.outputs);
+}
+
+int32_t Executor::windowBelow(int32_t context) const {
+  int32_t widest = 0;
+  for (const Instruction &instruction : lanes.front().program.instructions)
+    if (const Attention *attention = attentionOf(instruction);
+        attention && attention->window < context)
+      widest = std::max(widest, static_cast<int32_t>(attention->window));
+  return widest;
+}
+
+PerPool Executor::pageBytes(int32_t window) const {
+  PerPool bytes{};
+  for (const Instruction &instruction : lanes.front().program.instructions)
     if (const Attention *attention = attentionOf(instruction))
-      bytes += attention->pageBytes();
+      if (attention->phase != Attention::Phase::Append)
+        bytes[poolOf(*attention, window)] += attention->pageBytes();
   return bytes;
 }
 
-bool Executor::communicates() const {
-  return std::ranges::any_of(program.instructions, [](const Instruction &instruction) {
-    return std::holds_alternative<Collective>(instruction.work);
+bool Executor::communicatesAlong(MeshAxis axis) const {
+  return std::ranges::any_of(lanes.front().program.instructions, [&](const Instruction &each) {
+    const auto *collective = std::get_if<Collective>(&each.work);
+    return collective && collective->axis == axis;
   });
 }
 
-void Executor::allocateCache(int64_t pages) {
-  std::byte *next = device.allocate(pages * pageBytes());
-  for (Instruction &instruction : program.instructions) {
-    if (Attention *attention = attentionOf(instruction)) {
-      attention->cache = next;
-      next += pages * attention->pageBytes();
+void Executor::allocateCache(PerPool pages, int32_t window) {
+  pooledWindow = window;
+  PerPool bytes = pageBytes(window);
+  for (int64_t &count : pages)
+    ++count; // The scratch page.
+  std::byte *start = device.allocate(pages[0] * bytes[0] + pages[1] * bytes[1]);
+  for (Lane &lane : lanes) {
+    std::byte *next = start;
+    for (Instruction &instruction : lane.program.instructions) {
+      if (Attention *attention = attentionOf(instruction)) {
+        attention->cache = next;
+        if (attention->phase != Attention::Phase::Append)
+          next += pages[poolOf(*attention, window)] * attention->pageBytes();
+      }
     }
   }
 }
@@ -56,80 +101,136 @@ void Executor::record(std::span<const int32_t> batchSizes) {
   StepWords words;
   for (int32_t rows : batchSizes) {
     builder.clear();
-    builder.pad(rows, 0);
+    builder.pad(rows);
     builder.write(words);
-    StepView step = viewStep(words, reinterpret_cast<int32_t *>(stepCopy));
-    if (auto replay = device.record([&] { issue(step); }))
+    select(words, /*splits=*/false);
+    if (auto replay = device.record([&] { issue(); }))
       recorded[rows] = std::move(replay);
   }
 }
 
-std::span<const int32_t> Executor::run(const StepWords &words) {
-  device.upload(stepCopy, words.data(), std::ssize(words) * kWordBytes);
-  StepView step = viewStep(words, reinterpret_cast<int32_t *>(stepCopy));
-  bool isDecode = step.chunks == 0 && step.outputs == step.rows;
-  NamedRange range(device, isDecode ? "decode step" : "prefill step");
-  if (tracer)
-    tracer->beginStep(viewStep(words, words.data()));
-  if (auto replay = recorded.find(step.rows); isDecode && replay != recorded.end())
-    replay->second();
-  else
-    issue(step);
+void Executor::select(const StepWords &words, bool splits) {
+  int32_t rows = viewStep(words, words.data()).rows, middle = splits ? (rows + 1) / 2 : rows;
+  active = std::span(lanes).first(1 + splits);
+  active.front().step.select(words, 0, middle);
+  if (splits)
+    active.back().step.select(words, middle, rows);
+}
+
+void Executor::run(const StepWords &words, const std::function<void()> &relay) {
+  StepView step = viewStep(words, words.data());
+  pendingRelay = &relay;
+  if (tracer) {
+    relayOnce();
+    tracer->beginStep(step);
+  }
+  select(words, lanes.size() > 1 && step.chunks > 0 &&
+                    step.rows >= std::clamp<int64_t>(limits.rows / 2, 2, kRowsToSplit));
+  // A replica without requests still has weights that the others need.
+  if (step.rows > 0 || gathersWeights) {
+    for (Lane &lane : active)
+      lane.step.upload();
+    bool isDecode = step.chunks == 0 && step.outputs == step.rows;
+    NamedRange range(device, isDecode ? "decode step" : "prefill step");
+    if (auto replay = recorded.find(step.rows); isDecode && replay != recorded.end())
+      replay->second();
+    else
+      issue();
+  }
+  relayOnce();
   if (tracer)
     tracer->endStep();
-  size_t tokens = team.rank == 0 ? step.outputs : 0;
-  device.download(sampled.data(), reinterpret_cast<std::byte *>(sample.tokens),
-                  static_cast<int64_t>(tokens) * kWordBytes);
-  return {sampled.data(), tokens};
+  collect(step);
 }
 
-void Executor::appendLogits(int64_t first, int64_t count, std::vector<float> &to) {
-  downloadRows(device, program.logits, first, count, to);
+void Executor::relayOnce() {
+  if (const auto *relay = std::exchange(pendingRelay, nullptr))
+    (*relay)();
 }
 
-void Executor::issue(const StepView &step) {
-  for (const Instruction &instruction : program.instructions) {
-    if (instruction.outputs && step.outputs == 0)
-      continue;
-    NamedRange range(device, instruction.name.c_str());
-    if (const auto *kernel = std::get_if<Kernel>(&instruction.work))
-      device.launch(*kernel, step);
-    else if (const auto *collective = std::get_if<Collective>(&instruction.work))
-      issue(*collective, step);
-    else
-      tracer->record(instruction.name, std::get<Probe>(instruction.work));
+void Executor::collect(const StepCounts &step) {
+  if (!samples || step.outputs == 0)
+    device.download(nullptr, nullptr, 0);
+  outcome = {step.rows, step.outputs};
+  for (const Lane &lane : active) {
+    int64_t count = samples ? lane.step.view(Share::Whole).outputs : 0;
+    outcome.resize(outcome.size() + count);
+    if (count > 0)
+      device.download(&outcome.end()[-count], reinterpret_cast<std::byte *>(lane.sample.tokens),
+                      count * kWordBytes);
   }
-  if (team.rank == 0 && step.outputs > 0) {
-    NamedRange range(device, "sample");
-    device.launch(sample, step);
-  }
-}
-
-void Executor::issue(const Collective &collective, const StepView &step) {
-  const View &in = collective.in, &out = collective.out;
-  int64_t rows = in.rows(step);
-  if (collective.kind == Collective::Kind::AllReduce) {
-    communicator->allReduce(in.data, out.data, rows * in.stride, in.type);
+  if (!samples || !step.keepsLogits)
     return;
+  std::vector<float> row;
+  outcome.reserve(outcome.size() + step.outputs * logits().width);
+  for (const Lane &lane : active) {
+    for (int64_t output = 0; output < lane.step.view(Share::Whole).outputs; ++output) {
+      row.clear();
+      downloadRows(device, lane.program.logits, output, 1, row);
+      std::ranges::transform(row, std::back_inserter(outcome), std::bit_cast<int32_t, float>);
+    }
   }
+}
 
-  // A rank's columns are not contiguous, so they travel as blocks of whole rows in `staging`.
-  bool gathers = collective.kind == Collective::Kind::AllGather;
-  for (int rank = 0; rank < team.size; ++rank)
-    counts[rank] = rows * strideFor(collective.columns[rank], in.type);
-  if (gathers)
-    communicator->allGather(in.data, collective.staging.data, counts, in.type);
-  View block = collective.staging, columns = gathers ? out : in;
-  for (int rank = 0; rank < team.size; ++rank) {
-    block.width = columns.width = collective.columns[rank];
-    block.stride = strideFor(block.width, in.type);
-    if (block.width > 0)
-      device.launch(gathers ? Copy{block, columns} : Copy{columns, block}, step);
-    block.data += counts[rank] * sizeOf(in.type);
-    columns.data += columns.width * sizeOf(in.type);
+void Executor::issue() {
+  for (Lane &lane : active)
+    lane.next = 0;
+  // The first half is always a turn ahead, so the second finds its keys in the cache.
+  while (active.back().next < active.back().program.instructions.size())
+    for (Lane &lane : active)
+      advance(lane);
+  exchange.joinAll();
+  for (Lane &lane : active) {
+    if (samples && lane.step.count(lane.sample.logits) > 0) {
+      NamedRange range(device, "sample");
+      device.launch(lane.sample, lane.step.view(Share::Whole));
+    }
   }
-  if (!gathers)
-    communicator->reduceScatter(collective.staging.data, out.data, counts, in.type);
+}
+
+void Executor::advance(Lane &lane) {
+  std::vector<Instruction> &instructions = lane.program.instructions;
+  bool takesTurns = active.size() > 1;
+  while (lane.next < instructions.size()) {
+    auto &[name, work] = instructions[lane.next++];
+    team.checkAbandoned();
+    NamedRange range(device, name.c_str());
+    if (const auto *kernel = std::get_if<Kernel>(&work)) {
+      launch(*kernel, lane.step);
+    } else if (const auto *await = std::get_if<Await>(&work)) {
+      exchange.finish(std::get<Collective>(instructions[await->start].work), lane.step);
+    } else if (const auto *probe = std::get_if<Probe>(&work)) {
+      tracer->record(name, *probe,
+                     lane.step.rows(probe->buffer.share, probe->buffer.outputs).numbers);
+    } else {
+      auto &collective = std::get<Collective>(work);
+      if (collective.kind == Collective::Kind::Send)
+        relayOnce();
+      const Await *next = lane.next < instructions.size()
+                              ? std::get_if<Await>(&instructions[lane.next].work)
+                              : nullptr;
+      bool hasTime = takesTurns || !next || next->start + 1 != lane.next;
+      exchange.start(collective, lane.step, collective.isDetached && hasTime);
+      if (!collective.isDetached)
+        exchange.finish(collective, lane.step);
+      if (takesTurns)
+        return;
+    }
+  }
+}
+
+void Executor::launch(const Kernel &kernel, const LocalStep &step) {
+  const View &out = resultOf(kernel);
+  if (step.count(out) == 0)
+    return;
+  StepView own = step.view(out.share);
+  if (const auto *attention = std::get_if<Attention>(&kernel))
+    if (poolOf(*attention, pooledWindow) == kWindowPool)
+      own.firstPages = own.firstWindowPages;
+  if (const auto *copy = std::get_if<Copy>(&kernel); copy && copy->in.share != out.share)
+    device.launch(Copy{copy->in, out, step.rows(out.share, out.outputs).picksOnDevice}, own);
+  else
+    device.launch(kernel, own);
 }
 
 } // namespace kerf::runtime

@@ -1,7 +1,8 @@
 // Runs one rank's program on its device, a step at a time.
 #pragma once
 
-#include "core/Binding.h"
+#include "core/CacheSize.h"
+#include "core/Exchange.h"
 
 #include <map>
 
@@ -11,40 +12,64 @@ class Tracer;
 
 class Executor {
 public:
-  Executor(BoundProgram program, const StepLimits &limits, Team &team, Device &device);
+  /// With two copies of the program, each with arenas of its own, a long prefill runs as two
+  /// halves.
+  Executor(std::vector<BoundProgram> copies, const StepLimits &limits, const Mesh &mesh, Team &team,
+           Device &device);
 
-  /// The bytes of one page of the KV cache, over all layers.
-  int64_t pageBytes() const;
-  bool communicates() const;
-  int64_t vocabSize() const { return program.logits.width; }
+  /// The widest window below `context`, or 0. The layers that have one get pages of their own.
+  int32_t windowBelow(int32_t context) const;
+  /// The bytes of one page, over all layers.
+  PerPool pageBytes(int32_t window) const;
+  bool communicatesAlong(MeshAxis axis) const;
+  /// Whether this is the rank that picks its replica's tokens.
+  bool isSampler() const { return samples; }
+  /// Null before the last stage.
+  const View &logits() const { return lanes.front().program.logits; }
 
   // Before the first step, in this order:
-  void connect(Communicator &ranks) { communicator = &ranks; }
+  void connect(MeshAxis axis, Communicator &ranks) { exchange.connect(axis, ranks); }
   /// For a program that was bound with its probes.
   void trace(Tracer &to) { tracer = &to; }
-  void allocateCache(int64_t pages);
+  void allocateCache(PerPool pages, int32_t window);
   /// Records a decode step for each of these batch sizes, where the device can.
   void record(std::span<const int32_t> batchSizes);
 
-  /// Runs a step to its end. On rank 0, returns a token for each output.
-  std::span<const int32_t> run(const StepWords &words);
-  /// Appends the logits of `count` outputs of the last step, from `first` on.
-  void appendLogits(int64_t first, int64_t count, std::vector<float> &to);
+  /// Runs a step to its end. It calls `relay` once, when the next stage needs to know of the step.
+  void run(const StepWords &words, const std::function<void()> &relay);
+  /// On the rank that samples, of the last step: its rows and outputs, a token for each output,
+  /// and their logits if it keeps them.
+  const Team::Words &results() const { return outcome; }
 
 private:
-  void issue(const StepView &step);
-  void issue(const Collective &collective, const StepView &step);
+  struct Lane {
+    BoundProgram program;
+    LocalStep step;
+    Sample sample;
+    size_t next = 0;
+  };
 
-  BoundProgram program;
+  void select(const StepWords &words, bool splits);
+  void issue();
+  /// Runs to the lane's end or, if another takes turns with it, past its next collective.
+  void advance(Lane &lane);
+  void launch(const Kernel &kernel, const LocalStep &step);
+  void relayOnce();
+  void collect(const StepCounts &step);
+
   StepLimits limits;
   Team &team;
   Device &device;
-  Communicator *communicator = nullptr;
+  bool samples;
+  bool gathersWeights = false;
+  int32_t pooledWindow = 0;
   Tracer *tracer = nullptr;
-  std::byte *stepCopy;
-  Sample sample;
-  std::vector<int32_t> sampled;
-  std::vector<int64_t> counts;
+  std::vector<Lane> lanes;
+  /// Those of the current step.
+  std::span<Lane> active;
+  Exchange exchange{device};
+  const std::function<void()> *pendingRelay = nullptr;
+  Team::Words outcome;
   std::map<int32_t, std::function<void()>> recorded;
 };
 

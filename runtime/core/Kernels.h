@@ -18,6 +18,8 @@ struct View {
   int64_t width = 0;
   DType type = DType::F32;
   bool outputs = false;
+  /// A kernel is launched with the step of its result's share.
+  Share share = Share::Whole;
 
   int64_t rows(const StepCounts &step) const { return outputs ? step.outputs : step.rows; }
   explicit operator bool() const { return data != nullptr; }
@@ -142,8 +144,17 @@ struct Rotary {
   View out;
 };
 
+/// A cache of one stripe has the positions `index`, `index + count` and so on, one after another.
+struct Stripe {
+  int32_t index = 0, count = 1;
+};
+
 /// Rotates queries and keys, appends keys and values to the cache, and attends to it.
 struct Attention {
+  /// A stripe's keys have other rows than its queries, so it takes two launches. The first has no
+  /// query heads. The second finds its queries in `out`.
+  enum class Phase : uint8_t { Both, Append, Attend };
+
   View query, key, value;
   int64_t headSize = 0;
   int64_t groupSize = 1;
@@ -159,13 +170,29 @@ struct Attention {
   View out;
   /// Unless it is 0, a scaled score s becomes softCap * tanh(s / softCap).
   float softCap = 0;
+  Phase phase = Phase::Both;
+  Stripe stripe;
+  /// If present, it gets for each head the logarithm of the sum of its weights, in f32. Where that
+  /// is minus infinity, the head has no keys and its result is unknown.
+  View logMasses;
 
   int64_t pageBytes() const { return key.width * sizeOf(cacheType) * 2 * kPageTokens; }
+};
+
+/// Multiplies each head of a stripe's attention by that stripe's part of the whole softmax.
+struct Reweigh {
+  /// `logMasses` has those of all stripes, side by side.
+  View in, logMasses;
+  int64_t headSize = 0;
+  Stripe stripe;
+  View out;
 };
 
 /// From a view of tokens to a view of outputs, it picks the step's output rows.
 struct Copy {
   View in, out;
+  /// If present, the row of `in` for each of `out`.
+  const int32_t *rows = nullptr;
 };
 
 /// For each output, picks a token as the step's `sampling` says, or gives kNotFinite. Ties at the
@@ -176,6 +203,6 @@ struct Sample {
 };
 
 using Kernel = std::variant<Embed, Linear, Norm, Elementwise, Rotary, Attention, Copy, Sample,
-                            SumSquares, Route, Experts>;
+                            SumSquares, Route, Experts, Reweigh>;
 
 } // namespace kerf::runtime

@@ -35,6 +35,24 @@ void checkRoom(const Device &device, MemoryInfo memory, const std::vector<int64_
          formatBytes(memory.free), " free; use more devices or a 16-bit --dtype");
 }
 
+/// Processes may have been started with different files or options.
+void checkAlike(Team &team, const Model &model, const EngineOptions &options) {
+  std::string weights;
+  together(team, [&] { weights = cat(model.weights->fingerprint()); });
+  std::array<std::pair<const char *, std::string>, 3> facts{
+      {{"another bundle", cat(model.bundle.fingerprint())},
+       {"other weights", weights},
+       {"other limits or options",
+        cat(options.keepLogits, options.trace.has_value(), " ", options.maxContext, " ",
+            options.maxBatch, " ", options.stepTokens)}}};
+  for (const auto &[difference, own] : facts) {
+    std::vector<std::string> all = team.exchange(own);
+    if (auto odd = std::ranges::adjacent_find(all, std::not_equal_to()); odd != all.end())
+      fail(ErrorCode::InvalidArgument, "rank ", odd - all.begin() + 1, " has ", difference,
+           " than rank 0; all ranks need the same");
+  }
+}
+
 } // namespace
 
 Model::Model(const EngineOptions &options, ModelKind kind) : bundle(options.bundle) {
@@ -56,23 +74,29 @@ Model::Model(const EngineOptions &options, ModelKind kind) : bundle(options.bund
 
 LocalRanks::LocalRanks(const EngineOptions &options, ModelKind kind) {
   int cores = availableCores();
-  if (options.launch == Launch::Mpi || (options.launch == Launch::Auto && isUnderMpiLauncher())) {
-    Team &team = *teams.emplace_back(loadMpiPlugin().join());
-    together(team, [&] {
-      model = std::make_unique<Model>(options, kind);
-      if (int ranks = model->bundle.manifest().ranks; ranks != team.size)
-        fail(ErrorCode::InvalidArgument, "the bundle has ", ranks, " ranks, but MPI started ",
-             team.size, " processes; use mpirun -n ", ranks);
-    });
+  if (options.launch == Launch::Threads && options.mpiCommunicator)
+    fail(ErrorCode::InvalidArgument, "an MPI communicator was given, but the launch is by threads");
+  if (options.launch == Launch::Mpi || options.mpiCommunicator ||
+      (options.launch == Launch::Auto && isUnderMpiLauncher())) {
+    Team &team = *teams.emplace_back(loadMpiPlugin().join(options.mpiCommunicator));
+    together(team, [&] { model = std::make_unique<Model>(options, kind); });
+    checkAlike(team, *model, options);
+    if (const Mesh &mesh = model->bundle.manifest().mesh; mesh.ranks() != team.size)
+      fail(ErrorCode::InvalidArgument, "the bundle has ", mesh.ranks(), " ranks, but MPI started ",
+           team.size, " processes; use mpirun -n ", mesh.ranks(), " for the mesh ", mesh.str());
     // A launcher that binds processes has already shared out the cores.
     cores = isBoundToCores() ? cores : cores / team.localSize;
     threads = options.threads ? options.threads : std::max(cores, 1);
   } else {
     model = std::make_unique<Model>(options, kind);
-    int ranks = model->bundle.manifest().ranks;
+    int ranks = model->bundle.manifest().mesh.ranks();
     threads = std::max(options.threads ? options.threads : cores, ranks);
     teams = createThreadTeams(ranks, /*spins=*/threads <= cores);
   }
+  // A step of a large model can take minutes on a CPU.
+  double usual =
+      model->bundle.manifest().target == Target::Cuda ? DeviceOptions().timeoutSeconds : 1200;
+  timeoutSeconds = options.timeoutSeconds > 0 ? options.timeoutSeconds : usual;
 }
 
 std::unique_ptr<Device> startDevice(Target target, const EngineOptions &options, Team &team,
@@ -89,6 +113,15 @@ std::vector<int64_t> exchangeNumbers(Team &team, int64_t mine) {
   for (const std::string &text : team.exchange(std::to_string(mine)))
     all.push_back(std::stoll(text));
   return all;
+}
+
+void untilOneFails(Team &team, const std::function<void()> &work) {
+  try {
+    work();
+  } catch (const std::exception &) {
+    throw abandon(team);
+  }
+  team.barrier();
 }
 
 Error abandon(Team &team) {

@@ -27,6 +27,8 @@ struct LocalRanks {
   std::vector<std::unique_ptr<Team>> teams;
   /// Compute threads, over all of them.
   int threads = 1;
+  /// How long one waits for another in a step.
+  double timeoutSeconds = 0;
 };
 
 /// All ranks call it. Refuses if they do not have room for `bytes` each.
@@ -35,6 +37,9 @@ std::unique_ptr<Device> startDevice(Target target, const EngineOptions &options,
 
 /// Every rank's `mine`, by rank.
 std::vector<int64_t> exchangeNumbers(Team &team, int64_t mine);
+
+/// As `together`, for long work that checks the team now and then: a failure ends it on all ranks.
+void untilOneFails(Team &team, const std::function<void()> &work);
 
 /// Tells the team of the exception that is being handled. Returns the first failure of any rank,
 /// since the others' are only its consequences.

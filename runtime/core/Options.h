@@ -32,6 +32,8 @@ struct EngineOptions {
   std::vector<int32_t> gpus;
   double timeoutSeconds = 0;
   std::optional<TraceOptions> trace;
+  int32_t maxRequests = 0;
+  const void *mpiCommunicator = nullptr;
 };
 
 struct RequestOptions {
@@ -43,6 +45,7 @@ struct RequestOptions {
   uint64_t seed = 0;
   bool ignoreEos = false;
   bool keepLogits = false;
+  std::vector<int32_t> stopTokens;
 };
 
 } // namespace kerf::runtime

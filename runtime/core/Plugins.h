@@ -16,7 +16,8 @@ struct CudaPlugin {
 
 struct MpiPlugin {
   const char *version;
-  std::unique_ptr<Team> (*join)();
+  /// `communicator` points to an MPI_Comm, or is null for all processes.
+  std::unique_ptr<Team> (*join)(const void *communicator);
 };
 
 /// From $KERF_CUDA_BACKEND, else from beside the runtime's library.

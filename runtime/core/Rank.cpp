@@ -4,7 +4,6 @@
 #include "format/Program_generated.h"
 
 #include <algorithm>
-#include <numeric>
 
 namespace kerf::runtime {
 namespace {
@@ -38,76 +37,51 @@ SchedulerLimits chooseLimits(const Manifest &manifest, const EngineOptions &opti
                                     : std::clamp(batch, tuned ? 2048 : 512, kMaxStepTokens);
   batch = std::min(batch, rows);
   auto context = options.maxContext ? options.maxContext : manifest.contextLength;
-  return {.step = {rows, options.keepLogits ? rows : batch, batch, ceilDiv(context, kPageTokens)},
+  int stripes = manifest.mesh[MeshAxis::Cp];
+  int32_t pageTokens = kPageTokens * stripes;
+  // Which rows a stripe has depends on their positions, so its steps cannot be recorded.
+  return {.step = {rows, options.keepLogits ? rows : batch, batch, ceilDiv(context, pageTokens),
+                   pageTokens},
           .maxContext = static_cast<int32_t>(context),
           .vocabSize = static_cast<int32_t>(manifest.vocabSize),
           .eosTokens = manifest.eosTokens,
           .keepLogits = options.keepLogits,
-          .batchSizes = tuned ? batchSizesUpTo(batch) : std::vector<int32_t>(),
-          .restartLengths = manifest.restartLengths};
+          .batchSizes = tuned && stripes == 1 ? batchSizesUpTo(batch) : std::vector<int32_t>(),
+          .restartLengths = manifest.restartLengths,
+          .depth = options.trace ? 1 : manifest.mesh[MeshAxis::Pp]};
 }
 
-/// The pages that this rank can hold, up to what full batches need.
-int64_t affordablePages(const EngineOptions &options, const SchedulerLimits &limits, Target target,
-                        MemoryInfo memory, int64_t pageBytes) {
-  int64_t wanted =
-      std::min<int64_t>(limits.step.requests * limits.step.requestPages, INT32_MAX - 1);
-  if (pageBytes == 0)
-    return wanted;
-  // A GPU keeps a tenth for graphs and libraries; a host keeps half for everything else on it.
-  int64_t share = memory.free / memory.sharers;
-  int64_t spare = target == Target::Cuda ? share / 10 * 9 : share / 2;
-  int64_t budget = options.kvMemory ? options.kvMemory : spare - pageBytes;
-  int64_t pages = std::min(wanted, budget / pageBytes);
-  int64_t least = options.maxContext ? limits.step.requestPages : 1;
-  if (pages < least)
-    fail(ErrorCode::OutOfMemory, "a KV cache for ", least * kPageTokens, " tokens needs ",
-         formatBytes(least * pageBytes), " of memory, and there is room for ",
-         formatBytes(std::max<int64_t>(budget, 0)), "; raise --kv-memory or lower --max-context");
-  if (pages * pageBytes > share)
-    fail(ErrorCode::OutOfMemory, "a KV cache of ", formatBytes(pages * pageBytes),
-         " does not fit the ", formatBytes(share), " of memory that is free; lower --kv-memory");
-  return pages;
+/// Those of the second half of a prefill.
+StepLimits halved(StepLimits limits) {
+  limits.rows = std::max<int64_t>(limits.rows / 2, 1);
+  limits.outputs = std::min(limits.outputs, limits.rows);
+  return limits;
 }
 
 } // namespace
 
-Rank::Rank(const Model &model, const EngineOptions &options, Team &team, int threads) {
+Rank::Rank(const LocalRanks &local, const EngineOptions &options, Team &team, int threads)
+    : mesh(local.model->bundle.manifest().mesh), timeoutSeconds(local.timeoutSeconds), team(team) {
+  const Model &model = *local.model;
   const Manifest &manifest = model.bundle.manifest();
-  bool traced = options.trace.has_value();
+  bool traced = options.trace.has_value(), overlaps = manifest.overlaps && !traced;
   const fb::Program *program = nullptr;
   int64_t bytes = 0;
   together(team, [&] {
     limits = chooseLimits(manifest, options);
     stored = model.bundle.readProgram(team.rank);
     program = fb::GetProgram(stored.data());
-    bytes = memoryNeeded(*program, limits.step, traced);
-    if (traced && team.rank == 0)
-      checkTrace(*options.trace, manifest, *program);
+    bytes = Parameters::memoryNeeded(*program) + arenaBytes(*program, limits.step, traced) +
+            (overlaps ? arenaBytes(*program, halved(limits.step), traced) : 0);
     for (const fb::Parameter *parameter : *program->parameters())
       model.weights->check(*parameter);
   });
+  if (traced)
+    checkTrace(*options.trace, team, *program);
   device = startDevice(manifest.target, options, team, threads, bytes);
-  together(team, [&] {
-    executor = std::make_unique<Executor>(
-        bindProgram(*program, limits.step, team, *model.weights, *device, traced), limits.step,
-        team, *device);
-    if (executor->vocabSize() != manifest.vocabSize)
-      fail(ErrorCode::InvalidFile, "the bundle is damaged: its logits do not match vocab_size");
-  });
-  if (team.size > 1 || executor->communicates())
-    together(team, [&] { executor->connect(device->connect()); });
-
-  int64_t pages = 0;
-  together(team, [&] {
-    pages =
-        affordablePages(options, limits, manifest.target, device->memory(), executor->pageBytes());
-  });
-  pages = std::ranges::min(exchangeNumbers(team, pages));
-  limits.pages = static_cast<int32_t>(pages);
-  limits.maxContext =
-      static_cast<int32_t>(std::min<int64_t>(limits.maxContext, pages * kPageTokens));
-  together(team, [&] { executor->allocateCache(pages + 1); });
+  untilOneFails(team, [&] { load(model, *program, 1 + overlaps, traced); });
+  connect();
+  allocateCache(options, manifest.target);
   together(team, [&] {
     executor->record(limits.batchSizes);
     device->download(nullptr, nullptr, 0);
@@ -118,6 +92,77 @@ Rank::Rank(const Model &model, const EngineOptions &options, Team &team, int thr
   }
   tracer = std::make_unique<Tracer>(*options.trace, model, team, *device);
   executor->trace(*tracer);
+}
+
+void Rank::load(const Model &model, const fb::Program &program, size_t copies, bool traced) {
+  Parameters parameters(program, *model.weights, *device, team);
+  std::vector<BoundProgram> bound;
+  while (bound.size() < copies)
+    bound.push_back(bindProgram(program, bound.empty() ? limits.step : halved(limits.step), mesh,
+                                team.rank, parameters, *device, traced));
+  executor = std::make_unique<Executor>(std::move(bound), limits.step, mesh, team, *device);
+  requireIntact(!executor->logits() || executor->logits().width == limits.vocabSize,
+                "its logits do not match vocab_size");
+}
+
+void Rank::connect() {
+  for (MeshAxis axis : kMeshAxes) {
+    if (std::ranges::max(exchangeNumbers(team, executor->communicatesAlong(axis))) == 0)
+      continue;
+    Team &group = *groups.emplace_back(team.split(mesh.groupOf(team.rank, axis)));
+    together(team, [&] { executor->connect(axis, device->connect(group, axis == MeshAxis::Pp)); });
+  }
+}
+
+void Rank::allocateCache(const EngineOptions &options, Target target) {
+  limits.window = static_cast<int32_t>(
+      std::ranges::max(exchangeNumbers(team, executor->windowBelow(limits.maxContext))));
+  PerPool pages{};
+  together(team, [&] {
+    pages = affordablePages(options, limits, target, device->memory(),
+                            executor->pageBytes(limits.window));
+  });
+  for (int64_t &count : pages)
+    count = std::ranges::min(exchangeNumbers(team, count));
+  setPages(limits, pages);
+  together(team, [&] { executor->allocateCache(pages, limits.window); });
+}
+
+const StepWords &Rank::restMessage() {
+  static const StepWords message{0};
+  return message;
+}
+
+void Rank::follow() {
+  StepWords words;
+  words.reserve(limits.step.words());
+  int source =
+      mesh.indexOf(team.rank, MeshAxis::Pp) == 0 ? 0 : team.rank - mesh.stride(MeshAxis::Pp);
+  do {
+    team.take(source, words);
+    bool isStep = words.size() > restMessage().size();
+    team.state->timeout = timeoutSeconds;
+    if (isStep)
+      run(words);
+    else
+      relay(words);
+    team.state->timeout = isStep ? timeoutSeconds : 0;
+  } while (!words.empty());
+}
+
+void Rank::run(const StepWords &words) {
+  executor->run(words, [&] {
+    if (!mesh.isLast(team.rank, MeshAxis::Pp))
+      relay(words);
+  });
+  if (team.rank != 0 && executor->isSampler())
+    team.post(0, executor->results());
+}
+
+void Rank::relay(const StepWords &words) {
+  if (!mesh.isLast(team.rank, MeshAxis::Pp))
+    team.post(team.rank + mesh.stride(MeshAxis::Pp), words);
+  team.flush();
 }
 
 } // namespace kerf::runtime

@@ -1,4 +1,4 @@
-// Brings up one rank: its device, weights, communicator and cache, in step with the others.
+// One rank of a language model: it loads in step with the others, and then runs what it is told.
 #pragma once
 
 #include "core/Executor.h"
@@ -11,16 +11,39 @@ namespace kerf::runtime {
 class Rank {
 public:
   /// All ranks succeed, or all throw the same error.
-  Rank(const Model &model, const EngineOptions &options, Team &team, int threads);
+  Rank(const LocalRanks &local, const EngineOptions &options, Team &team, int threads);
 
-  std::unique_ptr<Device> device;
-  std::unique_ptr<Executor> executor;
+  /// Between steps, it says that none is due. An empty message says to stop.
+  static const StepWords &restMessage();
+
+  /// For ranks other than 0: runs steps until it is told to stop.
+  void follow();
+  /// Also sends the step to the next stage, or its results to rank 0.
+  void run(const StepWords &words);
+  /// To the next stage, if there is one.
+  void relay(const StepWords &words);
+
+  const Mesh mesh;
+  const double timeoutSeconds;
   /// The same on all ranks.
   SchedulerLimits limits;
 
 private:
+  void load(const Model &model, const fb::Program &program, size_t copies, bool traced);
+  void connect();
+  void allocateCache(const EngineOptions &options, Target target);
+
+  Team &team;
+  /// Along each axis. The device uses them, and the executor the device.
+  std::vector<std::unique_ptr<Team>> groups;
   /// Kept only for a trace, whose probes point into it.
   std::string stored;
+
+public:
+  std::unique_ptr<Device> device;
+  std::unique_ptr<Executor> executor;
+
+private:
   std::unique_ptr<Tracer> tracer;
 };
 

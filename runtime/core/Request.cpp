@@ -36,6 +36,8 @@ void Request::append(int32_t token) {
 
 void Request::finish(Finish reason, std::optional<Error> error) {
   std::scoped_lock lock(mutex);
+  if (openRequests)
+    --*openRequests;
   state.finish = reason;
   state.error = std::move(error);
   state.logits = logits;

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -14,7 +15,7 @@
 namespace kerf::runtime {
 
 /// The values are those of kerf_finish.
-enum class Finish : uint8_t { Running, Eos, Length, Context, Cancelled, Failed };
+enum class Finish : uint8_t { Running, Eos, Length, Context, Cancelled, Failed, Stop };
 
 class Request {
 public:
@@ -44,6 +45,8 @@ public:
   const RequestOptions options;
   const int32_t limit;
   std::atomic<bool> cancelled = false;
+  /// If present, `finish` takes 1 from it before anyone sees the end.
+  std::shared_ptr<std::atomic<int64_t>> openRequests;
   /// Waiters see it only after `finish`.
   std::vector<float> logits;
 

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 #include <utility>
 
 namespace kerf::runtime {
@@ -18,8 +17,8 @@ void require(bool holds, const Parts &...why) {
 }
 
 /// The last generated token is never fed, so it needs no place in the cache.
-int64_t pagesFor(const Request &request) {
-  return ceilDiv(std::ssize(request.options.prompt) + request.limit - 1, kPageTokens);
+int64_t mostFed(const Request &request) {
+  return std::ssize(request.options.prompt) + request.limit - 1;
 }
 
 } // namespace
@@ -33,6 +32,9 @@ std::shared_ptr<Request> makeRequest(RequestOptions options, const SchedulerLimi
     require(token >= 0 && token < limits.vocabSize, "token ", token, " at position ",
             &token - options.prompt.data(), " is outside the vocabulary, whose ids are 0 to ",
             limits.vocabSize - 1);
+  for (int32_t token : options.stopTokens)
+    require(token >= 0 && token < limits.vocabSize, "the stop token ", token,
+            " is outside the vocabulary, whose ids are 0 to ", limits.vocabSize - 1);
   require(options.maxNewTokens >= 0, "the number of tokens to generate is negative");
   require(!options.ignoreEos || options.maxNewTokens <= room, "a prompt of ", length,
           " tokens and ", options.maxNewTokens, " new ones are past the context length of ",
@@ -48,119 +50,219 @@ std::shared_ptr<Request> makeRequest(RequestOptions options, const SchedulerLimi
   return std::make_shared<Request>(std::move(options), static_cast<int32_t>(limit));
 }
 
+int32_t Scheduler::Pool::take() {
+  if (returned.empty())
+    return static_cast<int32_t>(++touched);
+  int32_t page = returned.back();
+  returned.pop_back();
+  return page;
+}
+
 Scheduler::Scheduler(SchedulerLimits given)
-    : limits(std::move(given)), builder(limits.step), freePages(limits.pages) {
-  std::iota(freePages.rbegin(), freePages.rend(), 0);
-  running.reserve(limits.step.requests);
+    : limits(std::move(given)), builder(limits.step),
+      pools{{{limits.pages[kFullPool]}, {limits.pages[kWindowPool]}}}, steps(limits.depth) {
+  for (std::vector<Part> &parts : steps)
+    parts.reserve(limits.step.requests);
+}
+
+void Scheduler::add(std::shared_ptr<Request> request) {
+  openTokens += loadOf(*request);
+  waiting.push_back({std::move(request)});
+}
+
+/// What a request of so many tokens holds between steps.
+PerPool Scheduler::pagesFor(int64_t tokens) const {
+  int64_t pages = ceilDiv(tokens, limits.step.pageTokens);
+  return {pages, std::min(pages, limits.windowPages())};
 }
 
 void Scheduler::admit() {
-  std::erase_if(waiting, [](const std::shared_ptr<Request> &request) {
-    bool cancelled = request->cancelled;
-    if (cancelled)
-      request->finish(Finish::Cancelled);
-    return cancelled;
-  });
-  while (!waiting.empty() && std::ssize(running) < limits.step.requests &&
-         pagesFor(*waiting.front()) <= std::ssize(freePages)) {
-    int64_t pages = pagesFor(*waiting.front());
-    running.push_back({waiting.front(), {freePages.rbegin(), freePages.rbegin() + pages}});
-    freePages.resize(freePages.size() - pages);
-    waiting.pop_front();
+  // Each running request that will grow keeps a page, or a new one would soon be thrown out again.
+  PerPool kept{};
+  auto keepFor = [&](const Entry &entry) {
+    PerPool most = entry.request ? pagesFor(mostFed(*entry.request)) : PerPool();
+    for (size_t pool : {kFullPool, kWindowPool})
+      kept[pool] += std::ssize(entry.pages[pool]) < most[pool];
+  };
+  std::ranges::for_each(running, keepFor);
+  while (!waiting.empty() && std::ssize(running) < limits.step.requests) {
+    Entry &entry = waiting.front();
+    PerPool needed = pagesFor(entry.unfed());
+    for (size_t pool : {kFullPool, kWindowPool})
+      if (needed[pool] + kept[pool] > pools[pool].free())
+        return;
+    for (size_t pool : {kFullPool, kWindowPool}) {
+      entry.pages[pool].reserve(needed[pool] ? pagesFor(mostFed(*entry.request))[kFullPool] : 0);
+      while (std::ssize(entry.pages[pool]) < needed[pool])
+        entry.pages[pool].push_back(pools[pool].take());
+    }
+    keepFor(entry);
+    running.splice(running.end(), waiting, waiting.begin());
+  }
+}
+
+/// Takes pages for the positions before `end`, and returns how far they reach.
+int32_t Scheduler::extend(Entry &entry, int32_t end) {
+  int64_t needed = ceilDiv(end, limits.step.pageTokens), held = needed;
+  for (size_t pool = 0; pool <= (limits.window ? kWindowPool : kFullPool); ++pool) {
+    while (std::ssize(entry.pages[pool]) < needed && pools[pool].free() > 0)
+      entry.pages[pool].push_back(pools[pool].take());
+    held = std::min(held, std::ssize(entry.pages[pool]));
+  }
+  return static_cast<int32_t>(std::min<int64_t>(end, held * limits.step.pageTokens));
+}
+
+/// Gives each request, from the oldest on, a page for its next token. Every stage runs the steps in
+/// order, so a page can be used again while earlier steps are still under way.
+void Scheduler::makeRoom() {
+  for (Entry &entry : running)
+    while (entry.request && limits.window > 0 &&
+           (entry.passed + 1) * limits.step.pageTokens <= entry.fed + 1 - limits.window)
+      pools[kWindowPool].returned.push_back(
+          std::exchange(entry.pages[kWindowPool][entry.passed++], kScratchPage));
+  for (auto entry = running.begin(); entry != running.end(); ++entry) {
+    auto after = running.end();
+    while (entry->unfed() > 0 && extend(*entry, entry->fed + 1) == entry->fed &&
+           std::prev(after) != entry) {
+      if (std::prev(after)->stepsUnderWay == 0)
+        preempt(std::prev(after));
+      else
+        --after;
+    }
   }
 }
 
 bool Scheduler::plan(StepWords &words) {
-  for (Running &entry : running)
-    if (entry.request->cancelled)
-      retire(entry, Finish::Cancelled);
+  for (Entries *entries : {&running, &waiting})
+    for (Entry &entry : *entries)
+      if (entry.request && entry.request->cancelled)
+        retire(entry, Finish::Cancelled);
   dropRetired();
+  std::erase_if(waiting, [](const Entry &entry) { return !entry.request; });
+  makeRoom();
   admit();
 
-  // Decodes go first, so that a long prompt stalls nobody.
+  // With several stages, the work is spread over enough steps to keep each of them busy.
+  int64_t decodes = 0, promptTokens = 0, rows = limits.step.rows;
+  for (const Entry &entry : running) {
+    decodes += entry.unfed() <= 1;
+    promptTokens += entry.unfed() > 1 ? entry.unfed() : 0;
+  }
+  int64_t chunk = std::max({promptTokens / 8 / limits.depth, rows / 8, int64_t{64}});
+  std::vector<Part> &parts = steps[planned % steps.size()];
+  parts.clear();
   builder.clear();
-  for (bool decodes : {true, false})
-    for (Running &entry : running)
-      if ((entry.unfed() == 1) == decodes)
-        addToStep(entry);
   const StepCounts &counts = builder.counts();
+  // Decodes go first, so that a long prompt stalls nobody.
+  for (auto entry = running.begin(); entry != running.end(); ++entry)
+    if (entry->unfed() == 1 && counts.rows < ceilDiv(decodes, limits.depth))
+      addToStep(entry, 1, parts);
+  rows = limits.depth > 1 ? std::min(rows, counts.rows + chunk) : rows;
+  for (auto entry = running.begin(); entry != running.end(); ++entry)
+    if (entry->unfed() > 1)
+      addToStep(entry, static_cast<int32_t>(rows) - counts.rows, parts);
+
   auto padded = std::ranges::lower_bound(limits.batchSizes, counts.rows);
   if (counts.rows > 0 && counts.chunks == 0 && counts.outputs == counts.rows &&
       padded != limits.batchSizes.end())
-    builder.pad(*padded, limits.pages);
+    builder.pad(*padded);
   builder.write(words);
+  planned += counts.rows > 0;
   return counts.rows > 0;
 }
 
-void Scheduler::addToStep(Running &entry) {
-  const RequestOptions &options = entry.request->options;
-  auto room = static_cast<int32_t>(limits.step.rows) - builder.counts().rows;
-  entry.rows = std::min(entry.unfed(), room);
-  if (entry.rows == 0)
+void Scheduler::addToStep(Entries::iterator entry, int32_t room, std::vector<Part> &parts) {
+  const RequestOptions &options = entry->request->options;
+  int32_t fed = entry->fed, unfed = entry->unfed();
+  int32_t rows = extend(*entry, fed + std::min(unfed, room)) - fed;
+  if (rows == 0)
     return;
-  int32_t end = entry.rows + builder.add(entry.request->tokens().subspan(entry.fed, entry.rows),
-                                         entry.fed, entry.pages, entry.unfed() - entry.rows);
-  entry.firstOutput = builder.counts().outputs;
-  entry.outputs = options.keepLogits
-                      ? std::clamp(entry.fed + entry.rows - entry.fedBefore, 0, entry.rows)
-                      : entry.rows == entry.unfed();
+  int32_t end =
+      rows + builder.add(entry->request->tokens().subspan(fed, rows), fed, entry->pages[kFullPool],
+                         unfed - rows, entry->pages[kWindowPool]);
+  int32_t outputs =
+      options.keepLogits ? std::clamp(fed + rows - entry->fedBefore, 0, rows) : rows == unfed;
+  parts.push_back({entry, builder.counts().outputs, outputs, rows == unfed});
   Sampling sampling{options.temperature, options.topK, options.topP > 0 ? options.topP : 1,
-                    uniformAt(options.seed, entry.request->generated())};
-  for (int32_t row = end - entry.outputs; row < end; ++row)
+                    uniformAt(options.seed, entry->request->generated())};
+  for (int32_t row = end - outputs; row < end; ++row)
     builder.addOutput(row, row == end - 1 ? sampling : Sampling());
+  if (options.keepLogits)
+    builder.keepLogits();
+  entry->fed += rows;
+  ++entry->stepsUnderWay;
 }
 
-void Scheduler::complete(std::span<const int32_t> sampled, const LogitReader &readLogits) {
-  for (Running &entry : running) {
-    if (entry.rows == 0)
+void Scheduler::complete(std::span<const int32_t> sampled, std::span<const std::byte> logits) {
+  for (const auto &[entry, firstOutput, outputs, isLast] : steps[completed++ % steps.size()]) {
+    --entry->stepsUnderWay;
+    if (!entry->request)
       continue;
-    if (entry.request->options.keepLogits)
-      readLogits(entry.firstOutput, entry.outputs, entry.request->logits);
-    entry.fed += entry.rows;
-    if (entry.unfed() == 0)
-      advance(entry, sampled);
+    if (entry->request->options.keepLogits) {
+      std::vector<float> &kept = entry->request->logits;
+      size_t width = limits.vocabSize, count = outputs * width;
+      kept.resize(kept.size() + count);
+      std::ranges::copy(logits.subspan(firstOutput * width * sizeof(float), count * sizeof(float)),
+                        std::as_writable_bytes(std::span(kept).last(count)).begin());
+    }
+    if (isLast)
+      advance(entry, sampled[firstOutput + outputs - 1]);
   }
   dropRetired();
 }
 
-void Scheduler::advance(Running &entry, std::span<const int32_t> sampled) {
-  Request &request = *entry.request;
-  int32_t token = sampled[entry.firstOutput + entry.outputs - 1];
+void Scheduler::advance(Entries::iterator entry, int32_t token) {
+  Request &request = *entry->request;
   if (token == kNotFinite) {
-    retire(entry, Finish::Failed,
+    retire(*entry, Finish::Failed,
            Error(ErrorCode::NotFinite,
-                 cat("the logits at position ", entry.fed - 1, " hold NaN or infinity; a weight ",
+                 cat("the logits at position ", entry->fed - 1, " hold NaN or infinity; a weight ",
                      "may be damaged, or in f16 a value may have overflowed")));
     return;
   }
   request.append(token);
-  if (!request.options.ignoreEos && std::ranges::count(limits.eosTokens, token) > 0)
-    retire(entry, Finish::Eos);
+  if (std::ranges::count(request.options.stopTokens, token) > 0)
+    retire(*entry, Finish::Stop);
+  else if (!request.options.ignoreEos && std::ranges::count(limits.eosTokens, token) > 0)
+    retire(*entry, Finish::Eos);
   else if (request.generated() == request.limit)
-    retire(entry, request.limit == request.options.maxNewTokens ? Finish::Length : Finish::Context);
-  else if (std::ranges::count(limits.restartLengths, entry.fed) > 0)
-    entry.fedBefore = std::exchange(entry.fed, 0);
+    retire(*entry,
+           request.limit == request.options.maxNewTokens ? Finish::Length : Finish::Context);
+  else if (std::ranges::count(limits.restartLengths, entry->fed) > 0)
+    preempt(entry);
 }
 
-void Scheduler::retire(Running &entry, Finish reason, std::optional<Error> error) {
-  freePages.insert(freePages.end(), entry.pages.rbegin(), entry.pages.rend());
-  entry.request->finish(reason, std::move(error));
-  entry.request = nullptr;
+void Scheduler::releasePages(Entry &entry) {
+  for (size_t pool : {kFullPool, kWindowPool}) {
+    std::remove_copy(entry.pages[pool].rbegin(), entry.pages[pool].rend(),
+                     std::back_inserter(pools[pool].returned), kScratchPage);
+    entry.pages[pool].clear();
+  }
+  entry.passed = 0;
+}
+
+void Scheduler::preempt(Entries::iterator entry) {
+  releasePages(*entry);
+  entry->fedBefore = std::max(entry->fedBefore, std::exchange(entry->fed, 0));
+  waiting.splice(waiting.begin(), running, entry);
+}
+
+void Scheduler::retire(Entry &entry, Finish reason, std::optional<Error> error) {
+  releasePages(entry);
+  openTokens -= loadOf(*entry.request);
+  std::exchange(entry.request, nullptr)->finish(reason, std::move(error));
 }
 
 void Scheduler::dropRetired() {
-  std::erase_if(running, [](const Running &entry) { return !entry.request; });
+  std::erase_if(running,
+                [](const Entry &entry) { return !entry.request && entry.stepsUnderWay == 0; });
 }
 
 void Scheduler::finishAll(const std::optional<Error> &error) {
-  Finish reason = error ? Finish::Failed : Finish::Cancelled;
-  dropRetired();
-  for (Running &entry : running)
-    retire(entry, reason, error);
-  for (const std::shared_ptr<Request> &request : waiting)
-    request->finish(reason, error);
-  running.clear();
-  waiting.clear();
+  for (Entries *entries : {&running, &waiting})
+    for (Entry &entry : *entries)
+      if (entry.request)
+        retire(entry, error ? Finish::Failed : Finish::Cancelled, error);
 }
 
 } // namespace kerf::runtime

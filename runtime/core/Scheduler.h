@@ -1,20 +1,30 @@
-// Rank 0's decisions: which tokens go into each step, and which pages of the cache they use.
+// Rank 0's decisions for one replica: which tokens go into each step, and which pages they use.
 #pragma once
 
 #include "core/Request.h"
 #include "core/Step.h"
+#include "format/Numbers.h"
 
-#include <deque>
-#include <functional>
+#include <array>
+#include <list>
 #include <memory>
 
 namespace kerf::runtime {
 
+/// The cache has two pools of pages: for the layers that attend to everything, and for those with a
+/// window, whose pages come free behind it.
+using PerPool = std::array<int64_t, 2>;
+constexpr size_t kFullPool = 0, kWindowPool = 1;
+
 struct SchedulerLimits {
   StepLimits step;
   int32_t maxContext = 0;
-  /// Pages of the cache, not counting the scratch page that follows them.
-  int32_t pages = 0;
+  /// Not counting the scratch pages.
+  PerPool pages{};
+  /// The widest of the layers that use the second pool; 0 if none does.
+  int32_t window = 0;
+  /// What the pages hold, over all requests.
+  int64_t cachedTokens = 0;
   int32_t vocabSize = 0;
   std::vector<int32_t> eosTokens;
   bool keepLogits = false;
@@ -22,57 +32,95 @@ struct SchedulerLimits {
   std::vector<int32_t> batchSizes;
   /// As in the manifest.
   std::vector<int32_t> restartLengths;
+  /// The steps that may be under way at once: one for each stage.
+  int depth = 1;
+
+  /// The pages of the second pool with which a request can always go on.
+  int64_t windowPages() const {
+    return window ? std::min(step.requestPages, ceilDiv(window, step.pageTokens) + 1) : 0;
+  }
 };
 
 /// Checks a request. Throws an Error that says what would work.
 std::shared_ptr<Request> makeRequest(RequestOptions options, const SchedulerLimits &limits);
 
-/// Requests start in the order of their arrival, each once the cache has room for all that it may
-/// generate, so a running request never waits for a page. One thread makes all calls.
+/// Requests start in the order of their arrival, and take pages as they grow. When there are none,
+/// the youngest gives up its own and is computed again later; so the oldest always goes on. One
+/// thread makes all calls.
 class Scheduler {
 public:
   explicit Scheduler(SchedulerLimits limits);
 
-  void add(std::shared_ptr<Request> request) { waiting.push_back(std::move(request)); }
+  void add(std::shared_ptr<Request> request);
   bool idle() const { return waiting.empty() && running.empty(); }
+  /// The tokens that its requests have or ask for.
+  int64_t load() const { return openTokens; }
+  static int64_t loadOf(const Request &request) {
+    return std::ssize(request.options.prompt) + request.options.maxNewTokens;
+  }
 
-  /// Writes the next step. False if cancellations left nothing to do.
+  /// Writes the next step. False if it has no rows, in which case it needs no completing.
   bool plan(StepWords &words);
-
-  /// Appends the logits of `count` outputs, from `first` on.
-  using LogitReader = std::function<void(int64_t first, int64_t count, std::vector<float> &to)>;
-  /// Takes the planned step's token for each output.
-  void complete(std::span<const int32_t> sampled, const LogitReader &readLogits);
+  /// Ends the oldest step under way, with a token and perhaps a row of f32 logits for each output.
+  void complete(std::span<const int32_t> sampled, std::span<const std::byte> logits = {});
 
   /// Ends every request: as failed if there is an error, else as cancelled.
   void finishAll(const std::optional<Error> &error);
 
 private:
-  struct Running {
+  /// Pages that were given back come first, so that those in use stay few and warm.
+  struct Pool {
+    int64_t size = 0, touched = 0;
+    std::vector<int32_t> returned;
+
+    int64_t free() const { return size - touched + std::ssize(returned); }
+    int32_t take();
+  };
+
+  struct Entry {
+    /// Null once it has ended, while steps with its tokens are still under way.
     std::shared_ptr<Request> request;
-    std::vector<int32_t> pages;
-    /// Tokens in the cache.
+    std::array<std::vector<int32_t>, 2> pages;
+    /// The leading pages of the second pool, which it has given back.
+    int64_t passed = 0;
+    /// Tokens that are in the cache, or on their way.
     int32_t fed = 0;
     /// Tokens that had been in it when it was last emptied, and whose logits are thus known.
     int32_t fedBefore = 0;
-    // In the planned step:
-    int32_t rows = 0, firstOutput = 0, outputs = 0;
+    int stepsUnderWay = 0;
 
-    int32_t unfed() const { return static_cast<int32_t>(request->tokens().size()) - fed; }
+    int32_t unfed() const {
+      return request ? static_cast<int32_t>(request->tokens().size()) - fed : 0;
+    }
+  };
+  using Entries = std::list<Entry>;
+
+  /// A request's place in a step.
+  struct Part {
+    Entries::iterator entry;
+    int32_t firstOutput, outputs;
+    bool isLast;
   };
 
+  PerPool pagesFor(int64_t tokens) const;
   void admit();
-  void addToStep(Running &entry);
-  void advance(Running &entry, std::span<const int32_t> sampled);
-  void retire(Running &entry, Finish reason, std::optional<Error> error = std::nullopt);
+  void makeRoom();
+  int32_t extend(Entry &entry, int32_t end);
+  void addToStep(Entries::iterator entry, int32_t room, std::vector<Part> &parts);
+  void advance(Entries::iterator entry, int32_t token);
+  void releasePages(Entry &entry);
+  void preempt(Entries::iterator entry);
+  void retire(Entry &entry, Finish reason, std::optional<Error> error = std::nullopt);
   void dropRetired();
 
   SchedulerLimits limits;
   StepBuilder builder;
-  std::deque<std::shared_ptr<Request>> waiting;
-  std::vector<Running> running;
-  /// A stack, so that pages in use stay few and warm.
-  std::vector<int32_t> freePages;
+  std::array<Pool, 2> pools;
+  Entries waiting, running;
+  int64_t openTokens = 0;
+  /// A ring of the steps under way.
+  std::vector<std::vector<Part>> steps;
+  size_t planned = 0, completed = 0;
 };
 
 } // namespace kerf::runtime

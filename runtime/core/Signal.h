@@ -1,6 +1,7 @@
 // A counter that threads wait on.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -23,14 +24,18 @@ public:
     }
   }
 
-  /// Returns once the counter is no longer `seen`.
-  void wait(uint64_t seen, bool spins) {
+  /// Returns once the counter is no longer `seen`, or with false after `seconds` unless that is 0.
+  bool wait(uint64_t seen, bool spins, double seconds = 0) {
+    constexpr double kForever = 1e9;
     if (spins && spin(seen))
-      return;
+      return true;
     std::unique_lock lock(mutex);
     ++sleepers;
-    changed.wait(lock, [&] { return current() != seen; });
+    bool hasChanged = changed.wait_for(
+        lock, std::chrono::duration<double>(seconds > 0 ? std::min(seconds, kForever) : kForever),
+        [&] { return current() != seen; });
     --sleepers;
+    return hasChanged;
   }
 
 private:

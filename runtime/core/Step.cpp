@@ -26,12 +26,13 @@ void take(const int32_t *&cursor, const T *&array, int64_t count) {
 } // namespace
 
 StepView viewStep(const StepWords &words, const int32_t *copy) {
-  StepView step{{words[0], words[1], words[2], words[3], words[4]}};
+  StepView step{{words[0], words[1], words[2], words[3], words[4], words[5]}};
   const int32_t *cursor = copy + kWords<StepCounts>;
   take(cursor, step.tokens, step.rows);
   take(cursor, step.positions, step.rows);
   take(cursor, step.lengths, step.rows);
   take(cursor, step.firstPages, step.rows);
+  take(cursor, step.firstWindowPages, step.rows);
   take(cursor, step.outputRows, step.outputs);
   take(cursor, step.sampling, step.outputs);
   take(cursor, step.chunkList, step.chunks);
@@ -40,28 +41,30 @@ StepView viewStep(const StepWords &words, const int32_t *copy) {
 }
 
 int64_t StepLimits::words() const {
-  return kWords<StepCounts> + 4 * rows + (1 + kWords<Sampling>)*outputs +
-         (kWords<Chunk> + requestPages) * requests;
+  return kWords<StepCounts> + 5 * rows + (1 + kWords<Sampling>)*outputs +
+         (kWords<Chunk> + 2 * requestPages) * requests;
 }
 
-StepBuilder::StepBuilder(const StepLimits &limits) {
-  for (auto *perRow : {&tokens, &positions, &lengths, &firstPages, &outputRows})
+StepBuilder::StepBuilder(const StepLimits &limits) : pageTokens(limits.pageTokens) {
+  for (auto *perRow : {&tokens, &positions, &lengths, &firstPages, &firstWindowPages, &outputRows})
     perRow->reserve(limits.rows);
   sampling.reserve(limits.outputs);
   chunks.reserve(limits.requests);
-  pages.reserve(limits.requests * limits.requestPages);
+  pages.reserve(2 * limits.requests * limits.requestPages);
 }
 
 void StepBuilder::clear() {
   sizes = {};
-  for (auto *list : {&tokens, &positions, &lengths, &firstPages, &outputRows, &pages})
+  for (auto *list :
+       {&tokens, &positions, &lengths, &firstPages, &firstWindowPages, &outputRows, &pages})
     list->clear();
   sampling.clear();
   chunks.clear();
 }
 
 int32_t StepBuilder::add(std::span<const int32_t> newTokens, int32_t position,
-                         std::span<const int32_t> requestPages, int32_t later) {
+                         std::span<const int32_t> requestPages, int32_t later,
+                         std::span<const int32_t> windowPages) {
   int32_t firstRow = sizes.rows;
   auto count = static_cast<int32_t>(newTokens.size());
   if (count == 1 && chunks.empty()) {
@@ -75,10 +78,15 @@ int32_t StepBuilder::add(std::span<const int32_t> newTokens, int32_t position,
   for (int32_t token : newTokens) {
     tokens.push_back(token);
     positions.push_back(position++);
-    firstPages.push_back(static_cast<int32_t>(pages.size()));
   }
-  auto used = requestPages.first((position + kPageTokens - 1) / kPageTokens);
-  pages.insert(pages.end(), used.begin(), used.end());
+  int32_t used = (position + pageTokens - 1) / pageTokens;
+  auto start = static_cast<int32_t>(pages.size());
+  firstPages.insert(firstPages.end(), count, start);
+  firstWindowPages.insert(firstWindowPages.end(), count,
+                          windowPages.empty() ? start : start + used);
+  for (std::span<const int32_t> list : {requestPages, windowPages})
+    if (!list.empty())
+      pages.insert(pages.end(), list.begin(), list.begin() + used);
   sizes.rows += count;
   return firstRow;
 }
@@ -89,16 +97,17 @@ void StepBuilder::addOutput(int32_t row, const Sampling &how) {
   ++sizes.outputs;
 }
 
-void StepBuilder::pad(int32_t rows, int32_t scratchPage) {
+void StepBuilder::pad(int32_t rows) {
   constexpr int32_t kToken = 0;
   while (sizes.rows < rows)
-    addOutput(add({&kToken, 1}, 0, {&scratchPage, 1}), {});
+    addOutput(add({&kToken, 1}, 0, {&kScratchPage, 1}), {});
 }
 
 void StepBuilder::write(StepWords &words) const {
   words.clear();
   append<StepCounts>(words, {&sizes, 1});
-  for (const auto *list : {&tokens, &positions, &lengths, &firstPages, &outputRows})
+  for (const auto *list :
+       {&tokens, &positions, &lengths, &firstPages, &firstWindowPages, &outputRows})
     append<int32_t>(words, *list);
   append<Sampling>(words, sampling);
   append<Chunk>(words, chunks);

@@ -7,8 +7,10 @@
 
 namespace kerf::runtime {
 
-/// Tokens in a page of the KV cache.
+/// Tokens in a page of one rank's KV cache.
 constexpr int kPageTokens = 16;
+/// No request has this page.
+constexpr int32_t kScratchPage = 0;
 constexpr int32_t kMaxStepTokens = 1 << 16;
 
 struct Sampling {
@@ -24,6 +26,10 @@ struct Sampling {
 /// What sampling gives for a row that holds NaN or infinity.
 constexpr int32_t kNotFinite = -1;
 
+/// Which of a step's tokens a rank works on. A stripe has those whose position falls to the rank
+/// along cp, and a run the rank's part, along tp, of its stripe.
+enum class Share : uint8_t { Whole, Stripe, Run };
+
 /// Consecutive tokens of one request.
 struct Chunk {
   int32_t firstRow;
@@ -38,6 +44,8 @@ struct StepCounts {
   int32_t longestChunk = 0;
   /// Rows whose logits are wanted.
   int32_t outputs = 0;
+  /// Whether rank 0 wants those logits, and not only the tokens.
+  int32_t keepsLogits = 0;
 };
 
 /// A step whose arrays are in some device's memory. Their places depend only on the counts, so a
@@ -49,13 +57,15 @@ struct StepView : StepCounts {
   const int32_t *lengths = nullptr;
   /// For each row, where its request's page numbers start in `pages`.
   const int32_t *firstPages = nullptr;
+  /// The same for the layers that attend to a window, whose pages are others.
+  const int32_t *firstWindowPages = nullptr;
   const int32_t *outputRows = nullptr;
   const Sampling *sampling = nullptr;
   const Chunk *chunkList = nullptr;
   const int32_t *pages = nullptr;
 };
 
-/// A step is sent and uploaded as one array of words. An empty one tells a rank to stop.
+/// A step is sent as one array of words.
 using StepWords = std::vector<int32_t>;
 
 /// Views a copy of `words` that lies at `copy`.
@@ -67,6 +77,8 @@ struct StepLimits {
   int64_t requests = 0;
   /// The most pages that one request has.
   int64_t requestPages = 0;
+  /// The positions that a page spans, over all stripes.
+  int32_t pageTokens = kPageTokens;
 
   int64_t words() const;
 };
@@ -80,16 +92,18 @@ public:
   /// Adds a request's `tokens` from `position` on, and returns the first one's row. Requests with
   /// one token come first. `later` more of its tokens are known already.
   int32_t add(std::span<const int32_t> tokens, int32_t position, std::span<const int32_t> pages,
-              int32_t later = 0);
+              int32_t later = 0, std::span<const int32_t> windowPages = {});
   void addOutput(int32_t row, const Sampling &sampling);
-  /// Adds rows up to `rows` that write to `scratchPage` and are all outputs.
-  void pad(int32_t rows, int32_t scratchPage);
+  void keepLogits() { sizes.keepsLogits = 1; }
+  /// Adds rows up to `rows` that write to kScratchPage and are all outputs.
+  void pad(int32_t rows);
   const StepCounts &counts() const { return sizes; }
   void write(StepWords &words) const;
 
 private:
+  int32_t pageTokens;
   StepCounts sizes;
-  std::vector<int32_t> tokens, positions, lengths, firstPages, outputRows, pages;
+  std::vector<int32_t> tokens, positions, lengths, firstPages, firstWindowPages, outputRows, pages;
   std::vector<Sampling> sampling;
   std::vector<Chunk> chunks;
 };

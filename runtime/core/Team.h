@@ -5,6 +5,7 @@
 #include "format/Error.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <functional>
 #include <memory>
@@ -24,31 +25,105 @@ public:
   virtual void allReduce(const std::byte *in, std::byte *out, int64_t count, DType type) = 0;
   virtual void allGather(const std::byte *in, std::byte *out, Counts counts, DType type) = 0;
   virtual void reduceScatter(const std::byte *in, std::byte *out, Counts counts, DType type) = 0;
+  /// To the next rank, which calls `receive`.
+  virtual void send(const std::byte *in, int64_t count, DType type) = 0;
+  virtual void receive(std::byte *out, int64_t count, DType type) = 0;
+};
+
+/// What all the teams of one rank share.
+struct RankState {
+  /// The seconds after which a wait for another rank fails; 0 for never.
+  std::atomic<double> timeout = 0;
+  /// While this is above 0, the rank is waiting for others, and so is not the cause of a stall.
+  std::atomic<int> waits = 0;
+  /// Whether the caller is a background thread, which must leave the cores to the kernels.
+  std::atomic<bool> isInBackground = false;
 };
 
 /// One rank's link to the others, as threads of a process or as MPI processes. Its collectives
-/// work on host memory, in f32.
+/// work on host memory, in f32. One thread at a time calls a rank's teams, except that any may
+/// call the last three methods.
 class Team : public Communicator {
 public:
+  using Words = std::vector<int32_t>;
+
   int rank = 0;
   int size = 1;
-  /// Among the ranks on this host.
+  /// Among all the ranks on this host.
   int localRank = 0;
   int localSize = 1;
   /// Whether all ranks are threads of this process, and so can use each other's pointers.
   bool sharesMemory = true;
+  /// Each one's rank in the whole engine.
+  std::vector<int> members;
+  std::shared_ptr<RankState> state;
 
-  /// From rank 0 to all. The others sleep if it takes long.
-  virtual void broadcast(std::vector<int32_t> &words) = 0;
+  /// The team of the ranks `group` of the whole engine. All ranks call it equally often.
+  virtual std::unique_ptr<Team> split(std::vector<int> group) = 0;
+
+  /// Copies `words` and returns. Messages between two ranks keep their order.
+  virtual void post(int to, std::span<const int32_t> words) = 0;
+  /// A posted message may be stuck until this rank waits for something, or calls this.
+  virtual void flush() {}
+  /// It sleeps if the message takes long.
+  virtual void take(int from, Words &words) = 0;
   /// Every rank's `mine`, by rank.
   virtual std::vector<std::string> exchange(const std::string &mine) = 0;
-  virtual void barrier() = 0;
+  virtual void barrier() { exchange(""); }
 
-  /// Says that this rank cannot go on. Where it can, the team makes the others' calls throw that.
+  /// From rank 0 to all.
+  void broadcast(Words &words) {
+    if (rank != 0)
+      take(0, words);
+    for (int peer = 1; peer < size && rank == 0; ++peer)
+      post(peer, words);
+    flush();
+  }
+
+  void send(const std::byte *in, int64_t count, DType) override {
+    post(rank + 1, {reinterpret_cast<const int32_t *>(in), static_cast<size_t>(count)});
+    flush();
+  }
+
+  void receive(std::byte *out, int64_t count, DType) override {
+    take(rank - 1, received);
+    if (std::ssize(received) != count)
+      fail(ErrorCode::RankFailure, "rank ", members[rank - 1], " sent ", received.size(),
+           " elements, and this one expects ", count);
+    std::ranges::copy(std::as_bytes(std::span(received)), out);
+  }
+
+  /// Says that this rank cannot go on. The calls of all other ranks then throw that.
   virtual void abandon(const Error &error) = 0;
-  /// Throws if a rank is known to have abandoned the team.
+  /// Throws if a rank is known to have abandoned the engine.
   virtual void checkAbandoned() = 0;
+  /// The ranks of the whole engine that are busy or do not answer. It may take two seconds.
+  virtual std::vector<int> findStalled() = 0;
+
+private:
+  Words received;
 };
+
+/// Marks a rank as waiting for others.
+class Waiting {
+public:
+  explicit Waiting(Team &team) : state(*team.state) { ++state.waits; }
+  Waiting(const Waiting &) = delete;
+  Waiting &operator=(const Waiting &) = delete;
+  ~Waiting() { --state.waits; }
+
+private:
+  RankState &state;
+};
+
+[[noreturn]] inline void failOfTimeout(Team &team, double seconds) {
+  std::string late;
+  for (int rank : team.findStalled())
+    if (rank != team.members[team.rank])
+      late += cat(late.empty() ? "rank " : ", ", rank);
+  fail(ErrorCode::RankFailure, "timed out after ", seconds, " s waiting for ",
+       late.empty() ? "the other ranks" : late, "; if steps are just slow, raise --timeout");
+}
 
 /// `error` with the rank that met it, unless there is only one.
 inline Error onRank(const Team &team, const Error &error) {
@@ -70,7 +145,7 @@ inline void together(Team &team, const std::function<void()> &work) {
     return;
   bool everywhere = std::ranges::count(all, *failed) == team.size;
   fail(static_cast<ErrorCode>(failed->front()),
-       everywhere ? "" : cat("rank ", failed - all.begin(), ": "), failed->substr(1));
+       everywhere ? "" : cat("rank ", team.members[failed - all.begin()], ": "), failed->substr(1));
 }
 
 } // namespace kerf::runtime

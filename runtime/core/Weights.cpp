@@ -74,7 +74,8 @@ Scales layOutScales(const fb::Parameter &parameter) {
       column += range->end() - range->begin();
     }
   }
-  span = std::max<int64_t>(span, 1);
+  // One that is gathered has no pieces, and its shards' scales; this serves for an estimate.
+  span = span > 0 ? span : std::max<int64_t>(parameter.columns(), 1);
   return {nullptr, span, (span - firstEdge.value_or(0) % span) % span};
 }
 
@@ -147,6 +148,8 @@ WeightSource::WeightSource(const std::filesystem::path &folder, bool isForeign)
 WeightSource::WeightSource() : pools(makeRandomPools()) {}
 
 WeightSource::~WeightSource() = default;
+
+uint64_t WeightSource::fingerprint() const { return checkpoint ? checkpoint->fingerprint() : 0; }
 
 void WeightSource::check(const fb::Parameter &parameter) const {
   shapeOf(parameter);

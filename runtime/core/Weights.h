@@ -30,6 +30,9 @@ public:
   WeightSource();
   ~WeightSource();
 
+  /// Cheap, and 0 for made-up values.
+  uint64_t fingerprint() const;
+
   /// Throws if a tensor is missing, or has another shape than the program was compiled for.
   void check(const fb::Parameter &parameter) const;
 

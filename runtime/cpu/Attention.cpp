@@ -25,9 +25,11 @@ public:
         totals(scratch + kTileQueries * kBlockKeys) {
     for (int i = 0; i < Count; ++i) {
       int64_t token = firstRow + (first + i) / heads;
-      queries[i] = rowOf(kernel.out, token) + (firstHead + (first + i) % heads) * size;
-      ends[i] = step.positions[token] + 1;
-      begins[i] = kernel.window ? std::max<int64_t>(ends[i] - kernel.window, 0) : 0;
+      int64_t head = firstHead + (first + i) % heads, end = step.positions[token] + 1;
+      queries[i] = rowOf(kernel.out, token) + head * size;
+      logMasses[i] = kernel.logMasses ? rowOf(kernel.logMasses, token) + head : nullptr;
+      ends[i] = slotsBefore(end);
+      begins[i] = kernel.window ? slotsBefore(std::max<int64_t>(end - kernel.window, 0)) : 0;
       peaks[i] = kMasked;
     }
     std::fill_n(totals, Count * stride, 0);
@@ -50,9 +52,15 @@ public:
       for (int64_t feature = 0; feature < size; feature += kLanes)
         storeFirst(load(totals + i * stride + feature) / splat(masses[i]), queries[i] + feature,
                    size - feature);
+    for (int i = 0; i < Count && kernel.logMasses; ++i)
+      *logMasses[i] = peaks[i] + std::log(masses[i]);
   }
 
 private:
+  int64_t slotsBefore(int64_t position) const {
+    return ceilDiv(position - kernel.stripe.index, kernel.stripe.count);
+  }
+
   const T *keysAt(int64_t position) const {
     return reinterpret_cast<const T *>(cachedKeys(kernel, step, row, kvHead, position));
   }
@@ -133,7 +141,7 @@ private:
   const StepView &step;
   int64_t kvHead, row, size, stride;
   float *scores, *totals;
-  std::array<float *, Count> queries;
+  std::array<float *, Count> queries, logMasses;
   std::array<int64_t, Count> begins, ends;
   std::array<float, Count> peaks, masses{}, decays{};
 };
@@ -155,7 +163,10 @@ void attend(const Attention &kernel, const StepView &step, Chunk tokens, int64_t
 }
 
 void runAttention(const Attention &kernel, const StepView &step, Context &context) {
-  appendToCache(kernel, step, context);
+  if (kernel.phase != Attention::Phase::Attend)
+    appendToCache(kernel, step, context);
+  if (kernel.phase == Attention::Phase::Append)
+    return;
   int64_t kvHeads = kernel.key.width / kernel.headSize;
   context.pool.forEach(step.singles * kvHeads, [&](int64_t task, int thread) {
     attend(kernel, step, {static_cast<int32_t>(task / kvHeads), 1}, task % kvHeads,
@@ -183,6 +194,21 @@ HWY_EXPORT(runAttention);
 
 void run(const Attention &kernel, const StepView &step, Context &context) {
   HWY_DYNAMIC_DISPATCH(runAttention)(kernel, step, context);
+}
+
+void run(const Reweigh &kernel, const StepView &step, Context &context) {
+  int64_t size = kernel.headSize, heads = kernel.out.width / size;
+  context.pool.forEachRow(kernel.out.rows(step), kernel.out.width, [&](int64_t row) {
+    for (int64_t head = 0; head < heads; ++head) {
+      const float *logMasses = rowOf(kernel.logMasses, row) + head;
+      float own = logMasses[kernel.stripe.index * heads], all = 0;
+      for (int64_t stripe = 0; stripe < kernel.stripe.count; ++stripe)
+        all += std::exp(logMasses[stripe * heads] - own);
+      const float *in = rowOf(kernel.in, row) + head * size;
+      std::transform(in, in + size, rowOf(kernel.out, row) + head * size,
+                     [&](float value) { return own == -INFINITY ? 0 : value / all; });
+    }
+  });
 }
 
 } // namespace kerf::runtime::cpu

@@ -1,5 +1,6 @@
 #include "cpu/CpuDevice.h"
 
+#include "cpu/Background.h"
 #include "cpu/Host.h"
 #include "cpu/Kernels.h"
 #include "cpu/Tensors.h"
@@ -48,6 +49,12 @@ public:
     return matrix;
   }
 
+  std::array<int64_t, 2> bytesOf(const Matrix &matrix) const override {
+    int64_t rows = matrix.count * cpu::paddedRows(matrix);
+    return {rows * matrix.columns * matrix.elementBytes(),
+            rows * matrix.scalesInRow() * sizeOf(DType::F32)};
+  }
+
   void upload(std::byte *to, const void *from, int64_t bytes) override {
     std::copy_n(static_cast<const std::byte *>(from), bytes, to);
   }
@@ -85,7 +92,9 @@ public:
 
   void launch(const TensorKernel &kernel) override { cpu::run(kernel, pool); }
 
-  Communicator &connect() override { return team; }
+  Communicator &connect(Team &ranks, bool) override { return ranks; }
+  int64_t detach(const std::function<void()> &issue) override { return background.add(issue); }
+  void join(int64_t ticket) override { background.await(ticket); }
 
 private:
   template <typename AnyKernel>
@@ -154,6 +163,7 @@ private:
   cpu::Context context{pool};
   std::list<HostPages> blocks;
   Slab slab;
+  Background background{team};
 };
 
 } // namespace

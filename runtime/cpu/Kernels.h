@@ -64,6 +64,7 @@ void run(const Norm &kernel, const StepView &step, Context &context);
 void run(const Elementwise &kernel, const StepView &step, Context &context);
 void run(const Rotary &kernel, const StepView &step, Context &context);
 void run(const Attention &kernel, const StepView &step, Context &context);
+void run(const Reweigh &kernel, const StepView &step, Context &context);
 void run(const Copy &kernel, const StepView &step, Context &context);
 void run(const Sample &kernel, const StepView &step, Context &context);
 void run(const SumSquares &kernel, const StepView &step, Context &context);
@@ -74,7 +75,7 @@ void run(const Experts &kernel, const StepView &step, Context &context);
 /// each page and head, that holds the keys as [feature][slot], then the values as [slot][feature].
 void appendToCache(const Attention &kernel, const StepView &step, Context &context);
 
-/// The keys of `head` in the page that holds `position` of a row's request. Its values follow.
+/// The keys of `head` in the page that holds slot `position` of a row's request. Its values follow.
 inline std::byte *cachedKeys(const Attention &kernel, const StepView &step, int64_t row,
                              int64_t head, int64_t position) {
   int64_t page = step.pages[step.firstPages[row] + position / kPageTokens];

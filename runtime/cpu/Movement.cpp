@@ -51,10 +51,9 @@ void run(const Embed &kernel, const StepView &step, Context &context) {
 }
 
 void run(const Copy &kernel, const StepView &step, Context &context) {
-  bool selects = kernel.out.outputs && !kernel.in.outputs;
+  const int32_t *rows = kernel.out.outputs && !kernel.in.outputs ? step.outputRows : kernel.rows;
   context.pool.forEachRow(kernel.out.rows(step), kernel.out.width, [&](int64_t row) {
-    std::copy_n(rowOf(kernel.in, selects ? step.outputRows[row] : row), kernel.out.width,
-                rowOf(kernel.out, row));
+    std::copy_n(rowOf(kernel.in, rows ? rows[row] : row), kernel.out.width, rowOf(kernel.out, row));
   });
 }
 

@@ -2,6 +2,7 @@
 // waits for a GPU.
 #include "cuda/Link.h"
 
+#include <list>
 #include <numeric>
 
 namespace kerf::runtime::cuda {
@@ -10,17 +11,26 @@ namespace {
 /// Sums go through scratch memory in pieces of this size from each rank.
 constexpr int64_t kPieceBytes = 1 << 20;
 
-class CopyLink final : public Link {
+/// Gives all threads of a team rank 0's object.
+template <typename T>
+std::shared_ptr<T> shareAmongThreads(Team &team, std::shared_ptr<T> mine) {
+  void *address = nullptr;
+  std::istringstream(team.exchange(cat(static_cast<const void *>(&mine))).front()) >> address;
+  std::shared_ptr<T> first = *static_cast<const std::shared_ptr<T> *>(address);
+  team.barrier();
+  return first;
+}
+
+class CopyLink final : public Communicator {
 public:
-  CopyLink(Team &team, const Context &compute, int gpu)
-      : team(team), compute(compute.stream), context(compute),
+  CopyLink(Links &links, Team &team, const Context &compute, int gpu)
+      : links(links), team(team), stream(links.stream.get()), context(compute),
         peers(shareAmongThreads(team, std::make_shared<std::vector<Peer>>(team.size))) {
     together(team, [&] {
-      stream = createStream();
       scratch = allocateOnGpu(team.size * kPieceBytes);
       self() = {gpu, nullptr, createEvent(), createEvent()};
     });
-    context.stream = stream.get();
+    context.stream = stream;
   }
 
   void allReduce(const std::byte *in, std::byte *out, int64_t count, DType type) override {
@@ -40,6 +50,25 @@ public:
     });
   }
 
+  void send(const std::byte *in, int64_t, DType) override {
+    links.run([&] {
+      offer(in);
+      team.post(team.rank + 1, {});
+      team.take(team.rank + 1, nothing);
+      await(stream, (*peers)[team.rank + 1].done.get());
+    });
+  }
+
+  void receive(std::byte *out, int64_t count, DType type) override {
+    links.run([&] {
+      team.take(team.rank - 1, nothing);
+      await(stream, (*peers)[team.rank - 1].ready.get());
+      pull(team.rank - 1, 0, count * sizeOf(type), out);
+      record(self().done, stream);
+      team.post(team.rank - 1, {});
+    });
+  }
+
 private:
   struct Peer {
     int gpu = 0;
@@ -50,25 +79,31 @@ private:
 
   Peer &self() { return (*peers)[team.rank]; }
 
+  void offer(const std::byte *in) {
+    self().input = in;
+    record(self().ready, stream);
+  }
+
   template <typename Work>
   void run(const std::byte *in, const Work &work) {
-    self().input = in;
-    record(self().ready, compute);
-    team.barrier();
-    for (const Peer &peer : *peers)
-      await(stream.get(), peer.ready.get());
-    work();
-    record(self().done, stream.get());
-    team.barrier();
-    // Later kernels may overwrite the input, so they wait for all its readers.
-    for (const Peer &peer : *peers)
-      await(compute, peer.done.get());
+    links.run([&] {
+      offer(in);
+      team.barrier();
+      for (const Peer &peer : *peers)
+        await(stream, peer.ready.get());
+      work();
+      record(self().done, stream);
+      team.barrier();
+      // Later kernels may overwrite the input, so they wait for all its readers.
+      for (const Peer &peer : *peers)
+        await(stream, peer.done.get());
+    });
   }
 
   void pull(int from, int64_t offset, int64_t bytes, std::byte *to) {
     const Peer &peer = (*peers)[from];
     if (bytes > 0)
-      check(cudaMemcpyPeerAsync(to, self().gpu, peer.input + offset, peer.gpu, bytes, stream.get()),
+      check(cudaMemcpyPeerAsync(to, self().gpu, peer.input + offset, peer.gpu, bytes, stream),
             "cudaMemcpyPeerAsync");
   }
 
@@ -82,18 +117,33 @@ private:
     }
   }
 
+  Links &links;
   Team &team;
-  cudaStream_t compute;
+  cudaStream_t stream;
   Context context;
   std::shared_ptr<std::vector<Peer>> peers;
-  Stream stream;
   DeviceMemory scratch;
+  Team::Words nothing;
+};
+
+class CopyLinks final : public Links {
+public:
+  CopyLinks(const Context &context, int gpu) : Links(context.stream), context(context), gpu(gpu) {}
+
+  Communicator &connect(Team &team) override {
+    return links.emplace_back(*this, team, context, gpu);
+  }
+
+private:
+  Context context;
+  int gpu;
+  std::list<CopyLink> links;
 };
 
 } // namespace
 
-std::unique_ptr<Link> createCopyLink(Team &team, const Context &context, int gpu) {
-  return std::make_unique<CopyLink>(team, context, gpu);
+std::unique_ptr<Links> createCopyLinks(const Context &context, int gpu) {
+  return std::make_unique<CopyLinks>(context, gpu);
 }
 
 } // namespace kerf::runtime::cuda

@@ -72,9 +72,15 @@ public:
     return matrix;
   }
 
+  std::array<int64_t, 2> bytesOf(const Matrix &matrix) const override {
+    int64_t rows = matrix.count * paddedRows(matrix);
+    return {rows * strideOf(matrix) * matrix.elementBytes(),
+            rows * matrix.scalesInRow() * sizeOf(DType::F32)};
+  }
+
   void upload(std::byte *to, const void *from, int64_t bytes) override {
-    if (link)
-      link->begin();
+    if (links)
+      links->begin();
     for (int64_t start = 0; start < bytes; start += Staging::kHalfBytes) {
       int64_t size = std::min(bytes - start, Staging::kHalfBytes);
       std::byte *pinned = staging.take(size);
@@ -123,20 +129,28 @@ public:
 
   void launch(const TensorKernel &kernel) override { cuda::launch(kernel, context); }
 
-  Communicator &connect() override {
-    together(team, [&] { wait(); }); // The weights' last copies do not count against the timeout.
-    link = placement.usesCopies ? createCopyLink(team, context, placement.gpu)
-                                : createNcclLink(team, context, placement.gpu, timeoutSeconds);
-    checkLink();
-    return *link;
+  Communicator &connect(Team &ranks, bool relays) override {
+    together(ranks, [&] {
+      wait(); // The weights' last copies do not count against the timeout.
+      if (!links)
+        links = placement.usesCopies
+                    ? createCopyLinks(context, placement.gpu)
+                    : createNcclLinks(team, context, placement.gpu, timeoutSeconds);
+    });
+    Communicator &link = links->connect(ranks);
+    checkLink(ranks, link, relays);
+    return link;
   }
+
+  int64_t detach(const std::function<void()> &issue) override { return links->detach(issue); }
+  void join(int64_t ticket) override { links->join(ticket); }
 
   std::function<void()> record(const std::function<void()> &work) override {
     if (placement.usesCopies)
       return {};
     // NCCL connects on first use, and that waits for the other ranks even in a capture.
-    if (link)
-      link->begin();
+    if (links)
+      links->begin();
     // Thread-local, since the other ranks' threads may be making calls that a capture forbids.
     check(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeThreadLocal),
           "cudaStreamBeginCapture");
@@ -212,36 +226,40 @@ private:
   }
 
   void wait() {
-    if (link)
-      link->issued();
+    Waiting waiting(team);
     cudaError_t status = cudaStreamSynchronize(stream.get());
     staging.reset();
-    if (link)
-      link->end(status == cudaSuccess);
+    if (links)
+      links->end(status == cudaSuccess);
     check(status, "a kernel or copy");
   }
 
   /// Broken peer access shows as a hang or as wrong numbers, so both are tried on known values:
   /// in a small message and a large one, which NCCL sends by different means.
-  void checkLink() {
+  void checkLink(Team &group, Communicator &link, bool relays) {
     constexpr int64_t kCount = 1 << 18, kBytes = kCount * sizeOf(DType::F32);
     const char *advice = ". Peer access or shared memory may be broken: try NCCL_P2P_DISABLE=1, "
                          "turn off PCIe ACS or the IOMMU, or give a container more /dev/shm";
     std::vector<float> values(kCount);
     std::byte *in = nullptr;
-    together(team, [&] { in = allocate(2 * kBytes); });
+    together(group, [&] { in = allocate(2 * kBytes); });
     for (int64_t count : {int64_t{256}, kCount}) {
       for (int64_t i = 0; i < count; ++i)
-        values[i] = static_cast<float>(team.rank + i % 251);
-      together(team, [&] {
+        values[i] = static_cast<float>(group.rank + i % 251);
+      together(group, [&] {
         try {
           upload(in, values.data(), kBytes);
-          link->allReduce(in, in + kBytes, count, DType::F32);
+          link.allReduce(in, in + kBytes, count, DType::F32);
+          // The sum goes down the line too, since NCCL connects a pair at its first message.
+          if (relays && group.rank > 0)
+            link.receive(in + kBytes, count, DType::F32);
+          if (relays && group.rank + 1 < group.size)
+            link.send(in + kBytes, count, DType::F32);
           download(values.data(), in + kBytes, count * sizeOf(DType::F32));
         } catch (const Error &error) {
           fail(error.code, "the all-reduce that checks the GPUs failed: ", error.what(), advice);
         }
-        for (int64_t i = 0, ranks = team.size; i < count; ++i)
+        for (int64_t i = 0, ranks = group.size; i < count; ++i)
           if (int64_t sum = ranks * (ranks - 1) / 2 + ranks * (i % 251);
               values[i] != static_cast<float>(sum))
             fail(ErrorCode::RankFailure, "the all-reduce that checks the GPUs gave ", values[i],
@@ -262,7 +280,7 @@ private:
   int64_t scratchBytes = 0;
   // Destroyed from the last up. NCCL waits for the graphs that use a communicator, and freeing
   // memory waits for NCCL's kernels.
-  std::unique_ptr<Link> link;
+  std::unique_ptr<Links> links;
   std::vector<Owned<cudaGraphExec_t, cudaGraphExecDestroy>> graphs;
 };
 

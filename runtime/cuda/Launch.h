@@ -21,6 +21,7 @@ void launch(const Norm &kernel, const StepView &step, const Context &context);
 void launch(const Elementwise &kernel, const StepView &step, const Context &context);
 void launch(const Rotary &kernel, const StepView &step, const Context &context);
 void launch(const Attention &kernel, const StepView &step, const Context &context);
+void launch(const Reweigh &kernel, const StepView &step, const Context &context);
 void launch(const Copy &kernel, const StepView &step, const Context &context);
 void launch(const Sample &kernel, const StepView &step, const Context &context);
 void launch(const SumSquares &kernel, const StepView &step, const Context &context);

@@ -1,37 +1,65 @@
-// Communicators between GPUs. Each runs on a stream of its own, which events order with the
-// kernels.
+// Communicators between GPUs.
 #pragma once
 
 #include "core/Team.h"
 #include "cuda/Launch.h"
 
+#include <array>
+
 namespace kerf::runtime::cuda {
 
-class Link : public Communicator {
+/// A GPU's communicators. All their work goes through one stream, in the order of the calls: that
+/// of two communicators could otherwise start in different orders on two GPUs, and deadlock.
+class Links {
 public:
-  /// The rank has begun to queue work. Recorded collectives do not pass through the communicator,
-  /// so the device says when to watch for failures.
+  explicit Links(cudaStream_t compute) : compute(compute) {
+    std::ranges::generate(ends, createEvent);
+  }
+  virtual ~Links() = default;
+
+  /// All of the team's ranks call it.
+  virtual Communicator &connect(Team &team) = 0;
+
+  /// The rank has begun to queue work. Recorded collectives do not pass through a communicator, so
+  /// the device says when to watch for failures.
   virtual void begin() {}
-  /// It has queued all, and will now wait.
-  virtual void issued() {}
-  /// The wait is over. Throws if the work was aborted, in which case its results are garbage.
+  /// Its wait for that work is over. Throws if the work was aborted, and so gave garbage.
   virtual void end(bool /*succeeded*/) {}
+
+  /// As the device's.
+  int64_t detach(const std::function<void()> &issue) {
+    isDetaching = true;
+    issue();
+    isDetaching = false;
+    return last;
+  }
+  /// An event that has been used again since is a later one, which is safe to wait for.
+  void join(int64_t ticket) const { await(compute, ends[ticket % ends.size()].get()); }
+
+  /// Orders what `work` puts into `stream` after the kernels so far, and before later ones.
+  template <typename Work>
+  void run(const Work &work) {
+    record(ready, compute);
+    await(stream.get(), ready.get());
+    work();
+    record(ends[++last % ends.size()], stream.get());
+    if (!isDetaching)
+      join(last);
+  }
+
+  const Stream stream = createStream();
+
+private:
+  cudaStream_t compute;
+  Event ready = createEvent();
+  std::array<Event, 64> ends;
+  int64_t last = 0;
+  bool isDetaching = false;
 };
 
-// All ranks call these together.
-std::unique_ptr<Link> createNcclLink(Team &team, const Context &context, int gpu,
-                                     double timeoutSeconds);
-/// For ranks that are threads and share a GPU, which NCCL refuses. It cannot be recorded.
-std::unique_ptr<Link> createCopyLink(Team &team, const Context &context, int gpu);
-
-/// Gives all threads of a team rank 0's object.
-template <typename T>
-std::shared_ptr<T> shareAmongThreads(Team &team, std::shared_ptr<T> mine) {
-  void *address = nullptr;
-  std::istringstream(team.exchange(cat(static_cast<const void *>(&mine))).front()) >> address;
-  std::shared_ptr<T> first = *static_cast<const std::shared_ptr<T> *>(address);
-  team.barrier();
-  return first;
-}
+std::unique_ptr<Links> createNcclLinks(Team &world, const Context &context, int gpu,
+                                       double timeoutSeconds);
+/// For ranks that are threads and share a GPU, which NCCL refuses. They cannot be recorded.
+std::unique_ptr<Links> createCopyLinks(const Context &context, int gpu);
 
 } // namespace kerf::runtime::cuda

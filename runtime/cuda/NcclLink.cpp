@@ -5,9 +5,11 @@
 #include <array>
 #include <atomic>
 #include <condition_variable>
+#include <list>
 #include <mutex>
 #include <optional>
 #include <thread>
+#include <utility>
 
 namespace kerf::runtime::cuda {
 namespace {
@@ -36,115 +38,59 @@ bool allEqual(Communicator::Counts counts) {
 }
 
 /// A collective whose peer is gone never ends, and can block the host in a launch as well as in a
-/// wait. So a second thread watches, and aborts the communicator, which ends its kernels. That is
-/// safe only while no call is under way, so the communicator is of the kind whose calls never
-/// block.
-class NcclLink final : public Link {
+/// wait. So a second thread watches, and aborts the communicators, which ends their kernels. That
+/// is safe only while no call is under way, so they are of the kind whose calls never block.
+class Watchdog {
 public:
-  NcclLink(Team &team, const Context &context, int gpu, double timeoutSeconds)
-      : team(team), compute(context.stream), gpu(gpu), timeout(timeoutSeconds),
-        progress(std::make_shared<std::vector<std::atomic<int64_t>>>(team.size)) {}
+  Watchdog(Team &world, int gpu, double timeoutSeconds)
+      : world(world), gpu(gpu), timeout(timeoutSeconds), thread(&Watchdog::watch, this) {}
 
-  ~NcclLink() override {
+  ~Watchdog() {
     {
       std::scoped_lock lock(mutex);
       closing = true;
     }
     wake.notify_all();
-    if (watchdog.joinable())
-      watchdog.join();
-    if (aborted || !communicator)
-      return;
+    thread.join();
     // Destroying waits for unfinished collectives, whose peers may never come.
-    if (since)
-      ncclCommAbort(communicator);
-    else
-      ncclCommDestroy(communicator);
+    for (ncclComm_t communicator : communicators)
+      (since ? ncclCommAbort : ncclCommDestroy)(communicator);
   }
 
-  void connect() {
-    ncclUniqueId id{};
-    together(team, [&] {
-      stream = createStream();
-      ready = createEvent();
-      done = createEvent();
-      if (team.rank == 0)
-        check(ncclGetUniqueId(&id), "ncclGetUniqueId");
+  /// `create` fills in a communicator, which this then owns.
+  template <typename Create>
+  ncclComm_t adopt(const Create &create) {
+    ncclComm_t created = nullptr;
+    begin();
+    call("ncclCommInitRankConfig", created, [&] {
+      ncclResult_t status = create(&created);
+      std::scoped_lock lock(mutex);
+      if (created)
+        communicators.push_back(created);
+      return status;
     });
-    std::string first = team.exchange({id.internal, sizeof(id.internal)}).front();
-    std::ranges::copy(first, id.internal);
-    if (team.sharesMemory)
-      progress = shareAmongThreads(team, progress);
-    together(team, [&] {
-      ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-      config.blocking = 0;
-      begin();
-      ncclResult_t status =
-          ncclCommInitRankConfig(&communicator, team.size, id, team.rank, &config);
-      if (communicator)
-        watchdog = std::thread(&NcclLink::watch, this);
-      call("ncclCommInitRankConfig", [&] { return status; });
-      end(true);
-    });
+    end(true);
+    return created;
   }
 
-  void allReduce(const std::byte *in, std::byte *out, int64_t count, DType type) override {
-    run("ncclAllReduce", [&] {
-      return ncclAllReduce(in, out, count, toNccl(type), ncclSum, communicator, stream.get());
-    });
-  }
-
-  // NCCL's own take one count for all, so uneven ones are a group with one call for each rank.
-
-  void allGather(const std::byte *in, std::byte *out, Counts counts, DType type) override {
-    run("an all-gather", [&] {
-      if (allEqual(counts))
-        return ncclAllGather(in, out, counts[0], toNccl(type), communicator, stream.get());
-      return forEachPart(counts, type, [&](int root, int64_t offset) {
-        return ncclBroadcast(root == team.rank ? in : out + offset, out + offset, counts[root],
-                             toNccl(type), root, communicator, stream.get());
-      });
-    });
-  }
-
-  void reduceScatter(const std::byte *in, std::byte *out, Counts counts, DType type) override {
-    run("a reduce-scatter", [&] {
-      if (allEqual(counts))
-        return ncclReduceScatter(in, out, counts[0], toNccl(type), ncclSum, communicator,
-                                 stream.get());
-      return forEachPart(counts, type, [&](int root, int64_t offset) {
-        return ncclReduce(in + offset, out, counts[root], toNccl(type), ncclSum, root, communicator,
-                          stream.get());
-      });
-    });
-  }
-
-  void begin() override {
+  void begin() {
     std::scoped_lock lock(mutex);
     since = since.value_or(Clock::now());
   }
 
-  void issued() override {
-    std::scoped_lock lock(mutex);
-    // Rank 0 also waits for each row of logits, which is no step.
-    (*progress)[team.rank] += since && !hasIssued;
-    hasIssued = since.has_value();
-  }
-
-  void end(bool succeeded) override {
+  void end(bool succeeded) {
     std::scoped_lock lock(mutex);
     if (failure)
       throw Error(*failure);
-    hasIssued = false;
     if (succeeded)
       since.reset();
   }
 
-private:
   /// Makes a call, and waits until NCCL has queued all that belongs to it.
   template <typename Call>
-  void call(const char *what, const Call &start) {
+  void call(const char *what, const ncclComm_t &communicator, const Call &start) {
     std::scoped_lock calling(inNccl);
+    Waiting waiting(world);
     ncclResult_t status = aborted ? ncclSuccess : start();
     while (status == ncclInProgress && !aborted) {
       check(ncclCommGetAsyncError(communicator, &status), "ncclCommGetAsyncError");
@@ -155,48 +101,17 @@ private:
     check(status, what);
   }
 
-  template <typename Call>
-  void run(const char *what, const Call &start) {
-    record(ready, compute);
-    await(stream.get(), ready.get());
-    call(what, start);
-    record(done, stream.get());
-    await(compute, done.get());
-  }
-
-  template <typename Call>
-  ncclResult_t forEachPart(Counts counts, DType type, const Call &start) {
-    ncclResult_t status = ncclGroupStart();
-    int64_t offset = 0;
-    for (int root = 0; root < team.size && status == ncclSuccess; ++root) {
-      if (counts[root] > 0)
-        status = start(root, offset);
-      status = status == ncclInProgress ? ncclSuccess : status;
-      offset += counts[root] * sizeOf(type);
-    }
-    ncclResult_t ended = ncclGroupEnd();
-    return status == ncclSuccess ? ended : status;
-  }
-
-  /// Threads can see which rank is behind; processes cannot.
-  std::string whoIsLate() const {
-    std::string late;
-    int64_t step = (*progress)[team.rank] + !hasIssued;
-    for (int peer = 0; peer < team.size && team.sharesMemory; ++peer)
-      if ((*progress)[peer] < step)
-        late += cat(late.empty() ? "rank " : ", ", peer);
-    return late.empty() ? "the other ranks" : late;
-  }
-
+private:
   std::optional<Error> findFailure(Clock::time_point start) {
     try {
-      team.checkAbandoned();
-      ncclResult_t state = ncclSuccess;
-      check(ncclCommGetAsyncError(communicator, &state), "ncclCommGetAsyncError");
-      check(state == ncclInProgress ? ncclSuccess : state, "a collective under way");
+      world.checkAbandoned();
+      for (ncclComm_t communicator : communicators) {
+        ncclResult_t state = ncclSuccess;
+        check(ncclCommGetAsyncError(communicator, &state), "ncclCommGetAsyncError");
+        check(state == ncclInProgress ? ncclSuccess : state, "a collective under way");
+      }
       if (Clock::now() - start > timeout)
-        fail(ErrorCode::RankFailure, "timed out after ", timeout.count(), " s waiting for ",
-             whoIsLate(), " in NCCL; if steps are just slow, raise --timeout");
+        failOfTimeout(world, timeout.count());
     } catch (const Error &error) {
       return error;
     }
@@ -213,37 +128,135 @@ private:
     lock.unlock();
     aborted = true;
     std::scoped_lock idle(inNccl);
-    cudaSetDevice(gpu);
-    ncclCommAbort(communicator);
+    // At once: one abort may wait for a kernel that only another ends.
+    std::list<std::jthread> aborts;
+    for (ncclComm_t communicator : std::exchange(communicators, {}))
+      aborts.emplace_back([this, communicator] {
+        cudaSetDevice(gpu);
+        ncclCommAbort(communicator);
+      });
   }
 
-  Team &team;
-  cudaStream_t compute;
+  Team &world;
   int gpu;
   std::chrono::duration<double> timeout;
-  Stream stream;
-  Event ready, done;
-  ncclComm_t communicator = nullptr;
-  /// For each rank, the steps that it has queued in full.
-  std::shared_ptr<std::vector<std::atomic<int64_t>>> progress;
+  std::vector<ncclComm_t> communicators;
   std::mutex inNccl;
   std::atomic<bool> aborted = false;
 
   std::mutex mutex;
   std::condition_variable wake;
-  bool closing = false, hasIssued = false;
+  bool closing = false;
   std::optional<Clock::time_point> since;
   std::optional<Error> failure;
-  std::thread watchdog;
+  std::thread thread;
+};
+
+class NcclLink final : public Communicator {
+public:
+  NcclLink(Links &links, Watchdog &watchdog, Team &team)
+      : links(links), watchdog(watchdog), team(team), stream(links.stream.get()) {
+    ncclUniqueId id{};
+    together(team, [&] {
+      if (team.rank == 0)
+        check(ncclGetUniqueId(&id), "ncclGetUniqueId");
+    });
+    std::string first = team.exchange({id.internal, sizeof(id.internal)}).front();
+    std::ranges::copy(first, id.internal);
+    together(team, [&] {
+      ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+      config.blocking = 0;
+      communicator = watchdog.adopt([&](ncclComm_t *created) {
+        return ncclCommInitRankConfig(created, team.size, id, team.rank, &config);
+      });
+    });
+  }
+
+  void allReduce(const std::byte *in, std::byte *out, int64_t count, DType type) override {
+    run("ncclAllReduce",
+        [&] { return ncclAllReduce(in, out, count, toNccl(type), ncclSum, communicator, stream); });
+  }
+
+  // NCCL's own take one count for all, so uneven ones are a group with one call for each rank.
+
+  void allGather(const std::byte *in, std::byte *out, Counts counts, DType type) override {
+    run("an all-gather", [&] {
+      if (allEqual(counts))
+        return ncclAllGather(in, out, counts[0], toNccl(type), communicator, stream);
+      return forEachPart(counts, type, [&](int root, int64_t offset) {
+        return ncclBroadcast(root == team.rank ? in : out + offset, out + offset, counts[root],
+                             toNccl(type), root, communicator, stream);
+      });
+    });
+  }
+
+  void reduceScatter(const std::byte *in, std::byte *out, Counts counts, DType type) override {
+    run("a reduce-scatter", [&] {
+      if (allEqual(counts))
+        return ncclReduceScatter(in, out, counts[0], toNccl(type), ncclSum, communicator, stream);
+      return forEachPart(counts, type, [&](int root, int64_t offset) {
+        return ncclReduce(in + offset, out, counts[root], toNccl(type), ncclSum, root, communicator,
+                          stream);
+      });
+    });
+  }
+
+  void send(const std::byte *in, int64_t count, DType type) override {
+    run("ncclSend",
+        [&] { return ncclSend(in, count, toNccl(type), team.rank + 1, communicator, stream); });
+  }
+
+  void receive(std::byte *out, int64_t count, DType type) override {
+    run("ncclRecv",
+        [&] { return ncclRecv(out, count, toNccl(type), team.rank - 1, communicator, stream); });
+  }
+
+private:
+  template <typename Call>
+  void run(const char *what, const Call &start) {
+    links.run([&] { watchdog.call(what, communicator, start); });
+  }
+
+  template <typename Call>
+  ncclResult_t forEachPart(Counts counts, DType type, const Call &start) {
+    ncclResult_t status = ncclGroupStart();
+    int64_t offset = 0;
+    for (int root = 0; root < team.size && status == ncclSuccess; ++root) {
+      if (counts[root] > 0)
+        status = start(root, offset);
+      status = status == ncclInProgress ? ncclSuccess : status;
+      offset += counts[root] * sizeOf(type);
+    }
+    ncclResult_t ended = ncclGroupEnd();
+    return status == ncclSuccess ? ended : status;
+  }
+
+  Links &links;
+  Watchdog &watchdog;
+  Team &team;
+  cudaStream_t stream;
+  ncclComm_t communicator = nullptr;
+};
+
+class NcclLinks final : public Links {
+public:
+  NcclLinks(Team &world, const Context &context, int gpu, double timeoutSeconds)
+      : Links(context.stream), watchdog(world, gpu, timeoutSeconds) {}
+
+  Communicator &connect(Team &team) override { return links.emplace_back(*this, watchdog, team); }
+  void begin() override { watchdog.begin(); }
+  void end(bool succeeded) override { watchdog.end(succeeded); }
+
+private:
+  Watchdog watchdog;
+  std::list<NcclLink> links;
 };
 
 } // namespace
 
-std::unique_ptr<Link> createNcclLink(Team &team, const Context &context, int gpu,
-                                     double timeoutSeconds) {
-  auto link = std::make_unique<NcclLink>(team, context, gpu, timeoutSeconds);
-  link->connect();
-  return link;
+std::unique_ptr<Links> createNcclLinks(Team &world, const Context &context, int gpu,
+                                       double timeoutSeconds) {
+  return std::make_unique<NcclLinks>(world, context, gpu, timeoutSeconds);
 }
 
 } // namespace kerf::runtime::cuda

@@ -59,7 +59,7 @@ std::string toJson(const Manifest &manifest, const std::vector<std::string> &pro
                                  {"kind", isGraph ? "graph" : "language_model"},
                                  {"target", nameOf(manifest.target)},
                                  {"dtype", nameOf(manifest.dtype)},
-                                 {"mesh", {{"tp", manifest.ranks}}},
+                                 {"mesh", kerf::toJson(manifest.mesh)},
                                  {"weights", nullptr}};
   if (isGraph) {
     json["inputs"] = toJson(manifest.inputs);
@@ -70,6 +70,7 @@ std::string toJson(const Manifest &manifest, const std::vector<std::string> &pro
     json["context_length"] = manifest.contextLength;
     json["eos_tokens"] = manifest.eosTokens;
     json["restart_lengths"] = manifest.restartLengths;
+    json["overlap"] = manifest.overlaps;
   }
   if (!manifest.fault.empty())
     json["fault"] = manifest.fault;
@@ -172,8 +173,9 @@ Bundle::Bundle(const fs::path &folder) : folder(folder) {
          ", and this Kerf reads up to ", kBundleVersion, "; upgrade Kerf, or compile it again");
   content.target = named("target", parseTarget);
   content.dtype = named("dtype", parseDType);
-  require(json["mesh"].is_object(), "mesh");
-  content.ranks = integer(json["mesh"]["tp"], "mesh", 1, kMaxRanks);
+  std::optional<Mesh> mesh = readMesh(json["mesh"]);
+  require(mesh && (json["kind"] != "graph" || mesh->ranks() == (*mesh)[MeshAxis::Tp]), "mesh");
+  content.mesh = *mesh;
   require(json["kind"] == "graph" || json["kind"] == "language_model", "kind");
   if (json["kind"] == "graph") {
     auto inputs = parseSpecs(json["inputs"]), outputs = parseSpecs(json["outputs"]);
@@ -191,6 +193,7 @@ Bundle::Bundle(const fs::path &folder) : folder(folder) {
       content.eosTokens.push_back(integer(token, "eos_tokens", 0, INT32_MAX));
     for (const Json &length : json["restart_lengths"]) // Version 1 has none.
       content.restartLengths.push_back(integer(length, "restart_lengths", 1, INT32_MAX));
+    content.overlaps = json["overlap"] == true;
   }
   if (json["fault"].is_string())
     content.fault = json["fault"];
@@ -200,7 +203,9 @@ Bundle::Bundle(const fs::path &folder) : folder(folder) {
   for (const Json &checksum : json["checksums"])
     if (checksum.is_string())
       checksums.push_back(checksum.get<std::string>());
-  require(std::ssize(checksums) == content.ranks, "checksums");
+  require(std::ssize(checksums) == content.mesh.ranks(), "checksums");
+  json.erase("weights");
+  identity = kerf::fingerprint(json.dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 
 std::string Bundle::readProgram(int rank) const {
@@ -234,7 +239,7 @@ void Bundle::write(const fs::path &folder, const Manifest &manifest,
       destination = destination.parent_path();
     staged = cat(destination.string(), ".partial-", ::getpid());
     fs::create_directories(staged);
-    for (int rank = 0; rank < manifest.ranks; ++rank)
+    for (int rank = 0; rank < manifest.mesh.ranks(); ++rank)
       writeFile(staged / programFile(rank), {programs.at(rank)});
     writeFile(staged / kPlanFile, {planJson});
     writeFile(staged / kManifestFile, {toJson(manifest, programs)});

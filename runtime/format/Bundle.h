@@ -2,6 +2,7 @@
 #pragma once
 
 #include "format/HostTensor.h"
+#include "format/Mesh.h"
 
 #include <filesystem>
 #include <string>
@@ -11,9 +12,11 @@ namespace kerf {
 
 /// The newest format that this build reads, and the one that it writes.
 constexpr int kBundleVersion = 2;
-constexpr int kMaxRanks = 4096;
 /// Rows of activations start at multiples of this many bytes.
 constexpr int64_t kRowAlignment = 64;
+/// A matrix that replicas share is cut at multiples of this many rows, at which every device's
+/// layout of it can be joined.
+constexpr int64_t kShardRows = 32;
 
 enum class Target : uint8_t { Cpu, Cuda };
 
@@ -26,7 +29,7 @@ struct Manifest {
   ModelKind kind = ModelKind::LanguageModel;
   Target target = Target::Cpu;
   DType dtype = DType::F32;
-  int ranks = 1;
+  Mesh mesh;
   // Of a language model:
   int64_t vocabSize = 0;
   int64_t contextLength = 0;
@@ -34,6 +37,8 @@ struct Manifest {
   /// A request that grows past one of these lengths is computed again, since its keys then turn by
   /// other frequencies.
   std::vector<int32_t> restartLengths;
+  /// Whether a long prefill runs as two halves that take turns at each collective.
+  bool overlaps = false;
   // Of a graph:
   std::vector<TensorSpec> inputs, outputs;
   bool needsWeights = true;
@@ -48,6 +53,8 @@ public:
   explicit Bundle(const std::filesystem::path &folder);
 
   const Manifest &manifest() const { return content; }
+  /// Of all that the ranks must agree on. Where the weights lie is no part of that.
+  uint64_t fingerprint() const { return identity; }
 
   /// The rank's serialised fb::Program or fb::Graph, checked against the manifest and the schema.
   std::string readProgram(int rank) const;
@@ -63,6 +70,7 @@ private:
   std::filesystem::path folder;
   Manifest content;
   std::vector<std::string> checksums;
+  uint64_t identity = 0;
 };
 
 } // namespace kerf

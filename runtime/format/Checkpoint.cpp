@@ -126,6 +126,23 @@ DType Checkpoint::mainDType() const {
       ->first;
 }
 
+uint64_t Checkpoint::fingerprint() const {
+  constexpr int64_t kBudget = 8 << 20, kMostTensors = 1024, kSpots = 2;
+  int64_t count = std::ssize(tensors), every = ceilDiv(count, kMostTensors), index = 0;
+  std::string seen;
+  for (const auto &[name, tensor] : tensors) {
+    seen += cat(name, tensor.typeName, formatShape(tensor.shape));
+    if (index++ % every != 0)
+      continue;
+    int64_t part = std::min(tensor.bytes, kBudget / kSpots / std::min(count, kMostTensors));
+    for (int64_t start : {int64_t{0}, tensor.bytes - part}) {
+      seen.resize(seen.size() + part);
+      tensor.file->read(tensor.offset + start, &seen[seen.size() - part], part);
+    }
+  }
+  return kerf::fingerprint(seen);
+}
+
 const StoredTensor *Checkpoint::find(const std::vector<std::string> &names) const {
   for (const std::string &name : names)
     if (auto found = tensors.find(name); found != tensors.end())

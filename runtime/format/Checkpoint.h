@@ -55,6 +55,9 @@ public:
   const StoredTensor &requireIntegers(const std::vector<std::string> &names,
                                       const Shape &shape) const;
 
+  /// Of the names, types and shapes, and of up to 8 MB of values from all over the checkpoint.
+  uint64_t fingerprint() const;
+
   /// The type that most floating-point elements are stored in.
   DType mainDType() const;
 

@@ -19,6 +19,7 @@ enum class ErrorCode : uint8_t {
   RankFailure = 7,
   NotFinite = 8,
   Internal = 9,
+  QueueFull = 10,
 };
 
 class Error : public std::runtime_error {

@@ -41,6 +41,24 @@ std::string toStrictJson(std::string_view text, const std::string &origin) {
 
 } // namespace
 
+nlohmann::ordered_json toJson(const Mesh &mesh) {
+  nlohmann::ordered_json json;
+  for (MeshAxis axis : mesh.statedAxes())
+    json[nameOf(axis)] = mesh[axis];
+  return json;
+}
+
+std::optional<Mesh> readMesh(const Json &json) {
+  Mesh mesh;
+  for (const auto &[name, size] : json.items()) {
+    std::optional<MeshAxis> axis = parseMeshAxis(name);
+    if (!axis || !size.is_number_integer() || size < 1 || size > kMaxRanks)
+      return std::nullopt;
+    mesh[*axis] = size;
+  }
+  return json.contains("tp") && mesh.isValid() ? std::optional(mesh) : std::nullopt;
+}
+
 void rejectLfsPointer(std::string_view start, const std::string &origin) {
   if (start.starts_with("version https://git-lfs"))
     fail(ErrorCode::InvalidFile, origin,

@@ -1,6 +1,8 @@
 // JSON as Python writes it.
 #pragma once
 
+#include "format/Mesh.h"
+
 #include <nlohmann/json.hpp>
 
 #include <filesystem>
@@ -16,6 +18,10 @@ using Json = nlohmann::json;
 Json parseJsonObject(std::string_view text, const std::string &origin);
 
 Json readJsonObject(const std::filesystem::path &path);
+
+nlohmann::ordered_json toJson(const Mesh &mesh);
+/// Nothing unless it is a valid mesh.
+std::optional<Mesh> readMesh(const Json &json);
 
 /// Refuses the small text file that a clone without Git LFS has in place of the content.
 void rejectLfsPointer(std::string_view start, const std::string &origin);

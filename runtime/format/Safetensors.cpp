@@ -51,7 +51,7 @@ StoredTensor parseEntry(const std::string &name, const Json &entry,
       fail(ErrorCode::InvalidFile, origin, ": ", name, " has ", end - begin,
            " bytes, which does not fit ", typeName, " ", formatShape(*shape));
   }
-  return {name, file, typeName, dtype, *shape, dataStart + begin};
+  return {name, file, typeName, dtype, *shape, dataStart + begin, end - begin};
 }
 
 } // namespace

@@ -25,6 +25,7 @@ struct StoredTensor {
   Shape shape;
   /// From the start of the file.
   int64_t offset = 0;
+  int64_t bytes = 0;
 };
 
 /// Reads the header, and checks that each tensor lies inside the file.

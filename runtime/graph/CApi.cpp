@@ -32,7 +32,7 @@ kerf_status *kerf_graph_get_info(const kerf_graph *graph, kerf_graph_info *info)
   return guard([&] {
     require(graph, "graph is NULL");
     const Manifest &manifest = graph->manifest();
-    writeStruct(info, {0, graph->rank(), manifest.ranks, manifest.inputs.size(),
+    writeStruct(info, {0, graph->rank(), manifest.mesh.ranks(), manifest.inputs.size(),
                        manifest.outputs.size(), graph->device.c_str()});
   });
 }

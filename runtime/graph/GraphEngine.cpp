@@ -129,7 +129,9 @@ std::optional<std::vector<HostTensor>> GraphEngine::takePart(size_t index,
                                                              std::vector<int32_t> words) {
   Team &team = *local.teams[index];
   try {
+    team.state->timeout = 0;
     team.broadcast(words);
+    team.state->timeout = local.timeoutSeconds;
     if (words.empty())
       return std::nullopt;
     return ranks[index]->run(unpack(words, manifest().inputs));

@@ -45,13 +45,13 @@ GraphRank::GraphRank(const Model &model, const EngineOptions &options, Team &tea
       addBytesOf(*parameter, bytes);
   });
   device = startDevice(target, options, team, threads, bytes);
-  together(team, [&] {
+  untilOneFails(team, [&] {
     space.emplace(*device, /*widensFloats=*/target == Target::Cpu);
     faultWord = reinterpret_cast<int64_t *>(device->allocate(sizeof(int64_t)));
     load(model, stored);
   });
   if (team.size > 1 || communicates)
-    together(team, [&] { communicator = &device->connect(); });
+    together(team, [&] { communicator = &device->connect(team, /*relays=*/false); });
 }
 
 void GraphRank::load(const Model &model, const std::string &stored) {
@@ -71,6 +71,7 @@ void GraphRank::load(const Model &model, const std::string &stored) {
     for (int32_t input : node.inputs)
       use(input, nodes.size());
     if (int index = source->parameter(); index >= 0) {
+      team.checkAbandoned();
       expectIntact(std::cmp_less(index, graph.parameters()->size()));
       const fb::Parameter &parameter = *graph.parameters()->Get(index);
       if (!isFloat(node.type)) {

@@ -46,11 +46,19 @@ int64_t countHeld(const fb::Part &part, bool perToken) {
   return elements;
 }
 
-Summary::Summary(const fb::Part &part, int64_t tokens, size_t rowDims) : part(part) {
+Summary::Summary(const fb::Part &part, int64_t tokens, size_t rowDims,
+                 std::span<const int32_t> held)
+    : part(part) {
+  Ranges own;
+  for (int32_t token : held) {
+    if (own.empty() || own.back()[1] != token)
+      own.push_back({token, token});
+    ++own.back()[1];
+  }
   for (const fb::Dimension *dimension : *part.dimensions()) {
     bool countsTokens = dimension->size() < 0;
     shape.push_back(countsTokens ? tokens : dimension->size());
-    ranges.push_back(countsTokens ? Ranges{{0, tokens}} : copyOf(*dimension->ranges()));
+    ranges.push_back(countsTokens ? own : copyOf(*dimension->ranges()));
   }
   for (auto [begin, end] : part.cuts()->size() > 0 ? ranges[part.cut_dim()] : Ranges()) {
     for (int64_t cut : *part.cuts())

@@ -16,9 +16,9 @@ namespace kerf::runtime {
 
 class Summary {
 public:
-  /// `tokens` is the size of the dimension that counts them, if there is one. The elements come in
-  /// rows, one for each index of the first `rowDims` dimensions.
-  Summary(const fb::Part &part, int64_t tokens, size_t rowDims);
+  /// `tokens` is the size of the dimension that counts them, if there is one, and `held` those that
+  /// the rank has. The elements come in rows, one for each index of the first `rowDims` dimensions.
+  Summary(const fb::Part &part, int64_t tokens, size_t rowDims, std::span<const int32_t> held = {});
 
   int64_t rows() const { return std::ssize(rowPlaces); }
   int64_t width() const { return std::ssize(columnPlaces); }

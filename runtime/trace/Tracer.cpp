@@ -56,7 +56,7 @@ void prepareTraceFolder(const TraceOptions &options, const Manifest &manifest) {
     fail(ErrorCode::InvalidArgument, "cannot write ", folder.string(), ": ",
          error.code().message());
   }
-  std::vector<int32_t> ranks(manifest.ranks);
+  std::vector<int32_t> ranks(manifest.mesh.ranks());
   std::iota(ranks.begin(), ranks.end(), 0);
   std::erase_if(ranks, [&](int32_t rank) { return !passes(options.ranks, rank); });
   writeFile(
@@ -65,33 +65,49 @@ void prepareTraceFolder(const TraceOptions &options, const Manifest &manifest) {
                {"version", kTraceVersion},
                {"target", nameOf(manifest.target)},
                {"dtype", nameOf(manifest.dtype)},
-               {"mesh", {{"tp", manifest.ranks}}},
+               {"mesh", toJson(manifest.mesh)},
                {"ranks", ranks},
                {"ops", options.ops},
                {"fault", manifest.fault.empty() ? OrderedJson() : OrderedJson(manifest.fault)}})});
 }
 
-} // namespace
-
-void checkTrace(const TraceOptions &options, const Manifest &manifest, const fb::Program &program) {
-  checkFolder(options.folder);
+void checkFilters(const TraceOptions &options, int ranks) {
   for (int32_t rank : options.ranks)
-    if (rank < 0 || rank >= manifest.ranks)
+    if (rank < 0 || rank >= ranks)
       fail(ErrorCode::InvalidArgument, "rank ", rank,
-           " cannot be traced: the bundle has ranks 0 to ", manifest.ranks - 1);
+           " cannot be traced: the bundle has ranks 0 to ", ranks - 1);
   for (int32_t step : options.steps)
     if (step < 0)
       fail(ErrorCode::InvalidArgument, "step ", step, " cannot be traced: steps count from 0");
+}
+
+} // namespace
+
+void checkTrace(const TraceOptions &options, Team &team, const fb::Program &program) {
+  together(team, [&] {
+    checkFolder(options.folder);
+    checkFilters(options, team.size);
+  });
   std::vector<std::string> ops;
   for (const fb::Instruction *instruction : *program.instructions())
     if (instruction->operation_as_Probe() && instruction->name())
       ops.push_back(instruction->name()->str());
-  if (ops.empty())
+  std::string example = std::ranges::max(team.exchange(ops.empty() ? "" : ops[ops.size() / 2]));
+  if (example.empty())
     fail(ErrorCode::InvalidFile, "the bundle has no op that can be traced");
+  // Each stage has other ops.
+  std::string found;
   for (const std::string &pattern : options.ops)
-    if (std::ranges::none_of(ops, std::bind_front(matches, pattern)))
-      fail(ErrorCode::InvalidArgument, "'", pattern,
-           "' matches no op to trace; their names are like ", ops[ops.size() / 2]);
+    found += std::ranges::any_of(ops, std::bind_front(matches, pattern)) ? '1' : '0';
+  std::vector<std::string> all = team.exchange(found);
+  together(team, [&] {
+    for (size_t index = 0; index < found.size(); ++index)
+      if (std::ranges::none_of(all, [&](const std::string &other) {
+            return index < other.size() && other[index] == '1';
+          }))
+        fail(ErrorCode::InvalidArgument, "'", options.ops[index],
+             "' matches no op to trace; their names are like ", example);
+  });
 }
 
 void Tracer::Output::open(const fs::path &file) {
@@ -179,21 +195,22 @@ void Tracer::readWeight(const fb::Parameter &weight, Summary &summary) const {
   }
 }
 
-std::vector<float> Tracer::readTokens(const Probe &probe, int64_t rows) const {
-  if (!probe.stored->buffer()) {
-    const int32_t *ids = probe.stored->ids() == fb::Ids::Positions ? step.positions : step.tokens;
-    return {ids, ids + rows};
-  }
+std::vector<float> Tracer::readTokens(const Probe &probe, std::span<const int32_t> rows) const {
   std::vector<float> elements;
-  downloadRows(device, probe.buffer, 0, rows, elements);
+  const int32_t *ids = probe.stored->ids() == fb::Ids::Positions ? step.positions : step.tokens;
+  if (probe.stored->buffer())
+    downloadRows(device, probe.buffer, 0, std::ssize(rows), elements);
+  else
+    for (int32_t row : rows)
+      elements.push_back(static_cast<float>(ids[row]));
   return elements;
 }
 
-void Tracer::record(const std::string &op, const Probe &probe) {
+void Tracer::record(const std::string &op, const Probe &probe, std::span<const int32_t> rows) {
   const fb::Probe &stored = *probe.stored;
   auto isOp = [&](const std::string &pattern) { return matches(pattern, op); };
   if (!isRecording || (!options.ops.empty() && std::ranges::none_of(options.ops, isOp)) ||
-      (stored.weight() && !weightsSeen.insert(&stored).second))
+      (stored.weight() ? !weightsSeen.insert(&stored).second : rows.empty()))
     return;
 
   constexpr std::array kRoles{"input", "weight", "output"};
@@ -208,12 +225,12 @@ void Tracer::record(const std::string &op, const Probe &probe) {
                         {"index", stored.index()},
                         {"name", stored.tensor()->str()},
                         {"dtype", weight || stored.buffer() ? nameOf(type) : "i32"}};
-  Summary summary(*stored.part(), probe.buffer.rows(step), weight ? rowDimsOf(*weight) : 1);
+  Summary summary(*stored.part(), probe.buffer.rows(step), weight ? rowDimsOf(*weight) : 1, rows);
   std::vector<float> elements;
   if (weight) {
     readWeight(*weight, summary);
   } else {
-    elements = readTokens(probe, summary.rows());
+    elements = readTokens(probe, rows);
     for (int64_t row = 0; row < summary.rows(); ++row)
       summary.add(std::span(elements).subspan(row * summary.width(), summary.width()));
   }

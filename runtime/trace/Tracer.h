@@ -11,9 +11,9 @@ namespace kerf::runtime {
 
 class Summary;
 
-/// Refuses filters that leave nothing to trace, and a folder that is something else. For rank 0,
-/// before anything is loaded.
-void checkTrace(const TraceOptions &options, const Manifest &manifest, const fb::Program &program);
+/// Refuses filters that leave nothing to trace, and a folder that is something else. All ranks call
+/// it, before anything is loaded.
+void checkTrace(const TraceOptions &options, Team &team, const fb::Program &program);
 
 class Tracer {
 public:
@@ -22,7 +22,8 @@ public:
   /// `step` is in host memory, and stays there until `endStep`. All ranks call it. An earlier trace
   /// lasts until the first step, so that a refused run does not cost it.
   void beginStep(const StepView &step);
-  void record(const std::string &op, const Probe &probe);
+  /// `rows` has the place of each of the buffer's rows among the step's.
+  void record(const std::string &op, const Probe &probe, std::span<const int32_t> rows);
   /// Flushes, so that a run that fails later leaves its steps so far.
   void endStep();
 
@@ -43,7 +44,7 @@ private:
 
   void openFiles();
   void readWeight(const fb::Parameter &weight, Summary &summary) const;
-  std::vector<float> readTokens(const Probe &probe, int64_t rows) const;
+  std::vector<float> readTokens(const Probe &probe, std::span<const int32_t> rows) const;
 
   TraceOptions options;
   const Model &model;

@@ -53,7 +53,7 @@ void runRank(Team &team, const std::vector<int32_t> &gpus,
              const std::function<void(Member &)> &body) {
   try {
     std::unique_ptr<Device> device = createDevice(team, gpus);
-    Communicator &ranks = device->connect();
+    Communicator &ranks = device->connect(team, /*relays=*/true);
     for (DType type :
          onCuda() ? std::vector{DType::F32, DType::BF16, DType::F16} : std::vector{DType::F32}) {
       SCOPED_TRACE(cat("rank ", team.rank, " of ", team.size, ", ", nameOf(type)));
@@ -70,7 +70,7 @@ void runRank(Team &team, const std::vector<int32_t> &gpus,
 void onEachRank(const std::function<void(Member &)> &body) {
   int gpus = onCuda() ? loadCudaPlugin().countGpus() : 1;
   if (isUnderMpiLauncher()) {
-    std::unique_ptr<Team> team = loadMpiPlugin().join();
+    std::unique_ptr<Team> team = loadMpiPlugin().join(nullptr);
     runRank(*team, std::vector<int32_t>(gpus < team->size ? team->size : 0), body);
     return;
   }
@@ -125,6 +125,56 @@ TEST(Collectives, ReduceScatterGivesEachRankItsPart) {
       int64_t first = std::reduce(counts.begin(), counts.begin() + self.team.rank);
       EXPECT_TRUE(out.read() == self.sums(first, own)) << counts[0];
     }
+  });
+}
+
+TEST(Collectives, AMessageGoesDownTheLine) {
+  onEachRank([](Member &self) {
+    for (int64_t count : {1, 70001}) {
+      Buffer in = self.input(count), out(self.device, self.type, 1, count);
+      if (self.team.rank > 0)
+        self.ranks.receive(out.view.data, count, self.type);
+      if (self.team.rank + 1 < self.team.size)
+        self.ranks.send(in.view.data, count, self.type);
+      in.write(Values(count, 99));
+      Values got = out.read();
+      EXPECT_TRUE(self.team.rank == 0 || got == Member::valuesOf(self.team.rank - 1, 0, count));
+    }
+  });
+}
+
+TEST(Collectives, DetachedOnesHaveEndedOnceTheLastIsJoined) {
+  onEachRank([](Member &self) {
+    constexpr int64_t kCount = 50000;
+    Buffer in = self.input(kCount);
+    std::vector<Buffer> outs;
+    outs.reserve(3);
+    while (outs.size() < 3)
+      outs.emplace_back(self.device, self.type, 1, kCount);
+    int64_t ticket = 0;
+    for (Buffer &out : outs)
+      ticket = self.device.detach(
+          [&] { self.ranks.allReduce(in.view.data, out.view.data, kCount, self.type); });
+    self.device.join(ticket);
+    for (const Buffer &out : outs)
+      EXPECT_TRUE(out.read() == self.sums(0, kCount));
+  });
+}
+
+TEST(Collectives, PostsKeepTheirOrderWithinEachGroup) {
+  onEachRank([](Member &self) {
+    std::vector<int> alike;
+    for (int rank = self.team.rank % 2; rank < self.team.size; rank += 2)
+      alike.push_back(rank);
+    std::unique_ptr<Team> group = self.team.split(alike);
+    const std::vector<Team::Words> messages{Team::Words(100000, alike[0]), {}, {7}};
+    for (const Team::Words &message : messages)
+      group->post((group->rank + 1) % group->size, message);
+    for (Team::Words got; const Team::Words &message : messages) {
+      group->take((group->rank + group->size - 1) % group->size, got);
+      EXPECT_TRUE(got == message);
+    }
+    group->flush();
   });
 }
 

@@ -3,6 +3,7 @@
 Plain data, so that `make gpu-kit` can compile the bundles without PyTorch.
 """
 
+import math
 from dataclasses import dataclass
 
 # The keys are those of config.json. Small rotary bases make every frequency matter.
@@ -125,15 +126,26 @@ class Case:
     run_flags: tuple = ()
     mpi: bool = False
     longest_prompt: int = 41
+    pp: int = 1
+    dp: int = 1
+    cp: int = 1
+
+    def mesh(self):
+        others = {"cp": self.cp, "pp": self.pp, "dp": self.dp}
+        return {"tp": self.tp} | {axis: size for axis, size in others.items() if size > 1}
+
+    def ranks(self):
+        return math.prod(self.mesh().values())
 
     def name(self):
-        words = [f"tp{self.tp}", self.dtype, *self.compile_flags, *self.run_flags]
+        words = [f"{axis}{size}" for axis, size in self.mesh().items()]
+        words += [self.dtype, *self.compile_flags, *self.run_flags]
         words += ["mpi"] * self.mpi + ["long"] * (self.longest_prompt > 41)
         return "-".join(word.lstrip("-") for word in words)
 
     def compile_arguments(self, target):
-        return ["--mesh", f"tp={self.tp}", "--dtype", self.dtype, "--target", target,
-                *self.compile_flags]  # fmt: skip
+        mesh = ",".join(f"{axis}={size}" for axis, size in self.mesh().items())
+        return ["--mesh", mesh, "--dtype", self.dtype, "--target", target, *self.compile_flags]
 
 
 CASES = [
@@ -167,6 +179,28 @@ EXPERT_CASES = [
     Case(3, compile_flags=("--simple-shard",)),
 ]
 
+SEQUENCE, SHARD, OVERLAP = "--sequence-parallel", "--shard-weights", "--overlap"
+SHORT_STEPS = ("--step-tokens", "16")
+
+# For every model.
+COMBINED_CASES = [
+    Case(2, cp=2, pp=2, compile_flags=(SEQUENCE, OVERLAP), run_flags=SHORT_STEPS),
+    Case(1, dp=2, compile_flags=(SHARD,)),
+]
+
+MESH_MODELS = ("llama-biased", "gpt2", "gemma2", "qwen3-moe-fp8")
+MESH_CASES = [
+    Case(5, compile_flags=(SEQUENCE,)),
+    Case(2, dp=4),
+    Case(1, pp=4, longest_prompt=200),
+    Case(1, "bf16", cp=3, longest_prompt=150),
+    Case(3, "f16", compile_flags=(OVERLAP,), longest_prompt=150),
+    Case(2, cp=2, pp=2, dp=2, compile_flags=(SEQUENCE, SHARD, OVERLAP)),
+    Case(1, pp=2, dp=2, compile_flags=(SHARD,), mpi=True),
+    Case(2, cp=2, compile_flags=(SEQUENCE, OVERLAP), run_flags=SHORT_STEPS, mpi=True),
+]
+
 
 def cases_of(model):
-    return CASES if model in PLAIN else FEW_CASES + EXPERT_CASES * (model in WITH_EXPERTS)
+    own = CASES if model in PLAIN else FEW_CASES + EXPERT_CASES * (model in WITH_EXPERTS)
+    return own + COMBINED_CASES + MESH_CASES * (model in MESH_MODELS)

@@ -36,6 +36,11 @@ def refusal(tool, *arguments, status=1, **options):
     return done.stderr
 
 
+def plan_of(model, tmp_path, *flags):
+    call("kerf-compile", model, *flags, "--plan-json", tmp_path / "plan.json")
+    return json.loads((tmp_path / "plan.json").read_text())
+
+
 def edit_weights(folder, change):
     file = folder / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}

@@ -7,7 +7,7 @@ import pytest
 import reference
 import torch
 from cases import FP8, MODELS, Case
-from conftest import BIN, call, edit_json, edit_weights, refusal
+from conftest import BIN, call, edit_json, edit_weights, plan_of, refusal
 from safetensors.torch import load_file, save_file
 
 UP = "model.layers.0.mlp.experts.3.up_proj.weight"
@@ -26,11 +26,6 @@ def agrees(bundle):
         reference.check_run(reference.load(model or folder), Case(3), [BIN / "kerf-run", compiled])
 
     return check
-
-
-def plan_of(model, tmp_path, *flags):
-    call("kerf-compile", model, *flags, "--plan-json", tmp_path / "plan.json")
-    return json.loads((tmp_path / "plan.json").read_text())
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -26,7 +26,7 @@ def test_commands_explain_themselves(command):
 @pytest.mark.parametrize(
     ("mesh", "words"),
     [("tp=0", "from 1 to 4096"), ("tp=two", "whole number"), ("2", "such as tp=2"),
-     ("xp=2", "such as tp=2"), ("tp=2,tp=3", "twice"), ("tp=2,pp=2", "only along tp"),
+     ("xp=2", "such as tp=2"), ("tp=2,tp=3", "twice"), ("tp=64,pp=65", "limit is 4096"),
      ("tp=99999999999999999999", "from 1 to 4096")],
 )  # fmt: skip
 def test_a_bad_mesh(mesh, words, folder):

@@ -2,8 +2,10 @@
 
 import pytest
 import reference
-from cases import MODELS, Case, cases_of
+from cases import COMBINED_CASES, MODELS, OVERLAP, SHARD, Case, cases_of
 from conftest import BIN, call, mpirun
+
+ON_EIGHT = [COMBINED_CASES[0], Case(2, pp=2, dp=2, compile_flags=(SHARD, OVERLAP))]
 
 
 @pytest.mark.parametrize(
@@ -14,13 +16,17 @@ from conftest import BIN, call, mpirun
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
 def test_logits_equal_transformers(target, name, case, checkpoint, bundle):
     compiled = bundle(checkpoint(name), *case.compile_arguments(target))
-    command = [*(mpirun(case.tp) if case.mpi else []), BIN / "kerf-run", compiled]
+    command = [*(mpirun(case.ranks()) if case.mpi else []), BIN / "kerf-run", compiled]
     reference.check_run(reference.load(checkpoint(name)), case, command)
 
 
-@pytest.mark.parametrize("gpus", ["0,0,0", "1,0,1"])
-def test_ranks_can_share_a_gpu(gpus, checkpoint, bundle):
-    case, folder = Case(3), checkpoint("llama-biased")
+@pytest.mark.parametrize(
+    ("case", "gpus"),
+    [(Case(3), "0,0,0"), (Case(3), "1,0,1"), *((case, "0," * 7 + "1") for case in ON_EIGHT)],
+    ids=lambda value: value if isinstance(value, str) else value.name(),
+)
+def test_ranks_can_share_a_gpu(case, gpus, checkpoint, bundle):
+    folder = checkpoint("llama-biased")
     command = [BIN / "kerf-run", bundle(folder, *case.compile_arguments("cuda")), "--gpus", gpus]
     reference.check_run(reference.load(folder), case, command)
 

@@ -28,7 +28,7 @@ using namespace emulation;
 
 constexpr size_t kChunk = 1 << 15;
 
-enum class Kind : uint8_t { AllReduce, AllGather, ReduceScatter, Broadcast, Reduce };
+enum class Kind : uint8_t { AllReduce, AllGather, ReduceScatter, Broadcast, Reduce, Send, Receive };
 
 struct Call {
   Kind kind;
@@ -44,6 +44,9 @@ struct Slot {
   int device;
   Call call;
   std::array<float, kChunk> values;
+  /// A piece of a message for this rank, from the one before it, and the bytes of the whole.
+  std::atomic<size_t> messageBytes;
+  std::array<char, kChunk> message;
 };
 
 class Member {
@@ -56,22 +59,25 @@ public:
   /// Waits for all ranks, with the global lock released. False once aborted.
   bool meet(bool joins = true) {
     uint64_t round = joins ? ++slots[rank].arrivals : UINT64_MAX;
-    globalLock().unlock();
-    while (!aborted && std::any_of(slots, slots + size,
-                                   [&](const Slot &slot) { return slot.arrivals < round; }))
-      std::this_thread::sleep_for(std::chrono::microseconds(30));
-    globalLock().lock();
-    return !aborted;
+    return await([&] {
+      return std::none_of(slots, slots + size,
+                          [&](const Slot &slot) { return slot.arrivals < round; });
+    });
   }
 
   void run(const Call &call, const void *in, void *out) {
     constexpr int kCallsAtStart = 2;
-    if (++calls > kCallsAtStart && hasFault(kerf::cat("error:", rank)))
+    calls += call.kind != Kind::Send && call.kind != Kind::Receive;
+    if (calls > kCallsAtStart && hasFault(kerf::cat("error:", rank)))
       state = ncclRemoteError;
     if (state != ncclSuccess || (calls > kCallsAtStart && hasFault(kerf::cat("stall:", rank))))
       meet(false);
     if (aborted)
       return;
+    if (call.kind == Kind::Send || call.kind == Kind::Receive) {
+      relay(call, static_cast<const char *>(in), static_cast<char *>(out));
+      return;
+    }
     slots[rank].call = call;
     if (!meet())
       return;
@@ -99,6 +105,39 @@ public:
   std::atomic<ncclResult_t> state = ncclSuccess;
 
 private:
+  template <typename Condition>
+  bool await(const Condition &holds) {
+    globalLock().unlock();
+    while (!aborted && !holds())
+      std::this_thread::sleep_for(std::chrono::microseconds(30));
+    globalLock().lock();
+    return !aborted;
+  }
+
+  /// A send ends only once it has been received, as a large one does in NCCL.
+  void relay(const Call &call, const char *in, char *out) {
+    size_t bytes = call.count * sizeOf(call.type);
+    if (call.root != rank + (in ? 1 : -1))
+      throw Fault("the emulation sends only to the next rank");
+    requireAccess(in ? in : out, bytes, device, "a message");
+    Slot &box = slots[in ? call.root : rank];
+    for (size_t start = 0; start < bytes; start += kChunk) {
+      size_t length = std::min(kChunk, bytes - start);
+      if (in) {
+        std::copy_n(in + start, length, box.message.begin());
+        box.messageBytes = bytes;
+      }
+      if (!await([&] { return (box.messageBytes == 0) == (in != nullptr); }))
+        return;
+      if (in)
+        continue;
+      if (box.messageBytes != bytes)
+        throw Fault(kerf::cat("ranks ", call.root, " and ", rank, " disagree on a message"));
+      std::copy_n(box.message.begin(), length, out + start);
+      box.messageBytes = 0;
+    }
+  }
+
   void transfer(const Call &call, int source, const char *in, char *out) {
     size_t width = sizeOf(call.type);
     for (size_t start = 0; start < call.count; start += kChunk) {
@@ -110,9 +149,10 @@ private:
       if (!meet())
         return;
       std::vector<float> total(count, hasFault("corrupt") ? 1.0F : 0.0F);
-      for (int peer = 0; peer < size; ++peer)
-        if (source < 0 || source == peer)
-          std::ranges::transform(total, slots[peer].values, total.begin(), std::plus());
+      for (int peer = 0; peer < size && source < 0; ++peer)
+        std::ranges::transform(total, slots[peer].values, total.begin(), std::plus());
+      if (source >= 0) // Bit for bit: a weight's words need not be numbers.
+        std::copy_n(slots[source].values.begin(), count, total.begin());
       if (out) {
         requireAccess(out + start * width, count * width, device, "a collective's output");
         convert(DType::F32, total.data(), call.type, out + start * width, count);
@@ -255,4 +295,14 @@ ncclResult_t ncclBroadcast(const void *in, void *out, size_t count, ncclDataType
 ncclResult_t ncclReduce(const void *in, void *out, size_t count, ncclDataType_t type, ncclRedOp_t,
                         int root, ncclComm_t comm, cudaStream_t stream) {
   return issue(Kind::Reduce, in, out, count, type, root, comm, stream);
+}
+
+ncclResult_t ncclSend(const void *in, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  return issue(Kind::Send, in, nullptr, count, type, peer, comm, stream);
+}
+
+ncclResult_t ncclRecv(void *out, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  return issue(Kind::Receive, nullptr, out, count, type, peer, comm, stream);
 }

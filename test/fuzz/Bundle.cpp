@@ -24,8 +24,9 @@ void writeBundle(const std::filesystem::path &folder, std::string_view text,
 }
 
 void runLanguageModel(const runtime::EngineOptions &options, const std::string &program) {
-  if (runtime::memoryNeeded(*fb::GetProgram(program.data()), {8, 8}, options.trace.has_value()) >
-      kMostBytes)
+  const fb::Program &stored = *fb::GetProgram(program.data());
+  if (runtime::Parameters::memoryNeeded(stored) > kMostBytes ||
+      runtime::arenaBytes(stored, {8, 8}, options.trace.has_value()) > kMostBytes)
     return;
   runtime::Engine engine(options);
   engine.submit({{.prompt = {0, 1, 2}, .maxNewTokens = 2}})[0]->wait(SIZE_MAX, -1);
@@ -69,7 +70,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) try {
   Bundle bundle(options.bundle);
   const Manifest &manifest = bundle.manifest();
   std::string program = bundle.readProgram(0);
-  if (manifest.ranks > 1 || manifest.target != Target::Cpu)
+  if (manifest.mesh.ranks() > 1 || manifest.target != Target::Cpu)
     return 0;
   if (manifest.kind == ModelKind::Graph) {
     runGraph(options, manifest, program);

@@ -1,6 +1,6 @@
 #include "Faults.h"
 
-#include "kerf/Dialect/Kerf/Kerf.h"
+#include "kerf/Analysis/Shares.h"
 
 using namespace mlir;
 
@@ -95,7 +95,8 @@ bool doubleCollective(func::FuncOp original, Dice &dice) {
 /// Past the op that reads it. So a norm comes to see only its rank's own features.
 bool delayCollective(func::FuncOp original, Dice &dice) {
   auto wanted = [](Operation *op) {
-    return isa<CollectiveOpInterface>(op) && op->hasOneUse() && keepsType(*op->user_begin()) &&
+    return isa<AllReduceOp, AllGatherOp, ReduceScatterOp>(op) && op->hasOneUse() &&
+           keepsType(*op->user_begin()) &&
            (isa<AllReduceOp>(op) || op->user_begin()->getNumOperands() == 1);
   };
   return change(original, dice, 0.9, wanted, [](Operation *op) {
@@ -111,7 +112,8 @@ bool delayCollective(func::FuncOp original, Dice &dice) {
 /// Onto an operand of the op that feeds it.
 bool advanceCollective(func::FuncOp original, Dice &dice) {
   auto wanted = [](Operation *op) {
-    return isa<AllReduceOp>(op) && isa<AddOp, LinearOp>(op->getOperand(0).getDefiningOp());
+    return isa<AllReduceOp>(op) &&
+           isa_and_present<AddOp, LinearOp>(op->getOperand(0).getDefiningOp());
   };
   return change(original, dice, 1, wanted, [](Operation *op) {
     reduce(op->getOperand(0).getDefiningOp()->getOperand(0));
@@ -262,6 +264,71 @@ bool skipOp(func::FuncOp original, Dice &dice) {
   return change(original, dice, 0.3, keepsType, bypass);
 }
 
+/// An all-gather or a reduce-scatter of the tokens is left out, or a rank keeps all of them.
+bool mistakeTokens(func::FuncOp original, Dice &dice) {
+  auto wanted = [](Operation *op) { return movesTokens(op) || isa<ShareOp>(op); };
+  return change(original, dice, 0.9, wanted, bypass);
+}
+
+/// The ranks keep their own terms of their tokens.
+bool scatterWithoutSum(func::FuncOp original, Dice &dice) {
+  auto wanted = [](Operation *op) { return movesTokens(op) && isa<ReduceScatterOp>(op); };
+  return change(original, dice, 1, wanted, [](Operation *op) {
+    OpBuilder builder(op);
+    op->replaceAllUsesWith(ShareOp::create(builder, op->getLoc(), op->getOperand(0), "tp"));
+    op->erase();
+  });
+}
+
+/// Attention that sees only a stripe is taken for the whole.
+bool forgetMerge(func::FuncOp original, Dice &dice) {
+  return change(original, dice, 1, llvm::IsaPred<MergeAttentionOp>, [](Operation *merge) {
+    auto op = merge->getOperand(0).getDefiningOp<PartialAttentionOp>();
+    OpBuilder builder(op);
+    auto stripe = [&](Value all) { return ShareOp::create(builder, op.getLoc(), all, "cp"); };
+    Value queries = stripe(op.getQuery());
+    merge->replaceAllUsesWith(AttentionOp::create(
+        builder, op.getLoc(), queries.getType(),
+        ValueRange{queries, op.getKey(), op.getValue(), stripe(op.getPositions())},
+        op->getAttrs()));
+    merge->erase();
+    op.erase();
+  });
+}
+
+bool sendEarlierValue(func::FuncOp original, Dice &dice) {
+  auto wanted = [](Operation *op) {
+    return isa<SendOp>(op) && keepsType(op->getOperand(0).getDefiningOp());
+  };
+  return change(original, dice, 0.8, wanted, [](Operation *op) {
+    op->setOperand(0, op->getOperand(0).getDefiningOp()->getOperand(0));
+  });
+}
+
+bool dropSend(func::FuncOp original, Dice &dice) {
+  return change(original, dice, 0.5, llvm::IsaPred<SendOp>, [](Operation *op) { op->erase(); });
+}
+
+/// A collective meets the ranks of another axis.
+bool mistakeAxis(func::FuncOp original, Dice &dice) {
+  auto wanted = [](Operation *op) {
+    return isa<AllReduceOp>(op) &&
+           getMesh(op->getParentOfType<func::FuncOp>()).value()[MeshAxis::Cp] > 1;
+  };
+  return change(original, dice, 0.9, wanted,
+                [](Operation *op) { cast<AllReduceOp>(op).setAxis("cp"); });
+}
+
+/// A replica stores other rows of a weight than it is counted on for.
+bool shiftShard(func::FuncOp original, Dice &dice) {
+  auto wanted = [](Operation *op) {
+    return isSlicedWeight(op) && llvm::any_of(op->getUsers(), llvm::IsaPred<AllGatherOp>);
+  };
+  return change(original, dice, 0, wanted, [&](Operation *op) {
+    editSlice(op, [&](RangesAttr ranges, int64_t size) { return shifted(ranges, size, dice); });
+  });
+}
+
 constexpr FaultKind kKinds[] = {
     {"a collective dropped", dropCollective},
     {"a collective doubled", doubleCollective},
@@ -281,6 +348,13 @@ constexpr FaultKind kKinds[] = {
     {"an op skipped", skipOp},
     {"a shared head squared twice", countSharedTwice},
     {"gates shifted", shiftGates},
+    {"tokens not shared or not joined", mistakeTokens},
+    {"a scatter without its sum", scatterWithoutSum},
+    {"stripes not merged", forgetMerge},
+    {"an earlier value sent", sendEarlierValue},
+    {"a send dropped", dropSend},
+    {"an axis mistaken", mistakeAxis},
+    {"a replica's shard shifted", shiftShard},
 };
 
 } // namespace

@@ -75,12 +75,14 @@ public:
     sharding.simpleShard = dice.chance(0.05);
     sharding.expertParallel = dice.chance(0.5);
     writeWeights();
+    if (isLanguageModel(mainOf(*graph)) && seed % 2 == 0)
+      drawMesh();
   }
   Case(const Case &) = delete;
   Case &operator=(const Case &) = delete;
   ~Case() { fs::remove_all(folder); }
 
-  /// Every logit of a short prompt. Nothing if it does not compile.
+  /// Every logit of two short prompts. Nothing if it does not compile.
   std::optional<std::vector<float>> run(ModuleOp module, CompileOptions options) {
     options.model = folder / "model.mlir";
     options.bundle = folder / "bundle";
@@ -94,18 +96,26 @@ public:
                                   .maxContext = 16,
                                   .maxBatch = 1,
                                   .stepTokens = 8};
-    std::vector<int32_t> prompt{3, 22, 0, 11, 7, 15, 19, 9, 13, 5, 1, 17}, positions(prompt.size());
+    std::vector<std::vector<int32_t>> prompts{{3, 22, 0, 11, 7, 15, 19, 9, 13, 5, 1, 17},
+                                              {4, 2, 8}};
+    std::vector<float> all;
     if (Bundle(options.bundle).manifest().kind == ModelKind::Graph) {
-      std::iota(positions.begin(), positions.end(), 0);
-      HostTensor logits =
-          runtime::GraphEngine(limits).run({toTensor(prompt), toTensor(positions)})[0];
-      auto *first = reinterpret_cast<float *>(logits.bytes.data());
-      return std::vector(first, first + countElements(logits.shape));
+      runtime::GraphEngine engine(limits);
+      for (const std::vector<int32_t> &prompt : prompts) {
+        std::vector<int32_t> positions(prompt.size());
+        std::iota(positions.begin(), positions.end(), 0);
+        HostTensor logits = engine.run({toTensor(prompt), toTensor(positions)})[0];
+        auto *first = reinterpret_cast<float *>(logits.bytes.data());
+        all.insert(all.end(), first, first + countElements(logits.shape));
+      }
+      return all;
     }
     runtime::Engine engine(limits);
-    auto request = engine.submit({{.prompt = prompt, .maxNewTokens = 1, .keepLogits = true}});
-    std::span<const float> logits = request[0]->wait(SIZE_MAX, -1).logits;
-    return std::vector(logits.begin(), logits.end());
+    for (const auto &request :
+         engine.submit({{.prompt = prompts[0], .maxNewTokens = 1, .keepLogits = true},
+                        {.prompt = prompts[1], .maxNewTokens = 1, .keepLogits = true}}))
+      llvm::append_range(all, request->wait(SIZE_MAX, -1).logits);
+    return all;
   }
 
   /// On one rank.
@@ -123,6 +133,16 @@ public:
   ShardingOptions sharding;
 
 private:
+  void drawMesh() {
+    sharding.tp = dice.pick({1, 2, 2, 3});
+    sharding.cp = dice.pick({1, 1, 2, 3});
+    sharding.pp = dice.pick({1, 2, 3});
+    sharding.dp = sharding.tp * sharding.cp * sharding.pp > 8 ? 1 : dice.pick({1, 2});
+    sharding.sequenceParallel = dice.chance(0.5);
+    sharding.shardWeights = dice.chance(0.6);
+    sharding.overlap = dice.chance(0.4);
+  }
+
   /// Sized so that products and biases both matter, and values stay near 1.
   void writeWeights() {
     std::map<std::string, std::vector<float>> values;
@@ -146,6 +166,7 @@ private:
 
 TEST(Sharding, RandomGraphsCompileVerifyAndRunAsOnOneRank) {
   ::setenv("KERF_CUDA_BACKEND", KERF_EMULATED_BACKEND, 1);
+  ::setenv("KERF_EMULATED_GPUS", "32", 1);
   int64_t first = setting("KERF_PROPERTY_SEED", 0), count = setting("KERF_PROPERTY_CASES", 300);
   double worst = 0;
   for (int64_t seed = first; seed < first + count; ++seed) {
@@ -153,7 +174,7 @@ TEST(Sharding, RandomGraphsCompileVerifyAndRunAsOnOneRank) {
     // Some language models run on one rank as such, and sharded as graphs.
     if (seed % 4 == 1 && !random.expected().empty())
       nameArguments(*random.graph);
-    SCOPED_TRACE(cat("seed ", seed, ", tp=", random.sharding.tp, "\n", toText(*random.graph)));
+    SCOPED_TRACE(cat("seed ", seed, "\n", toText(*random.graph)));
     auto got = random.run(*random.graph, {.sharding = random.sharding,
                                           .target = seed % 9 == 8 ? Target::Cuda : Target::Cpu});
     ASSERT_TRUE(got) << random.errors;
@@ -178,7 +199,7 @@ void tryFault(Case &random, ModuleOp sharded, const FaultKind &kind, Tally &tall
   random.errors.clear();
   auto got = deadlocks ? std::nullopt : random.run(*faulty, {.verify = false});
   // A correct order of collectives may still be one that lowering refuses.
-  if (!fault && random.errors.starts_with("for a bundle, ranks 0 and"))
+  if (!fault && random.errors.starts_with("for a bundle, ranks "))
     return;
   bool isHarmless = got && relativeError(*got, random.expected()) <= kTolerance;
   EXPECT_TRUE(fault || isHarmless) << kind.name << " was accepted\n"

@@ -86,7 +86,7 @@ TEST(Engine, TokensDependOnTheSeedAndNotOnTheBatch) {
   std::vector<RequestOptions> batch(12);
   for (int index = 0; index < 12; ++index)
     batch[index] = sampled(Ids(1 + 3 * index, index), 20, index);
-  ASSERT_LT(engine.info().limits.pages, 20);
+  ASSERT_LT(engine.info().limits.pages[kFullPool], 20);
   auto requests = engine.submit(batch);
   for (int index = 0; index < 12; ++index)
     EXPECT_EQ(result(requests[index]), result(engine.submit({batch[index]})[0])) << index;
@@ -98,6 +98,22 @@ TEST(Engine, ARefusedBatchLeavesItWorking) {
   Engine engine(optionsFor("cpu-tp3"));
   EXPECT_THROW(engine.submit({sampled({1}, 2), sampled({1000}, 2)}), Error);
   EXPECT_EQ(result(engine.submit({sampled({1}, 2)})[0]).size(), 2U);
+}
+
+TEST(Engine, AFullQueueSaysSoAndTakesMoreOnceOneHasEnded) {
+  EngineOptions options = optionsFor("cpu-tp3");
+  options.maxRequests = 2;
+  Engine engine(options);
+  auto open = engine.submit(std::vector(2, sampled({1}, 2000)));
+  try {
+    engine.submit(std::vector(3, sampled({1}, 1)));
+    ADD_FAILURE() << "the queue took more than its limit";
+  } catch (const Error &error) {
+    EXPECT_EQ(error.code, ErrorCode::QueueFull);
+  }
+  open[0]->cancel();
+  open[0]->wait(SIZE_MAX, -1);
+  EXPECT_EQ(result(engine.submit({sampled({1}, 1)})[0]).size(), 1U);
 }
 
 TEST(Engine, DestroyingItEndsOpenRequests) {

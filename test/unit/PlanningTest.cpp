@@ -1,11 +1,14 @@
 #include "kerf/Planning/Deal.h"
 #include "kerf/Planning/Selection.h"
+#include "kerf/Planning/Stages.h"
 
 #include "format/Numbers.h"
 
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 #include <random>
 
 namespace kerf {
@@ -126,6 +129,46 @@ TEST(Selection, MatchesExhaustiveSearch) {
       best = std::max(best, gainOf(candidates, set));
     ASSERT_EQ(gainOf(candidates, chosen), best) << "seed " << seed;
   }
+}
+
+/// The least that the most loaded stage can have, with at least one layer in each.
+double bestLoad(std::span<const int64_t> costs, std::span<const double> capacities, int64_t extra) {
+  if (capacities.size() == 1)
+    return static_cast<double>(std::reduce(costs.begin(), costs.end(), extra)) / capacities[0];
+  double best = INFINITY;
+  for (size_t layers = 1; layers + capacities.size() <= costs.size(); ++layers) {
+    extra += costs[layers - 1];
+    best = std::min(best, std::max(static_cast<double>(extra) / capacities[0],
+                                   bestLoad(costs.subspan(layers), capacities.subspan(1), 0)));
+  }
+  return best;
+}
+
+TEST(Stages, TheMostLoadedIsAsLightAsInAnExhaustiveSearch) {
+  std::mt19937 random(3); // NOLINT(bugprone-random-generator-seed): a failure can be replayed
+  for (int round = 0; round < 2000; ++round) {
+    std::vector<double> capacities(1 + random() % 4);
+    std::vector<int64_t> costs(2 + capacities.size() + random() % 6);
+    std::ranges::generate(capacities, [&] { return 1 + round % 2 * (random() % 3); });
+    std::ranges::generate(costs, [&] { return 10 + round % 3 * (random() % 9); });
+    std::vector<int64_t> deal = dealLayers(costs, capacities);
+    ASSERT_EQ(std::reduce(deal.begin(), deal.end()), std::ssize(costs) - 2);
+    ASSERT_GE(std::ranges::min(deal), 1);
+    ++deal.front();
+    ++deal.back();
+    double most = 0;
+    auto next = costs.begin();
+    for (size_t stage = 0; stage < deal.size(); ++stage) {
+      most = std::max(most, std::reduce(next, next + deal[stage], 0.0) / capacities[stage]);
+      next += deal[stage];
+    }
+    ASSERT_DOUBLE_EQ(most, bestLoad(std::span(costs).subspan(1), capacities, costs[0])) << round;
+  }
+}
+
+TEST(Stages, TooFewLayersGoToTheLastOnes) {
+  EXPECT_EQ(dealLayers(std::vector<int64_t>(4, 1), std::vector<double>(4, 1)),
+            (std::vector<int64_t>{0, 0, 1, 1}));
 }
 
 } // namespace

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <set>
+
 namespace kerf::runtime {
 namespace {
 
@@ -21,8 +23,14 @@ protected:
     EXPECT_TRUE(scheduler.plan(words));
     last = viewStep(words, words.data());
     EXPECT_EQ(last.outputs, std::ssize(tokens));
-    scheduler.complete(tokens, nullptr);
+    scheduler.complete(tokens);
     return {last.positions, last.positions + last.rows};
+  }
+
+  /// Plans a step, and returns its rows.
+  int32_t start() {
+    scheduler.plan(words);
+    return (last = viewStep(words, words.data())).rows;
   }
 
   static Finish finishOf(const std::shared_ptr<Request> &request) {
@@ -31,7 +39,7 @@ protected:
 
   SchedulerLimits limits{.step = {6, 4, 4, 3},
                          .maxContext = 40,
-                         .pages = 3,
+                         .pages = {3},
                          .vocabSize = 10,
                          .eosTokens = {9},
                          .batchSizes = {1, 2, 4}};
@@ -52,18 +60,79 @@ TEST_F(SchedulerTest, ChunksPromptsAndPutsDecodesFirst) {
 }
 
 TEST_F(SchedulerTest, ARequestWaitsForPagesThatAnotherFrees) {
-  auto first = add(1, 30), second = add(1, 20);
-  EXPECT_EQ(step({1}), (Ids{0}));
+  auto first = add(33, 1), second = add(1, 20);
+  EXPECT_EQ(step({}), (Ids{0, 1, 2, 3, 4, 5}));
   first->cancel();
   EXPECT_EQ(step({1}), (Ids{0}));
   EXPECT_EQ(finishOf(first), Finish::Cancelled);
   EXPECT_EQ(second->generated(), 1);
 }
 
+TEST_F(SchedulerTest, TheYoungestGivesUpItsPagesAndIsComputedAgain) {
+  auto old = add(1, 40), young = add(1, 20);
+  for (int32_t position = 0; position < 16; ++position)
+    EXPECT_EQ(step({1, 2}), (Ids{position, position}));
+  // The third page goes to the older one, and at 32 it takes the other's too.
+  for (int32_t position = 16; position < 40; ++position)
+    EXPECT_EQ(step({1}), Ids{position});
+  EXPECT_EQ(finishOf(old), Finish::Length);
+  EXPECT_EQ(step({}), (Ids{0, 1, 2, 3, 4, 5}));
+  step({});
+  EXPECT_EQ(step({3}).back(), 16);
+  EXPECT_EQ(young->generated(), 17);
+}
+
+TEST_F(SchedulerTest, PagesBehindAWindowAreUsedAgain) {
+  limits.step.requestPages = 20;
+  limits.maxContext = 320;
+  limits.pages = {20, 2};
+  limits.window = 16;
+  scheduler = Scheduler(limits);
+  auto request = add(300, 1);
+  while (!scheduler.idle()) {
+    ASSERT_GT(start(), 0);
+    const int32_t *pages = last.pages + last.firstWindowPages[0];
+    std::set<int32_t> visible;
+    int32_t oldest = std::max(last.positions[0] - 15, 0) / 16;
+    for (int32_t index = oldest; index <= last.positions[last.rows - 1] / 16; ++index)
+      EXPECT_TRUE(pages[index] != kScratchPage && visible.insert(pages[index]).second);
+    scheduler.complete(Ids(last.outputs, 1));
+  }
+  EXPECT_EQ(finishOf(request), Finish::Length);
+}
+
+TEST_F(SchedulerTest, DecodesAreSpreadOverTheStages) {
+  limits.pages = {8};
+  limits.depth = 2;
+  scheduler = Scheduler(limits);
+  auto first = add(1, 9), second = add(1, 9), third = add(1, 9), fourth = add(1, 9);
+  EXPECT_EQ(start(), 2);
+  for (int round = 0; round < 4; ++round) {
+    EXPECT_EQ(start(), 2);
+    scheduler.complete(Ids{1, 1});
+  }
+  // One of them is under way.
+  first->cancel();
+  third->cancel();
+  EXPECT_EQ(start(), 1);
+  scheduler.complete(Ids{1, 1});
+  EXPECT_EQ((Ids{first->generated(), second->generated(), third->generated()}), (Ids{2, 3, 2}));
+}
+
+TEST_F(SchedulerTest, AStopTokenEndsOnlyItsOwnRequest) {
+  auto stops = makeRequest({.prompt = {1}, .ignoreEos = true, .stopTokens = {7, 3}}, limits);
+  scheduler.add(stops);
+  auto other = add(1, 5);
+  step({3, 3});
+  EXPECT_EQ(finishOf(stops), Finish::Stop);
+  EXPECT_EQ(finishOf(other), Finish::Running);
+  EXPECT_THROW(makeRequest({.prompt = {1}, .stopTokens = {10}}, limits), Error);
+}
+
 TEST_F(SchedulerTest, PadsDecodesWithRowsOnTheScratchPage) {
   auto ends = add(1, 5), ignores = add(1, 5, true), fails = add(1, 5);
   step({9, 9, kNotFinite, 0});
-  EXPECT_EQ(last.pages[last.firstPages[3]], limits.pages);
+  EXPECT_EQ(last.pages[last.firstPages[3]], kScratchPage);
   EXPECT_EQ(finishOf(ends), Finish::Eos);
   EXPECT_EQ(finishOf(ignores), Finish::Running);
   EXPECT_EQ(finishOf(fails), Finish::Failed);

@@ -211,10 +211,12 @@ Trace::Trace(const fs::path &folder) {
            ", and this Kerf reads up to ", kTraceVersion, "; upgrade Kerf");
     dtype = header.at("dtype");
     require(parseDType(dtype).has_value(), "the dtype is unknown");
-    title = cat(folder.string(), " (tp=", header.at("mesh").at("tp").get<int>(), ", ", dtype, ", ",
+    std::optional<Mesh> mesh = readMesh(header.at("mesh"));
+    require(mesh.has_value(), "the mesh is not valid");
+    title = cat(folder.string(), " (", mesh->str(), ", ", dtype, ", ",
                 header.at("target").get<std::string>(), ")");
     header.at("ranks").get_to(ranks);
-    hasAllRanks = header.at("mesh").at("tp") == ranks.size();
+    hasAllRanks = mesh->ranks() == std::ssize(ranks);
     hasAllOps = header.at("ops").empty();
     fault = header.at("fault").is_null() ? "" : header.at("fault").get<std::string>();
   });

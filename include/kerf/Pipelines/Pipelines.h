@@ -13,9 +13,20 @@ struct ShardingOptions {
   int64_t minLocalSize = 1;
   bool simpleShard = false;
   bool expertParallel = false;
+  int64_t cp = 1, pp = 1, dp = 1;
+  /// The layers of each stage. By default they are balanced.
+  std::vector<int64_t> stages;
+  bool sequenceParallel = false;
+  bool shardWeights = false;
+  bool overlap = false;
+
+  bool operator==(const ShardingOptions &) const = default;
+  int64_t &ranksAlong(MeshAxis axis) {
+    return *std::array{&tp, &cp, &pp, &dp}[static_cast<size_t>(axis)];
+  }
 };
 
-/// `--kerf-auto-shard`: detect, plan, insert collectives, partition.
+/// `--kerf-auto-shard`: detect, plan, insert collectives, partition, and add the other axes.
 void buildAutoShardPipeline(mlir::OpPassManager &modulePasses, const ShardingOptions &options);
 
 /// `--kerf-lower`: from rank functions to fused kernels on a planned arena.

@@ -32,9 +32,13 @@ struct Plan {
   /// A short table, in which identical blocks stand once.
   std::string toTable() const;
 
+  Mesh mesh;
+  /// The layers of each, if there are several.
+  std::vector<int64_t> stages;
+  /// They are dealt along tp.
   std::vector<BlockAttr> blocks;
   llvm::MapVector<mlir::StringAttr, Weight> weights;
-  /// By mnemonic, in one step.
+  /// By mnemonic, in one step of the rank that has the most.
   std::map<std::string, int64_t> collectives;
   std::vector<Rank> ranks;
 };

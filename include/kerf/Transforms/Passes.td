@@ -58,13 +58,29 @@ def PlanPass : Pass<"kerf-plan", "::mlir::ModuleOp"> {
   let dependentDialects = ["::kerf::KerfDialect"];
 }
 
+def FindLayersPass : Pass<"kerf-find-layers", "::mlir::ModuleOp"> {
+  let summary = "Number the layers of each language model, for stages and for sharded weights";
+  let description = [{
+    A layer starts at the last place before an attention where only one computed value is alive. Each
+    op gets a `kerf.layer`: 0 in the embedding, then from 1 on, and one more in the head. It must run
+    before `--kerf-insert-collectives`, and `--kerf-replicate` removes the numbers.
+  }];
+}
+
 def InsertCollectivesPass : Pass<"kerf-insert-collectives", "::mlir::ModuleOp"> {
   let summary = "Convert between layouts, in a copy of each planned function";
   let description = [{
     `@f` loses its ops' annotations, and `@f_sharded` gets an op wherever a value's layout differs
     from what its user expects. Partial sums that meet in additions share one all-reduce. An RMS
     norm of split features becomes an all-reduce of their squares. Types keep their global shapes.
+
+    With `sequence-parallel`, the ops between a language model's blocks work on a run of the tokens,
+    so a reduce-scatter and an all-gather take the place of each all-reduce.
   }];
+  let options = [
+    Option<"sequenceParallel", "sequence-parallel", "bool", "false",
+           "Give norms and residuals a share of the tokens">
+  ];
   let dependentDialects = ["::kerf::KerfDialect"];
 }
 
@@ -73,6 +89,52 @@ def PartitionPass : Pass<"kerf-partition", "::mlir::ModuleOp"> {
   let description = [{
     Replaces `@f_sharded` by `@f_rank0`, `@f_rank1` and so on. Each has the signature of `@f`, and
     reads only its own slices of the weights.
+  }];
+  let dependentDialects = ["::kerf::KerfDialect"];
+}
+
+def SplitContextPass : Pass<"kerf-split-context", "::mlir::ModuleOp"> {
+  let summary = "Add the axis cp: each rank works on a stripe of the positions, and caches it";
+  let description = [{
+    An attention gathers its queries, attends to the rank's own keys, and merges the ranks' results.
+    This and the next two passes each multiply the rank functions, and must run in this order.
+  }];
+  let options = [Option<"cp", "cp", "int64_t", "1", "The number of stripes">];
+  let dependentDialects = ["::kerf::KerfDialect"];
+}
+
+def SplitStagesPass : Pass<"kerf-split-stages", "::mlir::ModuleOp"> {
+  let summary = "Add the axis pp: each rank runs some consecutive layers";
+  let description = [{
+    A stage receives what is alive at its start, reads only its own weights, and sends what later
+    ones need. Only the last returns a result. The original gets the layers of each as `kerf.stages`.
+  }];
+  let options = [
+    Option<"pp", "pp", "int64_t", "1", "The number of stages">,
+    ListOption<"stages", "stages", "int64_t", "The layers of each; by default, balanced by weights">
+  ];
+  let dependentDialects = ["::kerf::KerfDialect"];
+}
+
+def ReplicatePass : Pass<"kerf-replicate", "::mlir::ModuleOp"> {
+  let summary = "Add the axis dp: each replica takes some of the requests";
+  let description = [{
+    With `shard-weights`, a replica keeps only its part of each matrix. A layer's all-gathers start
+    where the layer before it does, and each is awaited at its first use.
+  }];
+  let options = [
+    Option<"dp", "dp", "int64_t", "1", "The number of replicas">,
+    Option<"shardWeights", "shard-weights", "bool", "false",
+           "Store each matrix once over all replicas">
+  ];
+  let dependentDialects = ["::kerf::KerfDialect"];
+}
+
+def OverlapPass : Pass<"kerf-overlap", "::mlir::ModuleOp"> {
+  let summary = "Await each collective of a language model as late as its readers allow";
+  let description = [{
+    Ops that do not depend on a collective move in front of its `kerf.await`. A bundle with such
+    awaits also runs a long prefill as two halves, which take turns at each collective.
   }];
   let dependentDialects = ["::kerf::KerfDialect"];
 }

@@ -8,7 +8,8 @@
 namespace kerf::verifier {
 
 /// A true statement about a local value: it is the sum of the terms `terms` of the elements `box`
-/// of the original value `of`. A dynamic dimension is always whole, and counts as one index.
+/// of the original value `of`. A dynamic dimension counts as one index, also in a share of the
+/// tokens.
 struct Holding {
   mlir::Value of;
   Box box;

@@ -3,6 +3,8 @@
 
 #include "kerf/Dialect/Kerf/Kerf.h"
 
+#include <cmath>
+
 namespace kerf {
 
 inline llvm::SmallVector<int64_t> join(llvm::ArrayRef<int64_t> leading,
@@ -34,6 +36,31 @@ mlir::LogicalResult verifyHeads(AnyAttention op) {
   if (last >= static_cast<uint64_t>(kvHeads))
     return op.emitOpError() << "reads key/value head " << last << ", but has only " << kvHeads;
   return mlir::success();
+}
+
+template <typename CausalAttention>
+float scaleOf(CausalAttention op) {
+  if (std::optional<llvm::APFloat> scale = op.getScale())
+    return scale->convertToFloat();
+  return static_cast<float>(1 / std::sqrt(static_cast<double>(op.getHeadSize())));
+}
+
+template <typename CausalAttention>
+mlir::LogicalResult verifyAttention(CausalAttention op) {
+  if (failed(expectFeatures(op, "the query", op.getQuery(), 3, 2)) ||
+      failed(expectFeatures(op, "the key", op.getKey(), 3, 2)))
+    return mlir::failure();
+  llvm::ArrayRef<int64_t> tokens = shapeOf(op.getQuery()).drop_back(2);
+  if (failed(expectShape(op, "the key", op.getKey(),
+                         join(tokens, {op.getKvHeads(), op.getHeadSize()}))) ||
+      failed(expectShape(op, "the positions", op.getPositions(), tokens)))
+    return mlir::failure();
+  if (op.getHeadSize() == 0)
+    return op.emitOpError("has heads of size 0");
+  if (std::optional<llvm::APFloat> cap = op.getSoftCap();
+      cap && (!cap->isNormal() || cap->isNegative()))
+    return op.emitOpError("expects the soft cap to be finite and positive");
+  return verifyHeads(op);
 }
 
 } // namespace kerf

@@ -1,8 +1,6 @@
 // The dialect, and the attributes that it puts on modules, functions and ops.
 #include "kerf/Dialect/Kerf/Kerf.h"
 
-#include "format/Bundle.h"
-
 #include "mlir/Transforms/InliningUtils.h"
 
 using namespace mlir;
@@ -71,7 +69,9 @@ LogicalResult verifyLayouts(Operation *op, NamedAttribute attribute, StringRef r
                     ? op->getOperand(index).getType()
                     : op->getResult(index - op->getNumOperands()).getType();
     auto split = dyn_cast<SplitLike>(layout);
-    if (split ? !fits(split, type, op) : !isa<ReplicatedAttr, PartialAttr>(layout))
+    if (split ? !fits(split, type, op)
+              : !isa<ReplicatedAttr, PartialAttr>(layout) &&
+                    !(isa<BalancedAttr>(layout) && isPerToken(type)))
       return op->emitOpError() << "has " << layout << " for " << type << "; " << requirement;
   }
   return success();
@@ -116,6 +116,8 @@ LogicalResult KerfDialect::verifyOperationAttribute(Operation *op, NamedAttribut
                   "at most " + Twine(kIrVersion) + "; a newer Kerf wrote this file");
   if (name == attr::kBlock)
     return expect(blockOf(op) != nullptr, "an index into its function's 'kerf.blocks'");
+  if (name == attr::kLayer)
+    return expect(integerIn(value, 0, INT32_MAX).has_value(), "a number from 0 on");
   if (name == attr::kCuts)
     return verifyLayouts<CutAttr>(op, attribute, "a cut must span a static dimension");
   if (name == attr::kLayouts)
@@ -136,7 +138,10 @@ LogicalResult KerfDialect::verifyOperationAttribute(Operation *op, NamedAttribut
   }
   if (function && name == attr::kMesh)
     return expect(getRankCount(function).has_value(),
-                  "{tp = N}, with N from 1 to " + Twine(kMaxRanks));
+                  "{tp = N}, with N from 1 to " + Twine(kMaxRanks) +
+                      "; cp, pp and dp may stand beside it, within that many ranks");
+  if (function && name == attr::kStages)
+    return expect(isa<DenseI64ArrayAttr>(value), "an array<i64> of layers");
   if (function && name == attr::kOriginal)
     return expect(isa<FlatSymbolRefAttr>(value) && op->hasAttr(attr::kMesh),
                   "a function's symbol, beside a 'kerf.mesh'");
@@ -162,9 +167,32 @@ LogicalResult KerfDialect::verifyRegionResultAttribute(Operation *op, unsigned r
   return verifyRegionArgAttribute(op, region, index, attribute);
 }
 
+std::optional<Mesh> getMesh(func::FuncOp function) {
+  auto axes = function->getAttrOfType<DictionaryAttr>(attr::kMesh);
+  if (!axes || !axes.contains("tp"))
+    return std::nullopt;
+  Mesh mesh;
+  for (NamedAttribute entry : axes) {
+    std::optional<MeshAxis> axis = parseMeshAxis(entry.getName().getValue());
+    std::optional<int64_t> size = integerIn(entry.getValue(), 1, kMaxRanks);
+    if (!axis || !size)
+      return std::nullopt;
+    mesh[*axis] = static_cast<int>(*size);
+  }
+  return mesh.isValid() ? std::optional(mesh) : std::nullopt;
+}
+
+void setMesh(func::FuncOp function, const Mesh &mesh) {
+  Builder builder(function);
+  SmallVector<NamedAttribute> axes;
+  for (MeshAxis axis : mesh.statedAxes())
+    axes.emplace_back(nameOf(axis), builder.getI64IntegerAttr(mesh[axis]));
+  function->setAttr(attr::kMesh, builder.getDictionaryAttr(axes));
+}
+
 std::optional<int64_t> getRankCount(func::FuncOp function) {
-  auto mesh = function->getAttrOfType<DictionaryAttr>(attr::kMesh);
-  return mesh && mesh.size() == 1 ? integerIn(mesh.get("tp"), 1, kMaxRanks) : std::nullopt;
+  std::optional<Mesh> mesh = getMesh(function);
+  return mesh ? std::optional(mesh->ranks()) : std::nullopt;
 }
 
 std::optional<int64_t> getRank(func::FuncOp function) {

@@ -4,8 +4,6 @@
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/Support/CheckedArithmetic.h"
 
-#include <cmath>
-
 using namespace mlir;
 
 namespace kerf {
@@ -149,6 +147,8 @@ LogicalResult verifyParts(Operation *op, Value whole, ValueRange parts, uint64_t
 
 template <typename CountedOp>
 LogicalResult verifyCounted(CountedOp op, Value whole, Value part) {
+  if (op.getDim() == 0 && op.getCounts().empty() && isPerToken(whole.getType()))
+    return expectShape(op, "this rank's part", part, shapeOf(whole));
   if (failed(expectStaticDim(op, whole, op.getDim())))
     return failure();
   ArrayRef<int64_t> counts = op.getCounts();
@@ -156,12 +156,17 @@ LogicalResult verifyCounted(CountedOp op, Value whole, Value part) {
   if (llvm::any_of(counts, [&](int64_t count) { return count < 0 || count > size; }) ||
       llvm::sum_of(counts) != size)
     return op.emitOpError() << "expects counts that are not negative and add up to " << size;
-  if (auto function = op->template getParentOfType<func::FuncOp>()) {
-    if (std::optional<int64_t> ranks = getRankCount(function);
-        ranks && *ranks != std::ssize(counts))
-      return op.emitOpError() << "has " << counts.size() << " counts for " << *ranks << " ranks";
-    if (std::optional<int64_t> rank = getRank(function); rank && *rank < std::ssize(counts))
-      size = counts[*rank];
+  auto function = op->template getParentOfType<func::FuncOp>();
+  std::optional<Mesh> mesh = function ? getMesh(function) : std::nullopt;
+  if (mesh) {
+    // The verifier of shardings names an axis that the mesh lacks.
+    MeshAxis axis = parseMeshAxis(op.getAxis()).value_or(MeshAxis::Tp);
+    axis = (*mesh)[axis] > 1 ? axis : MeshAxis::Tp;
+    if ((*mesh)[axis] != std::ssize(counts))
+      return op.emitOpError() << "has " << counts.size() << " counts for " << (*mesh)[axis]
+                              << " ranks";
+    if (std::optional<int64_t> rank = getRank(function))
+      size = counts[mesh->indexOf(static_cast<int>(*rank), axis)];
   }
   return expectShape(op, "this rank's part", part, resized(whole, op.getDim(), size).getShape());
 }
@@ -304,27 +309,9 @@ LogicalResult RotaryOp::verify() {
   return success();
 }
 
-float AttentionOp::getEffectiveScale() {
-  if (std::optional<APFloat> scale = getScale())
-    return scale->convertToFloat();
-  return static_cast<float>(1 / std::sqrt(static_cast<double>(getHeadSize())));
-}
+float AttentionOp::getEffectiveScale() { return scaleOf(*this); }
 
-LogicalResult AttentionOp::verify() {
-  if (failed(expectFeatures(*this, "the query", getQuery(), 3, 2)) ||
-      failed(expectFeatures(*this, "the key", getKey(), 3, 2)))
-    return failure();
-  ArrayRef<int64_t> tokens = shapeOf(getQuery()).drop_back(2);
-  if (failed(
-          expectShape(*this, "the key", getKey(), join(tokens, {getKvHeads(), getHeadSize()}))) ||
-      failed(expectShape(*this, "the positions", getPositions(), tokens)))
-    return failure();
-  if (getHeadSize() == 0)
-    return emitOpError("has heads of size 0");
-  if (std::optional<APFloat> cap = getSoftCap(); cap && (!cap->isNormal() || cap->isNegative()))
-    return emitOpError("expects the soft cap to be finite and positive");
-  return verifyHeads(*this);
-}
+LogicalResult AttentionOp::verify() { return verifyAttention(*this); }
 
 LogicalResult AddOp::verify() { return verifyBinary(*this); }
 

@@ -33,14 +33,26 @@ Type BufferType::parse(AsmParser &parser) {
   if (parser.parseLess() || parser.parseInteger(width) || parser.parseKeyword("x") ||
       parser.parseType(element))
     return {};
-  bool outputs = succeeded(parser.parseOptionalComma());
-  if ((outputs && parser.parseKeyword("outputs")) || parser.parseGreater())
-    return {};
-  return get(parser.getContext(), width, element, outputs);
+  bool outputs = false;
+  Share share = Share::Whole;
+  for (StringRef word; succeeded(parser.parseOptionalComma());) {
+    if (parser.parseKeyword(&word))
+      return {};
+    outputs |= word == "outputs";
+    share = symbolizeShare(word).value_or(share);
+    if (word != "outputs" && !symbolizeShare(word)) {
+      parser.emitError(parser.getNameLoc(), "expected 'outputs', 'stripe' or 'run'");
+      return {};
+    }
+  }
+  return parser.parseGreater() ? Type() : get(parser.getContext(), width, element, outputs, share);
 }
 
 void BufferType::print(AsmPrinter &printer) const {
-  printer << "<" << getWidth() << " x " << getElementType() << (getOutputs() ? ", outputs>" : ">");
+  printer << "<" << getWidth() << " x " << getElementType() << (getOutputs() ? ", outputs" : "");
+  if (getShare() != Share::Whole)
+    printer << ", " << stringifyShare(getShare());
+  printer << ">";
 }
 
 LogicalResult PackOp::verify() {
@@ -56,28 +68,15 @@ LogicalResult ViewOp::verify() {
   return success();
 }
 
-bool isPerToken(Type type) {
-  auto tensor = dyn_cast<RankedTensorType>(type);
-  return tensor && tensor.getRank() > 0 && tensor.isDynamicDim(0) &&
-         tensor.getNumDynamicDims() == 1;
-}
-
-bool hasLanguageModelSignature(func::FuncOp function) {
-  FunctionType type = function.getFunctionType();
-  auto isIds = [](Type ids) {
-    return isPerToken(ids) && cast<ShapedType>(ids).getRank() == 1 &&
-           cast<ShapedType>(ids).getElementType().isSignlessInteger();
-  };
-  return (llvm::is_contained({1U, 2U}, type.getNumInputs()) &&
-          llvm::all_of(type.getInputs(), isIds) && type.getNumResults() == 1 &&
-          isPerToken(type.getResult(0)) && cast<ShapedType>(type.getResult(0)).getRank() == 2 &&
-          isa<FloatType>(cast<ShapedType>(type.getResult(0)).getElementType()) &&
-          function.getBody().hasOneBlock());
-}
-
 bool isLowered(func::FuncOp function) {
   return function.getBody().hasOneBlock() && function.getNumArguments() == 0 &&
-         function.getNumResults() == 1 && isa<BufferType>(function.getResultTypes()[0]);
+         (function.getNumResults() == 0
+              ? getRank(function) && !function.getOps<SendOp>().empty()
+              : function.getNumResults() == 1 && isa<BufferType>(function.getResultTypes()[0]));
+}
+
+bool isCollective(Operation *op) {
+  return isa<AllReduceOp, AllGatherOp, ReduceScatterOp, GatherRowsOp, ScatterRowsOp>(op);
 }
 
 bool hasOneReader(Value value) {
@@ -96,8 +95,10 @@ int64_t getRowBytes(BufferType type) {
 
 std::pair<Value, int64_t> getUnderlyingBuffer(Value value) {
   int64_t column = 0;
-  for (; auto view = value.getDefiningOp<ViewOp>(); value = view.getInput())
-    column += static_cast<int64_t>(view.getColumn());
+  for (; isa_and_present<ViewOp, AwaitOp>(value.getDefiningOp());
+       value = value.getDefiningOp()->getOperand(0))
+    if (auto view = value.getDefiningOp<ViewOp>())
+      column += static_cast<int64_t>(view.getColumn());
   return {value, column};
 }
 

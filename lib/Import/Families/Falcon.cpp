@@ -42,16 +42,17 @@ void describeFalcon(const Config &config, ModelBuilder &model) {
         projectByGroup(model, attn + ".query_key_value", h, heads, kvHeads, headSize, bias);
     Value attended =
         model.linear(attn + ".dense", model.attention(attn, q, k, v, spec), hidden, bias);
-    attended = model.add(attn + ".residual", x, attended);
+    x = isParallel ? x : model.add(attn + ".residual", x, attended);
 
     if (hasTwoNorms)
       h = model.layerNorm(path + ".ln_mlp", x, epsilon);
     else if (!isParallel)
-      h = model.layerNorm(path + ".post_attention_layernorm", attended, epsilon);
+      h = model.layerNorm(path + ".post_attention_layernorm", x, epsilon);
     h = model.activation(mlp + ".act", activation,
                          model.linear(mlp + ".dense_h_to_4h", h, intermediate, bias));
-    x = model.add(mlp + ".residual", attended,
-                  model.linear(mlp + ".dense_4h_to_h", h, hidden, bias));
+    h = model.linear(mlp + ".dense_4h_to_h", h, hidden, bias);
+    x = model.add(mlp + ".residual", x,
+                  isParallel ? model.add(path + ".branches", attended, h) : h);
   }
   model.finish(model.layerNorm("transformer.ln_f", x, epsilon), context);
 }

@@ -35,13 +35,15 @@ void describeGptNeox(const Config &config, ModelBuilder &model) {
     auto [q, k, v] =
         projectByGroup(model, attn + ".query_key_value", h, heads, heads, headSize, bias);
     h = model.linear(attn + ".dense", model.attention(attn, q, k, v, spec), hidden, bias);
-    Value attended = model.add(attn + ".residual", x, h);
+    Value attended = h;
+    x = isParallel ? x : model.add(attn + ".residual", x, attended);
 
-    h = model.layerNorm(path + ".post_attention_layernorm", isParallel ? x : attended, epsilon);
+    h = model.layerNorm(path + ".post_attention_layernorm", x, epsilon);
     h = model.linear(mlp + ".dense_h_to_4h", h, intermediate, /*hasBias=*/true);
     h = model.linear(mlp + ".dense_4h_to_h", model.activation(mlp + ".act", activation, h), hidden,
                      /*hasBias=*/true);
-    x = model.add(mlp + ".residual", attended, h);
+    x = model.add(mlp + ".residual", x,
+                  isParallel ? model.add(path + ".branches", attended, h) : h);
   }
   model.finish(model.layerNorm("gpt_neox.final_layer_norm", x, epsilon), context);
 }

@@ -25,6 +25,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   heads.begin += static_cast<int>(blockIdx.y) / geometry.kvHeads * capacity;
   Cache<T> cache(op, step, row);
   int count = min(heads.size(), capacity), size = cache.size, items = count * size;
+  if (keys.size() <= 0 && row >= step.singles && thread < count)
+    writeLogMass(op, row, heads.begin + thread, 0, 0);
   if (count <= 0 || keys.size() <= 0)
     return;
 
@@ -100,6 +102,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     int query = item / size, feature = item % size;
     if (row >= step.singles) {
       out[item] = narrow<T>(totals[item] / masses[query]);
+      if (feature == 0)
+        writeLogMass(op, row, heads.begin + query, peaks[query], masses[query]);
       continue;
     }
     float *partial = geometry.partial(scratch, size, row, heads.begin + query, split);
@@ -116,15 +120,19 @@ template <typename T>
 __global__ void mergeSplits(Attention op, Geometry geometry, StepView step, float *scratch) {
   int row = static_cast<int>(blockIdx.x), head = static_cast<int>(blockIdx.y);
   int position = step.positions[row], size = static_cast<int>(op.headSize);
-  int used = (geometry.keysOf(position).size() - 1) / geometry.splitLength(position) + 1;
+  int keys = geometry.keysOf(position).size();
+  int used = keys > 0 ? (keys - 1) / geometry.splitLength(position) + 1 : 0;
   int lane = threadIndex() % kWarp;
   auto partial = [&](int split) { return geometry.partial(scratch, size, row, head, split); };
   ptx::awaitPredecessor();
 
   float peak = lane < used ? partial(lane)[size] : -INFINITY;
   float mass = lane < used ? partial(lane)[size + 1] : 0;
-  float weight = exp2f(peak - reduceWarp(peak, Max()));
-  weight /= reduceWarp(weight * mass, Sum());
+  float highest = reduceWarp(peak, Max()), weight = lane < used ? exp2f(peak - highest) : 0;
+  mass = reduceWarp(weight * mass, Sum());
+  weight /= mass;
+  if (threadIndex() == 0)
+    writeLogMass(op, row, head, highest, mass);
   for (int feature = threadIndex(); feature - lane < size; feature += threadCount()) {
     float total = 0;
 #pragma unroll 8
@@ -146,7 +154,8 @@ Geometry geometryOf(const Attention &kernel, int64_t singles, const Context &con
           static_cast<int>(kernel.groupSize),
           static_cast<int>(kernel.headOffset),
           static_cast<int>(kernel.window),
-          static_cast<int>(std::min<int64_t>(splits, kMaxSplits))};
+          static_cast<int>(std::min<int64_t>(splits, kMaxSplits)),
+          kernel.stripe};
 }
 
 void startPlainly(const Attention &kernel, const Geometry &geometry, const StepView &step,
@@ -181,7 +190,10 @@ int64_t prepareAttention(const Attention &kernel, const StepLimits &limits,
 }
 
 void launch(const Attention &kernel, const StepView &step, const Context &context) {
-  appendToCache(kernel, step, context);
+  if (kernel.phase != Attention::Phase::Attend)
+    appendToCache(kernel, step, context);
+  if (kernel.phase == Attention::Phase::Append)
+    return;
   Geometry geometry = geometryOf(kernel, step.singles, context);
   if (fitsTensorCores(kernel)) {
     attendOnTensorCores(kernel, geometry, step, context);

@@ -35,6 +35,7 @@ struct Geometry {
   int heads, kvHeads, groupSize, headOffset, window;
   /// A single token's keys are cut into this many runs, whose results `mergeSplits` combines.
   int splits;
+  Stripe stripe;
 
   /// The query heads that read a key/value head.
   __device__ Run readersOf(int kvHead) const {
@@ -42,8 +43,13 @@ struct Geometry {
     return {max(start, 0), min(start + groupSize, heads)};
   }
 
+  /// The slots of the cache that a query sees. In a stripe there may be none.
   __device__ Run keysOf(int position) const {
-    return {window ? max(position + 1 - window, 0) : 0, position + 1};
+    Run keys{window ? max(position + 1 - window, 0) : 0, position + 1};
+    if (stripe.count == 1)
+      return keys;
+    int skipped = stripe.count - 1 - stripe.index;
+    return {(keys.begin + skipped) / stripe.count, (keys.end + skipped) / stripe.count};
   }
 
   /// A short context leaves the last splits empty, so one recorded launch serves any length.
@@ -54,7 +60,7 @@ struct Geometry {
 
   __device__ Run keysOf(int position, int split) const {
     int begin = keysOf(position).begin + split * splitLength(position);
-    return {begin, min(begin + splitLength(position), position + 1)};
+    return {begin, min(begin + splitLength(position), keysOf(position).end)};
   }
 
   /// One split's result for one query: `size` weighted sums, the peak score in powers of two, and
@@ -65,6 +71,13 @@ struct Geometry {
 };
 
 constexpr float kLog2E = 1.44269504F;
+
+/// From a query's peak score in powers of two, and the sum of its weights relative to that.
+__device__ inline void writeLogMass(const Attention &op, int row, int head, float peak,
+                                    float mass) {
+  if (op.logMasses.data)
+    rowOf<float>(op.logMasses, row)[head] = peak / kLog2E + logf(mass);
+}
 
 /// The queries that one block of either decode kernel takes.
 constexpr int kDecodeQueries = 16;

@@ -79,6 +79,22 @@ __global__ void elementwise(Elementwise op) {
   });
 }
 
+template <typename T, int V>
+__global__ void reweigh(Reweigh op) {
+  forEachVector<V>(op.out.width, [&](int64_t row, int64_t column) {
+    int size = static_cast<int>(op.headSize), heads = static_cast<int>(op.out.width) / size;
+    const float *logMasses = rowOf<float>(op.logMasses, row) + static_cast<int>(column) / size;
+    float own = logMasses[int64_t{op.stripe.index} * heads], all = 0;
+    for (int64_t stripe = 0; stripe < op.stripe.count; ++stripe)
+      all += expf(logMasses[stripe * heads] - own);
+    Floats<V> values = load<V>(rowOf<T>(op.in, row) + column);
+#pragma unroll
+    for (float &value : values.at)
+      value = own == -INFINITY ? 0 : value / all;
+    store(values, rowOf<T>(op.out, row) + column);
+  });
+}
+
 /// Row r of `out` is row `rows[r] - firstRow` of `in`, or zeros if `in` has no such row. Without
 /// `rows` it is row r.
 template <typename T, int V>
@@ -133,9 +149,17 @@ void launch(const Embed &kernel, const StepView &step, const Context &context) {
 }
 
 void launch(const Copy &kernel, const StepView &step, const Context &context) {
-  bool selects = kernel.out.outputs && !kernel.in.outputs;
-  startGather(kernel.in, kernel.in.rows(step), selects ? step.outputRows : nullptr, 0, kernel.out,
-              step, context);
+  const int32_t *rows = kernel.out.outputs && !kernel.in.outputs ? step.outputRows : kernel.rows;
+  startGather(kernel.in, kMaxStepTokens, rows, 0, kernel.out, step, context);
+}
+
+void launch(const Reweigh &kernel, const StepView &step, const Context &context) {
+  const View &out = kernel.out;
+  dispatch(out.type, isAligned(out.type, {kernel.in, out}, {kernel.headSize}),
+           [&](auto element, auto v) {
+             startOver(reweigh<decltype(element), v>, out.rows(step), out.width / v, context,
+                       kernel);
+           });
 }
 
 void launchEmptyLinear(const Linear &kernel, const StepView &step, const Context &context) {

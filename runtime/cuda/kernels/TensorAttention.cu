@@ -42,7 +42,8 @@ public:
     fetchKeys(keyTile(), keys, 0);
     fetchKeys(valueTile(), keys, cache.half);
     // Between these, every query of the tile sees every key.
-    Run unmasked{geometry.keysOf(positionOf(count - 1)).begin, min(positionOf(0) + 1, keys.end)};
+    Run unmasked{geometry.keysOf(positionOf(count - 1)).begin,
+                 min(geometry.keysOf(positionOf(0)).end, keys.end)};
     for (; keys.begin < keys.end; keys.begin += kTileKeys) {
       Run next{keys.begin + kTileKeys, keys.end};
       float scores[kWarpKeys / 8][4] = {};
@@ -71,6 +72,9 @@ public:
         continue;
       T *out = queryAt(queryOf(half));
       float scale = 1 / masses[half];
+      if (int query = first + queryOf(half); op.logMasses.data && lane() % 4 == 0)
+        writeLogMass(op, firstRow + query / readers.size(), readers.begin + query % readers.size(),
+                     peaks[half], masses[half]);
 #pragma unroll
       for (int block = 0; block < D / 8; ++block)
         if (int feature = block * 8 + lane() % 4 * 2; feature < cache.size)
@@ -277,7 +281,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   ptx::awaitPredecessor();
   if (tile.isEmpty())
     return;
-  tile.attend({geometry.keysOf(tile.positionOf(0)).begin, tile.positionOf(kPrefillQueries) + 1});
+  Run keys{geometry.keysOf(tile.positionOf(0)).begin,
+           geometry.keysOf(tile.positionOf(kPrefillQueries)).end};
+  if (keys.size() > 0)
+    tile.attend(keys);
   tile.writeResults();
 }
 

@@ -40,7 +40,8 @@ typedef enum kerf_status_code {
   KERF_DEVICE_FAILURE = 6, /* the engine is of no further use */
   KERF_RANK_FAILURE = 7,   /* a rank failed or timed out; the engine is of no further use */
   KERF_NOT_FINITE = 8,     /* a request's logits held NaN or infinity; the others go on */
-  KERF_INTERNAL = 9
+  KERF_INTERNAL = 9,
+  KERF_QUEUE_FULL = 10 /* nothing was queued; submit again once a request has finished */
 } kerf_status_code;
 
 KERF_API kerf_status_code kerf_status_get_code(const kerf_status *status);
@@ -88,7 +89,7 @@ typedef struct kerf_engine_options {
   int32_t threads;
   /* Tokens in one request, prompt included. Default: the model's limit, or what the cache holds. */
   int32_t max_context;
-  /* Requests in one step; more wait their turn. Default: 64. */
+  /* Requests that a replica runs at once; more wait their turn. Default: 64. */
   int32_t max_batch;
   /* Tokens in one step; longer prompts go in chunks. Default: 512 on the CPU, 2048 on CUDA. */
   int32_t step_tokens;
@@ -97,9 +98,14 @@ typedef struct kerf_engine_options {
   /* The GPU of each rank on this host; ranks may share one. Default: 0, 1, 2 and so on. */
   const int32_t *gpus;
   size_t gpu_count;
-  /* How long a rank waits for a step that involves NCCL. Default: 120. */
+  /* How long a rank waits for another in a step. Default: 1200 on the CPU, 120 on CUDA. */
   double timeout_seconds;
   const kerf_trace_options *trace;
+  /* Requests that have been submitted and have not finished. Default: 65536. */
+  int32_t max_requests;
+  /* Points to the MPI_Comm whose processes are the ranks; Kerf works on a duplicate of it. MPI must
+   * have MPI_THREAD_MULTIPLE if the host calls it too while the engine lives. Default: all. */
+  const void *mpi_communicator;
 } kerf_engine_options;
 
 typedef struct kerf_engine_info {
@@ -116,6 +122,9 @@ typedef struct kerf_engine_info {
   int64_t kv_tokens;
   /* Rank 0's device, in words. Valid as long as the engine. */
   const char *device;
+  /* The mesh's dp. `max_batch` and `step_tokens` are those of each. */
+  int32_t replicas;
+  int32_t max_requests;
 } kerf_engine_info;
 
 /* Loads the weights and starts the ranks. Under MPI, all processes call it. `options` may be NULL.
@@ -151,6 +160,9 @@ typedef struct kerf_request_options {
   bool ignore_eos;
   /* Keep a row of logits for each token fed. The engine needs `keep_logits`. */
   bool keep_logits;
+  /* It ends with the first of these that it generates, even with `ignore_eos`. */
+  const int32_t *stop_tokens;
+  size_t stop_token_count;
 } kerf_request_options;
 
 typedef enum kerf_finish {
@@ -159,7 +171,8 @@ typedef enum kerf_finish {
   KERF_FINISH_LENGTH = 2,  /* `max_new_tokens` */
   KERF_FINISH_CONTEXT = 3, /* `max_context` */
   KERF_FINISH_CANCELLED = 4,
-  KERF_FINISH_FAILED = 5
+  KERF_FINISH_FAILED = 5,
+  KERF_FINISH_STOP = 6 /* the last token is one of `stop_tokens` */
 } kerf_finish;
 
 /* The pointers stay valid until the request is released. */

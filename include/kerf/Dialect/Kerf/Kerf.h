@@ -4,6 +4,8 @@
 #include "kerf/Dialect/Kerf/ShardingRule.h"
 #include "kerf/Planning/Ranges.h"
 
+#include "format/Mesh.h"
+
 #include "mlir/Bytecode/BytecodeOpInterface.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/Builders.h"
@@ -34,6 +36,9 @@ namespace kerf {
 /// The newest version of the IR that this build reads, and the one that it writes.
 constexpr int64_t kIrVersion = 2;
 
+/// Over all rank functions. Llama 405B on the most ranks has 13 million.
+constexpr int64_t kMaxRankOps = 1 << 24;
+
 /// In one stacked weight.
 constexpr int64_t kMaxExperts = 1 << 14;
 
@@ -48,12 +53,14 @@ constexpr llvm::StringLiteral kBlocks = "kerf.blocks";
 constexpr llvm::StringLiteral kMesh = "kerf.mesh";
 constexpr llvm::StringLiteral kOriginal = "kerf.original";
 constexpr llvm::StringLiteral kRank = "kerf.rank";
+constexpr llvm::StringLiteral kStages = "kerf.stages";
 // On a function's argument or result.
 constexpr llvm::StringLiteral kName = "kerf.name";
 constexpr llvm::StringLiteral kPart = "kerf.part";
 // On an op. The lists have an entry for each operand, then for each result.
 constexpr llvm::StringLiteral kBlock = "kerf.block";
 constexpr llvm::StringLiteral kCuts = "kerf.cuts";
+constexpr llvm::StringLiteral kLayer = "kerf.layer";
 constexpr llvm::StringLiteral kLayouts = "kerf.layouts";
 } // namespace attr
 
@@ -73,6 +80,22 @@ bool isStored(mlir::Value value);
 
 /// Parses `0:64, 128:192]`. Returns null after reporting an error.
 RangesAttr parseRangesAfterBracket(mlir::AsmParser &parser);
+
+/// Whether `type` has one dynamic dimension, its first.
+bool isPerToken(mlir::Type type);
+
+/// Whether `function` is one block from token ids and perhaps positions to a row for each token.
+bool hasLanguageModelSignature(mlir::func::FuncOp function);
+
+/// A function whose arguments have names is meant to be called with them, and so is none.
+bool isLanguageModel(mlir::func::FuncOp function);
+
+/// Whether each token's part of the results depends on that token's part of the operands alone.
+bool isTokenwise(mlir::Operation *op);
+
+/// The function's `kerf.mesh`, if it has one.
+std::optional<Mesh> getMesh(mlir::func::FuncOp function);
+void setMesh(mlir::func::FuncOp function, const Mesh &mesh);
 
 /// The number of ranks in the function's `kerf.mesh`, if it has one.
 std::optional<int64_t> getRankCount(mlir::func::FuncOp function);

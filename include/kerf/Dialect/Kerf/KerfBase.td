@@ -129,6 +129,10 @@ def Kerf_PartialAttr : Kerf_Attr<"Partial", "partial"> {
   let summary = "The layout in which the value is the sum of what the ranks hold";
 }
 
+def Kerf_BalancedAttr : Kerf_Attr<"Balanced", "balanced"> {
+  let summary = "The layout in which each rank holds a run of the tokens, as `kerf.share` cuts them";
+}
+
 def Kerf_SplitAttr : Kerf_Attr<"Split", "split"> {
   let summary = "The layout in which each rank holds some indices of one dimension";
   let description = [{

@@ -283,9 +283,9 @@ def Kerf_ConcatOp : Kerf_ShardableOp<"concat", [SameOperandsAndResultElementType
 //===----------------------------------------------------------------------===//
 
 def Kerf_ReshardOp : Kerf_Op<"reshard", [Pure, SameOperandsAndResultType]> {
-  let summary = "Makes a replicated value split or partial, without communication";
+  let summary = "Makes a replicated value split, balanced or partial, without communication";
   let description = [{
-    Its `kerf.layouts` say which. Partitioning removes it: for a split, each rank takes its slice;
+    Its `kerf.layouts` say which. Partitioning removes it: for a split or a balanced one, each rank takes its part;
     for a partial sum, the first rank takes the value and the others nothing.
   }];
   let arguments = (ins Kerf_AnyTensor:$input);
@@ -320,7 +320,8 @@ class Kerf_CountedCollectiveOp<string mnemonic>
     : Kerf_CollectiveOp<mnemonic, [SameOperandsAndResultElementType]> {
   let description = [{
     Rank `r` has `counts[r]` consecutive indices of dimension `dim`, and the counts add up to the
-    whole. Before partitioning, both types have the whole size.
+    whole. Before partitioning, both types have the whole size. Along the tokens of a language
+    model, `counts` is empty, and each rank has those that `kerf.share` gives it.
   }];
   let arguments = !con(common, (ins I64Attr:$dim, DenseI64ArrayAttr:$counts));
   let assemblyFormat = [{
@@ -337,6 +338,7 @@ def Kerf_ReduceScatterOp : Kerf_CountedCollectiveOp<"reduce_scatter"> {
 }
 
 include "kerf/Dialect/Kerf/KerfExpertOps.td"
+include "kerf/Dialect/Kerf/KerfMeshOps.td"
 include "kerf/Dialect/Kerf/KerfTensorOps.td"
 
 #endif // KERF_OPS_TD

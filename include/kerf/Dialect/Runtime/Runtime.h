@@ -22,14 +22,12 @@ constexpr llvm::StringLiteral kTraced = "kerf_rt.traced";
 /// the same for a traced run.
 constexpr llvm::StringLiteral kArenas = "kerf_rt.arenas";
 
-/// Whether `type` has one dynamic dimension, its first.
-bool isPerToken(mlir::Type type);
-
-/// Whether `function` is one block from token ids and perhaps positions to a row for each token.
-bool hasLanguageModelSignature(mlir::func::FuncOp function);
-
-/// Whether `function` is one block that returns one buffer, as `--kerf-lower-to-runtime` leaves it.
+/// Whether `function` is one block without arguments that returns one buffer or nothing, as
+/// `--kerf-lower-to-runtime` leaves it.
 bool isLowered(mlir::func::FuncOp function);
+
+/// Whether `op` is a collective of buffers.
+bool isCollective(mlir::Operation *op);
 
 /// Whether exactly one use of `value` is no probe.
 bool hasOneReader(mlir::Value value);

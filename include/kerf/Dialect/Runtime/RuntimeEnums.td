@@ -9,4 +9,10 @@ def Runtime_Role : I32EnumAttr<"Role", "what a tensor is to an op", [
   let cppNamespace = "::kerf::rt";
 }
 
+def Runtime_Share : I32EnumAttr<"Share", "which tokens a buffer has", [
+    I32EnumAttrCase<"Whole", 0, "whole">, I32EnumAttrCase<"Stripe", 1, "stripe">,
+    I32EnumAttrCase<"Run", 2, "run">]> {
+  let cppNamespace = "::kerf::rt";
+}
+
 #endif // KERF_RUNTIME_ENUMS_TD

@@ -25,13 +25,14 @@ def Runtime_Buffer : TypeDef<Runtime_Dialect, "Buffer"> {
   let summary = "a buffer with a row for each token";
   let description = [{
     `!kerf_rt.buffer<576 x f32>` has 576 columns. With `, outputs` it has a row only for each token
-    whose logits are wanted.
+    whose logits are wanted. With `, stripe` or `, run` it has only that `kerf.share` of them.
   }];
-  let parameters = (ins "int64_t":$width, "::mlir::FloatType":$elementType, "bool":$outputs);
+  let parameters = (ins "int64_t":$width, "::mlir::FloatType":$elementType, "bool":$outputs,
+                        "::kerf::rt::Share":$share);
   let hasCustomAssemblyFormat = 1;
   let extraClassDeclaration = [{
     BufferType withWidth(int64_t width) const {
-      return get(getContext(), width, getElementType(), getOutputs());
+      return get(getContext(), width, getElementType(), getOutputs(), getShare());
     }
     int64_t getElementBytes() const { return getElementType().getIntOrFloatBitWidth() / 8; }
   }];
@@ -72,6 +73,12 @@ def Runtime_ConcatOp : Runtime_Op<"concat", [Pure]> {
 
 def Runtime_SelectOutputsOp : Runtime_Op<"select_outputs", [Pure]> {
   let summary = "Copies the rows of the tokens whose logits are wanted";
+  let arguments = (ins Runtime_Buffer:$input);
+  let results = (outs Runtime_Buffer:$result);
+}
+
+def Runtime_ShareOp : Runtime_Op<"share", [Pure]> {
+  let summary = "Copies the rows of the result's share";
   let arguments = (ins Runtime_Buffer:$input);
   let results = (outs Runtime_Buffer:$result);
 }
@@ -164,21 +171,72 @@ def Runtime_AttentionOp : Runtime_Op<"attention"> {
   let results = (outs Runtime_Buffer:$result);
 }
 
+def Runtime_PartialAttentionOp : Runtime_Op<"partial_attention"> {
+  let summary = "`kerf_rt.attention` with a cache of one stripe, as `kerf.partial_attention`";
+  let arguments = (ins Runtime_Buffer:$query, Runtime_Buffer:$key, Runtime_Buffer:$value,
+                       I64Attr:$head_size, I64Attr:$group_size, I64Attr:$head_offset,
+                       I64Attr:$window, F32Attr:$scale, TypeAttr:$cache_type,
+                       OptionalAttr<F32Attr>:$soft_cap);
+  let results = (outs Runtime_Buffer:$result, Runtime_Buffer:$log_mass);
+}
+
+def Runtime_ReweighOp : Runtime_Op<"reweigh", [Pure]> {
+  let summary = "Multiplies each head of a partial attention by its stripe's part of the softmax";
+  let arguments = (ins Runtime_Buffer:$input, Runtime_Buffer:$log_masses, I64Attr:$head_size);
+  let results = (outs Runtime_Buffer:$result);
+}
+
 def Runtime_AllReduceOp : Runtime_Op<"all_reduce"> {
   let summary = "`kerf.all_reduce`";
-  let arguments = (ins Runtime_Buffer:$input);
+  let arguments = (ins Runtime_Buffer:$input, DefaultValuedStrAttr<StrAttr, "tp">:$axis);
   let results = (outs Runtime_Buffer:$result);
 }
 
 class Runtime_CountedOp<string mnemonic> : Runtime_Op<mnemonic> {
   let summary = "`kerf." # mnemonic # "` along the columns";
   let description = "`staging` is scratch space, in which each rank's columns are contiguous.";
-  let arguments = (ins Runtime_Buffer:$input, DenseI64ArrayAttr:$counts);
+  let arguments = (ins Runtime_Buffer:$input, DenseI64ArrayAttr:$counts,
+                       DefaultValuedStrAttr<StrAttr, "tp">:$axis);
   let results = (outs Runtime_Buffer:$result, Runtime_Buffer:$staging);
 }
 
 def Runtime_AllGatherOp : Runtime_CountedOp<"all_gather">;
 def Runtime_ReduceScatterOp : Runtime_CountedOp<"reduce_scatter">;
+
+class Runtime_RowsOp<string mnemonic, string original> : Runtime_Op<mnemonic> {
+  let summary = "`kerf." # original # "` along the tokens";
+  let description = "For stripes, `staging` is scratch space in which each rank's rows are adjacent.";
+  let arguments = (ins Runtime_Buffer:$input);
+  let results = (outs Runtime_Buffer:$result, Optional<Runtime_Buffer>:$staging);
+}
+
+def Runtime_GatherRowsOp : Runtime_RowsOp<"gather_rows", "all_gather">;
+def Runtime_ScatterRowsOp : Runtime_RowsOp<"scatter_rows", "reduce_scatter">;
+
+def Runtime_GatherWeightOp : Runtime_Op<"gather_weight"> {
+  let summary = "`kerf.all_gather` of the replicas' rows of a matrix, or matrices of a stack";
+  let description = "`--kerf-plan-arena` gives it a `slot`, which it shares with earlier ones.";
+  let arguments = (ins Runtime_Parameter:$shard, DenseI64ArrayAttr:$counts,
+                       OptionalAttr<I64Attr>:$slot);
+  let results = (outs Runtime_Parameter:$result);
+}
+
+def Runtime_SendOp : Runtime_Op<"send"> {
+  let summary = "`kerf.send`";
+  let arguments = (ins Runtime_Buffer:$input);
+}
+
+def Runtime_ReceiveOp : Runtime_Op<"receive"> {
+  let summary = "`kerf.receive`";
+  let results = (outs Runtime_Buffer:$result);
+  let assemblyFormat = "attr-dict `:` qualified(type($result))";
+}
+
+def Runtime_AwaitOp : Runtime_Op<"await"> {
+  let summary = "`kerf.await`. The result is its operand's memory";
+  let arguments = (ins AnyTypeOf<[Runtime_Buffer, Runtime_Parameter]>:$input);
+  let results = (outs AnyTypeOf<[Runtime_Buffer, Runtime_Parameter]>:$result);
+}
 
 def Runtime_ProbeOp : Runtime_Op<"probe"> {
   let summary = "Records a tensor, if the run is traced";
@@ -187,7 +245,7 @@ def Runtime_ProbeOp : Runtime_Op<"probe"> {
     `order` in the original function. It holds `ranges` of the original value `tensor`, and of that
     value's `term_count` terms the `terms`. Other ranks' parts overlap it in part from the indices
     `cuts` of dimension `cut_dim` on. After lowering, the probe of the function's argument number
-    `argument` has no operand.
+    `argument`, or of a `share` of it, has no operand.
   }];
   let arguments = (ins Optional<AnyType>:$value, StrAttr:$op_name, StrAttr:$kind, I64Attr:$order,
                        Runtime_Role:$role, I64Attr:$index, StrAttr:$tensor,
@@ -195,7 +253,7 @@ def Runtime_ProbeOp : Runtime_Op<"probe"> {
                        TypedArrayAttrBase<Kerf_RangesAttr, "ranges for each dimension">:$ranges,
                        Kerf_RangesAttr:$terms, I64Attr:$term_count, I64Attr:$cut_dim,
                        DenseI64ArrayAttr:$cuts, UnitAttr:$is_matrix,
-                       OptionalAttr<I64Attr>:$argument);
+                       OptionalAttr<I64Attr>:$argument, OptionalAttr<Runtime_Share>:$share);
   let assemblyFormat = "$role ($value^ `:` type($value))? attr-dict";
 }
 

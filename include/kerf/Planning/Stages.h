@@ -1,0 +1,15 @@
+// Deals consecutive layers over pipeline stages.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace kerf {
+
+/// `costs` are those of the embedding, each layer and the head; the first and the last belong to
+/// the stages at the ends. Returns each stage's layers, so that the greatest ratio of cost to
+/// capacity is the least. Each stage gets a layer if there are enough, and else the last ones do.
+std::vector<int64_t> dealLayers(std::span<const int64_t> costs, std::span<const double> capacities);
+
+} // namespace kerf

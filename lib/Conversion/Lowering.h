@@ -1,0 +1,69 @@
+// What the lowering of kernels and that of collectives share.
+#pragma once
+
+#include "Packs.h"
+
+#include "kerf/Analysis/Shares.h"
+
+#include "format/Bundle.h"
+
+namespace kerf {
+
+/// A static dimension in a flattened row: `outer` repeats of it, with `inner` columns an index.
+struct RowGeometry {
+  int64_t outer, inner;
+
+  RowGeometry(mlir::Value value, uint64_t dim)
+      : outer(llvm::product_of(shapeOf(value).slice(1, dim - 1))),
+        inner(llvm::product_of(shapeOf(value).drop_front(dim + 1))) {}
+};
+
+/// Builds a function's runtime ops in new blocks: one for the weights, and one for the rest.
+class Lowering {
+public:
+  Lowering(mlir::func::FuncOp function, Target target);
+  Lowering(const Lowering &) = delete;
+  Lowering &operator=(const Lowering &) = delete;
+  ~Lowering() { kernels->dropAllReferences(); }
+
+  /// Puts the new blocks in place of the function's body.
+  void commit();
+
+  mlir::FloatType elementOf(mlir::Value value);
+  rt::Share shareOf(mlir::Value value) const;
+  rt::BufferType typeOf(mlir::Value value);
+
+  mlir::Value view(mlir::Value buffer, int64_t column, int64_t width);
+  mlir::Value join(rt::BufferType type, mlir::ValueRange parts);
+  /// The indices `ranges` of a dimension of `input`, as views in the order of the result's columns.
+  llvm::SmallVector<mlir::Value> select(mlir::Value input, uint64_t dim,
+                                        llvm::ArrayRef<Range> ranges);
+  /// Concatenates `parts` along a dimension that repeats `outer` times in a row.
+  mlir::Value interleave(rt::BufferType type, mlir::ValueRange parts, int64_t outer);
+
+  mlir::func::FuncOp function;
+  Mesh mesh;
+  mlir::ImplicitLocOpBuilder builder;
+  Packs packs;
+  /// Also the parameter of each weight that is gathered.
+  llvm::DenseMap<mlir::Value, mlir::Value> buffers;
+  llvm::DenseMap<mlir::Value, TokenShare> shares;
+
+private:
+  void findLogits(mlir::Value result);
+
+  Target target;
+  std::unique_ptr<mlir::Block> kernels = std::make_unique<mlir::Block>();
+  llvm::SmallVector<mlir::Value, 2> logits;
+};
+
+/// The argument of which `value` is all or a share, if any.
+mlir::BlockArgument getArgument(mlir::Value value);
+
+/// Whether `value` is the replicas' shards of a weight, joined or on their way.
+bool isGatheredWeight(mlir::Value value);
+
+/// Lowers a collective, a send, a receive or an await.
+mlir::LogicalResult lowerCollective(Lowering &lowering, mlir::Operation *op);
+
+} // namespace kerf

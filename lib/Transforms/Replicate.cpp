@@ -1,0 +1,135 @@
+#include "OuterAxis.h"
+
+#include "kerf/Analysis/Layers.h"
+#include "kerf/Planning/Deal.h"
+#include "kerf/Transforms/Passes.h"
+
+#include "format/Bundle.h"
+#include "format/Numbers.h"
+
+using namespace mlir;
+
+namespace kerf {
+
+#define GEN_PASS_DEF_REPLICATEPASS
+#include "kerf/Transforms/Passes.h.inc"
+
+namespace {
+
+/// A weight in one of the forms that devices keep.
+struct Matrix {
+  WeightOp weight;
+  /// Its rows, or the matrices of a stack.
+  unsigned dim;
+  /// A lookup cannot read codes, as a product does.
+  bool isDecoded;
+
+  auto key() const { return std::tuple(static_cast<Operation *>(weight), dim, int{isDecoded}); }
+};
+
+/// The operand that `op` multiplies by or looks up in, if that is directly a weight.
+std::optional<std::pair<OpOperand *, Matrix>> findMatrix(Operation *op) {
+  if (!isa<LinearOp, EmbeddingOp, DispatchOp, CombineOp>(op))
+    return std::nullopt;
+  OpOperand &operand = op->getOpOperand(isa<EmbeddingOp>(op) ? 0 : 1);
+  auto weight = operand.get().getDefiningOp<WeightOp>();
+  if (!weight || weight.getType().getNumElements() == 0)
+    return std::nullopt;
+  auto linear = dyn_cast<LinearOp>(op);
+  return {{&operand,
+           {weight, linear && linear.getTransposed(),
+            isa<EmbeddingOp>(op) && weight.getQuantization()}}};
+}
+
+class WeightSharder {
+public:
+  WeightSharder(func::FuncOp function, int replica, int replicas)
+      : function(function), replica(replica), replicas(replicas), builder(function.getContext()) {}
+
+  void run() {
+    // The first ops that compute something in the last two layers that do.
+    Operation *earlier = nullptr, *current = nullptr;
+    DenseMap<Key, Value> gathered;
+    for (Operation *op : llvm::to_vector(llvm::make_pointer_range(function.getOps()))) {
+      if (!getLayer(op) || op->getNumResults() == 0 || isStored(op->getResult(0)) ||
+          isa<ShareOp>(op))
+        continue;
+      if (!current || getLayer(op) != getLayer(current)) {
+        earlier = std::exchange(current, op);
+        gathered.clear();
+      }
+      auto use = findMatrix(op);
+      if (!use)
+        continue;
+      auto [operand, matrix] = *use;
+      Value &whole = gathered[matrix.key()];
+      if (!whole) {
+        Value started = gather(matrix, earlier ? earlier : current);
+        builder.setInsertionPoint(op);
+        whole = AwaitOp::create(builder, started.getLoc(), started);
+      }
+      operand->set(whole);
+    }
+    for (WeightOp weight : llvm::make_early_inc_range(function.getOps<WeightOp>()))
+      if (weight->use_empty())
+        weight.erase();
+  }
+
+private:
+  using Key = decltype(std::declval<Matrix>().key());
+
+  Value gather(Matrix matrix, Operation *before) {
+    int64_t size = shapeOf(matrix.weight)[matrix.dim];
+    int64_t granule = shapeOf(matrix.weight).size() == 2 ? kShardRows : 1;
+    Deal deal = dealEvenly(ceilDiv(size, granule), replicas);
+    SmallVector<int64_t> counts;
+    for (Range &run : deal) {
+      run = {std::min(run.begin * granule, size), std::min(run.end * granule, size)};
+      counts.push_back(run.size());
+    }
+    WeightOp &shard = shards[{matrix.weight, matrix.dim}];
+    if (!shard) {
+      builder.setInsertionPointToStart(&function.front());
+      shard = cast<WeightOp>(builder.clone(*matrix.weight));
+      shard.narrow(matrix.dim, deal[replica]);
+    }
+    builder.setInsertionPoint(before);
+    return AllGatherOp::create(builder, shard.getLoc(), matrix.weight.getType(), shard,
+                               nameOf(MeshAxis::Dp), matrix.dim, counts);
+  }
+
+  func::FuncOp function;
+  int replica, replicas;
+  OpBuilder builder;
+  DenseMap<std::pair<Operation *, unsigned>, WeightOp> shards;
+};
+
+struct ReplicatePass : impl::ReplicatePassBase<ReplicatePass> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    auto add = [&](func::FuncOp original, ArrayRef<func::FuncOp> ranks) -> LogicalResult {
+      func::FuncOp last = ranks.back();
+      if (shardWeights && !getLayer(last.front().getTerminator()))
+        return emitError(original.getLoc())
+               << "shard-weights needs --kerf-find-layers before --kerf-insert-collectives";
+      return addOuterAxis(ranks, MeshAxis::Dp, static_cast<int>(dp),
+                          [&](func::FuncOp rank, int replica) {
+                            if (shardWeights)
+                              WeightSharder(rank, replica, static_cast<int>(dp)).run();
+                            shareArguments(rank, MeshAxis::Dp);
+                          });
+    };
+    if (failed(forEachModel(getOperation(), MeshAxis::Dp, dp, add))) {
+      signalPassFailure();
+      return;
+    }
+    if (shardWeights && dp == 1)
+      emitRemark(getOperation().getLoc())
+          << "shard-weights is ignored, since it needs more than one replica along dp";
+    getOperation().walk([](Operation *op) { op->removeDiscardableAttr(attr::kLayer); });
+  }
+};
+
+} // namespace
+} // namespace kerf

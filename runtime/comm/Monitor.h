@@ -1,0 +1,51 @@
+// Tells every process when one fails or dies, which MPI cannot. Each keeps a TCP connection to a
+// hub in rank 0's process; the system closes it when a process ends, however that happens.
+#pragma once
+
+#include "comm/Line.h"
+#include "core/Team.h"
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+namespace kerf::runtime {
+
+class Monitor {
+public:
+  /// All ranks call it together.
+  explicit Monitor(Team &world);
+  ~Monitor();
+
+  /// As Team's methods.
+  void abandon(const Error &error);
+  void checkAbandoned();
+  std::vector<int> findStalled();
+
+  bool hasFailed() const { return failed; }
+
+private:
+  class Hub;
+
+  void dial(const Team &world, const std::string &invitation);
+  void watch();
+  void hear(const Line::Message &message);
+  void note(const Error &error);
+
+  int rank;
+  std::shared_ptr<RankState> state;
+  std::unique_ptr<Hub> hub;
+  std::optional<Line> line;
+  /// A message on the second wakes the thread, to end it.
+  std::pair<Line, Line> bell = Line::createPair();
+  std::thread watcher;
+  bool hubHasLeft = false;
+
+  std::atomic<bool> failed = false;
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::optional<Error> failure;
+  std::optional<std::vector<int>> stalled;
+};
+
+} // namespace kerf::runtime
