@@ -11,16 +11,15 @@ if(KERF_FUZZ)
                       -fno-sanitize=vptr -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
 endif()
-add_subdirectory(runtime)
-
 include(cmake/Mlir.cmake)
+add_subdirectory(runtime)
 add_subdirectory(include/kerf)
 add_subdirectory(lib)
 add_subdirectory(tools)
 
 add_custom_target(commands)
-foreach(target kerf-bench kerf-compile kerf-diff kerf-opt kerf-run kerf-translate kerf_cuda
-               kerf_mlir_plugin kerf_mpi)
+foreach(target kerf-bench kerf-compile kerf-diff kerf-merge kerf-opt kerf-run kerf-translate
+               kerf_cuda kerf_mlir_plugin kerf_mpi)
   if(TARGET ${target})
     add_dependencies(commands ${target})
   endif()

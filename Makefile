@@ -7,8 +7,6 @@ CMAKE_FLAGS ?=
 FUZZ_SECONDS ?= 300
 # Holds what outlives a checkout: the tests' Python environment and clang-tidy's results.
 export KERF_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kerf
-export CCACHE_BASEDIR ?= $(CURDIR)
-export CCACHE_NOHASHDIR ?= 1
 
 TEST_BIN = $(KERF_CACHE)/test-env/bin
 CXX_FILES = $(shell find docs include lib runtime tools test \
@@ -32,7 +30,7 @@ everything: configure build/bin/kerf
 
 build/bin/kerf: pyproject.toml | configure
 	python3 -m venv build/venv
-	build/venv/bin/pip install --quiet --editable .
+	build/venv/bin/pip install --quiet --config-settings=wheel.cmake=false --editable .
 	mkdir -p build/bin && ln -sf ../venv/bin/kerf $@ && touch $@
 
 test-env: configure

@@ -7,6 +7,20 @@ if(NOT MLIR_FOUND OR NOT LLVM_VERSION_MAJOR EQUAL 22)
 endif()
 find_program(KERF_TBLGEN mlir-tblgen HINTS ${LLVM_TOOLS_BINARY_DIR} NO_DEFAULT_PATH REQUIRED)
 
+# A wheel has no LLVM to rely on. MLIR's own targets for its archives would bring the shared library.
+add_library(Kerf::MLIR INTERFACE IMPORTED GLOBAL)
+target_include_directories(Kerf::MLIR INTERFACE ${MLIR_INCLUDE_DIRS} ${LLVM_INCLUDE_DIRS})
+if(SKBUILD)
+  file(GLOB archives ${LLVM_LIBRARY_DIR}/libMLIR*.a)
+  llvm_map_components_to_libnames(parts BinaryFormat BitstreamReader Demangle Remarks Support TargetParser)
+  list(TRANSFORM parts REPLACE ".+" "${LLVM_LIBRARY_DIR}/lib\\0.a")
+  target_link_libraries(Kerf::MLIR INTERFACE
+    -Wl,--start-group ${archives} ${parts} -Wl,--end-group -l:libz.a -l:libzstd.a)
+  target_link_options(Kerf::MLIR INTERFACE -Wl,--gc-sections)
+else()
+  target_link_libraries(Kerf::MLIR INTERFACE MLIR LLVM)
+endif()
+
 # kerf_tablegen(INPUT OUTPUT ARGS...) appends the generated file to the list `generated`.
 function(kerf_tablegen input output)
   cmake_path(ABSOLUTE_PATH output BASE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})

@@ -1,7 +1,7 @@
 # Planning is plain C++, so that it can be tested and reused without MLIR.
 add_library(KerfPlanning STATIC Planning/Deal.cpp Planning/Ranges.cpp Planning/Selection.cpp
                                 Planning/Stages.cpp)
-target_include_directories(KerfPlanning PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(KerfPlanning PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(KerfPlanning PUBLIC KerfFormat)
 
 # The kerf dialect and the importers, which a fuzzer can build without the rest.
@@ -30,9 +30,8 @@ add_library(KerfImport STATIC
   Import/Families/Phi3.cpp
   Import/Families/Qwen.cpp)
 add_dependencies(KerfImport KerfGenerated)
-target_include_directories(KerfImport SYSTEM PUBLIC
-  ${PROJECT_BINARY_DIR}/include ${MLIR_INCLUDE_DIRS} ${LLVM_INCLUDE_DIRS})
-target_link_libraries(KerfImport PUBLIC KerfPlanning MLIR LLVM)
+target_include_directories(KerfImport SYSTEM PUBLIC $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>)
+target_link_libraries(KerfImport PUBLIC KerfPlanning Kerf::MLIR)
 
 add_library(KerfCompiler STATIC
   Analysis/AxisGraph.cpp
@@ -59,6 +58,7 @@ add_library(KerfCompiler STATIC
   Raise/Shapes.cpp
   Target/Graph.cpp
   Target/Manifest.cpp
+  Target/Packing.cpp
   Target/Parameters.cpp
   Target/Plan.cpp
   Target/PlanTable.cpp
@@ -91,6 +91,30 @@ foreach(library KerfImport KerfCompiler)
   target_compile_options(${library} PRIVATE $<$<CONFIG:Release>:-O1>)
 endforeach()
 
+if(SKBUILD)
+  return()
+endif()
+
 # For stock mlir-opt, as both its dialect plugin and its pass plugin.
 add_library(kerf_mlir_plugin MODULE Pipelines/Plugin.cpp)
 target_link_libraries(kerf_mlir_plugin PRIVATE KerfCompiler)
+install(TARGETS kerf_mlir_plugin LIBRARY DESTINATION lib)
+
+target_compile_features(KerfCompiler INTERFACE cxx_std_20)
+foreach(name Compiler Format Import Planning)
+  set_target_properties(Kerf${name} PROPERTIES EXPORT_NAME ${name})
+endforeach()
+install(TARGETS KerfCompiler KerfFormat KerfImport KerfPlanning EXPORT KerfCompiler
+        INCLUDES DESTINATION include include/kerf/detail)
+install(EXPORT KerfCompiler NAMESPACE Kerf:: DESTINATION lib/cmake/Kerf)
+foreach(header Dialect/Kerf/Kerf.h Dialect/Kerf/ShardingRule.h Import/HuggingFace.h Pipelines/Compile.h
+               Pipelines/Pipelines.h Planning/Ranges.h Transforms/Passes.h)
+  cmake_path(GET header PARENT_PATH folder)
+  install(FILES ../include/kerf/${header} DESTINATION include/kerf/${folder})
+endforeach()
+foreach(folder Dialect/Kerf Transforms)
+  install(DIRECTORY ${PROJECT_BINARY_DIR}/include/kerf/${folder}/ DESTINATION include/kerf/${folder}
+          FILES_MATCHING PATTERN *.h.inc)
+endforeach()
+install(FILES ../runtime/format/DType.h ../runtime/format/Mesh.h ../runtime/format/Target.h
+        DESTINATION include/kerf/detail/format)

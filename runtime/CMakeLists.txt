@@ -1,4 +1,4 @@
-# Needs no LLVM. `cmake -S runtime` builds the library, its back ends, kerf-run, -bench and -diff.
+# Needs no LLVM. `cmake -S runtime` builds the library, its back ends, and the commands that run bundles.
 if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
   cmake_minimum_required(VERSION 3.25)
   include(../cmake/Version.cmake)
@@ -62,8 +62,8 @@ target_compile_definitions(KerfRuntimeCore PUBLIC
 target_link_libraries(KerfRuntimeCore PUBLIC KerfFormat hwy::hwy Threads::Threads ${CMAKE_DL_LIBS})
 
 add_library(KerfRuntime SHARED)
-set_target_properties(KerfRuntime PROPERTIES OUTPUT_NAME kerf_runtime)
-target_include_directories(KerfRuntime PUBLIC include)
+set_target_properties(KerfRuntime PROPERTIES OUTPUT_NAME kerf_runtime EXPORT_NAME Runtime)
+target_include_directories(KerfRuntime PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(KerfRuntime PRIVATE KerfRuntimeCore)
 
 set(MPI_CXX_SKIP_MPICXX ON)
@@ -71,6 +71,18 @@ find_package(MPI COMPONENTS CXX)
 if(MPI_FOUND)
   add_library(kerf_mpi MODULE comm/Line.cpp comm/Monitor.cpp comm/MpiTeam.cpp)
   target_link_libraries(kerf_mpi PRIVATE KerfFormat MPI::MPI_CXX Threads::Threads)
+  install(TARGETS kerf_mpi LIBRARY DESTINATION lib)
 endif()
 
 add_subdirectory(cuda)
+
+install(TARGETS KerfRuntime EXPORT KerfRuntime INCLUDES DESTINATION include)
+install(EXPORT KerfRuntime NAMESPACE Kerf:: DESTINATION lib/cmake/Kerf)
+install(DIRECTORY include/ DESTINATION include)
+include(CMakePackageConfigHelpers)
+configure_file(../cmake/KerfConfig.cmake.in package/KerfConfig.cmake @ONLY)
+write_basic_package_version_file(package/KerfConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/package/ DESTINATION lib/cmake/Kerf)
+if(SKBUILD)
+  include(../cmake/Wheel.cmake)
+endif()

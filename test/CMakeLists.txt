@@ -34,8 +34,9 @@ target_compile_definitions(kerf-property-tests PRIVATE
 kerf_emulate_kernels(unit/EmulationTest.cu)
 kerf_test_program(kerf-emulation-tests SOURCES unit/EmulationTest.cu LIBRARIES KerfCudaStandIns)
 
-add_executable(kerf-example ../docs/examples/generate.c)
-target_link_libraries(kerf-example PRIVATE KerfRuntime)
+# For the linters. test_packages.py builds them as a user would.
+add_library(KerfExamples OBJECT ../docs/examples/compiler/shard.cpp ../docs/examples/runtime/generate.c)
+target_link_libraries(KerfExamples PRIVATE KerfCompiler KerfRuntime)
 
 add_executable(kerf-cpu-limits bench/Limits.cpp)
 target_include_directories(kerf-cpu-limits PRIVATE bench)

@@ -5,6 +5,7 @@
 
 #include <CLI/CLI.hpp>
 
+#include <csignal>
 #include <functional>
 #include <iostream>
 
@@ -27,6 +28,8 @@ public:
 
   /// Parses the arguments, runs `body`, and turns what either throws into a message.
   int run(int argc, char **argv, const std::function<int()> &body) {
+    // A limit on the size of files then fails a write, which cleans up, and does not kill.
+    std::signal(SIGXFSZ, SIG_IGN);
     try {
       parse(argc, argv);
     } catch (const CLI::Success &request) {

@@ -1,4 +1,5 @@
 #include "Diagnostics.h"
+#include "Progress.h"
 
 #include "kerf/Pipelines/Compile.h"
 
@@ -10,10 +11,15 @@ int main(int argc, char **argv) {
   Command command("kerf-compile", "Shards a model, prints the plan, and writes a bundle to run.",
                   "kerf-compile ./Qwen2.5-7B --mesh tp=8 --target cuda -o qwen.bundle");
   CompileOptions options;
-  std::string model, bundle, planFile, target = "cpu", dtype;
+  std::string model, bundle, weights, planFile, target = "cpu", dtype;
   command.add_option("MODEL", model, "A Hugging Face folder, a config (.json), or model IR")
       ->required();
-  command.add_option("-o", bundle, "Write the bundle to this folder")->type_name("BUNDLE");
+  auto *output = command.add_option("-o", bundle, "Write the bundle to this folder");
+  output->type_name("BUNDLE");
+  command.add_flag("--pack", options.pack, "Put each rank's weights in the bundle")->needs(output);
+  command.add_option("--weights", weights, "The checkpoint, if MODEL is a config or IR")
+      ->type_name("DIR")
+      ->needs(output);
   command
       .add_option_function<std::string>(
           "--mesh", [&](const std::string &mesh) { parseMesh(mesh, options.sharding); },
@@ -48,6 +54,8 @@ int main(int argc, char **argv) {
   return command.run(argc, argv, [&] {
     options.model = model;
     options.bundle = bundle;
+    options.weights = weights;
+    options.progress = ProgressMeter("packing");
     options.target = parseTarget(target).value_or(Target::Cpu);
     options.dtype = parseDType(dtype);
     mlir::DialectRegistry registry;

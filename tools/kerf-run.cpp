@@ -96,6 +96,12 @@ int main(int argc, char **argv) {
       ->check(positive())
       ->type_name("N");
   command.add_flag("--ignore-eos", request.ignore_eos, "Always generate the full count");
+  std::vector<int32_t> stops;
+  command
+      .add_option_function<std::string>(
+          "--stop", [&](const std::string &text) { stops = parseIds("--stop", text); },
+          "End a request with the first of these tokens")
+      ->type_name("IDS");
   auto *temperature =
       command.add_option("--temperature", request.temperature, "Sample (default: 0, greedy)");
   command.add_option("--top-k", request.top_k, "Sample from the K likeliest tokens")
@@ -114,7 +120,7 @@ int main(int argc, char **argv) {
   input->type_name("FILE")->needs(output);
   output->type_name("FILE")->needs(input);
   for (const char *other :
-       {"--tokens", "--generate", "--ignore-eos", "--temperature", "--logits", "--trace"})
+       {"--tokens", "--generate", "--ignore-eos", "--stop", "--temperature", "--logits", "--trace"})
     input->excludes(other);
   command.callback([&] {
     if (input->empty() && prompts.empty())
@@ -125,6 +131,8 @@ int main(int argc, char **argv) {
     if (!input->empty())
       return runGraph(flags, inputs, outputs);
     flags.options.trace = trace.get();
+    request.stop_tokens = stops.data();
+    request.stop_token_count = stops.size();
     flags.options.keep_logits = request.keep_logits = !logitsFile.empty();
     EngineHandle engine = flags.start();
     if (!engine)

@@ -3,6 +3,7 @@
 #include "Families/Families.h"
 
 #include "kerf/Dialect/Kerf/ElementType.h"
+#include "kerf/Import/Weights.h"
 
 #include "llvm/ADT/StringExtras.h"
 
@@ -86,13 +87,6 @@ void readQuantization(const Config &config, Storage &storage, MLIRContext *conte
   storage.quantization = BlockScaledAttr::get(context, Float8E4M3FNType::get(context), block[0],
                                               block[1], StringAttr::get(context, "_scale_inv"));
   storage.unquantized = method.texts(method.either("modules_to_not_convert", "ignored_layers"));
-}
-
-WeightSpec specOf(WeightOp weight) {
-  WeightSpec spec{weight.getNames(), weight.getFullShape(), weight.getStacked()};
-  if (BlockScaledAttr blocks = weight.getQuantizationAttr())
-    spec.scaling = {blocks.getRows(), blocks.getColumns(), blocks.getSuffix().str()};
-  return spec;
 }
 
 DType readDType(const Config &config, const Checkpoint *checkpoint) {

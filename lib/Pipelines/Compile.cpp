@@ -3,7 +3,7 @@
 #include "kerf/Conversion/Passes.h"
 #include "kerf/Dialect/Runtime/Runtime.h"
 #include "kerf/Import/HuggingFace.h"
-#include "kerf/Target/Plan.h"
+#include "kerf/Target/Packing.h"
 #include "kerf/Target/Program.h"
 #include "kerf/Transforms/Passes.h"
 #include "kerf/Verify/Holdings.h"
@@ -32,12 +32,16 @@ LogicalResult runPasses(ModuleOp module, function_ref<void(PassManager &)> add) 
   return success(succeeded(passes.run(module)) && succeeded(verify(module)));
 }
 
+bool isConfig(const fs::path &model) {
+  return StringRef(model.extension().c_str()).equals_insensitive(".json");
+}
+
 OwningOpRef<ModuleOp> load(const CompileOptions &options, MLIRContext &context) {
   const fs::path &model = options.model;
   if (!fs::exists(model))
     fail(ErrorCode::NotFound, model.string(), " does not exist. MODEL is a folder, a config or ",
          "model IR; for a name on the Hugging Face hub, use 'kerf compile'");
-  if (fs::is_directory(model) || StringRef(model.extension().c_str()).equals_insensitive(".json"))
+  if (fs::is_directory(model) || isConfig(model))
     return importHuggingFace(model, {options.dtype, !options.bundle.empty()}, &context);
   if (llvm::is_contained({".safetensors", ".bin", ".gguf"}, model.extension().string()))
     fail(ErrorCode::InvalidArgument, model.string(),
@@ -132,8 +136,37 @@ LogicalResult lowerLanguageModel(ModuleOp module, func::FuncOp entry, Manifest &
   return describeModel(entry, manifest);
 }
 
+/// Empty if there are none.
+fs::path findWeights(const CompileOptions &options) {
+  bool hasOwn = fs::is_directory(options.model) && Checkpoint::hasWeights(options.model);
+  if (hasOwn && !options.weights.empty())
+    fail(ErrorCode::InvalidArgument, options.model.string(),
+         " has weights of its own; for others, name its config.json");
+  fs::path folder = hasOwn ? options.model : options.weights;
+  if (options.pack && (options.bundle.empty() || folder.empty()))
+    fail(ErrorCode::InvalidArgument, "--pack needs ",
+         folder.empty() ? "a model with weights, or --weights DIR" : "a bundle; give -o");
+  return folder;
+}
+
+PackedFiles packWeights(const CompileOptions &options, const Plan &plan,
+                        const Checkpoint &checkpoint, const fs::path &staged) {
+  PackingJob job{checkpoint, plan.mesh.ranks(), findHolders(plan, checkpoint),
+                 findCompanions(findWeights(options)), options.progress};
+  if (fs::is_directory(options.model))
+    for (const auto &[name, path] : findCompanions(options.model))
+      job.copies[name] = path;
+  else if (isConfig(options.model))
+    job.copies["config.json"] = options.model;
+  return pack(job, staged);
+}
+
 LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::FuncOp entry,
-                          const std::string &planJson) {
+                          const Plan &plan, const std::string &planJson) {
+  fs::path weights = findWeights(options);
+  std::optional<Checkpoint> checkpoint;
+  if (options.pack || !options.weights.empty())
+    checkWeights(entry, checkpoint.emplace(weights));
   SmallVector<func::FuncOp> ranks = getRankFunctions(entry);
   for (auto function : llvm::make_early_inc_range(module.getOps<func::FuncOp>()))
     if (getRank(function) && function->getAttr(attr::kOriginal) != SymbolRefAttr::get(entry))
@@ -146,15 +179,19 @@ LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::
   if (failed(isGraph ? describeGraph(entry, manifest)
                      : lowerLanguageModel(module, entry, manifest)))
     return failure();
-  if (fs::is_directory(options.model) && Checkpoint::hasWeights(options.model))
-    manifest.weights = fs::canonical(options.model);
+  if (!weights.empty())
+    manifest.weights = fs::canonical(weights);
   std::vector<std::string> programs(ranks.size());
   parallelFor(module.getContext(), 0, ranks.size(), [&](size_t rank) {
     rt::eraseDeadOps(ranks[rank]);
     programs[rank] = isGraph ? serializeGraph(entry, ranks[rank], options.target)
                              : serializeProgram(ranks[rank]);
   });
-  Bundle::write(options.bundle, manifest, programs, planJson);
+  auto pack = [&](const fs::path &staged) {
+    return packWeights(options, plan, *checkpoint, staged);
+  };
+  Bundle::write(options.bundle, manifest, programs, planJson,
+                options.pack ? pack : Bundle::Packer());
   return success();
 }
 
@@ -164,6 +201,7 @@ std::optional<CompileResult> compileOrThrow(const CompileOptions &options, MLIRC
   OwningOpRef<ModuleOp> module = load(options, context);
   if (!module)
     return std::nullopt;
+  findWeights(options);
   func::FuncOp entry = findEntry(*module, options.model);
   if (failed(shard(options, *module, entry)))
     return std::nullopt;
@@ -172,7 +210,8 @@ std::optional<CompileResult> compileOrThrow(const CompileOptions &options, MLIRC
     return std::nullopt;
   Plan plan(entry);
   CompileResult result{plan.toTable(), plan.toJson()};
-  if (!options.bundle.empty() && failed(writeBundle(options, *module, entry, result.planJson)))
+  if (!options.bundle.empty() &&
+      failed(writeBundle(options, *module, entry, plan, result.planJson)))
     return std::nullopt;
   return result;
 }

@@ -17,12 +17,13 @@ using OrderedJson = nlohmann::ordered_json;
 int64_t elementBytes(RankedTensorType type) { return type.getElementTypeBitWidth() / 8; }
 
 /// Records that a rank holds `held` of a stored tensor, and returns the number of those elements.
-int64_t addTensor(Plan &plan, WeightOp op, const Twine &name, const Shape &shape, size_t rank,
-                  std::vector<Ranges> held) {
-  Plan::Weight &weight = plan.weights[StringAttr::get(op.getContext(), name)];
-  weight.shape = shape;
-  weight.isStacked = op.getStacked();
-  weight.ranks.resize(plan.ranks.size());
+int64_t addTensor(Plan &plan, WeightOp op, const std::string &suffix, const Shape &shape,
+                  size_t rank, std::vector<Ranges> held) {
+  Plan::Weight &weight =
+      plan.weights[suffix.empty() ? op.getNameAttr()
+                                  : StringAttr::get(op.getContext(), op.getName() + suffix)];
+  if (weight.names.empty())
+    weight = {op.getNames(), suffix, shape, op.getStacked(), {plan.ranks.size(), std::nullopt}};
   int64_t elements = 1;
   for (const Ranges &ranges : held)
     elements *= totalSize(ranges);
@@ -51,15 +52,14 @@ void addWeights(Plan &plan, func::FuncOp function, size_t rank) {
     for (unsigned dim : llvm::seq<unsigned>(op.getType().getRank()))
       held.push_back(op.getHeld(dim));
     BlockScaledAttr blocks = op.getQuantizationAttr();
-    bytes += addTensor(plan, op, op.getName(), op.getFullShape(), rank, held) *
+    bytes += addTensor(plan, op, "", op.getFullShape(), rank, held) *
              (blocks ? 1 : elementBytes(op.getType()));
     if (!blocks)
       continue;
     BlockScaling scaling{blocks.getRows(), blocks.getColumns(), blocks.getSuffix().str()};
     held.end()[-2] = blocksTouched(held.end()[-2], scaling.rows);
     held.back() = blocksTouched(held.back(), scaling.columns);
-    bytes += addTensor(plan, op, op.getName() + scaling.suffix, scaling.blocksOf(op.getFullShape()),
-                       rank, held) *
+    bytes += addTensor(plan, op, scaling.suffix, scaling.blocksOf(op.getFullShape()), rank, held) *
              sizeOf(DType::F32);
   }
 }

@@ -1,8 +1,9 @@
 """Kerf shards a transformer over any number of devices, and runs it."""
 
 from kerf.engine import Engine, load
-from kerf.errors import KerfError
+from kerf.errors import Diagnostic, KerfError, QueueFull
+from kerf.request import Request, State
 from kerf.sharding import shard
 
-__all__ = ["Engine", "KerfError", "load", "shard"]
+__all__ = ["Diagnostic", "Engine", "KerfError", "QueueFull", "Request", "State", "load", "shard"]
 __version__ = "0.1.0"

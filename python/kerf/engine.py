@@ -4,27 +4,38 @@ import json
 import os
 import sys
 import tempfile
+import threading
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from ctypes import c_void_p
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Self, TypedDict, Unpack
+from typing import Any, Protocol, Self, TypedDict, Unpack, cast
 
 from kerf import hub, native
 from kerf.errors import KerfError
 from kerf.options import CompileOptions
+from kerf.request import Request
 from kerf.text import Prompt, Tokenizer
 from kerf.tools import compile_bundle
 
-# Python handles Ctrl-C only between calls into the runtime.
-_POLL_SECONDS = 0.2
+
+class Array(Protocol):
+    """A NumPy array or a torch tensor."""
+
+    def tolist(self) -> Any: ...
+
+
+Ids = Sequence[int] | Array
 
 
 class Limits(TypedDict, total=False):
-    """As kerf-run's options of the same names. `kv_memory` is in bytes."""
+    """As kerf-run's options of the same names. `kv_memory` is in bytes.
+
+    `max_requests` bounds those that have been submitted and have not finished.
+    """
 
     threads: int
     max_context: int
@@ -32,6 +43,7 @@ class Limits(TypedDict, total=False):
     step_tokens: int
     kv_memory: int
     timeout_seconds: float
+    max_requests: int
 
 
 class Sampling(TypedDict, total=False):
@@ -43,9 +55,10 @@ class Sampling(TypedDict, total=False):
     top_p: float
     seed: int
     ignore_eos: bool
+    stop_tokens: Ids
 
 
-def _request_options(prompt: Sequence[int], index: int, given: Sampling) -> native.RequestOptions:
+def _request_options(prompt: Ids, index: int, given: Sampling) -> native.RequestOptions:
     if unknown := given.keys() - Sampling.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     fields = {"max_new_tokens": 256, **given, "seed": given.get("seed", 0) + index}
@@ -55,12 +68,32 @@ def _request_options(prompt: Sequence[int], index: int, given: Sampling) -> nati
             raise KerfError(f"{name} must be above 0")
     if not given.get("temperature") and (given.get("top_k") or given.get("top_p", 1) < 1):
         warnings.warn("top_k and top_p do nothing without a temperature", stacklevel=5)
-    ids = native.int_array(prompt)
-    return native.RequestOptions(prompt=ids, prompt_length=len(ids), **fields)
+    ids, stops = native.int_array(prompt), native.int_array(fields.pop("stop_tokens", ()))
+    return native.RequestOptions(
+        prompt=ids, prompt_length=len(ids), stop_tokens=stops, stop_token_count=len(stops), **fields
+    )
+
+
+def _address_of(communicator: Any) -> int | None:
+    if communicator is None:
+        return None
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is None or not isinstance(communicator, mpi.Comm):
+        raise TypeError("communicator is one of mpi4py's")
+    return int(mpi._addressof(communicator))
+
+
+def _is_text(prompt: Prompt | Ids) -> bool:
+    return isinstance(prompt, str) or (
+        isinstance(prompt, Sequence) and any(isinstance(item, Mapping) for item in prompt)
+    )
 
 
 class Engine:
-    """A running bundle. Make one with `kerf.load`, and close it or use it in a `with`."""
+    """A running bundle. Make one with `kerf.load`, and close it or use it in a `with`.
+
+    Any thread may call it, and all requests share its steps.
+    """
 
     def __init__(
         self,
@@ -68,6 +101,7 @@ class Engine:
         *,
         weights: Path | None = None,
         gpus: Sequence[int] = (),
+        communicator: Any = None,
         **limits: Unpack[Limits],
     ) -> None:
         if unknown := limits.keys() - Limits.__annotations__.keys():
@@ -76,14 +110,17 @@ class Engine:
             weights=os.fsencode(weights) if weights else None,
             gpus=native.int_array(gpus),
             gpu_count=len(gpus),
+            mpi_communicator=_address_of(communicator),
             **limits,
         )
+        # Held while the handle is in use, so that no other thread destroys it then.
+        self._lock = threading.Lock()
         self._api, self._handle, info = native.library(), c_void_p(), native.EngineInfo()
         self._api.kerf_engine_create(os.fsencode(bundle), options, self._handle)
         self._destroy = weakref.finalize(self, self._api.kerf_engine_destroy, self._handle)
         self._api.kerf_engine_get_info(self._handle, info)
         manifest = json.loads((bundle / "bundle.json").read_text("utf-8-sig"))
-        self._checkpoint: Path = weights or bundle / manifest["weights"]
+        self._checkpoint: Path = (weights or bundle / manifest["weights"]).absolute()
         self.target: str = manifest["target"]
         self.plan: dict[str, object] = json.loads((bundle / "plan.json").read_text("utf-8"))
         self.device: str = info.device.decode()
@@ -92,7 +129,9 @@ class Engine:
         self.max_context: int = info.max_context
 
     def close(self) -> None:
-        self._destroy()
+        """Cancels the requests that have not finished."""
+        with self._lock:
+            self._destroy()
 
     def __enter__(self) -> Self:
         return self
@@ -104,72 +143,92 @@ class Engine:
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self._checkpoint)
 
+    def submit(
+        self, prompt: Prompt | Ids, *, chat: bool | None = None, **sampling: Unpack[Sampling]
+    ) -> Request:
+        """Queues a string, a list of chat messages or token ids, and returns at once.
+
+        Raises QueueFull if `max_requests` are open.
+        """
+        return self._submit([prompt], chat, sampling)[0]
+
     def generate(
         self, prompts: Sequence[Prompt], *, chat: bool | None = None, **sampling: Unpack[Sampling]
     ) -> list[str]:
         """The new text for each prompt, which is a string or a list of chat messages."""
         if isinstance(prompts, str) or any(isinstance(prompt, Mapping) for prompt in prompts):
             raise TypeError("generate takes a list of prompts; put a single one in a list")
-        encoded = [self._encode(prompt, chat) for prompt in prompts]
-        with self._submit([ids for ids, _ in encoded], sampling) as requests:
-            return [
-                "".join(self.tokenizer.decode(self._read(request, streams=False), context))
-                for request, (_, context) in zip(requests, encoded, strict=True)
-            ]
+        with self._running(prompts, chat, sampling) as requests:
+            for request in requests:
+                request.wait()
+            return ["".join(request.text()) for request in requests]
 
     def stream(
         self, prompt: Prompt, *, chat: bool | None = None, **sampling: Unpack[Sampling]
     ) -> Iterator[str]:
         """Yields the new text piece by piece. Closing the iterator cancels the request."""
-        ids, context = self._encode(prompt, chat)
-        with self._submit([ids], sampling) as requests:
-            yield from self.tokenizer.decode(self._read(requests[0], streams=True), context)
+        with self._running([prompt], chat, sampling) as requests:
+            yield from requests[0].text()
 
     def generate_ids(
-        self, prompts: Sequence[Sequence[int]], **sampling: Unpack[Sampling]
+        self, prompts: Sequence[Ids] | Array, **sampling: Unpack[Sampling]
     ) -> list[list[int]]:
         """The new token ids for each prompt, with the end token if there was one."""
-        with self._submit(prompts, sampling) as requests:
-            return [list(self._read(r, streams=False, with_eos=True)) for r in requests]
+        with self._running(cast(Sequence[Ids], prompts), None, sampling) as requests:
+            return [request.wait().tokens for request in requests]
 
     def serve(self) -> None:
         """For MPI processes other than rank 0: works for that one until it closes its engine."""
-        self._api.kerf_engine_serve(self._open_handle())
+        with self._lock:
+            self._api.kerf_engine_serve(self._open_handle())
 
     def _open_handle(self) -> c_void_p:
         if not self._destroy.alive:
             raise KerfError("the engine is closed")
         return self._handle
 
-    def _encode(self, prompt: Prompt, chat: bool | None) -> tuple[list[int], list[int]]:
-        """The prompt's ids, and those that the new text continues: none for an answer."""
-        ids = self.tokenizer.encode(prompt, chat)
-        return ids, [] if self.tokenizer.is_chat(prompt, chat) else ids
+    def _encode(self, prompt: Prompt | Ids, chat: bool | None) -> tuple[Ids, list[int]]:
+        """The prompt's ids, and the last that the new text continues: none for an answer."""
+        if not _is_text(prompt):
+            ids = native.int_array(prompt)[:]
+            return ids, ids[-4:]
+        text = cast(Prompt, prompt)
+        ids = self.tokenizer.encode(text, chat)
+        return ids, [] if self.tokenizer.is_chat(text, chat) else ids[-4:]
+
+    def _decode(self, tokens: Iterable[int], after: Sequence[int]) -> Iterator[str]:
+        return self.tokenizer.decode(tokens, after)
+
+    def _submit(
+        self, prompts: Sequence[Prompt | Ids], chat: bool | None, sampling: Sampling
+    ) -> list[Request]:
+        encoded = [self._encode(prompt, chat) for prompt in prompts]
+        options = [_request_options(ids, index, sampling) for index, (ids, _) in enumerate(encoded)]
+        batch = (native.RequestOptions * len(options))(*options)
+        handles = (c_void_p * len(options))()
+        with self._lock:
+            self._api.kerf_engine_submit(self._open_handle(), batch, len(options), handles)
+        return [
+            Request(handle, partial(self._decode, after=context))
+            for handle, (_, context) in zip(handles, encoded, strict=True)
+        ]
 
     @contextmanager
-    def _submit(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> Iterator[list[int]]:
-        options = [_request_options(ids, index, sampling) for index, ids in enumerate(prompts)]
-        batch = (native.RequestOptions * len(options))(*options)
-        requests = (c_void_p * len(options))()
+    def _running(
+        self, prompts: Sequence[Prompt | Ids], chat: bool | None, sampling: Sampling
+    ) -> Iterator[list[Request]]:
+        """For requests that the caller does not see, and so cannot ask why they ended."""
+        requests = self._submit(prompts, chat, sampling)
         try:
-            self._api.kerf_engine_submit(self._open_handle(), batch, len(options), requests)
-            yield list(requests)
+            yield requests
         finally:
             for request in requests:
-                self._api.kerf_request_release(request)
-
-    def _read(self, request: int, *, streams: bool, with_eos: bool = False) -> Iterator[int]:
-        state, given = native.RequestState(), 0
-        while state.finish == native.RUNNING:
-            wanted = given + 1 if streams else sys.maxsize
-            self._api.kerf_request_wait(request, wanted, _POLL_SECONDS, state)
-            end = state.token_count - (state.finish == native.FINISH_EOS and not with_eos)
-            yield from state.tokens[given:end]
-            given = end
-        if state.finish == native.FINISH_CANCELLED:
+                request.cancel()
+        reasons = {request.poll().reason for request in requests}
+        if "cancelled" in reasons:
             raise KerfError("the engine was closed before the request finished")
-        if state.finish == native.FINISH_CONTEXT:
-            warnings.warn(f"stopped at the context length of {self.max_context}", stacklevel=3)
+        if "context" in reasons:
+            warnings.warn(f"stopped at the context length of {self.max_context}", stacklevel=4)
 
 
 def load(
@@ -187,12 +246,14 @@ def load(
     overlap: bool = False,
     weights: str | os.PathLike[str] | None = None,
     gpus: Sequence[int] = (),
+    communicator: Any = None,
     **limits: Unpack[Limits],
 ) -> Engine:
     """Starts a hub model, a checkpoint's folder or a bundle.
 
     The first options are kerf-compile's, and the rest kerf-run's. The target is by default CUDA
-    where there are enough GPUs, else the CPU; a line on standard error says which.
+    where there are enough GPUs, else the CPU; a line on standard error says which. With one of
+    mpi4py's communicators, its processes are the ranks.
     """
     options = CompileOptions(
         mesh,
@@ -211,14 +272,14 @@ def load(
     if (path / "bundle.json").exists():
         if options.flags:
             raise KerfError(f"{path} is a compiled bundle, so {options.flags[0]} cannot apply")
-        engine = Engine(path, weights=folder, gpus=gpus, **limits)
+        engine = Engine(path, weights=folder, gpus=gpus, communicator=communicator, **limits)
         options.target = engine.target
     else:
         options.choose_target(gpus)
         with tempfile.TemporaryDirectory(prefix="kerf-") as scratch:
             bundle = Path(scratch, path.resolve().name)
             compile_bundle(path, options.flags, bundle)
-            engine = Engine(bundle, weights=folder, gpus=gpus, **limits)
+            engine = Engine(bundle, weights=folder, gpus=gpus, communicator=communicator, **limits)
     if engine.rank == 0:
         options.announce(engine.ranks, engine.device)
     return engine

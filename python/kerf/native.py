@@ -17,10 +17,14 @@ from ctypes import (
 from functools import cache
 from typing import Any
 
-from kerf.errors import KerfError
+from kerf.errors import KerfError, QueueFull
 from kerf.tools import bin_folder
 
-RUNNING, FINISH_EOS, FINISH_LENGTH, FINISH_CONTEXT, FINISH_CANCELLED = range(5)
+# In the order of kerf_status_code.
+_CODES = (
+    "ok", "invalid_argument", "not_found", "invalid_file", "out_of_memory", "unavailable",
+    "device_failure", "rank_failure", "not_finite", "internal", "queue_full",
+)  # fmt: skip
 
 
 class Struct(ctypes.Structure):
@@ -47,6 +51,9 @@ class EngineOptions(Struct):
         ("gpus", POINTER(c_int32)),
         ("gpu_count", c_size_t),
         ("timeout_seconds", c_double),
+        ("trace", c_void_p),
+        ("max_requests", c_int32),
+        ("mpi_communicator", c_void_p),
     )
 
 
@@ -77,6 +84,8 @@ class RequestOptions(Struct):
         ("seed", c_uint64),
         ("ignore_eos", c_bool),
         ("keep_logits", c_bool),
+        ("stop_tokens", POINTER(c_int32)),
+        ("stop_token_count", c_size_t),
     )
 
 
@@ -115,6 +124,10 @@ class Tensor(Struct):
 
 
 def int_array(values: Any) -> "ctypes.Array[c_int32]":
+    """Of a sequence, a NumPy array or a torch tensor."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if isinstance(values, int) or not all(hasattr(value, "__index__") for value in values):
+        raise TypeError("ids are a flat list, array or tensor of integers")
     array = (c_int32 * len(values))(*values)
     for stored, value in zip(array, values, strict=True):
         if stored != value:
@@ -133,8 +146,9 @@ def library() -> ctypes.CDLL:
     def raise_status(status: int | None, *_: object) -> None:
         if status:
             message = loaded.kerf_status_get_message(status).decode(errors="replace")
+            code = _CODES[loaded.kerf_status_get_code(status)]
             loaded.kerf_status_free(status)
-            raise KerfError(message)
+            raise (QueueFull if code == "queue_full" else KerfError)(message, code)
 
     def declare(name: str, result: Any, *arguments: Any) -> None:
         function = getattr(loaded, "kerf_" + name)
@@ -144,6 +158,7 @@ def library() -> ctypes.CDLL:
 
     handles = POINTER(c_void_p)
     declare("status_get_message", c_char_p, c_void_p)
+    declare("status_get_code", c_int, c_void_p)
     declare("status_free", None, c_void_p)
     declare("count_gpus", c_void_p, POINTER(c_int32))
     declare("engine_create", c_void_p, c_char_p, POINTER(EngineOptions), handles)
@@ -152,6 +167,7 @@ def library() -> ctypes.CDLL:
     declare("engine_serve", c_void_p, c_void_p)
     declare("engine_submit", c_void_p, c_void_p, POINTER(RequestOptions), c_size_t, handles)
     declare("request_wait", c_void_p, c_void_p, c_size_t, c_double, POINTER(RequestState))
+    declare("request_cancel", None, c_void_p)
     declare("request_release", None, c_void_p)
     declare("graph_create", c_void_p, c_char_p, POINTER(EngineOptions), handles)
     declare("graph_destroy", None, c_void_p)

@@ -1,24 +1,29 @@
 """Finds the compiled parts of Kerf, and runs its commands."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 
-from kerf.errors import KerfError
+from kerf.errors import Diagnostic, KerfError
 
 
 def bin_folder() -> Path:
-    """$KERF_BIN, else the build of the checkout that holds this package, else from the PATH."""
+    """$KERF_BIN, else the wheel's own, else the build of this checkout, else from the PATH."""
     if chosen := os.environ.get("KERF_BIN"):
         return Path(chosen).resolve()
-    built = Path(__file__).resolve().parents[2] / "build" / "bin"
-    if (built / "kerf-run").exists():
-        return built
-    if found := shutil.which("kerf-run"):
-        return Path(found).resolve().parent
+    package, on_path = Path(__file__).resolve().parent, shutil.which("kerf-run")
+    folders = [package / "_native/bin", package.parents[1] / "build/bin"]
+    # An editable installation keeps what it built among the environment's packages.
+    folders += [Path(sysconfig.get_path("platlib"), "kerf/_native/bin")]
+    folders += [Path(on_path).resolve().parent] if on_path else []
+    for folder in folders:
+        if (folder.parent / "lib/libkerf_runtime.so").exists():
+            return folder
     raise KerfError("Kerf's commands were not found; run 'make', or set KERF_BIN to their folder")
 
 
@@ -27,6 +32,11 @@ def find_tool(name: str) -> Path:
     if not path.exists():
         raise KerfError(f"{path} does not exist; run 'make', or set KERF_BIN to its folder")
     return path
+
+
+def _parse_diagnostics(text: str) -> list[Diagnostic]:
+    parts = re.split(r"^\S+: (error|warning|remark|note): ", text, flags=re.MULTILINE)[1:]
+    return [Diagnostic(*map(str.strip, parts[at : at + 2])) for at in range(0, len(parts), 2)]
 
 
 def run_tool(
@@ -44,7 +54,8 @@ def run_tool(
     if done.returncode != 0:
         errors = done.stderr[max(done.stderr.find(f"{name}: error: "), 0) :]
         message = errors.replace(f"{name}: error: ", "").partition("\nSee '")[0]
-        raise KerfError(message.strip() or f"{name} ended with status {done.returncode}")
+        message = message.strip() or f"{name} ended with status {done.returncode}"
+        raise KerfError(message, diagnostics=_parse_diagnostics(done.stderr))
     sys.stderr.write(done.stderr * remarks)
     return done.stdout
 

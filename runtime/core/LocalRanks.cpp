@@ -5,6 +5,7 @@
 #include "cpu/CpuDevice.h"
 #include "cpu/Host.h"
 #include "format/Numbers.h"
+#include "format/Packed.h"
 
 #include <numeric>
 
@@ -38,7 +39,7 @@ void checkRoom(const Device &device, MemoryInfo memory, const std::vector<int64_
 /// Processes may have been started with different files or options.
 void checkAlike(Team &team, const Model &model, const EngineOptions &options) {
   std::string weights;
-  together(team, [&] { weights = cat(model.weights->fingerprint()); });
+  together(team, [&] { weights = model.weights ? cat(model.weights->fingerprint()) : ""; });
   std::array<std::pair<const char *, std::string>, 3> facts{
       {{"another bundle", cat(model.bundle.fingerprint())},
        {"other weights", weights},
@@ -67,9 +68,17 @@ Model::Model(const EngineOptions &options, ModelKind kind) : bundle(options.bund
   if (folder.empty() && !options.randomWeights && bundle.manifest().needsWeights)
     fail(ErrorCode::InvalidArgument, options.bundle.string(),
          " was compiled without weights; give --weights DIR or --random-weights");
-  weights = options.randomWeights || folder.empty()
-                ? std::make_unique<WeightSource>()
-                : std::make_unique<WeightSource>(folder, !options.weights.empty());
+  if (options.randomWeights || folder.empty())
+    weights = std::make_shared<WeightSource>();
+  else if (!options.weights.empty() || !bundle.manifest().packed)
+    weights = std::make_shared<WeightSource>(Checkpoint(folder), !options.weights.empty());
+}
+
+std::shared_ptr<const WeightSource> Model::weightsOf(int rank) const {
+  const Manifest &manifest = bundle.manifest();
+  return weights ? weights
+                 : std::make_shared<WeightSource>(
+                       Checkpoint(manifest.weights, readPackedFile(manifest, rank)), false);
 }
 
 LocalRanks::LocalRanks(const EngineOptions &options, ModelKind kind) {

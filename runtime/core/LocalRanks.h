@@ -10,8 +10,12 @@ namespace kerf::runtime {
 struct Model {
   Model(const EngineOptions &options, ModelKind kind);
 
+  /// Of a packed bundle, it opens only that rank's file.
+  std::shared_ptr<const WeightSource> weightsOf(int rank) const;
+
   Bundle bundle;
-  std::unique_ptr<WeightSource> weights;
+  /// Null if each rank has a file of its own.
+  std::shared_ptr<const WeightSource> weights;
 };
 
 struct LocalRanks {

@@ -175,15 +175,15 @@ void PieceReader::readStored(Block block, std::byte *to, int64_t stride) const {
 void PieceReader::readElements(int64_t first, int64_t count, std::byte *to) const {
   const StoredTensor &tensor = *tensors[first / tensorElements].values;
   int64_t size = tensor.dtype ? sizeOf(*tensor.dtype) : 1;
-  int64_t offset = tensor.offset + first % tensorElements * size;
+  int64_t offset = first % tensorElements * size;
   if (keepsCodes || tensor.dtype == type) {
-    tensor.file->read(offset, to, count * size);
+    tensor.read(offset, to, count * size);
     if (keepsCodes)
       refuseNan(tensor, {reinterpret_cast<const uint8_t *>(to), static_cast<size_t>(count)});
     return;
   }
   std::vector<uint8_t> stored(count * size);
-  tensor.file->read(offset, stored.data(), count * size);
+  tensor.read(offset, stored.data(), count * size);
   if (tensor.dtype)
     convert(*tensor.dtype, stored.data(), type, to, count);
   else

@@ -73,13 +73,14 @@ Rank::Rank(const LocalRanks &local, const EngineOptions &options, Team &team, in
     program = fb::GetProgram(stored.data());
     bytes = Parameters::memoryNeeded(*program) + arenaBytes(*program, limits.step, traced) +
             (overlaps ? arenaBytes(*program, halved(limits.step), traced) : 0);
+    weights = model.weightsOf(team.rank);
     for (const fb::Parameter *parameter : *program->parameters())
-      model.weights->check(*parameter);
+      weights->check(*parameter);
   });
   if (traced)
     checkTrace(*options.trace, team, *program);
   device = startDevice(manifest.target, options, team, threads, bytes);
-  untilOneFails(team, [&] { load(model, *program, 1 + overlaps, traced); });
+  untilOneFails(team, [&] { load(*program, 1 + overlaps, traced); });
   connect();
   allocateCache(options, manifest.target);
   together(team, [&] {
@@ -88,14 +89,15 @@ Rank::Rank(const LocalRanks &local, const EngineOptions &options, Team &team, in
   });
   if (!traced) {
     std::string().swap(stored);
+    weights.reset();
     return;
   }
-  tracer = std::make_unique<Tracer>(*options.trace, model, team, *device);
+  tracer = std::make_unique<Tracer>(*options.trace, manifest, *weights, team, *device);
   executor->trace(*tracer);
 }
 
-void Rank::load(const Model &model, const fb::Program &program, size_t copies, bool traced) {
-  Parameters parameters(program, *model.weights, *device, team);
+void Rank::load(const fb::Program &program, size_t copies, bool traced) {
+  Parameters parameters(program, *weights, *device, team);
   std::vector<BoundProgram> bound;
   while (bound.size() < copies)
     bound.push_back(bindProgram(program, bound.empty() ? limits.step : halved(limits.step), mesh,

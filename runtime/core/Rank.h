@@ -29,15 +29,16 @@ public:
   SchedulerLimits limits;
 
 private:
-  void load(const Model &model, const fb::Program &program, size_t copies, bool traced);
+  void load(const fb::Program &program, size_t copies, bool traced);
   void connect();
   void allocateCache(const EngineOptions &options, Target target);
 
   Team &team;
   /// Along each axis. The device uses them, and the executor the device.
   std::vector<std::unique_ptr<Team>> groups;
-  /// Kept only for a trace, whose probes point into it.
+  // Kept only for a trace, whose probes read them.
   std::string stored;
+  std::shared_ptr<const WeightSource> weights;
 
 public:
   std::unique_ptr<Device> device;

@@ -142,8 +142,8 @@ void addBytesOf(const fb::Parameter &parameter, int64_t &total) {
           "a parameter has a bad size");
 }
 
-WeightSource::WeightSource(const std::filesystem::path &folder, bool isForeign)
-    : checkpoint(std::make_unique<Checkpoint>(folder)), isForeign(isForeign) {}
+WeightSource::WeightSource(Checkpoint stored, bool isForeign)
+    : checkpoint(std::make_unique<Checkpoint>(std::move(stored))), isForeign(isForeign) {}
 
 WeightSource::WeightSource() : pools(makeRandomPools()) {}
 

@@ -21,11 +21,11 @@ namespace kerf::runtime {
 /// Checks the sizes, type and slices of `parameter`, and adds its bytes to `total`.
 void addBytesOf(const fb::Parameter &parameter, int64_t &total);
 
-/// Where the values come from. All ranks of a process share one.
+/// Where the values come from. Several ranks may share one.
 class WeightSource {
 public:
   /// `isForeign` says that the compiler did not see this checkpoint.
-  WeightSource(const std::filesystem::path &folder, bool isForeign);
+  WeightSource(Checkpoint stored, bool isForeign);
   /// Pseudo-random values that depend only on a tensor's name and the place in it.
   WeightSource();
   ~WeightSource();

@@ -45,3 +45,4 @@ target_compile_options(kerf_cuda PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:-lineinfo;-Xptxas=--warn-on-spills,--warning-as-error>")
 target_link_libraries(kerf_cuda PRIVATE
   KerfFormat CUDA::cudart_static CUDA::cublasLt ${KERF_NCCL} Threads::Threads ${CMAKE_DL_LIBS})
+install(TARGETS kerf_cuda LIBRARY DESTINATION lib)

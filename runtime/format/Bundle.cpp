@@ -2,15 +2,14 @@
 
 #include "format/Error.h"
 #include "format/File.h"
+#include "format/Folder.h"
 #include "format/Graph_generated.h"
 #include "format/Json.h"
 #include "format/Numbers.h"
 
 #include <flatbuffers/minireflect.h>
 
-#include <fcntl.h>
 #include <regex>
-#include <unistd.h>
 
 namespace fs = std::filesystem;
 
@@ -76,6 +75,9 @@ std::string toJson(const Manifest &manifest, const std::vector<std::string> &pro
     json["fault"] = manifest.fault;
   if (!manifest.weights.empty())
     json["weights"] = manifest.weights.string();
+  if (manifest.packed)
+    json["packed"] = {{"checksums", manifest.packed->checksums},
+                      {"copies", manifest.packed->copies}};
   for (const std::string &program : programs)
     json["checksums"].push_back(checksumOf(program));
   try {
@@ -110,25 +112,18 @@ bool followsSchema(const std::string &program, bool isGraph) try {
   return false;
 }
 
-/// Leaves what was at `to`, if anything, at `from`.
-void swapIntoPlace(const fs::path &from, const fs::path &to) {
-  if (!fs::exists(to)) {
-    fs::rename(from, to);
-  } else if (::renameat2(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), RENAME_EXCHANGE) != 0) {
-    // Some file systems, NFS among them, cannot exchange.
-    fs::path aside = from.string() + ".old";
-    fs::rename(to, aside);
-    fs::rename(from, to);
-    fs::rename(aside, from);
-  }
-}
-
 /// Keeps the files that a user put in an earlier bundle.
 void linkForeignFiles(const fs::path &from, const fs::path &to) {
-  const std::regex own(R"(bundle\.json|plan\.json|rank-\d+\.kerf)");
+  std::optional<Json> manifest = findManifest(from);
+  bool isPacked = manifest && (*manifest)["packed"].is_object();
+  const std::regex own(
+      isPacked ? R"(bundle\.json|plan\.json|rank-\d+\.kerf|(rank-\d+|rest)\.safetensors)"
+               : R"(bundle\.json|plan\.json|rank-\d+\.kerf)");
+  Json copies = isPacked ? (*manifest)["packed"]["copies"] : Json();
   using Option = fs::copy_options;
   for (const fs::directory_entry &entry : fs::directory_iterator(from))
-    if (!std::regex_match(entry.path().filename().string(), own))
+    if (!std::regex_match(entry.path().filename().string(), own) &&
+        std::count(copies.begin(), copies.end(), entry.path().filename().string()) == 0)
       fs::copy(entry.path(), to / entry.path().filename(),
                Option::recursive | Option::copy_symlinks | Option::create_hard_links);
 }
@@ -142,6 +137,12 @@ std::optional<Target> parseTarget(std::string_view name) {
     if (name == nameOf(target))
       return target;
   return std::nullopt;
+}
+
+bool isPlainName(std::string_view name) {
+  return !name.empty() && name[0] != '.' && std::ranges::all_of(name, [](unsigned char letter) {
+    return std::isalnum(letter) || letter == '.' || letter == '_' || letter == '-';
+  });
 }
 
 Bundle::Bundle(const fs::path &folder) : folder(folder) {
@@ -204,6 +205,20 @@ Bundle::Bundle(const fs::path &folder) : folder(folder) {
     if (checksum.is_string())
       checksums.push_back(checksum.get<std::string>());
   require(std::ssize(checksums) == content.mesh.ranks(), "checksums");
+  if (Json &packed = json["packed"]; !packed.is_null()) {
+    auto names = [&](const char *key) {
+      auto isPlain = [](const Json &name) {
+        return name.is_string() && isPlainName(name.get<std::string>());
+      };
+      require(packed.is_object() && packed[key].is_array() &&
+                  std::all_of(packed[key].begin(), packed[key].end(), isPlain),
+              "packed");
+      return packed[key].get<std::vector<std::string>>();
+    };
+    content.packed = {names("checksums"), names("copies")};
+    require(content.packed->checksums.size() - checksums.size() <= 1, "packed");
+    content.weights = folder;
+  }
   json.erase("weights");
   identity = kerf::fingerprint(json.dump(-1, ' ', false, Json::error_handler_t::replace));
 }
@@ -228,33 +243,23 @@ void Bundle::checkDestination(const fs::path &folder) {
          " exists and is not a bundle; name a new or empty folder");
 }
 
-void Bundle::write(const fs::path &folder, const Manifest &manifest,
-                   const std::vector<std::string> &programs, const std::string &planJson) {
+void Bundle::write(const fs::path &folder, Manifest manifest,
+                   const std::vector<std::string> &programs, const std::string &planJson,
+                   const Packer &pack) {
   checkDestination(folder);
-  fs::path staged;
-  std::error_code ignored;
-  try {
-    fs::path destination = fs::weakly_canonical(fs::absolute(folder));
-    if (!destination.has_filename())
-      destination = destination.parent_path();
-    staged = cat(destination.string(), ".partial-", ::getpid());
-    fs::create_directories(staged);
+  writeFolder(folder, [&](const fs::path &staged) {
+    if (fs::exists(folder))
+      linkForeignFiles(folder, staged);
+    if (pack) {
+      manifest.packed = pack(staged);
+      manifest.weights = ".";
+    }
     for (int rank = 0; rank < manifest.mesh.ranks(); ++rank)
       writeFile(staged / programFile(rank), {programs.at(rank)});
     writeFile(staged / kPlanFile, {planJson});
     writeFile(staged / kManifestFile, {toJson(manifest, programs)});
-    if (fs::exists(destination))
-      linkForeignFiles(destination, staged);
-    swapIntoPlace(staged, destination);
-  } catch (const fs::filesystem_error &error) {
-    fs::remove_all(staged, ignored);
-    fail(ErrorCode::InvalidArgument, "cannot write ", folder.string(), ": ",
-         error.code().message());
-  } catch (...) {
-    fs::remove_all(staged, ignored);
-    throw;
-  }
-  fs::remove_all(staged, ignored);
+    checkDestination(folder); // Packing may have taken an hour.
+  });
 }
 
 } // namespace kerf

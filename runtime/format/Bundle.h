@@ -3,8 +3,10 @@
 
 #include "format/HostTensor.h"
 #include "format/Mesh.h"
+#include "format/Target.h"
 
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -18,12 +20,18 @@ constexpr int64_t kRowAlignment = 64;
 /// layout of it can be joined.
 constexpr int64_t kShardRows = 32;
 
-enum class Target : uint8_t { Cpu, Cuda };
-
-std::string_view nameOf(Target target);
-std::optional<Target> parseTarget(std::string_view name);
-
 enum class ModelKind : uint8_t { LanguageModel, Graph };
+
+/// The files that a packed bundle adds.
+struct PackedFiles {
+  /// Of each rank's file, then that of the rest if there is one.
+  std::vector<std::string> checksums;
+  /// The config, the tokenizer and so on.
+  std::vector<std::string> copies;
+};
+
+/// Whether a bundle may have a copy of this name, which cannot lead out of its folder.
+bool isPlainName(std::string_view name);
 
 struct Manifest {
   ModelKind kind = ModelKind::LanguageModel;
@@ -46,6 +54,8 @@ struct Manifest {
   std::string fault;
   /// The checkpoint's folder; empty for a bundle compiled without weights.
   std::filesystem::path weights;
+  /// With these, `weights` is the bundle itself.
+  std::optional<PackedFiles> packed;
 };
 
 class Bundle {
@@ -62,9 +72,12 @@ public:
   /// Refuses a `folder` that exists and is neither empty nor a bundle.
   static void checkDestination(const std::filesystem::path &folder);
 
+  /// Writes the weights into the folder that it is given.
+  using Packer = std::function<PackedFiles(const std::filesystem::path &)>;
   /// Creates or replaces the bundle. It appears whole or not at all.
-  static void write(const std::filesystem::path &folder, const Manifest &manifest,
-                    const std::vector<std::string> &programs, const std::string &planJson);
+  static void write(const std::filesystem::path &folder, Manifest manifest,
+                    const std::vector<std::string> &programs, const std::string &planJson,
+                    const Packer &pack = nullptr);
 
 private:
   std::filesystem::path folder;

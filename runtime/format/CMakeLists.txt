@@ -8,7 +8,10 @@ add_custom_command(
   DEPENDS ${schemas})
 
 add_library(KerfFormat STATIC
-  Bundle.cpp Checkpoint.cpp DType.cpp File.cpp HostTensor.cpp Json.cpp Safetensors.cpp ${generated})
-target_include_directories(KerfFormat PUBLIC ..)
-target_include_directories(KerfFormat SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR}/..)
-target_link_libraries(KerfFormat PUBLIC nlohmann_json::nlohmann_json)
+  Box.cpp Bundle.cpp Checkpoint.cpp DType.cpp File.cpp Folder.cpp HostTensor.cpp Json.cpp Merging.cpp
+  Packed.cpp Packing.cpp Safetensors.cpp ${generated})
+find_path(KERF_XXHASH_INCLUDE xxhash.h REQUIRED)
+target_include_directories(KerfFormat PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/..>)
+target_include_directories(KerfFormat SYSTEM PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}/..>
+                                             PRIVATE ${KERF_XXHASH_INCLUDE})
+target_link_libraries(KerfFormat PUBLIC $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

@@ -90,11 +90,20 @@ Checkpoint::Checkpoint(const fs::path &folder) : folder(folder) {
   std::error_code ignored;
   if (!fs::is_directory(folder, ignored))
     fail(ErrorCode::NotFound, "the weights' folder ", folder.string(), " does not exist");
+  if (isListed(folder / "bundle.json"))
+    fail(ErrorCode::NotFound, folder.string(),
+         " is a bundle and no checkpoint; from a packed one, ", "kerf-merge makes a checkpoint");
   std::set<std::string> others = weightFilesIn(folder);
   fail(ErrorCode::NotFound, folder.string(), " has neither ", kSingleFile, " nor ", kIndexFile,
        others.empty()
            ? ""
            : cat(", only ", *others.begin(), "; transformers' save_pretrained writes them"));
+}
+
+Checkpoint::Checkpoint(fs::path folder, const std::vector<StoredTensor> &all)
+    : folder(std::move(folder)) {
+  for (const StoredTensor &tensor : all)
+    tensors.emplace(tensor.name, tensor);
 }
 
 void Checkpoint::addFilesOfIndex(const fs::path &index) {

@@ -45,6 +45,10 @@ public:
   /// Reads the headers of model.safetensors, or of the files that its index names.
   explicit Checkpoint(const std::filesystem::path &folder);
 
+  /// Of tensors that were found in another way.
+  Checkpoint(std::filesystem::path folder, const std::vector<StoredTensor> &all);
+
+  const std::map<std::string, StoredTensor> &all() const { return tensors; }
   /// The first of `names` that is stored, or null.
   const StoredTensor *find(const std::vector<std::string> &names) const;
 

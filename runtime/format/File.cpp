@@ -62,6 +62,35 @@ void File::read(int64_t offset, void *to, int64_t bytes) const {
   }
 }
 
+OutputFile::OutputFile(fs::path given)
+    : path(std::move(given)),
+      descriptor(::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) {
+  check(descriptor >= 0);
+}
+
+OutputFile::~OutputFile() { ::close(descriptor); }
+
+void OutputFile::check(bool succeeded) const {
+  if (!succeeded)
+    throw fs::filesystem_error("write", path, {errno, std::generic_category()});
+}
+
+void OutputFile::write(int64_t offset, std::string_view bytes) {
+  while (!bytes.empty()) {
+    ssize_t written = ::pwrite(descriptor, bytes.data(), bytes.size(), offset);
+    check(written >= 0 || errno == EINTR);
+    bytes.remove_prefix(std::max<ssize_t>(written, 0));
+    offset += std::max<ssize_t>(written, 0);
+  }
+}
+
+void OutputFile::append(std::string_view bytes) {
+  write(size, bytes);
+  size += std::ssize(bytes);
+}
+
+void OutputFile::finish() { check(::fsync(descriptor) == 0 || errno == EINVAL); }
+
 bool isListed(const fs::path &path) {
   std::error_code ignored;
   return fs::exists(fs::symlink_status(path, ignored));

@@ -27,6 +27,28 @@ private:
   int64_t fileSize = 0;
 };
 
+/// A new file that is written in parts. It throws filesystem_error.
+class OutputFile {
+public:
+  explicit OutputFile(std::filesystem::path path);
+  OutputFile(const OutputFile &) = delete;
+  OutputFile &operator=(const OutputFile &) = delete;
+  ~OutputFile();
+
+  void append(std::string_view bytes);
+  void overwriteStart(std::string_view bytes) { write(0, bytes); }
+  /// Returns once it is on the disk.
+  void finish();
+
+private:
+  void write(int64_t offset, std::string_view bytes);
+  void check(bool succeeded) const;
+
+  std::filesystem::path path;
+  int descriptor;
+  int64_t size = 0;
+};
+
 /// Whether `path` exists or is a broken link, which gets an error of its own when it is opened.
 bool isListed(const std::filesystem::path &path);
 

@@ -56,7 +56,37 @@ StoredTensor parseEntry(const std::string &name, const Json &entry,
 
 } // namespace
 
-std::vector<StoredTensor> readSafetensorsHeader(const std::filesystem::path &path) {
+int64_t StoredTensor::elementBytes() const {
+  std::optional<ScalarType> type = parseStoredType(typeName);
+  return type ? sizeOf(*type) : typeName == kStoredE4m3;
+}
+
+void StoredTensor::forEachRun(int64_t begin, int64_t end,
+                              const std::function<void(ByteRun)> &visit) const {
+  if (!held)
+    visit({begin, begin, end - begin});
+  else if (bytes > 0)
+    kerf::forEachRun(*held, shape, elementBytes(), begin, end, visit);
+}
+
+void StoredTensor::read(int64_t begin, void *to, int64_t count) const {
+  if (!held) {
+    file->read(offset + begin, to, count);
+    return;
+  }
+  ByteRun all{begin, 0, 0};
+  forEachRun(begin, begin + count, [&](ByteRun run) {
+    all.local = all.length == 0 ? run.local : all.local;
+    all.length += run.length;
+  });
+  if (all.length != count)
+    fail(ErrorCode::InvalidFile, file->path().string(), " lacks a part of ", name,
+         " that its rank needs; pack the model again");
+  file->read(offset + all.local, to, count);
+}
+
+std::vector<StoredTensor> readSafetensorsHeader(const std::filesystem::path &path,
+                                                Metadata *metadata) {
   auto file = std::make_shared<const File>(path);
   std::string start(std::min<int64_t>(file->size(), 64), '\0');
   file->read(0, start.data(), std::ssize(start));
@@ -78,6 +108,9 @@ std::vector<StoredTensor> readSafetensorsHeader(const std::filesystem::path &pat
   for (const auto &[name, entry] : header.items())
     if (name != "__metadata__")
       tensors.push_back(parseEntry(name, entry, file, dataStart));
+  if (metadata && header["__metadata__"].is_object())
+    for (const auto &[key, value] : header["__metadata__"].items())
+      (*metadata)[key] = value.is_string() ? value.get<std::string>() : "";
   return tensors;
 }
 
@@ -88,27 +121,40 @@ HostTensor readTensor(const StoredTensor &tensor) {
          tensor.typeName, "; Kerf reads F32, BF16, F16, I64, I32 and BOOL");
   HostTensor host{*type, tensor.shape,
                   std::vector<std::byte>(countElements(tensor.shape) * sizeOf(*type))};
-  tensor.file->read(tensor.offset, host.bytes.data(), std::ssize(host.bytes));
+  tensor.forEachRun(0, std::ssize(host.bytes), [&](ByteRun run) {
+    tensor.file->read(tensor.offset + run.local, host.bytes.data() + run.whole, run.length);
+  });
   return host;
 }
 
-void writeSafetensors(const std::filesystem::path &path, const std::vector<NamedTensor> &tensors) {
-  Json header = Json::object();
-  std::vector<std::string_view> parts(2);
-  size_t offset = 0;
-  for (const NamedTensor &tensor : tensors) {
-    size_t bytes = tensor.bytes.size();
-    header[tensor.name] = {{"dtype", storedNameOf(tensor.type)},
-                           {"shape", tensor.shape},
-                           {"data_offsets", {offset, offset + bytes}}};
-    parts.emplace_back(reinterpret_cast<const char *>(tensor.bytes.data()), bytes);
-    offset += bytes;
-  }
-  std::string text = header.dump();
+void HeaderWriter::add(const std::string &name, std::string_view typeName, const Shape &shape,
+                       int64_t bytes) {
+  Json entry = {{"dtype", typeName}, {"shape", shape}, {"data_offsets", {end, end + bytes}}};
+  entries += (entries.empty() ? "" : ",") + Json(name).dump() + ":" + entry.dump();
+  end += bytes;
+}
+
+std::string HeaderWriter::finish(const Metadata &metadata) const {
+  std::string text = "{";
+  if (!metadata.empty())
+    text += R"("__metadata__":)" + Json(metadata).dump() + (entries.empty() ? "" : ",");
+  text += entries + "}";
   text.resize(roundUp(std::ssize(text), 8), ' ');
   uint64_t length = text.size();
-  parts[0] = {reinterpret_cast<const char *>(&length), kLengthBytes};
-  parts[1] = text;
+  if (length > kMaxHeaderBytes)
+    fail(ErrorCode::InvalidArgument, "there are too many tensors for one safetensors file");
+  return std::string(reinterpret_cast<const char *>(&length), kLengthBytes) + text;
+}
+
+void writeSafetensors(const std::filesystem::path &path, const std::vector<NamedTensor> &tensors) {
+  HeaderWriter header;
+  std::vector<std::string_view> parts(1);
+  for (const NamedTensor &tensor : tensors) {
+    header.add(tensor.name, storedNameOf(tensor.type), tensor.shape, std::ssize(tensor.bytes));
+    parts.emplace_back(reinterpret_cast<const char *>(tensor.bytes.data()), tensor.bytes.size());
+  }
+  std::string text = header.finish({});
+  parts[0] = text;
   writeFile(path, parts);
 }
 

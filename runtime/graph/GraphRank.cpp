@@ -59,6 +59,7 @@ void GraphRank::load(const Model &model, const std::string &stored) {
   Operations operations = movementOperations();
   operations.merge(arithmeticOperations());
   std::map<int, Matrix> loaded;
+  std::shared_ptr<const WeightSource> weights = model.weightsOf(team.rank);
   lastUses.resize(model.bundle.manifest().inputs.size());
   auto use = [&](int32_t value, size_t by) {
     expectIntact(value >= 0 && value < std::ssize(lastUses));
@@ -75,11 +76,11 @@ void GraphRank::load(const Model &model, const std::string &stored) {
       expectIntact(std::cmp_less(index, graph.parameters()->size()));
       const fb::Parameter &parameter = *graph.parameters()->Get(index);
       if (!isFloat(node.type)) {
-        node.weight = space->upload(model.weights->readIntegers(parameter));
+        node.weight = space->upload(weights->readIntegers(parameter));
       } else {
-        model.weights->check(parameter);
+        weights->check(parameter);
         if (!loaded.contains(index))
-          loaded[index] = model.weights->load(parameter, *device);
+          loaded[index] = weights->load(parameter, *device);
         const Matrix &weight = loaded[index];
         if (parameter.is_matrix())
           node.matrix = weight;

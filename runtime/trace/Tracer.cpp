@@ -134,13 +134,14 @@ void Tracer::Output::check() {
          std::generic_category().message(errno));
 }
 
-Tracer::Tracer(TraceOptions given, const Model &model, Team &team, Device &device)
-    : options(std::move(given)), model(model), team(team), device(device) {}
+Tracer::Tracer(TraceOptions given, const Manifest &manifest, const WeightSource &weights,
+               Team &team, Device &device)
+    : options(std::move(given)), manifest(manifest), weights(weights), team(team), device(device) {}
 
 void Tracer::openFiles() {
   together(team, [&] {
     if (team.localRank == 0)
-      prepareTraceFolder(options, model.bundle.manifest());
+      prepareTraceFolder(options, manifest);
   });
   if (team.rank == 0)
     steps.open(options.folder / kTraceStepsFile);
@@ -179,7 +180,7 @@ void Tracer::readWeight(const fb::Parameter &weight, Summary &summary) const {
   auto type = static_cast<DType>(weight.type());
   int64_t width = summary.width();
   int64_t rowsAtOnce = std::max<int64_t>(kChunkElements / std::max<int64_t>(width, 1), 1);
-  RowReader read = model.weights->reader(weight);
+  RowReader read = weights.reader(weight);
   std::vector<std::byte> stored(std::min(rowsAtOnce, summary.rows()) * width * sizeOf(type));
   std::vector<float> row(width);
   for (int64_t first = 0; first < summary.rows() && width > 0; first += rowsAtOnce) {

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "core/Binding.h"
-#include "core/LocalRanks.h"
+#include "core/Options.h"
+#include "format/Bundle.h"
 
 #include <fstream>
 #include <set>
@@ -17,7 +18,8 @@ void checkTrace(const TraceOptions &options, Team &team, const fb::Program &prog
 
 class Tracer {
 public:
-  Tracer(TraceOptions options, const Model &model, Team &team, Device &device);
+  Tracer(TraceOptions options, const Manifest &manifest, const WeightSource &weights, Team &team,
+         Device &device);
 
   /// `step` is in host memory, and stays there until `endStep`. All ranks call it. An earlier trace
   /// lasts until the first step, so that a refused run does not cost it.
@@ -47,7 +49,8 @@ private:
   std::vector<float> readTokens(const Probe &probe, std::span<const int32_t> rows) const;
 
   TraceOptions options;
-  const Model &model;
+  const Manifest &manifest;
+  const WeightSource &weights;
   Team &team;
   Device &device;
   Output records, index, values, steps;

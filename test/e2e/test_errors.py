@@ -7,7 +7,10 @@ import pytest
 import torch
 from conftest import BIN, call, edit_json, edit_weights, mpirun, refusal
 
-COMMANDS = ["kerf-bench", "kerf-compile", "kerf-opt", "kerf-run", "kerf-translate", "kerf"]
+COMMANDS = [
+    "kerf",
+    *(f"kerf-{name}" for name in ("bench", "compile", "merge", "opt", "run", "translate")),
+]
 TABLE = "model.embed_tokens.weight"
 
 

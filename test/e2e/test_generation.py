@@ -70,10 +70,11 @@ def test_sampling_follows_the_distribution(target, folder, bundle):
     assert generate(compiled, [[9]] * 20, *flags, "--seed", 5) == tokens[5:25]
 
 
-def test_the_c_example_streams_the_same_tokens(folder, bundle):
-    compiled = bundle(folder, "--mesh", "tp=2")
-    streamed = [int(line) for line in call("kerf-example", compiled).stdout.split()]
-    assert [streamed] == generate(compiled, [[1, 2, 3]])
+def test_stop_tokens_end_a_request(folder, bundle):
+    compiled = bundle(folder)
+    [free] = generate(compiled, [[4, 5]], "--ignore-eos")
+    stopped = generate(compiled, [[4, 5]], "--ignore-eos", "--stop", free[3])
+    assert stopped == [free[: free.index(free[3]) + 1]]
 
 
 def test_the_benchmark_reports_both_rates(folder, bundle):

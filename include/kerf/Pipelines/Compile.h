@@ -3,6 +3,11 @@
 
 #include "kerf/Pipelines/Pipelines.h"
 
+#include "format/DType.h"
+
+#include <filesystem>
+#include <functional>
+
 namespace kerf {
 
 struct CompileOptions {
@@ -17,6 +22,12 @@ struct CompileOptions {
   std::optional<DType> dtype;
   /// Whether to run `--kerf-verify-sharding`.
   bool verify = true;
+  /// A checkpoint's folder, for a model that has none.
+  std::filesystem::path weights;
+  /// Whether the bundle gets a file of weights for each rank, instead of referring to that folder.
+  bool pack = false;
+  /// While it packs, this gets the bytes that are done and those in all.
+  std::function<void(int64_t, int64_t)> progress;
 };
 
 struct CompileResult {
@@ -27,7 +38,7 @@ struct CompileResult {
 /// Reports errors and remarks as diagnostics of `context`, which has `registerDialects`' dialects.
 std::optional<CompileResult> compile(const CompileOptions &options, mlir::MLIRContext &context);
 
-/// Parses "tp=2,pp=1" into `options`. Throws an Error that says what would work.
+/// Parses "tp=2,pp=1" into `options`. Throws a std::runtime_error that says what would work.
 void parseMesh(std::string_view mesh, ShardingOptions &options);
 
 } // namespace kerf

@@ -1,7 +1,8 @@
 // The pass pipelines, and registration for a host's own tool.
 #pragma once
 
-#include "format/Bundle.h"
+#include "format/Mesh.h"
+#include "format/Target.h"
 
 #include "mlir/IR/DialectRegistry.h"
 #include "mlir/Pass/PassManager.h"

@@ -13,6 +13,9 @@ constexpr int kPlanVersion = 1;
 
 struct Plan {
   struct Weight {
+    /// The first that is stored is meant. For scales, that name adds `suffix`.
+    std::vector<std::string> names;
+    std::string suffix;
     std::vector<int64_t> shape;
     /// Whether each index of the first dimension is stored under a name of its own.
     bool isStacked = false;

@@ -23,6 +23,12 @@ from kerf.tools import compile_bundle, run_tool
 _STORED_TYPES = dict(zip(DTYPES, ("F32", "BF16", "F16", "I64", "I32", "BOOL"), strict=True))
 
 
+def as_tensor(value: Any) -> Any:
+    """A copy of a NumPy array, and anything else as it is."""
+    is_array = hasattr(value, "__array_interface__") and type(value).__name__ == "ndarray"
+    return torch.from_numpy(value.copy()) if is_array else value
+
+
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().cpu().contiguous()
 
@@ -56,6 +62,7 @@ class ShardedModule:
         options: CompileOptions,
         engine_options: native.EngineOptions,
     ) -> None:
+        args, kwargs = pytree.tree_map(as_tensor, (args, dict(kwargs)))
         self._program = export(module, args, kwargs, dynamic_shapes)
         translation = Translation(self._program)
         self._weights = translation.weights
@@ -104,7 +111,8 @@ class ShardedModule:
         self._save(path, with_weights=not self._is_meta())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """What the module returns, on the device of the first input."""
+        """What the module returns, on the device of the first input. It takes NumPy arrays too."""
+        args, kwargs = pytree.tree_map(as_tensor, (args, kwargs))
         handle, inputs = self._open_handle(), self._flatten(args, kwargs)
         device = inputs[0].device if inputs else "cpu"
         outputs = iter(self._run(handle, [_on_host(tensor) for tensor in inputs]))

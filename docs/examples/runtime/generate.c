@@ -1,4 +1,4 @@
-/* Streams token ids from a bundle: generate BUNDLE */
+/* Streams token ids from a bundle: [mpirun -n RANKS] generate BUNDLE */
 #include <kerf/runtime.h>
 
 #include <stdio.h>
@@ -12,10 +12,7 @@ static void check(kerf_status *status) {
   exit(1);
 }
 
-int main(int argc, char **argv) {
-  kerf_engine *engine = NULL;
-  check(kerf_engine_create(argc > 1 ? argv[1] : "model.bundle", NULL, &engine));
-
+static void generate(kerf_engine *engine) {
   const int32_t prompt[] = {1, 2, 3};
   kerf_request_options options = {
       .struct_size = sizeof options, .prompt = prompt, .prompt_length = 3, .max_new_tokens = 16};
@@ -29,6 +26,17 @@ int main(int argc, char **argv) {
       printf("%d\n", state.tokens[shown++]);
   }
   kerf_request_release(request);
+}
+
+int main(int argc, char **argv) {
+  kerf_engine *engine = NULL;
+  check(kerf_engine_create(argc > 1 ? argv[1] : "model.bundle", NULL, &engine));
+  kerf_engine_info info = {.struct_size = sizeof info};
+  check(kerf_engine_get_info(engine, &info));
+  if (info.rank == 0)
+    generate(engine);
+  else
+    check(kerf_engine_serve(engine));
   kerf_engine_destroy(engine);
   return 0;
 }

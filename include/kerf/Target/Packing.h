@@ -1,0 +1,19 @@
+// What goes into the weight files of a packed bundle.
+#pragma once
+
+#include "kerf/Target/Plan.h"
+
+#include "format/Packed.h"
+
+namespace kerf {
+
+/// Throws unless `checkpoint` has each of the function's weights, in the form that it reads.
+void checkWeights(mlir::func::FuncOp original, const Checkpoint &checkpoint);
+
+/// The ranks' parts of each stored tensor.
+std::map<std::string, Holders> findHolders(const Plan &plan, const Checkpoint &checkpoint);
+
+/// The configs, tokenizer and licence in a checkpoint's folder, by name.
+std::map<std::string, std::filesystem::path> findCompanions(const std::filesystem::path &folder);
+
+} // namespace kerf
