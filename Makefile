@@ -61,6 +61,7 @@ docs: configure
 bench: everything
 	python3 test/bench/cpu.py build/bin
 	python3 test/bench/mesh.py build/bin
+	python3 test/bench/predictions.py build/bin
 
 fuzz: all
 	cmake -S . -B build/fuzz -G Ninja --log-level=WARNING -DKERF_FUZZ=ON -DKERF_CUDA=OFF \

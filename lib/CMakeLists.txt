@@ -1,6 +1,18 @@
 # Planning is plain C++, so that it can be tested and reused without MLIR.
-add_library(KerfPlanning STATIC Planning/Deal.cpp Planning/Ranges.cpp Planning/Selection.cpp
-                                Planning/Stages.cpp)
+add_library(KerfPlanning STATIC
+  Planning/Advice.cpp
+  Planning/Cost.cpp
+  Planning/Deal.cpp
+  Planning/Dealer.cpp
+  Planning/Hardware.cpp
+  Planning/Misfit.cpp
+  Planning/Portions.cpp
+  Planning/Presets.cpp
+  Planning/Ranges.cpp
+  Planning/Roofline.cpp
+  Planning/Search.cpp
+  Planning/Selection.cpp
+  Planning/Stages.cpp)
 target_include_directories(KerfPlanning PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(KerfPlanning PUBLIC KerfFormat)
 
@@ -35,10 +47,12 @@ target_link_libraries(KerfImport PUBLIC KerfPlanning Kerf::MLIR)
 
 add_library(KerfCompiler STATIC
   Analysis/AxisGraph.cpp
+  Analysis/Blocks.cpp
   Analysis/FunctionAxes.cpp
   Analysis/Layers.cpp
   Analysis/Patterns.cpp
   Analysis/Shares.cpp
+  Analysis/Work.cpp
   Conversion/AddProbes.cpp
   Conversion/ChosenExperts.cpp
   Conversion/FuseKernels.cpp
@@ -49,6 +63,7 @@ add_library(KerfCompiler STATIC
   Conversion/PlanArena.cpp
   Conversion/SelectOutputs.cpp
   Dialect/Runtime/Runtime.cpp
+  Pipelines/Choose.cpp
   Pipelines/Compile.cpp
   Pipelines/Dialects.cpp
   Pipelines/Pipelines.cpp
@@ -63,6 +78,7 @@ add_library(KerfCompiler STATIC
   Target/Plan.cpp
   Target/PlanTable.cpp
   Target/Program.cpp
+  Target/Report.cpp
   Transforms/DetectPatterns.cpp
   Transforms/ExtractRank.cpp
   Transforms/InsertCollectives.cpp
@@ -71,6 +87,7 @@ add_library(KerfCompiler STATIC
   Transforms/Partition.cpp
   Transforms/Plan.cpp
   Transforms/PrintRules.cpp
+  Transforms/ReadTpPlan.cpp
   Transforms/Replicate.cpp
   Transforms/SetDType.cpp
   Transforms/SplitContext.cpp

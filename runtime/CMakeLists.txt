@@ -19,6 +19,7 @@ add_library(KerfRuntimeCore OBJECT
   core/Binding.cpp
   core/CApi.cpp
   core/CacheSize.cpp
+  core/Calibration.cpp
   core/Engine.cpp
   core/Exchange.cpp
   core/Executor.cpp
@@ -71,6 +72,8 @@ find_package(MPI COMPONENTS CXX)
 if(MPI_FOUND)
   add_library(kerf_mpi MODULE comm/Line.cpp comm/Monitor.cpp comm/MpiTeam.cpp)
   target_link_libraries(kerf_mpi PRIVATE KerfFormat MPI::MPI_CXX Threads::Threads)
+  # FindMPI also names the library of the C++ bindings, which Open MPI 5 no longer has.
+  target_link_options(kerf_mpi PRIVATE LINKER:--as-needed)
   install(TARGETS kerf_mpi LIBRARY DESTINATION lib)
 endif()
 

@@ -3,6 +3,7 @@
 
 #include "Command.h"
 
+#include "format/Units.h"
 #include "kerf/runtime.h"
 
 #include <charconv>
@@ -32,20 +33,6 @@ inline std::vector<int32_t> parseIds(const char *option, const std::string &text
            "' is not one");
   }
   return ids;
-}
-
-/// Parses "512M" or "1.5GiB". K, M, G and T are powers of 1024.
-inline int64_t parseSize(const std::string &text) {
-  double number = 0;
-  std::string unit, rest;
-  std::istringstream(CLI::detail::to_lower(text)) >> number >> unit >> rest;
-  size_t power = unit.empty() ? 0 : std::string_view("bkmgt").find(unit[0]);
-  std::string suffix = unit.empty() ? "" : unit.substr(1);
-  double bytes = power == std::string::npos ? 0 : std::ldexp(number, 10 * static_cast<int>(power));
-  if (bytes < 1 || bytes > 0x1p60 || !rest.empty() ||
-      !(suffix.empty() || suffix == "b" || suffix == "ib"))
-    fail(ErrorCode::InvalidArgument, "'", text, "' is not a size such as 512M or 1.5G");
-  return static_cast<int64_t>(bytes);
 }
 
 using EngineHandle = std::unique_ptr<kerf_engine, void (*)(kerf_engine *)>;

@@ -1,5 +1,6 @@
 #include "Running.h"
 
+#include "format/File.h"
 #include "format/Json.h"
 #include "format/Numbers.h"
 
@@ -92,11 +93,24 @@ void print(const Measurement &result, const Workload &work, const kerf_engine_in
   line("decode ", work.generate, result.decode);
 }
 
+void writeProfile(bool ofGpus, const std::string &file) {
+  if (!file.empty())
+    checkWritable(file);
+  char *text = nullptr;
+  check(kerf_calibrate(ofGpus, &text));
+  std::unique_ptr<char, void (*)(void *)> owned(text, std::free);
+  if (file.empty())
+    std::cout << text;
+  else if (*text)
+    writeFile(file, {text});
+}
+
 } // namespace
 
 int main(int argc, char **argv) {
   Command command("kerf-bench", "Times a bundle's prefill and decode.",
-                  "kerf-bench model.bundle --prompt 128 --generate 32 --random-weights --json");
+                  "kerf-bench model.bundle --prompt 128 --generate 32 --random-weights --json\n"
+                  "  kerf-bench --calibrate -o profile.json");
   EngineFlags flags(command);
   Workload work;
   bool asJson = false;
@@ -110,8 +124,26 @@ int main(int argc, char **argv) {
   count("--batch", work.batch, "Requests at once");
   count("--repeat", work.repeat, "Timed runs, after one that warms up");
   command.add_flag("--json", asJson, "Print one JSON object");
+  std::string target = "cpu", profileFile;
+  auto *calibrate = command.add_flag("--calibrate")
+                        ->description("Instead, measure this machine for kerf-compile --hardware");
+  command.add_option("--target", target, "What to calibrate (default: cpu)")
+      ->check(CLI::IsMember({"cpu", "cuda"}))
+      ->needs(calibrate);
+  command.add_option("-o", profileFile, "Write the profile here, not to standard output")
+      ->type_name("FILE")
+      ->needs(calibrate);
+  auto *bundle = command.get_option("BUNDLE")->required(false)->excludes(calibrate);
+  command.callback([&] {
+    if (!*bundle && !*calibrate)
+      throw CLI::RequiredError("BUNDLE");
+  });
 
   return command.run(argc, argv, [&] {
+    if (*calibrate) {
+      writeProfile(target == "cuda", profileFile);
+      return 0;
+    }
     if (flags.options.max_batch == 0)
       flags.options.max_batch = work.batch;
     // If prefill took several steps, the first requests would decode in them, untimed.

@@ -13,7 +13,8 @@ int main(int argc, char **argv) {
   command.add_option("-o", folder, "A new or empty folder")->type_name("FOLDER")->required();
 
   return command.run(argc, argv, [&] {
-    merge(bundle, folder, ProgressMeter("merging"));
+    for (const std::string &name : merge(bundle, folder, ProgressMeter("merging")))
+      command.report("warning", name + " has changed since it was packed, or is damaged");
     return 0;
   });
 }

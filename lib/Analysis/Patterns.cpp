@@ -93,6 +93,8 @@ public:
   std::set<size_t> ops;
   std::optional<Obstacle> obstacle;
   DetectedBlock block;
+  /// Its linears that are pinned to what it makes of them.
+  int64_t pins = 0;
   /// Over the simple shard: collectives saved, elements moved less, and earliness.
   decltype(Candidate::gain) gain{};
 
@@ -225,9 +227,19 @@ private:
       facts[axis].kvHeads = graph.size(axes[axis]) * stride;
   }
 
+  bool obeys(const RuledOp &ruled, Pin pin, bool isRow, ArrayAttr cuts) const {
+    bool byExperts = ruled.rule.experts && touches(ruled.factors[*ruled.rule.experts]);
+    if (pin == Pin::Whole || pin == Pin::Tokens)
+      return llvm::none_of(llvm::zip(ruled.rule.operands, cuts), [](auto pair) {
+        return std::get<0>(pair).isParameter && isa<CutAttr>(std::get<1>(pair));
+      });
+    return pin == (byExperts ? Pin::Experts : isRow ? Pin::Rows : Pin::Columns);
+  }
+
   void describe(Operation *source) {
     block.kind = BlockKind::Mlp;
     block.strategy = Strategy::ColumnRow;
+    std::set<Pin> kinds;
     facts.resize(axes.size());
     bool hasRow = false;
     for (size_t index : ops) {
@@ -236,6 +248,12 @@ private:
       hasRow |= isRow;
       gain[0] -= splitFactor(ruled, FactorKind::Pooled).has_value();
       block.ops.emplace_back(ruled.op, cutsOf(ruled, isRow));
+      if (std::optional<Pin> pin = getPin(ruled.op)) {
+        pins += ruled.isProjection();
+        kinds.insert(*pin);
+        if (!obeys(ruled, *pin, isRow, block.ops.back().second))
+          reject({ruled.op, "reach an op that is pinned to another split,"});
+      }
       if (obstacle)
         return;
       if (ruled.rule.contraction())
@@ -245,6 +263,9 @@ private:
     }
     if (!hasRow)
       reject(toll.value_or(Obstacle{source, "are contracted by no linear after"}));
+    // Pins at both its ends outweigh any saving. One end is also obeyed without a pattern.
+    if (kinds.contains(Pin::Experts) || (kinds.contains(Pin::Columns) && kinds.contains(Pin::Rows)))
+      gain[0] += pins << 20;
     // Without its pattern, an attention and its cache would be whole on every rank.
     if (toll && block.kind == BlockKind::Attention)
       gain[0] = std::max<int64_t>(gain[0], 1);
@@ -278,11 +299,13 @@ private:
 class PatternSearch {
 public:
   PatternSearch(const FunctionAxes &function, bool expertParallel) : function(function) {
+    bool hasPinnedExperts = llvm::any_of(
+        function.ops, [](const RuledOp &ruled) { return getPin(ruled.op) == Pin::Experts; });
     for (auto [index, ruled] : llvm::enumerate(function.ops)) {
-      bool dealsExperts =
-          expertParallel && ruled.rule.experts && !ruled.rule.flowsIn(*ruled.rule.experts);
-      if (ruled.isProjection() &&
-          !(dealsExperts && startAt(index, ruled.factors[*ruled.rule.experts])))
+      bool dealsExperts = (expertParallel || hasPinnedExperts) && ruled.rule.experts &&
+                          !ruled.rule.flowsIn(*ruled.rule.experts) &&
+                          startAt(index, ruled.factors[*ruled.rule.experts], !expertParallel);
+      if (ruled.isProjection() && !dealsExperts)
         startAt(index, outputsOf(index));
     }
     select();
@@ -314,7 +337,7 @@ private:
   }
 
   /// Returns whether splitting `outputs` makes a pattern.
-  bool startAt(size_t op, Node outputs) {
+  bool startAt(size_t op, Node outputs, bool needsPin = false) {
     SmallVector<Node> seeds = bestAxes(function.graph, outputs);
     if (seeds.empty())
       return false;
@@ -323,7 +346,10 @@ private:
         byAxis.try_emplace(axis, patterns.size() - 1);
     }
     started[op] = byAxis[seeds.front()];
-    return !patterns[started[op]].obstacle;
+    Pattern &pattern = patterns[started[op]];
+    if (needsPin && pattern.pins == 0)
+      pattern.obstacle = {function.ops[op].op, "are not pinned to whole experts at"};
+    return !pattern.obstacle;
   }
 
   void select() {
@@ -364,6 +390,20 @@ bool isRouter(Operation *linear) {
   });
 }
 
+/// The block of an op with a contraction that is in no pattern, unless it stays whole.
+std::optional<DetectedBlock> blockAlone(const RuledOp &ruled, bool simpleShard) {
+  std::optional<unsigned> sum = ruled.rule.contraction(), outputs = ruled.rule.outputFeatures();
+  std::optional<Pin> pin = getPin(ruled.op);
+  BlockKind kind = ruled.isLookup() ? BlockKind::Embedding : BlockKind::Linear;
+  if (!sum || pin == Pin::Whole || pin == Pin::Tokens)
+    return std::nullopt;
+  if (pin ? pin == Pin::Rows || pin == Pin::Sliced : ruled.isLookup())
+    return splitAlone(ruled, kind, ruled.isLookup() ? Strategy::Vocabulary : Strategy::Row, *sum);
+  if (outputs && (pin || simpleShard || !isRouter(ruled.op)))
+    return splitAlone(ruled, kind, Strategy::Simple, *outputs);
+  return std::nullopt;
+}
+
 } // namespace
 
 std::vector<DetectedBlock> detectBlocks(func::FuncOp function, DetectionOptions options) {
@@ -373,16 +413,14 @@ std::vector<DetectedBlock> detectBlocks(func::FuncOp function, DetectionOptions 
     search.emplace(axes, options.expertParallel);
   std::vector<DetectedBlock> blocks;
   for (auto [index, ruled] : llvm::enumerate(axes.ops)) {
-    std::optional<unsigned> sum = ruled.rule.contraction(), outputs = ruled.rule.outputFeatures();
     if (const Pattern *pattern = search ? search->patternOf(index) : nullptr) {
       if (index == *pattern->ops.begin())
         blocks.push_back(pattern->block);
-    } else if (sum && ruled.isLookup()) {
-      blocks.push_back(splitAlone(ruled, BlockKind::Embedding, Strategy::Vocabulary, *sum));
-    } else if (outputs && (options.simpleShard || !isRouter(ruled.op))) {
-      blocks.push_back(splitAlone(ruled, BlockKind::Linear, Strategy::Simple, *outputs));
-      if (search)
-        blocks.back().obstacle = search->obstacleOf(index);
+    } else if (std::optional<DetectedBlock> block = blockAlone(ruled, options.simpleShard)) {
+      if (search && ruled.isProjection() && block->strategy == Strategy::Simple &&
+          getPin(ruled.op) != Pin::Gathered)
+        block->obstacle = search->obstacleOf(index);
+      blocks.push_back(*block);
     }
   }
   return blocks;

@@ -3,8 +3,10 @@
 #include "kerf/Conversion/Passes.h"
 #include "kerf/Dialect/Runtime/Runtime.h"
 #include "kerf/Import/HuggingFace.h"
+#include "kerf/Pipelines/Choose.h"
 #include "kerf/Target/Packing.h"
 #include "kerf/Target/Program.h"
+#include "kerf/Target/Report.h"
 #include "kerf/Transforms/Passes.h"
 #include "kerf/Verify/Holdings.h"
 
@@ -16,7 +18,6 @@
 #include "mlir/Parser/Parser.h"
 #include "mlir/Transforms/Passes.h"
 #include "llvm/ADT/StringExtras.h"
-#include "llvm/ADT/StringSet.h"
 
 using namespace mlir;
 namespace fs = std::filesystem;
@@ -69,23 +70,39 @@ func::FuncOp findEntry(ModuleOp module, const fs::path &model) {
   return candidates.front();
 }
 
-LogicalResult shard(const CompileOptions &options, ModuleOp module, func::FuncOp entry) {
-  SmallVector<func::FuncOp> ranks = getRankFunctions(entry);
-  if (ranks.empty())
-    return runPasses(module, [&](PassManager &pm) {
-      // Detection does not look into calls. The inliner would drop a private entry.
-      entry.setPublic();
-      if (!entry.getOps<func::CallOp>().empty())
-        pm.addPass(createInlinerPass());
-      buildAutoShardPipeline(pm, options.sharding);
-    });
+bool needsChoice(const CompileOptions &options) {
+  return options.predicts || !options.search.isEmpty() || !options.sharding.tpPlan.empty();
+}
+
+LogicalResult shard(const CompileOptions &options, ModuleOp module, func::FuncOp entry,
+                    std::optional<Choice> &choice) {
+  // Detection does not look into calls. The inliner would drop a private entry.
+  entry.setPublic();
+  if (!entry.getOps<func::CallOp>().empty() &&
+      failed(runPasses(module, [](PassManager &pm) { pm.addPass(createInlinerPass()); })))
+    return failure();
+  if (needsChoice(options)) {
+    choice = choosePlan(entry, options.sharding, options.search, options.target);
+    if (!choice)
+      return failure();
+    if (choice->isForGpus && options.target == Target::Cpu && !options.bundle.empty())
+      emitWarning(UnknownLoc::get(module.getContext()),
+                  "the plan is for GPUs, but the bundle is for the CPU; add --target cuda");
+  }
+  return runPasses(module, [&](PassManager &pm) {
+    buildAutoShardPipeline(pm, choice ? choice->sharding : options.sharding);
+  });
+}
+
+/// For IR that has its rank functions already.
+LogicalResult checkSharded(const CompileOptions &options, ArrayRef<func::FuncOp> ranks) {
   Mesh mesh = getMesh(*llvm::find_if(ranks, [](func::FuncOp rank) {
                 return rank != nullptr;
               })).value_or(Mesh());
   ShardingOptions same;
   for (MeshAxis axis : kMeshAxes)
     same.ranksAlong(axis) = mesh[axis];
-  if (options.sharding != same && options.sharding != ShardingOptions())
+  if ((options.sharding != same && options.sharding != ShardingOptions()) || needsChoice(options))
     fail(ErrorCode::InvalidArgument, options.model.string(), " is already sharded, for ",
          mesh.str(),
          "; leave out the mesh and planning options, or compile the IR that it was made from");
@@ -187,6 +204,9 @@ LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::
     programs[rank] = isGraph ? serializeGraph(entry, ranks[rank], options.target)
                              : serializeProgram(ranks[rank]);
   });
+  if (options.pack)
+    if (std::vector<std::string> left = findUnpacked(weights); !left.empty())
+      emitRemark(UnknownLoc::get(module.getContext())) << "not packed: " << llvm::join(left, ", ");
   auto pack = [&](const fs::path &staged) {
     return packWeights(options, plan, *checkpoint, staged);
   };
@@ -197,19 +217,27 @@ LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::
 
 std::optional<CompileResult> compileOrThrow(const CompileOptions &options, MLIRContext &context) {
   if (!options.bundle.empty())
-    Bundle::checkDestination(options.bundle);
+    Bundle::checkDestination(options.bundle, options.pack);
   OwningOpRef<ModuleOp> module = load(options, context);
   if (!module)
     return std::nullopt;
   findWeights(options);
   func::FuncOp entry = findEntry(*module, options.model);
-  if (failed(shard(options, *module, entry)))
+  SmallVector<func::FuncOp> ranks = getRankFunctions(entry);
+  std::optional<Choice> choice;
+  if (failed(ranks.empty() ? shard(options, *module, entry, choice) : checkSharded(options, ranks)))
     return std::nullopt;
   if (options.verify &&
       failed(runPasses(*module, [](PassManager &pm) { pm.addPass(createVerifyShardingPass()); })))
     return std::nullopt;
   Plan plan(entry);
   CompileResult result{plan.toTable(), plan.toJson()};
+  if (choice) {
+    result.choiceText = choice->advice.toText();
+    result.choiceJson = choice->advice.toJson();
+    fs::path name = fs::absolute(options.model / "").lexically_normal().parent_path();
+    result.report = makeReport(name.filename().string(), plan, choice->advice);
+  }
   if (!options.bundle.empty() &&
       failed(writeBundle(options, *module, entry, plan, result.planJson)))
     return std::nullopt;
@@ -227,11 +255,11 @@ std::optional<CompileResult> compile(const CompileOptions &options, MLIRContext 
   }
 }
 
-void parseMesh(std::string_view mesh, ShardingOptions &options) {
+std::array<bool, kMeshAxes.size()> parseMesh(std::string_view mesh, ShardingOptions &options) {
   auto refuse = [&](const auto &...why) {
     fail(ErrorCode::InvalidArgument, "the mesh '", mesh, "' ", why...);
   };
-  llvm::StringSet<> seen;
+  std::array<bool, kMeshAxes.size()> named{};
   for (StringRef entry : llvm::split(mesh, ',')) {
     StringRef axis = entry.split('=').first.trim();
     int64_t size = 0;
@@ -239,12 +267,14 @@ void parseMesh(std::string_view mesh, ShardingOptions &options) {
       refuse("is not a list of AXIS=RANKS with the axes tp, pp, dp and cp, such as tp=2");
     if (entry.split('=').second.trim().getAsInteger(10, size) || size < 1 || size > kMaxRanks)
       refuse("needs a whole number from 1 to ", kMaxRanks, " for ", axis.str());
-    if (!seen.insert(axis).second)
+    MeshAxis parsed = parseMeshAxis(axis).value_or(MeshAxis::Tp);
+    if (std::exchange(named[static_cast<size_t>(parsed)], true))
       refuse("names ", axis.str(), " twice");
-    options.ranksAlong(parseMeshAxis(axis).value_or(MeshAxis::Tp)) = size;
+    options.ranksAlong(parsed) = size;
   }
   if (int64_t ranks = options.tp * options.cp * options.pp * options.dp; ranks > kMaxRanks)
     refuse("has ", ranks, " ranks, and the limit is ", kMaxRanks);
+  return named;
 }
 
 } // namespace kerf

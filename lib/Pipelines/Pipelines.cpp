@@ -33,6 +33,42 @@ struct AutoShardFlags : PassPipelineOptions<AutoShardFlags> {
   Option<bool> shardWeights{*this, "shard-weights",
                             llvm::cl::desc("Store each matrix once over all replicas")};
   Option<bool> overlap{*this, "overlap", llvm::cl::desc("Run collectives beside other work")};
+  ListOption<int64_t> split{*this, "split", llvm::cl::desc("The share of each rank along tp")};
+  Option<bool> wholeGroups{*this, "whole-groups",
+                           llvm::cl::desc("Let no rank read part of two groups of heads")};
+  Option<std::string> tpPlan{*this, "tp-plan",
+                             llvm::cl::desc("A file with a transformers tp_plan")};
+  Option<int64_t> devices{*this, "devices", llvm::cl::desc("Choose the plan for so many devices")};
+  Option<int64_t> nodes{*this, "nodes", llvm::cl::desc("The hosts that they are in")};
+  Option<std::string> hardware{*this, "hardware", llvm::cl::desc("Presets, or a profile's file")};
+  Option<std::string> memory{*this, "memory", llvm::cl::desc("Each device's memory")};
+  Option<int64_t> prompt{*this, "prompt", llvm::cl::desc("Tokens in each prompt")};
+  Option<int64_t> generate{*this, "generate", llvm::cl::desc("New tokens for each request")};
+  Option<int64_t> batch{*this, "batch", llvm::cl::desc("Requests at once")};
+  Option<std::string> objective{*this, "objective", llvm::cl::desc("latency or throughput")};
+
+  ShardingOptions sharding() const {
+    return {tp,
+            minLocalSize,
+            simpleShard,
+            expertParallel,
+            cp,
+            pp,
+            dp,
+            {stages.begin(), stages.end()},
+            sequenceParallel,
+            shardWeights,
+            overlap,
+            {split.begin(), split.end()},
+            wholeGroups,
+            tpPlan};
+  }
+
+  SearchOptions search() const {
+    return {devices, nodes,     hardware,
+            memory,  prompt,    generate,
+            batch,   objective, {tp.hasValue(), cp.hasValue(), pp.hasValue(), dp.hasValue()}};
+  }
 };
 
 struct LoweringFlags : PassPipelineOptions<LoweringFlags> {
@@ -45,8 +81,11 @@ struct LoweringFlags : PassPipelineOptions<LoweringFlags> {
 } // namespace
 
 void buildAutoShardPipeline(OpPassManager &modulePasses, const ShardingOptions &options) {
+  if (!options.tpPlan.empty())
+    modulePasses.addPass(createReadTpPlanPass({options.tpPlan}));
   modulePasses.addPass(createDetectPatternsPass({options.simpleShard, options.expertParallel}));
-  modulePasses.addPass(createPlanPass({options.tp, options.minLocalSize}));
+  modulePasses.addPass(createPlanPass(
+      {options.tp, options.minLocalSize, llvm::to_vector(options.split), options.wholeGroups}));
   if (options.pp != 1 || options.shardWeights)
     modulePasses.addPass(createFindLayersPass());
   modulePasses.addPass(createInsertCollectivesPass({options.sequenceParallel}));
@@ -76,17 +115,10 @@ void registerPassesAndPipelines() {
   PassPipelineRegistration<AutoShardFlags>(
       "kerf-auto-shard", "Shard each function over the ranks, from its graph alone",
       [](OpPassManager &passes, const AutoShardFlags &flags) {
-        buildAutoShardPipeline(passes, {flags.tp,
-                                        flags.minLocalSize,
-                                        flags.simpleShard,
-                                        flags.expertParallel,
-                                        flags.cp,
-                                        flags.pp,
-                                        flags.dp,
-                                        {flags.stages.begin(), flags.stages.end()},
-                                        flags.sequenceParallel,
-                                        flags.shardWeights,
-                                        flags.overlap});
+        if (flags.search().isEmpty())
+          buildAutoShardPipeline(passes, flags.sharding());
+        else
+          passes.addPass(createChoosePlanPass(flags.sharding(), flags.search()));
       });
   PassPipelineRegistration<LoweringFlags>(
       "kerf-lower", "Lower rank functions to fused kernels on a planned arena",

@@ -1,16 +1,13 @@
 #include "kerf/Planning/Deal.h"
 
 #include "format/Numbers.h"
+#include "format/Sort.h"
 
 #include <algorithm>
 #include <numeric>
 
 namespace kerf {
 namespace {
-
-bool everyShareIsEnough(const Deal &deal, int64_t least) {
-  return std::ranges::all_of(deal, [&](Range run) { return run.empty() || run.size() >= least; });
-}
 
 /// The multiple of features to cut at. 8 keeps 16-bit rows at the 16 bytes that tensor cores load,
 /// and 64 fills their tiles; a large one is taken only if it moves a share by under 1/16.
@@ -51,13 +48,74 @@ Deal dealEvenly(int64_t units, int ranks, int64_t least) {
   return deal;
 }
 
-Deal dealAligned(int64_t units, int64_t unitSize, int ranks, int64_t least) {
-  int64_t multiple = cutMultiple(units * unitSize / ranks);
-  int64_t granule = multiple / std::gcd(multiple, unitSize);
-  Deal deal = dealEvenly(ceilDiv(units, granule), ranks);
+bool everyShareIsEnough(const Deal &deal, int64_t least) {
+  return std::ranges::all_of(deal, [&](Range run) { return run.empty() || run.size() >= least; });
+}
+
+Deal scaled(Deal deal, int64_t factor, int64_t limit) {
   for (Range &run : deal)
-    run = {std::min(run.begin * granule, units), std::min(run.end * granule, units)};
+    run = {std::min(run.begin * factor, limit), std::min(run.end * factor, limit)};
+  return deal;
+}
+
+int64_t alignmentFor(int64_t share, int64_t unitSize) {
+  int64_t multiple = cutMultiple(share * unitSize);
+  return multiple / std::gcd(multiple, unitSize);
+}
+
+Deal dealAligned(int64_t units, int64_t unitSize, int ranks, int64_t least) {
+  int64_t granule = alignmentFor(units / ranks, unitSize);
+  Deal deal = scaled(dealEvenly(ceilDiv(units, granule), ranks), granule, units);
   return everyShareIsEnough(deal, least) ? deal : dealEvenly(units, ranks, least);
+}
+
+Deal dealInProportion(int64_t units, std::span<const int64_t> shares, int64_t least,
+                      std::vector<double> &owed) {
+  std::vector<size_t> busy(shares.size());
+  std::iota(busy.begin(), busy.end(), 0);
+  sortStably(busy, std::greater(), [&](size_t rank) { return shares[rank]; });
+  int64_t total = std::reduce(shares.begin(), shares.end());
+  while (least > 1 && busy.size() > 1 && units * shares[busy.back()] / total < least) {
+    total -= shares[busy.back()];
+    busy.pop_back();
+  }
+  std::vector<int64_t> counts(shares.size());
+  owed.resize(shares.size());
+  int64_t left = units;
+  for (size_t rank : busy) {
+    left -= counts[rank] = units * shares[rank] / total;
+    owed[rank] += static_cast<double>(units * shares[rank] % total) / static_cast<double>(total);
+  }
+  std::erase_if(busy, [&](size_t rank) { return units * shares[rank] % total == 0; });
+  sortStably(busy, std::greater(), [&](size_t rank) { return owed[rank]; });
+  for (size_t rank : std::span(busy).first(left)) {
+    ++counts[rank];
+    --owed[rank];
+  }
+  Deal deal;
+  for (int64_t start = 0; int64_t count : counts) {
+    deal.push_back({start, start + count});
+    start += count;
+  }
+  return deal;
+}
+
+Deal dealWholeGroups(int64_t heads, int64_t groupSize, std::span<const int64_t> shares,
+                     int64_t least) {
+  int64_t groups = heads / groupSize;
+  std::vector<double> owed;
+  if (std::ssize(shares) <= groups || least > groupSize)
+    return scaled(dealInProportion(groups, shares, ceilDiv(least, groupSize), owed), groupSize,
+                  heads);
+  Deal deal;
+  for (int64_t first = 0; Range ranks : dealEvenly(std::ssize(shares), static_cast<int>(groups))) {
+    owed.clear();
+    for (Range run :
+         dealInProportion(groupSize, shares.subspan(ranks.begin, ranks.size()), least, owed))
+      deal.push_back({first + run.begin, first + run.end});
+    first += groupSize;
+  }
+  return deal;
 }
 
 Deal dealQueryHeads(int64_t heads, int64_t groupSize, int ranks, int64_t least) {

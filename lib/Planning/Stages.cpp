@@ -1,5 +1,7 @@
 #include "kerf/Planning/Stages.h"
 
+#include "format/Error.h"
+
 #include <algorithm>
 #include <numeric>
 
@@ -67,6 +69,22 @@ std::vector<int64_t> dealLayers(std::span<const int64_t> costs,
     deal[stage] = end - start;
   }
   return deal;
+}
+
+std::optional<std::string> checkStages(std::span<const int64_t> deal, int64_t stages,
+                                       int64_t layers) {
+  if (deal.empty())
+    return std::nullopt;
+  if (std::ssize(deal) != stages)
+    return cat("stages has ", deal.size(), " numbers, and needs one for each stage of pp=", stages);
+  if (std::ranges::any_of(deal, [&](int64_t count) { return count < 0 || count > layers; }) ||
+      std::reduce(deal.begin(), deal.end()) != layers)
+    return cat("the stages must add up to the model's ", layers,
+               " layers, and none may be negative");
+  // After the last attention only the wanted rows are computed, which no stage could send.
+  if (layers > 0 && deal.back() == 0)
+    return "the last stage needs at least one layer";
+  return std::nullopt;
 }
 
 } // namespace kerf

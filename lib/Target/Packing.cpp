@@ -60,7 +60,7 @@ std::map<std::string, fs::path> findCompanions(const fs::path &folder) {
   std::map<std::string, fs::path> files;
   for (const fs::directory_entry &entry : fs::directory_iterator(folder)) {
     std::string name = entry.path().filename().string();
-    bool isWanted = llvm::is_contained({".json", ".jinja", ".model", ".tiktoken", ".txt"},
+    bool isWanted = llvm::is_contained({".json", ".jinja", ".model", ".tiktoken", ".txt", ".md"},
                                        entry.path().extension().string()) ||
                     name.starts_with("LICENSE") || name.starts_with("NOTICE");
     if (isWanted && isPlainName(name) && !entry.is_directory() && !name.ends_with(".index.json") &&
@@ -68,6 +68,18 @@ std::map<std::string, fs::path> findCompanions(const fs::path &folder) {
       files.emplace(name, entry.path());
   }
   return files;
+}
+
+std::vector<std::string> findUnpacked(const fs::path &folder) {
+  std::map<std::string, fs::path> copies = findCompanions(folder);
+  std::vector<std::string> names;
+  for (const fs::directory_entry &entry : fs::directory_iterator(folder))
+    if (std::string name = entry.path().filename().string();
+        !copies.contains(name) && !name.starts_with(".") && !name.ends_with(".safetensors") &&
+        !name.ends_with(".index.json") && !name.ends_with(".mlir"))
+      names.push_back(name);
+  llvm::sort(names);
+  return names;
 }
 
 } // namespace kerf

@@ -17,6 +17,8 @@ std::string formatRun(Range run) {
   return cat(run.begin, "..", run.end - 1);
 }
 
+} // namespace
+
 std::string describeWork(BlockAttr block) {
   int64_t heads = 0, kvHeads = 0, features = 0;
   for (AxisAttr axis : block.getAxes()) {
@@ -31,8 +33,10 @@ std::string describeWork(BlockAttr block) {
     return cat(features, block.getStrategy() == Strategy::ExpertParallel
                              ? " experts"
                              : " features of each expert");
-  return cat(features, block.getKind() == BlockKind::Embedding ? " rows" : " features");
+  return cat(features, block.getStrategy() == Strategy::Vocabulary ? " rows" : " features");
 }
+
+namespace {
 
 /// A heading, and a row for each rank with its place in the mesh.
 std::vector<Row> placesOf(const Plan &plan) {
@@ -56,16 +60,24 @@ std::vector<Row> placesOf(const Plan &plan) {
 
 } // namespace
 
-std::string Plan::toTable() const {
-  llvm::MapVector<mlir::Attribute, int64_t> distinct;
+std::vector<std::vector<BlockAttr>> Plan::groupBlocks() const {
+  llvm::MapVector<mlir::Attribute, std::vector<BlockAttr>> groups;
   for (BlockAttr block : blocks)
-    ++distinct[block];
+    groups[BlockAttr::get(block.getContext(), block.getKind(), block.getStrategy(), block.getAxes(),
+                          {}, block.getReason())]
+        .push_back(block);
+  return {groups.values().begin(), groups.values().end()};
+}
 
+std::string Plan::toTable() const {
+  bool rotates = false;
   std::vector<Row> kinds{{"block", "count", "strategy", "deals"}};
   std::vector<Row> shares = placesOf(*this);
   std::map<BlockKind, int> seen;
-  for (auto [attribute, count] : distinct) {
-    auto block = mlir::cast<BlockAttr>(attribute);
+  for (const std::vector<BlockAttr> &alike : groupBlocks()) {
+    BlockAttr block = alike.front();
+    size_t count = alike.size();
+    rotates |= !llvm::all_equal(alike);
     int number = ++seen[block.getKind()];
     std::string suffix = number > 1 ? cat(" #", number) : "";
     std::string name = stringifyBlockKind(block.getKind()).str() + suffix;
@@ -92,6 +104,7 @@ std::string Plan::toTable() const {
   for (const auto &[name, count] : collectives)
     counts.push_back(cat(count, " ", name));
   return cat(alignColumns(kinds), "\n", alignColumns(shares),
+             rotates ? "remainders rotate between layers; these shares are the first one's\n" : "",
              "\ncollectives per step: ", counts.empty() ? "none" : llvm::join(counts, ", "), "\n");
 }
 

@@ -64,6 +64,18 @@ struct DetectPatternsPass : impl::DetectPatternsPassBase<DetectPatternsPass> {
       blocks.push_back(
           BlockAttr::get(&getContext(), block.kind, block.strategy, block.axes, {}, reason));
     }
+    for (Operation &op : function.getOps()) {
+      auto index = op.getAttrOfType<IntegerAttr>(attr::kBlock);
+      if (getPin(&op) == Pin::Experts &&
+          (!index ||
+           cast<BlockAttr>(blocks[index.getInt()]).getStrategy() != Strategy::ExpertParallel)) {
+        emitError(op.getLoc())
+            << "this op is pinned to whole experts, but the ops around it cannot "
+               "be split that way";
+        signalPassFailure();
+        return dealsExperts;
+      }
+    }
     function.walk([&](LinearOp linear) {
       if (linear->getParentOp() != function)
         emitRemark(linear.getLoc())

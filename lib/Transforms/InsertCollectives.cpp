@@ -163,6 +163,11 @@ LogicalResult insertCollectives(func::FuncOp original, bool sequenceParallel) {
   original.walk([](Operation *op) {
     removeShardingAnnotations(op);
     op->removeDiscardableAttr(attr::kLayer);
+    op->removeDiscardableAttr(attr::kPin);
+  });
+  function.walk([&](Operation *op) {
+    sequenceParallel |= getPin(op) == Pin::Tokens;
+    op->removeDiscardableAttr(attr::kPin);
   });
 
   poolNorms(function);

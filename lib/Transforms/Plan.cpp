@@ -1,8 +1,5 @@
-#include "kerf/Dialect/Kerf/Kerf.h"
-#include "kerf/Planning/Deal.h"
+#include "kerf/Analysis/Blocks.h"
 #include "kerf/Transforms/Passes.h"
-
-#include "format/Numbers.h"
 
 using namespace mlir;
 
@@ -13,37 +10,12 @@ namespace kerf {
 
 namespace {
 
-Deal dealLeader(BlockAttr block, size_t index, int ranks, int64_t minLocalSize) {
-  AxisAttr axis = block.getAxes()[index];
-  int64_t least = ceilDiv(minLocalSize, axis.getUnitSize());
-  if (block.getStrategy() == Strategy::ExpertParallel && axis.getHeads() == 0)
-    return dealEvenly(axis.getUnits(), ranks);
-  if (axis.getHeads() == 0)
-    return dealAligned(axis.getUnits(), axis.getUnitSize(), ranks, least);
-  // Of several followers, the one with the most heads costs the most to replicate.
-  int64_t kvUnits = 0;
-  for (AxisAttr follower : block.getAxes())
-    if (follower.getLeader() == index)
-      kvUnits = std::max(kvUnits, follower.getUnits());
-  return dealQueryHeads(axis.getUnits(), kvUnits ? axis.getUnits() / kvUnits : 1, ranks, least);
-}
-
-Deal dealAxis(BlockAttr block, size_t index, int ranks, int64_t minLocalSize) {
-  AxisAttr axis = block.getAxes()[index];
-  std::optional<unsigned> leader = axis.getLeader();
-  if (!leader)
-    return dealLeader(block, index, ranks, minLocalSize);
-  return followQueryHeads(dealLeader(block, *leader, ranks, minLocalSize),
-                          block.getAxes()[*leader].getUnits() / axis.getUnits(), axis.getUnits(),
-                          ceilDiv(minLocalSize, axis.getUnitSize()));
-}
-
-BlockAttr withDeals(BlockAttr block, int ranks, int64_t minLocalSize) {
+BlockAttr withDeals(BlockAttr block, const std::vector<Deal> &dealt) {
   MLIRContext *context = block.getContext();
   SmallVector<SplitAttr> deals;
-  for (size_t index : llvm::seq(block.getAxes().size())) {
+  for (const Deal &deal : dealt) {
     SmallVector<RangesAttr> shares;
-    for (Range run : dealAxis(block, index, ranks, minLocalSize))
+    for (Range run : deal)
       shares.push_back(RangesAttr::get(context, ArrayRef(&run, run.empty() ? 0 : 1)));
     deals.push_back(SplitAttr::get(context, 0, shares));
   }
@@ -79,6 +51,8 @@ struct PlanPass : impl::PlanPassBase<PlanPass> {
         signalPassFailure();
   }
 
+  std::vector<int64_t> shares() { return {split.begin(), split.end()}; }
+
   LogicalResult checkOptions() {
     if (tp < 1 || tp > kMaxRanks)
       return emitError(getOperation().getLoc())
@@ -86,6 +60,8 @@ struct PlanPass : impl::PlanPassBase<PlanPass> {
     if (minLocalSize < 1 || minLocalSize > INT32_MAX)
       return emitError(getOperation().getLoc()) << "min-local-size must be from 1 to " << INT32_MAX
                                                 << ", not " << minLocalSize.getValue();
+    if (std::optional<std::string> problem = checkSplit(shares(), tp))
+      return emitError(getOperation().getLoc()) << *problem;
     return success();
   }
 
@@ -99,12 +75,13 @@ struct PlanPass : impl::PlanPassBase<PlanPass> {
              << ranks << " ranks of " << ops << " ops each are past the limit of " << kMaxRankOps
              << " ops in all; use fewer ranks";
 
-    // Attributes are uniqued, so identical layers are planned once.
-    DenseMap<Attribute, BlockAttr> dealt;
+    Dealer dealer({ranks, minLocalSize, shares(), wholeGroups});
+    std::map<std::pair<const void *, std::vector<Deal>>, BlockAttr> dealt;
     SmallVector<Attribute> blocks;
-    for (BlockAttr block : detected.getAsRange<BlockAttr>()) {
-      BlockAttr &known = dealt[block];
-      known = known ? known : withDeals(block, ranks, minLocalSize);
+    for (auto [block, shape] : llvm::zip(detected, findBlockShapes(function))) {
+      auto &[key, known] =
+          *dealt.try_emplace({block.getAsOpaquePointer(), dealer.deal(shape)}).first;
+      known = known ? known : withDeals(cast<BlockAttr>(block), key.second);
       blocks.push_back(known);
     }
     Builder builder(&getContext());

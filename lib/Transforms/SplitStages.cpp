@@ -98,17 +98,6 @@ struct SplitStagesPass : impl::SplitStagesPassBase<SplitStagesPass> {
     }
   }
 
-  LogicalResult checkStages(func::FuncOp original, int64_t layers) {
-    if (llvm::any_of(stages, [&](int64_t count) { return count < 0 || count > layers; }) ||
-        llvm::sum_of(stages) != layers)
-      return emitError(original.getLoc()) << "the stages must add up to the model's " << layers
-                                          << " layers, and none may be negative";
-    // After the last attention only the wanted rows are computed, which no stage could send.
-    if (layers > 0 && stages[stages.size() - 1] == 0)
-      return emitError(original.getLoc()) << "the last stage needs at least one layer";
-    return success();
-  }
-
   LogicalResult split(func::FuncOp original, ArrayRef<func::FuncOp> ranks) {
     Layers layers(original);
     int64_t count = std::ssize(layers.starts) - 2;
@@ -116,9 +105,9 @@ struct SplitStagesPass : impl::SplitStagesPassBase<SplitStagesPass> {
     if (getLayer(any.front().getTerminator()) != count + 1)
       return emitError(original.getLoc())
              << "stages need --kerf-find-layers before --kerf-insert-collectives";
-    if (!stages.empty() && failed(checkStages(original, count)))
-      return failure();
     std::vector<int64_t> deal(stages.begin(), stages.end());
+    if (std::optional<std::string> problem = checkStages(deal, pp, count))
+      return emitError(original.getLoc()) << *problem;
     if (deal.empty())
       deal = dealLayers(layers.costs, std::vector<double>(pp, 1));
     original->setAttr(attr::kStages, DenseI64ArrayAttr::get(&getContext(), deal));

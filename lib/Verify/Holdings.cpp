@@ -2,6 +2,8 @@
 
 #include "format/Error.h"
 
+#include "mlir/IR/Threading.h"
+
 using namespace mlir;
 
 namespace kerf::verifier {
@@ -51,6 +53,20 @@ std::optional<Fault> findRanks(func::FuncOp original, SmallVector<func::FuncOp> 
     return Fault{original, cat("@", original.getName().str(), " has no function for rank ",
                                absent - ranks.begin())};
   return std::nullopt;
+}
+
+/// Replicas that never meet, and have the same ops as the first, are right if that one is.
+bool areReplicasAlike(ArrayRef<func::FuncOp> ranks, size_t inOne) {
+  for (func::FuncOp rank : ranks.take_front(inOne))
+    for (auto collective : rank.getOps<CollectiveOpInterface>())
+      if (collective.getAxis() == StringRef(nameOf(MeshAxis::Dp)))
+        return false;
+  return succeeded(
+      failableParallelForEachN(ranks.front()->getContext(), inOne, ranks.size(), [&](size_t rank) {
+        return success(OperationEquivalence::isRegionEquivalentTo(
+            &ranks[rank]->getRegion(0), &ranks[rank % inOne]->getRegion(0),
+            OperationEquivalence::IgnoreLocations));
+      }));
 }
 
 /// Runs each rank up to its next meeting, and each meeting once all its ranks are there.
@@ -171,14 +187,18 @@ private:
 
 } // namespace
 
-Holdings deriveHoldings(func::FuncOp original) {
+Holdings deriveHoldings(func::FuncOp original, Replicas replicas) {
   Holdings holdings;
   SmallVector<func::FuncOp> ranks;
   holdings.fault = checkOriginal(original);
   if (!holdings.fault)
     holdings.fault = findRanks(original, ranks);
-  if (!holdings.fault)
-    Walk(original, ranks, holdings).run();
+  if (holdings.fault)
+    return holdings;
+  size_t inOne = getMesh(ranks.front()).value_or(Mesh()).stride(MeshAxis::Dp);
+  if (replicas == Replicas::Distinct && inOne < ranks.size() && areReplicasAlike(ranks, inOne))
+    ranks.resize(inOne);
+  Walk(original, ranks, holdings).run();
   return holdings;
 }
 

@@ -27,7 +27,8 @@ LogicalResult verifySharding(ModuleOp module) {
     return emitError(module.getLoc())
            << "there are no rank functions to verify; run --kerf-auto-shard first";
   for (func::FuncOp original : originals) {
-    if (std::optional<verifier::Fault> fault = verifier::deriveHoldings(original).fault) {
+    if (std::optional<verifier::Fault> fault =
+            verifier::deriveHoldings(original, verifier::Replicas::Distinct).fault) {
       Location place = fault->op->getLoc();
       auto named = place->findInstanceOf<NameLoc>();
       return emitError(place) << "'" << fault->op->getName() << "' "

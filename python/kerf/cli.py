@@ -63,9 +63,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--mesh", type=_mesh, metavar="tp=N", help="the ranks along each axis (default: tp=1)")
     add("--target", choices=("cpu", "cuda"), help="default: cuda if there are enough GPUs")
     add("--dtype", choices=("f32", "bf16", "f16"), help="default: the checkpoint's")
-    add("--min-local-size", type=int, metavar="N", help="as for kerf-compile")
-    add("--stages", type=_ids, metavar="N,N,...", help="as for kerf-compile")
+    for count in ("devices", "nodes", "min-local-size"):
+        add(f"--{count}", type=int, metavar="N", help="as for kerf-compile")
+    for shares in ("split", "stages"):
+        add(f"--{shares}", type=_ids, metavar="N,N,...", help="as for kerf-compile")
+    for name, kind in {"hardware": "NAME|FILE", "memory": "SIZES", "tp-plan": "FILE"}.items():
+        add(f"--{name}", metavar=kind, help="as for kerf-compile")
     for switch in (
+        "whole-groups",
         "simple-shard",
         "expert-parallel",
         "sequence-parallel",

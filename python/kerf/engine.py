@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import tempfile
 import threading
@@ -16,9 +17,9 @@ from typing import Any, Protocol, Self, TypedDict, Unpack, cast
 
 from kerf import hub, native
 from kerf.errors import KerfError
-from kerf.options import CompileOptions
+from kerf.options import CompileOptions, Planning
 from kerf.request import Request
-from kerf.text import Prompt, Tokenizer
+from kerf.text import Prompt, Tokenizer, TokenizerFiles
 from kerf.tools import compile_bundle
 
 
@@ -46,6 +47,10 @@ class Limits(TypedDict, total=False):
     max_requests: int
 
 
+class LoadOptions(Planning, Limits, total=False):
+    pass
+
+
 class Sampling(TypedDict, total=False):
     """Greedy unless there is a temperature. Prompt i of a batch samples with `seed + i`."""
 
@@ -61,6 +66,7 @@ class Sampling(TypedDict, total=False):
 def _request_options(prompt: Ids, index: int, given: Sampling) -> native.RequestOptions:
     if unknown := given.keys() - Sampling.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    given = cast(Sampling, {name: value for name, value in given.items() if value is not None})
     fields = {"max_new_tokens": 256, **given, "seed": given.get("seed", 0) + index}
     # In the C API, 0 would mean the default.
     for name in ("max_new_tokens", "top_p"):
@@ -81,6 +87,20 @@ def _address_of(communicator: Any) -> int | None:
     if mpi is None or not isinstance(communicator, mpi.Comm):
         raise TypeError("communicator is one of mpi4py's")
     return int(mpi._addressof(communicator))
+
+
+@contextmanager
+def _ending_on_interrupt() -> Iterator[None]:
+    """For a call that Python cannot interrupt: Ctrl-C ends the process, and is not put off."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _is_text(prompt: Prompt | Ids) -> bool:
@@ -120,9 +140,13 @@ class Engine:
         self._destroy = weakref.finalize(self, self._api.kerf_engine_destroy, self._handle)
         self._api.kerf_engine_get_info(self._handle, info)
         manifest = json.loads((bundle / "bundle.json").read_text("utf-8-sig"))
-        self._checkpoint: Path = (weights or bundle / manifest["weights"]).absolute()
+        self._files = TokenizerFiles((weights or bundle / manifest["weights"]).absolute())
         self.target: str = manifest["target"]
-        self.plan: dict[str, object] = json.loads((bundle / "plan.json").read_text("utf-8"))
+        try:
+            self.plan: dict[str, object] = json.loads((bundle / "plan.json").read_text("utf-8"))
+        except (OSError, ValueError) as error:
+            self.close()
+            raise KerfError(f"{bundle / 'plan.json'} cannot be read: {error}") from error
         self.device: str = info.device.decode()
         self.rank: int = info.rank
         self.ranks: int = info.ranks
@@ -141,7 +165,7 @@ class Engine:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._checkpoint)
+        return Tokenizer(self._files)
 
     def submit(
         self, prompt: Prompt | Ids, *, chat: bool | None = None, **sampling: Unpack[Sampling]
@@ -179,7 +203,7 @@ class Engine:
 
     def serve(self) -> None:
         """For MPI processes other than rank 0: works for that one until it closes its engine."""
-        with self._lock:
+        with self._lock, _ending_on_interrupt():
             self._api.kerf_engine_serve(self._open_handle())
 
     def _open_handle(self) -> c_void_p:
@@ -234,39 +258,21 @@ class Engine:
 def load(
     model: str | os.PathLike[str],
     *,
-    mesh: Mapping[str, int] | None = None,
-    target: str | None = None,
-    dtype: str | None = None,
-    min_local_size: int | None = None,
-    simple_shard: bool = False,
-    expert_parallel: bool = False,
-    stages: Sequence[int] | None = None,
-    sequence_parallel: bool = False,
-    shard_weights: bool = False,
-    overlap: bool = False,
     weights: str | os.PathLike[str] | None = None,
     gpus: Sequence[int] = (),
     communicator: Any = None,
-    **limits: Unpack[Limits],
+    **named: Unpack[LoadOptions],
 ) -> Engine:
     """Starts a hub model, a checkpoint's folder or a bundle.
 
-    The first options are kerf-compile's, and the rest kerf-run's. The target is by default CUDA
+    The options are kerf-compile's and kerf-run's. The target is by default CUDA
     where there are enough GPUs, else the CPU; a line on standard error says which. With one of
     mpi4py's communicators, its processes are the ranks.
     """
-    options = CompileOptions(
-        mesh,
-        target,
-        dtype,
-        min_local_size,
-        simple_shard,
-        expert_parallel,
-        stages,
-        sequence_parallel,
-        shard_weights,
-        overlap,
+    limits = cast(
+        Limits, {key: value for key, value in named.items() if key in Limits.__annotations__}
     )
+    options = CompileOptions({key: value for key, value in named.items() if key not in limits})
     path = hub.resolve(model, with_weights=True)
     folder = None if weights is None else hub.resolve(weights, with_weights=True)
     if (path / "bundle.json").exists():

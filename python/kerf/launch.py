@@ -15,7 +15,7 @@ def _become(name: str) -> str:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
-        path = find_tool(name)
+        path = str(find_tool(name))
         os.execv(path, [path, *sys.argv[1:]])
     except (KerfError, OSError) as error:
         return f"{name}: error: {error}"

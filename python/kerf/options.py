@@ -1,57 +1,77 @@
 """The compile options that `kerf.load` and `kerf.shard` share."""
 
 import math
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from ctypes import c_int32
-from dataclasses import dataclass
+from typing import Any, TypedDict
 
 from kerf import native
 from kerf.errors import KerfError
 
 
-@dataclass
-class CompileOptions:
+class Planning(TypedDict, total=False):
+    """As kerf-compile's options of the same names."""
+
     mesh: Mapping[str, int] | None
     target: str | None
     dtype: str | None
     min_local_size: int | None
     simple_shard: bool
     expert_parallel: bool
-    stages: Sequence[int] | None = None
-    sequence_parallel: bool = False
-    shard_weights: bool = False
-    overlap: bool = False
-    # Why the target is the CPU, if the caller did not choose.
-    reason: str = ""
+    stages: Sequence[int] | None
+    sequence_parallel: bool
+    shard_weights: bool
+    overlap: bool
+    split: Sequence[int] | None
+    whole_groups: bool
+    tp_plan: str | os.PathLike[str] | None
+    devices: int | None
+    hardware: str | os.PathLike[str] | None
+    memory: str | Sequence[str] | None
+    nodes: int | None
+    objective: str | None
+    prompt: int | None
+    generate: int | None
+    batch: int | None
+    report: str | os.PathLike[str] | None
 
-    def __post_init__(self) -> None:
-        mesh = self.mesh
+
+def _spell(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return ",".join(f"{axis}={size}" for axis, size in value.items())
+    if isinstance(value, str | int | float | os.PathLike):
+        return str(value)
+    return ",".join(map(str, value))
+
+
+class CompileOptions:
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        if unknown := given.keys() - Planning.__annotations__.keys():
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        mesh = given.get("mesh") or None
         if mesh and not (
             isinstance(mesh, Mapping) and all(isinstance(n, int) for n in mesh.values())
         ):
             raise TypeError(f"mesh maps axes to ranks, as in {{'tp': 2}}; {mesh!r} does not")
+        self._given = {**given, "mesh": mesh}
+        self._ranks: int = given.get("devices") or math.prod((mesh or {}).values())
+        self.target: str | None = given.get("target")
+        # Why the target is the CPU, if the caller did not choose.
+        self.reason = ""
 
     @property
     def flags(self) -> list[str]:
         """For kerf-compile."""
-        axes = ",".join(f"{axis}={size}" for axis, size in self.mesh.items()) if self.mesh else None
-        values = {
-            "mesh": axes,
-            "target": self.target,
-            "dtype": self.dtype,
-            "min-local-size": self.min_local_size,
-            "stages": None if self.stages is None else ",".join(map(str, self.stages)),
-        }
-        flags = [f"--{name}={value}" for name, value in values.items() if value is not None]
-        switches = {
-            "simple-shard": self.simple_shard,
-            "expert-parallel": self.expert_parallel,
-            "sequence-parallel": self.sequence_parallel,
-            "shard-weights": self.shard_weights,
-            "overlap": self.overlap,
-        }
-        return flags + [f"--{name}" for name, is_on in switches.items() if is_on]
+        flags = []
+        for name, value in (self._given | {"target": self.target}).items():
+            flag = "--" + name.replace("_", "-")
+            if Planning.__annotations__[name] is bool:
+                flags += [flag] * bool(value)
+            elif value is not None:
+                flags.append(f"{flag}={_spell(value)}")
+        return flags
 
     def choose_target(self, gpus: Sequence[int]) -> None:
         """Without one: CUDA where there are enough GPUs, else the CPU."""
@@ -59,7 +79,7 @@ class CompileOptions:
             count = c_int32()
             try:
                 native.library().kerf_count_gpus(count)
-                if count.value < math.prod((self.mesh or {}).values()):
+                if count.value < self._ranks:
                     self.reason = f", since there are only {count.value} GPU(s)"
             except KerfError:
                 self.reason = ", since there is no usable GPU"

@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from kerf import native
-from kerf.options import CompileOptions
+from kerf.options import CompileOptions, Planning
 
 if TYPE_CHECKING:
     import torch
@@ -18,20 +18,11 @@ def shard(
     example_inputs: Sequence[Any],
     example_kwargs: Mapping[str, Any] | None = None,
     *,
-    mesh: Mapping[str, int] | None = None,
     dynamic_shapes: Any = None,
-    target: str | None = None,
-    dtype: str | None = None,
-    min_local_size: int | None = None,
-    simple_shard: bool = False,
-    expert_parallel: bool = False,
-    stages: Sequence[int] | None = None,
-    sequence_parallel: bool = False,
-    shard_weights: bool = False,
-    overlap: bool = False,
     weights: str | os.PathLike[str] | None = None,
     gpus: Sequence[int] = (),
     threads: int = 0,
+    **planning: Unpack[Planning],
 ) -> "ShardedModule":
     """Traces `module` on the examples, shards and verifies it, and starts its ranks.
 
@@ -43,18 +34,7 @@ def shard(
 
     if not isinstance(example_inputs, tuple | list):
         raise TypeError("example_inputs is a tuple of the module's arguments, such as (x,)")
-    options = CompileOptions(
-        mesh,
-        target,
-        dtype,
-        min_local_size,
-        simple_shard,
-        expert_parallel,
-        stages,
-        sequence_parallel,
-        shard_weights,
-        overlap,
-    )
+    options = CompileOptions(planning)
     options.choose_target(gpus)
     engine_options = native.EngineOptions(
         weights=os.fsencode(weights) if weights else None,

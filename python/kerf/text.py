@@ -25,27 +25,51 @@ def _to_json(value: object, **options: Any) -> str:
     return json.dumps(value, **{"ensure_ascii": False, **options})
 
 
-def _load_tokenizer(file: Path) -> Any:
+def _load_tokenizer(text: str) -> Any:
     # Settings saved from training would cut a prompt short, or pad it, without a word.
-    settings = json.loads(file.read_text("utf-8-sig")) | {"truncation": None, "padding": None}
+    settings = json.loads(text) | {"truncation": None, "padding": None}
     loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(settings))
     # From tokenizers 1.0 on, only a compiled one encodes.
     return loaded.compile() if hasattr(loaded, "compile") else loaded
 
 
-class Tokenizer:
+class TokenizerFiles:
+    """Their content at one moment, since a bundle may be replaced while its engine runs."""
+
     def __init__(self, folder: Path) -> None:
-        file = folder / "tokenizer.json"
-        if not file.exists():
-            raise KerfError(f"{file} is missing; text needs it, though token ids do not")
+        self.folder = folder
+        self._contents: dict[str, bytes | OSError] = {}
+        for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+            try:
+                self._contents[name] = (folder / name).read_bytes()
+            except OSError as error:
+                self._contents[name] = error
+
+    def read(self, name: str) -> str | None:
+        """None if there was no such file."""
+        content = self._contents[name]
+        if isinstance(content, FileNotFoundError):
+            return None
+        if isinstance(content, OSError):
+            raise content
+        return content.decode("utf-8-sig")
+
+
+class Tokenizer:
+    def __init__(self, source: Path | TokenizerFiles) -> None:
+        files = TokenizerFiles(source) if isinstance(source, Path) else source
         try:
-            self._tokenizer = _load_tokenizer(file)
-            file = folder / "tokenizer_config.json"
-            self._config = dict(json.loads(file.read_text("utf-8-sig"))) if file.exists() else {}
-            file = folder / "chat_template.jinja"
-            template = file.read_text("utf-8-sig") if file.exists() else None
+            if (settings := files.read(name := "tokenizer.json")) is None:
+                raise FileNotFoundError
+            self._tokenizer = _load_tokenizer(settings)
+            self._config = dict(json.loads(files.read(name := "tokenizer_config.json") or "{}"))
+            template = files.read(name := "chat_template.jinja")
+        except FileNotFoundError:
+            raise KerfError(
+                f"{files.folder / name} is missing; text needs it, though token ids do not"
+            ) from None
         except Exception as error:  # tokenizers raises the base class.
-            raise KerfError(f"{file} cannot be read: {error}") from error
+            raise KerfError(f"{files.folder / name} cannot be read: {error}") from error
         template = template or self._config.get("chat_template")
         if isinstance(template, list):
             template = {entry["name"]: entry["template"] for entry in template}.get("default")
@@ -64,6 +88,9 @@ class Tokenizer:
     def _render(self, messages: Conversation) -> str:
         if self._template is None:
             raise KerfError("the model has no chat template, so it takes only plain text")
+        for index, message in enumerate(messages):
+            if not isinstance(message, Mapping) or "role" not in message:
+                raise TypeError(f"message {index} is no mapping with a 'role' and a 'content'")
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -83,8 +110,10 @@ class Tokenizer:
                 strftime_now=lambda pattern: datetime.now().strftime(pattern),
                 **special,
             )
-        except jinja2.TemplateError as error:
-            raise KerfError(f"the model's chat template failed: {error}") from error
+        except (jinja2.TemplateError, TypeError) as error:
+            raise KerfError(
+                f"the model's chat template failed on these messages: {error}"
+            ) from error
 
     def decode(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """Yields text as it becomes whole: a token can end inside a character, and can have a

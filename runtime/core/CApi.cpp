@@ -1,3 +1,4 @@
+#include "core/Calibration.h"
 #include "core/Engine.h"
 #include "core/Guard.h"
 #include "core/Plugins.h"
@@ -10,11 +11,13 @@ using namespace kerf::runtime::api;
 
 struct kerf_engine : Engine {
   using Engine::Engine;
+  Owner owner;
 };
 
 struct kerf_request {
   std::shared_ptr<Request> request;
   size_t vocabSize;
+  Owner owner;
 };
 
 namespace {
@@ -100,7 +103,10 @@ kerf_status *kerf_engine_create(const char *bundle, const kerf_engine_options *o
   });
 }
 
-void kerf_engine_destroy(kerf_engine *engine) { delete engine; }
+void kerf_engine_destroy(kerf_engine *engine) {
+  if (engine && engine->owner.isThisProcess())
+    delete engine;
+}
 
 kerf_status *kerf_engine_get_info(const kerf_engine *engine, kerf_engine_info *info) {
   return guard([&] {
@@ -117,6 +123,7 @@ kerf_status *kerf_engine_get_info(const kerf_engine *engine, kerf_engine_info *i
 kerf_status *kerf_engine_serve(kerf_engine *engine) {
   return guard([&] {
     require(engine, "engine is NULL");
+    engine->owner.check();
     engine->serve();
   });
 }
@@ -129,11 +136,22 @@ kerf_status *kerf_count_gpus(int32_t *count) {
   });
 }
 
+kerf_status *kerf_calibrate(bool gpus, char **profile) {
+  return guard([&] {
+    require(profile, "profile is NULL");
+    *profile = nullptr;
+    *profile = ::strdup(calibrate(gpus ? Target::Cuda : Target::Cpu).c_str());
+    if (!*profile)
+      throw std::bad_alloc();
+  });
+}
+
 kerf_status *kerf_engine_submit(kerf_engine *engine, const kerf_request_options *options,
                                 size_t count, kerf_request **requests) {
   return guard([&] {
     require(engine && (requests || count == 0), "engine or requests is NULL");
     std::fill_n(requests, count, nullptr);
+    engine->owner.check();
     std::vector<RequestOptions> batch;
     std::vector<std::unique_ptr<kerf_request>> handles;
     for (size_t index = 0; index < count; ++index) {
@@ -152,6 +170,7 @@ kerf_status *kerf_request_wait(kerf_request *request, size_t token_count, double
                                kerf_request_state *state) {
   return guard([&] {
     require(request, "request is NULL");
+    request->owner.check();
     sizeOfStruct(state);
     Request::State now = request->request->wait(token_count, timeout_seconds);
     writeStruct(state,
@@ -170,7 +189,8 @@ void kerf_request_cancel(kerf_request *request) {
 
 void kerf_request_release(kerf_request *request) {
   kerf_request_cancel(request);
-  delete request;
+  if (request && request->owner.isThisProcess())
+    delete request;
 }
 
 // NOLINTEND(readability-identifier-naming)

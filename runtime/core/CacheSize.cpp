@@ -46,6 +46,7 @@ void setPages(SchedulerLimits &limits, PerPool pages) {
   };
   limits.pages = pages;
   limits.cachedTokens = tokensIfWindowsNeed(wantedPages(limits)[kWindowPool]);
+  limits.cacheLimitsContext = tokensIfWindowsNeed(limits.windowPages()) < limits.maxContext;
   limits.maxContext = static_cast<int32_t>(
       std::min<int64_t>(limits.maxContext, tokensIfWindowsNeed(limits.windowPages())));
 }

@@ -12,9 +12,11 @@ namespace kerf::runtime {
 struct DeviceOptions {
   /// For the CPU: this rank's threads.
   int threads = 1;
-  /// For CUDA: the GPU of each rank on this host; empty for 0, 1, 2 and so on.
+  /// For CUDA: the GPU of each rank on this host, or empty.
   std::vector<int32_t> gpus;
   double timeoutSeconds = 120;
+  /// What the rank will hold. Without `gpus`, one that holds more gets a larger card.
+  int64_t bytes = 0;
 };
 
 /// Writes `count` rows of a matrix from `first` on, `stride` elements apart, to host memory.

@@ -109,6 +109,9 @@ void Engine::lead(Team &team, Rank &rank) {
 std::vector<std::shared_ptr<Request>> Engine::submit(std::vector<RequestOptions> batch) {
   if (facts.rank != 0)
     fail(ErrorCode::InvalidArgument, "only rank 0 takes requests, and this is rank ", facts.rank);
+  if (std::ssize(batch) > facts.maxRequests)
+    fail(ErrorCode::InvalidArgument, batch.size(), " requests came at once, and max_requests is ",
+         facts.maxRequests);
   std::vector<std::shared_ptr<Request>> requests;
   for (RequestOptions &request : batch) {
     try {

@@ -7,6 +7,7 @@
 #include "format/Error.h"
 
 #include <cstring>
+#include <unistd.h>
 
 struct kerf_status { // NOLINT(readability-identifier-naming): the C API's name
   kerf::Error error;
@@ -35,6 +36,19 @@ inline void require(bool holds, const char *what) {
   if (!holds)
     fail(ErrorCode::InvalidArgument, what);
 }
+
+/// The process that made a handle. A forked child has none of its threads, and would wait for ever.
+class Owner {
+public:
+  bool isThisProcess() const { return process == ::getpid(); }
+  void check() const {
+    require(isThisProcess(), "the engine belongs to the process that this one was forked from; "
+                             "create it after the fork");
+  }
+
+private:
+  pid_t process = ::getpid();
+};
 
 template <typename Struct>
 size_t sizeOfStruct(const Struct *given) {

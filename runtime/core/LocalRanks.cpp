@@ -3,7 +3,7 @@
 #include "comm/ThreadTeam.h"
 #include "core/Plugins.h"
 #include "cpu/CpuDevice.h"
-#include "cpu/Host.h"
+#include "format/Machine.h"
 #include "format/Numbers.h"
 #include "format/Packed.h"
 
@@ -13,11 +13,11 @@ namespace kerf::runtime {
 namespace {
 
 std::unique_ptr<Device> createDevice(Target target, const EngineOptions &options, Team &team,
-                                     int threads) {
+                                     int threads, int64_t bytes) {
   if (target != Target::Cuda && !options.gpus.empty())
     fail(ErrorCode::InvalidArgument,
          "GPUs were named, but the bundle is for the CPU; compile it with --target cuda");
-  DeviceOptions given{threads, options.gpus};
+  DeviceOptions given{.threads = threads, .gpus = options.gpus, .bytes = bytes};
   if (options.timeoutSeconds > 0)
     given.timeoutSeconds = options.timeoutSeconds;
   return target == Target::Cpu ? createCpuDevice(team, given)
@@ -111,7 +111,7 @@ LocalRanks::LocalRanks(const EngineOptions &options, ModelKind kind) {
 std::unique_ptr<Device> startDevice(Target target, const EngineOptions &options, Team &team,
                                     int threads, int64_t bytes) {
   std::unique_ptr<Device> device;
-  together(team, [&] { device = createDevice(target, options, team, threads); });
+  together(team, [&] { device = createDevice(target, options, team, threads, bytes); });
   std::vector<int64_t> needs = exchangeNumbers(team, bytes);
   together(team, [&] { checkRoom(*device, device->memory(), needs, team.rank); });
   return device;

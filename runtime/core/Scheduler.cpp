@@ -25,9 +25,11 @@ int64_t mostFed(const Request &request) {
 
 std::shared_ptr<Request> makeRequest(RequestOptions options, const SchedulerLimits &limits) {
   int64_t length = std::ssize(options.prompt), room = limits.maxContext - length + 1;
+  const char *cause =
+      limits.cacheLimitsContext ? " (the KV cache holds no more; see --kv-memory)" : "";
   require(length > 0, "the prompt is empty; it needs at least one token");
   require(room > 0, "the prompt has ", length, " tokens, which is past the context length of ",
-          limits.maxContext);
+          limits.maxContext, cause);
   for (const int32_t &token : options.prompt)
     require(token >= 0 && token < limits.vocabSize, "token ", token, " at position ",
             &token - options.prompt.data(), " is outside the vocabulary, whose ids are 0 to ",
@@ -38,7 +40,7 @@ std::shared_ptr<Request> makeRequest(RequestOptions options, const SchedulerLimi
   require(options.maxNewTokens >= 0, "the number of tokens to generate is negative");
   require(!options.ignoreEos || options.maxNewTokens <= room, "a prompt of ", length,
           " tokens and ", options.maxNewTokens, " new ones are past the context length of ",
-          limits.maxContext, "; at most ", room, " can be generated");
+          limits.maxContext, cause, "; at most ", room, " can be generated");
   require(std::isfinite(options.temperature) && options.temperature >= 0,
           "the temperature must be 0 (greedy) or more, not ", options.temperature);
   require(options.topK >= 0, "top-k must be 0 (off) or more, not ", options.topK);
@@ -160,7 +162,7 @@ bool Scheduler::plan(StepWords &words) {
   rows = limits.depth > 1 ? std::min(rows, counts.rows + chunk) : rows;
   for (auto entry = running.begin(); entry != running.end(); ++entry)
     if (entry->unfed() > 1)
-      addToStep(entry, static_cast<int32_t>(rows) - counts.rows, parts);
+      addToStep(entry, shareOf(entry, static_cast<int32_t>(rows) - counts.rows), parts);
 
   auto padded = std::ranges::lower_bound(limits.batchSizes, counts.rows);
   if (counts.rows > 0 && counts.chunks == 0 && counts.outputs == counts.rows &&
@@ -169,6 +171,15 @@ bool Scheduler::plan(StepWords &words) {
   builder.write(words);
   planned += counts.rows > 0;
   return counts.rows > 0;
+}
+
+/// A prompt that would fill the step leaves up to half of it to shorter ones that came later.
+int32_t Scheduler::shareOf(Entries::iterator entry, int32_t room) {
+  int64_t wanted = 0;
+  if (entry->unfed() > room)
+    for (auto later = std::next(entry); later != running.end() && wanted < room / 2; ++later)
+      wanted += later->unfed() > 1 && later->unfed() < entry->unfed() ? later->unfed() : 0;
+  return room - static_cast<int32_t>(std::min<int64_t>(wanted, room / 2));
 }
 
 void Scheduler::addToStep(Entries::iterator entry, int32_t room, std::vector<Part> &parts) {

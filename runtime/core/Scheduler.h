@@ -34,6 +34,8 @@ struct SchedulerLimits {
   std::vector<int32_t> restartLengths;
   /// The steps that may be under way at once: one for each stage.
   int depth = 1;
+  /// Whether `maxContext` is all that the cache has room for.
+  bool cacheLimitsContext = false;
 
   /// The pages of the second pool with which a request can always go on.
   int64_t windowPages() const {
@@ -106,6 +108,7 @@ private:
   void admit();
   void makeRoom();
   int32_t extend(Entry &entry, int32_t end);
+  int32_t shareOf(Entries::iterator entry, int32_t room);
   void addToStep(Entries::iterator entry, int32_t room, std::vector<Part> &parts);
   void advance(Entries::iterator entry, int32_t token);
   void releasePages(Entry &entry);

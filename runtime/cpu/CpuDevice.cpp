@@ -4,6 +4,7 @@
 #include "cpu/Host.h"
 #include "cpu/Kernels.h"
 #include "cpu/Tensors.h"
+#include "format/Machine.h"
 
 #include <hwy/targets.h>
 

@@ -1,18 +1,10 @@
-// What this process may use of the machine.
+// Host memory for a CPU device.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <string>
 
 namespace kerf::runtime {
-
-/// Within its affinity mask and its container's quota.
-int availableCores();
-bool isBoundToCores();
-/// Within its container's limit.
-int64_t availableMemory();
-std::string processorName();
 
 /// Zeroed pages, which take up memory only once they are touched.
 class HostPages {

@@ -3,6 +3,8 @@
 #include "cuda/CudaDevice.h"
 #include "cuda/Resources.h"
 
+#include "format/Sort.h"
+
 #include <cstdlib>
 #include <set>
 
@@ -52,14 +54,43 @@ int chooseGpu(const Team &team, const std::vector<int32_t> &gpus) {
   return gpus[team.localRank];
 }
 
-/// Processes number their GPUs differently, so ranks compare the cards' own ids.
-Placement place(Team &team, const std::vector<int32_t> &gpus) {
-  int gpu = 0;
+cudaDeviceProp propertiesOf(int gpu) {
   cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, gpu), "cudaGetDeviceProperties");
+  return properties;
+}
+
+/// Where the cards that some ranks see differ in size, the rank that holds more gets the larger.
+int matchBySize(Team &team, int gpu, int64_t bytes) {
+  std::vector<std::pair<size_t, int>> cards;
+  std::string seen;
   together(team, [&] {
-    gpu = chooseGpu(team, gpus);
-    check(cudaGetDeviceProperties(&properties, gpu), "cudaGetDeviceProperties");
+    for (int index = 0, count = countGpus(); index < count; ++index) {
+      cudaDeviceProp properties = propertiesOf(index);
+      // Cards of one model differ by a few megabytes.
+      cards.emplace_back((properties.totalGlobalMem + (1 << 27)) >> 28, index);
+      seen.append(properties.uuid.bytes, sizeof(properties.uuid.bytes));
+    }
   });
+  std::vector<std::string> views = team.exchange(seen), needs = team.exchange(cat(bytes));
+  sortStably(cards, std::greater(), [](auto card) { return card.first; });
+  size_t larger = 0;
+  for (int rank = 0; rank < team.size; ++rank)
+    larger += views[rank] == seen &&
+              std::pair(int64_t{std::stoll(needs[rank])}, -rank) > std::pair(bytes, -team.rank);
+  bool areAlike = cards.front().first == cards.back().first;
+  return areAlike || std::ranges::count(views, seen) > std::ssize(cards) ? gpu
+                                                                         : cards[larger].second;
+}
+
+/// Processes number their GPUs differently, so ranks compare the cards' own ids.
+Placement place(Team &team, const DeviceOptions &options) {
+  const std::vector<int32_t> &gpus = options.gpus;
+  int gpu = 0;
+  together(team, [&] { gpu = chooseGpu(team, gpus); });
+  int bySize = matchBySize(team, gpu, options.bytes);
+  gpu = gpus.empty() ? bySize : gpu;
+  cudaDeviceProp properties = propertiesOf(gpu);
   auto allDiffer = [](const std::vector<std::string> &ids) {
     return std::set(ids.begin(), ids.end()).size() == ids.size();
   };
@@ -76,7 +107,7 @@ Placement place(Team &team, const std::vector<int32_t> &gpus) {
 }
 
 std::unique_ptr<Device> createDevice(Team &team, const DeviceOptions &options) {
-  return createCudaDevice(team, place(team, options.gpus), options.timeoutSeconds);
+  return createCudaDevice(team, place(team, options), options.timeoutSeconds);
 }
 
 } // namespace

@@ -23,8 +23,6 @@ constexpr int64_t kMaxProgramBytes = 1 << 30;
 
 std::string programFile(int rank) { return cat("rank-", rank, ".kerf"); }
 
-std::string checksumOf(const std::string &program) { return cat(std::hex, fingerprint(program)); }
-
 /// The manifest, if `folder` has one of any version.
 std::optional<Json> findManifest(const fs::path &folder) {
   std::error_code ignored;
@@ -123,7 +121,7 @@ void linkForeignFiles(const fs::path &from, const fs::path &to) {
   using Option = fs::copy_options;
   for (const fs::directory_entry &entry : fs::directory_iterator(from))
     if (!std::regex_match(entry.path().filename().string(), own) &&
-        std::count(copies.begin(), copies.end(), entry.path().filename().string()) == 0)
+        !copies.contains(entry.path().filename().string()))
       fs::copy(entry.path(), to / entry.path().filename(),
                Option::recursive | Option::copy_symlinks | Option::create_hard_links);
 }
@@ -138,6 +136,8 @@ std::optional<Target> parseTarget(std::string_view name) {
       return target;
   return std::nullopt;
 }
+
+std::string checksumOf(const std::string &content) { return cat(std::hex, fingerprint(content)); }
 
 bool isPlainName(std::string_view name) {
   return !name.empty() && name[0] != '.' && std::ranges::all_of(name, [](unsigned char letter) {
@@ -206,16 +206,15 @@ Bundle::Bundle(const fs::path &folder) : folder(folder) {
       checksums.push_back(checksum.get<std::string>());
   require(std::ssize(checksums) == content.mesh.ranks(), "checksums");
   if (Json &packed = json["packed"]; !packed.is_null()) {
-    auto names = [&](const char *key) {
-      auto isPlain = [](const Json &name) {
-        return name.is_string() && isPlainName(name.get<std::string>());
-      };
-      require(packed.is_object() && packed[key].is_array() &&
-                  std::all_of(packed[key].begin(), packed[key].end(), isPlain),
-              "packed");
-      return packed[key].get<std::vector<std::string>>();
-    };
-    content.packed = {names("checksums"), names("copies")};
+    require(packed.is_object() && packed["checksums"].is_array() && packed["copies"].is_object(),
+            "packed");
+    content.packed.emplace();
+    for (const Json &checksum : packed["checksums"])
+      content.packed->checksums.push_back(checksum.is_string() ? checksum : "");
+    for (const auto &[name, checksum] : packed["copies"].items()) {
+      require(isPlainName(name) && checksum.is_string(), "packed");
+      content.packed->copies[name] = checksum;
+    }
     require(content.packed->checksums.size() - checksums.size() <= 1, "packed");
     content.weights = folder;
   }
@@ -233,7 +232,7 @@ std::string Bundle::readProgram(int rank) const {
   return program;
 }
 
-void Bundle::checkDestination(const fs::path &folder) {
+void Bundle::checkDestination(const fs::path &folder, bool packs) {
   std::error_code ignored;
   if (!fs::exists(folder, ignored))
     return;
@@ -241,12 +240,23 @@ void Bundle::checkDestination(const fs::path &folder) {
       !(fs::is_empty(folder, ignored) || findManifest(folder)))
     fail(ErrorCode::InvalidArgument, folder.string(),
          " exists and is not a bundle; name a new or empty folder");
+  Json packed = findManifest(folder).value_or(Json())["packed"];
+  if (!packed.is_object())
+    return;
+  if (!packs)
+    fail(ErrorCode::InvalidArgument, folder.string(),
+         " holds packed weights, which would be lost; add --pack, or remove it first");
+  for (const auto &[name, checksum] : packed["copies"].items())
+    if (isPlainName(name) && fs::exists(folder / name, ignored) &&
+        checksum != checksumOf(readFile(folder / name, INT32_MAX)))
+      fail(ErrorCode::InvalidArgument, (folder / name).string(),
+           " was changed after packing, and would be lost; move or remove it first");
 }
 
 void Bundle::write(const fs::path &folder, Manifest manifest,
                    const std::vector<std::string> &programs, const std::string &planJson,
                    const Packer &pack) {
-  checkDestination(folder);
+  checkDestination(folder, pack != nullptr);
   writeFolder(folder, [&](const fs::path &staged) {
     if (fs::exists(folder))
       linkForeignFiles(folder, staged);
@@ -258,7 +268,7 @@ void Bundle::write(const fs::path &folder, Manifest manifest,
       writeFile(staged / programFile(rank), {programs.at(rank)});
     writeFile(staged / kPlanFile, {planJson});
     writeFile(staged / kManifestFile, {toJson(manifest, programs)});
-    checkDestination(folder); // Packing may have taken an hour.
+    checkDestination(folder, pack != nullptr); // Packing may have taken an hour.
   });
 }
 

@@ -7,6 +7,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -26,12 +27,15 @@ enum class ModelKind : uint8_t { LanguageModel, Graph };
 struct PackedFiles {
   /// Of each rank's file, then that of the rest if there is one.
   std::vector<std::string> checksums;
-  /// The config, the tokenizer and so on.
-  std::vector<std::string> copies;
+  /// The config, the tokenizer and so on: from name to checksum.
+  std::map<std::string, std::string> copies;
 };
 
 /// Whether a bundle may have a copy of this name, which cannot lead out of its folder.
 bool isPlainName(std::string_view name);
+
+/// Of a program or a copy.
+std::string checksumOf(const std::string &content);
 
 struct Manifest {
   ModelKind kind = ModelKind::LanguageModel;
@@ -69,8 +73,9 @@ public:
   /// The rank's serialised fb::Program or fb::Graph, checked against the manifest and the schema.
   std::string readProgram(int rank) const;
 
-  /// Refuses a `folder` that exists and is neither empty nor a bundle.
-  static void checkDestination(const std::filesystem::path &folder);
+  /// Refuses a `folder` that exists and is neither empty nor a bundle, or whose content would be
+  /// lost.
+  static void checkDestination(const std::filesystem::path &folder, bool packs);
 
   /// Writes the weights into the folder that it is given.
   using Packer = std::function<PackedFiles(const std::filesystem::path &)>;

@@ -7,6 +7,7 @@
 #include <fcntl.h>
 #include <memory>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 namespace fs = std::filesystem;
@@ -47,6 +48,34 @@ void swapIntoPlace(const fs::path &from, const fs::path &to) {
   }
 }
 
+/// Gives `staged` the mode and group of the folder that it will replace.
+void prepareToReplace(const fs::path &destination, const fs::path &staged) {
+  struct statx old{};
+  if (::statx(AT_FDCWD, destination.c_str(), 0, STATX_MODE | STATX_GID, &old) != 0)
+    return;
+  if (old.stx_attributes & STATX_ATTR_MOUNT_ROOT)
+    fail(ErrorCode::InvalidArgument, destination.string(),
+         " is a mount point, which cannot be replaced in one step; name a folder inside it");
+  // Only a member can give a folder to a group; for others it stays in their own.
+  std::ignore = ::chown(staged.c_str(), static_cast<uid_t>(-1), old.stx_gid);
+  ::chmod(staged.c_str(), old.stx_mode | S_IRWXU);
+}
+
+/// A shell whose folder was replaced would be left in a deleted one. So that one, now at `old`,
+/// gets links to the new files and its place back.
+void restoreWorkingFolder(const fs::path &old, const fs::path &destination) {
+  std::error_code error;
+  if (!fs::equivalent(old, ".", error))
+    return;
+  for (const fs::path &entry : std::vector<fs::path>(fs::directory_iterator(old), {}))
+    fs::remove_all(entry, error);
+  using Option = fs::copy_options;
+  fs::copy(destination, old, Option::recursive | Option::copy_symlinks | Option::create_hard_links,
+           error);
+  if (!error)
+    swapIntoPlace(old, destination);
+}
+
 } // namespace
 
 void writeFolder(const fs::path &folder, const std::function<void(const fs::path &)> &fill) {
@@ -64,9 +93,11 @@ void writeFolder(const fs::path &folder, const std::function<void(const fs::path
       if (fs::create_directory(cat(prefix, number)))
         staged = cat(prefix, number);
     Lock held = lock(staged / kMarkFile, "we");
+    prepareToReplace(destination, staged);
     fill(staged);
     fs::remove(staged / kMarkFile);
     swapIntoPlace(staged, destination);
+    restoreWorkingFolder(staged, destination);
   } catch (const fs::filesystem_error &error) {
     fs::remove_all(staged, ignored);
     fail(ErrorCode::InvalidArgument, "cannot write ", folder.string(), ": ",

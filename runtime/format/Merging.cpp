@@ -130,19 +130,26 @@ void checkDestination(const fs::path &folder) {
 
 } // namespace
 
-void merge(const fs::path &bundle, const fs::path &folder, const Progress &progress) {
+std::vector<std::string> merge(const fs::path &bundle, const fs::path &folder,
+                               const Progress &progress) {
   Manifest manifest = Bundle(bundle).manifest();
   if (!manifest.packed)
     fail(ErrorCode::InvalidArgument, bundle.string(),
          " holds no weights; 'kerf-compile --pack' makes a bundle that does");
   checkDestination(folder);
   std::vector<Parts> tensors = readParts(manifest, *manifest.packed);
+  std::vector<std::string> changed;
   writeFolder(folder, [&](const fs::path &staged) {
-    for (const std::string &name : manifest.packed->copies)
-      writeFile(staged / name, {readFile(bundle / name, INT32_MAX)});
+    for (const auto &[name, checksum] : manifest.packed->copies) {
+      std::string content = readFile(bundle / name, INT32_MAX);
+      if (checksumOf(content) != checksum)
+        changed.push_back(name);
+      writeFile(staged / name, {content});
+    }
     writeWeights(staged, tensors, progress);
     checkDestination(folder);
   });
+  return changed;
 }
 
 } // namespace kerf

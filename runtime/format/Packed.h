@@ -58,8 +58,9 @@ struct PackingJob {
 /// Writes the files into `folder`. It reads each tensor once, a part at a time.
 PackedFiles pack(const PackingJob &job, const std::filesystem::path &folder);
 
-/// Writes the checkpoint that `bundle` was packed from to a new or empty `folder`.
-void merge(const std::filesystem::path &bundle, const std::filesystem::path &folder,
-           const Progress &progress);
+/// Writes the checkpoint that `bundle` was packed from to a new or empty `folder`. Returns the
+/// names of the copies that have changed since packing.
+std::vector<std::string> merge(const std::filesystem::path &bundle,
+                               const std::filesystem::path &folder, const Progress &progress);
 
 } // namespace kerf

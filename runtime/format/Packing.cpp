@@ -41,7 +41,7 @@ public:
       OutputFile copy(freshPath(name));
       copy.append(content);
       copy.finish();
-      result.copies.push_back(name);
+      result.copies[name] = kerf::checksumOf(content);
     }
     bool hasRest = std::ranges::any_of(tensors, &Tensor::isInRest);
     std::vector<const Output *> sources;

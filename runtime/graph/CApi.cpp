@@ -9,6 +9,7 @@ using namespace kerf::runtime::api;
 
 struct kerf_graph : GraphEngine {
   using GraphEngine::GraphEngine;
+  Owner owner;
 };
 
 struct kerf_outputs {
@@ -26,7 +27,10 @@ kerf_status *kerf_graph_create(const char *bundle, const kerf_engine_options *op
   });
 }
 
-void kerf_graph_destroy(kerf_graph *graph) { delete graph; }
+void kerf_graph_destroy(kerf_graph *graph) {
+  if (graph && graph->owner.isThisProcess())
+    delete graph;
+}
 
 kerf_status *kerf_graph_get_info(const kerf_graph *graph, kerf_graph_info *info) {
   return guard([&] {
@@ -40,6 +44,7 @@ kerf_status *kerf_graph_get_info(const kerf_graph *graph, kerf_graph_info *info)
 kerf_status *kerf_graph_serve(kerf_graph *graph) {
   return guard([&] {
     require(graph, "graph is NULL");
+    graph->owner.check();
     graph->serve();
   });
 }
@@ -49,6 +54,7 @@ kerf_status *kerf_graph_run(kerf_graph *graph, const kerf_tensor *inputs, size_t
   return guard([&] {
     require(graph && outputs, "graph or outputs is NULL");
     *outputs = nullptr;
+    graph->owner.check();
     std::vector<HostTensor> copies;
     for (size_t index = 0; index < count; ++index) {
       kerf_tensor given = readStructAt(inputs, index);

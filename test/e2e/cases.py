@@ -186,12 +186,15 @@ SHORT_STEPS = ("--step-tokens", "16")
 COMBINED_CASES = [
     Case(2, cp=2, pp=2, compile_flags=(SEQUENCE, OVERLAP), run_flags=SHORT_STEPS),
     Case(1, dp=2, compile_flags=(SHARD,)),
+    Case(3, compile_flags=("--split", "2,5,1")),
 ]
 
 MESH_MODELS = ("llama-biased", "gpt2", "gemma2", "qwen3-moe-fp8")
 MESH_CASES = [
     Case(5, compile_flags=(SEQUENCE,)),
     Case(2, dp=4),
+    Case(3, compile_flags=("--whole-groups",)),
+    Case(2, pp=2, compile_flags=("--split", "1,3", SEQUENCE, "--expert-parallel"), mpi=True),
     Case(1, pp=4, longest_prompt=200),
     Case(1, "bf16", cp=3, longest_prompt=150),
     Case(3, "f16", compile_flags=(OVERLAP,), longest_prompt=150),

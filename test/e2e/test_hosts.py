@@ -52,7 +52,7 @@ def wait_until(condition):
 
 @contextmanager
 def running(launcher, bundle, ranks, tmp_path, *flags):
-    """Yields the launcher, the ranks' processes and the file of messages, once steps are running."""
+    """Yields the launcher, the ranks' processes and the file of messages, once steps run."""
     log, trace = tmp_path / "log", tmp_path / "started"
     script = (
         "import kerf, pathlib, sys\n"

@@ -39,7 +39,7 @@ def test_stages_by_hand(config, tmp_path):
     plan = plan_of(config, tmp_path, "--mesh", "pp=3", "--stages", "0,6,1")
     assert plan["stages"] == [0, 6, 1] and plan["ranks"][0]["weight_bytes"] == 2000 * 128 * 4
     for stages, words in {"3,4": "one for each stage of pp=3", "3,3,3": "the model's 7 layers",
-                          "8,-2,1": "negative", "3,4,0": "the last stage needs"}.items():  # fmt: skip
+                          "8,-2,1": "negative", "3,4,0": "the last stage"}.items():  # fmt: skip
         assert words in refusal("kerf-compile", config, "--mesh", "pp=3", "--stages", stages)
 
 

@@ -107,7 +107,41 @@ def test_a_file_says_what_it_holds(folder, bundle):
 def test_packing_twice_gives_the_same_bytes(folder, bundle):
     first = contents(bundle(folder, "--mesh", "tp=3", "--pack"))
     assert contents(bundle(folder, "--mesh", "tp=3", "--pack")) == first
-    assert not list(bundle(folder).glob("*.safetensors"))
+    assert not (bundle(folder, "--pack") / "rank-1.safetensors").exists()
+
+
+def test_a_packed_bundle_loses_nothing(folder, bundle, tmp_path):
+    packed = bundle(folder, "--pack")
+    assert "would be lost" in refusal("kerf-compile", packed / "config.json", "-o", packed)
+    edit_json(packed / "config.json", note="mine")
+    assert "config.json was changed" in refusal("kerf-compile", folder, "--pack", "-o", packed)
+    assert "config.json has changed" in call("kerf-merge", packed, "-o", tmp_path / "out").stderr
+    assert stored(tmp_path / "out") == stored(folder)
+
+
+def test_what_is_not_packed_is_named(folder, tmp_path):
+    (folder / "my notes.txt").touch()
+    (folder / "templates").mkdir()
+    done = call("kerf-compile", folder, "--pack", "-o", tmp_path / "bundle")
+    assert "not packed: my notes.txt, templates" in done.stderr
+
+
+def test_a_replaced_folder_keeps_its_mode_and_its_shell(folder, bundle, monkeypatch):
+    bundle(folder).chmod(0o2750)
+    assert bundle(folder).stat().st_mode & 0o7777 == 0o2750
+    monkeypatch.chdir(bundle(folder))
+    call("kerf-compile", folder, "--mesh", "tp=2", "-o", ".")
+    assert sorted(os.listdir()) == ["bundle.json", "plan.json", "rank-0.kerf", "rank-1.kerf"]
+    assert sorted(os.listdir("..")) == ["bundle", "model"]
+
+
+def test_a_mount_point_is_refused_at_once(folder, tmp_path):
+    (tmp_path / "out").mkdir()
+    mount = ["unshare", "-rm", "sh", "-c", f'mount -t tmpfs none {tmp_path}/out && "$0" "$@"']
+    if subprocess.run([*mount, "true"], capture_output=True).returncode != 0:
+        pytest.skip("no mount namespace can be made here")
+    words = refusal("kerf-compile", folder, "--pack", "-o", tmp_path / "out", launcher=mount)
+    assert "is a mount point" in words
 
 
 def test_a_host_needs_only_its_own_files(folder, bundle, tmp_path):
@@ -132,7 +166,7 @@ def test_a_graph_in_bounded_memory(large, tmp_path):
     assert int(done.stdout.split()[-1]) < 512_000
     save_file({"input0": torch.tensor([[5, 2_400_000]])}, tmp_path / "in")
     call("kerf-run", packed, "--inputs", tmp_path / "in", "--outputs", tmp_path / "out")
-    assert torch.equal(load_file(tmp_path / "out")["output0"], torch.zeros(1, 2, 64))
+    assert torch.equal(*load_file(tmp_path / "out").values(), torch.zeros(1, 2, 64))
     shutil.rmtree(packed)
 
 
@@ -147,7 +181,7 @@ def test_a_kill_leaves_the_earlier_bundle(large, folder, bundle, tmp_path):
     assert process.wait() == -signal.SIGKILL
     assert contents(earlier) == before
     assert stored(merged(earlier)) == stored(folder)
-    bundle(folder)
+    bundle(folder, "--pack")
     assert not list(tmp_path.glob("bundle.*")), "the next compile clears what the killed one left"
 
 

@@ -2,13 +2,16 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy
 import pytest
+import tokenizers
 import torch
 from conftest import download, edit_json, mpirun
 
@@ -22,7 +25,7 @@ ENDLESS = {"max_new_tokens": 1_000_000, "ignore_eos": True}
 def run_python(text, launcher=()):
     done = subprocess.run(
         [*map(str, launcher), sys.executable, "-c", text], capture_output=True, text=True,
-        timeout=200, stdin=subprocess.DEVNULL, env=os.environ | {"PYTHONPATH": str(ROOT / "python")},
+        timeout=200, stdin=subprocess.DEVNULL, env=os.environ | {"PYTHONPATH": f"{ROOT}/python"},
     )  # fmt: skip
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -78,6 +81,9 @@ def test_a_full_queue_says_so_until_a_request_is_cancelled(long_engine):
     with pytest.raises(kerf.QueueFull):
         long_engine.submit([3])
     first.cancel()
+    with pytest.raises(kerf.KerfError, match="3 requests came at once") as never:
+        long_engine.generate_ids([[1], [2], [3]])
+    assert never.value.code == "invalid_argument"
     assert first.wait().reason == "cancelled"
     assert long_engine.submit([3], max_new_tokens=1).wait().tokens
     long_engine.close()
@@ -96,10 +102,44 @@ def test_waiting_lets_other_threads_run(long_engine):
 def test_a_request_that_can_never_fit_leaves_the_others(checkpoint):
     with kerf.load(checkpoint("llama-tied"), target="cpu", kv_memory=40_000) as engine:
         running = engine.submit([1, 2], max_new_tokens=20, ignore_eos=True)
-        with pytest.raises(kerf.KerfError, match="context length") as refusal:
+        with pytest.raises(kerf.KerfError, match="context length.*kv-memory") as refusal:
             engine.submit([1] * 500)
         assert refusal.value.code == "invalid_argument"
         assert len(running.wait().tokens) == 20
+
+
+def test_none_is_the_default(long_engine):
+    unset = dict.fromkeys(["seed", "top_p", "stop_tokens", "temperature"])
+    ask = partial(long_engine.generate_ids, [[1]], max_new_tokens=3)
+    assert ask(**unset) == ask()
+
+
+def test_the_tokenizer_is_that_at_load(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("qwen2"), tmp_path / "model")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}, "a"))
+    words.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text("{{ '' + messages[0].content }}")
+    with kerf.load(folder, target="cpu") as engine:
+        shutil.rmtree(folder)
+        assert engine.tokenizer.encode("b") == [1]
+        with pytest.raises(kerf.KerfError, match="chat template failed on these messages"):
+            engine.submit([{"role": "user", "content": ["b"]}])
+
+
+def test_a_forked_child_is_refused(checkpoint):
+    text = f"""
+import os, kerf
+with kerf.load("{checkpoint("qwen2")}", target="cpu") as engine:
+    if os.fork():
+        os.wait()
+        print(len(engine.submit([1], max_new_tokens=2, ignore_eos=True).wait().tokens))
+    else:
+        try:
+            engine.submit([1])
+        except kerf.KerfError as error:
+            print(error)
+"""
+    assert run_python(text).endswith("create it after the fork\n2\n")
 
 
 def test_an_error_carries_the_diagnostics(checkpoint):

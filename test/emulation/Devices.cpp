@@ -28,6 +28,11 @@ int64_t setting(const char *name, int64_t fallback) {
   return text ? std::stoll(text) : fallback;
 }
 
+size_t capacityOf(int device) {
+  std::string own = "KERF_EMULATED_MEMORY_MIB_" + std::to_string(device);
+  return setting(own.c_str(), setting("KERF_EMULATED_MEMORY_MIB", 4096)) << 20;
+}
+
 bool hasFault(const std::string &name) {
   const char *text = std::getenv("KERF_EMULATED_FAULT");
   return text && text == name;
@@ -80,6 +85,7 @@ cudaError_t cudaSetDevice(int device) {
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
   // Few multiprocessors, yet enough that decode attention splits its keys.
-  *properties = {"host emulation, not a GPU", 9, 0, 4, {{static_cast<char>(device)}}};
+  *properties = {"host emulation, not a GPU", 9, 0, 4, {{static_cast<char>(device)}},
+                 capacityOf(device)};
   return cudaSuccess;
 }

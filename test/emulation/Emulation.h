@@ -18,6 +18,7 @@ int currentDevice();
 int deviceCount();
 /// A whole number from the environment.
 int64_t setting(const char *name, int64_t fallback);
+size_t capacityOf(int device);
 /// Whether KERF_EMULATED_FAULT is `name`.
 bool hasFault(const std::string &name);
 

@@ -51,8 +51,6 @@ Ledger &ledger() {
   return instance;
 }
 
-size_t capacity() { return setting("KERF_EMULATED_MEMORY_MIB", 4096) << 20; }
-
 Allocation *ownerOf(const void *pointer) {
   return isManagedHere(pointer) ? kOwners[(static_cast<const char *>(pointer) - kRange) / kGranule]
                                 : nullptr;
@@ -65,7 +63,8 @@ cudaError_t allocate(void **pointer, size_t bytes, int device) {
     return refuse(cudaErrorStreamCaptureUnsupported, "an allocation during a capture");
   Ledger &all = ledger();
   size_t span = (bytes / kGranule + 1) * kGranule;
-  if ((device != kPinned && all.used[device] + bytes > capacity()) || all.next + span > kRangeBytes)
+  if ((device != kPinned && all.used[device] + bytes > capacityOf(device)) ||
+      all.next + span > kRangeBytes)
     return refuse(cudaErrorMemoryAllocation, "out of memory");
   char *start = kRange + all.next;
   for (size_t offset = 0; offset < span; offset += kPoisonBytes)
@@ -144,7 +143,7 @@ cudaError_t cudaFreeHost(void *pointer) { return release(pointer); }
 
 cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
   std::scoped_lock lock(globalLock());
-  *total = capacity();
+  *total = capacityOf(currentDevice());
   *free = *total - ledger().used[currentDevice()];
   return cudaSuccess;
 }

@@ -5,6 +5,7 @@
 #include "Faults.h"
 #include "RandomGraph.h"
 
+#include "kerf/Analysis/Blocks.h"
 #include "kerf/Pipelines/Compile.h"
 #include "kerf/Verify/Holdings.h"
 
@@ -77,6 +78,12 @@ public:
     writeWeights();
     if (isLanguageModel(mainOf(*graph)) && seed % 2 == 0)
       drawMesh();
+    sharding.wholeGroups = dice.chance(0.2);
+    if (dice.chance(0.3))
+      while (std::ssize(sharding.split) < sharding.tp)
+        sharding.split.push_back(dice.pick({1, 1, 2, 3, 9}));
+    if (dice.chance(0.15))
+      drawPins();
   }
   Case(const Case &) = delete;
   Case &operator=(const Case &) = delete;
@@ -143,6 +150,15 @@ private:
     sharding.overlap = dice.chance(0.4);
   }
 
+  void drawPins() {
+    for (Operation &op : mainOf(*graph).getOps()) {
+      if (!isa<LinearOp, EmbeddingOp>(op) || !dice.chance(0.4))
+        continue;
+      Pin pin = dice.pick({Pin::Columns, Pin::Gathered, Pin::Rows, Pin::Sliced, Pin::Whole});
+      op.setDiscardableAttr(attr::kPin, StringAttr::get(&context, stringifyPin(pin)));
+    }
+  }
+
   /// Sized so that products and biases both matter, and values stay near 1.
   void writeWeights() {
     std::map<std::string, std::vector<float>> values;
@@ -195,9 +211,15 @@ void tryFault(Case &random, ModuleOp sharded, const FaultKind &kind, Tally &tall
   if (!kind.plant(mainOf(*faulty), random.dice) || failed(verify(*faulty)) ||
       OperationEquivalence::isEquivalentTo(*faulty, sharded, OperationEquivalence::IgnoreLocations))
     return;
-  auto [holdings, fault, deadlocks, statistics] = verifier::deriveHoldings(mainOf(*faulty));
+  auto [holdings, fault, deadlocks, statistics] =
+      verifier::deriveHoldings(mainOf(*faulty), verifier::Replicas::Distinct);
   random.errors.clear();
-  auto got = deadlocks ? std::nullopt : random.run(*faulty, {.verify = false});
+  std::optional<std::vector<float>> got;
+  try {
+    got = deadlocks ? std::nullopt : random.run(*faulty, {.verify = false});
+  } catch (const Error &refusal) {
+    random.errors += refusal.what();
+  }
   // A correct order of collectives may still be one that lowering refuses.
   if (!fault && random.errors.starts_with("for a bundle, ranks "))
     return;

@@ -106,7 +106,7 @@ TEST(Engine, AFullQueueSaysSoAndTakesMoreOnceOneHasEnded) {
   Engine engine(options);
   auto open = engine.submit(std::vector(2, sampled({1}, 2000)));
   try {
-    engine.submit(std::vector(3, sampled({1}, 1)));
+    engine.submit(std::vector(2, sampled({1}, 1)));
     ADD_FAILURE() << "the queue took more than its limit";
   } catch (const Error &error) {
     EXPECT_EQ(error.code, ErrorCode::QueueFull);

@@ -59,6 +59,13 @@ TEST_F(SchedulerTest, ChunksPromptsAndPutsDecodesFirst) {
   EXPECT_TRUE(scheduler.idle());
 }
 
+TEST_F(SchedulerTest, AShortPromptOvertakesALongOne) {
+  auto lengthy = add(20, 1), brief = add(2, 1);
+  EXPECT_EQ(step({1}), (Ids{0, 1, 2, 3, 0, 1}));
+  EXPECT_EQ(finishOf(brief), Finish::Length);
+  EXPECT_EQ(step({}), (Ids{4, 5, 6, 7, 8, 9}));
+}
+
 TEST_F(SchedulerTest, ARequestWaitsForPagesThatAnotherFrees) {
   auto first = add(33, 1), second = add(1, 20);
   EXPECT_EQ(step({}), (Ids{0, 1, 2, 3, 4, 5}));

@@ -1,5 +1,7 @@
 #include "Report.h"
 
+#include "format/Html.h"
+
 #include <algorithm>
 #include <cmath>
 
@@ -20,13 +22,6 @@ td, th { padding: 1px 24px 1px 0; text-align: left }
 .fine { fill: #1f6fb2 } .beyond { fill: #c4312b } .fault { fill: none; stroke: #c4312b; stroke-width: 2 }
 tr.first { color: #c4312b; font-weight: bold }
 )";
-
-std::string escape(std::string_view text) {
-  std::string safe;
-  for (char letter : text)
-    safe += letter == '&' ? "&amp;" : letter == '<' ? "&lt;" : std::string(1, letter);
-  return safe;
-}
 
 double yOf(double error) {
   double power = std::clamp<double>(std::log10(error), kLowest, kHighest);

@@ -28,17 +28,24 @@ struct CompileOptions {
   bool pack = false;
   /// While it packs, this gets the bytes that are done and those in all.
   std::function<void(int64_t, int64_t)> progress;
+  /// Unless it is empty, it chooses what `sharding` leaves open.
+  SearchOptions search;
+  /// Whether to make `choiceJson` and `report` even for a plan that is given.
+  bool predicts = false;
 };
 
 struct CompileResult {
   std::string planTable;
   std::string planJson;
+  /// The prediction and the alternatives: as text, as JSON, and as a page with the plan.
+  std::string choiceText, choiceJson, report;
 };
 
 /// Reports errors and remarks as diagnostics of `context`, which has `registerDialects`' dialects.
 std::optional<CompileResult> compile(const CompileOptions &options, mlir::MLIRContext &context);
 
-/// Parses "tp=2,pp=1" into `options`. Throws a std::runtime_error that says what would work.
-void parseMesh(std::string_view mesh, ShardingOptions &options);
+/// Parses "tp=2,pp=1" into `options`, and returns which axes it names. Throws a std::runtime_error
+/// that says what would work.
+std::array<bool, kMeshAxes.size()> parseMesh(std::string_view mesh, ShardingOptions &options);
 
 } // namespace kerf

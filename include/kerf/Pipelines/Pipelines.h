@@ -20,6 +20,11 @@ struct ShardingOptions {
   bool sequenceParallel = false;
   bool shardWeights = false;
   bool overlap = false;
+  /// The share of each rank along tp. By default they are equal.
+  std::vector<int64_t> split;
+  bool wholeGroups = false;
+  /// A file with a transformers `tp_plan`.
+  std::string tpPlan;
 
   bool operator==(const ShardingOptions &) const = default;
   int64_t &ranksAlong(MeshAxis axis) {
@@ -27,8 +32,26 @@ struct ShardingOptions {
   }
 };
 
+/// What a plan is chosen for, as docs/choosing.md has it. 0 or empty is the default.
+struct SearchOptions {
+  int64_t devices = 0, nodes = 0;
+  std::string hardware, memory;
+  int64_t prompt = 0, generate = 0, batch = 0;
+  /// "latency" or "throughput".
+  std::string objective;
+  /// The axes that must stay as ShardingOptions has them even if that is 1, in MeshAxis's order.
+  std::array<bool, kMeshAxes.size()> pinnedAxes{};
+
+  bool isEmpty() const { return *this == SearchOptions{.pinnedAxes = pinnedAxes}; }
+  bool operator==(const SearchOptions &) const = default;
+};
+
 /// `--kerf-auto-shard`: detect, plan, insert collectives, partition, and add the other axes.
 void buildAutoShardPipeline(mlir::OpPassManager &modulePasses, const ShardingOptions &options);
+
+/// Chooses what `given` leaves open, says so in a remark, and runs that pipeline.
+std::unique_ptr<mlir::Pass> createChoosePlanPass(const ShardingOptions &given,
+                                                 const SearchOptions &search);
 
 /// `--kerf-lower`: from rank functions to fused kernels on a planned arena.
 void buildLoweringPipeline(mlir::OpPassManager &modulePasses, Target target);

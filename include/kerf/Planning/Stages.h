@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 namespace kerf {
@@ -11,5 +13,9 @@ namespace kerf {
 /// the stages at the ends. Returns each stage's layers, so that the greatest ratio of cost to
 /// capacity is the least. Each stage gets a layer if there are enough, and else the last ones do.
 std::vector<int64_t> dealLayers(std::span<const int64_t> costs, std::span<const double> capacities);
+
+/// What is wrong with a deal by hand, if anything. An empty one is none.
+std::optional<std::string> checkStages(std::span<const int64_t> deal, int64_t stages,
+                                       int64_t layers);
 
 } // namespace kerf

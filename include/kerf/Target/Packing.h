@@ -15,5 +15,7 @@ std::map<std::string, Holders> findHolders(const Plan &plan, const Checkpoint &c
 
 /// The configs, tokenizer and licence in a checkpoint's folder, by name.
 std::map<std::string, std::filesystem::path> findCompanions(const std::filesystem::path &folder);
+/// The names of what else is there, other than weights and hidden files.
+std::vector<std::string> findUnpacked(const std::filesystem::path &folder);
 
 } // namespace kerf

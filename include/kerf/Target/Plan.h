@@ -34,6 +34,8 @@ struct Plan {
   std::string toJson() const;
   /// A short table, in which identical blocks stand once.
   std::string toTable() const;
+  /// The blocks that differ only in their deals, in the order of their first.
+  std::vector<std::vector<BlockAttr>> groupBlocks() const;
 
   Mesh mesh;
   /// The layers of each, if there are several.
@@ -57,6 +59,9 @@ struct BlockShare {
   /// Of all other axes.
   int64_t features = 0;
 };
+
+/// What a block deals, as in "9 heads of 64 on 3 kv".
+std::string describeWork(BlockAttr block);
 
 /// The size of the pieces that a block is dealt in: a head, for attention.
 int64_t getMinLocalSize(BlockAttr block);

@@ -28,6 +28,16 @@ def RaisePass : Pass<"kerf-raise", "::mlir::ModuleOp"> {
   let dependentDialects = ["::kerf::KerfDialect"];
 }
 
+def ReadTpPlanPass : Pass<"kerf-read-tp-plan", "::mlir::ModuleOp"> {
+  let summary = "Pin ops to the styles of a transformers tp_plan";
+  let description = [{
+    Each op that a key names gets a `kerf.pin`, which detection then obeys: `columns`, `gathered`,
+    `rows`, `sliced`, `experts`, `whole` or `tokens`. No other pass reads names.
+  }];
+  let options = [Option<"file", "file", "std::string", "", "A JSON object from names to styles">];
+  let dependentDialects = ["::kerf::KerfDialect"];
+}
+
 def DetectPatternsPass : Pass<"kerf-detect-patterns", "::mlir::ModuleOp"> {
   let summary = "Find column/row patterns and GQA blocks";
   let description = [{
@@ -48,12 +58,16 @@ def DetectPatternsPass : Pass<"kerf-detect-patterns", "::mlir::ModuleOp"> {
 def PlanPass : Pass<"kerf-plan", "::mlir::ModuleOp"> {
   let summary = "Deal each block's axes over the ranks";
   let description = [{
-    Turns each op's `kerf.cuts` into `kerf.layouts`, and sets `kerf.mesh` on the function.
+    Turns each op's `kerf.cuts` into `kerf.layouts`, and sets `kerf.mesh` on the function. What does
+    not divide goes to other ranks in each block.
   }];
   let options = [
     Option<"tp", "tp", "int64_t", "1", "The number of tensor-parallel ranks">,
     Option<"minLocalSize", "min-local-size", "int64_t", "1",
-           "The least that a busy rank holds of a split feature dimension">
+           "The least that a busy rank holds of a split feature dimension">,
+    ListOption<"split", "split", "int64_t", "Each rank's share; by default, equal ones">,
+    Option<"wholeGroups", "whole-groups", "bool", "false",
+           "Let no rank read part of two key/value heads' groups">
   ];
   let dependentDialects = ["::kerf::KerfDialect"];
 }

@@ -46,8 +46,11 @@ struct Holdings {
   }
 };
 
+/// Which to follow. The fault is the same either way.
+enum class Replicas : uint8_t { All, Distinct };
+
 /// Follows the rank functions of `original` side by side, from collective to collective.
-Holdings deriveHoldings(mlir::func::FuncOp original);
+Holdings deriveHoldings(mlir::func::FuncOp original, Replicas replicas = Replicas::All);
 
 /// The op's name in the model, with the result's number if it has several; a weight's own name.
 std::string getValueName(mlir::Value original);

@@ -118,6 +118,9 @@ LogicalResult KerfDialect::verifyOperationAttribute(Operation *op, NamedAttribut
     return expect(blockOf(op) != nullptr, "an index into its function's 'kerf.blocks'");
   if (name == attr::kLayer)
     return expect(integerIn(value, 0, INT32_MAX).has_value(), "a number from 0 on");
+  if (name == attr::kPin)
+    return expect(getPin(op).has_value(),
+                  "columns, gathered, rows, sliced, experts, whole or tokens");
   if (name == attr::kCuts)
     return verifyLayouts<CutAttr>(op, attribute, "a cut must span a static dimension");
   if (name == attr::kLayouts)
@@ -216,6 +219,11 @@ func::FuncOp deriveFunction(func::FuncOp function, const Twine &name) {
   // Nothing calls it, so a host's symbol DCE would drop a private one.
   copy.setPublic();
   return copy;
+}
+
+std::optional<Pin> getPin(Operation *op) {
+  auto name = dyn_cast_if_present<StringAttr>(op->getDiscardableAttr(attr::kPin));
+  return name ? symbolizePin(name) : std::nullopt;
 }
 
 void removeShardingAnnotations(Operation *op) {

@@ -95,7 +95,8 @@ typedef struct kerf_engine_options {
   int32_t step_tokens;
   /* Bytes of KV cache on each rank. Default: enough for full batches, if that fits. */
   int64_t kv_memory;
-  /* The GPU of each rank on this host; ranks may share one. Default: 0, 1, 2 and so on. */
+  /* The GPU of each rank on this host; ranks may share one. Default: 0, 1, 2 and so on, or if
+   * they differ in size, the larger ones for the ranks that hold more. */
   const int32_t *gpus;
   size_t gpu_count;
   /* How long a rank waits for another in a step. Default: 1200 on the CPU, 120 on CUDA. */
@@ -139,6 +140,11 @@ KERF_API kerf_status *kerf_engine_serve(kerf_engine *engine);
 
 /* The GPUs that the CUDA back end can use. If it can use none, the status says what is missing. */
 KERF_API kerf_status *kerf_count_gpus(int32_t *count);
+
+/* Measures this host's cores, or its GPUs, for some seconds. `profile` gets the JSON that
+ * kerf-compile --hardware reads, which the caller passes to free(). Under a launcher all processes
+ * call it, each for one core or GPU, and all but the first get an empty string. */
+KERF_API kerf_status *kerf_calibrate(bool gpus, char **profile);
 
 /* ---- Requests ---- */
 

@@ -52,6 +52,7 @@ struct cudaDeviceProp {
   struct {
     char bytes[16];
   } uuid;
+  size_t totalGlobalMem;
 };
 
 struct cudaLaunchAttribute {

@@ -62,6 +62,7 @@ constexpr llvm::StringLiteral kBlock = "kerf.block";
 constexpr llvm::StringLiteral kCuts = "kerf.cuts";
 constexpr llvm::StringLiteral kLayer = "kerf.layer";
 constexpr llvm::StringLiteral kLayouts = "kerf.layouts";
+constexpr llvm::StringLiteral kPin = "kerf.pin";
 } // namespace attr
 
 inline llvm::ArrayRef<int64_t> shapeOf(mlir::Value tensor) {
@@ -108,6 +109,9 @@ bool isOriginal(mlir::func::FuncOp function);
 
 /// A copy of `function` right after it. Null, with an error, if the name is taken.
 mlir::func::FuncOp deriveFunction(mlir::func::FuncOp function, const llvm::Twine &name);
+
+/// The op's `kerf.pin`, if it has one.
+std::optional<Pin> getPin(mlir::Operation *op);
 
 /// Removes `kerf.block`, `kerf.cuts` and `kerf.layouts`.
 void removeShardingAnnotations(mlir::Operation *op);

@@ -96,7 +96,20 @@ def Kerf_Strategy : Kerf_Enum<"Strategy", "way to shard a block", [
   I32EnumAttrCase<"ColumnRow", 0, "column_row">,
   I32EnumAttrCase<"Simple", 1, "simple">,
   I32EnumAttrCase<"Vocabulary", 2, "vocabulary">,
-  I32EnumAttrCase<"ExpertParallel", 3, "expert_parallel">]>;
+  I32EnumAttrCase<"ExpertParallel", 3, "expert_parallel">,
+  I32EnumAttrCase<"Row", 4, "row">]>;
+
+def Kerf_Pin : Kerf_Enum<"Pin", "way in which an op must be split", [
+  // By output features, in a pattern if there is one; and outside of any.
+  I32EnumAttrCase<"Columns", 0, "columns">,
+  I32EnumAttrCase<"Gathered", 1, "gathered">,
+  // The same by input features.
+  I32EnumAttrCase<"Rows", 2, "rows">,
+  I32EnumAttrCase<"Sliced", 3, "sliced">,
+  I32EnumAttrCase<"Experts", 4, "experts">,
+  // Its weights stay whole. The second also turns on sequence parallelism.
+  I32EnumAttrCase<"Whole", 5, "whole">,
+  I32EnumAttrCase<"Tokens", 6, "tokens">]>;
 
 //===----------------------------------------------------------------------===//
 // Layouts

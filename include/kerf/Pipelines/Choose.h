@@ -1,0 +1,24 @@
+// From a model's IR and the options for a search to the options of one plan.
+#pragma once
+
+#include "kerf/Pipelines/Pipelines.h"
+#include "kerf/Planning/Advice.h"
+
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+
+namespace kerf {
+
+struct Choice {
+  ShardingOptions sharding;
+  Advice advice;
+  bool isForGpus;
+};
+
+/// What the cost model needs of an unsharded function. Nothing after a diagnostic.
+std::optional<ModelWork> findWork(mlir::func::FuncOp original, const ShardingOptions &options);
+
+/// `function` is unsharded, and stays as it is. Nothing after a diagnostic; it may also throw.
+std::optional<Choice> choosePlan(mlir::func::FuncOp function, const ShardingOptions &given,
+                                 const SearchOptions &search, Target target);
+
+} // namespace kerf

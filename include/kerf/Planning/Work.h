@@ -1,0 +1,81 @@
+// What a model has to compute, read and exchange, before it is dealt over any ranks.
+#pragma once
+
+#include "kerf/Planning/Dealer.h"
+
+namespace kerf {
+
+/// A quantity of which every rank has `whole`, and its own part of `cut`.
+struct Amount {
+  double cut = 0, whole = 0;
+
+  double at(double part) const { return cut * part + whole; }
+  auto operator<=>(const Amount &) const = default;
+};
+
+/// For each axis of a block, the part of a tensor that one of its units is.
+using Cut = std::vector<double>;
+
+enum class Transfer : uint8_t { None, AllReduce, AllGather, ReduceScatter };
+
+/// One op. Flops, activations and cache are those of one row.
+struct OpWork {
+  /// Its rows: one, the step's tokens, or only those whose logits are wanted.
+  enum class Rows : uint8_t { One, Tokens, Outputs };
+
+  Rows rows = Rows::Tokens;
+  /// Whether it works on a run of them, under sequence parallelism.
+  bool isOnRun = false;
+  /// A collective moves `elements.whole`.
+  Transfer transfer = Transfer::None;
+  /// Counted from its layer's first block. Both cuts are empty if it is in none.
+  int block = 0;
+  Cut cut, cacheCut;
+  Amount flops, weightBytes;
+  /// The activations that it reads and writes, and all that are alive then.
+  Amount elements, alive;
+  bool isLookup = false, isQuantized = false;
+  /// Of an attention: the flops and bytes for each key, and the most keys; 0 for no limit.
+  double keyFlops = 0, keyBytes = 0;
+  int64_t window = 0;
+  /// Of a stack: its matrices, those that a row chooses, and whether they are dealt whole.
+  int64_t experts = 0, chosen = 0;
+  bool dealsExperts = false;
+
+  bool operator==(const OpWork &) const = default;
+};
+
+struct LayerWork {
+  std::vector<OpWork> ops;
+  /// Of the ops of the first such layer.
+  std::vector<std::string> names;
+  /// The elements of a token that go on to the next layer.
+  double leaving = 0;
+};
+
+struct ModelWork {
+  struct Layer {
+    int kind, firstBlock;
+  };
+  /// The op `op` of `layer` reads a weight that `earlier` has already.
+  struct Tie {
+    int earlier, layer, op;
+  };
+
+  /// The options that it was detected with.
+  bool sequenceParallel = false, expertParallel = false;
+  std::vector<BlockShape> blocks;
+  std::vector<LayerWork> kinds;
+  /// The embedding, each layer and the head. A graph that is no language model has one in all.
+  std::vector<Layer> layers;
+  std::vector<Tie> ties;
+  /// What `--kerf-split-stages` balances by default.
+  std::vector<int64_t> stageCosts;
+  int64_t elementBytes = 2;
+  /// 0 if it has no limit.
+  int64_t contextLength = 0;
+
+  bool isLanguageModel() const { return layers.size() > 1; }
+};
+
+} // namespace kerf

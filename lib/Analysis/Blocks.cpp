@@ -1,0 +1,51 @@
+#include "kerf/Analysis/Blocks.h"
+
+using namespace mlir;
+
+namespace kerf {
+namespace {
+
+/// The same for all uses of one weight, or null for a computed value.
+const void *weightBehind(Value value) {
+  value = sourceOf(value);
+  if (auto weight = value.getDefiningOp<WeightOp>())
+    return weight.getNameAttr().getAsOpaquePointer();
+  Operation *op = value.getDefiningOp();
+  return !op || op->getNumOperands() == 0 ? value.getAsOpaquePointer() : nullptr;
+}
+
+} // namespace
+
+Value sourceOf(Value value) {
+  while (isa_and_present<ReshapeOp, ReshardOp, SliceOp, TransposeOp>(value.getDefiningOp()))
+    value = value.getDefiningOp()->getOperand(0);
+  return value;
+}
+
+std::vector<BlockShape> findBlockShapes(func::FuncOp function) {
+  std::vector<BlockShape> shapes;
+  for (BlockAttr block :
+       function->getAttrOfType<ArrayAttr>(attr::kBlocks).getAsRange<BlockAttr>()) {
+    BlockShape &shape = shapes.emplace_back();
+    shape.dealsExperts = block.getStrategy() == Strategy::ExpertParallel;
+    for (AxisAttr axis : block.getAxes())
+      shape.axes.push_back({axis.getUnits(), axis.getUnitSize(), axis.getHeads() > 0,
+                            static_cast<int>(axis.getLeader().value_or(-1))});
+  }
+  DenseMap<const void *, int64_t> firstReader;
+  for (Operation &op : function.getOps()) {
+    auto cuts = op.getAttrOfType<ArrayAttr>(attr::kCuts);
+    auto block = op.getAttrOfType<IntegerAttr>(attr::kBlock);
+    if (!cuts || !block)
+      continue;
+    for (auto [operand, cut] : llvm::zip(op.getOperands(), cuts)) {
+      const void *weight = isa<CutAttr>(cut) ? weightBehind(operand) : nullptr;
+      int64_t first = firstReader.try_emplace(weight, block.getInt()).first->second;
+      if (weight && first != block.getInt())
+        shapes[first].rotates = shapes[block.getInt()].rotates = false;
+    }
+  }
+  return shapes;
+}
+
+} // namespace kerf

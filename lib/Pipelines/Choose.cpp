@@ -1,0 +1,239 @@
+#include "kerf/Pipelines/Choose.h"
+
+#include "kerf/Analysis/Blocks.h"
+#include "kerf/Analysis/Layers.h"
+#include "kerf/Analysis/Work.h"
+#include "kerf/Planning/Stages.h"
+#include "kerf/Transforms/Passes.h"
+
+#include "format/Error.h"
+
+using namespace mlir;
+
+namespace kerf {
+namespace {
+
+std::optional<std::vector<ModelWork>> findWorks(func::FuncOp function, const ShardingOptions &given,
+                                                bool searches) {
+  bool hasExperts = !function.getOps<DispatchOp>().empty() && !given.simpleShard;
+  std::vector<ModelWork> works;
+  for (int experts = 0; experts <= (searches && hasExperts && !given.expertParallel); ++experts) {
+    for (int tokens = 0;
+         tokens <= (searches && isLanguageModel(function) && !given.sequenceParallel); ++tokens) {
+      ShardingOptions options = given;
+      options.expertParallel |= experts == 1;
+      options.sequenceParallel |= tokens == 1;
+      std::optional<ModelWork> work = findWork(function, options);
+      if (!work)
+        return std::nullopt;
+      works.push_back(std::move(*work));
+    }
+  }
+  return works;
+}
+
+Workload findWorkload(const SearchOptions &search, const ModelWork &work, int devices) {
+  if (!llvm::is_contained({"", "latency", "throughput"}, search.objective))
+    fail(ErrorCode::InvalidArgument, "the objective is latency or throughput, not '",
+         search.objective, "'");
+  for (int64_t count : {search.prompt, search.generate, search.batch})
+    if (count < 0 || count > 1 << 24)
+      fail(ErrorCode::InvalidArgument, "prompt, generate and batch must be from 1 to ", 1 << 24,
+           ", not ", count);
+  int64_t context = work.contextLength ? work.contextLength : INT32_MAX;
+  Workload load{search.prompt, search.generate, search.batch,
+                search.objective == "throughput" ? Objective::Throughput : Objective::Latency};
+  if (!load.prompt)
+    load.prompt = std::clamp<int64_t>(std::min(context / 2, context - load.generate), 1, 512);
+  if (!load.generate)
+    load.generate = std::clamp<int64_t>(context - load.prompt, 1, 128);
+  if (!load.batch)
+    load.batch = load.objective == Objective::Latency ? 1 : 32 * devices;
+  if (!work.isLanguageModel())
+    load.generate = 0;
+  if (load.prompt + load.generate - 1 > context)
+    fail(ErrorCode::InvalidArgument, "a prompt of ", load.prompt, " tokens and ", load.generate,
+         " new ones are past the model's context length of ", context);
+  return load;
+}
+
+Constraints findConstraints(ShardingOptions given, const SearchOptions &search, bool searches) {
+  Constraints limits{
+      .wholeGroups = given.wholeGroups, .split = given.split, .stages = given.stages};
+  for (MeshAxis axis : kMeshAxes) {
+    int64_t size = given.ranksAlong(axis);
+    size_t listed = axis == MeshAxis::Tp   ? given.split.size()
+                    : axis == MeshAxis::Pp ? given.stages.size()
+                                           : 0;
+    bool isPinned = !searches || size != 1 || search.pinnedAxes[static_cast<size_t>(axis)];
+    limits.mesh[axis] = static_cast<int>(isPinned ? size : listed);
+    if (size < 1 || size > kMaxRanks)
+      fail(ErrorCode::InvalidArgument, nameOf(axis), " must be from 1 to ", kMaxRanks, ", not ",
+           size);
+  }
+  if (std::optional<std::string> problem = checkSplit(limits.split, limits.mesh[MeshAxis::Tp]))
+    fail(ErrorCode::InvalidArgument, *problem);
+  if (given.minLocalSize < 1 || given.minLocalSize > INT32_MAX)
+    fail(ErrorCode::InvalidArgument, "min-local-size must be from 1 to ", INT32_MAX);
+  return limits;
+}
+
+/// The least mesh within the constraints.
+Mesh leastOf(const Constraints &limits) {
+  Mesh mesh = limits.mesh;
+  for (int &size : mesh.sizes)
+    size = std::max(size, 1);
+  if (!mesh.isValid())
+    fail(ErrorCode::InvalidArgument, "the mesh ", mesh.str(), " has over ", kMaxRanks, " ranks");
+  return mesh;
+}
+
+void check(const Constraints &limits, const Problem &problem) {
+  Mesh mesh = leastOf(limits);
+  const ModelWork &work = problem.works.front();
+  if (mesh.ranks() > problem.hardware.size())
+    fail(ErrorCode::InvalidArgument, "the mesh ", mesh.str(), " has ", mesh.ranks(),
+         " ranks, but there are only ", problem.hardware.size(), " device(s)");
+  if (!work.isLanguageModel() && mesh.ranks() > mesh[MeshAxis::Tp])
+    fail(ErrorCode::InvalidArgument, "the mesh ", mesh.str(),
+         " needs a language model, from token ids to logits; shard this one along tp");
+  if (std::optional<std::string> problem =
+          checkStages(limits.stages, mesh[MeshAxis::Pp], std::ssize(work.layers) - 2))
+    fail(ErrorCode::InvalidArgument, *problem);
+}
+
+/// Without a batch from the user, that for throughput is halved until it fits.
+Advice searchFitting(CostModel &costs, const Constraints &limits, bool mayShrink) {
+  Search search(costs, limits);
+  int64_t &batch = costs.problem.workload.batch;
+  while (mayShrink && batch > 1 && search.best(search.meshes(), 1).empty())
+    batch /= 2;
+  return Advice::search(costs, limits);
+}
+
+class ChoosePlanPass : public PassWrapper<ChoosePlanPass, OperationPass<ModuleOp>> {
+public:
+  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(ChoosePlanPass)
+
+  ChoosePlanPass(ShardingOptions given, SearchOptions search)
+      : given(std::move(given)), search(std::move(search)) {}
+
+  StringRef getArgument() const override { return "kerf-choose-plan"; }
+  void getDependentDialects(DialectRegistry &registry) const override {
+    registry.insert<KerfDialect>();
+  }
+
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    std::optional<Choice> choice;
+    try {
+      auto functions = llvm::to_vector(module.getOps<func::FuncOp>());
+      llvm::erase_if(functions, [](func::FuncOp function) { return function.isExternal(); });
+      if (functions.size() != 1 || !isOriginal(functions[0]))
+        fail(ErrorCode::InvalidArgument,
+             "choosing a plan needs a module with one unsharded function");
+      choice = choosePlan(functions[0], given, search, Target::Cpu);
+    } catch (const std::exception &error) {
+      emitError(module.getLoc(), error.what());
+    }
+    OpPassManager passes(ModuleOp::getOperationName());
+    if (choice) {
+      emitRemark(UnknownLoc::get(&getContext()), choice->advice.toText());
+      buildAutoShardPipeline(passes, choice->sharding);
+    }
+    if (!choice || failed(runPipeline(passes, module)))
+      signalPassFailure();
+  }
+
+private:
+  ShardingOptions given;
+  SearchOptions search;
+};
+
+} // namespace
+
+/// Runs the first passes on a copy. Where collectives go does not depend on the number of ranks.
+std::optional<ModelWork> findWork(func::FuncOp original, const ShardingOptions &options) {
+  MLIRContext *context = original.getContext();
+  ScopedDiagnosticHandler withoutRemarks(context, [](Diagnostic &diagnostic) {
+    return success(diagnostic.getSeverity() == DiagnosticSeverity::Remark);
+  });
+  OwningOpRef<ModuleOp> module = ModuleOp::create(original.getLoc());
+  func::FuncOp function = original.clone();
+  module->push_back(function);
+  PassManager detect(context), insert(context);
+  if (!options.tpPlan.empty())
+    detect.addPass(createReadTpPlanPass({options.tpPlan}));
+  detect.addPass(createDetectPatternsPass({options.simpleShard, options.expertParallel}));
+  insert.addPass(createPlanPass({2}));
+  insert.addPass(createFindLayersPass());
+  insert.addPass(createInsertCollectivesPass({options.sequenceParallel}));
+  detect.enableVerifier(false);
+  insert.enableVerifier(false);
+  if (failed(detect.run(*module)))
+    return std::nullopt;
+  std::vector<BlockShape> blocks = findBlockShapes(function);
+  keepCuts(function);
+  if (failed(insert.run(*module)))
+    return std::nullopt;
+  ModelWork work = readWork(cast<func::FuncOp>(function->getNextNode()), std::move(blocks));
+  work.sequenceParallel = options.sequenceParallel;
+  work.expertParallel = options.expertParallel;
+  if (isLanguageModel(original))
+    work.stageCosts = Layers(original).costs;
+  if (auto length = original->getAttrOfType<IntegerAttr>(attr::kContextLength))
+    work.contextLength = length.getInt();
+  return work;
+}
+
+std::optional<Choice> choosePlan(func::FuncOp function, const ShardingOptions &given,
+                                 const SearchOptions &search, Target target) {
+  bool hasMesh = given.tp != 1 || given.cp != 1 || given.pp != 1 || given.dp != 1 ||
+                 llvm::is_contained(search.pinnedAxes, true);
+  Hardware hardware = findHardware(
+      {search.devices, search.nodes, search.hardware, search.memory}, target == Target::Cuda,
+      hasMesh ? leastOf(findConstraints(given, search, false)).ranks() : 0);
+  bool hasOwnHardware = !search.hardware.empty() || !search.memory.empty();
+  bool searches = search.devices > 0 || (!hasMesh && (hasOwnHardware || search.nodes > 0));
+  Constraints limits = findConstraints(given, search, searches);
+  std::optional<std::vector<ModelWork>> works = findWorks(function, given, searches);
+  if (!works)
+    return std::nullopt;
+  Workload workload = findWorkload(search, works->front(), hardware.size());
+  CostModel costs({std::move(*works), hardware, workload, given.minLocalSize, given.shardWeights,
+                   given.overlap});
+  check(limits, costs.problem);
+  Choice choice{given,
+                searches ? searchFitting(costs, limits, search.batch == 0)
+                         : Advice::forMesh(costs, limits, hasOwnHardware),
+                !hardware.host};
+
+  const Layout &layout = choice.advice.entries.front().layout;
+  ShardingOptions &chosen = choice.sharding;
+  for (MeshAxis axis : kMeshAxes)
+    chosen.ranksAlong(axis) = layout.mesh[axis];
+  chosen.split = layout.split;
+  chosen.stages = layout.stages;
+  chosen.wholeGroups = layout.wholeGroups;
+  chosen.sequenceParallel = choice.advice.sequenceParallel;
+  chosen.expertParallel = choice.advice.expertParallel;
+  for (Advice::Entry &entry : choice.advice.entries)
+    entry.options += cat(given.simpleShard ? " --simple-shard" : "",
+                         given.tpPlan.empty() ? "" : " --tp-plan ", given.tpPlan);
+  if (!given.tpPlan.empty()) {
+    ShardingOptions own = chosen;
+    own.tpPlan.clear();
+    Problem problem = costs.problem;
+    problem.works = findWorks(function, own, /*searches=*/false).value();
+    CostModel ownCosts(std::move(problem));
+    choice.advice.compareWith(ownCosts, "Kerf's own plan");
+  }
+  return choice;
+}
+
+std::unique_ptr<Pass> createChoosePlanPass(const ShardingOptions &given,
+                                           const SearchOptions &search) {
+  return std::make_unique<ChoosePlanPass>(given, search);
+}
+
+} // namespace kerf
