@@ -58,8 +58,14 @@ docs: configure
 	cmake --build build --target KerfReference
 	cp build/reference/*.md docs/reference/
 
-bench: everything
-	python3 test/bench/cpu.py build/bin
+# llama.cpp is built from source, so that it is made for this processor.
+$(KERF_CACHE)/peers: | test-env
+	$(TEST_BIN)/pip install --quiet --target $@ --no-deps --no-binary llama-cpp-python \
+	  llama-cpp-python diskcache gguf
+
+bench: everything test-env $(KERF_CACHE)/peers
+	PYTHONPATH=python:$(KERF_CACHE)/peers $(TEST_BIN)/python test/bench/cpu.py build/bin
+	python3 test/bench/compiling.py build/bin
 	python3 test/bench/mesh.py build/bin
 	python3 test/bench/predictions.py build/bin
 

@@ -62,6 +62,7 @@ add_library(KerfCompiler STATIC
   Conversion/MergeLinears.cpp
   Conversion/PlanArena.cpp
   Conversion/SelectOutputs.cpp
+  Conversion/SplitSampling.cpp
   Dialect/Runtime/Runtime.cpp
   Pipelines/Choose.cpp
   Pipelines/Compile.cpp

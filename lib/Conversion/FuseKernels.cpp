@@ -29,6 +29,27 @@ void fuseResidual(rt::NormOp norm) {
   add.getResult().replaceAllUsesWith(fused.getSum());
 }
 
+bool isOnlyTraced(Operation *op) {
+  return isa<rt::ProbeOp>(op) || (isPure(op) && llvm::all_of(op->getUsers(), isOnlyTraced));
+}
+
+void fuseAllReduce(rt::NormOp norm) {
+  for (Value term : {norm.getInput(), norm.getResidual()}) {
+    auto reduce = norm.getResidual() ? term.getDefiningOp<rt::AllReduceOp>() : nullptr;
+    auto isKernel = [](Operation &op) {
+      return !isa<WeightOp, rt::PackOp>(op) && !isOnlyTraced(&op);
+    };
+    if (!reduce || llvm::count_if(term.getUsers(), std::not_fn(isOnlyTraced)) != 1 ||
+        std::any_of(std::next(reduce->getIterator()), norm->getIterator(), isKernel))
+      continue;
+    norm.getResidualMutable().assign(term == norm.getInput() ? norm.getResidual()
+                                                             : norm.getInput());
+    norm.getInputMutable().assign(term);
+    reduce.setFused(true);
+    return;
+  }
+}
+
 void fuseActivation(rt::ElementwiseOp binary) {
   if (!isPlainBinary(binary))
     return;
@@ -68,6 +89,7 @@ struct FuseKernelsPass : impl::FuseKernelsPassBase<FuseKernelsPass> {
     llvm::for_each(function.getOps<rt::ElementwiseOp>(), fuseActivation);
     llvm::for_each(function.getOps<rt::AttentionOp>(), fuseRotary);
     rt::eraseDeadOps(function);
+    llvm::for_each(function.getOps<rt::NormOp>(), fuseAllReduce);
   }
 };
 

@@ -98,12 +98,16 @@ struct PlanArenaPass : impl::PlanArenaPassBase<PlanArenaPass> {
     assignSlots(function);
 
     auto buffersOf = [](Operation &any) {
-      // A collective uses its buffers up to its await.
+      // A collective uses its buffers up to its await, or the norm that it is fused with.
       Operation &op = isa<rt::AwaitOp>(any) ? *any.getOperand(0).getDefiningOp() : any;
       SmallVector<Value> buffers;
       for (Value value : llvm::concat<Value>(op.getOperands(), op.getResults()))
         if (auto type = dyn_cast<rt::BufferType>(value.getType()); type && type.getWidth() > 0)
           buffers.push_back(rt::getUnderlyingBuffer(value).first);
+      if (auto reduce =
+              isa<rt::NormOp>(op) ? op.getOperand(0).getDefiningOp<rt::AllReduceOp>() : nullptr;
+          reduce && reduce.getFused() && !buffers.empty())
+        buffers.push_back(rt::getUnderlyingBuffer(reduce.getInput()).first);
       return buffers;
     };
     DenseMap<Value, Operation *> lastUser;

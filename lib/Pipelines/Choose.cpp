@@ -8,6 +8,8 @@
 
 #include "format/Error.h"
 
+#include "llvm/ADT/StringExtras.h"
+
 using namespace mlir;
 
 namespace kerf {
@@ -49,6 +51,8 @@ Workload findWorkload(const SearchOptions &search, const ModelWork &work, int de
     load.generate = std::clamp<int64_t>(context - load.prompt, 1, 128);
   if (!load.batch)
     load.batch = load.objective == Objective::Latency ? 1 : 32 * devices;
+  if (!work.isLanguageModel() && search.generate)
+    fail(ErrorCode::InvalidArgument, "generate needs a language model, from token ids to logits");
   if (!work.isLanguageModel())
     load.generate = 0;
   if (load.prompt + load.generate - 1 > context)
@@ -103,12 +107,21 @@ void check(const Constraints &limits, const Problem &problem) {
 }
 
 /// Without a batch from the user, that for throughput is halved until it fits.
-Advice searchFitting(CostModel &costs, const Constraints &limits, bool mayShrink) {
+void shrinkBatch(CostModel &costs, const Constraints &limits, bool searches) {
   Search search(costs, limits);
-  int64_t &batch = costs.problem.workload.batch;
-  while (mayShrink && batch > 1 && search.best(search.meshes(), 1).empty())
+  auto fits = [&] {
+    return searches ? !search.best(search.meshes(), 1).empty()
+                    : search.byCapacity(limits.mesh).memory.fits();
+  };
+  for (int64_t &batch = costs.problem.workload.batch; batch > 1 && !fits();)
     batch /= 2;
-  return Advice::search(costs, limits);
+}
+
+std::string quoteForShell(StringRef word) {
+  if (llvm::all_of(word,
+                   [](char any) { return llvm::isAlnum(any) || StringRef("+-./_").contains(any); }))
+    return word.str();
+  return "'" + llvm::join(llvm::split(word, '\''), R"('\'')") + "'";
 }
 
 class ChoosePlanPass : public PassWrapper<ChoosePlanPass, OperationPass<ModuleOp>> {
@@ -203,8 +216,10 @@ std::optional<Choice> choosePlan(func::FuncOp function, const ShardingOptions &g
   CostModel costs({std::move(*works), hardware, workload, given.minLocalSize, given.shardWeights,
                    given.overlap});
   check(limits, costs.problem);
+  if (search.batch == 0)
+    shrinkBatch(costs, limits, searches);
   Choice choice{given,
-                searches ? searchFitting(costs, limits, search.batch == 0)
+                searches ? Advice::search(costs, limits)
                          : Advice::forMesh(costs, limits, hasOwnHardware),
                 !hardware.host};
 
@@ -217,10 +232,9 @@ std::optional<Choice> choosePlan(func::FuncOp function, const ShardingOptions &g
   chosen.wholeGroups = layout.wholeGroups;
   chosen.sequenceParallel = choice.advice.sequenceParallel;
   chosen.expertParallel = choice.advice.expertParallel;
-  for (Advice::Entry &entry : choice.advice.entries)
-    entry.options += cat(given.simpleShard ? " --simple-shard" : "",
-                         given.tpPlan.empty() ? "" : " --tp-plan ", given.tpPlan);
   if (!given.tpPlan.empty()) {
+    for (Advice::Entry &entry : choice.advice.entries)
+      entry.options += " --tp-plan " + quoteForShell(given.tpPlan);
     ShardingOptions own = chosen;
     own.tpPlan.clear();
     Problem problem = costs.problem;
@@ -228,6 +242,8 @@ std::optional<Choice> choosePlan(func::FuncOp function, const ShardingOptions &g
     CostModel ownCosts(std::move(problem));
     choice.advice.compareWith(ownCosts, "Kerf's own plan");
   }
+  for (Advice::Entry &entry : choice.advice.entries)
+    entry.options += given.simpleShard ? " --simple-shard" : "";
   return choice;
 }
 

@@ -106,7 +106,8 @@ void buildLoweringPipeline(OpPassManager &modulePasses, Target target) {
   passes.addPass(createSelectOutputsPass());
   passes.addPass(createMergeLinearsPass());
   passes.addPass(createFuseKernelsPass());
-  passes.addPass(createPlanArenaPass());
+  modulePasses.addPass(createSplitSamplingPass());
+  modulePasses.addNestedPass<func::FuncOp>(createPlanArenaPass());
 }
 
 void registerPassesAndPipelines() {

@@ -58,9 +58,21 @@ std::string whyItLost(const Problem &problem, const Outcome &loser, const Outcom
 void addNotes(Advice &advice, const Problem &problem) {
   const Advice::Entry &chosen = advice.entries.front();
   const Mesh &mesh = chosen.layout.mesh;
-  std::vector<int> devices = problem.hardware.place(mesh.ranks());
-  if (devices.back() >= mesh.ranks())
-    advice.notes.push_back("it takes the device(s) " + join(devices));
+  const Hardware &hardware = problem.hardware;
+  std::vector<int> devices;
+  for (const RankMemory &rank : advice.memory)
+    devices.push_back(rank.device);
+  auto isLikeFirst = [&](const DeviceSpec &device) {
+    return device.memory == hardware.devices[0].memory && device.speed == hardware.devices[0].speed;
+  };
+  // Left to itself, loading knows the cards' sizes but not their speeds.
+  if (!std::ranges::all_of(hardware.devices, isLikeFirst))
+    advice.notes.push_back((hardware.host || hardware.perNode < hardware.size()
+                                ? "its ranks take the devices "
+                                : "run it with --gpus ") +
+                           join(devices));
+  if (hardware.isThisMachine && hardware.host && !hardware.host->memory)
+    advice.notes.emplace_back("these devices share this machine's CPU; for GPUs, add --hardware");
   if (int64_t requests = ceilDiv(problem.workload.batch, mesh[MeshAxis::Dp]); requests > 64)
     advice.notes.push_back(cat("run it with --max-batch ", requests));
   if (!chosen.memory.fits())
@@ -88,8 +100,15 @@ std::string describe(const Workload &load) {
 
 std::string optionsOf(const Problem &problem, const Layout &layout) {
   const ModelWork &work = problem.works[layout.work];
-  return cat("--mesh ", layout.mesh.str(), layout.split.empty() ? "" : " --split ",
-             join(layout.split), layout.stages.empty() ? "" : " --stages ", join(layout.stages),
+  // Without a split, --memory would derive one.
+  const std::vector<DeviceSpec> &devices = problem.hardware.devices;
+  std::vector<int64_t> split = layout.split;
+  if (split.empty() && layout.mesh[MeshAxis::Tp] > 1 &&
+      std::ranges::adjacent_find(devices, std::not_equal_to(), &DeviceSpec::memory) !=
+          devices.end())
+    split.assign(layout.mesh[MeshAxis::Tp], 1);
+  return cat("--mesh ", layout.mesh.str(), split.empty() ? "" : " --split ", join(split),
+             layout.stages.empty() ? "" : " --stages ", join(layout.stages),
              layout.wholeGroups ? " --whole-groups" : "",
              work.sequenceParallel ? " --sequence-parallel" : "",
              work.expertParallel ? " --expert-parallel" : "",
@@ -171,7 +190,7 @@ std::vector<TableRow> Advice::toRows() const {
     rows.push_back({entry.options, formatSeconds(entry.times.firstToken),
                     figure(formatSeconds(entry.times.perToken), true),
                     figure(formatNumber(entry.times.throughput), true),
-                    bytes(entry.memory.fullest.needed()),
+                    cat(std::lround(100 * entry.memory.fullest.load()), "%"),
                     figure(cat(entry.memory.longestContext), true),
                     entry.reason.empty() ? "chosen" : entry.reason});
   }

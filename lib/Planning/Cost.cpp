@@ -4,9 +4,11 @@
 #include "kerf/Planning/Stages.h"
 
 #include "format/Numbers.h"
+#include "format/Sort.h"
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace kerf {
 namespace {
@@ -49,6 +51,24 @@ const Portions &CostModel::portionsOf(const Layout &layout) {
                       layout.wholeGroups};
   return dealt.try_emplace({layout.work, options}, problem.works[layout.work], options)
       .first->second;
+}
+
+std::vector<int> CostModel::devicesOf(const Layout &layout) const {
+  const Hardware &hardware = problem.hardware;
+  std::vector<int> devices =
+      hardware.place(layout.mesh.ranks(), layout.placement == Placement::Fastest);
+  if (layout.placement != Placement::ByShares || hardware.host)
+    return devices;
+  std::vector<int> places(layout.split.size());
+  std::iota(places.begin(), places.end(), 0);
+  sortStably(places, std::greater(), [&](int place) { return layout.split[place]; });
+  for (auto group = devices.begin(); group != devices.end(); group += std::ssize(places)) {
+    std::vector<int> own(group, group + std::ssize(places));
+    sortStably(own, std::greater(), [&](int device) { return hardware.devices[device].memory; });
+    for (size_t index = 0; index < own.size(); ++index)
+      group[places[index]] = own[index];
+  }
+  return devices;
 }
 
 /// The first layer of each stage, and then the end.
@@ -151,7 +171,7 @@ Times CostModel::timesOf(const Layout &layout) {
   const ModelWork &work = problem.works[layout.work];
   const Portions &portions = portionsOf(layout);
   const Mesh &mesh = layout.mesh;
-  std::vector<int> edges = edgesOf(layout), devices = hardware.place(mesh.ranks());
+  std::vector<int> edges = edgesOf(layout), devices = devicesOf(layout);
   return combine(mesh, [&](const Phase &phase) {
     // Devices of equal speed are one kind. Each stage has some kinds at each place along tp.
     std::vector<Speed> kinds;
@@ -243,7 +263,7 @@ std::vector<CostModel::Span> CostModel::timelineOf(const Layout &layout, bool of
   const LayerWork &kind = work.kinds[work.layers[layer].kind];
   Phase phase = ofPrefill ? prefillOf(mesh, requestsOf(mesh)) : decodeOf(mesh);
   Roofline roofline(work, problem.hardware, mesh, phase.step);
-  std::vector<int> devices = problem.hardware.place(mesh.ranks());
+  std::vector<int> devices = devicesOf(layout);
   std::vector<double> clocks(mesh[MeshAxis::Tp]);
   std::vector<Span> spans;
   for (size_t index = 0; index < kind.ops.size(); ++index) {
@@ -298,7 +318,7 @@ MemoryUse CostModel::memoryOf(const Layout &layout, std::vector<RankMemory> *ran
   const ModelWork &work = problem.works[layout.work];
   const Portions &portions = portionsOf(layout);
   const Mesh &mesh = layout.mesh;
-  std::vector<int> edges = edgesOf(layout), devices = hardware.place(mesh.ranks());
+  std::vector<int> edges = edgesOf(layout), devices = devicesOf(layout);
   double cacheShare = hardware.host ? 1 : kGpuCacheShare;
   double elementBytes = hardware.host ? 4 : static_cast<double>(work.elementBytes);
   double longest = work.contextLength ? static_cast<double>(work.contextLength) : INT32_MAX;

@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 namespace kerf {
 namespace {
@@ -29,6 +30,16 @@ std::vector<std::string> expandList(const char *option, const std::string &text)
   return items;
 }
 
+int64_t parseMemory(const std::string &origin, const std::string &text) try {
+  int64_t bytes = parseSize(text);
+  if (bytes < 1024)
+    fail(ErrorCode::InvalidArgument, "'", text, "' is ", bytes, " bytes; for GiB, write ", bytes,
+         "G");
+  return bytes;
+} catch (const Error &error) {
+  fail(error.code, origin, ": ", error.what());
+}
+
 Hardware requirePreset(const std::string &name, const char *otherwise) {
   if (std::optional<Hardware> preset = findPreset(name))
     return *preset;
@@ -42,6 +53,7 @@ Hardware requirePreset(const std::string &name, const char *otherwise) {
 /// The devices talk at the pace of the slowest link.
 void append(Hardware &all, const Hardware &more) {
   all.devices.insert(all.devices.end(), more.devices.begin(), more.devices.end());
+  all.source = more.source == Hardware::Source::DataSheet ? more.source : all.source;
   for (Link Hardware::*link : {&Hardware::link, &Hardware::network})
     if ((more.*link).bytesPerSecond < (all.*link).bytesPerSecond)
       all.*link = more.*link;
@@ -72,12 +84,15 @@ public:
   }
 
   int count(const char *key, int fallback = 0) {
-    return std::max(static_cast<int>(number(key, fallback, 1 << 16)), 1);
+    double value = number(key, fallback, 1 << 16);
+    if (value != std::floor(value))
+      refuse(cat("needs a whole number for \"", key, "\""));
+    return static_cast<int>(value);
   }
 
   int64_t bytes(const char *key, int64_t fallback = 0) {
     return json.value(key, Json()).is_string()
-               ? parseSize(take(key))
+               ? parseMemory(cat(origin, ": ", key), take(key))
                : static_cast<int64_t>(std::ceil(number(key, static_cast<double>(fallback))));
   }
 
@@ -116,12 +131,14 @@ Hardware readDevice(Fields fields, int64_t hostMemory) {
                      ? Hardware{.devices = {{"device", hostMemory}}, .link = {10e-6, 20e9}}
                      : requirePreset(preset, "no");
   auto &[name, memory, speed] = own.devices[0];
+  Speed ofSheet = speed;
   name = fields.text("name", name);
   memory = fields.bytes("memory", memory);
   speed.bytesPerSecond = fields.number("bytes_per_s", speed.bytesPerSecond);
   speed.flops = fields.number("flops", speed.flops);
   speed.flopsF32 = fields.number("flops_f32", preset.empty() ? speed.flops : speed.flopsF32);
   speed.launchSeconds = fields.number("launch_s", preset.empty() ? 2e-6 : speed.launchSeconds);
+  own.source = speed == ofSheet ? own.source : Hardware::Source::File;
   own.resize(fields.count("count", 1));
   fields.finish();
   return own;
@@ -156,17 +173,20 @@ Hardware readProfile(const std::string &path) {
                fields.number("bytes_per_s", link->bytesPerSecond)};
     });
   all.host = host;
-  all.perNode = file.count("devices_per_node", kMaxRanks);
-  all.source = file.text("source", "") == "measured" ? Hardware::Source::Measurement
-                                                     : Hardware::Source::File;
+  all.perNode = file.count("devices_per_node", all.perNode ? all.perNode : kMaxRanks);
+  if (file.text("source", "") == "measured")
+    all.source = Hardware::Source::Measurement;
   file.finish();
   return all;
 }
 
 Hardware readHardware(const std::string &text, bool prefersGpus) {
   if (text.empty()) {
-    std::optional<Hardware> gpus = prefersGpus ? describeTheseGpus() : std::nullopt;
-    return gpus ? *gpus : describeThisCpu();
+    if (!prefersGpus)
+      return describeThisCpu();
+    Hardware standIn = requirePreset("a100", "no");
+    standIn.isAssumed = true;
+    return describeTheseGpus().value_or(standIn);
   }
   if (!findPreset(text) && (isListed(text) || text.ends_with(".json")))
     return readProfile(text);
@@ -193,7 +213,7 @@ Hardware findHardware(const HardwareOptions &options, bool prefersGpus, int rank
   if (count > kMaxRanks || options.nodes < 0 || (options.nodes && count % options.nodes != 0))
     fail(ErrorCode::InvalidArgument, count, " devices cannot be in ", options.nodes,
          " nodes; each node has equally many, and there are at most ", kMaxRanks, " in all");
-  // A list may also be that of each node. Of a machine's devices, the first may be enough.
+  // A list may also be that of each node. Of a machine's devices, the largest may be enough.
   auto fits = [&](int64_t length) {
     return length <= 1 || length == count || length * nodes == count;
   };
@@ -202,13 +222,19 @@ Hardware findHardware(const HardwareOptions &options, bool prefersGpus, int rank
          fits(std::ssize(sizes)) ? "the hardware has " : "--memory has ",
          fits(std::ssize(sizes)) ? hardware.size() : std::ssize(sizes), " devices, but there are ",
          count, "; list one for all, each of a node, or all");
+  if (count < hardware.size()) {
+    Hardware all = hardware;
+    all.perNode = all.size();
+    std::ranges::transform(all.place(static_cast<int>(count)), hardware.devices.begin(),
+                           [&](int device) { return all.devices[device]; });
+  }
   hardware.resize(static_cast<int>(count));
   hardware.perNode =
       static_cast<int>(options.nodes      ? count / options.nodes
                        : hardware.perNode ? std::min<int64_t>(hardware.perNode, count)
                                           : count);
   for (size_t index = 0; index < hardware.devices.size() && !sizes.empty(); ++index)
-    hardware.devices[index].memory = parseSize(sizes[index % sizes.size()]);
+    hardware.devices[index].memory = parseMemory("--memory", sizes[index % sizes.size()]);
   if (hardware.host && !sizes.empty())
     hardware.host->memory = 0;
   return hardware;
@@ -221,17 +247,33 @@ void Hardware::resize(int count) {
     devices[index] = devices[index - period];
 }
 
-std::vector<int> Hardware::place(int ranks) const {
-  std::vector<int> order(ranks <= perNode ? perNode : ranks);
-  std::iota(order.begin(), order.end(), 0);
-  if (ranks < perNode) {
-    sortStably(order, std::greater(), [&](int device) {
-      return std::pair(devices[device].memory, devices[device].speed.bytesPerSecond);
-    });
-    order.resize(ranks);
-    std::ranges::sort(order);
+std::vector<int> Hardware::place(int ranks, bool bySpeed) const {
+  using Merit = std::pair<double, double>;
+  auto meritOf = [&](int device) {
+    auto memory = static_cast<double>(devices[device].memory);
+    double speed = devices[device].speed.bytesPerSecond;
+    return bySpeed ? Merit(speed, memory) : Merit(memory, speed);
+  };
+  std::vector<int> best(ranks), own;
+  std::iota(best.begin(), best.end(), 0);
+  Merit most;
+  for (int first = 0; ranks <= perNode && first + ranks <= size(); first += perNode) {
+    own.resize(std::min(perNode, size() - first));
+    std::iota(own.begin(), own.end(), first);
+    if (first > 0 && std::ranges::all_of(own, [&](int device) {
+          return meritOf(device) == meritOf(device - perNode);
+        }))
+      continue;
+    sortStably(own, std::greater(), meritOf);
+    own.resize(ranks);
+    Merit total;
+    for (int device : own)
+      total = {total.first + meritOf(device).first, total.second + meritOf(device).second};
+    if (total > std::exchange(most, std::max(most, total)))
+      best = own;
   }
-  return order;
+  std::ranges::sort(best);
+  return best;
 }
 
 Speed Hardware::speedOf(int device, int ranks, double busy) const {
@@ -271,8 +313,10 @@ std::string Hardware::describe() const {
                sharesMemory ? " with " + formatBytes(host->memory) : "");
   constexpr std::array kSources{"estimated; 'kerf-bench --calibrate' measures them",
                                 "from data sheets, not measured", "measured", "from the file"};
-  return cat(isThisMachine ? "this machine, " : "", text,
-             perNode < size() ? cat(", in ", ceilDiv(size(), perNode), " nodes") : "",
+  return cat(isThisMachine ? "this machine, " : "",
+             isAssumed ? "this machine has no GPU, so name yours with --hardware; this assumes "
+                       : "",
+             text, perNode < size() ? cat(", in ", ceilDiv(size(), perNode), " nodes") : "",
              ". Speeds are ", kSources[static_cast<size_t>(source)]);
 }
 

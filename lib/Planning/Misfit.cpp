@@ -28,15 +28,18 @@ std::string moreDevices(const Problem &problem) {
     return "";
   DeviceSpec largest = std::ranges::max(hardware.devices, {}, &DeviceSpec::memory);
   bool isOneNode = hardware.perNode == hardware.size();
-  for (int count = hardware.size(); count <= 256; count += 1 + count / 32) {
+  int step = isOneNode ? 1 : hardware.perNode;
+  for (int count = hardware.size(); count <= 256;
+       count = static_cast<int>(roundUp(count + 1 + count / 32, step))) {
     hardware.devices.resize(count, largest);
     hardware.perNode = isOneNode ? count : hardware.perNode;
-    if (std::optional<Outcome> found = findAny(costs, {})) {
-      int more = count - problem.hardware.size();
-      return more == 0
-                 ? "other options: " + optionsOf(problem, found->layout)
-                 : cat(count, " devices, that is ", more, " more of ", formatBytes(largest.memory));
-    }
+    if (!findAny(costs, {}))
+      continue;
+    Search search(costs, {});
+    if (int more = count - problem.hardware.size(); more > 0)
+      return cat(count, " devices", isOneNode ? "" : cat(" in ", count / step, " nodes"),
+                 ", that is ", more, " more of ", formatBytes(largest.memory));
+    return "other options: " + optionsOf(problem, search.best(search.meshes(), 1).at(0).layout);
   }
   return "";
 }

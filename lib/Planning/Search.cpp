@@ -74,6 +74,15 @@ std::vector<Mesh> Search::meshes() const {
   return all;
 }
 
+Layout Search::plainOn(const Mesh &mesh) const {
+  return {mesh,
+          0,
+          constraints.wholeGroups,
+          constraints.split,
+          constraints.stages,
+          constraints.split.empty() ? Placement::Largest : Placement::ByShares};
+}
+
 Layout Search::balanced(Layout layout, Balance balance) {
   const Hardware &hardware = costs.problem.hardware;
   const Mesh &mesh = layout.mesh;
@@ -115,7 +124,7 @@ Layout Search::balanced(Layout layout, Balance balance) {
 
 std::vector<Layout> Search::layoutsOf(const Mesh &mesh) {
   bool isSplit = mesh[MeshAxis::Tp] > 1;
-  Layout plain{mesh, 0, constraints.wholeGroups, constraints.split, constraints.stages};
+  Layout plain = plainOn(mesh);
   std::vector<Layout> balances, layouts;
   auto add = [&](const Layout &layout) {
     if (std::ranges::find(balances, layout) == balances.end())
@@ -123,6 +132,12 @@ std::vector<Layout> Search::layoutsOf(const Mesh &mesh) {
   };
   for (Balance balance : {Balance::Speed, Balance::Capacity, Balance::Room})
     add(balanced(plain, balance));
+  if (const Hardware &hardware = costs.problem.hardware;
+      plain.split.empty() && hardware.place(mesh.ranks(), true) != hardware.place(mesh.ranks())) {
+    plain.placement = Placement::Fastest;
+    for (Balance balance : {Balance::Speed, Balance::Room})
+      add(balanced(plain, balance));
+  }
   for (Layout layout : balances) {
     for (; layout.work < (isSplit ? std::ssize(costs.problem.works) : 1); ++layout.work) {
       layouts.push_back(layout);
@@ -185,7 +200,7 @@ Outcome Search::closest(const std::vector<Mesh> &meshes) {
 }
 
 Outcome Search::byCapacity(const Mesh &mesh) {
-  Layout plain{mesh, 0, constraints.wholeGroups, constraints.split, constraints.stages};
+  Layout plain = plainOn(mesh);
   Outcome first = evaluate(balanced(plain, Balance::Capacity));
   if (first.memory.fits())
     return first;

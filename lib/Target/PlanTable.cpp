@@ -100,10 +100,16 @@ std::string Plan::toTable() const {
   for (auto [row, rank] : llvm::zip(llvm::drop_begin(shares), ranks))
     llvm::append_range(row, Row{formatBytes(rank.weightBytes), formatBytes(rank.kvBytesPerToken)});
 
+  // Hundreds of replicas would push everything else off the screen.
+  size_t inOne = mesh.stride(MeshAxis::Dp);
+  bool hidesReplicas = ranks.size() > std::max<size_t>(inOne, 32);
+  shares.resize(1 + (hidesReplicas ? inOne : ranks.size()));
+
   Row counts;
   for (const auto &[name, count] : collectives)
     counts.push_back(cat(count, " ", name));
   return cat(alignColumns(kinds), "\n", alignColumns(shares),
+             hidesReplicas ? cat("this is the first of ", mesh[MeshAxis::Dp], " replicas\n") : "",
              rotates ? "remainders rotate between layers; these shares are the first one's\n" : "",
              "\ncollectives per step: ", counts.empty() ? "none" : llvm::join(counts, ", "), "\n");
 }

@@ -45,8 +45,13 @@ std::string nameOf(Operation *op) {
 class Serializer {
 public:
   std::string run(func::FuncOp function) {
+    Value ballot;
     for (Operation &op : function.front().without_terminator()) {
       isTraced = isa<rt::ProbeOp>(op) || op.hasAttr(rt::kTraced);
+      auto only = op.getAttrOfType<StringAttr>(rt::kOnly);
+      steps = !only ? fb::Steps::All : only == "greedy" ? fb::Steps::Greedy : fb::Steps::WithLogits;
+      if (steps == fb::Steps::Greedy)
+        ballot = op.getResult(0);
       if (auto probe = dyn_cast<rt::ProbeOp>(op)) {
         write(probe);
         continue;
@@ -65,14 +70,14 @@ public:
                   rt::AllGatherOp, rt::ReduceScatterOp, rt::SumSquaresOp, rt::RouteOp,
                   rt::ExpertsOp, rt::ShareOp, rt::PartialAttentionOp, rt::ReweighOp,
                   rt::GatherRowsOp, rt::ScatterRowsOp, rt::GatherWeightOp, rt::SendOp,
-                  rt::ReceiveOp, rt::AwaitOp>([&](auto kernel) { write(kernel); });
+                  rt::ReceiveOp, rt::AwaitOp, rt::NominateOp>([&](auto kernel) { write(kernel); });
     }
     Operation *end = function.front().getTerminator();
     auto arenas = function->getAttrOfType<DenseI64ArrayAttr>(rt::kArenas);
     fb::FinishProgramBuffer(
         out, fb::CreateProgramDirect(out, arenas[0], arenas[1], &parameters, &instructions,
                                      end->getNumOperands() ? view(end->getOperand(0)) : nullptr,
-                                     arenas[2], arenas[3]));
+                                     arenas[2], arenas[3], view(ballot)));
     return {reinterpret_cast<const char *>(out.GetBufferPointer()), out.GetSize()};
   }
 
@@ -116,7 +121,7 @@ private:
   void add(Offset<Table> operation) {
     instructions.push_back(fb::CreateInstruction(out, out.CreateSharedString(name),
                                                  fb::OperationTraits<Table>::enum_value,
-                                                 operation.Union(), isTraced));
+                                                 operation.Union(), isTraced, steps));
   }
 
   template <typename RotatingOp>
@@ -158,6 +163,11 @@ private:
   }
 
   void write(rt::SumSquaresOp op) { add(fb::CreateSumSquares(out, view(op.getInput()), view(op))); }
+
+  void write(rt::NominateOp op) {
+    add(fb::CreateNominate(out, view(op.getInput()), value(op.getFirstTokenAttr()),
+                           value(op.getRankAttr()), view(op)));
+  }
 
   void write(rt::RouteOp op) {
     add(fb::CreateRoute(out, view(op.getInput()), value(op.getTopKAttr()), op.getNormalize(),
@@ -217,7 +227,8 @@ private:
   void write(rt::ShareOp op) { add(fb::CreateCopy(out, view(op.getInput()), view(op))); }
 
   void write(rt::AllReduceOp op) {
-    add(fb::CreateAllReduce(out, view(op.getInput()), view(op), axisOf(op.getAxis())));
+    add(fb::CreateAllReduce(out, view(op.getInput()), view(op), axisOf(op.getAxis()),
+                            op.getFused()));
   }
 
   void write(rt::AllGatherOp op) {
@@ -292,6 +303,7 @@ private:
   // Of the op that is being written.
   std::string name;
   bool isTraced = false;
+  fb::Steps steps = fb::Steps::All;
   DenseMap<std::tuple<Attribute, Attribute, Attribute, Attribute, Attribute, Attribute>,
            Offset<fb::Part>>
       parts;

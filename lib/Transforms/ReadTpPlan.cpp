@@ -44,7 +44,8 @@ std::map<std::string, Style> knownStyles() {
   add({"grouped_gemm", "ep_dispatch_experts"},
       {.dispatch = Experts, .combine = Experts, .isOfModule = true});
   // These only say where transformers puts a collective.
-  add({"all_reduce", "gather", "local", "local_params", "moe_tp_experts"}, {.isOfModule = true});
+  add({"all_reduce", "gather", "local", "local_params", "mla_kv_a_proj", "moe_tp_experts"},
+      {.isOfModule = true});
   return styles;
 }
 
@@ -112,6 +113,8 @@ public:
     for (const char *key : {"tp_plan", "base_model_tp_plan"})
       if (plan.contains(key) && plan[key].is_object())
         plan = Json(plan[key]);
+    if (plan.contains("model_type"))
+      fail(ErrorCode::InvalidFile, file, " is a config without a tp_plan or a base_model_tp_plan");
     for (const auto &[key, name] : plan.items()) {
       auto style = styles.find(name.is_string() ? name.get<std::string>() : "");
       if (style == styles.end())
@@ -166,7 +169,7 @@ private:
     }
     if (!matches)
       refuse(key, "matches no ", style.dispatch == Pin::Experts ? "experts" : "weight",
-             " of the model", suggest(key));
+             " of the model", suggest(key), ". Correct the key, or remove it");
   }
 
   std::string suggest(StringRef key) const {
@@ -174,7 +177,9 @@ private:
       return key.edit_distance(StringRef(target.names[0]).take_back(key.size()));
     };
     auto closest = std::ranges::min_element(targets, {}, distance);
-    return closest == targets.end() ? "" : "; the closest name is " + closest->names[0];
+    if (closest == targets.end())
+      return "";
+    return "; the closest name is " + llvm::join(llvm::split(closest->names[0], "{}"), "*");
   }
 
   std::string file;

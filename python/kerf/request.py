@@ -22,6 +22,13 @@ class State(NamedTuple):
     """None while it runs."""
 
 
+class Timing(NamedTuple):
+    """In seconds since the request was submitted."""
+
+    first_token: float
+    last_token: float
+
+
 class Request:
     """Make one with `Engine.submit`. Any thread may use it, and dropping it cancels it.
 
@@ -41,6 +48,11 @@ class Request:
         """Returns once it has finished or has so many tokens, or after `timeout` seconds."""
         state = self._wait(sys.maxsize if tokens is None else max(tokens, 0), timeout)
         return State(state.tokens[: state.token_count], _REASONS.get(state.finish))
+
+    def timing(self) -> Timing:
+        """So far; 0 before the first token."""
+        state = self._wait(0, 0)
+        return Timing(state.first_token_seconds, state.last_token_seconds)
 
     def cancel(self) -> None:
         """It ends after the step under way, and keeps the tokens that it has."""

@@ -22,8 +22,6 @@ using namespace std::chrono_literals;
 std::atomic<bool> anyAbandoned = false;
 std::atomic<int> liveWorlds = 0;
 
-/// Up to this many elements over all peers, a sum takes one round of messages instead of two.
-constexpr int64_t kSmallSum = 1 << 14;
 /// Open MPI sends this many bytes over TCP at once. For more it first asks the receiver, whose
 /// answer may queue behind its own data, so that the two directions take turns.
 constexpr int64_t kPieceBetweenHosts = 63 << 10;
@@ -131,8 +129,8 @@ public:
   }
 
   void allReduce(const std::byte *in, std::byte *out, int64_t count, DType type) override {
-    if (size <= 2 || count * size <= kSmallSum) {
-      sum(asFloats(in), count, [&](int) { return std::pair(int64_t{0}, count); }, asFloats(out));
+    if (isSmallSum(size, count)) {
+      sum(swapWhole(in, count), count, asFloats(out));
       return;
     }
     shares.clear();
@@ -143,6 +141,13 @@ public:
     allGather(own, out, shares, type);
   }
 
+  bool showTerms(const std::byte *in, int64_t count,
+                 const std::function<void(Terms)> &use) override {
+    if (isSmallSum(size, count))
+      use(swapWhole(in, count));
+    return isSmallSum(size, count);
+  }
+
   void allGather(const std::byte *in, std::byte *out, Counts counts, DType) override {
     gather(asFloats(in), asFloats(out), counts);
   }
@@ -151,7 +156,7 @@ public:
     auto partOf = [&](int peer) {
       return std::pair(std::reduce(counts.begin(), counts.begin() + peer), counts[peer]);
     };
-    sum(asFloats(in), counts[rank], partOf, asFloats(out));
+    sum(swap(asFloats(in), counts[rank], partOf), counts[rank], asFloats(out));
   }
 
   void post(int to, std::span<const int32_t> words) override {
@@ -241,26 +246,36 @@ private:
     complete();
   }
 
-  /// Sends each peer the start and length `partOf(peer)` of `in`, and adds up the `count` elements
-  /// that come back. In rank order, so that ranks which sum the same get the same bits.
+  /// Sends each peer the start and length `partOf(peer)` of `in`, and gets `count` elements back.
   template <typename PartOf>
-  void sum(const float *in, int64_t count, const PartOf &partOf, float *out) {
-    terms.resize(std::max<size_t>(terms.size(), count * size));
-    for (int peer = 0; peer < size; ++peer)
-      transfer(MPI_Irecv, terms.data() + peer * count, count, peer);
+  Terms swap(const float *in, int64_t count, const PartOf &partOf) {
+    received.resize(std::max<size_t>(received.size(), count * size));
+    terms.resize(size);
+    for (int peer = 0; peer < size; ++peer) {
+      float *place = received.data() + peer * count;
+      terms[peer] =
+          reinterpret_cast<const std::byte *>(peer == rank ? in + partOf(rank).first : place);
+      transfer(MPI_Irecv, place, count, peer);
+    }
     for (int step = 1; step < size; ++step) {
       auto [start, length] = partOf((rank + step) % size);
       transfer(MPI_Isend, in + start, length, (rank + step) % size);
     }
     complete();
-    auto termOf = [&](int peer) {
-      return peer == rank ? in + partOf(rank).first : terms.data() + peer * count;
-    };
-    if (size == 1)
-      std::copy_n(termOf(0), count, out);
-    for (int peer = 1; peer < size; ++peer) {
-      const float *sofar = peer == 1 ? termOf(0) : out;
-      std::transform(sofar, sofar + count, termOf(peer), out, std::plus());
+    return terms;
+  }
+
+  Terms swapWhole(const std::byte *in, int64_t count) {
+    return swap(asFloats(in), count, [&](int) { return std::pair(int64_t{0}, count); });
+  }
+
+  /// In rank order, so that ranks which sum the same get the same bits.
+  static void sum(Terms all, int64_t count, float *out) {
+    if (all.size() == 1)
+      std::copy_n(asFloats(all[0]), count, out);
+    for (size_t peer = 1; peer < all.size(); ++peer) {
+      const float *sofar = peer == 1 ? asFloats(all[0]) : out;
+      std::transform(sofar, sofar + count, asFloats(all[peer]), out, std::plus());
     }
   }
 
@@ -288,6 +303,8 @@ private:
     Waiting waiting(*this);
     Clock::time_point start;
     for (int64_t polls = 1; !isDone(); ++polls) {
+      if (!state->isInBackground)
+        state->upcoming.fetchSome(32);
       if (polls % 16 != 0)
         continue;
       checkAbandoned();
@@ -311,7 +328,8 @@ private:
   std::list<Letter> letters;
   std::vector<MPI_Request> requests;
   std::vector<int64_t> shares;
-  std::vector<float> terms;
+  std::vector<float> received;
+  std::vector<const std::byte *> terms;
 };
 
 std::unique_ptr<Team> join(const void *communicator) {

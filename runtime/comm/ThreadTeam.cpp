@@ -80,6 +80,7 @@ public:
     members = std::move(group);
     rank = static_cast<int>(std::ranges::find(members, self) - members.begin());
     size = static_cast<int>(members.size());
+    terms.resize(size);
     localRank = self;
     localSize = static_cast<int>(world->states.size());
     state = {world, &world->states[self]};
@@ -92,7 +93,10 @@ public:
   }
 
   void allReduce(const std::byte *in, std::byte *out, int64_t count, DType) override {
-    // Each rank sums one share for everybody, so all get the same bits.
+    if (isSmallSum(size, count)) {
+      meet(in, out, [&] { sum(0, count, reinterpret_cast<float *>(out)); });
+      return;
+    }
     int64_t share = roundUp(ceilDiv(count, size), kLineFloats);
     int64_t begin = std::min(rank * share, count), length = std::min(share, count - begin);
     meet(in, out, [&] {
@@ -102,6 +106,18 @@ public:
         if (peer != rank)
           std::copy_n(total, length, static_cast<float *>(shared->slots[peer].out) + begin);
     });
+  }
+
+  bool showTerms(const std::byte *in, int64_t count,
+                 const std::function<void(Terms)> &use) override {
+    if (!isSmallSum(size, count))
+      return false;
+    meet(in, nullptr, [&] {
+      for (int peer = 0; peer < size; ++peer)
+        terms[peer] = inputOf<std::byte>(peer);
+      use(terms);
+    });
+    return true;
   }
 
   void allGather(const std::byte *in, std::byte *out, Counts counts, DType) override {
@@ -196,7 +212,7 @@ private:
   void wait(Signal &signal, uint64_t seen) {
     Waiting waiting(*this);
     double seconds = state->timeout;
-    if (signal.wait(seen, world->spins && !state->isInBackground, seconds))
+    if (signal.wait(seen, world->spins && !state->isInBackground, seconds, &state->upcoming))
       return;
     try {
       failOfTimeout(*this, seconds);
@@ -226,7 +242,8 @@ private:
     return static_cast<const T *>(shared->slots[peer].in);
   }
 
-  /// In rank order, and in blocks that stay in the first-level cache.
+  /// In rank order, so that all get the same bits, and in blocks that stay in the first-level
+  /// cache.
   void sum(int64_t begin, int64_t length, float *total) const {
     constexpr int64_t kBlock = 2048;
     for (int64_t start = 0; start < length; start += kBlock) {
@@ -241,6 +258,7 @@ private:
   std::shared_ptr<World> world;
   Group *shared;
   int splits = 0;
+  std::vector<const std::byte *> terms;
 };
 
 } // namespace

@@ -41,13 +41,16 @@ public:
       arenas[kind] = device.allocate(rowBytes[kind] * capacity[kind]);
     for (const fb::Instruction *instruction : *program.instructions()) {
       name = instruction->name() ? instruction->name()->str() : "";
+      require(instruction->steps() <= fb::Steps::MAX, "an instruction has unknown steps");
+      steps = static_cast<Steps>(instruction->steps());
       require(instruction->traced() || !instruction->operation_as_Probe(),
               "a probe is not marked as traced");
       if (traced || !instruction->traced())
         bindAny<fb::Embed, fb::Linear, fb::Norm, fb::Elementwise, fb::Rotary, fb::Attention,
                 fb::Copy, fb::AllReduce, fb::AllGather, fb::ReduceScatter, fb::Probe,
                 fb::SumSquares, fb::Route, fb::Experts, fb::Reweigh, fb::GatherRows,
-                fb::ScatterRows, fb::Send, fb::Receive, fb::GatherWeight, fb::Await>(*instruction);
+                fb::ScatterRows, fb::Send, fb::Receive, fb::GatherWeight, fb::Await, fb::Nominate>(
+            *instruction);
       ends.push_back(bound.instructions.size());
     }
     bound.logits = view(program.logits());
@@ -55,6 +58,7 @@ public:
                 ? bound.logits.outputs && bound.logits.share == Share::Whole
                 : !bound.logits,
             "the logits are not those of the outputs");
+    bound.ballot = statistic(program.ballot(), bound.logits, 2 * int64_t{mesh[MeshAxis::Tp]});
   }
 
   BoundProgram bound;
@@ -71,7 +75,7 @@ private:
   }
 
   void add(decltype(Instruction::work) work) {
-    bound.instructions.push_back({name, std::move(work)});
+    bound.instructions.push_back({name, std::move(work), steps});
   }
 
   View rowsOf(fb::Rows rows) {
@@ -193,6 +197,15 @@ private:
     return SumSquares{in, statistic(op.out(), in)};
   }
 
+  Kernel bind(const fb::Nominate &op) {
+    View in = view(op.in());
+    require(in.outputs && op.rank() >= 0 && op.rank() < mesh[MeshAxis::Tp] &&
+                isExtent(op.first_token()),
+            "a nomination does not match the mesh");
+    return Nominate{in, op.first_token(), op.rank(),
+                    statistic(op.out(), in, 2 * int64_t{mesh[MeshAxis::Tp]})};
+  }
+
   Kernel bind(const fb::Route &op) {
     View out = view(op.out());
     require(op.top_k() > 0 && op.top_k() <= out.width, "a route has too few experts");
@@ -303,7 +316,11 @@ private:
   Collective bind(const fb::AllReduce &op) {
     View out = whole(op.out());
     like(op.in(), out);
-    return {Collective::Kind::AllReduce, axisOf(op.axis(), out), whole(op.in()), out};
+    return {.kind = Collective::Kind::AllReduce,
+            .axis = axisOf(op.axis(), out),
+            .in = whole(op.in()),
+            .out = out,
+            .isFused = op.fused()};
   }
 
   template <typename Table>
@@ -380,7 +397,8 @@ private:
   Await bind(const fb::Await &op) {
     size_t end = op.start() >= 0 && op.start() < std::ssize(ends) ? ends[op.start()] : 0;
     auto *start = end ? std::get_if<Collective>(&bound.instructions[end - 1].work) : nullptr;
-    require(start && !start->isDetached, "an await has no collective");
+    require(start && !start->isDetached && bound.instructions[end - 1].steps == steps,
+            "an await has no collective");
     start->isDetached = true;
     return {end - 1};
   }
@@ -415,6 +433,7 @@ private:
   std::array<std::byte *, 2> arenas{};
   /// Of the instruction that is being bound.
   std::string name;
+  Steps steps = Steps::All;
   /// For each stored instruction, the number of bound ones after it.
   std::vector<size_t> ends;
 };

@@ -31,6 +31,7 @@ struct Collective {
   View staging;
   /// Whether an Await ends it.
   bool isDetached = false;
+  bool isFused = false;
 
   // While it runs:
   std::vector<int64_t> counts;
@@ -49,9 +50,13 @@ struct Probe {
   View buffer;
 };
 
+/// As in Program.fbs.
+enum class Steps : uint8_t { All, Greedy, WithLogits };
+
 struct Instruction {
   std::string name;
   std::variant<Kernel, Collective, Await, Probe> work;
+  Steps steps = Steps::All;
 };
 
 /// An attention's `cache` is still null.
@@ -59,6 +64,8 @@ struct BoundProgram {
   std::vector<Instruction> instructions;
   /// Null before the last stage.
   View logits;
+  /// Null if greedy steps compute the logits too.
+  View ballot;
   bool hasRuns = false;
 };
 

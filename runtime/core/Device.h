@@ -36,6 +36,8 @@ public:
 
   virtual std::string describe() const = 0;
   virtual MemoryInfo memory() const = 0;
+  /// Whether it rounds an f32 input to bf16 for a product with a bf16 matrix.
+  virtual bool roundsToBf16() const { return false; }
 
   /// Memory that lasts as long as the device, aligned for any kernel, with unknown contents.
   virtual std::byte *allocate(int64_t bytes) = 0;
@@ -53,6 +55,8 @@ public:
   virtual void launch(const Kernel &kernel, const StepView &step) = 0;
   /// It needs no preparing, and has at least one place.
   virtual void launch(const TensorKernel &kernel) = 0;
+  /// A hint, before a collective: this is the next matrix to be read.
+  virtual void expect(const Matrix & /*weight*/) {}
   /// Names the work between the two calls, for a profiler.
   virtual void enterRange(const char * /*name*/) {}
   virtual void leaveRange() {}

@@ -61,7 +61,8 @@ void Exchange::copyColumns(const Collective &collective, const LocalStep &step) 
 }
 
 void Exchange::transfer(const Collective &collective) const {
-  const auto &[kind, axis, in, out, columns, staging, isDetached, counts, ticket] = collective;
+  const auto &[kind, axis, in, out, columns, staging, isDetached, isFused, counts, ticket] =
+      collective;
   Communicator &ranks = *along[static_cast<size_t>(axis)];
   switch (kind) {
   case Kind::AllReduce:
@@ -113,6 +114,20 @@ void Exchange::finish(const Collective &collective, const LocalStep &step) {
     device.launch(
         Copy{collective.staging, collective.out, ownRows(collective, step).placesOnDevice},
         step.view(Share::Whole));
+}
+
+bool Exchange::runFused(const Collective &collective, Norm norm, const LocalStep &step) {
+  const View &sum = collective.out;
+  if (collective.isDetached || !hasWork(collective, step) || !norm.residual || norm.in != sum)
+    return false;
+  joinAll();
+  auto launch = [&](Communicator::Terms terms) {
+    norm.terms = terms.data();
+    norm.termCount = std::ssize(terms);
+    device.launch(norm, step.view(sum.share));
+  };
+  return along[static_cast<size_t>(collective.axis)]->showTerms(
+      collective.in.data, step.count(sum) * sum.stride, std::cref(launch));
 }
 
 void Exchange::join(int64_t ticket) {

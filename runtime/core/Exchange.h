@@ -18,6 +18,8 @@ public:
   /// If it `detaches`, later kernels run beside it, up to `finish`.
   void start(Collective &collective, const LocalStep &step, bool detaches);
   void finish(const Collective &collective, const LocalStep &step);
+  /// Runs an all-reduce and the norm after it as one. If that cannot be done, it runs neither.
+  bool runFused(const Collective &collective, Norm norm, const LocalStep &step);
   void joinAll() { join(issued); }
 
 private:

@@ -3,6 +3,7 @@
 #include "trace/Tracer.h"
 
 #include <bit>
+#include <cmath>
 #include <utility>
 
 namespace kerf::runtime {
@@ -32,6 +33,17 @@ const View &resultOf(const Kernel &kernel) {
       kernel);
 }
 
+/// The ranks' tokens ascend, so a tie goes to the lowest, as in Sample.
+int32_t elect(std::span<const float> ballot) {
+  size_t best = 0;
+  for (size_t entry = 0; entry < ballot.size(); entry += 2) {
+    if (std::isnan(ballot[entry]))
+      return kNotFinite;
+    best = ballot[entry] > ballot[best] ? entry : best;
+  }
+  return static_cast<int32_t>(std::lround(ballot[best + 1]));
+}
+
 } // namespace
 
 Executor::Executor(std::vector<BoundProgram> copies, const StepLimits &limits, const Mesh &mesh,
@@ -51,6 +63,7 @@ Executor::Executor(std::vector<BoundProgram> copies, const StepLimits &limits, c
     device.prepare(lanes.front().sample, limits);
   gathersWeights = communicatesAlong(MeshAxis::Dp);
   outcome.reserve(2 + limits.outputs);
+  ballots.resize(limits.outputs * lanes.front().program.ballot.stride);
 }
 
 int32_t Executor::windowBelow(int32_t context) const {
@@ -104,8 +117,10 @@ void Executor::record(std::span<const int32_t> batchSizes) {
     builder.pad(rows);
     builder.write(words);
     select(words, /*splits=*/false);
-    if (auto replay = device.record([&] { issue(); }))
-      recorded[rows] = std::move(replay);
+    for (Steps kind : {Steps::WithLogits, Steps::Greedy})
+      if (steps = kind; kind == Steps::WithLogits || lanes.front().program.ballot)
+        if (auto replay = device.record([&] { issue(); }))
+          recorded[{rows, kind}] = std::move(replay);
   }
 }
 
@@ -120,6 +135,10 @@ void Executor::select(const StepWords &words, bool splits) {
 void Executor::run(const StepWords &words, const std::function<void()> &relay) {
   StepView step = viewStep(words, words.data());
   pendingRelay = &relay;
+  bool isGreedy = lanes.front().program.ballot && !tracer && !step.keepsLogits &&
+                  std::all_of(step.sampling, step.sampling + step.outputs,
+                              [](const Sampling &how) { return how.temperature == 0; });
+  steps = isGreedy ? Steps::Greedy : Steps::WithLogits;
   if (tracer) {
     relayOnce();
     tracer->beginStep(step);
@@ -132,7 +151,7 @@ void Executor::run(const StepWords &words, const std::function<void()> &relay) {
       lane.step.upload();
     bool isDecode = step.chunks == 0 && step.outputs == step.rows;
     NamedRange range(device, isDecode ? "decode step" : "prefill step");
-    if (auto replay = recorded.find(step.rows); isDecode && replay != recorded.end())
+    if (auto replay = recorded.find({step.rows, steps}); isDecode && replay != recorded.end())
       replay->second();
     else
       issue();
@@ -148,6 +167,19 @@ void Executor::relayOnce() {
     (*relay)();
 }
 
+void Executor::collectTokens(const Lane &lane, std::span<int32_t> tokens) {
+  if (steps == Steps::WithLogits) {
+    device.download(tokens.data(), reinterpret_cast<std::byte *>(lane.sample.tokens),
+                    std::ssize(tokens) * kWordBytes);
+    return;
+  }
+  const View &ballot = lane.program.ballot;
+  device.download(ballots.data(), ballot.data,
+                  ((std::ssize(tokens) - 1) * ballot.stride + ballot.width) * kWordBytes);
+  for (size_t row = 0; row < tokens.size(); ++row)
+    tokens[row] = elect(std::span(ballots).subspan(row * ballot.stride, ballot.width));
+}
+
 void Executor::collect(const StepCounts &step) {
   if (!samples || step.outputs == 0)
     device.download(nullptr, nullptr, 0);
@@ -156,8 +188,7 @@ void Executor::collect(const StepCounts &step) {
     int64_t count = samples ? lane.step.view(Share::Whole).outputs : 0;
     outcome.resize(outcome.size() + count);
     if (count > 0)
-      device.download(&outcome.end()[-count], reinterpret_cast<std::byte *>(lane.sample.tokens),
-                      count * kWordBytes);
+      collectTokens(lane, std::span(outcome).last(count));
   }
   if (!samples || !step.keepsLogits)
     return;
@@ -181,7 +212,7 @@ void Executor::issue() {
       advance(lane);
   exchange.joinAll();
   for (Lane &lane : active) {
-    if (samples && lane.step.count(lane.sample.logits) > 0) {
+    if (samples && steps == Steps::WithLogits && lane.step.count(lane.sample.logits) > 0) {
       NamedRange range(device, "sample");
       device.launch(lane.sample, lane.step.view(Share::Whole));
     }
@@ -190,9 +221,10 @@ void Executor::issue() {
 
 void Executor::advance(Lane &lane) {
   std::vector<Instruction> &instructions = lane.program.instructions;
-  bool takesTurns = active.size() > 1;
   while (lane.next < instructions.size()) {
-    auto &[name, work] = instructions[lane.next++];
+    auto &[name, work, only] = instructions[lane.next++];
+    if (only != Steps::All && only != steps)
+      continue;
     team.checkAbandoned();
     NamedRange range(device, name.c_str());
     if (const auto *kernel = std::get_if<Kernel>(&work)) {
@@ -203,20 +235,34 @@ void Executor::advance(Lane &lane) {
       tracer->record(name, *probe,
                      lane.step.rows(probe->buffer.share, probe->buffer.outputs).numbers);
     } else {
-      auto &collective = std::get<Collective>(work);
-      if (collective.kind == Collective::Kind::Send)
-        relayOnce();
-      const Await *next = lane.next < instructions.size()
-                              ? std::get_if<Await>(&instructions[lane.next].work)
-                              : nullptr;
-      bool hasTime = takesTurns || !next || next->start + 1 != lane.next;
-      exchange.start(collective, lane.step, collective.isDetached && hasTime);
-      if (!collective.isDetached)
-        exchange.finish(collective, lane.step);
-      if (takesTurns)
+      communicate(std::get<Collective>(work), lane);
+      if (active.size() > 1)
         return;
     }
   }
+}
+
+void Executor::communicate(Collective &collective, Lane &lane) {
+  std::span rest = std::span(lane.program.instructions).subspan(lane.next);
+  for (const Instruction &later : rest) {
+    if (const auto *linear = std::get_if<Linear>(std::get_if<Kernel>(&later.work))) {
+      device.expect(linear->weight);
+      break;
+    }
+  }
+  if (collective.kind == Collective::Kind::Send)
+    relayOnce();
+  const auto *next = rest.empty() ? nullptr : &rest.front().work;
+  if (const auto *norm = std::get_if<Norm>(std::get_if<Kernel>(next));
+      norm && collective.isFused && !tracer && exchange.runFused(collective, *norm, lane.step)) {
+    ++lane.next;
+    return;
+  }
+  const auto *await = std::get_if<Await>(next);
+  bool hasTime = active.size() > 1 || !await || await->start + 1 != lane.next;
+  exchange.start(collective, lane.step, collective.isDetached && hasTime);
+  if (!collective.isDetached)
+    exchange.finish(collective, lane.step);
 }
 
 void Executor::launch(const Kernel &kernel, const LocalStep &step) {

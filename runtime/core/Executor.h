@@ -53,9 +53,11 @@ private:
   void issue();
   /// Runs to the lane's end or, if another takes turns with it, past its next collective.
   void advance(Lane &lane);
+  void communicate(Collective &collective, Lane &lane);
   void launch(const Kernel &kernel, const LocalStep &step);
   void relayOnce();
   void collect(const StepCounts &step);
+  void collectTokens(const Lane &lane, std::span<int32_t> tokens);
 
   StepLimits limits;
   Team &team;
@@ -70,7 +72,10 @@ private:
   Exchange exchange{device};
   const std::function<void()> *pendingRelay = nullptr;
   Team::Words outcome;
-  std::map<int32_t, std::function<void()>> recorded;
+  /// The kind of the current step.
+  Steps steps = Steps::WithLogits;
+  std::vector<float> ballots;
+  std::map<std::pair<int32_t, Steps>, std::function<void()>> recorded;
 };
 
 } // namespace kerf::runtime

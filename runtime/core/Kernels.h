@@ -23,6 +23,7 @@ struct View {
 
   int64_t rows(const StepCounts &step) const { return outputs ? step.outputs : step.rows; }
   explicit operator bool() const { return data != nullptr; }
+  bool operator==(const View &) const = default;
 };
 
 /// The factors of a matrix of e4m3 codes, none of which is NaN. Each row has its own, so that any
@@ -84,6 +85,10 @@ struct Norm {
   /// own.
   View squares;
   int64_t squaresSize = 0;
+  /// Only from the device's own Communicator::showTerms: `in` is the sum of these, laid out like
+  /// it.
+  const std::byte *const *terms = nullptr;
+  int64_t termCount = 0;
 };
 
 /// Each row's sum of squares, as one column of f32. `in` may have no columns.
@@ -202,7 +207,16 @@ struct Sample {
   int32_t *tokens = nullptr;
 };
 
+/// A ballot has two columns of f32 for each rank: its highest logit, and the first token that has
+/// it. The logit is NaN if any is not finite, and minus infinity if there are none. This fills in
+/// those of `rank`, and zeros for the others.
+struct Nominate {
+  View logits;
+  int64_t firstToken = 0, rank = 0;
+  View out;
+};
+
 using Kernel = std::variant<Embed, Linear, Norm, Elementwise, Rotary, Attention, Copy, Sample,
-                            SumSquares, Route, Experts, Reweigh>;
+                            SumSquares, Route, Experts, Reweigh, Nominate>;
 
 } // namespace kerf::runtime

@@ -1,6 +1,8 @@
 // A counter that threads wait on.
 #pragma once
 
+#include "core/Upcoming.h"
+
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -25,8 +27,10 @@ public:
   }
 
   /// Returns once the counter is no longer `seen`, or with false after `seconds` unless that is 0.
-  bool wait(uint64_t seen, bool spins, double seconds = 0) {
+  bool wait(uint64_t seen, bool spins, double seconds = 0, Upcoming *upcoming = nullptr) {
     constexpr double kForever = 1e9;
+    while (spins && upcoming && current() == seen && upcoming->fetchSome(8)) {
+    }
     if (spins && spin(seen))
       return true;
     std::unique_lock lock(mutex);

@@ -1,6 +1,7 @@
 // The ranks of one engine: how their hosts coordinate, and how their devices exchange data.
 #pragma once
 
+#include "core/Upcoming.h"
 #include "format/DType.h"
 #include "format/Error.h"
 
@@ -28,7 +29,20 @@ public:
   /// To the next rank, which calls `receive`.
   virtual void send(const std::byte *in, int64_t count, DType type) = 0;
   virtual void receive(std::byte *out, int64_t count, DType type) = 0;
+
+  using Terms = std::span<const std::byte *const>;
+  /// In place of an all-reduce, which other ranks may still call: shows `use` each rank's `in`, for
+  /// a kernel that sums as it goes. It does nothing and returns false where that gains nothing.
+  virtual bool showTerms(const std::byte * /*in*/, int64_t /*count*/,
+                         const std::function<void(Terms)> & /*use*/) {
+    return false;
+  }
 };
+
+/// Whether each rank had best sum all of `count` elements itself, and not a share for everybody.
+constexpr bool isSmallSum(int ranks, int64_t count) {
+  return ranks <= 2 || count * ranks <= 1 << 14;
+}
 
 /// What all the teams of one rank share.
 struct RankState {
@@ -38,6 +52,8 @@ struct RankState {
   std::atomic<int> waits = 0;
   /// Whether the caller is a background thread, which must leave the cores to the kernels.
   std::atomic<bool> isInBackground = false;
+  /// For the rank's own thread.
+  Upcoming upcoming;
 };
 
 /// One rank's link to the others, as threads of a process or as MPI processes. Its collectives

@@ -73,6 +73,9 @@ private:
     rights.fill(splat(0));
     for (int64_t feature = 0; feature < size; ++feature) {
       Vec a = load(left + feature * kPageTokens), b = load(right + feature * kPageTokens);
+      // Pages lie anywhere, so keys fetch their values, and values the next block's keys.
+      __builtin_prefetch(left + (size + feature) * kPageTokens, 0, 2);
+      __builtin_prefetch(right + (size + feature) * kPageTokens, 0, 2);
 #pragma GCC unroll 6
       for (int i = 0; i < Count; ++i) {
         lefts[i] = hn::MulAdd(splat(queries[i][feature]), a, lefts[i]);
@@ -118,10 +121,14 @@ private:
       rights[i] = load(totals + i * stride + feature + kLanes) * splat(decays[i]);
     }
     while (key < last) {
-      const T *values = keysAt(key) + (kPageTokens + key % kPageTokens) * size + feature;
+      int64_t place = key % kPageTokens * size + feature;
+      const T *values = keysAt(key) + kPageTokens * size + place;
+      const T *next = keysAt(std::min(key + kBlockKeys, ends.back() - 1)) + place;
       for (int64_t end = std::min(last, roundUp(key + 1, kPageTokens)); key < end; ++key) {
         Vec a = load(values), b = load(values + kLanes);
+        __builtin_prefetch(next, 0, 2);
         values += size;
+        next += size;
 #pragma GCC unroll 6
         for (int i = 0; i < Count; ++i) {
           Vec weight = splat(scores[i * kBlockKeys + key - origin]);

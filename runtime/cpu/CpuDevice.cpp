@@ -8,6 +8,7 @@
 
 #include <hwy/targets.h>
 
+#include <cstdlib>
 #include <list>
 #include <utility>
 
@@ -23,18 +24,32 @@ bool hasOwnCores(const Team &team, int threads) {
   return threads * sharers <= availableCores();
 }
 
+/// Only on AMD's processors are the bf16 products of AVX-512 faster than those of f32.
+bool hasFastBf16() {
+#if defined(__x86_64__)
+  const char *setting = std::getenv("KERF_CPU_BF16");
+  return !(setting && std::string_view(setting) == "0") &&
+         (hwy::SupportedTargets() & HWY_TARGETS & HWY_AVX3) && __builtin_cpu_is("amd") &&
+         __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
 class CpuDevice final : public Device {
 public:
   CpuDevice(Team &team, const DeviceOptions &options)
       : team(team), pool(options.threads, hasOwnCores(team, options.threads)) {
-    context.shared = allocateFloats(cpu::kBlockRows * cpu::kBlockDepth);
+    context.shared = allocateFloats(cpu::kBlockFloats);
   }
 
   std::string describe() const override {
     int64_t targets = hwy::SupportedTargets() & HWY_TARGETS;
-    return cat(processorName(), " (", hwy::TargetName(targets & -targets), ")");
+    return cat(processorName(), " (", hwy::TargetName(targets & -targets),
+               context.roundsInputs ? " with bf16)" : ")");
   }
 
+  bool roundsToBf16() const override { return context.roundsInputs; }
   MemoryInfo memory() const override { return {availableMemory(), team.localSize}; }
 
   std::byte *allocate(int64_t bytes) override {
@@ -52,7 +67,7 @@ public:
 
   std::array<int64_t, 2> bytesOf(const Matrix &matrix) const override {
     int64_t rows = matrix.count * cpu::paddedRows(matrix);
-    return {rows * matrix.columns * matrix.elementBytes(),
+    return {rows * cpu::paddedColumns(matrix) * matrix.elementBytes(),
             rows * matrix.scalesInRow() * sizeOf(DType::F32)};
   }
 
@@ -93,6 +108,11 @@ public:
 
   void launch(const TensorKernel &kernel) override { cpu::run(kernel, pool); }
 
+  void expect(const Matrix &weight) override {
+    if (pool.size() == 1)
+      team.state->upcoming = {weight.data, bytesOf(weight)[0]};
+  }
+
   Communicator &connect(Team &ranks, bool) override { return ranks; }
   int64_t detach(const std::function<void()> &issue) override { return background.add(issue); }
   void join(int64_t ticket) override { background.await(ticket); }
@@ -113,7 +133,8 @@ private:
 
   std::byte *loadPanels(const Matrix &matrix, const RowReader &read) {
     constexpr int64_t kRun = 4 * cpu::kPanelRows;
-    int64_t rowBytes = matrix.columns * matrix.elementBytes(), runs = ceilDiv(matrix.rows, kRun);
+    int64_t stride = cpu::paddedColumns(matrix);
+    int64_t rowBytes = stride * matrix.elementBytes(), runs = ceilDiv(matrix.rows, kRun);
     std::byte *data = carve(matrix.count * cpu::paddedRows(matrix) * rowBytes + kSlack);
     std::vector<std::vector<std::byte>> buffers(pool.size());
     std::vector<std::exception_ptr> errors(pool.size());
@@ -123,7 +144,7 @@ private:
         int64_t count = std::min(kRun, matrix.rows - first);
         std::vector<std::byte> &dense = buffers[thread];
         dense.resize(kRun * rowBytes);
-        read(index * matrix.rows + first, count, dense.data(), matrix.columns);
+        read(index * matrix.rows + first, count, dense.data(), stride);
         std::fill(dense.begin() + count * rowBytes, dense.end(), std::byte{0});
         for (int64_t row = 0; row < count; row += cpu::kPanelRows)
           cpu::packPanel(matrix, &dense[row * rowBytes],
@@ -161,7 +182,7 @@ private:
 
   Team &team;
   ThreadPool pool;
-  cpu::Context context{pool};
+  cpu::Context context{pool, hasFastBf16()};
   std::list<HostPages> blocks;
   Slab slab;
   Background background{team};

@@ -49,7 +49,7 @@ void groupByExpert(const Experts &kernel, int64_t rows, Context &context) {
 }
 
 Matrix matrixOf(Matrix stack, int64_t expert) {
-  stack.data += expert * paddedRows(stack) * stack.columns * stack.elementBytes();
+  stack.data += expert * paddedRows(stack) * paddedColumns(stack) * stack.elementBytes();
   stack.scales.data += expert * paddedRows(stack) * stack.scalesInRow();
   stack.count = 1;
   return stack;

@@ -14,10 +14,12 @@ namespace kerf::runtime::cpu {
 /// second, and so on, so a product streams through it once and needs no horizontal sums.
 constexpr int64_t kPanelRows = 32;
 
-/// Where a row stands among the kPanelRows elements of a panel's column. In bf16, rows r and r + 16
-/// share a 32-bit word, so that one load, a shift and a mask give two vectors of f32.
-constexpr int64_t placeInPanel(int64_t row, DType type) {
-  return type == DType::BF16 ? row % 16 * 2 + row / 16 : row;
+/// In bf16, two neighbouring columns count as one, whose elements are 32-bit words.
+inline int64_t columnsPerWord(const Matrix &matrix) {
+  return matrix.type == DType::BF16 && !matrix.isQuantized() ? 2 : 1;
+}
+inline int64_t paddedColumns(const Matrix &matrix) {
+  return roundUp(matrix.columns, columnsPerWord(matrix));
 }
 
 /// The rows that one matrix of a stack takes up. Scales are in panels too.
@@ -26,6 +28,8 @@ inline int64_t paddedRows(const Matrix &matrix) { return roundUp(matrix.rows, kP
 /// A product works on blocks of this much of its input, which stay in the second-level cache.
 constexpr int64_t kBlockRows = 192;
 constexpr int64_t kBlockDepth = 512;
+/// A block is copied in whole cache lines.
+constexpr int64_t kBlockFloats = kBlockRows * (kBlockDepth + 16);
 
 /// For this many rows or more, a quantised panel is decoded once, into a thread's scratch memory.
 constexpr int64_t kRowsToDecode = 24;
@@ -38,6 +42,8 @@ constexpr int64_t kBlockKeys = 256;
 /// Scratch memory for kernels, which CpuDevice::prepare sizes.
 struct Context {
   ThreadPool &pool;
+  /// Whether products with bf16 matrices round their input, and use the bf16 instructions.
+  bool roundsInputs = false;
   float *shared = nullptr;
   float *perThread = nullptr;
   int64_t perThreadFloats = 0;
@@ -52,8 +58,11 @@ inline float *rowOf(const View &view, int64_t row) {
   return reinterpret_cast<float *>(view.data) + row * view.stride;
 }
 
-/// Reorders kPanelRows dense rows of `matrix` into a panel.
+/// Reorders kPanelRows rows of `matrix`, each of its padded columns, into a panel.
 void packPanel(const Matrix &matrix, const std::byte *rows, std::byte *panel);
+
+/// The place of the first of the highest values, or kNotFinite if any is not finite.
+int32_t findBest(std::span<const float> values);
 
 /// Sizes the context's buffers for up to `rows` rows.
 void prepare(const Experts &kernel, int64_t rows, Context &context);
@@ -67,6 +76,7 @@ void run(const Attention &kernel, const StepView &step, Context &context);
 void run(const Reweigh &kernel, const StepView &step, Context &context);
 void run(const Copy &kernel, const StepView &step, Context &context);
 void run(const Sample &kernel, const StepView &step, Context &context);
+void run(const Nominate &kernel, const StepView &step, Context &context);
 void run(const SumSquares &kernel, const StepView &step, Context &context);
 void run(const Route &kernel, const StepView &step, Context &context);
 void run(const Experts &kernel, const StepView &step, Context &context);

@@ -20,6 +20,30 @@ constexpr int64_t kStripsInPanel = 16 / kLanes;
 
 /// An e4m3 code.
 using Code = int8_t;
+/// Two columns of bf16. The first kind is widened to f32; the second meets an input of such pairs.
+enum class Pair : uint32_t {};
+enum class DotPair : uint32_t {};
+
+template <typename T>
+constexpr bool kIsPair = std::is_same_v<T, Pair> || std::is_same_v<T, DotPair>;
+
+/// A tile's input is packed a cache line at a time: this many words of each row in turn.
+constexpr int64_t kLineWords = 16;
+
+// Highway has neither of these instructions.
+HWY_INLINE Vec addPairProducts([[maybe_unused]] Vec a, [[maybe_unused]] Vec b, Vec sum) {
+#if HWY_TARGET == HWY_AVX3
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+#endif
+  return sum;
+}
+
+HWY_INLINE Vec roundToPairs(Vec first, [[maybe_unused]] Vec second) {
+#if HWY_TARGET == HWY_AVX3
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(first.raw) : "v"(first.raw), "v"(second.raw));
+#endif
+  return first;
+}
 
 /// The codes' values over kE4m3OverF16. Widening copies the sign to where an f16 has it.
 HWY_INLINE Vec loadCodes(const Code *from) {
@@ -29,33 +53,43 @@ HWY_INLINE Vec loadCodes(const Code *from) {
   return hn::PromoteTo(Floats(), hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), halves));
 }
 
+/// For a Pair, `half` is which of its columns.
 template <typename T>
-HWY_INLINE void loadStrip(const T *column, int64_t first, Vec &low, Vec &high) {
-  if constexpr (std::is_same_v<T, hwy::bfloat16_t>) {
+HWY_INLINE Vec loadWeights(const T *from, int half) {
+  if constexpr (std::is_same_v<T, Pair>) {
     hn::RebindToUnsigned<Floats> words;
-    auto pairs = hn::LoadU(words, reinterpret_cast<const uint32_t *>(column) + first);
-    low = hn::BitCast(Floats(), hn::ShiftLeft<16>(pairs));
-    high = hn::BitCast(Floats(), hn::And(pairs, hn::Set(words, 0xffff0000)));
+    auto pairs = hn::LoadU(words, reinterpret_cast<const uint32_t *>(from));
+    return hn::BitCast(Floats(), half == 0 ? hn::ShiftLeft<16>(pairs)
+                                           : hn::And(pairs, hn::Set(words, 0xffff0000)));
+  } else if constexpr (std::is_same_v<T, DotPair>) {
+    return load(reinterpret_cast<const float *>(from));
   } else if constexpr (std::is_same_v<T, Code>) {
-    low = loadCodes(column + first);
-    high = loadCodes(column + first + 16);
+    return loadCodes(from);
   } else {
-    low = load(column + first);
-    high = load(column + first + 16);
+    return load(from);
   }
+}
+
+template <typename T>
+HWY_INLINE Vec addProduct(Vec x, Vec weights, Vec sum) {
+  return std::is_same_v<T, DotPair> ? addPairProducts(x, weights, sum)
+                                    : hn::MulAdd(x, weights, sum);
 }
 
 struct Tile {
   const Linear &kernel;
-  /// The tile's rows of the input, column after column.
+  /// The tile's rows of the input, as packRows leaves them.
   const float *input;
   int64_t firstRow;
+  /// Here and below, a pair counts as one column.
   int64_t firstColumn, depth;
-  /// Elements from a weight to one that will soon be needed.
-  int64_t lookAhead;
+  /// In bytes: from its first weight to the first that it prefetches, and on for each column.
+  int64_t lookAhead, pace;
   /// If set, the tile's columns of its one panel, to read in place of the matrix.
   const float *decoded;
 };
+
+int64_t columnsOf(const Matrix &weight) { return paddedColumns(weight) / columnsPerWord(weight); }
 
 /// Multiplies `Rows` rows by `Strips` strips from `firstStrip` on.
 template <typename T, int Rows, int Strips>
@@ -66,7 +100,7 @@ HWY_NOINLINE void multiplyTile(const Tile &tile, int64_t firstStrip) {
   for (int strip = 0; strip < Strips; ++strip) {
     int64_t panel = (firstStrip + strip) / kStripsInPanel;
     weights[strip] = reinterpret_cast<const T *>(kernel.weight.data) +
-                     (panel * kernel.weight.columns + tile.firstColumn) * kPanelRows;
+                     (panel * columnsOf(kernel.weight) + tile.firstColumn) * kPanelRows;
     if (std::is_same_v<T, float> && tile.decoded)
       weights[strip] = reinterpret_cast<const T *>(tile.decoded);
     lanes[strip] = (firstStrip + strip) % kStripsInPanel * kLanes;
@@ -87,15 +121,14 @@ HWY_NOINLINE void multiplyTile(const Tile &tile, int64_t firstStrip) {
   }
 
   constexpr bool kIsScaled = std::is_same_v<T, Code>;
-  const float *input = tile.input;
-  for (int64_t at = 0, end = tile.depth * kPanelRows; at < end;) {
-    int64_t stop = end;
+  constexpr int kHalves = std::is_same_v<T, Pair> ? 2 : 1;
+  for (int64_t at = 0, ahead = tile.lookAhead; at < tile.depth;) {
+    int64_t stop = tile.depth;
     std::array<Vec, kVectors> factors;
     if constexpr (kIsScaled) {
       const Scales &scales = kernel.weight.scales;
-      int64_t start = tile.firstColumn + scales.offset,
-              span = (start + at / kPanelRows) / scales.span;
-      stop = std::min(end, ((span + 1) * scales.span - start) * kPanelRows);
+      int64_t start = tile.firstColumn + scales.offset, span = (start + at) / scales.span;
+      stop = std::min(stop, (span + 1) * scales.span - start);
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) {
         int64_t panel = outputs[v / 2] / kPanelRows, row = lanes[v / 2] + int64_t{v % 2} * 16;
@@ -104,21 +137,29 @@ HWY_NOINLINE void multiplyTile(const Tile &tile, int64_t firstStrip) {
             load(scales.data + (panel * kernel.weight.scalesInRow() + span) * kPanelRows + row);
       }
     }
-    for (; at < stop; at += kPanelRows, input += Rows) {
+    for (; at < stop; ++at, ahead += tile.pace) {
+      int64_t word = at * kHalves, inLine = word & (kLineWords - 1);
+      const float *input = tile.input + (word - inLine) * Rows + inLine;
 #pragma GCC unroll 4
       for (int strip = 0; strip < Strips; ++strip) {
-        Vec low, high;
-        loadStrip(weights[strip] + at, lanes[strip], low, high);
-        __builtin_prefetch(weights[strip] + at + tile.lookAhead, 0, 2);
-        if constexpr (kIsScaled) {
-          low *= factors[2 * strip];
-          high *= factors[2 * strip + 1];
-        }
+        const auto *next = reinterpret_cast<const char *>(weights[strip]) + ahead;
+        __builtin_prefetch(next, 0, 2);
+        if constexpr (sizeof(T) == 4)
+          __builtin_prefetch(next + (tile.pace >> 1), 0, 2);
+        const T *column = weights[strip] + at * kPanelRows + lanes[strip];
+#pragma GCC unroll 2
+        for (int half = 0; half < kHalves; ++half) {
+          Vec low = loadWeights(column, half), high = loadWeights(column + 16, half);
+          if constexpr (kIsScaled) {
+            low *= factors[2 * strip];
+            high *= factors[2 * strip + 1];
+          }
 #pragma GCC unroll 12
-        for (int row = 0; row < Rows; ++row) {
-          Vec x = splat(input[row]);
-          sums[row][2 * strip] = hn::MulAdd(x, low, sums[row][2 * strip]);
-          sums[row][2 * strip + 1] = hn::MulAdd(x, high, sums[row][2 * strip + 1]);
+          for (int row = 0; row < Rows; ++row) {
+            Vec x = splat(input[row * kLineWords + half]);
+            sums[row][2 * strip] = addProduct<T>(x, low, sums[row][2 * strip]);
+            sums[row][2 * strip + 1] = addProduct<T>(x, high, sums[row][2 * strip + 1]);
+          }
         }
       }
     }
@@ -136,8 +177,10 @@ HWY_NOINLINE void multiplyTile(const Tile &tile, int64_t firstStrip) {
 
 template <typename T, int Rows>
 void multiplyStrips(const Tile &tile, int64_t strip, int64_t end) {
-  // Few rows leave registers for more strips, which hides the latency of memory and of the FMAs.
-  constexpr int kAtOnce = std::clamp(kTileRows / Rows, 1, 4);
+  // Few rows leave registers for more strips, which hides the latency of the FMAs. Pairs need no
+  // more than a panel for that, and so are read as one stream.
+  constexpr int kAtOnce =
+      std::clamp<int>(kTileRows / Rows, 1, kIsPair<T> ? std::min<int>(kStripsInPanel, 4) : 4);
   for (; strip + kAtOnce <= end; strip += kAtOnce)
     multiplyTile<T, Rows, kAtOnce>(tile, strip);
   for (; strip < end; ++strip)
@@ -152,13 +195,28 @@ struct Block {
   int64_t startOf(int64_t tile) const { return rows * tile / tiles(); }
 };
 
-void interleaveRows(const Linear &kernel, const Block &block, int64_t tile, float *packed) {
+/// The words that each row of a block takes up when it is packed.
+template <typename T>
+int64_t wordsInRow(const Block &block) {
+  return roundUp(block.depth * (std::is_same_v<T, Pair> ? 2 : 1), kLineWords);
+}
+
+/// Zeros follow the input's last column.
+template <typename T>
+void packRows(const Linear &kernel, const Block &block, int64_t tile, float *packed) {
   int64_t start = block.startOf(tile), height = block.startOf(tile + 1) - start;
+  int64_t words = wordsInRow<T>(block), first = block.firstColumn * (kIsPair<T> ? 2 : 1);
   for (int64_t row = 0; row < height; ++row) {
-    const float *from = rowOf(kernel.in, block.firstRow + start + row) + block.firstColumn;
-    float *to = packed + start * block.depth + row;
-    for (int64_t column = 0; column < block.depth; ++column)
-      to[column * height] = from[column];
+    const float *from = rowOf(kernel.in, block.firstRow + start + row) + first;
+    auto read = [&](int64_t column) {
+      int64_t left = kernel.in.width - first - column;
+      return left > 0 ? loadFirst(from + column, left) : splat(0);
+    };
+    float *to = packed + start * words + row * kLineWords;
+    for (int64_t word = 0; word < words; word += kLanes)
+      store(std::is_same_v<T, DotPair> ? roundToPairs(read(2 * word), read(2 * word + kLanes))
+                                       : read(word),
+            to + word / kLineWords * kLineWords * height + word % kLineWords);
   }
 }
 
@@ -181,16 +239,13 @@ void decodePanel(const Matrix &weight, int64_t panel, const Block &block, float 
 
 template <typename T>
 void multiplyBlock(const Linear &kernel, const Block &block, Context &context) {
-  const float *packed = rowOf(kernel.in, block.firstRow) + block.firstColumn;
-  if (block.rows > 1) {
-    packed = context.shared;
-    context.pool.forEach(block.tiles(), [&](int64_t tile, int) {
-      interleaveRows(kernel, block, tile, context.shared);
-    });
-  }
-  // One tile streams the weights once. Several reuse a panel, and meanwhile fetch the next.
+  context.pool.forEach(
+      block.tiles(), [&](int64_t tile, int) { packRows<T>(kernel, block, tile, context.shared); });
+  // One tile streams the weights once. Several reuse a panel, and each fetches a part of the next.
   bool streams = block.tiles() == 1;
-  int64_t lookAhead = (streams ? 16 : kernel.weight.columns) * kPanelRows;
+  constexpr int64_t kColumnBytes = kPanelRows * sizeof(T);
+  int64_t lookAhead = streams ? 2048 : columnsOf(kernel.weight) * kColumnBytes;
+  int64_t pace = ceilDiv(kColumnBytes, block.tiles());
   int64_t strips = ceilDiv(kernel.out.width, kPanelRows) * kStripsInPanel;
   int64_t perTask = 4 * kStripsInPanel, perPass = streams ? perTask : kStripsInPanel;
   bool decodes = std::is_same_v<T, Code> && !streams && block.rows >= kRowsToDecode;
@@ -203,11 +258,12 @@ void multiplyBlock(const Linear &kernel, const Block &block, Context &context) {
       for (int64_t index = 0; index < block.tiles(); ++index) {
         int64_t start = block.startOf(index);
         Tile tile{kernel,
-                  packed + start * block.depth,
+                  context.shared + start * wordsInRow<T>(block),
                   block.firstRow + start,
                   block.firstColumn,
                   block.depth,
-                  decodes ? 0 : lookAhead,
+                  decodes ? 0 : lookAhead + index * block.depth * pace,
+                  decodes ? 0 : pace,
                   decoded};
         withCount<kTileRows>(block.startOf(index + 1) - start, [&](auto rows) {
           if (decodes)
@@ -220,23 +276,31 @@ void multiplyBlock(const Linear &kernel, const Block &block, Context &context) {
   });
 }
 
-void runLinear(const Linear &kernel, const StepView &step, Context &context) {
-  int64_t rows = kernel.out.rows(step), columns = kernel.in.width;
-  int64_t blocks = ceilDiv(rows, kBlockRows);
+template <typename T>
+void multiply(const Linear &kernel, int64_t rows, Context &context) {
+  int64_t columns = columnsOf(kernel.weight), blocks = ceilDiv(rows, kBlockRows);
+  constexpr int64_t kRoom = kBlockRows * kBlockDepth / (std::is_same_v<T, Pair> ? 2 : 1);
   for (int64_t index = 0; index < blocks; ++index) {
     Block block{rows * index / blocks, rows * (index + 1) / blocks - rows * index / blocks, 0, 0};
     // Few rows can go deeper in the same space. An idle rank has no columns, and writes zeros.
-    int64_t passes = std::max<int64_t>(ceilDiv(columns, kBlockRows * kBlockDepth / block.rows), 1);
+    int64_t passes = std::max<int64_t>(ceilDiv(columns, kRoom / block.rows), 1);
     for (int64_t pass = 0; pass < passes; ++pass) {
       block.firstColumn = columns * pass / passes;
       block.depth = columns * (pass + 1) / passes - block.firstColumn;
-      if (kernel.weight.isQuantized())
-        multiplyBlock<Code>(kernel, block, context);
-      else
-        withElement(kernel.weight.type,
-                    [&]<typename T>(T *) { multiplyBlock<T>(kernel, block, context); });
+      multiplyBlock<T>(kernel, block, context);
     }
   }
+}
+
+void runLinear(const Linear &kernel, const StepView &step, Context &context) {
+  using FastestPair = std::conditional_t<HWY_TARGET == HWY_AVX3, DotPair, Pair>;
+  const Matrix &weight = kernel.weight;
+  auto *product = weight.isQuantized()        ? multiply<Code>
+                  : weight.type == DType::F32 ? multiply<float>
+                  : weight.type == DType::F16 ? multiply<hwy::float16_t>
+                  : context.roundsInputs      ? multiply<FastestPair>
+                                              : multiply<Pair>;
+  product(kernel, kernel.out.rows(step), context);
 }
 
 } // namespace

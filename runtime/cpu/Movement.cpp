@@ -5,21 +5,25 @@
 namespace kerf::runtime::cpu {
 namespace {
 
-template <typename T, DType Type>
+template <typename T>
 void pack(const std::byte *rows, int64_t columns, std::byte *panel) {
   // In runs of columns, so that both sides stay in the first-level cache.
   constexpr int64_t kRun = 64;
   for (int64_t start = 0; start < columns; start += kRun) {
     for (int64_t row = 0; row < kPanelRows; ++row) {
       const T *from = reinterpret_cast<const T *>(rows) + row * columns;
-      T *to = reinterpret_cast<T *>(panel) + placeInPanel(row, Type);
+      T *to = reinterpret_cast<T *>(panel) + row;
       for (int64_t column = start; column < std::min(columns, start + kRun); ++column)
         to[column * kPanelRows] = from[column];
     }
   }
 }
 
-float elementAt(const Matrix &matrix, int64_t index) {
+float elementAt(const Matrix &matrix, int64_t row, int64_t column) {
+  int64_t together = columnsPerWord(matrix);
+  int64_t index = row / kPanelRows * kPanelRows * paddedColumns(matrix) +
+                  (column / together * kPanelRows + row % kPanelRows) * together +
+                  column % together;
   if (matrix.type == DType::F32)
     return reinterpret_cast<const float *>(matrix.data)[index];
   uint16_t bits = reinterpret_cast<const uint16_t *>(matrix.data)[index];
@@ -29,9 +33,9 @@ float elementAt(const Matrix &matrix, int64_t index) {
 } // namespace
 
 void packPanel(const Matrix &matrix, const std::byte *rows, std::byte *panel) {
-  constexpr std::array kPacks{pack<float, DType::F32>, pack<uint16_t, DType::BF16>,
-                              pack<uint16_t, DType::F16>, pack<uint8_t, DType::F32>};
-  kPacks[matrix.isQuantized() ? 3 : static_cast<size_t>(matrix.type)](rows, matrix.columns, panel);
+  constexpr std::array kPacks{pack<uint8_t>, pack<uint16_t>, pack<uint32_t>};
+  int64_t together = columnsPerWord(matrix);
+  kPacks[matrix.elementBytes() * together / 2](rows, paddedColumns(matrix) / together, panel);
 }
 
 void run(const Embed &kernel, const StepView &step, Context &context) {
@@ -43,10 +47,8 @@ void run(const Embed &kernel, const StepView &step, Context &context) {
       std::fill_n(out, table.columns, 0);
       return;
     }
-    int64_t start =
-        id / kPanelRows * kPanelRows * table.columns + placeInPanel(id % kPanelRows, table.type);
     for (int64_t column = 0; column < table.columns; ++column)
-      out[column] = elementAt(table, start + column * kPanelRows);
+      out[column] = elementAt(table, id, column);
   });
 }
 

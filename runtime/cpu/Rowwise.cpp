@@ -47,9 +47,15 @@ void normalizeRow(const Norm &kernel, int64_t row) {
   int64_t width = kernel.out.width;
   const float *in = rowOf(kernel.in, row);
   if (kernel.residual) {
-    for (int64_t i = 0; i < width; i += kLanes)
-      storeFirst(load(in + i) + load(rowOf(kernel.residual, row) + i), rowOf(kernel.sum, row) + i,
-                 width - i);
+    auto termOf = [&](int64_t index) {
+      return reinterpret_cast<const float *>(kernel.terms[index]) + row * kernel.in.stride;
+    };
+    for (int64_t i = 0; i < width; i += kLanes) {
+      Vec x = load((kernel.terms ? termOf(0) : in) + i);
+      for (int64_t index = 1; index < kernel.termCount; ++index)
+        x += load(termOf(index) + i);
+      storeFirst(x + load(rowOf(kernel.residual, row) + i), rowOf(kernel.sum, row) + i, width - i);
+    }
     in = rowOf(kernel.sum, row);
   }
   for (int64_t first = 0; first < width; first += kernel.size)
@@ -65,6 +71,30 @@ void runSumSquares(const SumSquares &kernel, const StepView &step, Context &cont
   context.pool.forEachRow(kernel.out.rows(step), kernel.in.width, [&](int64_t row) {
     *rowOf(kernel.out, row) = sumOfSquares(rowOf(kernel.in, row), kernel.in.width, splat(0));
   });
+}
+
+int32_t findBestIn(const float *values, int64_t count) {
+  // The maximum of each run first, so that only one run is searched for its place.
+  constexpr int64_t kRun = 512;
+  Vec zeros = splat(0);
+  float peak = -INFINITY;
+  int64_t start = 0;
+  for (int64_t first = 0; first < count; first += kRun) {
+    Vec highest = splat(-INFINITY);
+    for (int64_t i = first; i < std::min(first + kRun, count); i += kLanes) {
+      Vec x = hn::IfThenElse(hn::FirstN(Floats(), std::min(count - i, kLanes)), load(values + i),
+                             splat(values[i]));
+      highest = hn::Max(highest, x);
+      zeros = hn::MulAdd(x, splat(0), zeros); // It stays 0 only for finite numbers.
+    }
+    if (float own = hn::GetLane(hn::MaxOfLanes(Floats(), highest)); own > peak) {
+      peak = own;
+      start = first;
+    }
+  }
+  if (!hn::AllTrue(Floats(), zeros == splat(0)))
+    return kNotFinite;
+  return static_cast<int32_t>(std::find(values + start, values + count, peak) - values);
 }
 
 HWY_INLINE Vec sigmoid(Vec x) { return splat(1) / (splat(1) + exp(hn::Neg(x))); }
@@ -135,6 +165,11 @@ void run(const Norm &kernel, const StepView &step, Context &context) {
 }
 
 HWY_EXPORT(runSumSquares);
+HWY_EXPORT(findBestIn);
+
+int32_t findBest(std::span<const float> values) {
+  return HWY_DYNAMIC_DISPATCH(findBestIn)(values.data(), std::ssize(values));
+}
 
 void run(const SumSquares &kernel, const StepView &step, Context &context) {
   HWY_DYNAMIC_DISPATCH(runSumSquares)(kernel, step, context);

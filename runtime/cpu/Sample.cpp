@@ -46,19 +46,10 @@ float findFloor(Logits logits, const Sampling &how, Weights weight, float *scrat
 }
 
 int32_t pick(Logits logits, const Sampling &how, float *scratch) {
-  int32_t chosen = 0;
-  float peak = -FLT_MAX;
-  for (int32_t token = 0; token < std::ssize(logits); ++token) {
-    if (!std::isfinite(logits[token]))
-      return kNotFinite;
-    if (logits[token] > peak) [[unlikely]] {
-      peak = logits[token];
-      chosen = token;
-    }
-  }
-  if (how.temperature == 0)
+  int32_t chosen = findBest(logits);
+  if (how.temperature == 0 || chosen == kNotFinite)
     return chosen;
-  Weights weight{peak, how.temperature};
+  Weights weight{logits[chosen], how.temperature};
   float floor = findFloor(logits, how, weight, scratch);
   double left = how.uniform * massFrom(logits, floor, weight);
   for (int32_t token = 0; token < std::ssize(logits) && left >= 0; ++token) {
@@ -76,6 +67,17 @@ void run(const Sample &kernel, const StepView &step, Context &context) {
   context.pool.forEach(step.outputs, [&](int64_t row, int thread) {
     kernel.tokens[row] = pick(Logits(rowOf(kernel.logits, row), kernel.logits.width),
                               step.sampling[row], context.scratchOf(thread));
+  });
+}
+
+void run(const Nominate &kernel, const StepView &step, Context &context) {
+  context.pool.forEach(step.outputs, [&](int64_t row, int) {
+    Logits logits(rowOf(kernel.logits, row), kernel.logits.width);
+    int32_t token = findBest(logits);
+    float *ballot = rowOf(kernel.out, row), *own = ballot + 2 * kernel.rank;
+    std::fill_n(ballot, kernel.out.width, 0);
+    own[0] = logits.empty() ? -INFINITY : token == kNotFinite ? NAN : logits[token];
+    own[1] = static_cast<float>(kernel.firstToken + token);
   });
 }
 

@@ -24,6 +24,7 @@ void launch(const Attention &kernel, const StepView &step, const Context &contex
 void launch(const Reweigh &kernel, const StepView &step, const Context &context);
 void launch(const Copy &kernel, const StepView &step, const Context &context);
 void launch(const Sample &kernel, const StepView &step, const Context &context);
+void launch(const Nominate &kernel, const StepView &step, const Context &context);
 void launch(const SumSquares &kernel, const StepView &step, const Context &context);
 void launch(const Route &kernel, const StepView &step, const Context &context);
 void launch(const Experts &kernel, const StepView &step, const Context &context);

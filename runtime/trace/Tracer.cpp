@@ -43,7 +43,8 @@ void checkFolder(const fs::path &folder) {
 }
 
 /// Makes the folder, or clears an earlier trace from it.
-void prepareTraceFolder(const TraceOptions &options, const Manifest &manifest) {
+void prepareTraceFolder(const TraceOptions &options, const Manifest &manifest,
+                        const Device &device) {
   const fs::path &folder = options.folder;
   try {
     checkFolder(folder);
@@ -65,6 +66,7 @@ void prepareTraceFolder(const TraceOptions &options, const Manifest &manifest) {
                {"version", kTraceVersion},
                {"target", nameOf(manifest.target)},
                {"dtype", nameOf(manifest.dtype)},
+               {"rounds_inputs", device.roundsToBf16() && manifest.dtype == DType::BF16},
                {"mesh", toJson(manifest.mesh)},
                {"ranks", ranks},
                {"ops", options.ops},
@@ -141,7 +143,7 @@ Tracer::Tracer(TraceOptions given, const Manifest &manifest, const WeightSource 
 void Tracer::openFiles() {
   together(team, [&] {
     if (team.localRank == 0)
-      prepareTraceFolder(options, manifest);
+      prepareTraceFolder(options, manifest, device);
   });
   if (team.rank == 0)
     steps.open(options.folder / kTraceStepsFile);

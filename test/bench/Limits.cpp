@@ -1,4 +1,5 @@
-// Measures the CPU's read bandwidth and f32 FMA peak, and prints them as JSON.
+// Measures the CPU's read bandwidth and f32 FMA peak, and prints them as JSON: once at the start,
+// and again for each line of input.
 //
 // usage: kerf-cpu-limits THREADS
 #include "cpu/Host.h"
@@ -23,7 +24,7 @@ float readAll(const float *data, int64_t count, int64_t streams, bool prefetches
   for (int64_t at = 0, length = count / streams; at < length; at += kLine) {
     for (const float *line = data + at; line < data + count; line += length) {
       if (prefetches)
-        __builtin_prefetch(line + 16 * kLine, 0, 2);
+        __builtin_prefetch(line + 32 * kLine, 0, 2);
       total = hn::Or(total, load(line));
     }
   }
@@ -57,43 +58,44 @@ namespace {
 HWY_EXPORT(readAll);
 HWY_EXPORT(multiplyInRegisters);
 
-/// The best of several runs, in which each thread returns how much it did.
+/// Each thread returns how much it did.
 template <typename Work>
-double bestRate(ThreadPool &pool, const Work &work) {
-  double best = 0;
-  for (int run = 0; run < 5; ++run) {
-    std::atomic<double> done = 0;
-    auto start = std::chrono::steady_clock::now();
-    pool.forEach(pool.size(), [&](int64_t part, int) { done += work(part); });
-    std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
-    best = std::max(best, done / took.count());
-  }
-  return best;
+double rateOf(ThreadPool &pool, const Work &work) {
+  std::atomic<double> done = 0;
+  auto start = std::chrono::steady_clock::now();
+  pool.forEach(pool.size(), [&](int64_t part, int) { done += work(part); });
+  return done / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
 void measure(int threads) {
   // No power of two, or the streams would compete for the same cache sets and memory banks.
-  constexpr int64_t kFloats = (1 << 28) + 37 * 8192 + 128, kBytes = kFloats * 4;
+  constexpr int64_t kFloats = (1 << 27) + 37 * 8192 + 128, kBytes = kFloats * 4;
   ThreadPool pool(threads, true);
   HostPages pages(threads * kBytes);
   pages.preferHugePages();
   auto *data = reinterpret_cast<float *>(pages.data());
   std::fill_n(data, threads * kFloats, 1);
-  double bandwidth = 0;
-  for (int64_t streams : {1, 2, 4, 8}) {
-    for (bool prefetches : {false, true}) {
-      auto read = [&](int64_t part) {
-        float *own = data + part * kFloats;
-        *own = HWY_DYNAMIC_DISPATCH(readAll)(own, kFloats, streams, prefetches) * 0x1p-28F;
-        return static_cast<double>(kBytes);
-      };
-      bandwidth = std::max(bandwidth, bestRate(pool, read));
-    }
-  }
-  double flops = bestRate(pool, [&](int64_t part) {
-    return HWY_DYNAMIC_DISPATCH(multiplyInRegisters)(20'000'000, data + part * kFloats);
-  });
-  std::cout << R"({"bytes_per_s": )" << bandwidth << R"(, "flops": )" << flops << "}\n";
+  auto read = [&](int way, int passes) {
+    return rateOf(pool, [&](int64_t part) {
+      float *own = data + part * kFloats;
+      for (int pass = 0; pass < passes; ++pass)
+        *own = HWY_DYNAMIC_DISPATCH(readAll)(own, kFloats, 1 << way / 2, way % 2) * 0x1p-28F;
+      return static_cast<double>(kBytes) * passes;
+    });
+  };
+  // The best way to read is found first. A limit is then a sustained rate, as a model's is.
+  std::array<double, 8> totals{};
+  for (int turn = 0; turn < 80; ++turn)
+    totals[turn % 8] += read(turn % 8, 1);
+  auto best = static_cast<int>(std::ranges::max_element(totals) - totals.begin());
+  std::string line;
+  do {
+    double flops = rateOf(pool, [&](int64_t part) {
+      return HWY_DYNAMIC_DISPATCH(multiplyInRegisters)(20'000'000, data + part * kFloats);
+    });
+    std::cout << R"({"bytes_per_s": )" << read(best, 6) << R"(, "flops": )" << flops << "}\n"
+              << std::flush;
+  } while (std::getline(std::cin, line));
 }
 
 } // namespace

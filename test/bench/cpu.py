@@ -1,74 +1,147 @@
-"""Kerf on two ranks and two threads beside this machine's limits, and the time to compile.
+"""Kerf at tp=2 on two cores, beside the machine's limits and its peers.
 
-usage: cpu.py BIN
+usage: cpu.py BIN [limits] [sharding] [peers] [footprint]
+
+A shared machine's speed drifts, so each ratio is of runs that follow each other.
 """
 
 import json
 import os
-import statistics
+import re
 import subprocess
 import sys
 import tempfile
-import time
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from statistics import mean
 
-from workloads import LLAMA_405B, SMOLLM2, TINYLLAMA, decode_bytes, prefill_flops
+import footprint
+from checkpoints import write_checkpoint, write_gguf
+from figures import spread
+from workloads import SMOLLM2, TINYLLAMA, cache_bytes, decode_bytes, prefill_flops
 
-THREADS, ROUNDS = 2, 7
-
-
-def output(*command):
-    return json.loads(
-        subprocess.run([*map(str, command)], check=True, stdout=subprocess.PIPE).stdout
-    )
-
-
-def compile_model(tools, config, ranks, scratch, *flags):
-    """Returns the seconds taken, and the peak memory in bytes."""
-    (scratch / "config.json").write_text(json.dumps(config))
-    start = time.monotonic()
-    command = [tools / "kerf-compile", scratch, "--mesh", f"tp={ranks}", *flags]
-    _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-    if status:
-        sys.exit("kerf-compile failed")
-    return time.monotonic() - start, usage.ru_maxrss * 1024
+ROUNDS, PEER_ROUNDS = 9, 3
+MODELS = {"SmolLM2 135M": SMOLLM2, "TinyLlama 1.1B": TINYLLAMA}
+CONTESTANT = [sys.executable, Path(__file__).with_name("contestants.py")]
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", 2]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python",
+            "--master-addr=127.0.0.1"]  # fmt: skip
 
 
-def spread(values, form):
-    low, middle, high = (format(pick(values), form) for pick in (min, statistics.median, max))
-    return f"{middle} ({low} to {high})"
+class Failure(Exception):
+    pass
 
 
-def main(tools, scratch):
-    bundle = scratch / "bundle"
-    for name, config in {"TinyLlama 1.1B": TINYLLAMA, "SmolLM2 135M": SMOLLM2}.items():
-        compile_model(tools, config, 2, scratch, "-o", bundle)
-        bench = [tools / "kerf-bench", bundle, "--random-weights", "--threads", THREADS, "--json"]
-        # A shared machine's limits drift, so each run is compared with a measurement beside it.
-        rounds = [
-            output(tools / "kerf-cpu-limits", THREADS) | output(*bench, "--repeat", 1)
-            for _ in range(ROUNDS)
-        ]
-        print(f"{name} on {rounds[0]['device']}")
-        for kind, limit, unit, work in [
-            ("decode", "bytes_per_s", "GB/s", decode_bytes(config)),
-            ("prefill", "flops", "GFLOP/s", prefill_flops(config)),
-        ]:
-            rates, limits = ([r[key] for r in rounds] for key in (f"{kind}_tokens_per_s", limit))
-            shares = [rate * work / most for rate, most in zip(rates, limits, strict=True)]
-            print(f"  {kind}: {spread(rates, '.1f')} tokens/s, {spread(shares, '.0%')} of "
-                  f"{spread([most / 1e9 for most in limits], '.0f')} {unit}")  # fmt: skip
-    print("Llama 3.1 405B at tp=16")
-    for name, flags in {
-        "plan": ["--no-verify"],
-        "and verify": [],
-        "and bundle": ["-o", bundle],
-    }.items():
-        runs = [compile_model(tools, LLAMA_405B, 16, scratch, *flags) for _ in range(ROUNDS)]
-        seconds, memory = zip(*runs, strict=True)
-        print(f"  {name}: {spread(seconds, '.2f')} s, {max(memory) / 1e6:.0f} MB")
+@contextmanager
+def started(*command):
+    """A function that sends the process a workload and returns its answer."""
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen([*map(str, command)], stdin=subprocess.PIPE, stdout=subprocess.PIPE,
+                         stderr=log, text=True, bufsize=1) as process,
+    ):  # fmt: skip
+
+        def read():
+            if line := process.stdout.readline():
+                return json.loads(line)
+            log.seek(0)
+            text = log.read()
+            raise Failure(next(iter(re.findall(r"\w+Error: .*", text)), text[-500:]))
+
+        def run(prompt=128, generate=32, batch=1):
+            print(json.dumps([prompt, generate, batch]), file=process.stdin)
+            return read()
+
+        read()
+        run(generate=2)
+        yield run
+
+
+def report(name, ratios, form=".2f"):
+    print(f"  {name}: {spread(ratios, form)}", flush=True)
+
+
+class Contest:
+    def __init__(self, tools, config, scratch):
+        self.tools, self.config, self.scratch = tools, config, scratch
+        self.model = scratch / "model"
+        write_checkpoint(config, self.model)
+        for ranks in (1, 2):
+            command = [tools / "kerf-compile", self.model, "--mesh", f"tp={ranks}", "-o"]
+            subprocess.run([*command, scratch / f"tp{ranks}"], check=True, capture_output=True)
+
+    def kerf(self, ranks=2, mpi=False):
+        return started(*MPIRUN * mpi, *CONTESTANT, "kerf", self.scratch / f"tp{ranks}", 2 - mpi)
+
+    def limits(self):
+        with started(self.tools / "kerf-cpu-limits", 2) as probe, self.kerf() as kerf:
+
+            def between_probes(**work):
+                before, (prefill, decode), after = probe(), kerf(**work), probe()
+                return prefill, decode, *(mean([before[key], after[key]]) for key in before)
+
+            prefill, decode, bandwidth, peak = zip(*[between_probes() for _ in range(ROUNDS)], strict=True)
+            report("read bandwidth, GB/s", [rate / 1e9 for rate in bandwidth], ".0f")
+            report("f32 FMA peak, GFLOP/s", [rate / 1e9 for rate in peak], ".0f")
+            for name, rates, work, most in [
+                ("decode", decode, decode_bytes(self.config), bandwidth),
+                ("prefill", prefill, prefill_flops(self.config), peak),
+            ]:
+                report(f"{name}, tokens/s", rates, ".1f")
+                report(f"{name}, of its limit", [a * work / b for a, b in zip(rates, most, strict=True)], ".0%")
+            report("decode at batch 16, over batch 1",
+                   [kerf(8, 16, 16)[1] / kerf(8, 16)[1] for _ in range(ROUNDS)])  # fmt: skip
+            if self.config["max_position_embeddings"] > 4096:
+                work = decode_bytes(self.config) + 4096 * cache_bytes(self.config)
+                # The prefill is too long for a probe before it to say much.
+                shares = [kerf(4080)[1] * work / probe()["bytes_per_s"] for _ in range(5)]
+                report("decode at 4,096 tokens, of the bandwidth", shares, ".0%")
+
+    @staticmethod
+    def compare(name, own, other, rounds):
+        pairs = [(own(), other()) if turn % 2 else (other(), own())[::-1] for turn in range(rounds)]
+        for index, phase in enumerate(["prefill", "decode"]):
+            report(f"{phase}, {name}", [mine[index] / theirs[index] for mine, theirs in pairs])
+
+    def sharding(self):
+        for mpi in (False, True):
+            with self.kerf(mpi=mpi) as split, self.kerf(ranks=1) as whole:
+                name = f"tp=2 {'under MPI' if mpi else 'with threads'} over one rank"
+                self.compare(name, partial(split, generate=8), partial(whole, generate=8), 3 * ROUNDS)
+
+    def peers(self):
+        peers = {}
+        for dtype in ("bf16", "f16"):
+            write_gguf(self.model, dtype, self.scratch / dtype)
+            peers[f"llama.cpp in {dtype}"] = [*CONTESTANT, "llama", self.scratch / dtype, 2]
+        for dtype in ("bfloat16", "float32"):
+            command = [*CONTESTANT, "transformers", self.model, dtype]
+            peers[f"transformers in {dtype}"] = [*command, 2]
+            peers[f"transformers in {dtype}, tp=2"] = [*TORCHRUN, *command, 1]
+        with self.kerf() as kerf:
+            for name, command in peers.items():
+                try:
+                    with started(*command) as peer:
+                        self.compare(f"over {name}", kerf, peer, PEER_ROUNDS)
+                except Failure as failure:
+                    print(f"  {name} fails: {failure}", flush=True)
+
+    def footprint(self):
+        bundle = self.scratch / "tp2"
+        report("memory of an MPI rank, over its allowance", footprint.memory(self.tools, bundle, MPIRUN))
+        report("time to the first token, over its allowance", footprint.start(self.tools, bundle, self.model))
+
+
+def main(tools, parts):
+    os.environ |= {"KERF_BIN": str(tools), "GLOO_SOCKET_IFNAME": "lo"}
+    for name, config in MODELS.items():
+        print(name, flush=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            contest = Contest(tools, config, Path(scratch))
+            for part in parts:
+                getattr(contest, part)()
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(Path(sys.argv[1]), Path(folder))
+    main(Path(sys.argv[1]), sys.argv[2:] or ["limits", "sharding", "peers", "footprint"])

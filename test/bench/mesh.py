@@ -9,18 +9,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from cpu import spread
+from figures import spread
+from footprint import PEAK
 from workloads import SMOLLM2, TINYLLAMA
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "e2e"))
 import hosts  # noqa: E402
 
 ROUNDS = 3
-PEAK = """import os, subprocess, sys
-child = subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL, close_fds=False)
-_, status, usage = os.wait4(child.pid, 0)
-print(usage.ru_maxrss * 1024)
-sys.exit(status != 0)"""
 # Its weights are nothing beside its cache.
 WIDE_CACHE = SMOLLM2 | dict(
     vocab_size=64, hidden_size=32, intermediate_size=32, head_dim=128, num_attention_heads=8,

@@ -9,6 +9,9 @@ LLAMA_8B = dict(
         "high_freq_factor": 4.0, "original_max_position_embeddings": 8192,
     },
 )  # fmt: skip
+LLAMA_70B = LLAMA_8B | dict(
+    hidden_size=8192, intermediate_size=28672, num_hidden_layers=80, num_attention_heads=64
+)
 LLAMA_405B = LLAMA_8B | dict(
     hidden_size=16384, intermediate_size=53248, num_hidden_layers=126, num_attention_heads=128
 )
@@ -20,6 +23,7 @@ TINYLLAMA = dict(
 SMOLLM2 = TINYLLAMA | dict(
     vocab_size=49152, hidden_size=576, intermediate_size=1536, num_hidden_layers=30,
     num_attention_heads=9, num_key_value_heads=3, tie_word_embeddings=True,
+    max_position_embeddings=8192,
 )  # fmt: skip
 
 
@@ -34,6 +38,12 @@ def decode_bytes(config):
     """What one decode step must read: each 16-bit matrix once. The cache is not counted."""
     head = config["vocab_size"] * config["hidden_size"]
     return 2 * (config["num_hidden_layers"] * sum(layer_weights(config)) + head)
+
+
+def cache_bytes(config):
+    """Of one token."""
+    head_size = config["hidden_size"] // config["num_attention_heads"]
+    return 4 * config["num_hidden_layers"] * config["num_key_value_heads"] * head_size
 
 
 def prefill_flops(config):

@@ -101,6 +101,25 @@ TEST(Collectives, AllReduceSumsEveryRank) {
   });
 }
 
+TEST(Collectives, SomeRanksCanSumTheTermsThemselves) {
+  onEachRank([](Member &self) {
+    for (int64_t count : {576, 600003}) {
+      Buffer in = self.input(count), out(self.device, self.type, 1, count);
+      Values got(count);
+      auto add = [&](Communicator::Terms terms) {
+        for (const std::byte *term : terms)
+          std::transform(got.begin(), got.end(), reinterpret_cast<const float *>(term), got.begin(),
+                         std::plus());
+      };
+      if (self.team.rank % 2 == 1 || !self.ranks.showTerms(in.view.data, count, add)) {
+        self.ranks.allReduce(in.view.data, out.view.data, count, self.type);
+        got = out.read();
+      }
+      EXPECT_TRUE(got == self.sums(0, count)) << count;
+    }
+  });
+}
+
 TEST(Collectives, AllGatherJoinsInRankOrder) {
   onEachRank([](Member &self) {
     for (const std::vector<int64_t> &counts : self.allCounts()) {

@@ -109,7 +109,7 @@ TEST_P(KernelTest, ExpertsComputeOnlyWhatWasChosen) {
               outWidth = outputs * (combines ? 1 : slots);
       if (outWidth == 0)
         continue;
-      Values x = draw(rows * inWidth, activations), want(rows * outWidth);
+      Values x = draw(rows * inWidth, productInputs()), want(rows * outWidth);
       for (int64_t at = 0; at < rows * slots; ++at) {
         int64_t row = at / slots, expert = owners[at];
         if (expert < 0 && combines)

@@ -52,6 +52,10 @@ protected:
 
   /// Normal values that `type` holds exactly.
   Values draw(int64_t count, DType type, double deviation = 1);
+  /// What a product keeps of its input.
+  DType productInputs() const {
+    return dtype == DType::BF16 && device->roundsToBf16() ? dtype : activations;
+  }
   Buffer filled(const Values &values, int64_t rows, int64_t width, int64_t column = 0);
   const std::byte *vector(const Values &values, DType type);
   Matrix matrix(const Values &values, int64_t rows, int64_t columns, int64_t matrices = 1);

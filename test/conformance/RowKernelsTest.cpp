@@ -22,7 +22,7 @@ TEST_P(KernelTest, LinearEqualsTheDefinition) {
                                             {4, 0, 24, 0, true},
                                             {2, 0, 9, 0, false}}) {
     SCOPED_TRACE(cat(shape.rows, " x ", shape.inputs, " x ", shape.outputs));
-    Values x = draw(shape.rows * shape.inputs, activations);
+    Values x = draw(shape.rows * shape.inputs, productInputs());
     Values w = draw(shape.outputs * shape.inputs, dtype, 0.2), bias = draw(shape.outputs, dtype);
     Values want;
     for (int64_t row = 0; row < shape.rows; ++row)

@@ -59,5 +59,27 @@ TEST_P(KernelTest, SamplingFollowsTheStatedRule) {
   }
 }
 
+TEST_P(KernelTest, ARankNominatesItsFirstBestToken) {
+  constexpr int64_t kWidth = 3001;
+  Values logits(3 * kWidth, -9);
+  logits[2500] = logits[1200] = -2;
+  logits[2 * kWidth - 1] = 4;
+  logits[2 * kWidth + 5] = -INFINITY;
+  StepBuilder step(kLimits);
+  for (int row = 0; row < 3; ++row)
+    step.addOutput(step.add(std::array{0}, 0, std::array{0}), {});
+  View view = filled(logits, 3, kWidth).view;
+  Buffer ballot(*device, DType::F32, 3, 6);
+  view.outputs = ballot.view.outputs = true;
+  run(Nominate{view, 100, 1, ballot.view}, step);
+  Values got = ballot.read();
+  EXPECT_EQ(Values(got.begin(), got.begin() + 12),
+            (Values{0, 0, -2, 1300, 0, 0, 0, 0, 4, 3100, 0, 0}));
+  EXPECT_TRUE(std::isnan(got[14]));
+  view.width = 0;
+  run(Nominate{view, 100, 0, ballot.view}, step);
+  EXPECT_EQ(ballot.read()[0], -INFINITY);
+}
+
 } // namespace
 } // namespace kerf::runtime::testing

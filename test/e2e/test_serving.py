@@ -61,6 +61,9 @@ def test_a_request_ends_with_a_reason(engine):
     free = engine.submit([4, 5], max_new_tokens=6, ignore_eos=True).wait()
     assert (len(free.tokens), free.reason) == (6, "length")
     stop = free.tokens[3]
+    timed = engine.submit([4, 5], max_new_tokens=2, ignore_eos=True)
+    timed.wait()
+    assert 0 < timed.timing().first_token < timed.timing().last_token
     stopped = engine.submit([4, 5], stop_tokens=[stop], ignore_eos=True).wait()
     assert stopped == (free.tokens[: free.tokens.index(stop) + 1], "stop")
 

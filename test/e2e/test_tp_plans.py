@@ -73,6 +73,7 @@ def test_the_cost_stands_beside_kerfs_own(checkpoint, pins):
      ({"layers.*.mlp.up_proj": "diagonal"}, 'unknown style "diagonal"'),
      ({"norm": "colwise"}, "to which colwise cannot apply"),
      ({"0.mlp.*": "colwise", "*.mlp.up_proj": "rowwise"}, "different styles"),
+     ({"model_type": "qwen2"}, "a config without a tp_plan"),
      (["colwise"], "object")],
 )  # fmt: skip
 def test_a_bad_plan_is_named(plan, words, checkpoint, pins):

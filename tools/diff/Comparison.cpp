@@ -146,7 +146,10 @@ private:
     if (slot.role == Role::Input && !produced.contains(a.name))
       return ceiling;
     // The cache has the model's type, also where activations are f32.
-    rounding = id.kind == "attention" ? modelRounding : rounding;
+    bool isProduct = id.kind == "linear" || id.kind == "dispatch" || id.kind == "combine";
+    if (id.kind == "attention" ||
+        (isProduct && (traces[0]->roundsInputs || traces[1]->roundsInputs)))
+      rounding = modelRounding;
     return std::min(ceiling, kGrowth * (inherited + rounding));
   }
 

@@ -210,6 +210,7 @@ Trace::Trace(const fs::path &folder) {
       fail(ErrorCode::InvalidFile, headerFile.string(), " has format version ", version,
            ", and this Kerf reads up to ", kTraceVersion, "; upgrade Kerf");
     dtype = header.at("dtype");
+    roundsInputs = header.value("rounds_inputs", false);
     require(parseDType(dtype).has_value(), "the dtype is unknown");
     std::optional<Mesh> mesh = readMesh(header.at("mesh"));
     require(mesh.has_value(), "the mesh is not valid");

@@ -89,6 +89,8 @@ struct Trace {
   /// "a.trace (tp=3, f32, cpu)"
   std::string title;
   std::string dtype;
+  /// Whether products rounded their f32 inputs to that.
+  bool roundsInputs = false;
   /// What the verifier found wrong with the bundle's sharding. Later ops have no records.
   std::string fault;
   bool hasAllRanks = true, hasAllOps = true;

@@ -41,7 +41,17 @@ def MergeLinearsPass : Pass<"kerf-merge-linears", "::mlir::func::FuncOp"> {
 }
 
 def FuseKernelsPass : Pass<"kerf-fuse-kernels", "::mlir::func::FuncOp"> {
-  let summary = "Fuse residual + norm, activation * gate, and rotary + attention";
+  let summary = "Fuse all-reduce + residual + norm, activation * gate, and rotary + attention";
+}
+
+def SplitSamplingPass : Pass<"kerf-split-sampling", "::mlir::ModuleOp"> {
+  let summary = "Pick greedy tokens without gathering the vocabulary";
+  let description = [{
+    Where every rank ends by gathering its logits, each also nominates its best token, and two
+    numbers a rank are exchanged. Those ops are marked `kerf_rt.only = "greedy"`, and the gather
+    `kerf_rt.only = "logits"`. A step runs the first if all its requests are greedy and nobody wants
+    their logits, and else the second.
+  }];
 }
 
 def PlanArenaPass : Pass<"kerf-plan-arena", "::mlir::func::FuncOp"> {

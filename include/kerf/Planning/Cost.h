@@ -25,6 +25,9 @@ struct Problem {
   bool shardWeights = false, overlap = false;
 };
 
+/// Which devices the ranks get. The last is the largest, matched to the shares as loading does.
+enum class Placement : uint8_t { Largest, Fastest, ByShares };
+
 struct Layout {
   Mesh mesh;
   /// An index into the problem's works.
@@ -32,6 +35,7 @@ struct Layout {
   bool wholeGroups = false;
   /// Empty for equal shares, and for the default stages.
   std::vector<int64_t> split, stages;
+  Placement placement = Placement::Largest;
 
   bool operator==(const Layout &) const = default;
 };
@@ -76,6 +80,8 @@ public:
   explicit CostModel(Problem problem);
 
   Times timesOf(const Layout &layout);
+  /// For each rank.
+  std::vector<int> devicesOf(const Layout &layout) const;
   /// Also gives each rank's to `ranks`, if that is not null.
   MemoryUse memoryOf(const Layout &layout, std::vector<RankMemory> *ranks = nullptr);
   /// Of the first stage's ranks along tp, in a layer in the middle of the model.

@@ -51,12 +51,15 @@ struct Hardware {
   int perNode = 0;
   Source source = Source::File;
   bool isThisMachine = false;
+  /// Whether it stands in for GPUs that this machine lacks.
+  bool isAssumed = false;
 
   int size() const { return static_cast<int>(devices.size()); }
   /// Repeats the list of devices, or takes its start.
   void resize(int count);
-  /// The device of each of so many ranks: within one node the largest, and in their own order.
-  std::vector<int> place(int ranks) const;
+  /// The device of each of so many ranks, in their own order. If one node is enough, they are the
+  /// largest or the fastest that any has.
+  std::vector<int> place(int ranks, bool bySpeed = false) const;
   /// What each rank of so many has on `device`, if `busy` of them work at once.
   Speed speedOf(int device, int ranks, double busy) const;
   int64_t capacityOf(int device, int ranks) const;
@@ -75,7 +78,7 @@ struct HardwareOptions {
   bool operator==(const HardwareOptions &) const = default;
 };
 
-/// By default this machine's CPU or, with `prefersGpus`, its GPUs if it has any. Unless the options
+/// By default this machine's CPU or, with `prefersGpus`, its GPUs. Unless the options
 /// or the hardware say how many there are, there are `ranks` devices.
 Hardware findHardware(const HardwareOptions &options, bool prefersGpus, int ranks);
 

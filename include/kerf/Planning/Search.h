@@ -41,6 +41,7 @@ public:
 private:
   enum class Balance : uint8_t { Speed, Capacity, Room };
 
+  Layout plainOn(const Mesh &mesh) const;
   Layout balanced(Layout layout, Balance balance);
 
   CostModel &costs;

@@ -134,15 +134,40 @@ __global__ void __launch_bounds__(kThreads, 1) sample(Sample op, StepView step) 
   }
 }
 
+template <typename T, int V>
+__global__ void __launch_bounds__(kThreads, 1) nominate(Nominate op) {
+  ptx::awaitPredecessor();
+  int token = op.logits.width > 0 ? Row<T, V>(op.logits, static_cast<int>(blockIdx.x)).best() : 0;
+  float logit = op.logits.width == 0  ? -INFINITY
+                : token == kNotFinite ? NAN
+                                      : widen(rowOf<T>(op.logits, blockIdx.x)[token]);
+  for (int column = threadIndex(); column < op.out.width; column += threadCount())
+    rowOf<float>(op.out, blockIdx.x)[column] = column / 2 != op.rank ? 0
+                                               : column % 2 == 0
+                                                   ? logit
+                                                   : static_cast<float>(op.firstToken + token);
+}
+
+/// The last vector of a row may reach into its padding.
+template <typename Body>
+void dispatchOnLogits(View logits, const Body &body) {
+  unsigned threads = threadsFor(logits.width / 16, kThreads);
+  logits.width = 0;
+  dispatch(logits.type, isAligned(logits.type, {logits}),
+           [&](auto element, auto v) { body(element, v, threads); });
+}
+
 } // namespace
 
 void launch(const Sample &kernel, const StepView &step, const Context &context) {
-  // The last vector may reach into the row's padding.
-  View rows = kernel.logits;
-  rows.width = 0;
-  dispatch(rows.type, isAligned(rows.type, {rows}), [&](auto element, auto v) {
-    start(sample<decltype(element), v>, gridOf(step.outputs),
-          threadsFor(kernel.logits.width / 16, kThreads), 0, context, kernel, step);
+  dispatchOnLogits(kernel.logits, [&](auto element, auto v, unsigned threads) {
+    start(sample<decltype(element), v>, gridOf(step.outputs), threads, 0, context, kernel, step);
+  });
+}
+
+void launch(const Nominate &kernel, const StepView &step, const Context &context) {
+  dispatchOnLogits(kernel.logits, [&](auto element, auto v, unsigned threads) {
+    start(nominate<decltype(element), v>, gridOf(step.outputs), threads, 0, context, kernel);
   });
 }
 

@@ -18,6 +18,8 @@ namespace kerf::rt {
 constexpr llvm::StringLiteral kOffsets = "kerf_rt.offsets";
 /// On an op: only a traced run needs it.
 constexpr llvm::StringLiteral kTraced = "kerf_rt.traced";
+/// On an op: "greedy" or "logits", the only steps that need it.
+constexpr llvm::StringLiteral kOnly = "kerf_rt.only";
 /// On a function: the sizes of the arenas for tokens and for outputs, in bytes for each row; then
 /// the same for a traced run.
 constexpr llvm::StringLiteral kArenas = "kerf_rt.arenas";

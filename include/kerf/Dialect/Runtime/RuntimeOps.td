@@ -119,6 +119,16 @@ def Runtime_SumSquaresOp : Runtime_Op<"sum_squares", [Pure]> {
   let results = (outs Runtime_Buffer:$result);
 }
 
+def Runtime_NominateOp : Runtime_Op<"nominate", [Pure]> {
+  let summary = "A rank's highest logit and its token, in that rank's two columns of a ballot";
+  let description = [{
+    The other columns are zero, so an all-reduce collects the ballot. The input's first column is
+    the logit of `first_token`.
+  }];
+  let arguments = (ins Runtime_Buffer:$input, I64Attr:$first_token, I64Attr:$rank);
+  let results = (outs Runtime_Buffer:$result);
+}
+
 def Runtime_RouteOp : Runtime_Op<"route", [Pure]> {
   let summary = "`kerf.route` of each row";
   let arguments = (ins Runtime_Buffer:$input, I64Attr:$top_k, UnitAttr:$normalize);
@@ -188,7 +198,12 @@ def Runtime_ReweighOp : Runtime_Op<"reweigh", [Pure]> {
 
 def Runtime_AllReduceOp : Runtime_Op<"all_reduce"> {
   let summary = "`kerf.all_reduce`";
-  let arguments = (ins Runtime_Buffer:$input, DefaultValuedStrAttr<StrAttr, "tp">:$axis);
+  let description = [{
+    If it is `fused`, only the next kernel reads the result, and that is a norm with a residual. The
+    norm may then sum the ranks' inputs itself.
+  }];
+  let arguments = (ins Runtime_Buffer:$input, DefaultValuedStrAttr<StrAttr, "tp">:$axis,
+                       UnitAttr:$fused);
   let results = (outs Runtime_Buffer:$result);
 }
 

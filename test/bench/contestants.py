@@ -1,0 +1,116 @@
+"""One engine with one model, which runs each workload that it reads and prints its rates.
+
+usage: contestants.py kerf BUNDLE THREADS | transformers FOLDER DTYPE THREADS | llama GGUF THREADS
+
+A line of input is [prompt, generate, batch]. A line of output is [prefill, decode], in tokens/s.
+"""
+
+import json
+import os
+import sys
+import time
+
+
+def workloads():
+    print("[]", flush=True)
+    return map(json.loads, sys.stdin)
+
+
+def answer(prefill, decode):
+    print(json.dumps([prefill, decode]), flush=True)
+
+
+def prompt_of(length, seed=0):
+    return [(seed + 1 + 37 * index) % 30000 for index in range(length)]
+
+
+def time_steps(work, step):
+    """`step` takes tokens, and whether they start a request, and returns the likeliest next."""
+    prompt, generate, _ = work
+    start = time.perf_counter()
+    token = step(prompt_of(prompt), True)
+    middle = time.perf_counter()
+    for _ in range(generate):
+        token = step([token], False)
+    return prompt / (middle - start), generate / (time.perf_counter() - middle)
+
+
+def run_kerf(bundle, threads):
+    import kerf
+
+    with kerf.load(bundle, threads=int(threads), max_batch=16) as engine:
+        if engine.rank != 0:
+            engine.serve()
+            return
+        for prompt, generate, batch in workloads():
+            requests = [
+                engine.submit(prompt_of(prompt, seed), max_new_tokens=generate + 1, ignore_eos=True)
+                for seed in range(batch)
+            ]
+            for request in requests:
+                request.wait()
+            # The last to start decodes beside all the others from its first token on.
+            first, last = max(request.timing() for request in requests)
+            answer(batch * prompt / first, batch * generate / (last - first))
+
+
+def run_transformers(folder, dtype, threads):
+    import torch
+    import transformers
+
+    torch.set_num_threads(int(threads))
+    is_split = "RANK" in os.environ
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=getattr(torch, dtype), **{"tp_plan": "auto"} if is_split else {}
+    )
+    cache = None
+
+    @torch.no_grad()
+    def step(tokens, is_new):
+        nonlocal cache
+        output = model(torch.tensor([tokens]), past_key_values=None if is_new else cache,
+                       logits_to_keep=1)  # fmt: skip
+        cache = output.past_key_values
+        return int(output.logits[0, -1].argmax())
+
+    step(prompt_of(2), True)
+    leads = os.environ.get("RANK", "0") == "0"
+    given = workloads() if leads else iter(())
+    while True:
+        work = [next(given, None)]
+        if is_split:
+            torch.distributed.broadcast_object_list(work)
+        if not work[0]:
+            return
+        rates = time_steps(work[0], step)
+        if leads:
+            answer(*rates)
+
+
+def run_llama(file, threads):
+    import llama_cpp as llama
+    import numpy
+
+    llama.llama_backend_init()
+    model = llama.llama_model_load_from_file(os.fsencode(file), llama.llama_model_default_params())
+    options = llama.llama_context_default_params()
+    options.n_ctx, options.n_threads, options.n_threads_batch = 512, int(threads), int(threads)
+    context = llama.llama_init_from_model(model, options)
+    vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
+
+    def step(tokens, is_new):
+        if is_new:
+            llama.llama_memory_clear(llama.llama_get_memory(context), False)
+        ids = (llama.llama_token * len(tokens))(*tokens)
+        if llama.llama_decode(context, llama.llama_batch_get_one(ids, len(tokens))) != 0:
+            sys.exit("llama_decode failed")
+        logits = llama.llama_get_logits_ith(context, -1)
+        return int(numpy.ctypeslib.as_array(logits, (vocabulary,)).argmax())
+
+    for work in workloads():
+        answer(*time_steps(work, step))
+
+
+if __name__ == "__main__":
+    engines = {"kerf": run_kerf, "transformers": run_transformers, "llama": run_llama}
+    engines[sys.argv[1]](*sys.argv[2:])
