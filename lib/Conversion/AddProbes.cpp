@@ -5,9 +5,10 @@
 #include "kerf/Dialect/Runtime/Runtime.h"
 #include "kerf/Verify/Holdings.h"
 
+#include "mlir/IR/Threading.h"
+#include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/StringMap.h"
 
-#include <map>
 #include <set>
 
 using namespace mlir;
@@ -27,11 +28,15 @@ struct Site {
   Operation *op;
   Value value;
   const Holding *holding;
+  size_t rank = 0;
 };
 
+enum class Side : uint8_t { Operand, Result };
+
 /// The sites at which the ranks see one tensor: by the place of the op's counterpart in the
-/// original, the op's kind, whether the tensor is a result, and its index.
-using Slot = std::tuple<int64_t, StringRef, bool, unsigned>;
+/// original, the op's kind, the tensor's side of the op, and its index.
+using Slot = std::tuple<int64_t, StringRef, Side, unsigned>;
+using Sites = std::vector<std::pair<Slot, Site>>;
 
 /// The ops that the function's results depend on.
 DenseSet<Operation *> findLiveOps(func::FuncOp function) {
@@ -87,8 +92,8 @@ Value recorded(Value operand) {
 
 class Prober {
 public:
-  explicit Prober(func::FuncOp original)
-      : builder(original.getContext()), holdings(verifier::deriveHoldings(original)) {
+  Prober(func::FuncOp original, const verifier::Holdings &holdings)
+      : context(original.getContext()), holdings(holdings) {
     llvm::StringMap<int> uses;
     for (Operation &op : original.getOps()) {
       if (auto dispatch = dyn_cast<DispatchOp>(op))
@@ -100,36 +105,35 @@ public:
     }
   }
 
-  void findSites(func::FuncOp rank) {
-    DenseSet<Operation *> live = findLiveOps(rank);
-    for (Operation &op : rank.getOps())
-      if (live.contains(&op) && isa_and_present<KerfDialect>(op.getDialect()) &&
-          op.getNumResults() > 0 && !isStored(op.getResult(0)) &&
-          !isGatheredWeight(op.getResult(0)) && !isa<MergeAttentionOp>(op))
-        findSites(&op);
-  }
+  void run(ArrayRef<func::FuncOp> ranks) {
+    std::vector<Sites> found(ranks.size());
+    parallelFor(context, 0, ranks.size(),
+                [&](size_t rank) { found[rank] = findSites(ranks[rank]); });
 
-  void insertProbes() {
-    for (auto &[slot, sites] : slots) {
-      auto [place, kind, isResult, index] = slot;
-      Value whole = sites.front().holding->of;
-      Operation *counterpart = originals[place].op, *producer = whole.getDefiningOp();
-      auto [cutDim, cuts] = findCuts(sites);
-      rt::ProbeOp::Properties shared;
-      shared.op_name = builder.getStringAttr(getDisplayName(counterpart) + originals[place].suffix);
-      shared.kind = builder.getStringAttr(kind);
-      shared.order = builder.getI64IntegerAttr(place);
-      shared.index = builder.getI64IntegerAttr(index);
-      shared.tensor = builder.getStringAttr(verifier::getValueName(whole) +
-                                            (producer ? originals[places[producer]].suffix : ""));
-      shared.shape = builder.getDenseI64ArrayAttr(llvm::map_to_vector(
-          shapeOf(whole), [](int64_t size) { return ShapedType::isDynamic(size) ? -1 : size; }));
-      shared.term_count = builder.getI64IntegerAttr(sites.front().holding->termCount);
-      shared.cut_dim = builder.getI64IntegerAttr(cutDim);
-      shared.cuts = builder.getDenseI64ArrayAttr(cuts);
-      for (const Site &site : sites)
-        insertProbe(site, isResult, index, shared);
+    // A slot has one tensor, which each rank records once.
+    llvm::MapVector<Slot, SmallVector<Site, 0>> slots;
+    for (auto [rank, own] : llvm::enumerate(found)) {
+      for (auto [slot, site] : own) {
+        SmallVector<Site, 0> &sites = slots[slot];
+        site.rank = rank;
+        if (sites.empty() ||
+            (sites[0].holding->of == site.holding->of && sites.back().rank != rank))
+          sites.push_back(site);
+      }
     }
+    auto sorted = slots.takeVector();
+    llvm::sort(sorted, llvm::less_first());
+    std::vector<rt::ProbeOp::Properties> shared(sorted.size());
+    parallelFor(context, 0, sorted.size(), [&](size_t index) {
+      shared[index] = describe(sorted[index].first, sorted[index].second);
+    });
+    parallelFor(context, 0, ranks.size(), [&](size_t rank) {
+      for (auto [entry, probe] : llvm::zip(sorted, shared))
+        if (const Site *site =
+                llvm::partition_point(entry.second, [&](Site any) { return any.rank < rank; });
+            site != entry.second.end() && site->rank == rank)
+          insertProbe(*site, entry.first, probe);
+    });
   }
 
 private:
@@ -138,6 +142,40 @@ private:
     /// Tells it from earlier ops of the same name.
     std::string suffix;
   };
+
+  Sites findSites(func::FuncOp rank) const {
+    Sites sites;
+    DenseSet<Operation *> live = findLiveOps(rank);
+    for (Operation &op : rank.getOps())
+      if (live.contains(&op) && isa_and_present<KerfDialect>(op.getDialect()) &&
+          op.getNumResults() > 0 && !isStored(op.getResult(0)) &&
+          !isGatheredWeight(op.getResult(0)) && !isa<MergeAttentionOp>(op))
+        addSites(&op, sites);
+    return sites;
+  }
+
+  /// What the probes of all ranks have in common.
+  rt::ProbeOp::Properties describe(Slot slot, ArrayRef<Site> sites) const {
+    auto [place, kind, side, index] = slot;
+    Value whole = sites.front().holding->of;
+    Operation *counterpart = originals[place].op, *producer = whole.getDefiningOp();
+    auto [cutDim, cuts] = findCuts(sites);
+    Builder builder(context);
+    rt::ProbeOp::Properties shared;
+    shared.op_name = builder.getStringAttr(getDisplayName(counterpart) + originals[place].suffix);
+    shared.kind = builder.getStringAttr(kind);
+    shared.order = builder.getI64IntegerAttr(place);
+    shared.index = builder.getI64IntegerAttr(index);
+    shared.tensor =
+        builder.getStringAttr(verifier::getValueName(whole) +
+                              (producer ? originals[places.lookup(producer)].suffix : ""));
+    shared.shape = builder.getDenseI64ArrayAttr(llvm::map_to_vector(
+        shapeOf(whole), [](int64_t size) { return ShapedType::isDynamic(size) ? -1 : size; }));
+    shared.term_count = builder.getI64IntegerAttr(sites.front().holding->termCount);
+    shared.cut_dim = builder.getI64IntegerAttr(cutDim);
+    shared.cuts = builder.getDenseI64ArrayAttr(cuts);
+    return shared;
+  }
 
   /// Of equal values, the one that the op was made from.
   const Holding *ownHolding(Operation *op) const {
@@ -153,50 +191,45 @@ private:
     return best;
   }
 
-  void addSite(Slot slot, Operation *op, Value value, Value whole) {
-    if (perExpert.contains(whole))
-      return;
-    for (const Holding &holding : holdings[value]) {
-      SmallVector<Site, 0> &sites = slots[slot];
-      if (holding.of == whole && (sites.empty() || sites.front().holding->of == whole) &&
-          (sites.empty() || sites.back().op->getBlock() != op->getBlock()) &&
-          llvm::all_of(holding.box, [](const Indices &dim) { return dim.asSet() == dim; })) {
-        sites.push_back({op, value, &holding});
-        return;
-      }
-    }
-    if (slots[slot].empty())
-      slots.erase(slot);
-  }
-
-  void findSites(Operation *op) {
+  void addSites(Operation *op, Sites &sites) const {
+    auto addSite = [&](Slot slot, Value value, Value whole) {
+      const Holding *holding = llvm::find_if(holdings[value], [&](const Holding &any) {
+        return any.of == whole &&
+               llvm::all_of(any.box, [](const Indices &dim) { return dim.asSet() == dim; });
+      });
+      if (holding != holdings[value].end() && !perExpert.contains(whole))
+        sites.emplace_back(slot, Site{op, value, holding});
+    };
     const Holding *own = ownHolding(op);
     if (!own)
       return;
     Operation *counterpart = own->of.getDefiningOp();
     bool isCollective = isa<CollectiveOpInterface>(op);
-    int64_t place = places[counterpart];
+    int64_t place = places.lookup(counterpart);
     StringRef kind = kindOf(op);
     SmallVector<Value> operands(op->getOperands());
     if (isa<RmsScaleOp>(op)) // The original has no value for the squares.
       operands.erase(operands.begin() + 1);
     for (auto [index, value] : llvm::enumerate(operands))
-      addSite({place, kind, false, index}, op, recorded(value),
+      addSite({place, kind, Side::Operand, index}, recorded(value),
               isCollective ? own->of : counterpart->getOperand(index));
     for (auto [index, value] : llvm::enumerate(op->getResults()))
       if (index < counterpart->getNumResults())
-        addSite({place, kind, true, index}, op, readable(value),
+        addSite({place, kind, Side::Result, index}, readable(value),
                 isCollective ? own->of : counterpart->getResult(index));
   }
 
-  RangesAttr toRanges(const Indices &set) {
+  RangesAttr toRanges(const Indices &set) const {
     SmallVector<Range> ranges;
     for (auto [begin, end] : set.runs())
       ranges.push_back({begin, end});
-    return RangesAttr::get(builder.getContext(), ranges);
+    return RangesAttr::get(context, ranges);
   }
 
-  void insertProbe(const Site &site, bool isResult, unsigned index, rt::ProbeOp::Properties probe) {
+  void insertProbe(const Site &site, Slot slot, rt::ProbeOp::Properties probe) const {
+    bool isResult = std::get<Side>(slot) == Side::Result;
+    auto index = std::get<unsigned>(slot);
+    OpBuilder builder(context);
     SmallVector<Attribute> ranges;
     for (auto [dim, size] : llvm::zip(site.holding->box, shapeOf(site.value)))
       ranges.push_back(toRanges(ShapedType::isDynamic(size) ? Indices() : dim));
@@ -216,13 +249,12 @@ private:
     rt::ProbeOp::create(builder, site.op->getLoc(), TypeRange(), site.value, probe);
   }
 
-  OpBuilder builder;
-  verifier::Holdings holdings;
+  MLIRContext *context;
+  const verifier::Holdings &holdings;
   std::vector<NamedOp> originals;
   DenseMap<Operation *, int64_t> places;
   /// Most of these is never stored, and which part is depends on the mesh.
   DenseSet<Value> perExpert;
-  std::map<Slot, SmallVector<Site, 0>> slots;
 };
 
 struct AddProbesPass : impl::AddProbesPassBase<AddProbesPass> {
@@ -231,11 +263,13 @@ struct AddProbesPass : impl::AddProbesPassBase<AddProbesPass> {
       if (!isOriginal(function))
         continue;
       // A sharding with a fault gets probes up to that fault.
-      Prober prober(function);
-      for (func::FuncOp rank : getRankFunctions(function))
-        if (rank && !rank.isExternal())
-          prober.findSites(rank);
-      prober.insertProbes();
+      verifier::Holdings &holdings =
+          getChildAnalysis<verifier::HoldingsAnalysis>(function).holdings;
+      if (holdings.skipsReplicas)
+        holdings = verifier::deriveHoldings(function);
+      SmallVector<func::FuncOp> ranks = getRankFunctions(function);
+      llvm::erase_if(ranks, [](func::FuncOp rank) { return !rank || rank.isExternal(); });
+      Prober(function, holdings).run(ranks);
     }
   }
 };

@@ -34,7 +34,7 @@ public:
 
   LogicalResult run() {
     chosenOnly = keepChosenExperts(function);
-    for (Operation &op : function.front()) {
+    for (Operation &op : llvm::make_early_inc_range(function.front())) {
       builder.setLoc(op.getLoc());
       if (failed(checkOperands(&op)) || failed(checkShares(&op)) || failed(lower(&op)))
         return failure();
@@ -253,11 +253,12 @@ private:
   }
 
   /// A weight's probe has a pack of its own, which is read only while it is traced.
-  void lowerProbe(rt::ProbeOp op) {
-    Value value = op.getValue();
+  void lowerProbe(rt::ProbeOp probe) {
+    Value value = probe.getValue();
     if (chosenOnly.contains(value))
       return;
-    auto probe = cast<rt::ProbeOp>(builder.clone(*op));
+    probe->remove();
+    builder.insert(probe);
     if (BlockArgument argument = getArgument(value)) {
       if (shareOf(value) != rt::Share::Whole)
         probe.setShare(shareOf(value));
@@ -265,7 +266,8 @@ private:
       probe.getValueMutable().clear();
     } else if (isStored(value)) {
       auto type = cast<RankedTensorType>(value.getType());
-      probe->setOperand(0, packs.create(value, op.getIsMatrix() ? type : vectorType(value, value)));
+      probe->setOperand(0,
+                        packs.create(value, probe.getIsMatrix() ? type : vectorType(value, value)));
     } else {
       probe->setOperand(0, buffers[value]);
     }

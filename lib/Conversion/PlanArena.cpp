@@ -58,11 +58,9 @@ void copyViewsBeforeCollectives(func::FuncOp function) {
 }
 
 void markTracedOps(func::FuncOp function) {
-  auto isTraced = [](Operation *op) { return op->hasAttr(rt::kTraced); };
   for (Operation &op : llvm::reverse(function.front()))
-    if (!op.use_empty() && isPure(&op) && llvm::all_of(op.getUsers(), [&](Operation *user) {
-          return isa<rt::ProbeOp>(user) || isTraced(user);
-        }))
+    if (!op.use_empty() && isPure(&op) &&
+        llvm::all_of(op.getUsers(), [&](Operation *user) { return rt::isTraced(user); }))
       op.setDiscardableAttr(rt::kTraced, UnitAttr::get(op.getContext()));
 }
 
@@ -127,7 +125,7 @@ struct PlanArenaPass : impl::PlanArenaPassBase<PlanArenaPass> {
       for (Operation &op : function.getOps()) {
         SmallVector<int64_t, 2> offsets;
         for (Value result : llvm::make_filter_range(op.getResults(), ownsBuffer))
-          if (op.hasAttr(rt::kTraced) == traced)
+          if (rt::isTraced(&op) == traced)
             placed[result] = offsets.emplace_back(
                 arenaOf(result).allocate(rt::getRowBytes(cast<rt::BufferType>(result.getType()))));
         if (!offsets.empty())

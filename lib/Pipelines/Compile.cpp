@@ -25,12 +25,16 @@ namespace fs = std::filesystem;
 namespace kerf {
 namespace {
 
-LogicalResult runPasses(ModuleOp module, function_ref<void(PassManager &)> add) {
+/// Verifying the IR after each pass would double the time for a large model, so callers do that.
+LogicalResult runUnchecked(ModuleOp module, function_ref<void(PassManager &)> add) {
   PassManager passes(module.getContext());
   add(passes);
-  // Verifying once at the end, not after each pass, halves the time for a large model.
   passes.enableVerifier(false);
-  return success(succeeded(passes.run(module)) && succeeded(verify(module)));
+  return passes.run(module);
+}
+
+LogicalResult runPasses(ModuleOp module, function_ref<void(PassManager &)> add) {
+  return success(succeeded(runUnchecked(module, add)) && succeeded(verify(module)));
 }
 
 bool isConfig(const fs::path &model) {
@@ -142,11 +146,8 @@ bool canRunInHalves(ArrayRef<func::FuncOp> ranks) {
 
 /// Lowers the ranks of `entry` for the manifest's target, and fills in the rest of it.
 LogicalResult lowerLanguageModel(ModuleOp module, func::FuncOp entry, Manifest &manifest) {
-  auto addPasses = [&](PassManager &pm) {
-    pm.addPass(createAddProbesPass());
-    buildLoweringPipeline(pm, manifest.target);
-  };
-  if (failed(runPasses(module, addPasses)) ||
+  if (failed(runUnchecked(module,
+                          [&](PassManager &pm) { buildLoweringPipeline(pm, manifest.target); })) ||
       failed(checkRowsAgree(getRankFunctions(entry), manifest.mesh)))
     return failure();
   manifest.overlaps = canRunInHalves(getRankFunctions(entry));
@@ -179,7 +180,7 @@ PackedFiles packWeights(const CompileOptions &options, const Plan &plan,
 }
 
 LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::FuncOp entry,
-                          const Plan &plan, const std::string &planJson) {
+                          const Plan &plan, const std::string &planJson, const std::string &fault) {
   fs::path weights = findWeights(options);
   std::optional<Checkpoint> checkpoint;
   if (options.pack || !options.weights.empty())
@@ -189,9 +190,7 @@ LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::
     if (getRank(function) && function->getAttr(attr::kOriginal) != SymbolRefAttr::get(entry))
       function.erase();
   Manifest manifest{.target = options.target, .mesh = getMesh(ranks.front()).value_or(Mesh())};
-  if (!options.verify)
-    if (std::optional<verifier::Fault> fault = verifier::deriveHoldings(entry).fault)
-      manifest.fault = cat(getDisplayName(fault->op), " ", fault->message);
+  manifest.fault = fault;
   bool isGraph = !isLanguageModel(entry);
   if (failed(isGraph ? describeGraph(entry, manifest)
                      : lowerLanguageModel(module, entry, manifest)))
@@ -199,11 +198,23 @@ LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::
   if (!weights.empty())
     manifest.weights = fs::canonical(weights);
   std::vector<std::string> programs(ranks.size());
-  parallelFor(module.getContext(), 0, ranks.size(), [&](size_t rank) {
-    rt::eraseDeadOps(ranks[rank]);
-    programs[rank] = isGraph ? serializeGraph(entry, ranks[rank], options.target)
-                             : serializeProgram(ranks[rank]);
-  });
+  auto serialize = [&](size_t index) {
+    func::FuncOp rank = ranks[index];
+    rt::eraseDeadOps(rank);
+    if (isGraph) {
+      programs[index] = serializeGraph(entry, rank, options.target);
+      return success();
+    }
+    // Most ops are probes, which nothing of the model's can make invalid.
+    for (Operation &op : rank.getOps())
+      if (!isa<rt::ProbeOp>(op) && failed(op.getName().verifyInvariants(&op)))
+        return failure();
+    programs[index] = serializeProgram(rank);
+    rank.eraseBody(); // While it is in the cache.
+    return success();
+  };
+  if (failed(failableParallelForEachN(module.getContext(), 0, ranks.size(), serialize)))
+    return failure();
   if (options.pack)
     if (std::vector<std::string> left = findUnpacked(weights); !left.empty())
       emitRemark(UnknownLoc::get(module.getContext())) << "not packed: " << llvm::join(left, ", ");
@@ -227,8 +238,17 @@ std::optional<CompileResult> compileOrThrow(const CompileOptions &options, MLIRC
   std::optional<Choice> choice;
   if (failed(ranks.empty() ? shard(options, *module, entry, choice) : checkSharded(options, ranks)))
     return std::nullopt;
-  if (options.verify &&
-      failed(runPasses(*module, [](PassManager &pm) { pm.addPass(createVerifyShardingPass()); })))
+  std::string fault;
+  if (!options.verify && !options.bundle.empty())
+    if (std::optional<verifier::Fault> found = verifier::deriveHoldings(entry).fault)
+      fault = cat(getDisplayName(found->op), " ", found->message);
+  auto verifyAndProbe = [&](PassManager &pm) {
+    if (options.verify)
+      pm.addPass(createVerifyShardingPass());
+    if (!options.bundle.empty() && isLanguageModel(entry))
+      pm.addPass(createAddProbesPass());
+  };
+  if (failed(runUnchecked(*module, verifyAndProbe)))
     return std::nullopt;
   Plan plan(entry);
   CompileResult result{plan.toTable(), plan.toJson()};
@@ -239,7 +259,7 @@ std::optional<CompileResult> compileOrThrow(const CompileOptions &options, MLIRC
     result.report = makeReport(name.filename().string(), plan, choice->advice);
   }
   if (!options.bundle.empty() &&
-      failed(writeBundle(options, *module, entry, plan, result.planJson)))
+      failed(writeBundle(options, *module, entry, plan, result.planJson, fault)))
     return std::nullopt;
   return result;
 }

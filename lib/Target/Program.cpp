@@ -5,6 +5,7 @@
 #include "kerf/Dialect/Runtime/Runtime.h"
 
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringMap.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 #include <deque>
@@ -47,8 +48,8 @@ public:
   std::string run(func::FuncOp function) {
     Value ballot;
     for (Operation &op : function.front().without_terminator()) {
-      isTraced = isa<rt::ProbeOp>(op) || op.hasAttr(rt::kTraced);
-      auto only = op.getAttrOfType<StringAttr>(rt::kOnly);
+      isTraced = rt::isTraced(&op);
+      auto only = dyn_cast_if_present<StringAttr>(op.getDiscardableAttr(rt::kOnly));
       steps = !only ? fb::Steps::All : only == "greedy" ? fb::Steps::Greedy : fb::Steps::WithLogits;
       if (steps == fb::Steps::Greedy)
         ballot = op.getResult(0);
@@ -87,7 +88,8 @@ private:
       return nullptr;
     auto [buffer, column] = rt::getUnderlyingBuffer(value);
     auto type = cast<rt::BufferType>(buffer.getType());
-    auto offsets = buffer.getDefiningOp()->getAttrOfType<DenseI64ArrayAttr>(rt::kOffsets);
+    auto offsets =
+        cast<DenseI64ArrayAttr>(buffer.getDefiningOp()->getDiscardableAttr(rt::kOffsets));
     return &views.emplace_back(offsets[cast<OpResult>(buffer).getResultNumber()],
                                rt::getRowBytes(type) / type.getElementBytes(), column + skip,
                                width.value_or(widthOf(value)), elementTypeOf(type.getElementType()),
@@ -97,6 +99,12 @@ private:
   template <typename T>
   Offset<flatbuffers::Vector<T>> write(ArrayRef<T> values) {
     return out.CreateVector(values.data(), values.size());
+  }
+
+  /// FlatBuffers' own pool of strings is a tree, and slow.
+  Offset<flatbuffers::String> shared(StringRef text) {
+    auto [known, isNew] = strings.try_emplace(text);
+    return isNew ? known->second = out.CreateString(text.data(), text.size()) : known->second;
   }
 
   int parameter(Value value) {
@@ -119,7 +127,7 @@ private:
 
   template <typename Table>
   void add(Offset<Table> operation) {
-    instructions.push_back(fb::CreateInstruction(out, out.CreateSharedString(name),
+    instructions.push_back(fb::CreateInstruction(out, shared(name),
                                                  fb::OperationTraits<Table>::enum_value,
                                                  operation.Union(), isTraced, steps));
   }
@@ -287,8 +295,8 @@ private:
     name = op.getOpName();
     Value probed = op.getValue();
     auto pack = probed ? probed.getDefiningOp<rt::PackOp>() : nullptr;
-    auto kind = out.CreateSharedString(op.getKind().str());
-    auto tensor = out.CreateSharedString(op.getTensor().str());
+    auto kind = shared(op.getKind());
+    auto tensor = shared(op.getTensor());
     auto weight = pack ? describe(pack) : 0;
     add(fb::CreateProbe(out, kind, static_cast<int>(op.getOrder()),
                         static_cast<fb::Role>(op.getRole()), static_cast<int>(op.getIndex()),
@@ -307,6 +315,7 @@ private:
   DenseMap<std::tuple<Attribute, Attribute, Attribute, Attribute, Attribute, Attribute>,
            Offset<fb::Part>>
       parts;
+  llvm::StringMap<Offset<flatbuffers::String>> strings;
   std::deque<fb::View> views;
   DenseMap<Value, int> indices;
   /// Of each op that has work, its first instruction.

@@ -196,7 +196,9 @@ Holdings deriveHoldings(func::FuncOp original, Replicas replicas) {
   if (holdings.fault)
     return holdings;
   size_t inOne = getMesh(ranks.front()).value_or(Mesh()).stride(MeshAxis::Dp);
-  if (replicas == Replicas::Distinct && inOne < ranks.size() && areReplicasAlike(ranks, inOne))
+  holdings.skipsReplicas =
+      replicas == Replicas::Distinct && inOne < ranks.size() && areReplicasAlike(ranks, inOne);
+  if (holdings.skipsReplicas)
     ranks.resize(inOne);
   Walk(original, ranks, holdings).run();
   return holdings;

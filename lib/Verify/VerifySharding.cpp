@@ -10,7 +10,7 @@ namespace kerf {
 
 namespace {
 
-LogicalResult verifySharding(ModuleOp module) {
+LogicalResult verifySharding(ModuleOp module, AnalysisManager analyses) {
   SymbolTable symbols(module);
   llvm::SetVector<func::FuncOp> originals;
   for (auto function : module.getOps<func::FuncOp>()) {
@@ -28,7 +28,7 @@ LogicalResult verifySharding(ModuleOp module) {
            << "there are no rank functions to verify; run --kerf-auto-shard first";
   for (func::FuncOp original : originals) {
     if (std::optional<verifier::Fault> fault =
-            verifier::deriveHoldings(original, verifier::Replicas::Distinct).fault) {
+            analyses.getChildAnalysis<verifier::HoldingsAnalysis>(original).holdings.fault) {
       Location place = fault->op->getLoc();
       auto named = place->findInstanceOf<NameLoc>();
       return emitError(place) << "'" << fault->op->getName() << "' "
@@ -41,7 +41,7 @@ LogicalResult verifySharding(ModuleOp module) {
 
 struct VerifyShardingPass : impl::VerifyShardingPassBase<VerifyShardingPass> {
   void runOnOperation() override {
-    if (failed(verifySharding(getOperation())))
+    if (failed(verifySharding(getOperation(), getAnalysisManager())))
       signalPassFailure();
     markAllAnalysesPreserved();
   }

@@ -49,7 +49,9 @@ def write_gguf(folder, dtype, file):
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, tensor in load_file(folder / "model.safetensors").items():
         own = names.get_name(name, try_suffixes=[".weight"])
-        if "q_proj" in name or "k_proj" in name:  # There, the features that turn together are adjacent.
+        if (
+            "q_proj" in name or "k_proj" in name
+        ):  # There, the features that turn together are adjacent.
             tensor = tensor.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
         if tensor.ndim == 2 and dtype == "bf16":
             kind = gguf.GGMLQuantizationType.BF16

@@ -81,7 +81,9 @@ class Contest:
                 before, (prefill, decode), after = probe(), kerf(**work), probe()
                 return prefill, decode, *(mean([before[key], after[key]]) for key in before)
 
-            prefill, decode, bandwidth, peak = zip(*[between_probes() for _ in range(ROUNDS)], strict=True)
+            prefill, decode, bandwidth, peak = zip(
+                *[between_probes() for _ in range(ROUNDS)], strict=True
+            )
             report("read bandwidth, GB/s", [rate / 1e9 for rate in bandwidth], ".0f")
             report("f32 FMA peak, GFLOP/s", [rate / 1e9 for rate in peak], ".0f")
             for name, rates, work, most in [
@@ -89,7 +91,11 @@ class Contest:
                 ("prefill", prefill, prefill_flops(self.config), peak),
             ]:
                 report(f"{name}, tokens/s", rates, ".1f")
-                report(f"{name}, of its limit", [a * work / b for a, b in zip(rates, most, strict=True)], ".0%")
+                report(
+                    f"{name}, of its limit",
+                    [a * work / b for a, b in zip(rates, most, strict=True)],
+                    ".0%",
+                )
             report("decode at batch 16, over batch 1",
                    [kerf(8, 16, 16)[1] / kerf(8, 16)[1] for _ in range(ROUNDS)])  # fmt: skip
             if self.config["max_position_embeddings"] > 4096:
@@ -108,7 +114,9 @@ class Contest:
         for mpi in (False, True):
             with self.kerf(mpi=mpi) as split, self.kerf(ranks=1) as whole:
                 name = f"tp=2 {'under MPI' if mpi else 'with threads'} over one rank"
-                self.compare(name, partial(split, generate=8), partial(whole, generate=8), 3 * ROUNDS)
+                self.compare(
+                    name, partial(split, generate=8), partial(whole, generate=8), 3 * ROUNDS
+                )
 
     def peers(self):
         peers = {}
@@ -129,8 +137,14 @@ class Contest:
 
     def footprint(self):
         bundle = self.scratch / "tp2"
-        report("memory of an MPI rank, over its allowance", footprint.memory(self.tools, bundle, MPIRUN))
-        report("time to the first token, over its allowance", footprint.start(self.tools, bundle, self.model))
+        report(
+            "memory of an MPI rank, over its allowance",
+            footprint.memory(self.tools, bundle, MPIRUN),
+        )
+        report(
+            "time to the first token, over its allowance",
+            footprint.start(self.tools, bundle, self.model),
+        )
 
 
 def main(tools, parts):

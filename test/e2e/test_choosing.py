@@ -105,7 +105,9 @@ def test_it_says_when_fewer_devices_are_faster(checkpoint):
     [("8xrtx3060,h100", 9, 8), ("l40s,rtx5090", 2, 1), ("rtx3060,h100", 1, 0)],
 )
 def test_the_best_card_is_found_anywhere(hardware, count, device, config, choose):
-    choice = choose(config(LLAMA_8B), "--hardware", hardware, "--devices", count, "--mesh", "tp=1,pp=1,cp=1")
+    choice = choose(
+        config(LLAMA_8B), "--hardware", hardware, "--devices", count, "--mesh", "tp=1,pp=1,cp=1"
+    )
     assert [rank["device"] for rank in choice["ranks"]] == [device]
 
 
@@ -113,14 +115,28 @@ def test_the_cards_are_those_that_the_ranks_will_get(config, choose):
     choice = choose(config(LLAMA_8B), "--hardware", "l40s,rtx5090", "--prompt", 32)
     assert "run it with --gpus 0,1" in choice["notes"]
     assert choice["ranks"][1]["weight_bytes"] > choice["ranks"][0]["weight_bytes"]
-    given = choose(config(LLAMA_8B), "--hardware", "rtx4090,rtx4060", "--mesh", "tp=2", "--split", "1,3")
+    given = choose(
+        config(LLAMA_8B), "--hardware", "rtx4090,rtx4060", "--mesh", "tp=2", "--split", "1,3"
+    )
     assert [rank["device"] for rank in given["ranks"]] == [1, 0]
 
 
 def test_a_choice_can_be_pinned_beside_its_other_options(config, choose):
-    flags = ["--hardware", "h100", "--memory", "80G,20G", "--objective", "throughput", "--prompt", 8000]
+    flags = [
+        "--hardware",
+        "h100",
+        "--memory",
+        "80G,20G",
+        "--objective",
+        "throughput",
+        "--prompt",
+        8000,
+    ]
     choice = choose(config(LLAMA_8B), *flags)
-    assert choose(config(LLAMA_8B), *flags, *choice["plans"][0]["options"].split())["plan"] == choice["plan"]
+    assert (
+        choose(config(LLAMA_8B), *flags, *choice["plans"][0]["options"].split())["plan"]
+        == choice["plan"]
+    )
 
 
 def test_capacities_give_shares_and_stages(config, choose):
@@ -152,7 +168,9 @@ def test_the_default_for_cuda_is_what_nvidia_smi_lists(config, tmp_path):
     text = compile_for("24564, NVIDIA GeForce RTX 4090", "8192, NVIDIA GeForce RTX 3070").stdout
     assert "this machine, NVIDIA GeForce RTX 4090 of 24.0 GiB + NVIDIA GeForce RTX 3070" in text
     assert "no data sheet" in compile_for("46068, NVIDIA L40", status=1).stderr
-    assert "has no GPU, so name yours with --hardware; this assumes 2 x a100" in compile_for().stdout
+    assert (
+        "has no GPU, so name yours with --hardware; this assumes 2 x a100" in compile_for().stdout
+    )
 
 
 @pytest.mark.parametrize(("target", "launcher"), [("cpu", ()), ("cuda", ()), ("cpu", mpirun(2))])

@@ -211,7 +211,7 @@ void tryFault(Case &random, ModuleOp sharded, const FaultKind &kind, Tally &tall
   if (!kind.plant(mainOf(*faulty), random.dice) || failed(verify(*faulty)) ||
       OperationEquivalence::isEquivalentTo(*faulty, sharded, OperationEquivalence::IgnoreLocations))
     return;
-  auto [holdings, fault, deadlocks, statistics] =
+  auto [holdings, fault, deadlocks, skipsReplicas, statistics] =
       verifier::deriveHoldings(mainOf(*faulty), verifier::Replicas::Distinct);
   random.errors.clear();
   std::optional<std::vector<float>> got;

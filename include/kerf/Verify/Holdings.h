@@ -37,6 +37,8 @@ struct Holdings {
   std::optional<Fault> fault;
   /// Whether the ranks' collectives fail to match, at `fault` or after it.
   bool wouldDeadlock = false;
+  /// Whether `byValue` leaves out replicas that are like the first.
+  bool skipsReplicas = false;
   /// Its arguments stand for what the original computes only inside its norms: the sums of squares.
   std::shared_ptr<mlir::Block> statistics = std::make_shared<mlir::Block>();
 
@@ -51,6 +53,14 @@ enum class Replicas : uint8_t { All, Distinct };
 
 /// Follows the rank functions of `original` side by side, from collective to collective.
 Holdings deriveHoldings(mlir::func::FuncOp original, Replicas replicas = Replicas::All);
+
+/// Of an original function, so that the passes of one pipeline derive them once.
+struct HoldingsAnalysis {
+  explicit HoldingsAnalysis(mlir::Operation *original)
+      : holdings(deriveHoldings(mlir::cast<mlir::func::FuncOp>(original), Replicas::Distinct)) {}
+
+  Holdings holdings;
+};
 
 /// The op's name in the model, with the result's number if it has several; a weight's own name.
 std::string getValueName(mlir::Value original);

@@ -43,4 +43,8 @@ int64_t getRowBytes(BufferType type);
 /// The buffer that `value` is or views, and the column of it at which `value` starts.
 std::pair<mlir::Value, int64_t> getUnderlyingBuffer(mlir::Value value);
 
+inline bool isTraced(mlir::Operation *op) {
+  return mlir::isa<ProbeOp>(op) || op->getDiscardableAttr(kTraced);
+}
+
 } // namespace kerf::rt
