@@ -163,7 +163,7 @@ private:
     double flops = rule.heads ? 4 : 2;
     for (auto [index, factor] : llvm::enumerate(rule.factors))
       if (!ShapedType::isDynamic(factor.size) &&
-          !(rule.heads && index == rule.heads->keys && index != rule.heads->queries))
+          (!rule.heads || index != rule.heads->keys || index == rule.heads->queries))
         flops *= static_cast<double>(factor.size);
     if (rule.experts) {
       own.experts = rule.factors[*rule.experts].size;

@@ -60,6 +60,7 @@ void addNotes(Advice &advice, const Problem &problem) {
   const Mesh &mesh = chosen.layout.mesh;
   const Hardware &hardware = problem.hardware;
   std::vector<int> devices;
+  devices.reserve(advice.memory.size());
   for (const RankMemory &rank : advice.memory)
     devices.push_back(rank.device);
   auto isLikeFirst = [&](const DeviceSpec &device) {

@@ -124,7 +124,8 @@ CostModel::Duration CostModel::timeLayer(const ModelWork &work, const Roofline &
     do {
       layer.transfer += roofline.transfer(ops[end]);
       weights += ops[end].weightBytes.at(1.0 / mesh[MeshAxis::Tp]);
-    } while (ops[end++].transfer == Transfer::None && end < ops.size());
+      ++end;
+    } while (end < ops.size() && ops[end - 1].transfer == Transfer::None);
     double slowest = 0;
     for (auto [portion, speed] : ranks) {
       double own = 0;

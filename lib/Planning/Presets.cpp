@@ -104,11 +104,10 @@ Hardware describeThisCpu() {
 }
 
 std::optional<Hardware> describeTheseGpus() {
+  const char *query =
+      "nvidia-smi --query-gpu=memory.total,name --format=csv,noheader,nounits 2>/dev/null";
   // NOLINTNEXTLINE(bugprone-command-processor): a fixed command
-  std::unique_ptr<FILE, int (*)(FILE *)> pipe(
-      ::popen("nvidia-smi --query-gpu=memory.total,name --format=csv,noheader,nounits 2>/dev/null",
-              "r"),
-      ::pclose);
+  std::unique_ptr<FILE, int (*)(FILE *)> pipe(::popen(query, "r"), ::pclose);
   std::optional<Hardware> all;
   for (std::array<char, 256> line{}; pipe && std::fgets(line.data(), line.size(), pipe.get());) {
     int64_t mebibytes = 0;

@@ -15,7 +15,7 @@ LogicalResult checkModel(func::FuncOp original, ArrayRef<func::FuncOp> ranks, Me
                     << original.getName() << " is none; shard it along tp";
   for (Operation &op : original.front().without_terminator())
     if (!isa<AttentionOp>(op) && !isTokenwise(&op) &&
-        !(op.getNumResults() == 1 && isStored(op.getResult(0))))
+        (op.getNumResults() != 1 || !isStored(op.getResult(0))))
       return refuse() << "needs each op but attention to treat the tokens one by one, and "
                       << getDisplayName(&op) << " ('" << op.getName() << "') does not";
   if (ranks.empty() || llvm::is_contained(ranks, nullptr))

@@ -23,8 +23,8 @@ using AddressInfo = std::unique_ptr<addrinfo, void (*)(addrinfo *)>;
 AddressInfo parseAddress(const std::string &address, const std::string &port) {
   addrinfo hints{.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo *found = nullptr;
-  ::getaddrinfo(address.c_str(), port.c_str(), &hints, &found);
-  return {found, ::freeaddrinfo};
+  int status = ::getaddrinfo(address.c_str(), port.c_str(), &hints, &found);
+  return {status == 0 ? found : nullptr, ::freeaddrinfo};
 }
 
 void setOption(const Descriptor &socket, int level, int name, int value) {

@@ -193,6 +193,7 @@ public:
     std::string joined(std::reduce(lengths.begin(), lengths.end()), '\0');
     gather(mine.data(), joined.data(), lengths);
     std::vector<std::string> all;
+    all.reserve(size);
     for (int64_t start = 0; int64_t each : lengths)
       all.push_back(joined.substr(std::exchange(start, start + each), each));
     return all;

@@ -128,11 +128,12 @@ private:
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
 
-  /// The same on all ranks, so that they can branch on it. The first run warms up.
+  /// The same on all ranks, so that they can branch on it. A run may be cold or disturbed, so each
+  /// rank gives its best of three.
   double slowest(const std::function<void()> &work) {
-    once(work);
-    return 1e-9 * static_cast<double>(
-                      std::ranges::max(exchangeNumbers(team, std::llround(1e9 * once(work)))));
+    double own = std::min({once(work), once(work), once(work)});
+    return 1e-9 *
+           static_cast<double>(std::ranges::max(exchangeNumbers(team, std::llround(1e9 * own))));
   }
 
   /// The median of runs that take about half a second in all.

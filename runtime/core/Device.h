@@ -15,8 +15,8 @@ struct DeviceOptions {
   /// For CUDA: the GPU of each rank on this host, or empty.
   std::vector<int32_t> gpus;
   double timeoutSeconds = 120;
-  /// What the rank will hold. Without `gpus`, one that holds more gets a larger card.
-  int64_t bytes = 0;
+  /// Without `gpus`, a rank with more weights gets a larger card.
+  int64_t weightBytes = 0;
 };
 
 /// Writes `count` rows of a matrix from `first` on, `stride` elements apart, to host memory.

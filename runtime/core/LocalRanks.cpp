@@ -13,11 +13,11 @@ namespace kerf::runtime {
 namespace {
 
 std::unique_ptr<Device> createDevice(Target target, const EngineOptions &options, Team &team,
-                                     int threads, int64_t bytes) {
+                                     int threads, int64_t weightBytes) {
   if (target != Target::Cuda && !options.gpus.empty())
     fail(ErrorCode::InvalidArgument,
          "GPUs were named, but the bundle is for the CPU; compile it with --target cuda");
-  DeviceOptions given{.threads = threads, .gpus = options.gpus, .bytes = bytes};
+  DeviceOptions given{.threads = threads, .gpus = options.gpus, .weightBytes = weightBytes};
   if (options.timeoutSeconds > 0)
     given.timeoutSeconds = options.timeoutSeconds;
   return target == Target::Cpu ? createCpuDevice(team, given)
@@ -109,10 +109,10 @@ LocalRanks::LocalRanks(const EngineOptions &options, ModelKind kind) {
 }
 
 std::unique_ptr<Device> startDevice(Target target, const EngineOptions &options, Team &team,
-                                    int threads, int64_t bytes) {
+                                    int threads, int64_t weightBytes, int64_t arenaBytes) {
   std::unique_ptr<Device> device;
-  together(team, [&] { device = createDevice(target, options, team, threads, bytes); });
-  std::vector<int64_t> needs = exchangeNumbers(team, bytes);
+  together(team, [&] { device = createDevice(target, options, team, threads, weightBytes); });
+  std::vector<int64_t> needs = exchangeNumbers(team, weightBytes + arenaBytes);
   together(team, [&] { checkRoom(*device, device->memory(), needs, team.rank); });
   return device;
 }

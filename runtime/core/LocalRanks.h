@@ -35,9 +35,9 @@ struct LocalRanks {
   double timeoutSeconds = 0;
 };
 
-/// All ranks call it. Refuses if they do not have room for `bytes` each.
+/// All ranks call it. Refuses if a rank has no room for its weights and arenas.
 std::unique_ptr<Device> startDevice(Target target, const EngineOptions &options, Team &team,
-                                    int threads, int64_t bytes);
+                                    int threads, int64_t weightBytes, int64_t arenaBytes = 0);
 
 /// Every rank's `mine`, by rank.
 std::vector<int64_t> exchangeNumbers(Team &team, int64_t mine);

@@ -66,20 +66,21 @@ Rank::Rank(const LocalRanks &local, const EngineOptions &options, Team &team, in
   const Manifest &manifest = model.bundle.manifest();
   bool traced = options.trace.has_value(), overlaps = manifest.overlaps && !traced;
   const fb::Program *program = nullptr;
-  int64_t bytes = 0;
+  int64_t weightBytes = 0, arenas = 0;
   together(team, [&] {
     limits = chooseLimits(manifest, options);
     stored = model.bundle.readProgram(team.rank);
     program = fb::GetProgram(stored.data());
-    bytes = Parameters::memoryNeeded(*program) + arenaBytes(*program, limits.step, traced) +
-            (overlaps ? arenaBytes(*program, halved(limits.step), traced) : 0);
+    weightBytes = Parameters::memoryNeeded(*program);
+    arenas = arenaBytes(*program, limits.step, traced) +
+             (overlaps ? arenaBytes(*program, halved(limits.step), traced) : 0);
     weights = model.weightsOf(team.rank);
     for (const fb::Parameter *parameter : *program->parameters())
       weights->check(*parameter);
   });
   if (traced)
     checkTrace(*options.trace, team, *program);
-  device = startDevice(manifest.target, options, team, threads, bytes);
+  device = startDevice(manifest.target, options, team, threads, weightBytes, arenas);
   untilOneFails(team, [&] { load(*program, 1 + overlaps, traced); });
   connect();
   allocateCache(options, manifest.target);

@@ -298,8 +298,9 @@ void runLinear(const Linear &kernel, const StepView &step, Context &context) {
   auto *product = weight.isQuantized()        ? multiply<Code>
                   : weight.type == DType::F32 ? multiply<float>
                   : weight.type == DType::F16 ? multiply<hwy::float16_t>
-                  : context.roundsInputs      ? multiply<FastestPair>
                                               : multiply<Pair>;
+  if (context.roundsInputs && product == multiply<Pair>)
+    product = multiply<FastestPair>;
   product(kernel, kernel.out.rows(step), context);
 }
 

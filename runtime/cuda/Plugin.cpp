@@ -88,7 +88,7 @@ Placement place(Team &team, const DeviceOptions &options) {
   const std::vector<int32_t> &gpus = options.gpus;
   int gpu = 0;
   together(team, [&] { gpu = chooseGpu(team, gpus); });
-  int bySize = matchBySize(team, gpu, options.bytes);
+  int bySize = matchBySize(team, gpu, options.weightBytes);
   gpu = gpus.empty() ? bySize : gpu;
   cudaDeviceProp properties = propertiesOf(gpu);
   auto allDiffer = [](const std::vector<std::string> &ids) {

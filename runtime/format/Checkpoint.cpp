@@ -205,6 +205,7 @@ std::vector<StoredWeight> Checkpoint::require(const WeightSpec &weight) const {
   std::vector<StoredWeight> parts;
   for (int64_t index = 0; index < (weight.isStacked ? weight.shape[0] : 1); ++index) {
     std::vector<std::string> names;
+    names.reserve(weight.names.size());
     for (const std::string &name : weight.names)
       names.push_back(weight.isStacked ? nameInStack(name, index) : name);
     if (!weight.scaling) {

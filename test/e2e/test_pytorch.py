@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from conftest import call, download, mpirun, refusal
-from modules import EXAMPLES, HEADS, KV_HEADS, LAYERS, WIDTH, Apple
+from modules import EXAMPLES, HEADS, KV_HEADS, WIDTH, Apple
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.export import Dim
@@ -52,7 +52,9 @@ def test_repeated_heads_are_dealt_by_query_head(name):
         sharded = kerf.shard(module, (), inputs, mesh={"tp": 3}, target="cpu")
     blocks = [block["ranks"] for block in sharded.plan["blocks"] if block["kind"] == "attention"]
     shares = [([0, 2], [0, 1]), ([2, 4], [0, KV_HEADS]), ([4, HEADS], [1, KV_HEADS])]
-    assert blocks == [[{"heads": q, "kv_heads": kv} for q, kv in shares]] * LAYERS
+    first = [{"heads": q, "kv_heads": kv} for q, kv in shares]
+    # The share with both key/value heads goes to another rank in the second layer.
+    assert blocks == [first, first[1:] + first[:1]]
     with pytest.raises(kerf.KerfError, match="meta device"):
         sharded(**inputs)
 

@@ -27,6 +27,7 @@ std::vector<ModelWork> worksOf(const char *config) {
   writeFile(file, {config});
   mlir::OwningOpRef<mlir::ModuleOp> module = importHuggingFace(file, {}, &context);
   std::vector<ModelWork> works;
+  works.reserve(4);
   for (int options = 0; options < 4; ++options)
     works.push_back(findWork(*module->getOps<mlir::func::FuncOp>().begin(),
                              {.expertParallel = options >= 2, .sequenceParallel = options % 2 == 1})
