@@ -30,7 +30,9 @@ void fuseResidual(rt::NormOp norm) {
 }
 
 bool isOnlyTraced(Operation *op) {
-  return isa<rt::ProbeOp>(op) || (isPure(op) && llvm::all_of(op->getUsers(), isOnlyTraced));
+  // A return is pure too, and has no users.
+  return isa<rt::ProbeOp>(op) ||
+         (isPure(op) && !op->use_empty() && llvm::all_of(op->getUsers(), isOnlyTraced));
 }
 
 void fuseAllReduce(rt::NormOp norm) {

@@ -11,8 +11,8 @@ import sys
 import time
 
 
-def workloads():
-    print("[]", flush=True)
+def workloads(version=None):
+    print(json.dumps({"version": version}), flush=True)
     return map(json.loads, sys.stdin)
 
 
@@ -43,14 +43,15 @@ def run_kerf(bundle, threads):
             engine.serve()
             return
         for prompt, generate, batch in workloads():
-            requests = [
-                engine.submit(prompt_of(prompt, seed), max_new_tokens=generate + 1, ignore_eos=True)
-                for seed in range(batch)
-            ]
-            for request in requests:
+            # The last to start is timed, and the others go on until it ends.
+            *others, timed = [
+                engine.submit(prompt_of(prompt, ahead), max_new_tokens=generate + 1 + ahead,
+                              ignore_eos=True)
+                for ahead in reversed(range(batch))
+            ]  # fmt: skip
+            for request in [timed, *others]:
                 request.wait()
-            # The last to start decodes beside all the others from its first token on.
-            first, last = max(request.timing() for request in requests)
+            first, last = timed.timing()
             answer(batch * prompt / first, batch * generate / (last - first))
 
 
@@ -75,7 +76,7 @@ def run_transformers(folder, dtype, threads):
 
     step(prompt_of(2), True)
     leads = os.environ.get("RANK", "0") == "0"
-    given = workloads() if leads else iter(())
+    given = workloads(f"transformers {transformers.__version__}") if leads else iter(())
     while True:
         work = [next(given, None)]
         if is_split:
@@ -107,7 +108,8 @@ def run_llama(file, threads):
         logits = llama.llama_get_logits_ith(context, -1)
         return int(numpy.ctypeslib.as_array(logits, (vocabulary,)).argmax())
 
-    for work in workloads():
+    features = llama.llama_print_system_info().decode()
+    for work in workloads(f"llama-cpp-python {llama.__version__}, {features}"):
         answer(*time_steps(work, step))
 
 

@@ -21,7 +21,7 @@ from checkpoints import write_checkpoint, write_gguf
 from figures import spread
 from workloads import SMOLLM2, TINYLLAMA, cache_bytes, decode_bytes, prefill_flops
 
-ROUNDS, PEER_ROUNDS = 9, 3
+ROUNDS, SLOW_ROUNDS = 9, 4
 MODELS = {"SmolLM2 135M": SMOLLM2, "TinyLlama 1.1B": TINYLLAMA}
 CONTESTANT = [sys.executable, Path(__file__).with_name("contestants.py")]
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", 2]
@@ -30,7 +30,9 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2",
 
 
 class Failure(Exception):
-    pass
+    def __init__(self, command, message):
+        super().__init__(message)
+        self.command = command
 
 
 @contextmanager
@@ -47,13 +49,14 @@ def started(*command):
                 return json.loads(line)
             log.seek(0)
             text = log.read()
-            raise Failure(next(iter(re.findall(r"\w+Error: .*", text)), text[-500:]))
+            raise Failure(command, next(iter(re.findall(r"\w+Error: .*", text)), text[-500:]))
 
         def run(prompt=128, generate=32, batch=1):
             print(json.dumps([prompt, generate, batch]), file=process.stdin)
             return read()
 
-        read()
+        if version := read().get("version"):
+            print(f"  {version}", flush=True)
         run(generate=2)
         yield run
 
@@ -71,11 +74,15 @@ class Contest:
             command = [tools / "kerf-compile", self.model, "--mesh", f"tp={ranks}", "-o"]
             subprocess.run([*command, scratch / f"tp{ranks}"], check=True, capture_output=True)
 
-    def kerf(self, ranks=2, mpi=False):
-        return started(*MPIRUN * mpi, *CONTESTANT, "kerf", self.scratch / f"tp{ranks}", 2 - mpi)
+    def kerf(self, ranks=2, mpi=False, settings=()):
+        command = [*CONTESTANT, "kerf", self.scratch / f"tp{ranks}", 2 - mpi]
+        return started("env", *settings, *MPIRUN * mpi, *command)
 
     def limits(self):
-        with started(self.tools / "kerf-cpu-limits", 2) as probe, self.kerf() as kerf:
+        with (
+            started(self.tools / "kerf-cpu-limits", 2) as probe,
+            self.kerf(settings=["KERF_CPU_BF16=0"]) as kerf,  # The peak is that of f32.
+        ):
 
             def between_probes(**work):
                 before, (prefill, decode), after = probe(), kerf(**work), probe()
@@ -97,7 +104,7 @@ class Contest:
                     ".0%",
                 )
             report("decode at batch 16, over batch 1",
-                   [kerf(8, 16, 16)[1] / kerf(8, 16)[1] for _ in range(ROUNDS)])  # fmt: skip
+                   [kerf(batch=16)[1] / kerf()[1] for _ in range(SLOW_ROUNDS)])  # fmt: skip
             if self.config["max_position_embeddings"] > 4096:
                 work = decode_bytes(self.config) + 4096 * cache_bytes(self.config)
                 # The prefill is too long for a probe before it to say much.
@@ -131,8 +138,11 @@ class Contest:
             for name, command in peers.items():
                 try:
                     with started(*command) as peer:
-                        self.compare(f"over {name}", kerf, peer, PEER_ROUNDS)
+                        self.compare(f"over {name}", kerf, peer, SLOW_ROUNDS)
                 except Failure as failure:
+                    # transformers cannot split every model.
+                    if failure.command[: len(TORCHRUN)] != tuple(TORCHRUN):
+                        raise
                     print(f"  {name} fails: {failure}", flush=True)
 
     def footprint(self):
