@@ -149,6 +149,9 @@ HWY_NOINLINE void multiplyTile(const Tile &tile, int64_t firstStrip) {
         const T *column = weights[strip] + at * kPanelRows + lanes[strip];
 #pragma GCC unroll 2
         for (int half = 0; half < kHalves; ++half) {
+          // Loads the pairs anew. To keep them for the second half would spill a sum.
+          if constexpr (kHalves == 2 && Rows * Strips > 4)
+            asm volatile("" : "+r"(column));
           Vec low = loadWeights(column, half), high = loadWeights(column + 16, half);
           if constexpr (kIsScaled) {
             low *= factors[2 * strip];
