@@ -61,7 +61,7 @@ docs: configure
 # llama.cpp is built from source, so that it is made for this processor.
 $(KERF_CACHE)/peers: | test-env
 	$(TEST_BIN)/pip install --quiet --target $@ --no-deps --no-binary llama-cpp-python \
-	  llama-cpp-python diskcache gguf
+	  llama-cpp-python diskcache gguf accelerate psutil
 
 bench: everything test-env $(KERF_CACHE)/peers
 	PYTHONPATH=python:$(KERF_CACHE)/peers $(TEST_BIN)/python test/bench/cpu.py build/bin

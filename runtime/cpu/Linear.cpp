@@ -142,10 +142,12 @@ HWY_NOINLINE void multiplyTile(const Tile &tile, int64_t firstStrip) {
       const float *input = tile.input + (word - inLine) * Rows + inLine;
 #pragma GCC unroll 4
       for (int strip = 0; strip < Strips; ++strip) {
-        const auto *next = reinterpret_cast<const char *>(weights[strip]) + ahead;
-        __builtin_prefetch(next, 0, 2);
-        if constexpr (sizeof(T) == 4)
-          __builtin_prefetch(next + (tile.pace >> 1), 0, 2);
+        if (strip % kStripsInPanel == 0) {
+          const auto *next = reinterpret_cast<const char *>(weights[strip]) + ahead;
+          __builtin_prefetch(next, 0, 2);
+          if constexpr (sizeof(T) == 4)
+            __builtin_prefetch(next + (tile.pace >> 1), 0, 2);
+        }
         const T *column = weights[strip] + at * kPanelRows + lanes[strip];
 #pragma GCC unroll 2
         for (int half = 0; half < kHalves; ++half) {
@@ -180,10 +182,10 @@ HWY_NOINLINE void multiplyTile(const Tile &tile, int64_t firstStrip) {
 
 template <typename T, int Rows>
 void multiplyStrips(const Tile &tile, int64_t strip, int64_t end) {
-  // Few rows leave registers for more strips, which hides the latency of the FMAs. Pairs need no
-  // more than a panel for that, and so are read as one stream.
+  // Few rows leave registers for more strips, which hides the latency of the FMAs and of memory.
+  // With vectors of half a panel, pairs are read fastest as one stream.
   constexpr int kAtOnce =
-      std::clamp<int>(kTileRows / Rows, 1, kIsPair<T> ? std::min<int>(kStripsInPanel, 4) : 4);
+      std::clamp<int>(kTileRows / Rows, 1, kIsPair<T> && kStripsInPanel == 1 ? 1 : 4);
   for (; strip + kAtOnce <= end; strip += kAtOnce)
     multiplyTile<T, Rows, kAtOnce>(tile, strip);
   for (; strip < end; ++strip)
@@ -247,7 +249,8 @@ void multiplyBlock(const Linear &kernel, const Block &block, Context &context) {
   // One tile streams the weights once. Several reuse a panel, and each fetches a part of the next.
   bool streams = block.tiles() == 1;
   constexpr int64_t kColumnBytes = kPanelRows * sizeof(T);
-  int64_t lookAhead = streams ? 2048 : columnsOf(kernel.weight) * kColumnBytes;
+  constexpr int64_t kStreamAhead = kStripsInPanel == 1 ? 2048 : 1024;
+  int64_t lookAhead = streams ? kStreamAhead : columnsOf(kernel.weight) * kColumnBytes;
   int64_t pace = ceilDiv(kColumnBytes, block.tiles());
   int64_t strips = ceilDiv(kernel.out.width, kPanelRows) * kStripsInPanel;
   int64_t perTask = 4 * kStripsInPanel, perPass = streams ? perTask : kStripsInPanel;

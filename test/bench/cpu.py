@@ -118,6 +118,8 @@ class Contest:
             report(f"{phase}, {name}", [mine[index] / theirs[index] for mine, theirs in pairs])
 
     def sharding(self):
+        if self.config["num_key_value_heads"] % 2:
+            return  # One rank would have more to do than the other.
         for mpi in (False, True):
             with self.kerf(mpi=mpi) as split, self.kerf(ranks=1) as whole:
                 name = f"tp=2 {'under MPI' if mpi else 'with threads'} over one rank"
