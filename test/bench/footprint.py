@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 PEAK = """import os, subprocess, sys
 child = subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL, close_fds=False)
 _, status, usage = os.wait4(child.pid, 0)
-print(usage.ru_maxrss * 1024)
+os.write(1, b"%d " % (usage.ru_maxrss * 1024))  # In one piece, since the ranks share the stream.
 sys.exit(status != 0)"""
 
 
