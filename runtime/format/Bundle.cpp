@@ -86,8 +86,19 @@ std::string toJson(const Manifest &manifest, const std::vector<std::string> &pro
   }
 }
 
-/// FlatBuffers' verifier lets a list of 8-byte elements start at any multiple of 4.
-struct AlignmentCheck : flatbuffers::IterationVisitor {
+/// FlatBuffers' verifier lets a list of 8-byte elements start at any multiple of 4, and a union's
+/// value come without a type, which is the field before it.
+struct LayoutCheck : flatbuffers::IterationVisitor {
+  const uint8_t *previous = nullptr;
+
+  void Field(size_t, size_t, flatbuffers::ElementaryType type, bool,
+             const flatbuffers::TypeTable *table, const char *, const uint8_t *value) override {
+    if (value && table && table->st == flatbuffers::ST_UNION && (!previous || *previous == 0) &&
+        type == flatbuffers::ET_SEQUENCE)
+      throw std::invalid_argument("untyped");
+    previous = value;
+  }
+
   void Element(size_t, flatbuffers::ElementaryType type, const flatbuffers::TypeTable *table,
                const uint8_t *element) override {
     bool isWide = type == flatbuffers::ET_LONG || type == flatbuffers::ET_DOUBLE ||
@@ -103,7 +114,7 @@ bool followsSchema(const std::string &program, bool isGraph) try {
                                  /*_max_tables=*/kMaxProgramBytes);
   if (!(isGraph ? fb::VerifyGraphBuffer(verifier) : fb::VerifyProgramBuffer(verifier)))
     return false;
-  AlignmentCheck check;
+  LayoutCheck check;
   IterateFlatBuffer(bytes, isGraph ? fb::GraphTypeTable() : fb::ProgramTypeTable(), &check);
   return true;
 } catch (const std::invalid_argument &) {
