@@ -42,6 +42,7 @@ add_library(KerfRuntimeCore OBJECT
   cpu/Host.cpp
   cpu/Linear.cpp
   cpu/Movement.cpp
+  cpu/Panels.cpp
   cpu/Rotary.cpp
   cpu/Rowwise.cpp
   cpu/Sample.cpp

@@ -5,20 +5,6 @@
 namespace kerf::runtime::cpu {
 namespace {
 
-template <typename T>
-void pack(const std::byte *rows, int64_t columns, std::byte *panel) {
-  // In runs of columns, so that both sides stay in the first-level cache.
-  constexpr int64_t kRun = 64;
-  for (int64_t start = 0; start < columns; start += kRun) {
-    for (int64_t row = 0; row < kPanelRows; ++row) {
-      const T *from = reinterpret_cast<const T *>(rows) + row * columns;
-      T *to = reinterpret_cast<T *>(panel) + row;
-      for (int64_t column = start; column < std::min(columns, start + kRun); ++column)
-        to[column * kPanelRows] = from[column];
-    }
-  }
-}
-
 float elementAt(const Matrix &matrix, int64_t row, int64_t column) {
   int64_t together = columnsPerWord(matrix);
   int64_t index = row / kPanelRows * kPanelRows * paddedColumns(matrix) +
@@ -31,12 +17,6 @@ float elementAt(const Matrix &matrix, int64_t row, int64_t column) {
 }
 
 } // namespace
-
-void packPanel(const Matrix &matrix, const std::byte *rows, std::byte *panel) {
-  constexpr std::array kPacks{pack<uint8_t>, pack<uint16_t>, pack<uint32_t>};
-  int64_t together = columnsPerWord(matrix);
-  kPacks[matrix.elementBytes() * together / 2](rows, paddedColumns(matrix) / together, panel);
-}
 
 void run(const Embed &kernel, const StepView &step, Context &context) {
   const Matrix &table = kernel.table;

@@ -1,0 +1,82 @@
+// Reorders a matrix's rows into panels, which is most of the work of loading it.
+#include "cpu/Kernels.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/Panels.cpp"
+#include <hwy/foreach_target.h>
+
+#include "cpu/Simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace kerf::runtime::cpu::HWY_NAMESPACE {
+namespace {
+
+/// As many rows as a short vector has lanes.
+template <typename T>
+using Side = hn::CappedTag<T, 16 / sizeof(T)>;
+
+/// Transposes a square into a panel. Each round moves one bit of the row's number to the lane's.
+template <typename T>
+HWY_INLINE void transposeSquare(const T *from, int64_t stride, T *to) {
+  constexpr int kSide = hn::MaxLanes(Side<T>());
+  std::array<hn::Vec<Side<T>>, kSide> rows;
+  for (int row = 0; row < kSide; ++row)
+    rows[row] = hn::LoadU(Side<T>(), from + row * stride);
+#if HWY_TARGET != HWY_SCALAR
+#pragma GCC unroll 4
+  for (int bit = 1; bit < kSide; bit *= 2) {
+    decltype(rows) mixed;
+    for (int row = 0; row < kSide; row += 2) {
+      mixed[row] = hn::InterleaveLower(Side<T>(), rows[row / 2], rows[(row + kSide) / 2]);
+      mixed[row + 1] = hn::InterleaveUpper(Side<T>(), rows[row / 2], rows[(row + kSide) / 2]);
+    }
+    rows = mixed;
+  }
+#endif
+  for (int row = 0; row < kSide; ++row)
+    hn::StoreU(rows[row], Side<T>(), to + row * kPanelRows);
+}
+
+template <typename T>
+void pack(const std::byte *rows, int64_t columns, std::byte *panel) {
+  const auto *from = reinterpret_cast<const T *>(rows);
+  auto *to = reinterpret_cast<T *>(panel);
+  // In runs of columns, whose part of the panel stays in the first-level cache.
+  constexpr int64_t kSide = hn::MaxLanes(Side<T>()), kRun = 256 / sizeof(T);
+  int64_t whole = columns / kSide * kSide;
+  for (int64_t first = 0; first < whole; first += kRun) {
+    const T *next = to + (first + kRun) * kPanelRows;
+    for (int64_t row = 0; row < kPanelRows; row += kSide) {
+      for (int64_t column = first; column < std::min(first + kRun, whole); column += kSide) {
+        __builtin_prefetch(next, 1);
+        next += kSide * kSide;
+        transposeSquare(from + row * columns + column, columns, to + column * kPanelRows + row);
+      }
+    }
+  }
+  for (int64_t column = whole; column < columns; ++column)
+    for (int64_t row = 0; row < kPanelRows; ++row)
+      to[column * kPanelRows + row] = from[row * columns + column];
+}
+
+void packWords(const Matrix &matrix, const std::byte *rows, std::byte *panel) {
+  constexpr std::array kPacks{pack<uint8_t>, pack<uint16_t>, pack<uint32_t>};
+  int64_t together = columnsPerWord(matrix);
+  kPacks[matrix.elementBytes() * together / 2](rows, paddedColumns(matrix) / together, panel);
+}
+
+} // namespace
+} // namespace kerf::runtime::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace kerf::runtime::cpu {
+
+HWY_EXPORT(packWords);
+
+void packPanel(const Matrix &matrix, const std::byte *rows, std::byte *panel) {
+  HWY_DYNAMIC_DISPATCH(packWords)(matrix, rows, panel);
+}
+
+} // namespace kerf::runtime::cpu
+#endif
