@@ -82,7 +82,7 @@ public:
   void prepare(const Kernel &kernel, const StepLimits &limits) override {
     int64_t floats = 0;
     if (const auto *attention = std::get_if<Attention>(&kernel))
-      floats = cpu::kTileQueries * (cpu::kBlockKeys + roundUp(attention->headSize, 32));
+      floats = cpu::kTileQueries * (cpu::kMostBlockKeys + roundUp(attention->headSize, 32));
     else if (const auto *rotary = std::get_if<Rotary>(&kernel))
       floats = rotary->headSize;
     else if (const auto *sample = std::get_if<Sample>(&kernel))
@@ -132,23 +132,22 @@ private:
   }
 
   std::byte *loadPanels(const Matrix &matrix, const RowReader &read) {
-    constexpr int64_t kRun = 4 * cpu::kPanelRows;
     int64_t stride = cpu::paddedColumns(matrix);
-    int64_t rowBytes = stride * matrix.elementBytes(), runs = ceilDiv(matrix.rows, kRun);
+    int64_t rowBytes = stride * matrix.elementBytes(),
+            panels = ceilDiv(matrix.rows, cpu::kPanelRows);
     std::byte *data = carve(matrix.count * cpu::paddedRows(matrix) * rowBytes + kSlack);
     std::vector<std::vector<std::byte>> buffers(pool.size());
     std::vector<std::exception_ptr> errors(pool.size());
-    pool.forEach(rowBytes ? matrix.count * runs : 0, [&](int64_t run, int thread) {
+    // A panel at a time, so that its rows are still in the cache when they are reordered.
+    pool.forEach(rowBytes ? matrix.count * panels : 0, [&](int64_t panel, int thread) {
       try {
-        int64_t index = run / runs, first = run % runs * kRun;
-        int64_t count = std::min(kRun, matrix.rows - first);
+        int64_t index = panel / panels, first = panel % panels * cpu::kPanelRows;
+        int64_t count = std::min(cpu::kPanelRows, matrix.rows - first);
         std::vector<std::byte> &dense = buffers[thread];
-        dense.resize(kRun * rowBytes);
+        dense.resize(cpu::kPanelRows * rowBytes);
         read(index * matrix.rows + first, count, dense.data(), stride);
         std::fill(dense.begin() + count * rowBytes, dense.end(), std::byte{0});
-        for (int64_t row = 0; row < count; row += cpu::kPanelRows)
-          cpu::packPanel(matrix, &dense[row * rowBytes],
-                         data + (index * cpu::paddedRows(matrix) + first + row) * rowBytes);
+        cpu::packPanel(matrix, dense.data(), data + panel * cpu::kPanelRows * rowBytes);
       } catch (...) {
         errors[thread] = std::current_exception();
       }

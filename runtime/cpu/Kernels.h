@@ -25,19 +25,21 @@ inline int64_t paddedColumns(const Matrix &matrix) {
 /// The rows that one matrix of a stack takes up. Scales are in panels too.
 inline int64_t paddedRows(const Matrix &matrix) { return roundUp(matrix.rows, kPanelRows); }
 
-/// A product works on blocks of this much of its input, which stay in the second-level cache.
+/// A product works on blocks of this much of its input, which stay in the last-level cache.
 constexpr int64_t kBlockRows = 192;
-constexpr int64_t kBlockDepth = 512;
+constexpr int64_t kBlockDepth = 2048;
 /// A block is copied in whole cache lines.
 constexpr int64_t kBlockFloats = kBlockRows * (kBlockDepth + 16);
+/// The most of a panel that is used over and over. It and the next stay in the second-level cache.
+constexpr int64_t kPanelBytes = 192 << 10;
 
 /// For this many rows or more, a quantised panel is decoded once, into a thread's scratch memory.
 constexpr int64_t kRowsToDecode = 24;
-constexpr int64_t kDecodedFloats = kPanelRows * kBlockRows * kBlockDepth / kRowsToDecode;
+constexpr int64_t kDecodedFloats = kPanelBytes / sizeof(float);
 
-/// Attention works on this many queries of one key/value head at once, and this many keys.
+/// Attention works on this many queries of one key/value head at once, and at most this many keys.
 constexpr int64_t kTileQueries = 6;
-constexpr int64_t kBlockKeys = 256;
+constexpr int64_t kMostBlockKeys = 128;
 
 /// Scratch memory for kernels, which CpuDevice::prepare sizes.
 struct Context {
@@ -83,6 +85,7 @@ void run(const Experts &kernel, const StepView &step, Context &context);
 
 /// The first half of an attention: writes the rotated queries to `out`, and fills the cache. For
 /// each page and head, that holds the keys as [feature][slot], then the values as [slot][feature].
+/// In bf16, the keys' features come in pairs, as a matrix's columns do.
 void appendToCache(const Attention &kernel, const StepView &step, Context &context);
 
 /// The keys of `head` in the page that holds slot `position` of a row's request. Its values follow.

@@ -14,8 +14,8 @@ namespace kerf::runtime::cpu::HWY_NAMESPACE {
 namespace {
 
 /// With two vectors of outputs for each, this many rows fill the registers.
-constexpr int kTileRows = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 12 : 6;
-/// A strip is two vectors of a panel: rows [r, r + kLanes) and the 16 further on.
+constexpr int kTileRows = kHas32Registers ? 12 : 6;
+/// A strip is two vectors of a panel: neighbouring rows.
 constexpr int64_t kStripsInPanel = 16 / kLanes;
 
 /// An e4m3 code.
@@ -29,6 +29,11 @@ constexpr bool kIsPair = std::is_same_v<T, Pair> || std::is_same_v<T, DotPair>;
 
 /// A tile's input is packed a cache line at a time: this many words of each row in turn.
 constexpr int64_t kLineWords = 16;
+constexpr int64_t kLineBytes = 64;
+
+/// The words of input that one column of weights meets.
+template <typename T>
+constexpr int kHalves = std::is_same_v<T, Pair> ? 2 : 1;
 
 // Highway has neither of these instructions.
 HWY_INLINE Vec addPairProducts([[maybe_unused]] Vec a, [[maybe_unused]] Vec b, Vec sum) {
@@ -57,10 +62,7 @@ HWY_INLINE Vec loadCodes(const Code *from) {
 template <typename T>
 HWY_INLINE Vec loadWeights(const T *from, int half) {
   if constexpr (std::is_same_v<T, Pair>) {
-    hn::RebindToUnsigned<Floats> words;
-    auto pairs = hn::LoadU(words, reinterpret_cast<const uint32_t *>(from));
-    return hn::BitCast(Floats(), half == 0 ? hn::ShiftLeft<16>(pairs)
-                                           : hn::And(pairs, hn::Set(words, 0xffff0000)));
+    return loadHalves(from, half);
   } else if constexpr (std::is_same_v<T, DotPair>) {
     return load(reinterpret_cast<const float *>(from));
   } else if constexpr (std::is_same_v<T, Code>) {
@@ -83,27 +85,41 @@ struct Tile {
   int64_t firstRow;
   /// Here and below, a pair counts as one column.
   int64_t firstColumn, depth;
-  /// In bytes: from its first weight to the first that it prefetches, and on for each column.
-  int64_t lookAhead, pace;
+  /// With each line of input, it prefetches `fetches` lines of weights, from `ahead` on.
+  const std::byte *ahead;
+  int64_t fetches;
   /// If set, the tile's columns of its one panel, to read in place of the matrix.
   const float *decoded;
 };
 
 int64_t columnsOf(const Matrix &weight) { return paddedColumns(weight) / columnsPerWord(weight); }
 
-/// Multiplies `Rows` rows by `Strips` strips from `firstStrip` on.
-template <typename T, int Rows, int Strips>
-HWY_NOINLINE void multiplyTile(const Tile &tile, int64_t firstStrip) {
+/// With vectors of half a panel, one stream that is fetched far ahead is fastest. With shorter
+/// ones, several are, each fetched a little ahead, and into the first-level cache.
+constexpr bool kPrefersOneStream = kStripsInPanel == 1;
+
+template <typename T>
+HWY_INLINE void prefetchStream(const T *column) {
+  const auto *ahead =
+      reinterpret_cast<const std::byte *>(column) + (kPrefersOneStream ? 2048 : 384);
+  for (size_t byte = 0; byte < kPanelRows * sizeof(T); byte += kLineBytes)
+    __builtin_prefetch(ahead + byte, 0, kPrefersOneStream ? 2 : 3);
+}
+
+/// Multiplies `Rows` rows by `Strips` strips from `firstStrip` on: by one, or by whole panels that
+/// lie `gap` panels apart.
+template <typename T, int Rows, int Strips, bool Streams>
+HWY_NOINLINE void multiplyTile(const Tile &tile, int64_t firstStrip, int64_t gap) {
   const Linear &kernel = tile.kernel;
   std::array<const T *, Strips> weights;
   std::array<int64_t, Strips> lanes, outputs;
   for (int strip = 0; strip < Strips; ++strip) {
-    int64_t panel = (firstStrip + strip) / kStripsInPanel;
+    int64_t panel = firstStrip / kStripsInPanel + strip / kStripsInPanel * gap;
     weights[strip] = reinterpret_cast<const T *>(kernel.weight.data) +
                      (panel * columnsOf(kernel.weight) + tile.firstColumn) * kPanelRows;
     if (std::is_same_v<T, float> && tile.decoded)
       weights[strip] = reinterpret_cast<const T *>(tile.decoded);
-    lanes[strip] = (firstStrip + strip) % kStripsInPanel * kLanes;
+    lanes[strip] = (Streams ? strip : firstStrip) % kStripsInPanel * 2 * kLanes;
     outputs[strip] = panel * kPanelRows + lanes[strip];
   }
 
@@ -113,83 +129,98 @@ HWY_NOINLINE void multiplyTile(const Tile &tile, int64_t firstStrip) {
 #pragma GCC unroll 12
   for (int row = 0; row < Rows; ++row) {
     const float *start = tile.firstColumn > 0 ? rowOf(kernel.out, tile.firstRow + row) : bias;
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int v = 0; v < kVectors; ++v) {
-      int64_t column = outputs[v / 2] + int64_t{v % 2} * 16;
+      int64_t column = outputs[v / 2] + v % 2 * kLanes;
       sums[row][v] = start && column < kernel.out.width ? load(start + column) : splat(0);
     }
   }
 
   constexpr bool kIsScaled = std::is_same_v<T, Code>;
-  constexpr int kHalves = std::is_same_v<T, Pair> ? 2 : 1;
-  for (int64_t at = 0, ahead = tile.lookAhead; at < tile.depth;) {
-    int64_t stop = tile.depth;
+  constexpr int64_t kLineColumns = kLineWords / kHalves<T>;
+  const float *input = tile.input;
+  const std::byte *ahead = tile.ahead;
+  for (int64_t at = 0, depth = tile.depth, fetches = tile.fetches; at < depth;) {
+    int64_t stop = depth;
     std::array<Vec, kVectors> factors;
     if constexpr (kIsScaled) {
       const Scales &scales = kernel.weight.scales;
       int64_t start = tile.firstColumn + scales.offset, span = (start + at) / scales.span;
       stop = std::min(stop, (span + 1) * scales.span - start);
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int v = 0; v < kVectors; ++v) {
-        int64_t panel = outputs[v / 2] / kPanelRows, row = lanes[v / 2] + int64_t{v % 2} * 16;
+        int64_t panel = outputs[v / 2] / kPanelRows, row = lanes[v / 2] + v % 2 * kLanes;
         factors[v] =
             splat(kE4m3OverF16) *
             load(scales.data + (panel * kernel.weight.scalesInRow() + span) * kPanelRows + row);
       }
     }
-    for (; at < stop; ++at, ahead += tile.pace) {
-      int64_t word = at * kHalves, inLine = word & (kLineWords - 1);
-      const float *input = tile.input + (word - inLine) * Rows + inLine;
-#pragma GCC unroll 4
-      for (int strip = 0; strip < Strips; ++strip) {
-        if (strip % kStripsInPanel == 0) {
-          const auto *next = reinterpret_cast<const char *>(weights[strip]) + ahead;
-          __builtin_prefetch(next, 0, 2);
-          if constexpr (sizeof(T) == 4)
-            __builtin_prefetch(next + (tile.pace >> 1), 0, 2);
-        }
-        const T *column = weights[strip] + at * kPanelRows + lanes[strip];
+    while (at < stop) {
+#pragma GCC unroll 1
+      for (int64_t line = 0; !Streams && line < fetches; ++line, ahead += kLineBytes)
+        __builtin_prefetch(ahead, 0, 2);
+      int64_t lineEnd = (at | (kLineColumns - 1)) + 1;
+      // Unrolled, this loop would spill sums.
+#pragma GCC unroll 1
+      for (int64_t end = std::min(stop, lineEnd); at < end; ++at, input += kHalves<T>) {
+#pragma GCC unroll 8
+        for (int strip = 0; strip < Strips; ++strip) {
+          const T *column = weights[strip] + at * kPanelRows + lanes[strip];
+          if (Streams && strip % kStripsInPanel == 0)
+            prefetchStream(column);
 #pragma GCC unroll 2
-        for (int half = 0; half < kHalves; ++half) {
-          // Loads the pairs anew. To keep them for the second half would spill a sum.
-          if constexpr (kHalves == 2 && Rows * Strips > 4)
-            asm volatile("" : "+r"(column));
-          Vec low = loadWeights(column, half), high = loadWeights(column + 16, half);
-          if constexpr (kIsScaled) {
-            low *= factors[2 * strip];
-            high *= factors[2 * strip + 1];
-          }
+          for (int half = 0; half < kHalves<T>; ++half) {
+            // Loads the pairs anew. To keep them for the second half would spill a sum.
+            if constexpr (kHalves<T> == 2 && Rows * Strips > 4)
+              asm volatile("" : "+r"(column));
+            Vec low = loadWeights(column, half), high = loadWeights(column + kLanes, half);
+            if constexpr (kIsScaled) {
+              low *= factors[2 * strip];
+              high *= factors[2 * strip + 1];
+            }
 #pragma GCC unroll 12
-          for (int row = 0; row < Rows; ++row) {
-            Vec x = splat(input[row * kLineWords + half]);
-            sums[row][2 * strip] = addProduct<T>(x, low, sums[row][2 * strip]);
-            sums[row][2 * strip + 1] = addProduct<T>(x, high, sums[row][2 * strip + 1]);
+            for (int row = 0; row < Rows; ++row) {
+              Vec x = splat(input[row * kLineWords + half]);
+              sums[row][2 * strip] = addProduct<T>(x, low, sums[row][2 * strip]);
+              sums[row][2 * strip + 1] = addProduct<T>(x, high, sums[row][2 * strip + 1]);
+            }
           }
         }
       }
+      if (at == lineEnd)
+        input += (Rows - 1) * kLineWords;
     }
   }
 
   // The result is a whole buffer, whose rows are padded to 16 floats.
 #pragma GCC unroll 12
   for (int row = 0; row < Rows; ++row) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int v = 0; v < kVectors; ++v)
-      if (int64_t column = outputs[v / 2] + int64_t{v % 2} * 16; column < kernel.out.width)
+      if (int64_t column = outputs[v / 2] + v % 2 * kLanes; column < kernel.out.width)
         store(sums[row][v], rowOf(kernel.out, tile.firstRow + row) + column);
   }
 }
 
+/// Up to this many rows meet a whole panel at once, and so read the weights in a single pass.
+constexpr int kStreamingRows = std::max<int>(kTileRows / kStripsInPanel, 1);
+
+/// Reads several panels side by side, which keeps more misses in flight. Each stream goes on into
+/// the panel that follows it in memory, so the prefetchers never have to start again.
 template <typename T, int Rows>
-void multiplyStrips(const Tile &tile, int64_t strip, int64_t end) {
-  // Few rows leave registers for more strips, which hides the latency of the FMAs and of memory.
-  // With vectors of half a panel, pairs are read fastest as one stream.
-  constexpr int kAtOnce =
-      std::clamp<int>(kTileRows / Rows, 1, kIsPair<T> && kStripsInPanel == 1 ? 1 : 4);
-  for (; strip + kAtOnce <= end; strip += kAtOnce)
-    multiplyTile<T, Rows, kAtOnce>(tile, strip);
-  for (; strip < end; ++strip)
-    multiplyTile<T, Rows, 1>(tile, strip);
+void streamPanels(const Tile &tile, int64_t first, int64_t end) {
+  // At the pace of memory, a few sums may spill. Codes need the time, and registers for scales.
+  constexpr int kStrips = std::is_same_v<T, Code> ? kTileRows : 12;
+  constexpr int kStreams = std::clamp<int>(kStrips / (Rows * kStripsInPanel), 1,
+                                           kIsPair<T> && kPrefersOneStream ? 1 : 4);
+  auto multiply = [&](auto streams, int64_t panel, int64_t gap) {
+    multiplyTile<T, Rows, streams * kStripsInPanel, true>(tile, panel * kStripsInPanel, gap);
+  };
+  int64_t length = (end - first) / kStreams, rest = first + length * kStreams;
+  for (int64_t panel = first; panel < first + length; ++panel)
+    multiply(std::integral_constant<int, kStreams>(), panel, length);
+  if (rest < end)
+    withCount<kStreams>(end - rest, [&](auto streams) { multiply(streams, rest, 1); });
 }
 
 /// A block of the input, cut into tiles of nearly equal height.
@@ -203,7 +234,7 @@ struct Block {
 /// The words that each row of a block takes up when it is packed.
 template <typename T>
 int64_t wordsInRow(const Block &block) {
-  return roundUp(block.depth * (std::is_same_v<T, Pair> ? 2 : 1), kLineWords);
+  return roundUp(block.depth * kHalves<T>, kLineWords);
 }
 
 /// Zeros follow the input's last column.
@@ -243,53 +274,79 @@ void decodePanel(const Matrix &weight, int64_t panel, const Block &block, float 
 }
 
 template <typename T>
+bool decodes(const Block &block) {
+  return std::is_same_v<T, Code> && block.rows >= kRowsToDecode;
+}
+
+/// Passes over a panel once for each tile and strip. Each pass fetches a part of the next panel.
+template <typename T>
+void multiplyPanel(const Linear &kernel, const Block &block, int64_t panel, const float *input,
+                   float *scratch) {
+  constexpr int64_t kColumnBytes = kPanelRows * sizeof(T), kLineColumns = kLineWords / kHalves<T>;
+  const std::byte *ahead =
+      kernel.weight.data +
+      ((panel + 1) * columnsOf(kernel.weight) + block.firstColumn) * kColumnBytes;
+  const std::byte *end = ahead + block.depth * kColumnBytes;
+  int64_t fetches =
+      ceilDiv(kLineColumns * kColumnBytes / kLineBytes, block.tiles() * kStripsInPanel);
+  float *decoded = decodes<T>(block) ? scratch : nullptr;
+  if (decoded)
+    decodePanel(kernel.weight, panel, block, decoded);
+  for (int64_t index = 0; index < block.tiles(); ++index) {
+    int64_t start = block.startOf(index);
+    for (int64_t strip = panel * kStripsInPanel; strip < (panel + 1) * kStripsInPanel; ++strip) {
+      Tile tile{kernel,
+                input + start * wordsInRow<T>(block),
+                block.firstRow + start,
+                block.firstColumn,
+                block.depth,
+                ahead,
+                ahead < end ? fetches : 0,
+                decoded};
+      ahead += ceilDiv(block.depth, kLineColumns) * tile.fetches * kLineBytes;
+      withCount<kTileRows>(block.startOf(index + 1) - start, [&](auto rows) {
+        if (decoded)
+          multiplyTile<float, rows, 1, false>(tile, strip, 0);
+        else
+          multiplyTile<T, rows, 1, false>(tile, strip, 0);
+      });
+    }
+  }
+}
+
+template <typename T>
 void multiplyBlock(const Linear &kernel, const Block &block, Context &context) {
   context.pool.forEach(
       block.tiles(), [&](int64_t tile, int) { packRows<T>(kernel, block, tile, context.shared); });
-  // One tile streams the weights once. Several reuse a panel, and each fetches a part of the next.
-  bool streams = block.tiles() == 1;
-  constexpr int64_t kColumnBytes = kPanelRows * sizeof(T);
-  constexpr int64_t kStreamAhead = kStripsInPanel == 1 ? 2048 : 1024;
-  int64_t lookAhead = streams ? kStreamAhead : columnsOf(kernel.weight) * kColumnBytes;
-  int64_t pace = ceilDiv(kColumnBytes, block.tiles());
-  int64_t strips = ceilDiv(kernel.out.width, kPanelRows) * kStripsInPanel;
-  int64_t perTask = 4 * kStripsInPanel, perPass = streams ? perTask : kStripsInPanel;
-  bool decodes = std::is_same_v<T, Code> && !streams && block.rows >= kRowsToDecode;
-  context.pool.forEach(ceilDiv(strips, perTask), [&](int64_t task, int thread) {
-    float *decoded = decodes ? context.scratchOf(thread) : nullptr;
-    int64_t end = std::min(strips, (task + 1) * perTask);
-    for (int64_t strip = task * perTask; strip < end; strip += perPass) {
-      if (decodes)
-        decodePanel(kernel.weight, strip / kStripsInPanel, block, decoded);
-      for (int64_t index = 0; index < block.tiles(); ++index) {
-        int64_t start = block.startOf(index);
-        Tile tile{kernel,
-                  context.shared + start * wordsInRow<T>(block),
-                  block.firstRow + start,
-                  block.firstColumn,
-                  block.depth,
-                  decodes ? 0 : lookAhead + index * block.depth * pace,
-                  decodes ? 0 : pace,
-                  decoded};
-        withCount<kTileRows>(block.startOf(index + 1) - start, [&](auto rows) {
-          if (decodes)
-            multiplyStrips<float, rows>(tile, strip, std::min(end, strip + perPass));
-          else
-            multiplyStrips<T, rows>(tile, strip, std::min(end, strip + perPass));
-        });
-      }
+  // A task starts with nothing fetched, so tasks are long. A few for each thread even out the load.
+  int64_t panels = ceilDiv(kernel.out.width, kPanelRows), threads = context.pool.size();
+  int64_t perTask =
+      roundUp(std::max<int64_t>(threads == 1 ? panels : panels / (8 * threads), 1), 4);
+  context.pool.forEach(ceilDiv(panels, perTask), [&](int64_t task, int thread) {
+    int64_t first = task * perTask, end = std::min(panels, first + perTask);
+    if (block.rows <= kStreamingRows) {
+      Tile tile{kernel, context.shared, block.firstRow, block.firstColumn, block.depth};
+      withCount<kStreamingRows>(block.rows,
+                                [&](auto rows) { streamPanels<T, rows>(tile, first, end); });
+      return;
     }
+    for (int64_t panel = first; panel < end; ++panel)
+      multiplyPanel<T>(kernel, block, panel, context.shared, context.scratchOf(thread));
   });
 }
 
 template <typename T>
 void multiply(const Linear &kernel, int64_t rows, Context &context) {
   int64_t columns = columnsOf(kernel.weight), blocks = ceilDiv(rows, kBlockRows);
-  constexpr int64_t kRoom = kBlockRows * kBlockDepth / (std::is_same_v<T, Pair> ? 2 : 1);
   for (int64_t index = 0; index < blocks; ++index) {
     Block block{rows * index / blocks, rows * (index + 1) / blocks - rows * index / blocks, 0, 0};
-    // Few rows can go deeper in the same space. An idle rank has no columns, and writes zeros.
-    int64_t passes = std::max<int64_t>(ceilDiv(columns, kRoom / block.rows), 1);
+    // Each pass loads and stores every sum, so a block is as deep as the caches allow.
+    int64_t most = kBlockRows * kBlockDepth / (block.rows * kHalves<T>);
+    if (block.rows > kStreamingRows)
+      most =
+          std::min<int64_t>(most, kPanelBytes / (kPanelRows * (decodes<T>(block) ? 4 : sizeof(T))));
+    // An idle rank has no columns, and writes zeros.
+    int64_t passes = std::max<int64_t>(ceilDiv(columns, most), 1);
     for (int64_t pass = 0; pass < passes; ++pass) {
       block.firstColumn = columns * pass / passes;
       block.depth = columns * (pass + 1) / passes - block.firstColumn;

@@ -34,13 +34,17 @@ private:
   float *cosines, *sines;
 };
 
-template <typename T, auto Narrow>
+/// `Together` features of a key lie side by side, but for those that are left over.
+template <typename T, auto Narrow, int Together>
 void storeHead(const float *key, const float *value, int64_t size, int64_t slot, std::byte *page) {
   T *keys = reinterpret_cast<T *>(page), *values = keys + (kPageTokens + slot) * size;
-  for (int64_t feature = 0; feature < size; ++feature) {
+  int64_t feature = 0;
+  for (; feature + Together <= size; feature += Together)
+    for (int part = 0; part < Together; ++part)
+      keys[feature * kPageTokens + slot * Together + part] = Narrow(key[feature + part]);
+  for (; feature < size; ++feature)
     keys[feature * kPageTokens + slot] = Narrow(key[feature]);
-    values[feature] = Narrow(value[feature]);
-  }
+  std::transform(value, value + size, values, [](float each) { return Narrow(each); });
 }
 
 float keep(float value) { return value; }
@@ -55,8 +59,8 @@ void run(const Rotary &kernel, const StepView &step, Context &context) {
 }
 
 void appendToCache(const Attention &kernel, const StepView &step, Context &context) {
-  constexpr std::array kStores{storeHead<float, keep>, storeHead<uint16_t, floatToBf16>,
-                               storeHead<uint16_t, floatToF16>};
+  constexpr std::array kStores{storeHead<float, keep, 1>, storeHead<uint16_t, floatToBf16, 2>,
+                               storeHead<uint16_t, floatToF16, 1>};
   int64_t size = kernel.headSize;
   // Tokens of one page share cache lines, so one thread takes a run of them.
   context.pool.forEach(ceilDiv(step.rows, kPageTokens), [&](int64_t part, int thread) {

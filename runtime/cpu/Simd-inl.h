@@ -20,6 +20,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 using Floats = hn::CappedTag<float, 16>;
 using Vec = hn::Vec<Floats>;
 constexpr int64_t kLanes = hn::MaxLanes(Floats());
+constexpr bool kHas32Registers = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64;
 
 HWY_INLINE Vec splat(float value) { return hn::Set(Floats(), value); }
 HWY_INLINE Vec load(const float *from) { return hn::LoadU(Floats(), from); }
@@ -32,6 +33,14 @@ HWY_INLINE Vec load(const hwy::bfloat16_t *from) {
 
 HWY_INLINE Vec load(const hwy::float16_t *from) {
   return hn::PromoteTo(Floats(), hn::LoadU(hn::Rebind<hwy::float16_t, Floats>(), from));
+}
+
+/// Of words that each hold two bf16, the first or the second.
+HWY_INLINE Vec loadHalves(const void *from, int half) {
+  hn::RebindToUnsigned<Floats> words;
+  auto pairs = hn::LoadU(words, static_cast<const uint32_t *>(from));
+  return hn::BitCast(Floats(), half == 0 ? hn::ShiftLeft<16>(pairs)
+                                         : hn::And(pairs, hn::Set(words, 0xffff0000)));
 }
 
 /// The first `count` lanes, and zeros. Device memory has slack, so reading on is safe.

@@ -134,7 +134,8 @@ TEST_P(KernelTest, AttentionEqualsTheDefinitionOverRaggedSteps) {
                           {18, 1, 18, 0, 8, 0, 8},      // a wide group; no rotation
                           {1, 2, 2, 2, 80, 16, 0, 0.5}, // a head that nobody reads; a cap
                           {1, 1, 1, 0, 256, 128, 40},   // the widest on tensor cores
-                          {3, 1, 3, 0, 10, 5, 0, 2}}) { // an odd size; a cap
+                          {4, 2, 2, 0, 41, 4, 0},       // a feature without a partner
+                          {3, 1, 3, 0, 10, 5, 0, 2}}) { // an odd number of pairs; a cap
     SCOPED_TRACE(cat(heads.queries, " heads of ", heads.size));
     int64_t width = heads.queries * heads.size, kvWidth = heads.kv * heads.size;
     std::vector<float> frequencies = frequenciesFor(heads.pairs);

@@ -21,7 +21,7 @@ TEST_P(KernelTest, QuantizedLinearEqualsTheDefinition) {
                                                                        {5, 203, 33, 128, 77},
                                                                        {2, 21, 9, 3, 1},
                                                                        {13, 100, 40, 16, 15},
-                                                                       {200, 700, 8, 128, 64},
+                                                                       {200, 1700, 8, 128, 64},
                                                                        {3, 0, 8, 128, 5}}) {
     SCOPED_TRACE(cat(rows, " x ", inputs, " x ", outputs));
     Values x = draw(rows * inputs, activations), bias = draw(outputs, dtype), w, want;
