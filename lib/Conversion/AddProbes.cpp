@@ -9,8 +9,6 @@
 #include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/StringMap.h"
 
-#include <set>
-
 using namespace mlir;
 
 namespace kerf {
@@ -27,7 +25,11 @@ using verifier::Indices;
 struct Site {
   Operation *op;
   Value value;
-  const Holding *holding;
+  /// The original's value, and the part of it that the rank holds.
+  Value whole;
+  int64_t termCount;
+  ArrayAttr ranges;
+  RangesAttr terms;
   size_t rank = 0;
 };
 
@@ -37,6 +39,8 @@ enum class Side : uint8_t { Operand, Result };
 /// original, the op's kind, the tensor's side of the op, and its index.
 using Slot = std::tuple<int64_t, StringRef, Side, unsigned>;
 using Sites = std::vector<std::pair<Slot, Site>>;
+/// The ranges and the terms of holdings, each of which several ops may read.
+using Stated = DenseMap<const Holding *, std::pair<ArrayAttr, RangesAttr>>;
 
 /// The ops that the function's results depend on.
 DenseSet<Operation *> findLiveOps(func::FuncOp function) {
@@ -50,21 +54,25 @@ DenseSet<Operation *> findLiveOps(func::FuncOp function) {
 
 /// The dimension in which some ranks' parts overlap without being equal, and all their bounds
 /// there. A trace summarises each piece between them, so that every element can be counted once.
-std::pair<int64_t, SmallVector<int64_t>> findCuts(ArrayRef<Site> sites) {
-  for (size_t dim : llvm::seq(sites.front().holding->box.size())) {
+std::pair<int64_t, SmallVector<int64_t>> findCuts(ArrayRef<const Site *> sites) {
+  for (size_t dim : llvm::seq(sites.front()->ranges.size())) {
     Indices all;
-    std::set<int64_t> bounds;
-    const Indices *previous = nullptr;
-    for (const Site &site : sites) {
-      const Indices &held = site.holding->box[dim];
-      if (!previous || held != *previous)
-        all.append(held);
-      previous = held.empty() ? previous : &held;
-      for (auto [begin, end] : held.runs())
-        bounds.insert({begin, end});
+    SmallVector<int64_t, 32> bounds;
+    RangesAttr previous;
+    for (const Site *site : sites) {
+      auto held = cast<RangesAttr>(site->ranges[dim]);
+      if (held == previous || held.getRanges().empty())
+        continue;
+      previous = held;
+      for (auto [begin, end] : held.getRanges()) {
+        all.append(begin, end);
+        bounds.append({begin, end});
+      }
     }
-    if (!all.asSet())
-      return {dim, llvm::to_vector(bounds)};
+    if (!all.asSet()) {
+      llvm::sort(bounds);
+      return {dim, SmallVector<int64_t>(bounds.begin(), llvm::unique(bounds))};
+    }
   }
   return {0, {}};
 }
@@ -94,6 +102,8 @@ class Prober {
 public:
   Prober(func::FuncOp original, const verifier::Holdings &holdings)
       : context(original.getContext()), holdings(holdings) {
+    for (rt::Role role : {rt::Role::Input, rt::Role::Weight, rt::Role::Output})
+      roles[static_cast<size_t>(role)] = rt::RoleAttr::get(context, role);
     llvm::StringMap<int> uses;
     for (Operation &op : original.getOps()) {
       if (auto dispatch = dyn_cast<DispatchOp>(op))
@@ -107,18 +117,19 @@ public:
 
   void run(ArrayRef<func::FuncOp> ranks) {
     std::vector<Sites> found(ranks.size());
-    parallelFor(context, 0, ranks.size(),
-                [&](size_t rank) { found[rank] = findSites(ranks[rank]); });
+    parallelFor(context, 0, ranks.size(), [&](size_t rank) {
+      found[rank] = findSites(ranks[rank]);
+      for (auto &[slot, site] : found[rank])
+        site.rank = rank;
+    });
 
     // A slot has one tensor, which each rank records once.
-    llvm::MapVector<Slot, SmallVector<Site, 0>> slots;
-    for (auto [rank, own] : llvm::enumerate(found)) {
-      for (auto [slot, site] : own) {
-        SmallVector<Site, 0> &sites = slots[slot];
-        site.rank = rank;
-        if (sites.empty() ||
-            (sites[0].holding->of == site.holding->of && sites.back().rank != rank))
-          sites.push_back(site);
+    llvm::MapVector<Slot, SmallVector<const Site *, 0>> slots;
+    for (const Sites &own : found) {
+      for (const auto &[slot, site] : own) {
+        SmallVector<const Site *, 0> &sites = slots[slot];
+        if (sites.empty() || (sites[0]->whole == site.whole && sites.back()->rank != site.rank))
+          sites.push_back(&site);
       }
     }
     auto sorted = slots.takeVector();
@@ -127,12 +138,13 @@ public:
     parallelFor(context, 0, sorted.size(), [&](size_t index) {
       shared[index] = describe(sorted[index].first, sorted[index].second);
     });
-    parallelFor(context, 0, ranks.size(), [&](size_t rank) {
-      for (auto [entry, probe] : llvm::zip(sorted, shared))
-        if (const Site *site =
-                llvm::partition_point(entry.second, [&](Site any) { return any.rank < rank; });
-            site != entry.second.end() && site->rank == rank)
-          insertProbe(*site, entry.first, probe);
+    std::vector<std::vector<std::pair<size_t, const Site *>>> byRank(ranks.size());
+    for (auto [index, entry] : llvm::enumerate(sorted))
+      for (const Site *site : entry.second)
+        byRank[site->rank].emplace_back(index, site);
+    parallelForEach(context, byRank, [&](const auto &own) {
+      for (auto [index, site] : own)
+        insertProbe(*site, sorted[index].first, shared[index]);
     });
   }
 
@@ -145,19 +157,20 @@ private:
 
   Sites findSites(func::FuncOp rank) const {
     Sites sites;
+    Stated stated;
     DenseSet<Operation *> live = findLiveOps(rank);
     for (Operation &op : rank.getOps())
       if (live.contains(&op) && isa_and_present<KerfDialect>(op.getDialect()) &&
           op.getNumResults() > 0 && !isStored(op.getResult(0)) &&
           !isGatheredWeight(op.getResult(0)) && !isa<MergeAttentionOp>(op))
-        addSites(&op, sites);
+        addSites(&op, sites, stated);
     return sites;
   }
 
   /// What the probes of all ranks have in common.
-  rt::ProbeOp::Properties describe(Slot slot, ArrayRef<Site> sites) const {
+  rt::ProbeOp::Properties describe(Slot slot, ArrayRef<const Site *> sites) const {
     auto [place, kind, side, index] = slot;
-    Value whole = sites.front().holding->of;
+    Value whole = sites.front()->whole;
     Operation *counterpart = originals[place].op, *producer = whole.getDefiningOp();
     auto [cutDim, cuts] = findCuts(sites);
     Builder builder(context);
@@ -171,7 +184,7 @@ private:
                               (producer ? originals[places.lookup(producer)].suffix : ""));
     shared.shape = builder.getDenseI64ArrayAttr(llvm::map_to_vector(
         shapeOf(whole), [](int64_t size) { return ShapedType::isDynamic(size) ? -1 : size; }));
-    shared.term_count = builder.getI64IntegerAttr(sites.front().holding->termCount);
+    shared.term_count = builder.getI64IntegerAttr(sites.front()->termCount);
     shared.cut_dim = builder.getI64IntegerAttr(cutDim);
     shared.cuts = builder.getDenseI64ArrayAttr(cuts);
     return shared;
@@ -191,14 +204,19 @@ private:
     return best;
   }
 
-  void addSites(Operation *op, Sites &sites) const {
+  void addSites(Operation *op, Sites &sites, Stated &stated) const {
     auto addSite = [&](Slot slot, Value value, Value whole) {
       const Holding *holding = llvm::find_if(holdings[value], [&](const Holding &any) {
         return any.of == whole &&
                llvm::all_of(any.box, [](const Indices &dim) { return dim.asSet() == dim; });
       });
-      if (holding != holdings[value].end() && !perExpert.contains(whole))
-        sites.emplace_back(slot, Site{op, value, holding});
+      if (holding == holdings[value].end() || perExpert.contains(whole))
+        return;
+      auto [known, isNew] = stated.try_emplace(holding);
+      if (isNew)
+        known->second = {toRanges(holding->box, shapeOf(value)), toRanges(holding->terms)};
+      auto [ranges, terms] = known->second;
+      sites.emplace_back(slot, Site{op, value, whole, holding->termCount, ranges, terms});
     };
     const Holding *own = ownHolding(op);
     if (!own)
@@ -226,17 +244,21 @@ private:
     return RangesAttr::get(context, ranges);
   }
 
+  ArrayAttr toRanges(const verifier::Box &box, ArrayRef<int64_t> shape) const {
+    SmallVector<Attribute> ranges;
+    for (auto [dim, size] : llvm::zip(box, shape))
+      ranges.push_back(toRanges(ShapedType::isDynamic(size) ? Indices() : dim));
+    return ArrayAttr::get(context, ranges);
+  }
+
   void insertProbe(const Site &site, Slot slot, rt::ProbeOp::Properties probe) const {
     bool isResult = std::get<Side>(slot) == Side::Result;
     auto index = std::get<unsigned>(slot);
     OpBuilder builder(context);
-    SmallVector<Attribute> ranges;
-    for (auto [dim, size] : llvm::zip(site.holding->box, shapeOf(site.value)))
-      ranges.push_back(toRanges(ShapedType::isDynamic(size) ? Indices() : dim));
-    probe.ranges = builder.getArrayAttr(ranges);
-    probe.terms = toRanges(site.holding->terms);
+    probe.ranges = site.ranges;
+    probe.terms = site.terms;
     rt::Role operandRole = isStored(site.value) ? rt::Role::Weight : rt::Role::Input;
-    probe.role = rt::RoleAttr::get(builder.getContext(), isResult ? rt::Role::Output : operandRole);
+    probe.role = roles[static_cast<size_t>(isResult ? rt::Role::Output : operandRole)];
     if (!isResult &&
         (isa<LinearOp, DispatchOp, CombineOp>(site.op) ? index == 1
                                                        : isa<EmbeddingOp>(site.op) && index == 0))
@@ -251,6 +273,7 @@ private:
 
   MLIRContext *context;
   const verifier::Holdings &holdings;
+  std::array<rt::RoleAttr, 3> roles;
   std::vector<NamedOp> originals;
   DenseMap<Operation *, int64_t> places;
   /// Most of these is never stored, and which part is depends on the mesh.

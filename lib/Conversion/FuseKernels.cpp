@@ -29,19 +29,14 @@ void fuseResidual(rt::NormOp norm) {
   add.getResult().replaceAllUsesWith(fused.getSum());
 }
 
-bool isOnlyTraced(Operation *op) {
-  // A return is pure too, and has no users.
-  return isa<rt::ProbeOp>(op) ||
-         (isPure(op) && !op->use_empty() && llvm::all_of(op->getUsers(), isOnlyTraced));
-}
-
-void fuseAllReduce(rt::NormOp norm) {
+void fuseAllReduce(rt::NormOp norm, const DenseSet<Operation *> &feeders) {
+  auto alwaysRuns = [&](Operation *op) { return !isa<rt::ProbeOp>(op) && !feeders.contains(op); };
   for (Value term : {norm.getInput(), norm.getResidual()}) {
     auto reduce = norm.getResidual() ? term.getDefiningOp<rt::AllReduceOp>() : nullptr;
-    auto isKernel = [](Operation &op) {
-      return !isa<WeightOp, rt::PackOp>(op) && !isOnlyTraced(&op);
+    auto isKernel = [&](Operation &op) {
+      return !isa<WeightOp, rt::PackOp>(op) && alwaysRuns(&op);
     };
-    if (!reduce || llvm::count_if(term.getUsers(), std::not_fn(isOnlyTraced)) != 1 ||
+    if (!reduce || llvm::count_if(term.getUsers(), alwaysRuns) != 1 ||
         std::any_of(std::next(reduce->getIterator()), norm->getIterator(), isKernel))
       continue;
     norm.getResidualMutable().assign(term == norm.getInput() ? norm.getResidual()
@@ -91,7 +86,9 @@ struct FuseKernelsPass : impl::FuseKernelsPassBase<FuseKernelsPass> {
     llvm::for_each(function.getOps<rt::ElementwiseOp>(), fuseActivation);
     llvm::for_each(function.getOps<rt::AttentionOp>(), fuseRotary);
     rt::eraseDeadOps(function);
-    llvm::for_each(function.getOps<rt::NormOp>(), fuseAllReduce);
+    DenseSet<Operation *> feeders = rt::findProbeFeeders(function);
+    for (auto norm : function.getOps<rt::NormOp>())
+      fuseAllReduce(norm, feeders);
   }
 };
 

@@ -57,13 +57,6 @@ void copyViewsBeforeCollectives(func::FuncOp function) {
   }
 }
 
-void markTracedOps(func::FuncOp function) {
-  for (Operation &op : llvm::reverse(function.front()))
-    if (!op.use_empty() && isPure(&op) &&
-        llvm::all_of(op.getUsers(), [&](Operation *user) { return rt::isTraced(user); }))
-      op.setDiscardableAttr(rt::kTraced, UnitAttr::get(op.getContext()));
-}
-
 /// A gathered weight takes the place of one of its type whose last reader is past.
 void assignSlots(func::FuncOp function) {
   DenseMap<Type, SmallVector<int64_t>> free;
@@ -86,34 +79,59 @@ void assignSlots(func::FuncOp function) {
   }
 }
 
+/// The buffers that must not move or be reused while `any` runs.
+SmallVector<Value, 4> buffersOf(Operation &any) {
+  // A collective uses its buffers up to its await, or the norm that it is fused with.
+  Operation &op = isa<rt::AwaitOp>(any) ? *any.getOperand(0).getDefiningOp() : any;
+  SmallVector<Value, 4> buffers;
+  auto add = [&](Value value) {
+    if (auto type = dyn_cast<rt::BufferType>(value.getType()); type && type.getWidth() > 0)
+      buffers.push_back(rt::getUnderlyingBuffer(value).first);
+  };
+  llvm::for_each(op.getOperands(), add);
+  llvm::for_each(op.getResults(), add);
+  if (auto reduce =
+          isa<rt::NormOp>(op) ? op.getOperand(0).getDefiningOp<rt::AllReduceOp>() : nullptr;
+      reduce && reduce.getFused())
+    add(reduce.getInput());
+  return buffers;
+}
+
+/// An op at which buffers start or end their lives.
+struct Event {
+  Operation *op;
+  SmallVector<Value, 2> born, dead;
+};
+
+std::vector<Event> findEvents(func::FuncOp function) {
+  std::vector<Event> events;
+  DenseSet<Value> usedLater;
+  for (Operation &op : llvm::reverse(function.front())) {
+    Event event{&op, llvm::filter_to_vector<2>(ValueRange(op.getResults()), ownsBuffer), {}};
+    for (Value buffer : buffersOf(op))
+      if (usedLater.insert(buffer).second)
+        event.dead.push_back(buffer);
+    if (!event.born.empty() || !event.dead.empty())
+      events.push_back(std::move(event));
+  }
+  std::ranges::reverse(events);
+  return events;
+}
+
 struct PlanArenaPass : impl::PlanArenaPassBase<PlanArenaPass> {
   void runOnOperation() override {
     func::FuncOp function = getOperation();
     if (!rt::isLowered(function))
       return;
+    Builder builder(&getContext());
     copyViewsBeforeCollectives(function);
-    markTracedOps(function);
+    StringAttr mark = builder.getStringAttr(rt::kTraced);
+    for (Operation *op : rt::findProbeFeeders(function))
+      op->setDiscardableAttr(mark, builder.getUnitAttr());
     assignSlots(function);
 
-    auto buffersOf = [](Operation &any) {
-      // A collective uses its buffers up to its await, or the norm that it is fused with.
-      Operation &op = isa<rt::AwaitOp>(any) ? *any.getOperand(0).getDefiningOp() : any;
-      SmallVector<Value> buffers;
-      for (Value value : llvm::concat<Value>(op.getOperands(), op.getResults()))
-        if (auto type = dyn_cast<rt::BufferType>(value.getType()); type && type.getWidth() > 0)
-          buffers.push_back(rt::getUnderlyingBuffer(value).first);
-      if (auto reduce =
-              isa<rt::NormOp>(op) ? op.getOperand(0).getDefiningOp<rt::AllReduceOp>() : nullptr;
-          reduce && reduce.getFused() && !buffers.empty())
-        buffers.push_back(rt::getUnderlyingBuffer(reduce.getInput()).first);
-      return buffers;
-    };
-    DenseMap<Value, Operation *> lastUser;
-    for (Operation &op : function.getOps())
-      for (Value buffer : buffersOf(op))
-        lastUser[buffer] = &op;
-
-    Builder builder(&getContext());
+    std::vector<Event> events = findEvents(function);
+    StringAttr offsetsName = builder.getStringAttr(rt::kOffsets);
     SmallVector<int64_t> sizes;
     std::array<int64_t, 2> ends{};
     for (bool traced : {false, true}) {
@@ -122,17 +140,17 @@ struct PlanArenaPass : impl::PlanArenaPassBase<PlanArenaPass> {
         return arenas[cast<rt::BufferType>(buffer.getType()).getOutputs()];
       };
       DenseMap<Value, int64_t> placed;
-      for (Operation &op : function.getOps()) {
-        SmallVector<int64_t, 2> offsets;
-        for (Value result : llvm::make_filter_range(op.getResults(), ownsBuffer))
-          if (rt::isTraced(&op) == traced)
+      for (const auto &[op, born, dead] : events) {
+        if (!born.empty() && rt::isTraced(op) == traced) {
+          SmallVector<int64_t, 2> offsets;
+          for (Value result : born)
             placed[result] = offsets.emplace_back(
                 arenaOf(result).allocate(rt::getRowBytes(cast<rt::BufferType>(result.getType()))));
-        if (!offsets.empty())
-          op.setDiscardableAttr(rt::kOffsets, builder.getDenseI64ArrayAttr(offsets));
-        for (Value buffer : buffersOf(op))
-          if (lastUser[buffer] == &op && placed.contains(buffer))
-            arenaOf(buffer).release(placed[buffer]);
+          op->setDiscardableAttr(offsetsName, builder.getDenseI64ArrayAttr(offsets));
+        }
+        for (Value buffer : dead)
+          if (auto found = placed.find(buffer); found != placed.end())
+            arenaOf(buffer).release(found->second);
       }
       ends = {arenas[0].end, arenas[1].end};
       llvm::append_range(sizes, ends);

@@ -119,14 +119,17 @@ LogicalResult checkSharded(const CompileOptions &options, ArrayRef<func::FuncOp>
 /// Lowering computes only the wanted rows after a rank's last op that needs all tokens. In IR that
 /// was sharded by hand, that op may lie between other collectives on each rank.
 LogicalResult checkRowsAgree(ArrayRef<func::FuncOp> ranks, const Mesh &mesh) {
-  auto collectivesOfAllTokens = [](func::FuncOp rank) {
-    return llvm::count_if(rank.getOps(), [](Operation &op) {
-      return rt::isCollective(&op) && !cast<rt::BufferType>(op.getResultTypes()[0]).getOutputs();
-    });
-  };
+  SmallVector<int64_t> collectivesOfAllTokens(ranks.size());
+  parallelFor(ranks.front()->getContext(), 0, ranks.size(), [&](size_t rank) {
+    collectivesOfAllTokens[rank] =
+        llvm::count_if(ranks[rank]->getRegion(0).front(), [](Operation &op) {
+          return rt::isCollective(&op) &&
+                 !cast<rt::BufferType>(op.getResultTypes()[0]).getOutputs();
+        });
+  });
   for (auto [rank, function] : llvm::enumerate(ranks))
     if (size_t first = rank - rank % mesh.stride(MeshAxis::Pp);
-        collectivesOfAllTokens(function) != collectivesOfAllTokens(ranks[first]))
+        collectivesOfAllTokens[rank] != collectivesOfAllTokens[first])
       return emitError(function->getLoc())
              << "for a bundle, ranks " << first << " and " << rank << " must have their last "
              << "attention, rotary or embedding between the same two collectives";
@@ -135,13 +138,14 @@ LogicalResult checkRowsAgree(ArrayRef<func::FuncOp> ranks, const Mesh &mesh) {
 
 /// Two halves of a prefill would each gather the weights.
 bool canRunInHalves(ArrayRef<func::FuncOp> ranks) {
-  bool awaits = false;
-  for (func::FuncOp rank : ranks) {
-    if (!rank.getOps<rt::GatherWeightOp>().empty())
-      return false;
-    awaits |= !rank.getOps<rt::AwaitOp>().empty();
-  }
-  return awaits;
+  std::atomic<bool> awaits = false, gathers = false;
+  parallelForEach(ranks.front()->getContext(), ranks, [&](func::FuncOp rank) {
+    for (Operation &op : rank.front()) {
+      if (isa<rt::AwaitOp, rt::GatherWeightOp>(op))
+        (isa<rt::AwaitOp>(op) ? awaits : gathers) = true;
+    }
+  });
+  return awaits && !gathers;
 }
 
 /// Lowers the ranks of `entry` for the manifest's target, and fills in the rest of it.

@@ -107,6 +107,12 @@ private:
     return isNew ? known->second = out.CreateString(text.data(), text.size()) : known->second;
   }
 
+  /// Without a look at the text, once it is known.
+  Offset<flatbuffers::String> shared(StringAttr text) {
+    auto [known, isNew] = attributes.try_emplace(text);
+    return isNew ? known->second = shared(text.getValue()) : known->second;
+  }
+
   int parameter(Value value) {
     if (!value)
       return -1;
@@ -126,8 +132,8 @@ private:
   }
 
   template <typename Table>
-  void add(Offset<Table> operation) {
-    instructions.push_back(fb::CreateInstruction(out, shared(name),
+  void add(Offset<Table> operation, StringAttr ownName = nullptr) {
+    instructions.push_back(fb::CreateInstruction(out, ownName ? shared(ownName) : shared(name),
                                                  fb::OperationTraits<Table>::enum_value,
                                                  operation.Union(), isTraced, steps));
   }
@@ -292,17 +298,17 @@ private:
   }
 
   void write(rt::ProbeOp op) {
-    name = op.getOpName();
     Value probed = op.getValue();
     auto pack = probed ? probed.getDefiningOp<rt::PackOp>() : nullptr;
-    auto kind = shared(op.getKind());
-    auto tensor = shared(op.getTensor());
+    auto kind = shared(op.getKindAttr());
+    auto tensor = shared(op.getTensorAttr());
     auto weight = pack ? describe(pack) : 0;
     add(fb::CreateProbe(out, kind, static_cast<int>(op.getOrder()),
                         static_cast<fb::Role>(op.getRole()), static_cast<int>(op.getIndex()),
                         tensor, part(op), pack ? nullptr : view(probed), weight,
                         op.getArgument() == 1 ? fb::Ids::Positions : fb::Ids::Tokens,
-                        rowsOf(op.getShare().value_or(rt::Share::Whole), false)));
+                        rowsOf(op.getShare().value_or(rt::Share::Whole), false)),
+        op.getOpNameAttr());
   }
 
   flatbuffers::FlatBufferBuilder out;
@@ -316,6 +322,7 @@ private:
            Offset<fb::Part>>
       parts;
   llvm::StringMap<Offset<flatbuffers::String>> strings;
+  DenseMap<StringAttr, Offset<flatbuffers::String>> attributes;
   std::deque<fb::View> views;
   DenseMap<Value, int> indices;
   /// Of each op that has work, its first instruction.

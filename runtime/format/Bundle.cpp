@@ -11,6 +11,8 @@
 
 #include <regex>
 
+#include <future>
+
 namespace fs = std::filesystem;
 
 namespace kerf {
@@ -49,7 +51,7 @@ std::optional<std::vector<TensorSpec>> parseSpecs(const Json &list) try {
   return std::nullopt;
 }
 
-std::string toJson(const Manifest &manifest, const std::vector<std::string> &programs) {
+std::string toJson(const Manifest &manifest, const std::vector<std::string> &checksums) {
   bool isGraph = manifest.kind == ModelKind::Graph;
   nlohmann::ordered_json json = {{"format", kFormat},
                                  {"version", kBundleVersion},
@@ -76,8 +78,7 @@ std::string toJson(const Manifest &manifest, const std::vector<std::string> &pro
   if (manifest.packed)
     json["packed"] = {{"checksums", manifest.packed->checksums},
                       {"copies", manifest.packed->copies}};
-  for (const std::string &program : programs)
-    json["checksums"].push_back(checksumOf(program));
+  json["checksums"] = checksums;
   try {
     return json.dump(2) + "\n";
   } catch (const Json::type_error &) {
@@ -275,10 +276,16 @@ void Bundle::write(const fs::path &folder, Manifest manifest,
       manifest.packed = pack(staged);
       manifest.weights = ".";
     }
+    // Summing takes as long as writing.
+    auto checksums = std::async([&] {
+      std::vector<std::string> all(programs.size());
+      std::ranges::transform(programs, all.begin(), checksumOf);
+      return all;
+    });
     for (int rank = 0; rank < manifest.mesh.ranks(); ++rank)
       writeFile(staged / programFile(rank), {programs.at(rank)});
     writeFile(staged / kPlanFile, {planJson});
-    writeFile(staged / kManifestFile, {toJson(manifest, programs)});
+    writeFile(staged / kManifestFile, {toJson(manifest, checksums.get())});
     checkDestination(folder, pack != nullptr); // Packing may have taken an hour.
   });
 }

@@ -83,9 +83,18 @@ bool hasOneReader(Value value) {
   return llvm::count_if(value.getUsers(), [](Operation *op) { return !isa<ProbeOp>(op); }) == 1;
 }
 
+DenseSet<Operation *> findProbeFeeders(func::FuncOp function) {
+  DenseSet<Operation *> feeders;
+  auto isFed = [&](Operation *user) { return isa<ProbeOp>(user) || feeders.contains(user); };
+  for (Operation &op : llvm::reverse(function.front()))
+    if (!op.use_empty() && llvm::all_of(op.getUsers(), isFed) && isPure(&op))
+      feeders.insert(&op);
+  return feeders;
+}
+
 void eraseDeadOps(func::FuncOp function) {
   for (Operation &op : llvm::make_early_inc_range(llvm::reverse(function.front())))
-    if (isOpTriviallyDead(&op))
+    if (op.getNumResults() > 0 && isOpTriviallyDead(&op))
       op.erase();
 }
 

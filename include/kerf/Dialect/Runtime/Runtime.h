@@ -34,6 +34,9 @@ bool isCollective(mlir::Operation *op);
 /// Whether exactly one use of `value` is no probe.
 bool hasOneReader(mlir::Value value);
 
+/// The pure ops of a lowered function whose results reach nothing but probes.
+llvm::DenseSet<mlir::Operation *> findProbeFeeders(mlir::func::FuncOp function);
+
 /// Erases the pure ops of a lowered function whose results nothing reads.
 void eraseDeadOps(mlir::func::FuncOp function);
 
