@@ -104,9 +104,18 @@ add_library(KerfCompiler STATIC
   Verify/Tokens.cpp
   Verify/VerifySharding.cpp)
 target_link_libraries(KerfCompiler PUBLIC KerfImport)
-# The time goes into MLIR's own library; optimising these files harder only slows the build.
+# Reading MLIR's headers is two thirds of the work on a file. A precompiled header holds absolute
+# paths, so ccache could not share it between checkouts.
+option(KERF_UNITY "Compile each folder of MLIR code at once: faster from cold, slower after an edit" ON)
 foreach(library KerfImport KerfCompiler)
-  target_compile_options(${library} PRIVATE $<$<CONFIG:Release>:-O1>)
+  set_target_properties(${library} PROPERTIES UNITY_BUILD ${KERF_UNITY} UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${library} SOURCES)
+  foreach(source ${sources})
+    string(REGEX MATCH "^[A-Za-z]+" folder ${source})
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+  endforeach()
+  # Most of a compile's time goes into MLIR's own library, so -O3 would only slow the build.
+  target_compile_options(${library} PRIVATE $<$<CONFIG:Release>:-O2>)
 endforeach()
 
 if(SKBUILD)

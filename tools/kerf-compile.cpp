@@ -5,6 +5,8 @@
 
 #include "format/File.h"
 
+#include <malloc.h>
+
 using namespace kerf;
 
 namespace {
@@ -71,6 +73,10 @@ void addSearchOptions(Command &command, SearchOptions &options) {
 } // namespace
 
 int main(int argc, char **argv) {
+#ifdef M_TOP_PAD
+  // Threads' heaps would grow a page at a time, each with a system call that stalls the others.
+  ::mallopt(M_TOP_PAD, 8 << 20);
+#endif
   Command command("kerf-compile", "Shards a model, prints the plan, and writes a bundle to run.",
                   "kerf-compile ./Qwen2.5-7B --mesh tp=8 --target cuda -o qwen.bundle\n"
                   "  kerf-compile ./Qwen2.5-7B --devices 3 --hardware rtx4090");

@@ -50,9 +50,9 @@ DenseMap<Location, int64_t> countValidIds(func::FuncOp original) {
   return counts;
 }
 
-class Serializer {
+class GraphSerializer {
 public:
-  Serializer(func::FuncOp original, Target target)
+  GraphSerializer(func::FuncOp original, Target target)
       : target(target), validIds(countValidIds(original)) {}
 
   std::string run(func::FuncOp function) {
@@ -325,7 +325,7 @@ LogicalResult describeGraph(func::FuncOp original, Manifest &manifest) {
 }
 
 std::string serializeGraph(func::FuncOp original, func::FuncOp function, Target target) {
-  return Serializer(original, target).run(function);
+  return GraphSerializer(original, target).run(function);
 }
 
 } // namespace kerf

@@ -14,4 +14,5 @@ find_path(KERF_XXHASH_INCLUDE xxhash.h REQUIRED)
 target_include_directories(KerfFormat PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/..>)
 target_include_directories(KerfFormat SYSTEM PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}/..>
                                              PRIVATE ${KERF_XXHASH_INCLUDE})
-target_link_libraries(KerfFormat PUBLIC $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+target_link_libraries(KerfFormat PUBLIC $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>
+                                 PRIVATE $<BUILD_INTERFACE:Threads::Threads>)
