@@ -32,8 +32,9 @@ Speed fastestOf(const Hardware &hardware, int ranks, double busy) {
   return best;
 }
 
-double busyRanks(const Mesh &mesh, double inFlight) {
-  return mesh.ranks() * inFlight / mesh[MeshAxis::Pp];
+/// A stripe that has none of a step's tokens waits for the others.
+double busyRanks(const Mesh &mesh, double inFlight, double rows) {
+  return mesh.ranks() * inFlight / mesh[MeshAxis::Pp] * std::min(rows / mesh[MeshAxis::Cp], 1.0);
 }
 
 } // namespace
@@ -178,7 +179,8 @@ Times CostModel::timesOf(const Layout &layout) {
     std::vector<Speed> kinds;
     std::vector<std::vector<std::pair<int, size_t>>> places(mesh[MeshAxis::Pp]);
     for (int rank = 0; rank < mesh.ranks(); ++rank) {
-      Speed speed = hardware.speedOf(devices[rank], mesh.ranks(), busyRanks(mesh, phase.inFlight));
+      Speed speed = hardware.speedOf(devices[rank], mesh.ranks(),
+                                     busyRanks(mesh, phase.inFlight, phase.step.rows));
       size_t kind = std::ranges::find(kinds, speed) - kinds.begin();
       if (kind == kinds.size())
         kinds.push_back(speed);
@@ -224,7 +226,8 @@ double CostModel::leastObjective(const Mesh &mesh) const {
       ++counts[layer.kind];
     Times times = combine(mesh, [&](const Phase &phase) {
       Roofline roofline(work, problem.hardware, mesh, phase.step);
-      Speed speed = fastestOf(problem.hardware, mesh.ranks(), busyRanks(mesh, phase.inFlight));
+      Speed speed = fastestOf(problem.hardware, mesh.ranks(),
+                              busyRanks(mesh, phase.inFlight, phase.step.rows));
       Duration sum;
       for (const Portion &portion : even) {
         Seat seat(&portion, &speed);
@@ -273,8 +276,8 @@ std::vector<CostModel::Span> CostModel::timelineOf(const Layout &layout, bool of
       std::ranges::fill(clocks, std::ranges::max(clocks));
     for (int rank = 0; rank < std::ssize(clocks); ++rank) {
       const Portion &portion = portions.all[portions.byRank[layer][rank]];
-      Speed speed =
-          problem.hardware.speedOf(devices[rank], mesh.ranks(), busyRanks(mesh, phase.inFlight));
+      Speed speed = problem.hardware.speedOf(devices[rank], mesh.ranks(),
+                                             busyRanks(mesh, phase.inFlight, phase.step.rows));
       for (bool isTransfer : {false, true}) {
         double seconds = isTransfer ? roofline.transfer(op)
                                     : roofline.compute(op, portion.parts[index],

@@ -26,6 +26,38 @@ func.func @shared_weight() -> !x {
   return %4 : !x
 }
 
+// Codes merge only with codes whose scales have the same blocks.
+// CHECK-LABEL: @mixed_quantizations
+// CHECK: %[[X:[0-9]+]] = kerf_rt.embed
+// CHECK-NEXT: kerf_rt.linear %[[X]], {{.*}} -> !kerf_rt.buffer<8 x f32>
+// CHECK-NEXT: kerf_rt.linear %[[X]], {{.*}} -> !kerf_rt.buffer<8 x f32>
+// CHECK-NEXT: kerf_rt.linear %[[X]], {{.*}} -> !kerf_rt.buffer<16 x f32>
+// CHECK-NOT: kerf_rt.linear
+#coarse = #kerf.block_scaled<f8E4M3FN, [8, 8], "_scale">
+#fine = #kerf.block_scaled<f8E4M3FN, [4, 4], "_scale">
+func.func @mixed_quantizations() -> !kerf_rt.buffer<32 x f32> {
+  %table = kerf.weight "table" : !w
+  %w0 = kerf.weight "plain" : !w
+  %w1 = kerf.weight "coarse" {quantization = #coarse} : !w
+  %w2 = kerf.weight "fine" {quantization = #fine} : !w
+  %w3 = kerf.weight "also_fine" {quantization = #fine} : !w
+  %p = kerf_rt.pack %table {first_rows = array<i64: 0>, transposed = array<i1: false>} : (!w) -> !w
+  %p0 = kerf_rt.pack %w0 {first_rows = array<i64: 0>, transposed = array<i1: false>} : (!w) -> !w
+  %p1 = kerf_rt.pack %w1 {first_rows = array<i64: 0>, quantized, transposed = array<i1: false>}
+      : (!w) -> !w
+  %p2 = kerf_rt.pack %w2 {first_rows = array<i64: 0>, quantized, transposed = array<i1: false>}
+      : (!w) -> !w
+  %p3 = kerf_rt.pack %w3 {first_rows = array<i64: 0>, quantized, transposed = array<i1: false>}
+      : (!w) -> !w
+  %x = kerf_rt.embed %p {first_row = 0 : i64} : (!w) -> !x
+  %0 = kerf_rt.linear %x, %p0 : (!x, !w) -> !x
+  %1 = kerf_rt.linear %x, %p1 : (!x, !w) -> !x
+  %2 = kerf_rt.linear %x, %p2 : (!x, !w) -> !x
+  %3 = kerf_rt.linear %x, %p3 : (!x, !w) -> !x
+  %all = kerf_rt.concat %0, %1, %2, %3 : (!x, !x, !x, !x) -> !kerf_rt.buffer<32 x f32>
+  return %all : !kerf_rt.buffer<32 x f32>
+}
+
 // Only an all-reduce whose one reader is the next kernel may be fused.
 // CHECK-LABEL: @all_reduces
 // CHECK: kerf_rt.all_reduce %{{[0-9]+}} {fused}
