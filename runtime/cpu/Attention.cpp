@@ -185,14 +185,19 @@ private:
     Vec highest = splat(peaks[i]), mass = splat(0);
     for (int64_t key = 0; key < count; key += kLanes)
       highest = hn::Max(highest, load(own + key));
-    float peak = hn::GetLane(hn::MaxOfLanes(Floats(), highest));
+    // A new peak is rare, so the weights need not wait for it to be found.
+    float peak = peaks[i];
+    decays[i] = 1;
+    if (!hn::AllTrue(Floats(), highest == splat(peak))) {
+      peak = hn::GetLane(hn::MaxOfLanes(Floats(), highest));
+      decays[i] = std::exp(peaks[i] - peak);
+    }
     float shift = peak == kMasked ? 0 : peak; // None of its keys has come yet.
     for (int64_t key = 0; key < count; key += kLanes) {
       Vec weights = exp(load(own + key) - splat(shift));
       store(weights, own + key);
       mass += weights;
     }
-    decays[i] = peak == peaks[i] ? 1 : std::exp(peaks[i] - shift);
     masses[i] = hn::MulAdd(masses[i], splat(decays[i]), mass);
     peaks[i] = peak;
   }

@@ -12,6 +12,8 @@
 #include <hwy/contrib/math/math-inl.h>
 #include <hwy/highway.h>
 
+#include <numbers>
+
 HWY_BEFORE_NAMESPACE();
 namespace kerf::runtime::cpu::HWY_NAMESPACE {
 
@@ -60,10 +62,23 @@ HWY_INLINE void storeFirst(Vec values, float *to, int64_t count) {
   std::copy_n(lanes.begin(), std::max<int64_t>(count, 0), to);
 }
 
-/// Highway's Exp is defined only for results that fit; this one also keeps a NaN.
+/// 0 below -87, and capped at that of 88. That narrow range makes it half the work of Highway's
+/// Exp, at an error of about 1e-7. It keeps a NaN.
 HWY_INLINE Vec exp(Vec x) {
-  Vec bounded = hn::Exp(Floats(), hn::Min(hn::Max(x, splat(-87)), splat(88)));
-  return hn::IfThenElse(hn::IsNaN(x), x, hn::IfThenZeroElse(x < splat(-87), bounded));
+  // Adding this rounds to a whole number n, and leaves the exponent of 2^n in the low bits.
+  const Vec rounder = splat(0x1.8p23F + 127);
+  Vec capped = hn::IfThenElse(x > splat(88), splat(88), x);
+  Vec shifted = hn::MulAdd(capped, splat(std::numbers::log2e_v<float>), rounder);
+  // ln 2 in two parts, the first so short that its product with n is exact.
+  Vec rest = hn::NegMulAdd(shifted - rounder, splat(0.693359375F), capped);
+  rest = hn::MulAdd(shifted - rounder, splat(2.12194440e-4F), rest);
+  Vec series = splat(1.0F / 5040);
+#pragma GCC unroll 7
+  for (float factorial : {720.0F, 120.0F, 24.0F, 6.0F, 2.0F, 1.0F, 1.0F})
+    series = hn::MulAdd(series, rest, splat(1 / factorial));
+  Vec power = hn::BitCast(Floats(),
+                          hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Floats>(), shifted)));
+  return hn::IfThenZeroElse(x < splat(-87), series * power);
 }
 
 HWY_INLINE Vec tanh(Vec x) {

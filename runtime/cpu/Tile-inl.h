@@ -1,0 +1,210 @@
+// The innermost loop of a matrix product: some rows of input by some strips of weights, with the
+// sums in registers. Like Simd-inl.h, it is included once for every instruction set.
+#if defined(KERF_CPU_TILE_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef KERF_CPU_TILE_INL_H
+#undef KERF_CPU_TILE_INL_H
+#else
+#define KERF_CPU_TILE_INL_H
+#endif
+
+#include "cpu/Simd-inl.h"
+#include "format/Half.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace kerf::runtime::cpu::HWY_NAMESPACE {
+
+/// With two vectors of outputs for each, this many rows fill the registers.
+constexpr int kTileRows = kHas32Registers ? 12 : 6;
+/// A strip is two vectors of a panel: neighbouring rows.
+constexpr int64_t kStripsInPanel = 16 / kLanes;
+
+/// An e4m3 code.
+using Code = int8_t;
+/// Two columns of bf16. The first kind is widened to f32; the second meets an input of such pairs.
+enum class Pair : uint32_t {};
+enum class DotPair : uint32_t {};
+
+template <typename T>
+constexpr bool kIsPair = std::is_same_v<T, Pair> || std::is_same_v<T, DotPair>;
+
+/// A tile's input is packed a cache line at a time: this many words of each row in turn.
+constexpr int64_t kLineWords = 16;
+constexpr int64_t kLineBytes = 64;
+
+/// The words of input that one column of weights meets.
+template <typename T>
+constexpr int kHalves = std::is_same_v<T, Pair> ? 2 : 1;
+
+// Highway has neither of these instructions.
+HWY_INLINE Vec addPairProducts([[maybe_unused]] Vec a, [[maybe_unused]] Vec b, Vec sum) {
+#if HWY_TARGET == HWY_AVX3
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+#endif
+  return sum;
+}
+
+HWY_INLINE Vec roundToPairs(Vec first, [[maybe_unused]] Vec second) {
+#if HWY_TARGET == HWY_AVX3
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(first.raw) : "v"(first.raw), "v"(second.raw));
+#endif
+  return first;
+}
+
+/// The codes' values over kE4m3OverF16. Widening copies the sign to where an f16 has it.
+HWY_INLINE Vec loadCodes(const Code *from) {
+  hn::Rebind<int16_t, Floats> words;
+  auto wide = hn::PromoteTo(words, hn::LoadU(hn::Rebind<Code, Floats>(), from));
+  auto halves = hn::AndNot(hn::Set(words, 0x4000), hn::ShiftLeft<7>(wide));
+  return hn::PromoteTo(Floats(), hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), halves));
+}
+
+/// For a Pair, `half` is which of its columns.
+template <typename T>
+HWY_INLINE Vec loadWeights(const T *from, int half) {
+  if constexpr (std::is_same_v<T, Pair>) {
+    return loadHalves(from, half);
+  } else if constexpr (std::is_same_v<T, DotPair>) {
+    return load(reinterpret_cast<const float *>(from));
+  } else if constexpr (std::is_same_v<T, Code>) {
+    return loadCodes(from);
+  } else {
+    return load(from);
+  }
+}
+
+template <typename T>
+HWY_INLINE Vec addProduct(Vec x, Vec weights, Vec sum) {
+  return std::is_same_v<T, DotPair> ? addPairProducts(x, weights, sum)
+                                    : hn::MulAdd(x, weights, sum);
+}
+
+struct Tile {
+  const Linear &kernel;
+  /// The tile's rows of the input, as packRows leaves them.
+  const float *input;
+  int64_t firstRow;
+  /// Here and below, a pair counts as one column.
+  int64_t firstColumn, depth;
+  /// With each line of input, it prefetches `fetches` lines of weights, from `ahead` on.
+  const std::byte *ahead;
+  int64_t fetches;
+  /// If set, the tile's columns of its one panel, to read in place of the matrix.
+  const float *decoded;
+};
+
+inline int64_t columnsOf(const Matrix &weight) {
+  return paddedColumns(weight) / columnsPerWord(weight);
+}
+
+/// With vectors of half a panel, one stream that is fetched far ahead is fastest. With shorter
+/// ones, several are, each fetched a little ahead, and into the first-level cache.
+constexpr bool kPrefersOneStream = kStripsInPanel == 1;
+
+template <typename T>
+HWY_INLINE void prefetchStream(const T *column) {
+  const auto *ahead =
+      reinterpret_cast<const std::byte *>(column) + (kPrefersOneStream ? 2048 : 384);
+  for (size_t byte = 0; byte < kPanelRows * sizeof(T); byte += kLineBytes)
+    __builtin_prefetch(ahead + byte, 0, kPrefersOneStream ? 2 : 3);
+}
+
+/// Multiplies `Rows` rows by `Strips` strips from `firstStrip` on: by one, or by whole panels that
+/// lie `gap` panels apart.
+template <typename T, int Rows, int Strips, bool Streams>
+HWY_NOINLINE void multiplyTile(const Tile &tile, int64_t firstStrip, int64_t gap) {
+  const Linear &kernel = tile.kernel;
+  std::array<const T *, Strips> weights;
+  std::array<int64_t, Strips> lanes, outputs;
+  for (int strip = 0; strip < Strips; ++strip) {
+    int64_t panel = firstStrip / kStripsInPanel + strip / kStripsInPanel * gap;
+    weights[strip] = reinterpret_cast<const T *>(kernel.weight.data) +
+                     (panel * columnsOf(kernel.weight) + tile.firstColumn) * kPanelRows;
+    if (std::is_same_v<T, float> && tile.decoded)
+      weights[strip] = reinterpret_cast<const T *>(tile.decoded);
+    lanes[strip] = (Streams ? strip : firstStrip) % kStripsInPanel * 2 * kLanes;
+    outputs[strip] = panel * kPanelRows + lanes[strip];
+  }
+
+  constexpr int kVectors = 2 * Strips;
+  std::array<std::array<Vec, kVectors>, Rows> sums;
+  const auto *bias = reinterpret_cast<const float *>(kernel.bias);
+#pragma GCC unroll 12
+  for (int row = 0; row < Rows; ++row) {
+    const float *start = tile.firstColumn > 0 ? rowOf(kernel.out, tile.firstRow + row) : bias;
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; ++v) {
+      int64_t column = outputs[v / 2] + v % 2 * kLanes;
+      sums[row][v] = start && column < kernel.out.width ? load(start + column) : splat(0);
+    }
+  }
+
+  constexpr bool kIsScaled = std::is_same_v<T, Code>;
+  constexpr int64_t kLineColumns = kLineWords / kHalves<T>;
+  const float *input = tile.input;
+  const std::byte *ahead = tile.ahead;
+  for (int64_t at = 0, depth = tile.depth, fetches = tile.fetches; at < depth;) {
+    int64_t stop = depth;
+    std::array<Vec, kVectors> factors;
+    if constexpr (kIsScaled) {
+      const Scales &scales = kernel.weight.scales;
+      int64_t start = tile.firstColumn + scales.offset, span = (start + at) / scales.span;
+      stop = std::min(stop, (span + 1) * scales.span - start);
+#pragma GCC unroll 16
+      for (int v = 0; v < kVectors; ++v) {
+        int64_t panel = outputs[v / 2] / kPanelRows, row = lanes[v / 2] + v % 2 * kLanes;
+        factors[v] =
+            splat(kE4m3OverF16) *
+            load(scales.data + (panel * kernel.weight.scalesInRow() + span) * kPanelRows + row);
+      }
+    }
+    while (at < stop) {
+#pragma GCC unroll 1
+      for (int64_t line = 0; !Streams && line < fetches; ++line, ahead += kLineBytes)
+        __builtin_prefetch(ahead, 0, 2);
+      int64_t lineEnd = (at | (kLineColumns - 1)) + 1;
+      // Unrolled, this loop would spill sums.
+#pragma GCC unroll 1
+      for (int64_t end = std::min(stop, lineEnd); at < end; ++at, input += kHalves<T>) {
+#pragma GCC unroll 8
+        for (int strip = 0; strip < Strips; ++strip) {
+          const T *column = weights[strip] + at * kPanelRows + lanes[strip];
+          if (Streams && strip % kStripsInPanel == 0)
+            prefetchStream(column);
+#pragma GCC unroll 2
+          for (int half = 0; half < kHalves<T>; ++half) {
+            // Loads the pairs anew. To keep them for the second half would spill a sum.
+            if constexpr (kHalves<T> == 2 && Rows * Strips > 4)
+              asm volatile("" : "+r"(column));
+            Vec low = loadWeights(column, half), high = loadWeights(column + kLanes, half);
+            if constexpr (kIsScaled) {
+              low *= factors[2 * strip];
+              high *= factors[2 * strip + 1];
+            }
+#pragma GCC unroll 12
+            for (int row = 0; row < Rows; ++row) {
+              Vec x = splat(input[row * kLineWords + half]);
+              sums[row][2 * strip] = addProduct<T>(x, low, sums[row][2 * strip]);
+              sums[row][2 * strip + 1] = addProduct<T>(x, high, sums[row][2 * strip + 1]);
+            }
+          }
+        }
+      }
+      if (at == lineEnd)
+        input += (Rows - 1) * kLineWords;
+    }
+  }
+
+  // The result is a whole buffer, whose rows are padded to 16 floats.
+#pragma GCC unroll 12
+  for (int row = 0; row < Rows; ++row) {
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; ++v)
+      if (int64_t column = outputs[v / 2] + v % 2 * kLanes; column < kernel.out.width)
+        store(sums[row][v], rowOf(kernel.out, tile.firstRow + row) + column);
+  }
+}
+
+} // namespace kerf::runtime::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
