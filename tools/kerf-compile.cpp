@@ -74,8 +74,10 @@ void addSearchOptions(Command &command, SearchOptions &options) {
 
 int main(int argc, char **argv) {
 #ifdef M_TOP_PAD
-  // Threads' heaps would grow a page at a time, each with a system call that stalls the others.
-  ::mallopt(M_TOP_PAD, 8 << 20);
+  // Threads' heaps would grow a page at a time, each with a system call that stalls the others, and
+  // each large buffer would be new pages.
+  ::mallopt(M_TOP_PAD, 64 << 20);
+  ::mallopt(M_MMAP_THRESHOLD, 16 << 20);
 #endif
   Command command("kerf-compile", "Shards a model, prints the plan, and writes a bundle to run.",
                   "kerf-compile ./Qwen2.5-7B --mesh tp=8 --target cuda -o qwen.bundle\n"

@@ -126,8 +126,12 @@ public:
     // A slot has one tensor, which each rank records once.
     llvm::MapVector<Slot, SmallVector<const Site *, 0>> slots;
     for (const Sites &own : found) {
+      // Ranks mostly have the same slots in the same order, which saves looking them up.
+      auto *entry = slots.begin();
       for (const auto &[slot, site] : own) {
-        SmallVector<const Site *, 0> &sites = slots[slot];
+        if (entry == slots.end() || entry->first != slot)
+          entry = slots.try_emplace(slot).first;
+        SmallVector<const Site *, 0> &sites = entry++->second;
         if (sites.empty() || (sites[0]->whole == site.whole && sites.back()->rank != site.rank))
           sites.push_back(&site);
       }

@@ -311,7 +311,8 @@ private:
         op.getOpNameAttr());
   }
 
-  flatbuffers::FlatBufferBuilder out;
+  /// Untouched room costs nothing, and growing would copy.
+  flatbuffers::FlatBufferBuilder out{4 << 20};
   std::vector<Offset<fb::Parameter>> parameters;
   std::vector<Offset<fb::Instruction>> instructions;
   // Of the op that is being written.

@@ -1,6 +1,7 @@
 #include "kerf/Dialect/Kerf/Kerf.h"
 #include "kerf/Transforms/Passes.h"
 
+#include "mlir/IR/IRMapping.h"
 #include "mlir/IR/Threading.h"
 
 using namespace mlir;
@@ -153,12 +154,14 @@ LogicalResult partition(func::FuncOp sharded) {
   Builder builder(sharded.getContext());
   SmallVector<func::FuncOp> copies(getRankCount(sharded).value_or(0));
   for (int64_t rank : llvm::reverse(llvm::seq(std::ssize(copies)))) {
-    copies[rank] = deriveFunction(sharded, name + "_rank" + Twine(rank));
+    copies[rank] = deriveDeclaration(sharded, name + "_rank" + Twine(rank));
     if (!copies[rank])
       return failure();
     copies[rank]->setAttr(attr::kRank, builder.getI64IntegerAttr(rank));
   }
   parallelFor(sharded.getContext(), 0, copies.size(), [&](size_t rank) {
+    IRMapping values;
+    sharded.getBody().cloneInto(&copies[rank].getBody(), values);
     Localizer(sharded.getContext(), static_cast<int64_t>(rank)).run(sharded, copies[rank]);
   });
   sharded.erase();

@@ -76,7 +76,6 @@ public:
       : function(function), holdings(holdings), mesh(getMesh(ranks.front()).value_or(Mesh())),
         original(function, *holdings.statistics), interpreter(original, holdings, mesh),
         effects(ranks.size()) {
-    holdings.byValue.reserve(ranks.size() * ranks.front().front().getOperations().size());
     for (func::FuncOp rank : ranks) {
       next.push_back(&rank.front().front());
       for (auto [local, whole] : llvm::zip(rank.getArguments(), function.getArguments()))

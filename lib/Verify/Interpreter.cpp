@@ -44,7 +44,7 @@ bool takesOperandsOf(Operation *op, Operation *counterpart) {
 
 void Interpreter::assign(Value local, HoldingList holdings) {
   original.addImplied(holdings, /*thorough=*/false);
-  known.byValue[local] = std::move(holdings);
+  known.byValue.edit(local) = std::move(holdings);
 }
 
 void Interpreter::copy(Value from, Value to) {
@@ -53,12 +53,12 @@ void Interpreter::copy(Value from, Value to) {
     return;
   }
   HoldingList holdings(known[from]);
-  known.byValue[to] = std::move(holdings);
+  known.byValue.edit(to) = std::move(holdings);
 }
 
 void Interpreter::deepen(ValueRange locals) {
   for (Value local : locals)
-    original.addImplied(known.byValue[local], /*thorough=*/true);
+    original.addImplied(known.byValue.edit(local), /*thorough=*/true);
 }
 
 size_t Interpreter::note(Operation *op, size_t rank, const std::string &problem) {

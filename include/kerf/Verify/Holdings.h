@@ -5,6 +5,8 @@
 #include "kerf/Dialect/Kerf/Kerf.h"
 #include "kerf/Verify/Indices.h"
 
+#include <deque>
+
 namespace kerf::verifier {
 
 /// A true statement about a local value: it is the sum of the terms `terms` of the elements `box`
@@ -29,10 +31,28 @@ struct Fault {
   std::string message;
 };
 
+/// The holdings of each local value. It has several where the original computes it twice or adds it
+/// to something, and none where it is nothing that the original computes.
+class HoldingTable {
+public:
+  llvm::SmallVector<Holding, 1> &edit(mlir::Value local) {
+    auto [entry, isNew] = places.try_emplace(local, lists.size());
+    return isNew ? lists.emplace_back() : lists[entry->second];
+  }
+
+  llvm::ArrayRef<Holding> operator[](mlir::Value local) const {
+    auto found = places.find(local);
+    return found == places.end() ? llvm::ArrayRef<Holding>() : lists[found->second];
+  }
+
+private:
+  // A list is large, so a hash table of them would be mostly empty memory.
+  llvm::DenseMap<mlir::Value, size_t> places;
+  std::deque<llvm::SmallVector<Holding, 1>> lists;
+};
+
 struct Holdings {
-  /// A value has several where the original computes it twice or adds it to something, and none
-  /// where it is nothing that the original computes.
-  llvm::DenseMap<mlir::Value, llvm::SmallVector<Holding, 1>> byValue;
+  HoldingTable byValue;
   /// Without one, each rank returns exactly what the original does.
   std::optional<Fault> fault;
   /// Whether the ranks' collectives fail to match, at `fault` or after it.
@@ -42,10 +62,7 @@ struct Holdings {
   /// Its arguments stand for what the original computes only inside its norms: the sums of squares.
   std::shared_ptr<mlir::Block> statistics = std::make_shared<mlir::Block>();
 
-  llvm::ArrayRef<Holding> operator[](mlir::Value local) const {
-    auto found = byValue.find(local);
-    return found == byValue.end() ? llvm::ArrayRef<Holding>() : found->second;
-  }
+  llvm::ArrayRef<Holding> operator[](mlir::Value local) const { return byValue[local]; }
 };
 
 /// Which to follow. The fault is the same either way.

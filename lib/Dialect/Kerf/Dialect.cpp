@@ -1,6 +1,7 @@
 // The dialect, and the attributes that it puts on modules, functions and ops.
 #include "kerf/Dialect/Kerf/Kerf.h"
 
+#include "mlir/IR/IRMapping.h"
 #include "mlir/Transforms/InliningUtils.h"
 
 using namespace mlir;
@@ -206,7 +207,7 @@ bool isOriginal(func::FuncOp function) {
   return !function.isExternal() && !function->hasAttr(attr::kOriginal);
 }
 
-func::FuncOp deriveFunction(func::FuncOp function, const Twine &name) {
+func::FuncOp deriveDeclaration(func::FuncOp function, const Twine &name) {
   auto symbol = StringAttr::get(function.getContext(), name);
   if (Operation *taken = SymbolTable::lookupSymbolIn(function->getParentOp(), symbol)) {
     emitError(taken->getLoc()) << "sharding needs the name @" << name << ", which is taken";
@@ -214,10 +215,17 @@ func::FuncOp deriveFunction(func::FuncOp function, const Twine &name) {
   }
   OpBuilder builder(function.getContext());
   builder.setInsertionPointAfter(function);
-  auto copy = cast<func::FuncOp>(builder.clone(*function));
+  auto copy = cast<func::FuncOp>(builder.cloneWithoutRegions(*function));
   copy.setName(symbol);
   // Nothing calls it, so a host's symbol DCE would drop a private one.
   copy.setPublic();
+  return copy;
+}
+
+func::FuncOp deriveFunction(func::FuncOp function, const Twine &name) {
+  func::FuncOp copy = deriveDeclaration(function, name);
+  if (IRMapping values; copy)
+    function.getBody().cloneInto(&copy.getBody(), values);
   return copy;
 }
 

@@ -109,6 +109,8 @@ bool isOriginal(mlir::func::FuncOp function);
 
 /// A copy of `function` right after it. Null, with an error, if the name is taken.
 mlir::func::FuncOp deriveFunction(mlir::func::FuncOp function, const llvm::Twine &name);
+/// The same, but with its body left for the caller to fill.
+mlir::func::FuncOp deriveDeclaration(mlir::func::FuncOp function, const llvm::Twine &name);
 
 /// The op's `kerf.pin`, if it has one.
 std::optional<Pin> getPin(mlir::Operation *op);
