@@ -102,8 +102,8 @@ class Prober {
 public:
   Prober(func::FuncOp original, const verifier::Holdings &holdings)
       : context(original.getContext()), holdings(holdings) {
-    for (rt::Role role : {rt::Role::Input, rt::Role::Weight, rt::Role::Output})
-      roles[static_cast<size_t>(role)] = rt::RoleAttr::get(context, role);
+    for (auto [number, role] : llvm::enumerate(roles))
+      role = rt::RoleAttr::get(context, static_cast<rt::Role>(number));
     llvm::StringMap<int> uses;
     for (Operation &op : original.getOps()) {
       if (auto dispatch = dyn_cast<DispatchOp>(op))
@@ -277,7 +277,7 @@ private:
 
   MLIRContext *context;
   const verifier::Holdings &holdings;
-  std::array<rt::RoleAttr, 3> roles;
+  std::array<rt::RoleAttr, rt::getMaxEnumValForRole() + 1> roles;
   std::vector<NamedOp> originals;
   DenseMap<Operation *, int64_t> places;
   /// Most of these is never stored, and which part is depends on the mesh.

@@ -19,6 +19,8 @@
 #include "mlir/Transforms/Passes.h"
 #include "llvm/ADT/StringExtras.h"
 
+#include <atomic>
+
 using namespace mlir;
 namespace fs = std::filesystem;
 

@@ -160,6 +160,7 @@ LogicalResult partition(func::FuncOp sharded) {
     copies[rank]->setAttr(attr::kRank, builder.getI64IntegerAttr(rank));
   }
   parallelFor(sharded.getContext(), 0, copies.size(), [&](size_t rank) {
+    // Cloning a region that is isolated from above only reads it, so threads can share one.
     IRMapping values;
     sharded.getBody().cloneInto(&copies[rank].getBody(), values);
     Localizer(sharded.getContext(), static_cast<int64_t>(rank)).run(sharded, copies[rank]);

@@ -15,6 +15,9 @@ constexpr float kMasked = -INFINITY;
 /// Short, so that fetching one block overlaps with the work on another, even in a short context.
 constexpr int64_t kBlockKeys = kLanes < 16 ? kMostBlockKeys / 2 : kMostBlockKeys;
 constexpr int64_t kBlockPages = kBlockKeys / kPageTokens;
+static_assert(kBlockKeys % (4 * kLanes) == 0 && kBlockKeys % kPageTokens == 0 &&
+                  kPageTokens % kLanes == 0,
+              "vectors of keys must not reach past a block, or cross a page");
 
 /// What one task attends for: up to kTileQueries tokens of a request, and one key/value head.
 struct Task {

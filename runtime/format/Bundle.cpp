@@ -9,9 +9,8 @@
 
 #include <flatbuffers/minireflect.h>
 
-#include <regex>
-
 #include <future>
+#include <regex>
 
 namespace fs = std::filesystem;
 

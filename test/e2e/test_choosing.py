@@ -192,6 +192,18 @@ def test_a_profile_sets_the_speeds(config, choose):
     assert plan["first_token_s"] == pytest.approx(2 * 512 * matrices / 1e14, rel=0.1)
 
 
+@pytest.mark.parametrize(("batch", "bandwidth"), [(1, 2e10), (2, 1.2e10)])
+def test_only_stripes_with_a_token_share_the_bandwidth(batch, bandwidth, config, choose):
+    core = {"memory": "64G", "bytes_per_s": 2e10, "flops": 1e12, "launch_s": 1e-12}
+    host = {"cores": 2, "bytes_per_s": 2.4e10, "memory": "64G"}
+    link = {"latency_s": 1e-9, "bytes_per_s": 1e12}
+    profile = config({"devices": [core], "host": host, "link": link}, "profile")
+    flags = ["--hardware", profile, "--mesh", "cp=2", "--batch", batch]
+    [plan] = choose(config(LLAMA_8B), *flags)["plans"]
+    matrices = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336) + 128256 * 4096
+    assert plan["per_token_s"] == pytest.approx(2 * matrices / bandwidth, rel=0.02)
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [(["--hardware", "h1000"], "neither a file nor a preset (b200, "),
