@@ -16,10 +16,17 @@ bool isPlainBinary(rt::ElementwiseOp op) {
          op.getScale().isExactlyValue(1);
 }
 
-void fuseResidual(rt::NormOp norm) {
+/// One that is probed stays, for traced runs.
+void eraseIfUnused(Operation *op) {
+  if (op->use_empty())
+    op->erase();
+}
+
+/// Returns the norm, or the one that takes its place.
+rt::NormOp fuseResidual(rt::NormOp norm) {
   auto add = norm.getInput().getDefiningOp<rt::ElementwiseOp>();
   if (!isPlainBinary(add) || add.getMultiply() || norm.getResidual() || norm.getSquares())
-    return;
+    return norm;
   // The sum may have other users before the norm, so the fused op goes where the sum was.
   OpBuilder builder(add);
   auto fused = rt::NormOp::create(
@@ -27,6 +34,9 @@ void fuseResidual(rt::NormOp norm) {
       norm.getAffine(), norm.getSize(), norm.getEpsilon(), norm.getCentered(), norm.getPlusOne());
   norm.getResult().replaceAllUsesWith(fused.getResult());
   add.getResult().replaceAllUsesWith(fused.getSum());
+  norm.erase();
+  add.erase();
+  return fused;
 }
 
 void fuseAllReduce(rt::NormOp norm, const DenseSet<Operation *> &feeders) {
@@ -57,6 +67,7 @@ void fuseActivation(rt::ElementwiseOp binary) {
     binary->setOperands({unary.getInput(), binary->getOperand(1 - side)});
     binary.setFunction(unary.getFunction());
     binary.setScaleAttr(unary.getScaleAttr());
+    eraseIfUnused(unary);
     return;
   }
 }
@@ -74,6 +85,9 @@ void fuseRotary(rt::AttentionOp attention) {
   attention.setRotaryScaleAttr(query.getRotaryScaleAttr());
   attention.setLongFrequenciesAttr(query.getLongFrequenciesAttr());
   attention.setLongAfterAttr(query.getLongAfterAttr());
+  if (key != query)
+    eraseIfUnused(key);
+  eraseIfUnused(query);
 }
 
 struct FuseKernelsPass : impl::FuseKernelsPassBase<FuseKernelsPass> {
@@ -81,13 +95,17 @@ struct FuseKernelsPass : impl::FuseKernelsPassBase<FuseKernelsPass> {
     func::FuncOp function = getOperation();
     if (!rt::isLowered(function))
       return;
-    llvm::for_each(function.getOps<rt::NormOp>(), fuseResidual);
-    rt::eraseDeadOps(function);
-    llvm::for_each(function.getOps<rt::ElementwiseOp>(), fuseActivation);
-    llvm::for_each(function.getOps<rt::AttentionOp>(), fuseRotary);
-    rt::eraseDeadOps(function);
+    // A deep model's ops do not fit in the cache, so each walk over them counts.
+    auto norms = llvm::to_vector(function.getOps<rt::NormOp>());
+    llvm::transform(norms, norms.begin(), fuseResidual);
+    for (Operation &op : function.front()) {
+      if (auto binary = dyn_cast<rt::ElementwiseOp>(op))
+        fuseActivation(binary);
+      else if (auto attention = dyn_cast<rt::AttentionOp>(op))
+        fuseRotary(attention);
+    }
     DenseSet<Operation *> feeders = rt::findProbeFeeders(function);
-    for (auto norm : function.getOps<rt::NormOp>())
+    for (rt::NormOp norm : norms)
       fuseAllReduce(norm, feeders);
   }
 };

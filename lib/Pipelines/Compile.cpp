@@ -206,8 +206,8 @@ LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::
   std::vector<std::string> programs(ranks.size());
   auto serialize = [&](size_t index) {
     func::FuncOp rank = ranks[index];
-    rt::eraseDeadOps(rank);
     if (isGraph) {
+      rt::eraseDeadOps(rank);
       programs[index] = serializeGraph(entry, rank, options.target);
       return success();
     }
