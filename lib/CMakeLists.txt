@@ -67,6 +67,7 @@ add_library(KerfCompiler STATIC
   Pipelines/Choose.cpp
   Pipelines/Compile.cpp
   Pipelines/Dialects.cpp
+  Pipelines/Nesting.cpp
   Pipelines/Pipelines.cpp
   Raise/Attention.cpp
   Raise/Layers.cpp

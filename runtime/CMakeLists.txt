@@ -16,6 +16,7 @@ add_subdirectory(format)
 
 add_library(KerfRuntimeCore OBJECT
   comm/ThreadTeam.cpp
+  core/Adjustments.cpp
   core/Binding.cpp
   core/CApi.cpp
   core/CacheSize.cpp
@@ -25,6 +26,7 @@ add_library(KerfRuntimeCore OBJECT
   core/Executor.cpp
   core/LocalRanks.cpp
   core/LocalStep.cpp
+  core/OutputApi.cpp
   core/Parameters.cpp
   core/PieceReader.cpp
   core/Plugins.cpp
@@ -56,6 +58,7 @@ add_library(KerfRuntimeCore OBJECT
   graph/Tensor.cpp
   graph/Workspace.cpp
   trace/Summary.cpp
+  trace/TraceFolder.cpp
   trace/Tracer.cpp)
 target_include_directories(KerfRuntimeCore PUBLIC include)
 # SSSE3 adds nothing over the portable code, and the kernels assume vectors of a fixed size.

@@ -18,7 +18,7 @@ kerf_test_program(kerf-conformance
 
 kerf_test_program(kerf-unit-tests
   SOURCES unit/DealerTest.cpp unit/EngineTest.cpp unit/HalfTest.cpp unit/IndicesTest.cpp
-          unit/PlanningTest.cpp unit/SchedulerTest.cpp unit/SearchTest.cpp
+          unit/NcclTest.cpp unit/PlanningTest.cpp unit/SchedulerTest.cpp unit/SearchTest.cpp
   LIBRARIES KerfCompiler KerfRuntimeCore)
 target_include_directories(kerf-unit-tests PRIVATE emulation emulation/include)
 target_compile_definitions(kerf-unit-tests PRIVATE

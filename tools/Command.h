@@ -1,6 +1,7 @@
 // What all commands share: --help, --version, and the exit statuses.
 #pragma once
 
+#include "format/DType.h"
 #include "format/Error.h"
 
 #include <CLI/CLI.hpp>
@@ -16,6 +17,17 @@ constexpr int kExitUsage = 2;
 
 /// Accepts a whole number from 1 to 2^31 - 1.
 inline CLI::Validator positive() { return CLI::Range(1, INT32_MAX).description(""); }
+
+inline CLI::Validator oneOf(std::vector<std::string> names) {
+  return CLI::IsMember(std::move(names), CLI::ignore_case);
+}
+
+inline CLI::Validator anyDType() {
+  return {[](const std::string &name) {
+            return parseDType(name) ? "" : name + " is not f32, bf16 or f16";
+          },
+          "{f32,bf16,f16}"};
+}
 
 class Command : public CLI::App {
 public:

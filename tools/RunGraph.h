@@ -4,6 +4,7 @@
 #include "Running.h"
 
 #include "format/Bundle.h"
+#include "format/Output.h"
 #include "format/Safetensors.h"
 
 namespace kerf {

@@ -1,8 +1,8 @@
 #include "Running.h"
 
-#include "format/File.h"
 #include "format/Json.h"
 #include "format/Numbers.h"
+#include "format/Output.h"
 
 #include <iomanip>
 #include <random>
@@ -128,7 +128,7 @@ int main(int argc, char **argv) {
   auto *calibrate = command.add_flag("--calibrate")
                         ->description("Instead, measure this machine for kerf-compile --hardware");
   command.add_option("--target", target, "What to calibrate (default: cpu)")
-      ->check(CLI::IsMember({"cpu", "cuda"}))
+      ->transform(oneOf({"cpu", "cuda"}))
       ->needs(calibrate);
   command.add_option("-o", profileFile, "Write the profile here, not to standard output")
       ->type_name("FILE")

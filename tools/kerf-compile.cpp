@@ -3,7 +3,7 @@
 
 #include "kerf/Pipelines/Compile.h"
 
-#include "format/File.h"
+#include "format/Output.h"
 
 #include <malloc.h>
 
@@ -64,7 +64,7 @@ void addSearchOptions(Command &command, SearchOptions &options) {
       ->type_name("SIZES");
   count("--nodes", options.nodes, "The hosts that the devices are in");
   command.add_option("--objective", options.objective, "What to choose for (default: latency)")
-      ->check(CLI::IsMember({"latency", "throughput"}));
+      ->transform(oneOf({"latency", "throughput"}));
   count("--prompt", options.prompt, "Tokens in each prompt (default: 512)");
   count("--generate", options.generate, "New tokens for each request (default: 128)");
   count("--batch", options.batch, "Requests at once (default: 1; for throughput, 32 a device)");
@@ -93,9 +93,9 @@ int main(int argc, char **argv) {
       ->type_name("DIR")
       ->needs(output);
   command.add_option("--target", target, "Where it will run (default: cpu)")
-      ->check(CLI::IsMember({"cpu", "cuda"}));
+      ->transform(oneOf({"cpu", "cuda"}));
   command.add_option("--dtype", dtype, "The weights' and cache's type (default: the model's)")
-      ->check(CLI::IsMember({"f32", "bf16", "f16"}));
+      ->check(anyDType());
   command.add_flag("!--no-verify", options.verify,
                    "Do not check that the sharding computes the model");
   std::string planFile, choiceFile, reportFile;

@@ -1,6 +1,8 @@
 #include "Command.h"
 #include "diff/Report.h"
 
+#include "format/Output.h"
+
 using namespace kerf;
 
 int main(int argc, char **argv) {

@@ -38,6 +38,68 @@ int printResults(const Command &command, const std::vector<RequestHandle> &reque
   return status;
 }
 
+/// Parses "13=2.5,50=-inf".
+std::vector<kerf_logit_bias> parseBiases(const std::string &text) {
+  std::vector<kerf_logit_bias> biases;
+  for (const std::string &entry : CLI::detail::split(text, ',')) {
+    std::vector<std::string> sides = CLI::detail::split(entry, '=');
+    float bias = 0;
+    if (sides.size() != 2 || sides[1].empty() || !CLI::detail::lexical_cast(sides[1], bias))
+      fail(ErrorCode::InvalidArgument, "--logit-bias takes a list of ID=BIAS, such as ",
+           "13=2.5,50=-inf; '", entry, "' is not one");
+    biases.push_back({parseIds("--logit-bias", sides[0]).front(), bias});
+  }
+  return biases;
+}
+
+/// Fills in `request`, whose lists it owns.
+class SamplingFlags {
+public:
+  SamplingFlags(Command &command, kerf_request_options &request) {
+    auto parsed = [&](const char *name, const char *type, const char *help, auto parse) {
+      command.add_option_function<std::string>(name, parse, help)->type_name(type);
+    };
+    parsed("--stop", "IDS", "End a request with the first of these tokens",
+           [&](const std::string &text) {
+             stops = parseIds("--stop", text);
+             request.stop_tokens = stops.data();
+             request.stop_token_count = stops.size();
+           });
+    auto *temperature =
+        command.add_option("--temperature", request.temperature, "Sample (default: 0, greedy)");
+    command.add_option("--top-k", request.top_k, "Sample from the K likeliest tokens")
+        ->needs(temperature);
+    command.add_option("--top-p", request.top_p, "Sample from the likeliest that add up to P")
+        ->check(CLI::Range(1e-9, 1.0).description(""))
+        ->needs(temperature);
+    command.add_option("--min-p", request.min_p, "Drop tokens under P times the likeliest")
+        ->needs(temperature);
+    command.add_option("--seed", request.seed, "Request i samples with this plus i (default: 0)");
+    command
+        .add_option("--repetition-penalty", request.repetition_penalty,
+                    "Divide the logits of the tokens so far (default: 1)")
+        ->check(CLI::Range(1e-9, 1e9).description(""));
+    command.add_option("--presence-penalty", request.presence_penalty,
+                       "Take this off a generated token's logit");
+    command.add_option("--frequency-penalty", request.frequency_penalty,
+                       "The same, for each time that it was generated");
+    command
+        .add_option("--no-repeat-ngram-size", request.no_repeat_ngram_size,
+                    "Let no run of N tokens repeat")
+        ->type_name("N");
+    parsed("--logit-bias", "ID=BIAS,...", "Add to these tokens' logits; -inf bans one",
+           [&](const std::string &text) {
+             biases = parseBiases(text);
+             request.logit_bias = biases.data();
+             request.logit_bias_count = biases.size();
+           });
+  }
+
+private:
+  std::vector<int32_t> stops;
+  std::vector<kerf_logit_bias> biases;
+};
+
 class TraceFlags {
 public:
   explicit TraceFlags(Command &command) {
@@ -96,20 +158,7 @@ int main(int argc, char **argv) {
       ->check(positive())
       ->type_name("N");
   command.add_flag("--ignore-eos", request.ignore_eos, "Always generate the full count");
-  std::vector<int32_t> stops;
-  command
-      .add_option_function<std::string>(
-          "--stop", [&](const std::string &text) { stops = parseIds("--stop", text); },
-          "End a request with the first of these tokens")
-      ->type_name("IDS");
-  auto *temperature =
-      command.add_option("--temperature", request.temperature, "Sample (default: 0, greedy)");
-  command.add_option("--top-k", request.top_k, "Sample from the K likeliest tokens")
-      ->needs(temperature);
-  command.add_option("--top-p", request.top_p, "Sample from the likeliest that add up to P")
-      ->check(CLI::Range(1e-9, 1.0).description(""))
-      ->needs(temperature);
-  command.add_option("--seed", request.seed, "Request i samples with this plus i (default: 0)");
+  SamplingFlags sampling(command, request);
   command.add_option("--logits", logitsFile, "Write the logits of every token fed, as safetensors")
       ->type_name("FILE");
   TraceFlags trace(command);
@@ -131,8 +180,6 @@ int main(int argc, char **argv) {
     if (!input->empty())
       return runGraph(flags, inputs, outputs);
     flags.options.trace = trace.get();
-    request.stop_tokens = stops.data();
-    request.stop_token_count = stops.size();
     flags.options.keep_logits = request.keep_logits = !logitsFile.empty();
     EngineHandle engine = flags.start();
     if (!engine)

@@ -2,7 +2,7 @@
 
 #include "kerf/Import/HuggingFace.h"
 
-#include "format/File.h"
+#include "format/Output.h"
 
 using namespace kerf;
 
@@ -16,7 +16,7 @@ int main(int argc, char **argv) {
   command.add_option("-o", output, "Where to write the IR (default: standard output)")
       ->type_name("FILE");
   command.add_option("--dtype", dtype, "The tensors' type (default: the checkpoint's)")
-      ->check(CLI::IsMember({"f32", "bf16", "f16"}));
+      ->check(anyDType());
 
   return command.run(argc, argv, [&] {
     mlir::MLIRContext context(mlir::MLIRContext::Threading::DISABLED);

@@ -323,11 +323,11 @@ public:
     if (found == started.end())
       return firstObstacle(function.graph, outputsOf(op));
     const Pattern &pattern = patterns[found->second];
-    Obstacle lost{function.ops[op].op, "save no communication after"};
-    for (size_t member : llvm::reverse(pattern.ops))
-      if (taken.contains(member))
-        lost = {function.ops[member].op, "reach an op that a better pattern splits another way,"};
-    return pattern.obstacle.value_or(lost);
+    if (pattern.obstacle)
+      return *pattern.obstacle;
+    if (Operation *rival = firstLost[found->second])
+      return {rival, "reach an op that a better pattern splits another way,"};
+    return {function.ops[op].op, "save no communication after"};
   }
 
 private:
@@ -372,6 +372,11 @@ private:
       if (chosen[index])
         for (size_t op : pattern.ops)
           taken[op] = index;
+    // Once for each pattern: that of the residual stream starts at a linear of every layer.
+    for (const Pattern &pattern : patterns) {
+      auto lost = llvm::find_if(pattern.ops, [&](size_t op) { return taken.contains(op); });
+      firstLost.push_back(lost == pattern.ops.end() ? nullptr : function.ops[*lost].op);
+    }
   }
 
   const FunctionAxes &function;
@@ -379,6 +384,8 @@ private:
   // Indices into `patterns`: by axis, by the op that it starts at, and by any op of a taken one.
   DenseMap<Node, size_t> byAxis;
   DenseMap<size_t, size_t> started, taken;
+  /// For each pattern, its first op that a taken one holds, or null.
+  std::vector<Operation *> firstLost;
 };
 
 /// A router has an output for each expert and no more, so gathering those would cost more than

@@ -5,6 +5,8 @@
 #include "kerf/Dialect/Kerf/ElementType.h"
 #include "kerf/Import/Weights.h"
 
+#include "format/Unread.h"
+
 #include "llvm/ADT/StringExtras.h"
 
 using namespace mlir;
@@ -92,17 +94,12 @@ void readQuantization(const Config &config, Storage &storage, MLIRContext *conte
 DType readDType(const Config &config, const Checkpoint *checkpoint) {
   const char *key = config.either("dtype", "torch_dtype");
   std::string name = config.text(key, "auto");
-  StringRef bare = name;
-  bare.consume_front("torch.");
-  if (bare == "auto")
+  if (name == "auto")
     return checkpoint ? checkpoint->mainDType() : DType::F32;
-  if (bare == "bfloat16")
-    return DType::BF16;
-  if (bare == "float16" || bare == "half")
-    return DType::F16;
-  if (bare != "float32" && bare != "float")
+  std::optional<DType> stated = parseDType(name);
+  if (!stated)
     config.refuse(key, "; choose f32, bf16 or f16 with --dtype");
-  return DType::F32;
+  return *stated;
 }
 
 std::vector<int32_t> readEosTokens(const Config &config, const Family &family,
@@ -130,32 +127,11 @@ void checkWeights(const ImportOptions &options, MLIRContext *context, function_r
   }
 }
 
-/// Warns of what suggests that the user expects another model than the config describes.
-void warnOfUnused(const fs::path &folder, const Checkpoint &checkpoint, func::FuncOp function) {
-  Location nowhere = UnknownLoc::get(function.getContext());
-  if (isListed(folder / "adapter_config.json"))
-    emitWarning(nowhere) << folder.string() << " has an adapter, which Kerf does not apply; merge "
-                         << "it into the weights first";
-  // The first number in a name counts the layers.
-  std::string next;
-  int64_t last = -1;
-  for (WeightOp weight : function.getOps<WeightOp>()) {
-    StringRef name = weight.getName(), rest = name.drop_until(llvm::isDigit);
-    StringRef before = name.drop_back(rest.size());
-    if (int64_t layer = 0;
-        before.ends_with(".") && !rest.consumeInteger(10, layer) && layer > last) {
-      last = layer;
-      next = cat(before.str(), layer + 1, rest.str());
-    }
-  }
-  if (checkpoint.find({next}))
-    emitWarning(nowhere) << "the config has " << last + 1
-                         << " layer(s), but the checkpoint also has " << next;
-}
-
 OwningOpRef<ModuleOp> importOrThrow(const fs::path &model, const ImportOptions &options,
                                     MLIRContext *context) {
   bool isFolder = fs::is_directory(model);
+  if (isFolder && !isListed(model / "config.json"))
+    refuseAdapter(model);
   Config config(isFolder ? model / "config.json" : model);
   const Family &family = readFamily(config);
   // A model that also takes images keeps some settings with its text model's.
@@ -184,14 +160,27 @@ OwningOpRef<ModuleOp> importOrThrow(const fs::path &model, const ImportOptions &
                     builder.getDenseI32ArrayAttr(readEosTokens(common, family, model)));
   if (checkpoint)
     checkWeights(options, context, [&] {
+      // First, since a classifier has no lm_head, and that is the lesser news.
+      checkUnread(function, *checkpoint);
       for (WeightOp weight : function.getOps<WeightOp>())
         checkpoint->require(specOf(weight));
-      warnOfUnused(model, *checkpoint, function);
     });
   return module;
 }
 
 } // namespace
+
+void checkUnread(func::FuncOp function, const Checkpoint &checkpoint) {
+  std::set<std::string> read;
+  for (WeightOp weight : function.getOps<WeightOp>())
+    addNamesOf(specOf(weight), read);
+  for (const StoredTensor *tensor : findEssential(checkpoint))
+    if (!read.contains(tensor->name))
+      refuseUnread(*tensor);
+  if (std::string names = describeUnread(checkpoint, read); !names.empty())
+    emitWarning(UnknownLoc::get(function.getContext()))
+        << "the model does not use these tensors of the checkpoint: " << names;
+}
 
 OwningOpRef<ModuleOp> importHuggingFace(const fs::path &model, const ImportOptions &options,
                                         MLIRContext *context) {

@@ -69,7 +69,8 @@ WeightOp ModelBuilder::quantize(WeightOp weight, bool byDefault) {
     return StringRef(path).contains("." + module + ".");
   };
   const StoredTensor *stored = find(weight.getNames());
-  if (stored ? stored->typeName == kStoredE4m3
+  auto hasScales = [&] { return find({stored->name + storage.quantization.getSuffix().str()}); };
+  if (stored ? stored->typeName == kStoredE4m3 || hasScales()
              : byDefault && llvm::none_of(storage.unquantized, isLeftOut))
     weight.setQuantizationAttr(storage.quantization);
   return weight;
@@ -161,6 +162,7 @@ Value ModelBuilder::combine(const std::string &path, Value input, Value stack, V
 Value ModelBuilder::attention(const std::string &path, Value query, Value key, Value value,
                               const AttentionSpec &spec) {
   const Rotation &rotation = spec.rotation;
+  stretchedLength = std::max(stretchedLength, rotation.stretchedLength);
   bool isLong = !rotation.longFrequencies.empty();
   auto toHeads = [&](const std::string &name, Value flat, bool isScored) -> Value {
     Type type = perToken({widthOf(flat) / spec.headSize, spec.headSize});
@@ -214,7 +216,8 @@ void ModelBuilder::finish(Value hidden, int64_t contextLength, std::optional<dou
   }
   func::ReturnOp::create(builder, named("logits"), logits);
   function.setType(builder.getFunctionType(function.getArgumentTypes(), logits.getType()));
-  function->setAttr(attr::kContextLength, builder.getI64IntegerAttr(contextLength));
+  function->setAttr(attr::kContextLength,
+                    builder.getI64IntegerAttr(std::max(contextLength, stretchedLength)));
 }
 
 Activation readActivation(const Config &config, const std::string &key,

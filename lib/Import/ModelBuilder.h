@@ -75,7 +75,7 @@ public:
 
   /// The input embedding, and the table that the head shares with it if `tied`.
   mlir::Value embedTokens(const std::string &path, int64_t vocabSize, int64_t hidden, bool tied);
-  /// Ends the function with the output head.
+  /// Ends the function with the output head. Rotary scaling may lengthen the context.
   void finish(mlir::Value hidden, int64_t contextLength, std::optional<double> softCap = {});
 
 private:
@@ -91,7 +91,7 @@ private:
   mlir::FloatType element;
   Storage storage;
   mlir::OpBuilder builder;
-  int64_t vocabulary = 0;
+  int64_t vocabulary = 0, stretchedLength = 0;
   mlir::Value tiedTable;
 };
 

@@ -45,6 +45,11 @@ public:
     if (!isFinite(rotation.scale) || !std::ranges::all_of(rotation.frequencies, isFinite) ||
         !std::ranges::all_of(rotation.longFrequencies, isFinite))
       rope.refuse(typeKey, ", and its parameters give no finite frequencies");
+    // People add these two to a config and leave its length, as model cards tell them to. Where
+    // only some layers are scaled, the stated length has the factor in it.
+    if ((type == "linear" || (type == "yarn" && !style.renamesLongRope)) && !style.layerType)
+      rotation.stretchedLength =
+          static_cast<int64_t>(std::min<double>(stretch() * trainedLength(), INT32_MAX));
     return rotation;
   }
 

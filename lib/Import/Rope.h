@@ -12,6 +12,8 @@ struct Rotation {
   float scale = 1;
   std::vector<float> longFrequencies;
   int64_t longAfter = 0;
+  /// The positions that linear or YaRN scaling makes room for; 0 for the others.
+  int64_t stretchedLength = 0;
 };
 
 /// Where a family keeps what its rotary parameters leave out, and its defaults for that.

@@ -7,6 +7,7 @@
 #include "kerf/Transforms/Passes.h"
 
 #include "format/Error.h"
+#include "format/Units.h"
 
 #include "llvm/ADT/StringExtras.h"
 
@@ -34,8 +35,55 @@ std::optional<std::vector<ModelWork>> findWorks(func::FuncOp function, const Sha
   return works;
 }
 
+/// As in a published FP8 checkpoint: all matrices but the embedding's, the head's and the routers'.
+bool quantizeMatrices(func::FuncOp function) {
+  MLIRContext *context = function.getContext();
+  auto blocks = BlockScaledAttr::get(context, Float8E4M3FNType::get(context), 128, 128,
+                                     StringAttr::get(context, "_scale_inv"));
+  Operation *head = nullptr;
+  for (LinearOp linear : function.getOps<LinearOp>())
+    head = linear;
+  auto staysWide = [&](Operation *user) {
+    return !isa<LinearOp, DispatchOp, CombineOp>(user) || user == head ||
+           llvm::any_of(user->getUsers(), llvm::IsaPred<RouteOp>);
+  };
+  bool changed = false;
+  for (WeightOp weight : function.getOps<WeightOp>()) {
+    if (shapeOf(weight).size() < 2 || weight.getQuantizationAttr() ||
+        llvm::any_of(weight->getUsers(), staysWide))
+      continue;
+    weight.setQuantizationAttr(blocks);
+    changed = true;
+  }
+  return changed;
+}
+
+std::vector<NarrowerModel> findNarrower(func::FuncOp original, const ShardingOptions &given,
+                                        bool searches, bool isF32) {
+  ScopedDiagnosticHandler quiet(original.getContext(), [](Diagnostic &) { return success(); });
+  OwningOpRef<ModuleOp> module = ModuleOp::create(original.getLoc());
+  func::FuncOp function = original.clone();
+  module->push_back(function);
+  std::vector<NarrowerModel> models;
+  auto add = [&](const char *remedy) {
+    if (std::optional<std::vector<ModelWork>> works = findWorks(function, given, searches))
+      models.push_back({remedy, std::move(*works)});
+  };
+  if (isF32) {
+    PassManager passes(original.getContext());
+    passes.addPass(createSetDTypePass({"bf16"}));
+    if (failed(passes.run(*module)))
+      return models;
+    add("--dtype bf16");
+  }
+  if (isLanguageModel(function) && quantizeMatrices(function))
+    add(isF32 ? "a checkpoint in FP8, with --dtype bf16" : "a checkpoint in FP8");
+  return models;
+}
+
 Workload findWorkload(const SearchOptions &search, const ModelWork &work, int devices) {
-  if (!llvm::is_contained({"", "latency", "throughput"}, search.objective))
+  std::string objective = lowercase(search.objective);
+  if (!llvm::is_contained({"", "latency", "throughput"}, objective))
     fail(ErrorCode::InvalidArgument, "the objective is latency or throughput, not '",
          search.objective, "'");
   for (int64_t count : {search.prompt, search.generate, search.batch})
@@ -44,7 +92,7 @@ Workload findWorkload(const SearchOptions &search, const ModelWork &work, int de
            ", not ", count);
   int64_t context = work.contextLength ? work.contextLength : INT32_MAX;
   Workload load{search.prompt, search.generate, search.batch,
-                search.objective == "throughput" ? Objective::Throughput : Objective::Latency};
+                objective == "throughput" ? Objective::Throughput : Objective::Latency};
   if (!load.prompt)
     load.prompt = std::clamp<int64_t>(std::min(context / 2, context - load.generate), 1, 512);
   if (!load.generate)
@@ -109,11 +157,7 @@ void check(const Constraints &limits, const Problem &problem) {
 /// Without a batch from the user, that for throughput is halved until it fits.
 void shrinkBatch(CostModel &costs, const Constraints &limits, bool searches) {
   Search search(costs, limits);
-  auto fits = [&] {
-    return searches ? !search.best(search.meshes(), 1).empty()
-                    : search.byCapacity(limits.mesh).memory.fits();
-  };
-  for (int64_t &batch = costs.problem.workload.batch; batch > 1 && !fits();)
+  for (int64_t &batch = costs.problem.workload.batch; batch > 1 && !search.fits(searches);)
     batch /= 2;
 }
 
@@ -213,8 +257,9 @@ std::optional<Choice> choosePlan(func::FuncOp function, const ShardingOptions &g
   if (!works)
     return std::nullopt;
   Workload workload = findWorkload(search, works->front(), hardware.size());
+  bool isF32 = works->front().elementBytes == 4;
   CostModel costs({std::move(*works), hardware, workload, given.minLocalSize, given.shardWeights,
-                   given.overlap});
+                   given.overlap, [&] { return findNarrower(function, given, searches, isF32); }});
   check(limits, costs.problem);
   if (search.batch == 0)
     shrinkBatch(costs, limits, searches);

@@ -3,7 +3,9 @@
 #include "kerf/Conversion/Passes.h"
 #include "kerf/Dialect/Runtime/Runtime.h"
 #include "kerf/Import/HuggingFace.h"
+#include "kerf/Import/Weights.h"
 #include "kerf/Pipelines/Choose.h"
+#include "kerf/Pipelines/Nesting.h"
 #include "kerf/Target/Packing.h"
 #include "kerf/Target/Program.h"
 #include "kerf/Target/Report.h"
@@ -12,12 +14,14 @@
 
 #include "format/Checkpoint.h"
 #include "format/Error.h"
+#include "format/Units.h"
 
 #include "mlir/IR/Threading.h"
 #include "mlir/IR/Verifier.h"
 #include "mlir/Parser/Parser.h"
 #include "mlir/Transforms/Passes.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/SourceMgr.h"
 
 #include <atomic>
 
@@ -43,6 +47,16 @@ bool isConfig(const fs::path &model) {
   return StringRef(model.extension().c_str()).equals_insensitive(".json");
 }
 
+OwningOpRef<ModuleOp> parseModel(const fs::path &file, MLIRContext &context) {
+  auto content = llvm::MemoryBuffer::getFile(file.string());
+  if (!content)
+    fail(ErrorCode::NotFound, "cannot open ", file.string(), ": ", content.getError().message());
+  checkNesting((*content)->getBuffer(), file.string());
+  auto sources = std::make_shared<llvm::SourceMgr>();
+  sources->AddNewSourceBuffer(std::move(*content), llvm::SMLoc());
+  return parseSourceFile<ModuleOp>(sources, &context);
+}
+
 OwningOpRef<ModuleOp> load(const CompileOptions &options, MLIRContext &context) {
   const fs::path &model = options.model;
   if (!fs::exists(model))
@@ -53,7 +67,7 @@ OwningOpRef<ModuleOp> load(const CompileOptions &options, MLIRContext &context) 
   if (llvm::is_contained({".safetensors", ".bin", ".gguf"}, model.extension().string()))
     fail(ErrorCode::InvalidArgument, model.string(),
          " holds only weights; name the folder that has config.json and model.safetensors");
-  OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(model.string(), &context);
+  OwningOpRef<ModuleOp> module = parseModel(model, context);
   if (!module || !options.dtype)
     return module;
   std::string dtype(nameOf(*options.dtype));
@@ -173,6 +187,15 @@ fs::path findWeights(const CompileOptions &options) {
   return folder;
 }
 
+/// The hub's cache keeps a commit's files in models--OWNER--NAME/snapshots/COMMIT.
+Manifest::Source findSource(const fs::path &folder) {
+  std::string name = folder.parent_path().parent_path().filename().string();
+  StringRef repository = name;
+  if (folder.parent_path().filename() != "snapshots" || !repository.consume_front("models--"))
+    return {};
+  return {llvm::join(llvm::split(repository, "--"), "/"), folder.filename().string()};
+}
+
 PackedFiles packWeights(const CompileOptions &options, const Plan &plan,
                         const Checkpoint &checkpoint, const fs::path &staged) {
   PackingJob job{checkpoint, plan.mesh.ranks(), findHolders(plan, checkpoint),
@@ -191,6 +214,8 @@ LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::
   std::optional<Checkpoint> checkpoint;
   if (options.pack || !options.weights.empty())
     checkWeights(entry, checkpoint.emplace(weights));
+  if (!options.weights.empty() && isLanguageModel(entry))
+    checkUnread(entry, *checkpoint);
   SmallVector<func::FuncOp> ranks = getRankFunctions(entry);
   for (auto function : llvm::make_early_inc_range(module.getOps<func::FuncOp>()))
     if (getRank(function) && function->getAttr(attr::kOriginal) != SymbolRefAttr::get(entry))
@@ -201,8 +226,10 @@ LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::
   if (failed(isGraph ? describeGraph(entry, manifest)
                      : lowerLanguageModel(module, entry, manifest)))
     return failure();
-  if (!weights.empty())
+  if (!weights.empty()) {
     manifest.weights = fs::canonical(weights);
+    manifest.source = findSource(manifest.weights);
+  }
   std::vector<std::string> programs(ranks.size());
   auto serialize = [&](size_t index) {
     func::FuncOp rank = ranks[index];
@@ -287,15 +314,15 @@ std::array<bool, kMeshAxes.size()> parseMesh(std::string_view mesh, ShardingOpti
   };
   std::array<bool, kMeshAxes.size()> named{};
   for (StringRef entry : llvm::split(mesh, ',')) {
-    StringRef axis = entry.split('=').first.trim();
+    std::string axis = lowercase(entry.split('=').first.trim());
     int64_t size = 0;
     if (!entry.contains('=') || !parseMeshAxis(axis))
       refuse("is not a list of AXIS=RANKS with the axes tp, pp, dp and cp, such as tp=2");
     if (entry.split('=').second.trim().getAsInteger(10, size) || size < 1 || size > kMaxRanks)
-      refuse("needs a whole number from 1 to ", kMaxRanks, " for ", axis.str());
+      refuse("needs a whole number from 1 to ", kMaxRanks, " for ", axis);
     MeshAxis parsed = parseMeshAxis(axis).value_or(MeshAxis::Tp);
     if (std::exchange(named[static_cast<size_t>(parsed)], true))
-      refuse("names ", axis.str(), " twice");
+      refuse("names ", axis, " twice");
     options.ranksAlong(parsed) = size;
   }
   if (int64_t ranks = options.tp * options.cp * options.pp * options.dp; ranks > kMaxRanks)

@@ -135,7 +135,8 @@ Advice Advice::search(CostModel &costs, const Constraints &constraints) {
   std::vector<Mesh> meshes = search.meshes();
   std::vector<Outcome> best = search.best(meshes, kShown);
   if (best.empty())
-    fail(ErrorCode::OutOfMemory, explainMisfit(problem, constraints, search.closest(meshes)));
+    fail(ErrorCode::OutOfMemory,
+         explainMisfit(problem, constraints, /*searches=*/true, search.closest(meshes)));
   Advice advice(costs, best.front());
   auto add = [&](const Outcome &loser) {
     if (std::ranges::none_of(advice.entries, [&](const Entry &entry) {
@@ -169,7 +170,8 @@ Advice Advice::search(CostModel &costs, const Constraints &constraints) {
 Advice Advice::forMesh(CostModel &costs, const Constraints &constraints, bool mustFit) {
   Outcome outcome = Search(costs, constraints).byCapacity(constraints.mesh);
   if (mustFit && !outcome.memory.fits())
-    fail(ErrorCode::OutOfMemory, explainMisfit(costs.problem, constraints, outcome));
+    fail(ErrorCode::OutOfMemory,
+         explainMisfit(costs.problem, constraints, /*searches=*/false, outcome));
   return {costs, outcome};
 }
 

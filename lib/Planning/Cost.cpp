@@ -16,6 +16,8 @@ namespace {
 constexpr double kGpuReserve = 768 << 20, kHostReserve = 32 << 20;
 /// A GPU gives the cache this much of what is left.
 constexpr double kGpuCacheShare = 0.9;
+/// And leaves at least this much to NCCL.
+constexpr double kLeastForNccl = 256 << 20;
 constexpr int64_t kDefaultBatch = 64, kPageTokens = 16;
 
 using Seat = std::pair<const Portion *, const Speed *>;
@@ -340,15 +342,19 @@ MemoryUse CostModel::memoryOf(const Layout &layout, std::vector<RankMemory> *ran
           portions.footprintOf(place, 0, 2).weights + portions.footprintOf(place, 1, 2).weights;
     }
     double fixedReserve = hardware.host ? kHostReserve : kGpuReserve;
-    own.reserve = fixedReserve + own.cache * (1 / cacheShare - 1);
+    bool usesNccl = !hardware.host && (mesh.ranks() > mesh[MeshAxis::Dp] ||
+                                       (problem.shardWeights && mesh.ranks() > 1));
+    double leastLeft = usesNccl ? kLeastForNccl : 0;
+    own.reserve = fixedReserve + std::max(own.cache * (1 / cacheShare - 1), leastLeft);
     own.capacity = static_cast<double>(hardware.capacityOf(own.device, mesh.ranks()));
     if (rank == 0 || own.load() > use.fullest.load())
       use.fullest = own;
     if (ranks)
       ranks->push_back(own);
 
-    double room = (own.capacity - own.weights - own.arena - fixedReserve) * cacheShare *
-                  mesh[MeshAxis::Cp] / static_cast<double>(requestsOf(mesh));
+    double free = own.capacity - own.weights - own.arena - fixedReserve;
+    double room = std::min(free * cacheShare, free - leastLeft) * mesh[MeshAxis::Cp] /
+                  static_cast<double>(requestsOf(mesh));
     double inWindows = size.windowCache * static_cast<double>(window);
     double tokens = room / (size.cache + size.windowCache + 1e-9);
     if (tokens > static_cast<double>(window))

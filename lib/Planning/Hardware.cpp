@@ -21,7 +21,7 @@ std::vector<std::string> expandList(const char *option, const std::string &text)
   std::istringstream list(text + ",");
   for (std::string item; std::getline(list, item, ',');) {
     size_t digits = item.find_first_not_of("0123456789");
-    bool repeats = digits > 0 && digits < 7 && item[digits] == 'x';
+    bool repeats = digits > 0 && digits < 7 && std::tolower(item[digits]) == 'x';
     size_t count = repeats ? std::stoul(item) : 1;
     if (count < 1 || items.size() + count > kMaxRanks)
       fail(ErrorCode::InvalidArgument, option, " can list from 1 to ", kMaxRanks, " devices");

@@ -3,6 +3,7 @@
 
 #include "format/Error.h"
 #include "format/Machine.h"
+#include "format/Units.h"
 
 #include <algorithm>
 #include <array>
@@ -65,7 +66,8 @@ std::optional<Hardware> matchPreset(std::string name) {
 } // namespace
 
 std::optional<Hardware> findPreset(std::string_view name) {
-  const auto *sheet = std::ranges::find(kSheets, name, &Sheet::name);
+  const auto *sheet = std::ranges::find(
+      kSheets, lowercase(name), [](const Sheet &any) { return std::string_view(any.name); });
   if (sheet == kSheets.end())
     return std::nullopt;
   Speed speed{sheet->gigabytesPerSecond * 1e9 * kBandwidthShare,
@@ -73,12 +75,12 @@ std::optional<Hardware> findPreset(std::string_view name) {
               kLaunchSeconds};
   // Nodes with NVLink usually have a 400 Gbit/s card for each GPU, and others share 100 Gbit/s.
   bool hasNvlink = sheet->linkGigabytes > 64;
-  return Hardware{
-      .devices = {{std::string(name), static_cast<int64_t>(sheet->gibibytes * 0x1p30), speed}},
-      .link = {hasNvlink ? 6e-6 : 15e-6, sheet->linkGigabytes * 1e9 * kLinkShare},
-      .network = {hasNvlink ? 15e-6 : 40e-6, (hasNvlink ? 50e9 : 1.6e9) * kLinkShare},
-      .perNode = 8,
-      .source = Hardware::Source::DataSheet};
+  return Hardware{.devices = {{std::string(sheet->name),
+                               static_cast<int64_t>(sheet->gibibytes * 0x1p30), speed}},
+                  .link = {hasNvlink ? 6e-6 : 15e-6, sheet->linkGigabytes * 1e9 * kLinkShare},
+                  .network = {hasNvlink ? 15e-6 : 40e-6, (hasNvlink ? 50e9 : 1.6e9) * kLinkShare},
+                  .perNode = 8,
+                  .source = Hardware::Source::DataSheet};
 }
 
 std::vector<std::string> presetNames() {

@@ -199,6 +199,16 @@ Outcome Search::closest(const std::vector<Mesh> &meshes) {
   return evaluate(best);
 }
 
+bool Search::fits(bool searches) {
+  if (!searches)
+    return byCapacity(constraints.mesh).memory.fits();
+  return std::ranges::any_of(meshes(), [&](const Mesh &mesh) {
+    return costs.leastLoad(mesh) <= 1 &&
+           std::ranges::any_of(layoutsOf(mesh),
+                               [&](const Layout &layout) { return costs.memoryOf(layout).fits(); });
+  });
+}
+
 Outcome Search::byCapacity(const Mesh &mesh) {
   Layout plain = plainOn(mesh);
   Outcome first = evaluate(balanced(plain, Balance::Capacity));

@@ -67,6 +67,11 @@ std::map<std::string, fs::path> findCompanions(const fs::path &folder) {
         name != "bundle.json" && name != "plan.json")
       files.emplace(name, entry.path());
   }
+  std::error_code absent;
+  for (const fs::directory_entry &entry : fs::directory_iterator(folder / kTemplatesFolder, absent))
+    if (std::string name = entry.path().lexically_relative(folder).string();
+        name.ends_with(".jinja") && isPlainName(name))
+      files.emplace(name, entry.path());
   return files;
 }
 
@@ -75,8 +80,9 @@ std::vector<std::string> findUnpacked(const fs::path &folder) {
   std::vector<std::string> names;
   for (const fs::directory_entry &entry : fs::directory_iterator(folder))
     if (std::string name = entry.path().filename().string();
-        !copies.contains(name) && !name.starts_with(".") && !name.ends_with(".safetensors") &&
-        !name.ends_with(".index.json") && !name.ends_with(".mlir"))
+        !copies.contains(name) && name != kTemplatesFolder && !name.starts_with(".") &&
+        !name.ends_with(".safetensors") && !name.ends_with(".index.json") &&
+        !name.ends_with(".mlir"))
       names.push_back(name);
   llvm::sort(names);
   return names;

@@ -87,17 +87,32 @@ std::vector<std::string> namesOf(Operation *op) {
   return names;
 }
 
-/// A key may leave out the start of a name, as the plans of base models do. Returns how many parts
-/// of the name follow the match, if there is one.
-std::optional<size_t> match(ArrayRef<StringRef> key, StringRef name) {
-  SmallVector<StringRef> parts(llvm::split(name, '.'));
-  for (size_t end = parts.size(); end >= key.size() && end > 0; --end)
-    if (std::equal(
-            key.begin(), key.end(), parts.begin() + (end - key.size()),
-            [](StringRef wanted, StringRef part) { return wanted == "*" || wanted == part; }))
-      return parts.size() - end;
-  return std::nullopt;
-}
+/// A plan's keys by their parts from last to first, so that a name meets only those that may match.
+class KeyTree {
+public:
+  void add(StringRef key, size_t number) {
+    KeyTree *node = this;
+    SmallVector<StringRef> parts(llvm::split(key, '.'));
+    for (StringRef part : llvm::reverse(parts))
+      node = &node->children[part.str()];
+    node->keys.push_back(number);
+  }
+
+  /// Finds the keys that match the last of `parts`. A key may leave out the start of a name, as the
+  /// plans of base models do.
+  void match(ArrayRef<StringRef> parts, function_ref<void(size_t)> found) const {
+    llvm::for_each(keys, found);
+    if (parts.empty())
+      return;
+    for (StringRef part : {parts.back(), StringRef("*")})
+      if (auto child = children.find(part); child != children.end())
+        child->second.match(parts.drop_back(), found);
+  }
+
+private:
+  std::map<std::string, KeyTree, std::less<>> children;
+  std::vector<size_t> keys;
+};
 
 class PlanReader {
 public:
@@ -115,12 +130,13 @@ public:
         plan = Json(plan[key]);
     if (plan.contains("model_type"))
       fail(ErrorCode::InvalidFile, file, " is a config without a tp_plan or a base_model_tp_plan");
-    for (const auto &[key, name] : plan.items()) {
+    std::vector<Matches> matches = findMatches(plan);
+    for (auto own = matches.begin(); const auto &[key, name] : plan.items()) {
       auto style = styles.find(name.is_string() ? name.get<std::string>() : "");
       if (style == styles.end())
         refuse(key, "has the unknown style ", name.dump(), "; the styles are ",
                llvm::join(llvm::make_first_range(styles), ", "));
-      apply(key, style->first, style->second);
+      apply(key, style->first, style->second, *own++);
     }
     for (const Target &target : targets) {
       if (!target.rival.empty())
@@ -147,14 +163,39 @@ private:
     fail(ErrorCode::InvalidFile, file, ": the key '", key, "' ", why...);
   }
 
-  void apply(const std::string &key, const std::string &name, const Style &style) {
+  /// For the number of each target that a key matches, how many parts of its name follow the match.
+  using Matches = std::map<size_t, size_t>;
+
+  std::vector<Matches> findMatches(const Json &plan) const {
+    constexpr size_t kMaxKeyBytes = 1000;
+    KeyTree tree;
+    for (size_t number = 0; const auto &[key, style] : plan.items()) {
+      if (key.size() > kMaxKeyBytes)
+        refuse(key.substr(0, 40) + "...", "has more than ", kMaxKeyBytes, " characters");
+      tree.add(moduleOf(key), number++);
+    }
+    std::vector<Matches> matches(plan.size());
+    for (size_t target = 0; target < targets.size(); ++target) {
+      for (const std::string &name : targets[target].names) {
+        SmallVector<StringRef> parts(llvm::split(name, '.'));
+        for (size_t rest = 0; rest < parts.size(); ++rest) {
+          tree.match(ArrayRef(parts).drop_back(rest), [&](size_t key) {
+            size_t &least = matches[key].try_emplace(target, rest).first->second;
+            least = std::min(least, rest);
+          });
+        }
+      }
+    }
+    return matches;
+  }
+
+  void apply(const std::string &key, const std::string &name, const Style &style,
+             const Matches &named) {
     SmallVector<StringRef> parts(llvm::split(moduleOf(key), '.'));
     bool matches = false;
-    for (Target &target : targets) {
-      size_t rest = SIZE_MAX;
-      for (const std::string &each : target.names)
-        rest = std::min(rest, match(parts, each).value_or(SIZE_MAX));
-      if (rest == SIZE_MAX || (rest > 0 && !style.isOfModule))
+    for (auto [number, rest] : named) {
+      Target &target = targets[number];
+      if (rest > 0 && !style.isOfModule)
         continue;
       std::optional<Pin> pin = pinFor(style, target.op);
       if (!pin && !style.isOfModule)

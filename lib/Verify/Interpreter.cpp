@@ -13,25 +13,39 @@ using namespace mlir;
 namespace kerf::verifier {
 namespace {
 
-/// A sum of many equal values could be any subset of them; a few such readings are enough.
-constexpr size_t kMaxPartialSums = 64;
+/// Adding a partial sum to itself doubles its runs of terms. No model has nearly so many.
+constexpr size_t kMaxRuns = 1 << 18;
 
 Indices storedIndices(WeightOp weight, size_t dim) {
   ArrayAttr slice = weight.getSliceAttr();
   return slice ? toIndices(cast<RangesAttr>(slice[dim])) : Indices(0, shapeOf(weight)[dim]);
 }
 
-/// The ops of the same kind as `op` whose first operand is `whole`.
-SmallVector<Operation *> usersLike(Operation *op, Value whole) {
+/// The ops of the same kind as `op` that have `whole` as their operand `index`.
+SmallVector<Operation *> usersLike(Operation *op, Value whole, unsigned index = 0) {
   OperationName kind = isa<PartialAttentionOp>(op)
                            ? OperationName(AttentionOp::getOperationName(), op->getContext())
                            : op->getName();
   SmallVector<Operation *> users;
   for (OpOperand &use : whole.getUses())
-    if (use.getOperandNumber() == 0 && use.getOwner()->getName() == kind &&
+    if (use.getOperandNumber() == index && use.getOwner()->getName() == kind &&
         use.getOwner()->getBlock() == whole.getParentBlock())
       users.push_back(use.getOwner());
   return users;
+}
+
+/// The ops that `op` may stand for if its first operand is a part of `first`. Where many read that
+/// value, they are found from the second operand, or each would look at all the others.
+SmallVector<Operation *> findCandidates(Operation *op, Value first, const Holdings &known) {
+  constexpr unsigned kManyUses = 64;
+  if (op->getNumOperands() < 2 || !first.hasNUsesOrMore(kManyUses))
+    return usersLike(op, first);
+  llvm::SmallSetVector<Operation *, 4> users;
+  for (const Holding &second : known[op->getOperand(1)])
+    for (Operation *user : usersLike(op, second.of, 1))
+      if (user->getOperand(0) == first)
+        users.insert(user);
+  return llvm::to_vector(users);
 }
 
 /// Only a linear may leave out an operand, its bias.
@@ -113,40 +127,58 @@ Outcome Interpreter::readWeight(WeightOp op) const {
 /// Adds terms of one sum, in any order and grouping.
 Outcome Interpreter::add(AddOp op) const {
   bool repeats = op.getRhs().getType() != op.getType();
+  // Whole operands of one of the original's additions need no search among partial sums.
+  Outcome direct = matchCounterparts(op, /*explains=*/false);
+  llvm::SmallDenseMap<Value, SmallVector<const Holding *, 2>> rights;
+  for (const Holding &right : known[op.getRhs()])
+    rights[right.of].push_back(&right);
   HoldingList sums;
+  size_t runs = 0;
   std::string problem;
   for (const Holding &left : known[op.getLhs()]) {
-    for (Holding right : known[op.getRhs()]) {
+    for (const Holding *other :
+         rights.lookup(repeats ? Original::repeatedTerm(left.of) : left.of)) {
+      Holding right = *other;
       if (repeats) {
-        if (right.of != Original::repeatedTerm(left.of) || !right.hasAllTerms() ||
+        if (!right.hasAllTerms() ||
             ArrayRef(left.box).take_back(right.box.size()) != ArrayRef(right.box))
           continue;
         right = {left.of, left.box, {left.termCount - 1, left.termCount}, left.termCount};
       }
       std::optional<Holding> sum = addTerms(left, right);
-      if (sum && (sum->hasAllTerms() || sums.size() < kMaxPartialSums))
+      if (!sum) {
+        if (left.box == right.box && problem.empty())
+          problem = cat("adds ", original.describeTerms(left.of, left.terms.within(right.terms)),
+                        " twice");
+        continue;
+      }
+      size_t own = std::max<size_t>(sum->terms.runs().size(), 1);
+      if (sum->hasAllTerms() || runs + own <= kFewRuns ||
+          (sums.empty() && direct.holdings.empty() && own <= kMaxRuns)) {
+        runs += own;
         addOnce(sums, *sum);
-      else if (!sum && left.of == right.of && left.box == right.box && problem.empty())
-        problem =
-            cat("adds ", original.describeTerms(left.of, left.terms.within(right.terms)), " twice");
+      }
     }
   }
+  for (const Holding &holding : direct.holdings)
+    addOnce(sums, holding);
   if (!sums.empty())
     return sums;
-  Outcome direct = matchCounterparts(op);
-  return direct.holdings.empty() && !problem.empty() ? problem : direct;
+  return problem.empty() ? matchCounterparts(op) : problem;
 }
 
-Outcome Interpreter::matchCounterparts(Operation *op) const {
+Outcome Interpreter::matchCounterparts(Operation *op, bool explains) const {
   Outcome outcome(HoldingList{});
   for (const Holding &first : known[op->getOperand(0)]) {
-    for (Operation *counterpart : usersLike(op, first.of)) {
+    if (!explains && !first.hasAllTerms())
+      continue;
+    for (Operation *counterpart : findCandidates(op, first.of, known)) {
       if (!takesOperandsOf(op, counterpart))
         continue;
       SmallVector<const Holding *, 4> operands{&first};
       for (size_t index : llvm::seq<size_t>(1, op->getNumOperands()))
         operands.push_back(find(op->getOperand(index), counterpart->getOperand(index)));
-      if (llvm::is_contained(operands, nullptr))
+      if (llvm::is_contained(operands, nullptr) || (!explains && !operands.back()->hasAllTerms()))
         continue;
       Outcome attempt = applyToParts(original, op, counterpart, operands);
       for (Holding &holding : attempt.holdings)
@@ -155,7 +187,7 @@ Outcome Interpreter::matchCounterparts(Operation *op) const {
         outcome.problem = std::move(attempt.problem);
     }
   }
-  if (outcome.holdings.empty() && outcome.problem.empty())
+  if (explains && outcome.holdings.empty() && outcome.problem.empty())
     outcome.problem = explainUnmatched(op, original.namesake(op));
   return outcome;
 }

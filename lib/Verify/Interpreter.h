@@ -41,7 +41,8 @@ public:
 private:
   Outcome readWeight(WeightOp op) const;
   Outcome add(AddOp op) const;
-  Outcome matchCounterparts(mlir::Operation *op) const;
+  /// Unless it `explains`, it reads only operands with all their terms, and may give no problem.
+  Outcome matchCounterparts(mlir::Operation *op, bool explains = true) const;
   std::string explainUnmatched(mlir::Operation *op, mlir::Operation *counterpart) const;
   HoldingList select(mlir::Value local, uint64_t dim, const Indices &positions) const;
   bool runsWhole(mlir::Operation *op, mlir::Operation *counterpart) const;

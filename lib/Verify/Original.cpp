@@ -12,8 +12,8 @@ namespace {
 
 /// A sum of more terms, as repeated doubling makes, counts as one.
 constexpr int64_t kMaxTerms = int64_t{1} << 48;
-/// Repeated doubling makes a value a term in ever more ways; only so many are followed further.
-constexpr int kMaxWays = 8;
+/// Repeated doubling makes a value a term in ever more ways; only so many are followed.
+constexpr size_t kMaxWays = 8;
 
 bool repeatsRight(AddOp add) { return add.getRhs().getType() != add.getType(); }
 
@@ -129,12 +129,15 @@ void Original::addParts(const Holding &holding, Operation *user, HoldingList &to
 }
 
 void Original::addImplied(HoldingList &holdings, bool thorough) const {
-  llvm::SmallDenseMap<Value, int> ways;
-  size_t given = holdings.size();
+  // The places in `holdings` of each value's terms.
+  llvm::SmallDenseMap<Value, SmallVector<size_t, 2>> ways;
+  size_t given = holdings.size(), runs = 0;
+  for (size_t place : llvm::seq(given))
+    ways[holdings[place].of].push_back(place);
   for (size_t next = 0; next != holdings.size(); ++next) {
     Holding holding = holdings[next]; // The list grows on the way.
-    bool followsSums = next < given || holding.hasAllTerms() ||
-                       ((thorough || isOnlyAdded(holding.of)) && ++ways[holding.of] <= kMaxWays);
+    bool isDirect = next < given || holding.hasAllTerms();
+    bool followsSums = isDirect || thorough || isOnlyAdded(holding.of);
     for (OpOperand &use : holding.of.getUses()) {
       if (use.getOwner()->getBlock() != &body)
         continue;
@@ -142,11 +145,18 @@ void Original::addImplied(HoldingList &holdings, bool thorough) const {
         addParts(holding, use.getOwner(), holdings);
       auto add = dyn_cast<AddOp>(use.getOwner());
       bool isRight = use.getOperandNumber() == 1;
-      if (!add || !followsSums || (isRight && repeatsRight(add)) || countTerms(add) > kMaxTerms)
+      if (!add || !followsSums || (isRight && repeatsRight(add)) || countTerms(add) > kMaxTerms ||
+          (!thorough && runs > (isDirect ? 2 : 1) * kFewRuns))
         continue;
-      addOnce(holdings,
-              {add, holding.box, holding.terms.shifted(isRight ? termCount(add.getLhs()) : 0),
-               termCount(add)});
+      Holding term{add, holding.box, holding.terms.shifted(isRight ? termCount(add.getLhs()) : 0),
+                   termCount(add)};
+      SmallVector<size_t, 2> &known = ways[add];
+      if (known.size() >= (isDirect ? kFewRuns : kMaxWays) ||
+          llvm::any_of(known, [&](size_t place) { return holdings[place] == term; }))
+        continue;
+      runs += std::max<size_t>(term.terms.runs().size(), 1);
+      known.push_back(holdings.size());
+      holdings.push_back(std::move(term));
     }
   }
 }

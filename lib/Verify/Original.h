@@ -8,6 +8,11 @@ namespace kerf::verifier {
 
 using HoldingList = llvm::SmallVector<Holding, 1>;
 
+/// A term of one sum is a term of all that follow, and a sum of equal values could be any subset of
+/// them. So a value's readings as a partial sum are kept to about this many runs of terms in all.
+/// Where those do not suffice, a thorough search finds the others.
+constexpr size_t kFewRuns = 64;
+
 /// A tensor's sizes, with 1 for a dynamic one. Empty for a value of any other type.
 llvm::SmallVector<int64_t> extentsOf(mlir::Value value);
 
@@ -32,7 +37,8 @@ public:
 
   /// Adds what `holdings` imply: a part of a value is part of the splits and slices that keep it,
   /// and its terms are terms of the sums that it goes into. Unless `thorough`, that stops at a sum
-  /// which something else reads, or the residual stream would cost the square of the layers.
+  /// which something else reads, and after about kFewRuns. Else a chain of additions, such as the
+  /// residual stream, would cost the square of its length.
   void addImplied(HoldingList &holdings, bool thorough) const;
 
   /// "q_proj[:, 0..63]", or "a partial sum of o_proj".

@@ -1,16 +1,20 @@
 """The `kerf` command: generate and compile, with hub names."""
 
 import argparse
+import json
 import os
 import subprocess
 import sys
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from kerf import __version__, hub
-from kerf.engine import Sampling, load
+from kerf.engine import RequestOptions, load
 from kerf.errors import KerfError
-from kerf.tools import find_tool
+from kerf.files import read_text
+from kerf.tools import find_tool, run_tool
 
 EXAMPLES = {
     "generate": 'kerf generate HuggingFaceTB/SmolLM2-135M-Instruct --mesh tp=2 "What is a kerf?"',
@@ -35,6 +39,37 @@ def _ids(text: str) -> list[int]:
         ) from None
 
 
+def _biases(text: str) -> dict[int, float]:
+    try:
+        pairs = [entry.split("=") for entry in text.split(",")]
+        return {int(token): float(bias) for token, bias in pairs}
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"'{text}' is not a list of ID=BIAS, such as 13=2.5,50=-inf"
+        ) from None
+
+
+def _json(text: str, kind: type, name: str) -> Any:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise KerfError(f"{name} is not valid JSON: {error}") from error
+    if not isinstance(value, kind):
+        raise KerfError(f"{name} must hold a JSON {'object' if kind is dict else 'array'}")
+    return value
+
+
+class _CompileHelp(argparse.Action):
+    """Lists kerf-compile's options, which `kerf compile` passes on."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        own, _break, example = parser.format_help().partition("\nExample:")
+        theirs = run_tool("kerf-compile", ["--help"])
+        options = theirs[theirs.index("  -o ") : theirs.index("\nExample:")]
+        print(f"{own}\nAs for kerf-compile:\n{options}\nExample:{example}", end="")
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "kerf",
@@ -45,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"kerf {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def add_command(name: str, summary: str) -> argparse.ArgumentParser:
+    def add_command(name: str, summary: str, **settings: Any) -> argparse.ArgumentParser:
         command = commands.add_parser(
             name,
             help=summary,
@@ -53,16 +88,18 @@ def _parser() -> argparse.ArgumentParser:
             epilog=f"Example:\n  {EXAMPLES[name]}",
             formatter_class=parser.formatter_class,
             argument_default=argparse.SUPPRESS,
+            **settings,
         )
         command.add_argument("--version", action="version", version=f"kerf {__version__}")
         command.add_argument("model", help="a name on the Hugging Face hub, or a path")
+        command.add_argument("--revision", metavar="REV", help="a branch, tag or commit on the hub")
         return command
 
     add = add_command("generate", "Continue a text, or answer a message.").add_argument
     add("prompt")
     add("--mesh", type=_mesh, metavar="tp=N", help="the ranks along each axis (default: tp=1)")
-    add("--target", choices=("cpu", "cuda"), help="default: cuda if there are enough GPUs")
-    add("--dtype", choices=("f32", "bf16", "f16"), help="default: the checkpoint's")
+    add("--target", type=str.lower, choices=("cpu", "cuda"), help="default: cuda, given the GPUs")
+    add("--dtype", metavar="f32|bf16|f16", help="default: the checkpoint's")
     for count in ("devices", "nodes", "min-local-size"):
         add(f"--{count}", type=int, metavar="N", help="as for kerf-compile")
     for shares in ("split", "stages"):
@@ -82,15 +119,26 @@ def _parser() -> argparse.ArgumentParser:
     add("--temperature", type=float, metavar="T", help="sample (default: 0, greedy)")
     add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="sample from the likeliest that add up to P")
-    add("--seed", type=int, metavar="N", help="default: 0")
+    add("--min-p", type=float, metavar="P", help="drop tokens under P times the likeliest")
+    add("--seed", type=int, metavar="N", help="default: a fresh one")
+    add("--repetition-penalty", type=float, metavar="X", help="default: the model's; 1 is off")
+    add("--no-repeat-ngram-size", type=int, metavar="N", help="default: the model's; 0 is off")
+    add("--presence-penalty", type=float, metavar="X", help="taken off a generated token's logit")
+    add("--frequency-penalty", type=float, metavar="X", help="the same, for each time it came")
+    add("--logit-bias", type=_biases, metavar="ID=BIAS,...", help="-inf bans a token")
+    add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     add("--ignore-eos", action="store_true", help="always generate the full count")
     add("--raw", dest="chat", action="store_false", help="do not apply the chat template")
+    add("--tools", type=Path, metavar="FILE", help="a JSON array of tools for the chat template")
+    add("--chat-template-kwargs", metavar="JSON", help="such as '{\"enable_thinking\": false}'")
     add("--weights", metavar="DIR", help="as for kerf-run")
     add("--gpus", type=_ids, metavar="IDS", help="as for kerf-run")
     for limit in ("threads", "max-context", "step-tokens"):
         add(f"--{limit}", type=int, metavar="N", help="as for kerf-run")
     add("--timeout", dest="timeout_seconds", type=float, metavar="SECONDS", help="as for kerf-run")
-    add_command("compile", "Run kerf-compile with its options, which follow the model.")
+    summary = "Shard a model and print the plan. Options follow the model."
+    add = add_command("compile", summary, add_help=False, allow_abbrev=False).add_argument
+    add("-h", "--help", action=_CompileHelp, nargs=0, help="show this help message and exit")
     return parser
 
 
@@ -98,9 +146,11 @@ def _generate(options: argparse.Namespace) -> int:
     given = vars(options)
     model, prompt = given.pop("model"), given.pop("prompt")
     del given["command"]
-    request = {
-        name: given.pop(name) for name in [*Sampling.__annotations__, "chat"] if name in given
-    }
+    request = {name: given.pop(name) for name in RequestOptions.__annotations__ if name in given}
+    if file := request.get("tools"):
+        request["tools"] = _json(read_text(file), list, str(file))
+    if (variables := request.get("chat_template_kwargs")) is not None:
+        request["chat_template_kwargs"] = _json(variables, dict, "--chat-template-kwargs")
     with load(model, **given) as engine:
         if engine.rank != 0:
             engine.serve()
@@ -113,14 +163,18 @@ def _generate(options: argparse.Namespace) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
-    options, rest = parser.parse_known_args(arguments)
-    if rest and options.command != "compile":
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     warnings.showwarning = lambda text, *_, **__: print(f"\nkerf: warning: {text}", file=sys.stderr)
     try:
+        options, rest = parser.parse_known_args(arguments)
+        if rest and options.command != "compile":
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
         if options.command == "generate":
             return _generate(options)
-        model = hub.resolve(options.model, with_weights=any(w.startswith("-o") for w in rest))
+        model = hub.resolve(
+            options.model,
+            with_weights=any(word.startswith("-o") for word in rest),
+            revision=getattr(options, "revision", None),
+        )
         return subprocess.run([find_tool("kerf-compile"), model, *rest], check=False).returncode
     except KerfError as error:
         print(f"kerf: error: {error}", file=sys.stderr)

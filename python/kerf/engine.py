@@ -1,35 +1,27 @@
 """Compiles a model, starts its ranks, and generates text."""
 
-import json
 import os
 import signal
 import sys
-import tempfile
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from ctypes import c_void_p
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Protocol, Self, TypedDict, Unpack, cast
+from typing import Any, Self, TypedDict, Unpack, cast
 
-from kerf import hub, native
+from kerf import hub, native, sampling, text
 from kerf.errors import KerfError
+from kerf.files import Snapshot, read_object, scratch_folder
 from kerf.options import CompileOptions, Planning
-from kerf.request import Request
-from kerf.text import Prompt, Tokenizer, TokenizerFiles
+from kerf.request import Request, StopWatcher
+from kerf.sampling import Array, Ids, Sampling
+from kerf.streaming import TextStream
+from kerf.text import Prompt, Tokenizer
 from kerf.tools import compile_bundle
-
-
-class Array(Protocol):
-    """A NumPy array or a torch tensor."""
-
-    def tolist(self) -> Any: ...
-
-
-Ids = Sequence[int] | Array
 
 
 class Limits(TypedDict, total=False):
@@ -51,33 +43,16 @@ class LoadOptions(Planning, Limits, total=False):
     pass
 
 
-class Sampling(TypedDict, total=False):
-    """Greedy unless there is a temperature. Prompt i of a batch samples with `seed + i`."""
+class Chat(TypedDict, total=False):
+    """`chat=False` takes a string as it is. The others go to the model's chat template."""
 
-    max_new_tokens: int
-    temperature: float
-    top_k: int
-    top_p: float
-    seed: int
-    ignore_eos: bool
-    stop_tokens: Ids
+    chat: bool | None
+    tools: Sequence[Any] | None
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
-def _request_options(prompt: Ids, index: int, given: Sampling) -> native.RequestOptions:
-    if unknown := given.keys() - Sampling.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    given = cast(Sampling, {name: value for name, value in given.items() if value is not None})
-    fields = {"max_new_tokens": 256, **given, "seed": given.get("seed", 0) + index}
-    # In the C API, 0 would mean the default.
-    for name in ("max_new_tokens", "top_p"):
-        if fields.get(name) == 0:
-            raise KerfError(f"{name} must be above 0")
-    if not given.get("temperature") and (given.get("top_k") or given.get("top_p", 1) < 1):
-        warnings.warn("top_k and top_p do nothing without a temperature", stacklevel=5)
-    ids, stops = native.int_array(prompt), native.int_array(fields.pop("stop_tokens", ()))
-    return native.RequestOptions(
-        prompt=ids, prompt_length=len(ids), stop_tokens=stops, stop_token_count=len(stops), **fields
-    )
+class RequestOptions(Sampling, Chat, total=False):
+    pass
 
 
 def _address_of(communicator: Any) -> int | None:
@@ -139,14 +114,22 @@ class Engine:
         self._api.kerf_engine_create(os.fsencode(bundle), options, self._handle)
         self._destroy = weakref.finalize(self, self._api.kerf_engine_destroy, self._handle)
         self._api.kerf_engine_get_info(self._handle, info)
-        manifest = json.loads((bundle / "bundle.json").read_text("utf-8-sig"))
-        self._files = TokenizerFiles((weights or bundle / manifest["weights"]).absolute())
-        self.target: str = manifest["target"]
         try:
-            self.plan: dict[str, object] = json.loads((bundle / "plan.json").read_text("utf-8"))
-        except (OSError, ValueError) as error:
+            manifest = read_object(bundle / "bundle.json")
+            self.plan: dict[str, object] = read_object(bundle / "plan.json")
+            folder = (weights or bundle / (manifest["weights"] or "")).absolute()
+            self._defaults = sampling.read_defaults(
+                Snapshot(folder, sampling.FILES), info.vocab_size
+            )
+        except KerfError:
             self.close()
-            raise KerfError(f"{bundle / 'plan.json'} cannot be read: {error}") from error
+            raise
+        name = hub.name_of(folder) if weights else manifest.get("source", {}).get("repository")
+        self._new_tokenizer = partial(
+            Tokenizer, Snapshot(folder, text.FILES), name, info.vocab_size
+        )
+        self._watcher = StopWatcher()
+        self.target: str = manifest["target"]
         self.device: str = info.device.decode()
         self.rank: int = info.rank
         self.ranks: int = info.ranks
@@ -165,40 +148,35 @@ class Engine:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._files)
+        return self._new_tokenizer()
 
-    def submit(
-        self, prompt: Prompt | Ids, *, chat: bool | None = None, **sampling: Unpack[Sampling]
-    ) -> Request:
+    def submit(self, prompt: Prompt | Ids, **options: Unpack[RequestOptions]) -> Request:
         """Queues a string, a list of chat messages or token ids, and returns at once.
 
         Raises QueueFull if `max_requests` are open.
         """
-        return self._submit([prompt], chat, sampling)[0]
+        return self._submit([prompt], options)[0]
 
-    def generate(
-        self, prompts: Sequence[Prompt], *, chat: bool | None = None, **sampling: Unpack[Sampling]
-    ) -> list[str]:
+    def generate(self, prompts: Sequence[Prompt], **options: Unpack[RequestOptions]) -> list[str]:
         """The new text for each prompt, which is a string or a list of chat messages."""
+        text.refuse_bytes(prompts)
         if isinstance(prompts, str) or any(isinstance(prompt, Mapping) for prompt in prompts):
             raise TypeError("generate takes a list of prompts; put a single one in a list")
-        with self._running(prompts, chat, sampling) as requests:
+        with self._running(prompts, options) as requests:
             for request in requests:
                 request.wait()
             return ["".join(request.text()) for request in requests]
 
-    def stream(
-        self, prompt: Prompt, *, chat: bool | None = None, **sampling: Unpack[Sampling]
-    ) -> Iterator[str]:
+    def stream(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> Iterator[str]:
         """Yields the new text piece by piece. Closing the iterator cancels the request."""
-        with self._running([prompt], chat, sampling) as requests:
+        with self._running([prompt], options) as requests:
             yield from requests[0].text()
 
     def generate_ids(
-        self, prompts: Sequence[Ids] | Array, **sampling: Unpack[Sampling]
+        self, prompts: Sequence[Ids] | Array, **options: Unpack[Sampling]
     ) -> list[list[int]]:
         """The new token ids for each prompt, with the end token if there was one."""
-        with self._running(cast(Sequence[Ids], prompts), None, sampling) as requests:
+        with self._running(cast(Sequence[Ids], prompts), options) as requests:
             return [request.wait().tokens for request in requests]
 
     def serve(self) -> None:
@@ -211,38 +189,48 @@ class Engine:
             raise KerfError("the engine is closed")
         return self._handle
 
-    def _encode(self, prompt: Prompt | Ids, chat: bool | None) -> tuple[Ids, list[int]]:
-        """The prompt's ids, and the last that the new text continues: none for an answer."""
-        if not _is_text(prompt):
-            ids = native.int_array(prompt)[:]
-            return ids, ids[-4:]
-        text = cast(Prompt, prompt)
-        ids = self.tokenizer.encode(text, chat)
-        return ids, [] if self.tokenizer.is_chat(text, chat) else ids[-4:]
+    def _encode(self, prompt: Prompt | Ids, how: Chat) -> tuple[list[int], list[int]]:
+        """The prompt's ids, and those that the new text continues: none for an answer."""
+        if _is_text(prompt):
+            ids = self.tokenizer.encode(cast(Prompt, prompt), **how)
+            return ids, [] if self.tokenizer.is_chat(cast(Prompt, prompt), how.get("chat")) else ids
+        if how.get("tools") or how.get("chat_template_kwargs"):
+            raise KerfError("tools and chat_template_kwargs cannot apply to token ids")
+        ids = native.int_array(prompt)[:]
+        return ids, ids
 
-    def _decode(self, tokens: Iterable[int], after: Sequence[int]) -> Iterator[str]:
-        return self.tokenizer.decode(tokens, after)
+    def _new_stream(self, after: Sequence[int], stop: Sequence[str]) -> TextStream:
+        return self.tokenizer.stream(after, stop)
 
-    def _submit(
-        self, prompts: Sequence[Prompt | Ids], chat: bool | None, sampling: Sampling
-    ) -> list[Request]:
-        encoded = [self._encode(prompt, chat) for prompt in prompts]
-        options = [_request_options(ids, index, sampling) for index, (ids, _) in enumerate(encoded)]
-        batch = (native.RequestOptions * len(options))(*options)
-        handles = (c_void_p * len(options))()
+    def _submit(self, prompts: Sequence[Prompt | Ids], given: Mapping[str, Any]) -> list[Request]:
+        how = cast(Chat, {key: given[key] for key in given.keys() & Chat.__annotations__.keys()})
+        options = sampling.combine(self._defaults, {k: given[k] for k in given.keys() - how.keys()})
+        if stop := options["stop"]:
+            # Decoded text has no special tokens, so they are found by their ids.
+            special = self.tokenizer.special_ids
+            options["stop_tokens"] = [
+                *native.int_array(options.get("stop_tokens", ())),
+                *(special[each] for each in stop if each in special),
+            ]
+        encoded = [self._encode(prompt, how) for prompt in prompts]
+        each = [sampling.request_options(ids, at, options) for at, (ids, _) in enumerate(encoded)]
+        batch, handles = (native.RequestOptions * len(each))(*each), (c_void_p * len(each))()
         with self._lock:
-            self._api.kerf_engine_submit(self._open_handle(), batch, len(options), handles)
-        return [
-            Request(handle, partial(self._decode, after=context))
+            self._api.kerf_engine_submit(self._open_handle(), batch, len(each), handles)
+        requests = [
+            Request(handle, partial(self._new_stream, context, stop), has_stops=bool(stop))
             for handle, (_, context) in zip(handles, encoded, strict=True)
         ]
+        if stop:
+            self._watcher.watch(requests)
+        return requests
 
     @contextmanager
     def _running(
-        self, prompts: Sequence[Prompt | Ids], chat: bool | None, sampling: Sampling
+        self, prompts: Sequence[Prompt | Ids], options: Mapping[str, Any]
     ) -> Iterator[list[Request]]:
         """For requests that the caller does not see, and so cannot ask why they ended."""
-        requests = self._submit(prompts, chat, sampling)
+        requests = self._submit(prompts, options)
         try:
             yield requests
         finally:
@@ -258,6 +246,7 @@ class Engine:
 def load(
     model: str | os.PathLike[str],
     *,
+    revision: str | None = None,
     weights: str | os.PathLike[str] | None = None,
     gpus: Sequence[int] = (),
     communicator: Any = None,
@@ -265,16 +254,21 @@ def load(
 ) -> Engine:
     """Starts a hub model, a checkpoint's folder or a bundle.
 
-    The options are kerf-compile's and kerf-run's. The target is by default CUDA
-    where there are enough GPUs, else the CPU; a line on standard error says which. With one of
-    mpi4py's communicators, its processes are the ranks.
+    `revision` is a branch, tag or commit on the hub. The other options are kerf-compile's and
+    kerf-run's. The target is by default CUDA where there are enough GPUs, else the CPU; a line on
+    standard error says which. With one of mpi4py's communicators, its processes are the ranks.
     """
     limits = cast(
         Limits, {key: value for key, value in named.items() if key in Limits.__annotations__}
     )
     options = CompileOptions({key: value for key, value in named.items() if key not in limits})
-    path = hub.resolve(model, with_weights=True)
-    folder = None if weights is None else hub.resolve(weights, with_weights=True)
+    pins_weights = weights is not None and not hub.is_name(model)
+    path = hub.resolve(model, with_weights=True, revision=None if pins_weights else revision)
+    folder = None
+    if weights is not None:
+        folder = hub.resolve(
+            weights, with_weights=True, revision=revision if pins_weights else None
+        )
     if (path / "bundle.json").exists():
         if options.flags:
             raise KerfError(f"{path} is a compiled bundle, so {options.flags[0]} cannot apply")
@@ -282,8 +276,8 @@ def load(
         options.target = engine.target
     else:
         options.choose_target(gpus)
-        with tempfile.TemporaryDirectory(prefix="kerf-") as scratch:
-            bundle = Path(scratch, path.resolve().name)
+        with scratch_folder() as scratch:
+            bundle = scratch / path.resolve().name
             compile_bundle(path, options.flags, bundle)
             engine = Engine(bundle, weights=folder, gpus=gpus, communicator=communicator, **limits)
     if engine.rank == 0:

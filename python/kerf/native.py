@@ -32,7 +32,7 @@ class Struct(ctypes.Structure):
         super().__init__(struct_size=ctypes.sizeof(self), **fields)
         for name, value in fields.items():
             # ctypes would wrap an integer that does not fit.
-            if isinstance(value, int) and getattr(self, name) != value:
+            if type(kept := getattr(self, name)) is int and kept != value:
                 raise KerfError(f"{name} is out of range: {value}")
 
 
@@ -72,6 +72,10 @@ class EngineInfo(Struct):
     )
 
 
+class LogitBias(ctypes.Structure):
+    _fields_ = (("token", c_int32), ("bias", c_float))
+
+
 class RequestOptions(Struct):
     _fields_ = (
         ("struct_size", c_size_t),
@@ -86,6 +90,13 @@ class RequestOptions(Struct):
         ("keep_logits", c_bool),
         ("stop_tokens", POINTER(c_int32)),
         ("stop_token_count", c_size_t),
+        ("min_p", c_float),
+        ("repetition_penalty", c_float),
+        ("presence_penalty", c_float),
+        ("frequency_penalty", c_float),
+        ("logit_bias", POINTER(LogitBias)),
+        ("logit_bias_count", c_size_t),
+        ("no_repeat_ngram_size", c_int32),
     )
 
 
@@ -125,6 +136,8 @@ class Tensor(Struct):
 
 def int_array(values: Any) -> "ctypes.Array[c_int32]":
     """Of a sequence, a NumPy array or a torch tensor."""
+    if isinstance(values, bytes | bytearray | memoryview):
+        raise KerfError("bytes are neither text nor token ids; decode them first")
     values = values.tolist() if hasattr(values, "tolist") else values
     if isinstance(values, int) or not all(hasattr(value, "__index__") for value in values):
         raise TypeError("ids are a flat list, array or tensor of integers")
@@ -176,4 +189,7 @@ def library() -> ctypes.CDLL:
     declare("graph_run", c_void_p, c_void_p, POINTER(Tensor), c_size_t, handles)
     declare("outputs_get", c_void_p, c_void_p, c_size_t, POINTER(Tensor))
     declare("outputs_release", None, c_void_p)
+    declare("private_output_open", c_void_p, c_char_p, handles, POINTER(c_char_p))
+    declare("private_output_commit", c_void_p, c_void_p)
+    declare("private_output_close", None, c_void_p)
     return loaded

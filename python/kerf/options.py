@@ -3,7 +3,7 @@
 import math
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from ctypes import c_int32
 from typing import Any, TypedDict
 
@@ -41,9 +41,9 @@ class Planning(TypedDict, total=False):
 def _spell(value: Any) -> str:
     if isinstance(value, Mapping):
         return ",".join(f"{axis}={size}" for axis, size in value.items())
-    if isinstance(value, str | int | float | os.PathLike):
-        return str(value)
-    return ",".join(map(str, value))
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return ",".join(map(str, value))
+    return str(value)
 
 
 class CompileOptions:
@@ -57,7 +57,7 @@ class CompileOptions:
             raise TypeError(f"mesh maps axes to ranks, as in {{'tp': 2}}; {mesh!r} does not")
         self._given = {**given, "mesh": mesh}
         self._ranks: int = given.get("devices") or math.prod((mesh or {}).values())
-        self.target: str | None = given.get("target")
+        self.target: str | None = given.get("target") and str(given["target"]).lower()
         # Why the target is the CPU, if the caller did not choose.
         self.reason = ""
 

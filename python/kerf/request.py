@@ -1,23 +1,29 @@
 """A request that an engine is working on."""
 
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from kerf import native
+from kerf.errors import KerfError
+from kerf.streaming import TextStream
 
 Reason = Literal["eos", "length", "context", "cancelled", "stop"]
 # By kerf_finish. A failure is raised.
 _REASONS: dict[int, Reason] = {1: "eos", 2: "length", 3: "context", 4: "cancelled", 6: "stop"}
 # Python handles Ctrl-C only between calls into the runtime.
 _POLL_SECONDS = 0.2
+_WATCH_SECONDS = 0.02
 
 
 class State(NamedTuple):
     tokens: list[int]
-    """All so far. With the reasons "eos" and "stop", the last is the one that ended it."""
+    """All so far. With the reasons "eos" and "stop", the last is the one that ended it, or that
+    completed the stop string."""
     reason: Reason | None
     """None while it runs."""
 
@@ -29,16 +35,28 @@ class Timing(NamedTuple):
     last_token: float
 
 
+class _Progress(NamedTuple):
+    state: native.RequestState
+    """Its tokens may run on past a stop string."""
+    length: int
+    reason: Reason | None
+    ends_with_end_token: bool
+
+
 class Request:
     """Make one with `Engine.submit`. Any thread may use it, and dropping it cancels it.
 
     Each method but `cancel` raises KerfError if the request has failed.
     """
 
-    def __init__(self, handle: int, decode: Callable[[Iterable[int]], Iterator[str]]) -> None:
-        self._api, self._handle, self._decode = native.library(), handle, decode
+    def __init__(self, handle: int, new_stream: Callable[[], TextStream], has_stops: bool) -> None:
+        self._api, self._handle, self._new_stream = native.library(), handle, new_stream
         # At exit, other threads may still be waiting for it.
         weakref.finalize(self, self._api.kerf_request_release, handle).atexit = False
+        # It has read the first `_scanned` tokens, in search of a stop string.
+        self._scanner = new_stream() if has_stops else None
+        self._scanned = 0
+        self._lock = threading.Lock()
 
     def poll(self) -> State:
         """Returns at once."""
@@ -46,12 +64,12 @@ class Request:
 
     def wait(self, *, tokens: int | None = None, timeout: float | None = None) -> State:
         """Returns once it has finished or has so many tokens, or after `timeout` seconds."""
-        state = self._wait(sys.maxsize if tokens is None else max(tokens, 0), timeout)
-        return State(state.tokens[: state.token_count], _REASONS.get(state.finish))
+        now = self._wait(sys.maxsize if tokens is None else min(max(tokens, 0), 1 << 31), timeout)
+        return State(now.state.tokens[: now.length], now.reason)
 
     def timing(self) -> Timing:
         """So far; 0 before the first token."""
-        state = self._wait(0, 0)
+        state = self._wait(0, 0).state
         return Timing(state.first_token_seconds, state.last_token_seconds)
 
     def cancel(self) -> None:
@@ -60,26 +78,89 @@ class Request:
 
     def __iter__(self) -> Iterator[int]:
         """Yields each token as it comes."""
-        return self._stream(with_last=True)
+        return self._stream(with_end_token=True)
 
     def text(self) -> Iterator[str]:
-        """Yields the text in pieces as it comes, without the token that ended it."""
-        return self._decode(self._stream(with_last=False))
+        """Yields the text in pieces as it comes, without the token or string that ended it."""
+        return self._new_stream().pieces(self._stream(with_end_token=False))
 
-    def _wait(self, tokens: int, timeout: float | None) -> native.RequestState:
-        state = native.RequestState()
+    def _has_stop_string(self, state: native.RequestState, end: int) -> bool:
+        if self._scanner is None:
+            return False
+        with self._lock:
+            while self._scanned < end and not self._scanner.stopped:
+                self._scanner.step(state.tokens[self._scanned])
+                self._scanned += 1
+            return self._scanner.stopped and self._scanned <= end
+
+    def _look(self, tokens: int, seconds: float) -> _Progress:
+        state, failure = native.RequestState(), None
+        tokens = min(tokens, self._scanned + 1) if self._scanner else tokens
+        try:
+            self._api.kerf_request_wait(self._handle, tokens, seconds, state)
+        except KerfError as error:
+            failure = error
+        reason = _REASONS.get(state.finish)
+        has_end_token = reason in ("eos", "stop")
+        # What the engine did after a stop string does not count, so timing cannot change a result.
+        if self._has_stop_string(state, state.token_count - has_end_token):
+            self.cancel()
+            return _Progress(state, self._scanned, "stop", False)
+        if failure:
+            raise failure
+        return _Progress(state, state.token_count, reason, has_end_token)
+
+    def _wait(self, tokens: int, timeout: float | None) -> _Progress:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while True:
             left = max(deadline - time.monotonic(), 0)
-            self._api.kerf_request_wait(self._handle, tokens, min(left, _POLL_SECONDS), state)
-            if state.finish or state.token_count >= tokens or left <= _POLL_SECONDS:
-                return state
+            now = self._look(tokens, min(left, _POLL_SECONDS))
+            if now.reason or now.length >= tokens or time.monotonic() >= deadline:
+                return now
 
-    def _stream(self, *, with_last: bool) -> Iterator[int]:
+    def _stream(self, *, with_end_token: bool) -> Iterator[int]:
         given, reason = 0, None
         while reason is None:
-            state = self._wait(given + 1, None)
-            reason = _REASONS.get(state.finish)
-            end = state.token_count - (reason in ("eos", "stop") and not with_last)
+            state, count, reason, has_end_token = self._wait(given + 1, None)
+            end = count - (has_end_token and not with_end_token)
             yield from state.tokens[given:end]
             given = end
+
+
+class StopWatcher:
+    """Ends requests at their stop strings while nobody reads them.
+
+    The engine's own thread cannot decode text, and would stall all requests to wait for Python.
+    """
+
+    def __init__(self) -> None:
+        self._open: weakref.WeakSet[Request] = weakref.WeakSet()
+        self._lock = threading.Lock()
+        self._is_running = False
+
+    def watch(self, requests: Iterable[Request]) -> None:
+        with self._lock:
+            self._open.update(requests)
+            if not self._is_running:
+                self._is_running = True
+                threading.Thread(target=self._run, name="kerf-stop-strings", daemon=True).start()
+
+    def _run(self) -> None:
+        while True:
+            start = time.monotonic()
+            if not self._sweep():
+                return
+            # However long the queue is, this takes at most a tenth of the time.
+            time.sleep(max(_WATCH_SECONDS, 9 * (time.monotonic() - start)))
+
+    def _sweep(self) -> bool:
+        with self._lock:
+            requests = list(self._open)
+            self._is_running = bool(requests)
+        for request in requests:
+            with suppress(KerfError):  # Its reader gets the error.
+                if request._look(0, 0).reason is None:
+                    continue
+            with self._lock:
+                self._open.discard(request)
+        return bool(requests)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from kerf import native
@@ -37,11 +38,14 @@ def shard(
     options = CompileOptions(planning)
     options.choose_target(gpus)
     engine_options = native.EngineOptions(
-        weights=os.fsencode(weights) if weights else None,
-        gpus=native.int_array(gpus),
-        gpu_count=len(gpus),
-        threads=threads,
+        gpus=native.int_array(gpus), gpu_count=len(gpus), threads=threads
     )
     return ShardedModule(
-        module, tuple(example_inputs), example_kwargs or {}, dynamic_shapes, options, engine_options
+        module,
+        tuple(example_inputs),
+        example_kwargs or {},
+        dynamic_shapes,
+        options,
+        engine_options,
+        Path(weights) if weights else None,
     )

@@ -1,132 +1,164 @@
-"""Between text and token ids: a checkpoint's tokenizer and chat template."""
+"""From text to token ids and back, with the model's tokenizer as transformers sets it up."""
 
 import json
+import logging
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
-
-import jinja2
-import tokenizers
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any
 
 from kerf.errors import KerfError
+from kerf.files import Snapshot, scratch_folder
+from kerf.streaming import TextStream
 
-Conversation = Sequence[Mapping[str, str]]
+Conversation = Sequence[Mapping[str, Any]]
 Prompt = str | Conversation
 
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: object, **options: Any) -> str:
-    # Jinja's own filter escapes HTML, which would change the prompt.
-    return json.dumps(value, **{"ensure_ascii": False, **options})
-
-
-def _load_tokenizer(text: str) -> Any:
-    # Settings saved from training would cut a prompt short, or pad it, without a word.
-    settings = json.loads(text) | {"truncation": None, "padding": None}
-    loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(settings))
-    # From tokenizers 1.0 on, only a compiled one encodes.
-    return loaded.compile() if hasattr(loaded, "compile") else loaded
+FILES = [
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+]
+# Arguments of apply_chat_template that would replace the template, or cut or pad its result.
+_RESERVED = {
+    "chat_template", "conversation", "max_length", "padding", "return_assistant_tokens_mask",
+    "return_dict", "return_tensors", "tokenize", "tokenizer_kwargs", "tools", "truncation",
+}  # fmt: skip
 
 
-class TokenizerFiles:
-    """Their content at one moment, since a bundle may be replaced while its engine runs."""
+def _load(folder: Path, name: str | None) -> Any:
+    # transformers announces on import that PyTorch is absent, which a tokenizer does not need.
+    logging.getLogger("transformers").addFilter(
+        lambda record: not record.getMessage().startswith("PyTorch was not found")
+    )
+    from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._contents: dict[str, bytes | OSError] = {}
-        for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
-            try:
-                self._contents[name] = (folder / name).read_bytes()
-            except OSError as error:
-                self._contents[name] = error
+    config = PreTrainedConfig.from_dict({"tokenizer_class": "TokenizersBackend"})
+    with suppress(Exception):  # Model IR has no config, and Kerf runs some that fail validation.
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    # transformers corrects the tokenizers of some models by their names on the hub.
+    config.name_or_path = name or ""
+    return AutoTokenizer.from_pretrained(
+        folder, config=config, trust_remote_code=False, local_files_only=True
+    )
 
-    def read(self, name: str) -> str | None:
-        """None if there was no such file."""
-        content = self._contents[name]
-        if isinstance(content, FileNotFoundError):
-            return None
-        if isinstance(content, OSError):
-            raise content
-        return content.decode("utf-8-sig")
+
+def _require_unicode(value: object) -> str:
+    """Returns all of its text."""
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise KerfError(
+            f"the prompt is not valid UTF-8: it has {error.object[error.start]!a} after "
+            f"{error.object[max(error.start - 20, 0) : error.start]!a}"
+        ) from None
+    return text
+
+
+def refuse_bytes(prompt: object) -> None:
+    """Bytes would otherwise pass for a list of token ids."""
+    if isinstance(prompt, bytes | bytearray | memoryview):
+        raise KerfError("a prompt is a str, chat messages or token ids, not bytes; decode it first")
 
 
 class Tokenizer:
-    def __init__(self, source: Path | TokenizerFiles) -> None:
-        files = TokenizerFiles(source) if isinstance(source, Path) else source
-        try:
-            if (settings := files.read(name := "tokenizer.json")) is None:
-                raise FileNotFoundError
-            self._tokenizer = _load_tokenizer(settings)
-            self._config = dict(json.loads(files.read(name := "tokenizer_config.json") or "{}"))
-            template = files.read(name := "chat_template.jinja")
-        except FileNotFoundError:
+    """`name` is the model's on the hub. A model may have more ids than its tokenizer."""
+
+    def __init__(self, files: Snapshot, name: str | None = None, vocab_size: int = 0) -> None:
+        if "tokenizer.json" not in files:
             raise KerfError(
-                f"{files.folder / name} is missing; text needs it, though token ids do not"
-            ) from None
-        except Exception as error:  # tokenizers raises the base class.
-            raise KerfError(f"{files.folder / name} cannot be read: {error}") from error
-        template = template or self._config.get("chat_template")
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}.get("default")
-        self._template: str | None = template
+                f"{files.folder / 'tokenizer.json'} is missing; text needs it, though token ids "
+                "do not"
+            )
+        with scratch_folder() as clean:
+            files.write(clean)
+            try:
+                self._tokenizer = _load(clean, name)
+                self._backend = self._tokenizer.backend_tokenizer
+            except Exception as error:  # tokenizers raises the base class.
+                reason = str(error).replace(str(clean), str(files.folder))
+                raise KerfError(
+                    f"{files.folder / 'tokenizer.json'} and the settings beside it make no "
+                    f"tokenizer: {type(error).__name__}: {reason}"
+                ) from error
+        # transformers turns these off in every call, and two threads may not do so at once.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._size = max(vocab_size, len(self._tokenizer))
+        added = self._tokenizer.added_tokens_decoder.items()
+        self.special_ids: dict[str, int] = {t.content: id for id, t in added if t.special}
 
     def is_chat(self, prompt: Prompt, chat: bool | None) -> bool:
-        return not isinstance(prompt, str) or (self._template is not None if chat is None else chat)
+        has_template = self._tokenizer.chat_template is not None
+        return not isinstance(prompt, str) or (has_template if chat is None else chat)
 
-    def encode(self, prompt: Prompt, chat: bool | None = None) -> list[int]:
+    def encode(
+        self,
+        prompt: Prompt,
+        chat: bool | None = None,
+        *,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
         """By default, a string becomes a user's message if the model has a chat template."""
-        if isinstance(prompt, str) and not self.is_chat(prompt, chat):
-            return list(self._tokenizer.encode(prompt).ids)
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return list(self._tokenizer.encode(self._render(messages), add_special_tokens=False).ids)
+        refuse_bytes(prompt)
+        _require_unicode([prompt, tools, chat_template_kwargs])
+        if self.is_chat(prompt, chat):
+            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            return self._apply_template(messages, tools, chat_template_kwargs or {})
+        if tools or chat_template_kwargs:
+            raise KerfError("tools and chat_template_kwargs need a chat template, and none applies")
+        return list(self._tokenizer.encode(prompt, verbose=False))
 
-    def _render(self, messages: Conversation) -> str:
-        if self._template is None:
+    def _apply_template(
+        self, messages: Conversation, tools: Sequence[Any] | None, variables: Mapping[str, Any]
+    ) -> list[int]:
+        if self._tokenizer.chat_template is None:
             raise KerfError("the model has no chat template, so it takes only plain text")
         for index, message in enumerate(messages):
             if not isinstance(message, Mapping) or "role" not in message:
                 raise TypeError(f"message {index} is no mapping with a 'role' and a 'content'")
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
-        special = {
-            key: value["content"] if isinstance(value, dict) else value
-            for key, value in self._config.items()
-            if key.endswith("_token") and isinstance(value, str | dict)
-        }
+            refuse_bytes(message.get("content"))
+        if reserved := variables.keys() & _RESERVED:
+            raise KerfError(f"chat_template_kwargs cannot set {min(reserved)!r}")
+        defaults = {"add_generation_prompt": not variables.get("continue_final_message")}
+        # A special token in a user's or a tool's text could forge a turn, so it stays text. Other
+        # chats are left alone, since templates look for tokens such as </think> in past answers.
+        outside = _require_unicode([dict(m) for m in messages if m["role"] in ("user", "tool")])
+        if any(token in outside for token in self.special_ids):
+            defaults["sanitize_control_tokens"] = True
         try:
-            return environment.from_string(self._template).render(
-                messages=messages,
-                add_generation_prompt=True,
-                tools=None,
-                documents=None,
-                raise_exception=_raise_exception,
-                strftime_now=lambda pattern: datetime.now().strftime(pattern),
-                **special,
+            return list(
+                self._tokenizer.apply_chat_template(
+                    [dict(message) for message in messages],
+                    tools=tools,
+                    return_dict=False,
+                    tokenizer_kwargs={"verbose": False},
+                    **{**defaults, **variables},
+                )
             )
-        except (jinja2.TemplateError, TypeError) as error:
+        except Exception as error:  # A template's expressions may raise anything.
             raise KerfError(
                 f"the model's chat template failed on these messages: {error}"
             ) from error
 
+    def stream(self, after: Sequence[int] = (), stop: Sequence[str] = ()) -> TextStream:
+        """For the text that follows the tokens `after`."""
+        return TextStream(self._backend, after, stop)
+
     def decode(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-        """Yields text as it becomes whole: a token can end inside a character, and can have a
-        leading space only because of those before it."""
-        window = list(after[-4:])
-        shown = str(self._tokenizer.decode(window))
-        text = shown
-        for token in tokens:
-            window.append(token)
-            text = self._tokenizer.decode(window)
-            if not text.endswith("\ufffd") and len(text) > len(shown):
-                yield text[len(shown) :]
-                del window[:-8]
-                shown = text = self._tokenizer.decode(window)
-        if len(text) > len(shown):
-            yield text[len(shown) :]
+        """Yields the text in pieces of whole characters, without special tokens."""
+        return self.stream(list(map(self._check, after))).pieces(map(self._check, tokens))
+
+    def _check(self, token: int) -> int:
+        if not 0 <= (token := operator.index(token)) < self._size:
+            raise KerfError(
+                f"token {token} is outside the vocabulary, whose ids are 0 to {self._size - 1}"
+            )
+        return token

@@ -178,7 +178,7 @@ private:
     require(!op.residual() == !op.sum(), "a residual has no sum");
     require(!op.squares() || (op.size() == out.width && !op.centered()),
             "a norm does not match its squares");
-    return Norm{like(op.in(), out),
+    Norm kernel{like(op.in(), out),
                 like(op.residual(), out),
                 like(op.sum(), out),
                 vector(op.weight(), op.size(), out.type),
@@ -190,6 +190,8 @@ private:
                 op.plus_one(),
                 statistic(op.squares(), out),
                 op.squares_size()};
+    kernel.isWeightStored = true;
+    return kernel;
   }
 
   Kernel bind(const fb::SumSquares &op) {

@@ -59,6 +59,9 @@ EngineOptions convert(const char *bundle, const kerf_engine_options &given) {
 }
 
 RequestOptions convert(const kerf_request_options &given) {
+  std::vector<std::pair<int32_t, float>> biases;
+  for (auto [token, bias] : copyArray(given.logit_bias, given.logit_bias_count))
+    biases.emplace_back(token, bias);
   return {copyArray(given.prompt, given.prompt_length),
           given.max_new_tokens,
           given.temperature,
@@ -67,7 +70,13 @@ RequestOptions convert(const kerf_request_options &given) {
           given.seed,
           given.ignore_eos,
           given.keep_logits,
-          copyArray(given.stop_tokens, given.stop_token_count)};
+          copyArray(given.stop_tokens, given.stop_token_count),
+          given.min_p,
+          given.repetition_penalty,
+          given.presence_penalty,
+          given.frequency_penalty,
+          std::move(biases),
+          given.no_repeat_ngram_size};
 }
 
 } // namespace
@@ -183,7 +192,7 @@ kerf_status *kerf_request_wait(kerf_request *request, size_t token_count, double
 }
 
 void kerf_request_cancel(kerf_request *request) {
-  if (request)
+  if (request && request->owner.isThisProcess())
     request->request->cancel();
 }
 

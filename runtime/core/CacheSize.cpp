@@ -3,6 +3,10 @@
 namespace kerf::runtime {
 namespace {
 
+/// NCCL allocates for each captured collective, however little memory is left. The planner has the
+/// same figure, in lib/Planning/Cost.cpp.
+constexpr int64_t kLeastKeptForNccl = 256 << 20;
+
 PerPool wantedPages(const SchedulerLimits &limits) {
   const StepLimits &step = limits.step;
   int64_t full = std::min<int64_t>(step.requests * step.requestPages, INT32_MAX - 1);
@@ -13,12 +17,13 @@ PerPool wantedPages(const SchedulerLimits &limits) {
 } // namespace
 
 PerPool affordablePages(const EngineOptions &options, const SchedulerLimits &limits, Target target,
-                        MemoryInfo memory, PerPool pageBytes) {
+                        bool hasPeers, MemoryInfo memory, PerPool pageBytes) {
   auto [full, windowed] = pageBytes;
   auto bytesOf = [&](PerPool pages) { return pages[0] * pageBytes[0] + pages[1] * pageBytes[1]; };
   // A GPU keeps a tenth for graphs and libraries; a host keeps half for everything else on it.
   int64_t share = memory.free / memory.sharers;
-  int64_t spare = target == Target::Cuda ? share / 10 * 9 : share / 2;
+  int64_t kept = std::max(share / 10, hasPeers ? kLeastKeptForNccl : 0);
+  int64_t spare = target == Target::Cuda ? share - kept : share / 2;
   int64_t budget = options.kvMemory ? options.kvMemory : spare - full - windowed;
   PerPool pages = wantedPages(limits), least{1, 1};
   if (options.maxContext)

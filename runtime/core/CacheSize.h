@@ -9,7 +9,7 @@ namespace kerf::runtime {
 
 /// The pages that a rank can hold, up to what full batches need.
 PerPool affordablePages(const EngineOptions &options, const SchedulerLimits &limits, Target target,
-                        MemoryInfo memory, PerPool pageBytes);
+                        bool hasPeers, MemoryInfo memory, PerPool pageBytes);
 
 /// Sets the pages of `limits`, and what follows from them.
 void setPages(SchedulerLimits &limits, PerPool pages);

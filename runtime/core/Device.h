@@ -14,7 +14,8 @@ struct DeviceOptions {
   int threads = 1;
   /// For CUDA: the GPU of each rank on this host, or empty.
   std::vector<int32_t> gpus;
-  double timeoutSeconds = 120;
+  /// For CUDA: the limit of each wait for other ranks outside steps. In a step, the team's holds.
+  double startSeconds = 300;
   /// Without `gpus`, a rank with more weights gets a larger card.
   int64_t weightBytes = 0;
 };
@@ -74,6 +75,9 @@ public:
   /// function that runs them. It is empty if the device gains nothing by that.
   virtual std::function<void()> record(const std::function<void()> & /*work*/) { return {}; }
 };
+
+/// The range around the work that checks and warms up a device.
+constexpr const char *kStartUpRange = "start-up";
 
 class NamedRange {
 public:

@@ -109,7 +109,20 @@ void Executor::allocateCache(PerPool pages, int32_t window) {
   }
 }
 
-void Executor::record(std::span<const int32_t> batchSizes) {
+void Executor::warmUp(int32_t context) {
+  // More rows than the kernels for a few rows take.
+  constexpr int64_t kRows = 9;
+  std::vector<int32_t> zeros(std::min<int64_t>({kRows, limits.rows, context}));
+  StepBuilder builder(limits);
+  builder.addOutput(builder.add(zeros, 0, {&kScratchPage, 1}), {});
+  StepWords words;
+  builder.write(words);
+  NamedRange range(device, kStartUpRange);
+  run(words, [] {});
+}
+
+void Executor::record(std::span<const int32_t> batchSizes, bool greedy) {
+  hasGreedy = greedy;
   StepBuilder builder(limits);
   StepWords words;
   for (int32_t rows : batchSizes) {
@@ -118,7 +131,7 @@ void Executor::record(std::span<const int32_t> batchSizes) {
     builder.write(words);
     select(words, /*splits=*/false);
     for (Steps kind : {Steps::WithLogits, Steps::Greedy})
-      if (steps = kind; kind == Steps::WithLogits || lanes.front().program.ballot)
+      if (steps = kind; kind == Steps::WithLogits || hasGreedy)
         if (auto replay = device.record([&] { issue(); }))
           recorded[{rows, kind}] = std::move(replay);
   }
@@ -135,9 +148,10 @@ void Executor::select(const StepWords &words, bool splits) {
 void Executor::run(const StepWords &words, const std::function<void()> &relay) {
   StepView step = viewStep(words, words.data());
   pendingRelay = &relay;
-  bool isGreedy = lanes.front().program.ballot && !tracer && !step.keepsLogits &&
-                  std::all_of(step.sampling, step.sampling + step.outputs,
-                              [](const Sampling &how) { return how.temperature == 0; });
+  bool isGreedy = hasGreedy && !tracer && !step.keepsLogits &&
+                  std::all_of(step.sampling, step.sampling + step.outputs, [](const Sampling &how) {
+                    return how.temperature == 0 && how.adjustments == 0;
+                  });
   steps = isGreedy ? Steps::Greedy : Steps::WithLogits;
   if (tracer) {
     relayOnce();
@@ -157,9 +171,9 @@ void Executor::run(const StepWords &words, const std::function<void()> &relay) {
       issue();
   }
   relayOnce();
+  collect(step);
   if (tracer)
     tracer->endStep();
-  collect(step);
 }
 
 void Executor::relayOnce() {
@@ -232,8 +246,9 @@ void Executor::advance(Lane &lane) {
     } else if (const auto *await = std::get_if<Await>(&work)) {
       exchange.finish(std::get<Collective>(instructions[await->start].work), lane.step);
     } else if (const auto *probe = std::get_if<Probe>(&work)) {
-      tracer->record(name, *probe,
-                     lane.step.rows(probe->buffer.share, probe->buffer.outputs).numbers);
+      if (tracer) // The warm-up has none.
+        tracer->record(name, *probe,
+                       lane.step.rows(probe->buffer.share, probe->buffer.outputs).numbers);
     } else {
       communicate(std::get<Collective>(work), lane);
       if (active.size() > 1)

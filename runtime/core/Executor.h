@@ -32,8 +32,14 @@ public:
   /// For a program that was bound with its probes.
   void trace(Tracer &to) { tracer = &to; }
   void allocateCache(PerPool pages, int32_t window);
-  /// Records a decode step for each of these batch sizes, where the device can.
-  void record(std::span<const int32_t> batchSizes);
+  /// Runs a short prefill on the scratch page, so that its kernels are loaded. All ranks call it.
+  void warmUp(int32_t context);
+  /// Records a decode step for each of these batch sizes, where the device can. With `greedy`, it
+  /// records greedy steps apart: all stages must, since a send and its receive have to come from
+  /// the same capture.
+  void record(std::span<const int32_t> batchSizes, bool greedy);
+  /// Whether greedy steps pick their tokens without gathering the logits.
+  bool hasGreedySteps() const { return static_cast<bool>(lanes.front().program.ballot); }
 
   /// Runs a step to its end. It calls `relay` once, when the next stage needs to know of the step.
   void run(const StepWords &words, const std::function<void()> &relay);
@@ -63,7 +69,7 @@ private:
   Team &team;
   Device &device;
   bool samples;
-  bool gathersWeights = false;
+  bool gathersWeights = false, hasGreedy = false;
   int32_t pooledWindow = 0;
   Tracer *tracer = nullptr;
   std::vector<Lane> lanes;

@@ -89,6 +89,8 @@ struct Norm {
   /// it.
   const std::byte *const *terms = nullptr;
   int64_t termCount = 0;
+  /// Whether `weight` was uploaded at load, and so is not the result of a kernel that still runs.
+  bool isWeightStored = false;
 };
 
 /// Each row's sum of squares, as one column of f32. `in` may have no columns.
@@ -202,6 +204,7 @@ struct Copy {
 
 /// For each output, picks a token as the step's `sampling` says, or gives kNotFinite. Ties at the
 /// edge of the top k or top p are kept, the draw goes by token id, and greedy takes the lowest.
+/// Adjustments leave `logits` as they are.
 struct Sample {
   View logits;
   int32_t *tokens = nullptr;

@@ -18,8 +18,7 @@ std::unique_ptr<Device> createDevice(Target target, const EngineOptions &options
     fail(ErrorCode::InvalidArgument,
          "GPUs were named, but the bundle is for the CPU; compile it with --target cuda");
   DeviceOptions given{.threads = threads, .gpus = options.gpus, .weightBytes = weightBytes};
-  if (options.timeoutSeconds > 0)
-    given.timeoutSeconds = options.timeoutSeconds;
+  given.startSeconds = std::max(given.startSeconds, options.timeoutSeconds);
   return target == Target::Cpu ? createCpuDevice(team, given)
                                : loadCudaPlugin().createDevice(team, given);
 }
@@ -85,9 +84,12 @@ LocalRanks::LocalRanks(const EngineOptions &options, ModelKind kind) {
   int cores = availableCores();
   if (options.launch == Launch::Threads && options.mpiCommunicator)
     fail(ErrorCode::InvalidArgument, "an MPI communicator was given, but the launch is by threads");
-  if (options.launch == Launch::Mpi || options.mpiCommunicator ||
-      (options.launch == Launch::Auto && isUnderMpiLauncher())) {
-    Team &team = *teams.emplace_back(loadMpiPlugin().join(options.mpiCommunicator));
+  bool wantsMpi = options.launch == Launch::Mpi || options.mpiCommunicator;
+  if (wantsMpi || (options.launch == Launch::Auto && isUnderMpiLauncher()))
+    teams.push_back(loadMpiPlugin().join(options.mpiCommunicator));
+  // Batch systems start even a single process through a launcher.
+  if (wantsMpi || (!teams.empty() && teams[0]->size > 1)) {
+    Team &team = *teams[0];
     together(team, [&] { model = std::make_unique<Model>(options, kind); });
     checkAlike(team, *model, options);
     if (const Mesh &mesh = model->bundle.manifest().mesh; mesh.ranks() != team.size)
@@ -103,8 +105,7 @@ LocalRanks::LocalRanks(const EngineOptions &options, ModelKind kind) {
     teams = createThreadTeams(ranks, /*spins=*/threads <= cores);
   }
   // A step of a large model can take minutes on a CPU.
-  double usual =
-      model->bundle.manifest().target == Target::Cuda ? DeviceOptions().timeoutSeconds : 1200;
+  double usual = model->bundle.manifest().target == Target::Cuda ? 120 : 1200;
   timeoutSeconds = options.timeoutSeconds > 0 ? options.timeoutSeconds : usual;
 }
 

@@ -46,6 +46,12 @@ struct RequestOptions {
   bool ignoreEos = false;
   bool keepLogits = false;
   std::vector<int32_t> stopTokens;
+  float minP = 0;
+  float repetitionPenalty = 0;
+  float presencePenalty = 0;
+  float frequencyPenalty = 0;
+  std::vector<std::pair<int32_t, float>> logitBias;
+  int32_t noRepeatNgramSize = 0;
 };
 
 } // namespace kerf::runtime

@@ -40,6 +40,22 @@ void refuseNan(const StoredTensor &tensor, std::span<const uint8_t> codes) {
     refuseDamaged(tensor, "NaN");
 }
 
+void readWidenedCodes(const StoredTensor &tensor, DType type, int64_t offset,
+                      std::span<uint8_t> codes) {
+  std::vector<std::byte> stored(codes.size() * sizeOf(type));
+  std::vector<float> values(codes.size());
+  tensor.read(offset, stored.data(), std::ssize(stored));
+  convert(type, stored.data(), DType::F32, values.data(), std::ssize(values));
+  for (size_t index = 0; index < codes.size(); ++index) {
+    uint16_t half = floatToF16(values[index] / kE4m3OverF16);
+    codes[index] = (half >> 8 & 0x80) | (half >> 7 & 0x7f);
+    if (e4m3ToFloat(codes[index]) != values[index])
+      fail(ErrorCode::InvalidFile, tensor.file->path().string(), ": ", tensor.name,
+           " has scales as if it held FP8 codes, but ", values[index],
+           " is no such code; if the scales have been applied already, remove them");
+  }
+}
+
 } // namespace
 
 RandomPools makeRandomPools() {
@@ -176,18 +192,23 @@ void PieceReader::readElements(int64_t first, int64_t count, std::byte *to) cons
   const StoredTensor &tensor = *tensors[first / tensorElements].values;
   int64_t size = tensor.dtype ? sizeOf(*tensor.dtype) : 1;
   int64_t offset = first % tensorElements * size;
-  if (keepsCodes || tensor.dtype == type) {
-    tensor.read(offset, to, count * size);
-    if (keepsCodes)
-      refuseNan(tensor, {reinterpret_cast<const uint8_t *>(to), static_cast<size_t>(count)});
+  if (!spec.scaling) {
+    std::vector<std::byte> stored(tensor.dtype == type ? 0 : count * size);
+    tensor.read(offset, stored.empty() ? to : stored.data(), count * size);
+    if (!stored.empty())
+      convert(tensor.dtype.value_or(type), stored.data(), type, to, count);
     return;
   }
-  std::vector<uint8_t> stored(count * size);
-  tensor.read(offset, stored.data(), count * size);
+  std::vector<uint8_t> own(keepsCodes ? 0 : count);
+  std::span codes(keepsCodes ? reinterpret_cast<uint8_t *>(to) : own.data(), count);
   if (tensor.dtype)
-    convert(*tensor.dtype, stored.data(), type, to, count);
+    readWidenedCodes(tensor, *tensor.dtype, offset, codes);
   else
-    decode(stored, first, to);
+    tensor.read(offset, codes.data(), count);
+  if (keepsCodes)
+    refuseNan(tensor, codes);
+  else
+    decode(own, first, to);
 }
 
 void PieceReader::decode(const std::vector<uint8_t> &codes, int64_t first, std::byte *to) const {

@@ -1,7 +1,5 @@
 #include "core/Plugins.h"
 
-#include <algorithm>
-#include <array>
 #include <cstdlib>
 #include <dlfcn.h>
 #include <filesystem>
@@ -55,8 +53,10 @@ const MpiPlugin &loadMpiPlugin() {
 }
 
 bool isUnderMpiLauncher() {
-  return std::ranges::any_of(std::array{"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_SIZE"},
-                             [](const char *name) { return std::getenv(name) != nullptr; });
+  for (const char *name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"})
+    if (const char *size = std::getenv(name))
+      return std::string_view(size) != "1";
+  return std::getenv("PMIX_RANK") != nullptr;
 }
 
 } // namespace kerf::runtime

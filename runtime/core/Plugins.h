@@ -24,7 +24,7 @@ struct MpiPlugin {
 const CudaPlugin &loadCudaPlugin();
 const MpiPlugin &loadMpiPlugin();
 
-/// Whether a launcher such as mpirun started this process.
+/// Whether a launcher such as mpirun started this process, and perhaps others.
 bool isUnderMpiLauncher();
 
 } // namespace kerf::runtime

@@ -1,9 +1,11 @@
-// The tensor kernels' work at one place, which both devices compile. `Memory` loads and stores a
-// float of any type.
+// Kernels' work on one element, which both devices compile. `Memory` loads and stores a float of
+// any type.
 #pragma once
 
+#include "core/Step.h"
 #include "core/TensorKernels.h"
 
+#include <cfloat>
 #include <cmath>
 
 #ifdef __CUDACC__
@@ -13,6 +15,20 @@
 #endif
 
 namespace kerf::runtime::portable {
+
+KERF_PORTABLE const Adjustment *adjustmentsOf(const Sampling &how, const StepView &step) {
+  return reinterpret_cast<const Adjustment *>(step.pages + how.firstAdjustment);
+}
+
+/// A finite logit stays finite, so that a ban is not taken for an overflow.
+KERF_PORTABLE float adjust(float logit, const Adjustment &change, const Sampling &how) {
+  logit += change.bias;
+  if (change.generated >= 0)
+    logit = logit < 0 ? logit * how.repetitionPenalty : logit / how.repetitionPenalty;
+  if (change.generated > 0)
+    logit -= how.presencePenalty + how.frequencyPenalty * static_cast<float>(change.generated);
+  return fminf(fmaxf(logit, -FLT_MAX), FLT_MAX);
+}
 
 struct Place {
   KERF_PORTABLE Place(const Extents &extents, int64_t number) : dims(extents.dims) {

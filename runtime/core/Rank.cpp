@@ -1,7 +1,8 @@
 #include "core/Rank.h"
 
+#include "core/PieceReader.h"
 #include "format/Numbers.h"
-#include "format/Program_generated.h"
+#include "format/Unread.h"
 
 #include <algorithm>
 
@@ -9,6 +10,8 @@ namespace kerf::runtime {
 namespace {
 
 constexpr int32_t kDefaultBatch = 64;
+/// Enough for a default batch in which each request has 8,192 different tokens.
+constexpr int64_t kStepAdjustments = 1 << 19;
 
 /// Powers of two up to 8, then steps of at most a half, so that padding wastes little.
 std::vector<int32_t> batchSizesUpTo(int32_t most) {
@@ -41,7 +44,8 @@ SchedulerLimits chooseLimits(const Manifest &manifest, const EngineOptions &opti
   int32_t pageTokens = kPageTokens * stripes;
   // Which rows a stripe has depends on their positions, so its steps cannot be recorded.
   return {.step = {rows, options.keepLogits ? rows : batch, batch, ceilDiv(context, pageTokens),
-                   pageTokens},
+                   pageTokens,
+                   std::clamp(kStepAdjustments, manifest.vocabSize, batch * manifest.vocabSize)},
           .maxContext = static_cast<int32_t>(context),
           .vocabSize = static_cast<int32_t>(manifest.vocabSize),
           .eosTokens = manifest.eosTokens,
@@ -78,16 +82,18 @@ Rank::Rank(const LocalRanks &local, const EngineOptions &options, Team &team, in
     for (const fb::Parameter *parameter : *program->parameters())
       weights->check(*parameter);
   });
+  if (model.weights)
+    refuseUnreadTensors(*program);
   if (traced)
     checkTrace(*options.trace, team, *program);
   device = startDevice(manifest.target, options, team, threads, weightBytes, arenas);
   untilOneFails(team, [&] { load(*program, 1 + overlaps, traced); });
   connect();
   allocateCache(options, manifest.target);
-  together(team, [&] {
-    executor->record(limits.batchSizes);
-    device->download(nullptr, nullptr, 0);
-  });
+  // A kernel's first launch waits for the GPU, which must not happen while that waits for a peer.
+  if (manifest.target == Target::Cuda && team.size > 1)
+    untilOneFails(team, [&] { executor->warmUp(limits.maxContext); });
+  record();
   if (!traced) {
     std::string().swap(stored);
     weights.reset();
@@ -95,6 +101,37 @@ Rank::Rank(const LocalRanks &local, const EngineOptions &options, Team &team, in
   }
   tracer = std::make_unique<Tracer>(*options.trace, manifest, *weights, team, *device);
   executor->trace(*tracer);
+}
+
+bool Rank::holdsOnAny(bool holds) const { return std::ranges::max(exchangeNumbers(team, holds)); }
+
+/// The compiler has seen neither a folder that was given at load, nor what was added since.
+void Rank::refuseUnreadTensors(const fb::Program &program) const {
+  std::vector<const StoredTensor *> essential = weights->essentialTensors();
+  std::set<std::string> names;
+  if (!essential.empty())
+    for (const fb::Parameter *parameter : *program.parameters())
+      for (const fb::Piece *piece : *parameter->pieces())
+        addNamesOf(specOf(*piece), names);
+  std::string own;
+  for (const StoredTensor *tensor : essential)
+    own += names.contains(tensor->name) ? '1' : '0';
+  std::vector<std::string> all = team.exchange(own);
+  for (size_t index = 0; index < essential.size(); ++index)
+    if (std::ranges::none_of(all, [&](const std::string &read) { return read.at(index) == '1'; }))
+      refuseUnread(*essential[index]);
+}
+
+void Rank::record() {
+  // NCCL wants a collective captured on all its ranks or on none. Replicas that gather weights
+  // have steps of different sizes, and so could not agree on a graph.
+  if (holdsOnAny(executor->communicatesAlong(MeshAxis::Dp)))
+    limits.batchSizes.clear();
+  bool greedy = holdsOnAny(executor->hasGreedySteps());
+  together(team, [&] {
+    executor->record(limits.batchSizes, greedy);
+    device->download(nullptr, nullptr, 0);
+  });
 }
 
 void Rank::load(const fb::Program &program, size_t copies, bool traced) {
@@ -110,7 +147,7 @@ void Rank::load(const fb::Program &program, size_t copies, bool traced) {
 
 void Rank::connect() {
   for (MeshAxis axis : kMeshAxes) {
-    if (std::ranges::max(exchangeNumbers(team, executor->communicatesAlong(axis))) == 0)
+    if (!holdsOnAny(executor->communicatesAlong(axis)))
       continue;
     Team &group = *groups.emplace_back(team.split(mesh.groupOf(team.rank, axis)));
     together(team, [&] { executor->connect(axis, device->connect(group, axis == MeshAxis::Pp)); });
@@ -122,7 +159,7 @@ void Rank::allocateCache(const EngineOptions &options, Target target) {
       std::ranges::max(exchangeNumbers(team, executor->windowBelow(limits.maxContext))));
   PerPool pages{};
   together(team, [&] {
-    pages = affordablePages(options, limits, target, device->memory(),
+    pages = affordablePages(options, limits, target, /*hasPeers=*/!groups.empty(), device->memory(),
                             executor->pageBytes(limits.window));
   });
   for (int64_t &count : pages)
@@ -151,6 +188,12 @@ void Rank::follow() {
       relay(words);
     team.state->timeout = isStep ? timeoutSeconds : 0;
   } while (!words.empty());
+  finish();
+}
+
+void Rank::finish() {
+  if (tracer)
+    tracer->finish();
 }
 
 void Rank::run(const StepWords &words) {

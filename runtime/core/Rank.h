@@ -22,6 +22,8 @@ public:
   void run(const StepWords &words);
   /// To the next stage, if there is one.
   void relay(const StepWords &words);
+  /// All ranks call it after their last step.
+  void finish();
 
   const Mesh mesh;
   const double timeoutSeconds;
@@ -29,6 +31,9 @@ public:
   SchedulerLimits limits;
 
 private:
+  bool holdsOnAny(bool holds) const;
+  void refuseUnreadTensors(const fb::Program &program) const;
+  void record();
   void load(const fb::Program &program, size_t copies, bool traced);
   void connect();
   void allocateCache(const EngineOptions &options, Target target);

@@ -88,6 +88,7 @@ void Replicas::stop() {
   for (size_t replica = 0; replica < steps.size(); ++replica)
     tell(replica, {});
   rank.relay({});
+  rank.finish();
 }
 
 void Replicas::finishAll(const std::optional<Error> &error) {

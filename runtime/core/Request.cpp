@@ -1,8 +1,20 @@
 #include "core/Request.h"
 
+#include <utility>
+
 namespace kerf::runtime {
 
 using Seconds = std::chrono::duration<double>;
+
+void Cancellations::add(const Request *request) {
+  std::scoped_lock lock(mutex);
+  requests.push_back(request);
+}
+
+std::vector<const Request *> Cancellations::take() {
+  std::scoped_lock lock(mutex);
+  return std::exchange(requests, {});
+}
 
 Request::Request(RequestOptions given, int32_t limit)
     : options(std::move(given)), limit(limit), sequence(options.prompt) {
@@ -19,6 +31,19 @@ Request::State Request::wait(size_t count, double timeout) {
     return false;
   });
   return state;
+}
+
+void Request::cancel() {
+  std::scoped_lock lock(mutex);
+  if (!cancelled.exchange(true) && cancellations)
+    cancellations->add(this);
+}
+
+void Request::reportCancellationTo(std::shared_ptr<Cancellations> list) {
+  std::scoped_lock lock(mutex);
+  cancellations = std::move(list);
+  if (cancelled)
+    cancellations->add(this);
 }
 
 void Request::append(int32_t token) {
@@ -38,6 +63,7 @@ void Request::finish(Finish reason, std::optional<Error> error) {
   std::scoped_lock lock(mutex);
   if (openRequests)
     --*openRequests;
+  cancellations.reset();
   state.finish = reason;
   state.error = std::move(error);
   state.logits = logits;

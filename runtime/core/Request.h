@@ -17,6 +17,20 @@ namespace kerf::runtime {
 /// The values are those of kerf_finish.
 enum class Finish : uint8_t { Running, Eos, Length, Context, Cancelled, Failed, Stop };
 
+class Request;
+
+/// Tells a scheduler of cancelled requests, so that no step has to look at all that wait.
+class Cancellations {
+public:
+  void add(const Request *request);
+  /// The requests may be gone by now, so these serve only as keys.
+  std::vector<const Request *> take();
+
+private:
+  std::mutex mutex;
+  std::vector<const Request *> requests;
+};
+
 class Request {
 public:
   struct State {
@@ -33,9 +47,10 @@ public:
 
   /// Waits for `count` tokens or the end, but no longer than a `timeout` that is not negative.
   State wait(size_t count, double timeout);
-  void cancel() { cancelled = true; }
+  void cancel();
 
   // The rest is for the engine's thread.
+  void reportCancellationTo(std::shared_ptr<Cancellations> list);
   void append(int32_t token);
   void finish(Finish reason, std::optional<Error> error = std::nullopt);
   /// The prompt, then the generated tokens.
@@ -59,6 +74,7 @@ private:
   /// The fewest tokens that anyone waits for: waking a thread in vain would steal a core.
   size_t awaited = SIZE_MAX;
   State state;
+  std::shared_ptr<Cancellations> cancellations;
 };
 
 } // namespace kerf::runtime

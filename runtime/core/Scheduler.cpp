@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 #include <utility>
 
 namespace kerf::runtime {
@@ -21,6 +22,47 @@ int64_t mostFed(const Request &request) {
   return std::ssize(request.options.prompt) + request.limit - 1;
 }
 
+void checkSampling(const RequestOptions &options, int32_t vocabSize) {
+  auto requireId = [&](const char *what, int32_t token) {
+    require(token >= 0 && token < vocabSize, what, token,
+            " is outside the vocabulary, whose ids are 0 to ", vocabSize - 1);
+  };
+  for (int32_t token : options.stopTokens)
+    requireId("the stop token ", token);
+  std::set<int32_t> banned;
+  for (auto [token, bias] : options.logitBias) {
+    requireId("the biased token ", token);
+    require(bias < INFINITY, "the logit bias of token ", token, " is ", bias,
+            ", but must be a number or minus infinity");
+    if (std::isinf(bias))
+      banned.insert(token);
+  }
+  require(std::ssize(banned) < vocabSize, "the logit biases ban every token");
+  require(std::isfinite(options.temperature) && options.temperature >= 0,
+          "the temperature must be 0 (greedy) or more, not ", options.temperature);
+  require(options.topK >= 0, "top-k must be 0 (off) or more, not ", options.topK);
+  require(options.topP >= 0 && options.topP <= 1, "top-p must be above 0 and at most 1, not ",
+          options.topP);
+  require(options.minP >= 0 && options.minP <= 1, "min-p must be from 0 to 1, not ", options.minP);
+  require(std::isfinite(options.repetitionPenalty) && options.repetitionPenalty >= 0,
+          "the repetition penalty must be above 0, not ", options.repetitionPenalty);
+  require(std::isfinite(options.presencePenalty) && std::isfinite(options.frequencyPenalty),
+          "the presence and frequency penalties must be finite");
+  require(options.noRepeatNgramSize >= 0, "the size of n-grams not to repeat is negative");
+}
+
+Sampling samplingOf(const Request &request) {
+  const RequestOptions &options = request.options;
+  return {.temperature = options.temperature,
+          .topK = options.topK,
+          .topP = options.topP > 0 ? options.topP : 1,
+          .uniform = uniformAt(options.seed, request.generated()),
+          .minP = options.minP,
+          .repetitionPenalty = options.repetitionPenalty > 0 ? options.repetitionPenalty : 1,
+          .presencePenalty = options.presencePenalty,
+          .frequencyPenalty = options.frequencyPenalty};
+}
+
 } // namespace
 
 std::shared_ptr<Request> makeRequest(RequestOptions options, const SchedulerLimits &limits) {
@@ -34,18 +76,11 @@ std::shared_ptr<Request> makeRequest(RequestOptions options, const SchedulerLimi
     require(token >= 0 && token < limits.vocabSize, "token ", token, " at position ",
             &token - options.prompt.data(), " is outside the vocabulary, whose ids are 0 to ",
             limits.vocabSize - 1);
-  for (int32_t token : options.stopTokens)
-    require(token >= 0 && token < limits.vocabSize, "the stop token ", token,
-            " is outside the vocabulary, whose ids are 0 to ", limits.vocabSize - 1);
   require(options.maxNewTokens >= 0, "the number of tokens to generate is negative");
   require(!options.ignoreEos || options.maxNewTokens <= room, "a prompt of ", length,
           " tokens and ", options.maxNewTokens, " new ones are past the context length of ",
           limits.maxContext, cause, "; at most ", room, " can be generated");
-  require(std::isfinite(options.temperature) && options.temperature >= 0,
-          "the temperature must be 0 (greedy) or more, not ", options.temperature);
-  require(options.topK >= 0, "top-k must be 0 (off) or more, not ", options.topK);
-  require(options.topP >= 0 && options.topP <= 1, "top-p must be above 0 and at most 1, not ",
-          options.topP);
+  checkSampling(options, limits.vocabSize);
   require(!options.keepLogits || limits.keepLogits,
           "a request can keep its logits only in an engine that was created with keep_logits");
   int64_t limit = options.maxNewTokens ? std::min<int64_t>(options.maxNewTokens, room) : room;
@@ -69,7 +104,23 @@ Scheduler::Scheduler(SchedulerLimits given)
 
 void Scheduler::add(std::shared_ptr<Request> request) {
   openTokens += loadOf(*request);
-  waiting.push_back({std::move(request)});
+  request->reportCancellationTo(cancellations);
+  const Request *key = request.get();
+  entries[key] = waiting.insert(waiting.end(), {std::move(request)});
+}
+
+void Scheduler::dropCancelled() {
+  for (const Request *key : cancellations->take()) {
+    auto found = entries.find(key);
+    // A later request may have the address of one that has ended.
+    if (found == entries.end() || !found->second->request->cancelled)
+      continue;
+    auto entry = found->second;
+    retire(*entry, Finish::Cancelled);
+    if (entry->isWaiting)
+      waiting.erase(entry);
+  }
+  dropRetired();
 }
 
 /// What a request of so many tokens holds between steps.
@@ -99,6 +150,7 @@ void Scheduler::admit() {
         entry.pages[pool].push_back(pools[pool].take());
     }
     keepFor(entry);
+    entry.isWaiting = false;
     running.splice(running.end(), waiting, waiting.begin());
   }
 }
@@ -122,9 +174,12 @@ void Scheduler::makeRoom() {
            (entry.passed + 1) * limits.step.pageTokens <= entry.fed + 1 - limits.window)
       pools[kWindowPool].returned.push_back(
           std::exchange(entry.pages[kWindowPool][entry.passed++], kScratchPage));
+  // Those from `after` on have steps under way, and so cannot give up their pages.
+  auto after = running.end();
+  bool hasVictims = true;
   for (auto entry = running.begin(); entry != running.end(); ++entry) {
-    auto after = running.end();
-    while (entry->unfed() > 0 && extend(*entry, entry->fed + 1) == entry->fed &&
+    hasVictims &= entry != after;
+    while (entry->unfed() > 0 && extend(*entry, entry->fed + 1) == entry->fed && hasVictims &&
            std::prev(after) != entry) {
       if (std::prev(after)->stepsUnderWay == 0)
         preempt(std::prev(after));
@@ -135,12 +190,7 @@ void Scheduler::makeRoom() {
 }
 
 bool Scheduler::plan(StepWords &words) {
-  for (Entries *entries : {&running, &waiting})
-    for (Entry &entry : *entries)
-      if (entry.request && entry.request->cancelled)
-        retire(entry, Finish::Cancelled);
-  dropRetired();
-  std::erase_if(waiting, [](const Entry &entry) { return !entry.request; });
+  dropCancelled();
   makeRoom();
   admit();
 
@@ -186,7 +236,11 @@ void Scheduler::addToStep(Entries::iterator entry, int32_t room, std::vector<Par
   const RequestOptions &options = entry->request->options;
   int32_t fed = entry->fed, unfed = entry->unfed();
   int32_t rows = extend(*entry, fed + std::min(unfed, room)) - fed;
-  if (rows == 0)
+  std::span<const Adjustment> adjustments;
+  if (rows == unfed)
+    adjustments = entry->adjustments.update(options, entry->request->tokens());
+  // Those of the oldest request always fit, and the others wait for a later step.
+  if (rows == 0 || std::ssize(adjustments) > builder.adjustmentsLeft())
     return;
   int32_t end =
       rows + builder.add(entry->request->tokens().subspan(fed, rows), fed, entry->pages[kFullPool],
@@ -194,10 +248,12 @@ void Scheduler::addToStep(Entries::iterator entry, int32_t room, std::vector<Par
   int32_t outputs =
       options.keepLogits ? std::clamp(fed + rows - entry->fedBefore, 0, rows) : rows == unfed;
   parts.push_back({entry, builder.counts().outputs, outputs, rows == unfed});
-  Sampling sampling{options.temperature, options.topK, options.topP > 0 ? options.topP : 1,
-                    uniformAt(options.seed, entry->request->generated())};
-  for (int32_t row = end - outputs; row < end; ++row)
-    builder.addOutput(row, row == end - 1 ? sampling : Sampling());
+  for (int32_t row = end - outputs; row < end; ++row) {
+    if (row == end - 1 && rows == unfed)
+      builder.addOutput(row, samplingOf(*entry->request), adjustments);
+    else
+      builder.addOutput(row, Sampling());
+  }
   if (options.keepLogits)
     builder.keepLogits();
   entry->fed += rows;
@@ -255,11 +311,13 @@ void Scheduler::releasePages(Entry &entry) {
 void Scheduler::preempt(Entries::iterator entry) {
   releasePages(*entry);
   entry->fedBefore = std::max(entry->fedBefore, std::exchange(entry->fed, 0));
+  entry->isWaiting = true;
   waiting.splice(waiting.begin(), running, entry);
 }
 
 void Scheduler::retire(Entry &entry, Finish reason, std::optional<Error> error) {
   releasePages(entry);
+  entries.erase(entry.request.get());
   openTokens -= loadOf(*entry.request);
   std::exchange(entry.request, nullptr)->finish(reason, std::move(error));
 }
@@ -270,8 +328,8 @@ void Scheduler::dropRetired() {
 }
 
 void Scheduler::finishAll(const std::optional<Error> &error) {
-  for (Entries *entries : {&running, &waiting})
-    for (Entry &entry : *entries)
+  for (Entries *list : {&running, &waiting})
+    for (Entry &entry : *list)
       if (entry.request)
         retire(entry, error ? Finish::Failed : Finish::Cancelled, error);
 }

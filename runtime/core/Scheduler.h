@@ -1,6 +1,7 @@
 // Rank 0's decisions for one replica: which tokens go into each step, and which pages they use.
 #pragma once
 
+#include "core/Adjustments.h"
 #include "core/Request.h"
 #include "core/Step.h"
 #include "format/Numbers.h"
@@ -90,6 +91,8 @@ private:
     /// Tokens that had been in it when it was last emptied, and whose logits are thus known.
     int32_t fedBefore = 0;
     int stepsUnderWay = 0;
+    bool isWaiting = true;
+    Adjustments adjustments;
 
     int32_t unfed() const {
       return request ? static_cast<int32_t>(request->tokens().size()) - fed : 0;
@@ -105,6 +108,7 @@ private:
   };
 
   PerPool pagesFor(int64_t tokens) const;
+  void dropCancelled();
   void admit();
   void makeRoom();
   int32_t extend(Entry &entry, int32_t end);
@@ -120,6 +124,8 @@ private:
   StepBuilder builder;
   std::array<Pool, 2> pools;
   Entries waiting, running;
+  std::unordered_map<const Request *, Entries::iterator> entries;
+  std::shared_ptr<Cancellations> cancellations = std::make_shared<Cancellations>();
   int64_t openTokens = 0;
   /// A ring of the steps under way.
   std::vector<std::vector<Part>> steps;

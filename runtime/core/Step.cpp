@@ -42,19 +42,22 @@ StepView viewStep(const StepWords &words, const int32_t *copy) {
 
 int64_t StepLimits::words() const {
   return kWords<StepCounts> + 5 * rows + (1 + kWords<Sampling>)*outputs +
-         (kWords<Chunk> + 2 * requestPages) * requests;
+         (kWords<Chunk> + 2 * requestPages) * requests + kWords<Adjustment> * adjustments;
 }
 
-StepBuilder::StepBuilder(const StepLimits &limits) : pageTokens(limits.pageTokens) {
+StepBuilder::StepBuilder(const StepLimits &limits)
+    : pageTokens(limits.pageTokens), maxAdjustments(limits.adjustments) {
   for (auto *perRow : {&tokens, &positions, &lengths, &firstPages, &firstWindowPages, &outputRows})
     perRow->reserve(limits.rows);
   sampling.reserve(limits.outputs);
   chunks.reserve(limits.requests);
-  pages.reserve(2 * limits.requests * limits.requestPages);
+  pages.reserve(2 * limits.requests * limits.requestPages +
+                kWords<Adjustment> * limits.adjustments);
 }
 
 void StepBuilder::clear() {
   sizes = {};
+  adjustmentCount = slots = 0;
   for (auto *list :
        {&tokens, &positions, &lengths, &firstPages, &firstWindowPages, &outputRows, &pages})
     list->clear();
@@ -91,7 +94,14 @@ int32_t StepBuilder::add(std::span<const int32_t> newTokens, int32_t position,
   return firstRow;
 }
 
-void StepBuilder::addOutput(int32_t row, const Sampling &how) {
+void StepBuilder::addOutput(int32_t row, Sampling how, std::span<const Adjustment> adjustments) {
+  if (!adjustments.empty()) {
+    how.adjustments = static_cast<int32_t>(adjustments.size());
+    how.firstAdjustment = static_cast<int32_t>(pages.size());
+    how.slot = slots++;
+    adjustmentCount += how.adjustments;
+    append(pages, adjustments);
+  }
   outputRows.push_back(row);
   sampling.push_back(how);
   ++sizes.outputs;

@@ -13,6 +13,14 @@ constexpr int kPageTokens = 16;
 constexpr int32_t kScratchPage = 0;
 constexpr int32_t kMaxStepTokens = 1 << 16;
 
+/// What changes one token's logit before sampling.
+struct Adjustment {
+  int32_t token = 0;
+  float bias = 0;
+  /// How often it was generated: 0 if it is only in the prompt, and -1 if in neither.
+  int32_t generated = -1;
+};
+
 struct Sampling {
   /// 0 is greedy.
   float temperature = 0;
@@ -21,6 +29,12 @@ struct Sampling {
   float topP = 1;
   /// The draw, in [0, 1).
   float uniform = 0;
+  float minP = 0;
+  float repetitionPenalty = 1, presencePenalty = 0, frequencyPenalty = 0;
+  /// The number of its adjustments, each of another token, and their first word in `pages`.
+  int32_t adjustments = 0, firstAdjustment = 0;
+  /// Its number among the step's outputs that have adjustments, of which a request has one at most.
+  int32_t slot = 0;
 };
 
 /// What sampling gives for a row that holds NaN or infinity.
@@ -62,6 +76,7 @@ struct StepView : StepCounts {
   const int32_t *outputRows = nullptr;
   const Sampling *sampling = nullptr;
   const Chunk *chunkList = nullptr;
+  /// The lists whose lengths are not among the counts: page numbers, and adjustments.
   const int32_t *pages = nullptr;
 };
 
@@ -79,6 +94,8 @@ struct StepLimits {
   int64_t requestPages = 0;
   /// The positions that a page spans, over all stripes.
   int32_t pageTokens = kPageTokens;
+  /// Over all outputs.
+  int64_t adjustments = 0;
 
   int64_t words() const;
 };
@@ -93,7 +110,8 @@ public:
   /// one token come first. `later` more of its tokens are known already.
   int32_t add(std::span<const int32_t> tokens, int32_t position, std::span<const int32_t> pages,
               int32_t later = 0, std::span<const int32_t> windowPages = {});
-  void addOutput(int32_t row, const Sampling &sampling);
+  void addOutput(int32_t row, Sampling sampling, std::span<const Adjustment> adjustments = {});
+  int64_t adjustmentsLeft() const { return maxAdjustments - adjustmentCount; }
   void keepLogits() { sizes.keepsLogits = 1; }
   /// Adds rows up to `rows` that write to kScratchPage and are all outputs.
   void pad(int32_t rows);
@@ -102,6 +120,8 @@ public:
 
 private:
   int32_t pageTokens;
+  int64_t maxAdjustments, adjustmentCount = 0;
+  int32_t slots = 0;
   StepCounts sizes;
   std::vector<int32_t> tokens, positions, lengths, firstPages, firstWindowPages, outputRows, pages;
   std::vector<Sampling> sampling;

@@ -1,6 +1,7 @@
 #include "core/Weights.h"
 
 #include "core/PieceReader.h"
+#include "format/Unread.h"
 
 #include <cstring>
 #include <numeric>
@@ -150,6 +151,10 @@ WeightSource::WeightSource() : pools(makeRandomPools()) {}
 WeightSource::~WeightSource() = default;
 
 uint64_t WeightSource::fingerprint() const { return checkpoint ? checkpoint->fingerprint() : 0; }
+
+std::vector<const StoredTensor *> WeightSource::essentialTensors() const {
+  return checkpoint ? findEssential(*checkpoint) : std::vector<const StoredTensor *>();
+}
 
 void WeightSource::check(const fb::Parameter &parameter) const {
   shapeOf(parameter);

@@ -10,6 +10,7 @@
 
 namespace kerf {
 class Checkpoint;
+struct StoredTensor;
 namespace fb {
 struct Parameter;
 struct Piece;
@@ -32,6 +33,9 @@ public:
 
   /// Cheap, and 0 for made-up values.
   uint64_t fingerprint() const;
+
+  /// Those that a language model must not leave unread, as format/Unread.h says.
+  std::vector<const StoredTensor *> essentialTensors() const;
 
   /// Throws if a tensor is missing, or has another shape than the program was compiled for.
   void check(const fb::Parameter &parameter) const;

@@ -86,7 +86,7 @@ public:
     else if (const auto *rotary = std::get_if<Rotary>(&kernel))
       floats = rotary->headSize;
     else if (const auto *sample = std::get_if<Sample>(&kernel))
-      floats = sample->logits.width;
+      floats = 2 * sample->logits.width;
     else if (const auto *experts = std::get_if<Experts>(&kernel))
       cpu::prepare(*experts, limits.rows, context);
     std::visit(

@@ -1,3 +1,4 @@
+#include "core/Portable.h"
 #include "cpu/Kernels.h"
 
 #include <cfloat>
@@ -9,8 +10,13 @@ using Logits = std::span<const float>;
 
 struct Weights {
   float peak, temperature;
+  /// Weights below this count as 0.
+  float least = 0;
 
-  double operator()(float logit) const { return std::exp((logit - peak) / temperature); }
+  double operator()(float logit) const {
+    float weight = std::exp((logit - peak) / temperature);
+    return weight >= least ? weight : 0;
+  }
 };
 
 double massFrom(Logits logits, float floor, Weights weight) {
@@ -45,12 +51,22 @@ float findFloor(Logits logits, const Sampling &how, Weights weight, float *scrat
   return floor;
 }
 
-int32_t pick(Logits logits, const Sampling &how, float *scratch) {
+/// `scratch` has room for two rows.
+int32_t pick(Logits logits, const Sampling &how, const StepView &step, float *scratch) {
   int32_t chosen = findBest(logits);
+  if (how.adjustments > 0 && chosen != kNotFinite) {
+    float *adjusted = scratch + logits.size();
+    std::ranges::copy(logits, adjusted);
+    for (const Adjustment &change : std::span(portable::adjustmentsOf(how, step), how.adjustments))
+      adjusted[change.token] = portable::adjust(logits[change.token], change, how);
+    logits = {adjusted, logits.size()};
+    chosen = findBest(logits);
+  }
   if (how.temperature == 0 || chosen == kNotFinite)
     return chosen;
   Weights weight{logits[chosen], how.temperature};
   float floor = findFloor(logits, how, weight, scratch);
+  weight.least = how.minP;
   double left = how.uniform * massFrom(logits, floor, weight);
   for (int32_t token = 0; token < std::ssize(logits) && left >= 0; ++token) {
     if (double own = logits[token] >= floor ? weight(logits[token]) : 0; own > 0) {
@@ -66,7 +82,7 @@ int32_t pick(Logits logits, const Sampling &how, float *scratch) {
 void run(const Sample &kernel, const StepView &step, Context &context) {
   context.pool.forEach(step.outputs, [&](int64_t row, int thread) {
     kernel.tokens[row] = pick(Logits(rowOf(kernel.logits, row), kernel.logits.width),
-                              step.sampling[row], context.scratchOf(thread));
+                              step.sampling[row], step, context.scratchOf(thread));
   });
 }
 

@@ -45,10 +45,10 @@ Matrix firstSlab(const Matrix &weight) {
 
 class CudaDevice final : public Device {
 public:
-  CudaDevice(Team &team, Placement placement, double timeoutSeconds)
-      : team(team), placement(placement), timeoutSeconds(timeoutSeconds),
+  CudaDevice(Team &team, Placement placement, double startSeconds)
+      : team(team), placement(placement), startSeconds(startSeconds),
         properties(select(placement.gpu)),
-        context{stream.get(), properties.multiProcessorCount, properties.major >= 9} {}
+        context{stream.get(), properties.multiProcessorCount, kernelsAwaitPredecessors()} {}
 
   std::string describe() const override {
     return cat("GPU ", placement.gpu, " (", properties.name, ")");
@@ -109,6 +109,8 @@ public:
       bytes = prepareAttention(*attention, limits, context);
     } else if (const auto *experts = std::get_if<Experts>(&kernel)) {
       bytes = scratchFor(*experts, limits.rows);
+    } else if (const auto *sample = std::get_if<Sample>(&kernel)) {
+      bytes = scratchFor(*sample, limits.requests);
     } else if (const auto *linear = std::get_if<Linear>(&kernel);
                linear && linear->weight.isQuantized()) {
       Matrix slab = firstSlab(linear->weight);
@@ -131,13 +133,13 @@ public:
 
   Communicator &connect(Team &ranks, bool relays) override {
     together(ranks, [&] {
-      wait(); // The weights' last copies do not count against the timeout.
+      wait(); // The weights' last copies do not count against any limit.
       if (!links)
-        links = placement.usesCopies
-                    ? createCopyLinks(context, placement.gpu)
-                    : createNcclLinks(team, context, placement.gpu, timeoutSeconds);
+        links = placement.usesCopies ? createCopyLinks(context, placement.gpu)
+                                     : createNcclLinks(team, context, placement.gpu, startSeconds);
     });
     Communicator &link = links->connect(ranks);
+    NamedRange range(*this, kStartUpRange);
     checkLink(ranks, link, relays);
     return link;
   }
@@ -148,7 +150,7 @@ public:
   std::function<void()> record(const std::function<void()> &work) override {
     if (placement.usesCopies)
       return {};
-    // NCCL connects on first use, and that waits for the other ranks even in a capture.
+    // NCCL may connect on first use, and that waits for the other ranks even in a capture.
     if (links)
       links->begin();
     // Thread-local, since the other ranks' threads may be making calls that a capture forbids.
@@ -170,6 +172,7 @@ public:
     check(cudaGraphInstantiate(&graph, captured, 0), "cudaGraphInstantiate");
     graphs.emplace_back(graph);
     check(cudaGraphUpload(graph, stream.get()), "cudaGraphUpload");
+    wait(); // Each capture has the time limit to itself.
     return [this, graph] { check(cudaGraphLaunch(graph, stream.get()), "cudaGraphLaunch"); };
   }
 
@@ -270,7 +273,7 @@ private:
 
   Team &team;
   Placement placement;
-  double timeoutSeconds;
+  double startSeconds;
   cudaDeviceProp properties;
   Stream stream = createStream();
   Context context;
@@ -286,8 +289,8 @@ private:
 
 } // namespace
 
-std::unique_ptr<Device> createCudaDevice(Team &team, Placement placement, double timeoutSeconds) {
-  return std::make_unique<CudaDevice>(team, placement, timeoutSeconds);
+std::unique_ptr<Device> createCudaDevice(Team &team, Placement placement, double startSeconds) {
+  return std::make_unique<CudaDevice>(team, placement, startSeconds);
 }
 
 } // namespace kerf::runtime::cuda

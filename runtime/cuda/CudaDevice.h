@@ -12,6 +12,6 @@ struct Placement {
   bool usesCopies = false;
 };
 
-std::unique_ptr<Device> createCudaDevice(Team &team, Placement placement, double timeoutSeconds);
+std::unique_ptr<Device> createCudaDevice(Team &team, Placement placement, double startSeconds);
 
 } // namespace kerf::runtime::cuda

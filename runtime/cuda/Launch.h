@@ -10,7 +10,7 @@ namespace kerf::runtime::cuda {
 struct Context {
   cudaStream_t stream = nullptr;
   int multiprocessors = 1;
-  /// Whether a kernel may be scheduled while the one before it still runs (sm_90 on).
+  /// Whether a kernel may be scheduled while the one before it still runs.
   bool overlapsLaunches = false;
   /// As large as `prepareAttention` and `scratchFor` ask.
   float *scratch = nullptr;
@@ -42,6 +42,11 @@ constexpr int64_t kFewRows = 8;
 void launchDecode(const Matrix &from, int64_t firstRow, const Matrix &to, const Context &context);
 
 int64_t scratchFor(const Experts &kernel, int64_t rows);
+int64_t scratchFor(const Sample &kernel, int64_t requests);
+
+/// Whether the kernels' code for the current GPU waits for the kernel before it. That depends on
+/// the build: code for sm_80 does not, even where it runs on a later GPU.
+bool kernelsAwaitPredecessors();
 
 /// Adds `terms` arrays of `count` elements, which lie `pitch` elements apart, in f32 and in order.
 void launchSum(const std::byte *in, int terms, int64_t pitch, int64_t count, DType type,

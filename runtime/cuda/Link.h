@@ -58,7 +58,7 @@ private:
 };
 
 std::unique_ptr<Links> createNcclLinks(Team &world, const Context &context, int gpu,
-                                       double timeoutSeconds);
+                                       double startSeconds);
 /// For ranks that are threads and share a GPU, which NCCL refuses. They cannot be recorded.
 std::unique_ptr<Links> createCopyLinks(const Context &context, int gpu);
 

@@ -5,6 +5,7 @@
 #include <array>
 #include <atomic>
 #include <condition_variable>
+#include <cstdlib>
 #include <list>
 #include <mutex>
 #include <optional>
@@ -40,10 +41,12 @@ bool allEqual(Communicator::Counts counts) {
 /// A collective whose peer is gone never ends, and can block the host in a launch as well as in a
 /// wait. So a second thread watches, and aborts the communicators, which ends their kernels. That
 /// is safe only while no call is under way, so they are of the kind whose calls never block.
+///
+/// NCCL allows one thread in a communicator at a time, also for polling. That one holds `inNccl`.
 class Watchdog {
 public:
-  Watchdog(Team &world, int gpu, double timeoutSeconds)
-      : world(world), gpu(gpu), timeout(timeoutSeconds), thread(&Watchdog::watch, this) {}
+  Watchdog(Team &world, int gpu, double startSeconds)
+      : world(world), gpu(gpu), startSeconds(startSeconds), thread(&Watchdog::watch, this) {}
 
   ~Watchdog() {
     {
@@ -52,9 +55,12 @@ public:
     }
     wake.notify_all();
     thread.join();
-    // Destroying waits for unfinished collectives, whose peers may never come.
+    // Destroying waits for unfinished collectives and for the host's other ranks, which after a
+    // failure may never come.
+    if (since || std::uncaught_exceptions() > 0 || findFailure())
+      abortAll();
     for (ncclComm_t communicator : communicators)
-      (since ? ncclCommAbort : ncclCommDestroy)(communicator);
+      ncclCommDestroy(communicator);
   }
 
   /// `create` fills in a communicator, which this then owns.
@@ -102,16 +108,20 @@ public:
   }
 
 private:
-  std::optional<Error> findFailure(Clock::time_point start) {
+  std::optional<Error> findFailure() {
     try {
       world.checkAbandoned();
-      for (ncclComm_t communicator : communicators) {
-        ncclResult_t state = ncclSuccess;
-        check(ncclCommGetAsyncError(communicator, &state), "ncclCommGetAsyncError");
-        check(state == ncclInProgress ? ncclSuccess : state, "a collective under way");
+      // A rank that is in a call polls for itself.
+      if (std::unique_lock polling(inNccl, std::try_to_lock); polling) {
+        for (ncclComm_t communicator : communicators) {
+          ncclResult_t state = ncclSuccess;
+          check(ncclCommGetAsyncError(communicator, &state), "ncclCommGetAsyncError");
+          check(state == ncclInProgress ? ncclSuccess : state, "a collective under way");
+        }
       }
-      if (Clock::now() - start > timeout)
-        failOfTimeout(world, timeout.count());
+      double inStep = world.state->timeout, limit = inStep > 0 ? inStep : startSeconds;
+      if (since && Clock::now() - *since > std::chrono::duration<double>(limit))
+        failOfTimeout(world, limit);
     } catch (const Error &error) {
       return error;
     }
@@ -122,15 +132,25 @@ private:
     std::unique_lock lock(mutex);
     while (!failure && !wake.wait_for(lock, 20ms, [&] { return closing; }))
       if (since)
-        failure = findFailure(*since);
+        failure = findFailure();
     if (!failure)
       return;
     lock.unlock();
+    abortAll();
+  }
+
+  void abortAll() {
     aborted = true;
-    std::scoped_lock idle(inNccl);
+    std::vector<ncclComm_t> all;
+    {
+      // An abort waits until the rank has destroyed its graphs. To get there, the rank must be able
+      // to take this lock, and find that it is aborted.
+      std::scoped_lock idle(inNccl);
+      all.swap(communicators);
+    }
     // At once: one abort may wait for a kernel that only another ends.
     std::list<std::jthread> aborts;
-    for (ncclComm_t communicator : std::exchange(communicators, {}))
+    for (ncclComm_t communicator : all)
       aborts.emplace_back([this, communicator] {
         cudaSetDevice(gpu);
         ncclCommAbort(communicator);
@@ -139,7 +159,7 @@ private:
 
   Team &world;
   int gpu;
-  std::chrono::duration<double> timeout;
+  double startSeconds;
   std::vector<ncclComm_t> communicators;
   std::mutex inNccl;
   std::atomic<bool> aborted = false;
@@ -173,14 +193,15 @@ public:
   }
 
   void allReduce(const std::byte *in, std::byte *out, int64_t count, DType type) override {
-    run("ncclAllReduce",
-        [&] { return ncclAllReduce(in, out, count, toNccl(type), ncclSum, communicator, stream); });
+    runTogether("ncclAllReduce", [&] {
+      return ncclAllReduce(in, out, count, toNccl(type), ncclSum, communicator, stream);
+    });
   }
 
   // NCCL's own take one count for all, so uneven ones are a group with one call for each rank.
 
   void allGather(const std::byte *in, std::byte *out, Counts counts, DType type) override {
-    run("an all-gather", [&] {
+    runTogether("an all-gather", [&] {
       if (allEqual(counts))
         return ncclAllGather(in, out, counts[0], toNccl(type), communicator, stream);
       return forEachPart(counts, type, [&](int root, int64_t offset) {
@@ -191,7 +212,7 @@ public:
   }
 
   void reduceScatter(const std::byte *in, std::byte *out, Counts counts, DType type) override {
-    run("a reduce-scatter", [&] {
+    runTogether("a reduce-scatter", [&] {
       if (allEqual(counts))
         return ncclReduceScatter(in, out, counts[0], toNccl(type), ncclSum, communicator, stream);
       return forEachPart(counts, type, [&](int root, int64_t offset) {
@@ -217,6 +238,15 @@ private:
     links.run([&] { watchdog.call(what, communicator, start); });
   }
 
+  /// A later CUDA call may wait for the collective while it holds a lock of the whole process, as
+  /// when a kernel is loaded or the launch queue is full. So all threads launch theirs first.
+  template <typename Call>
+  void runTogether(const char *what, const Call &start) {
+    run(what, start);
+    if (team.sharesMemory)
+      team.barrier();
+  }
+
   template <typename Call>
   ncclResult_t forEachPart(Counts counts, DType type, const Call &start) {
     ncclResult_t status = ncclGroupStart();
@@ -240,8 +270,8 @@ private:
 
 class NcclLinks final : public Links {
 public:
-  NcclLinks(Team &world, const Context &context, int gpu, double timeoutSeconds)
-      : Links(context.stream), watchdog(world, gpu, timeoutSeconds) {}
+  NcclLinks(Team &world, const Context &context, int gpu, double startSeconds)
+      : Links(context.stream), watchdog(world, gpu, startSeconds) {}
 
   Communicator &connect(Team &team) override { return links.emplace_back(*this, watchdog, team); }
   void begin() override { watchdog.begin(); }
@@ -255,8 +285,15 @@ private:
 } // namespace
 
 std::unique_ptr<Links> createNcclLinks(Team &world, const Context &context, int gpu,
-                                       double timeoutSeconds) {
-  return std::make_unique<NcclLinks>(world, context, gpu, timeoutSeconds);
+                                       double startSeconds) {
+  // By default NCCL allocates an algorithm's buffers at its first use, when the KV cache has taken
+  // the memory, and registers buffers in each capture. These have no field in ncclConfig_t.
+  static std::once_flag once;
+  std::call_once(once, [] {
+    for (const char *name : {"NCCL_RUNTIME_CONNECT", "NCCL_GRAPH_REGISTER"})
+      ::setenv(name, "0", /*overwrite=*/0);
+  });
+  return std::make_unique<NcclLinks>(world, context, gpu, startSeconds);
 }
 
 } // namespace kerf::runtime::cuda

@@ -107,7 +107,7 @@ Placement place(Team &team, const DeviceOptions &options) {
 }
 
 std::unique_ptr<Device> createDevice(Team &team, const DeviceOptions &options) {
-  return createCudaDevice(team, place(team, options), options.timeoutSeconds);
+  return createCudaDevice(team, place(team, options), options.startSeconds);
 }
 
 } // namespace

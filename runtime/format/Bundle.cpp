@@ -2,10 +2,11 @@
 
 #include "format/Error.h"
 #include "format/File.h"
-#include "format/Folder.h"
 #include "format/Graph_generated.h"
 #include "format/Json.h"
 #include "format/Numbers.h"
+#include "format/Output.h"
+#include "format/Units.h"
 
 #include <flatbuffers/minireflect.h>
 
@@ -19,6 +20,7 @@ namespace {
 
 constexpr const char *kManifestFile = "bundle.json";
 constexpr const char *kPlanFile = "plan.json";
+constexpr const char *kChecksumKey = "manifest_checksum";
 constexpr const char *kFormat = "kerf-bundle";
 constexpr int64_t kMaxProgramBytes = 1 << 30;
 
@@ -50,6 +52,13 @@ std::optional<std::vector<TensorSpec>> parseSpecs(const Json &list) try {
   return std::nullopt;
 }
 
+/// It leaves out where the weights lie, which users may change, and does not depend on the layout.
+uint64_t identityOf(Json manifest) {
+  manifest.erase("weights");
+  manifest.erase(kChecksumKey);
+  return fingerprint(manifest.dump(-1, ' ', false, Json::error_handler_t::replace));
+}
+
 std::string toJson(const Manifest &manifest, const std::vector<std::string> &checksums) {
   bool isGraph = manifest.kind == ModelKind::Graph;
   nlohmann::ordered_json json = {{"format", kFormat},
@@ -77,7 +86,11 @@ std::string toJson(const Manifest &manifest, const std::vector<std::string> &che
   if (manifest.packed)
     json["packed"] = {{"checksums", manifest.packed->checksums},
                       {"copies", manifest.packed->copies}};
+  if (!manifest.source.repository.empty())
+    json["source"] = {{"repository", manifest.source.repository},
+                      {"commit", manifest.source.commit}};
   json["checksums"] = checksums;
+  json[kChecksumKey] = cat(std::hex, identityOf(json));
   try {
     return json.dump(2) + "\n";
   } catch (const Json::type_error &) {
@@ -130,11 +143,17 @@ void linkForeignFiles(const fs::path &from, const fs::path &to) {
                : R"(bundle\.json|plan\.json|rank-\d+\.kerf)");
   Json copies = isPacked ? (*manifest)["packed"]["copies"] : Json();
   using Option = fs::copy_options;
-  for (const fs::directory_entry &entry : fs::directory_iterator(from))
-    if (!std::regex_match(entry.path().filename().string(), own) &&
-        !copies.contains(entry.path().filename().string()))
-      fs::copy(entry.path(), to / entry.path().filename(),
-               Option::recursive | Option::copy_symlinks | Option::create_hard_links);
+  for (fs::recursive_directory_iterator entry(from), end; entry != end; ++entry) {
+    std::string name = entry->path().lexically_relative(from).string();
+    if (name == kTemplatesFolder && !entry->is_symlink() && entry->is_directory())
+      continue;
+    entry.disable_recursion_pending();
+    if (std::regex_match(name, own) || copies.contains(name))
+      continue;
+    fs::create_directories((to / name).parent_path());
+    fs::copy(entry->path(), to / name,
+             Option::recursive | Option::copy_symlinks | Option::create_hard_links);
+  }
 }
 
 } // namespace
@@ -143,7 +162,7 @@ std::string_view nameOf(Target target) { return target == Target::Cpu ? "cpu" : 
 
 std::optional<Target> parseTarget(std::string_view name) {
   for (Target target : {Target::Cpu, Target::Cuda})
-    if (name == nameOf(target))
+    if (lowercase(name) == nameOf(target))
       return target;
   return std::nullopt;
 }
@@ -151,6 +170,8 @@ std::optional<Target> parseTarget(std::string_view name) {
 std::string checksumOf(const std::string &content) { return cat(std::hex, fingerprint(content)); }
 
 bool isPlainName(std::string_view name) {
+  if (name.starts_with(cat(kTemplatesFolder, "/")))
+    name.remove_prefix(kTemplatesFolder.size() + 1);
   return !name.empty() && name[0] != '.' && std::ranges::all_of(name, [](unsigned char letter) {
     return std::isalnum(letter) || letter == '.' || letter == '_' || letter == '-';
   });
@@ -183,6 +204,11 @@ Bundle::Bundle(const fs::path &folder) : folder(folder) {
   if (int version = integer(json["version"], "version", 1, INT32_MAX); version > kBundleVersion)
     fail(ErrorCode::InvalidFile, origin, " has format version ", version,
          ", and this Kerf reads up to ", kBundleVersion, "; upgrade Kerf, or compile it again");
+  identity = identityOf(json);
+  // Bundles of Kerf 0.1.0 have none.
+  if (json.contains(kChecksumKey) && json[kChecksumKey] != cat(std::hex, identity))
+    fail(ErrorCode::InvalidFile, origin, " is damaged or was edited: its ", kChecksumKey,
+         " is wrong. Only 'weights' may change; compile the model again");
   content.target = named("target", parseTarget);
   content.dtype = named("dtype", parseDType);
   std::optional<Mesh> mesh = readMesh(json["mesh"]);
@@ -229,8 +255,6 @@ Bundle::Bundle(const fs::path &folder) : folder(folder) {
     require(content.packed->checksums.size() - checksums.size() <= 1, "packed");
     content.weights = folder;
   }
-  json.erase("weights");
-  identity = kerf::fingerprint(json.dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 
 std::string Bundle::readProgram(int rank) const {
@@ -282,9 +306,9 @@ void Bundle::write(const fs::path &folder, Manifest manifest,
       return all;
     });
     for (int rank = 0; rank < manifest.mesh.ranks(); ++rank)
-      writeFile(staged / programFile(rank), {programs.at(rank)});
-    writeFile(staged / kPlanFile, {planJson});
-    writeFile(staged / kManifestFile, {toJson(manifest, checksums.get())});
+      OutputFile(staged / programFile(rank)).append(programs.at(rank));
+    OutputFile(staged / kPlanFile).append(planJson);
+    OutputFile(staged / kManifestFile).append(toJson(manifest, checksums.get()));
     checkDestination(folder, pack != nullptr); // Packing may have taken an hour.
   });
 }

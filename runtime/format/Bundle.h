@@ -31,6 +31,9 @@ struct PackedFiles {
   std::map<std::string, std::string> copies;
 };
 
+/// The one folder among the copies. transformers keeps a tokenizer's further chat templates in it.
+constexpr std::string_view kTemplatesFolder = "additional_chat_templates";
+
 /// Whether a bundle may have a copy of this name, which cannot lead out of its folder.
 bool isPlainName(std::string_view name);
 
@@ -60,6 +63,10 @@ struct Manifest {
   std::filesystem::path weights;
   /// With these, `weights` is the bundle itself.
   std::optional<PackedFiles> packed;
+  /// Of weights from the Hugging Face hub. The runtime does not read it.
+  struct Source {
+    std::string repository, commit;
+  } source;
 };
 
 class Bundle {

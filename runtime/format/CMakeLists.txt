@@ -8,8 +8,8 @@ add_custom_command(
   DEPENDS ${schemas})
 
 add_library(KerfFormat STATIC
-  Box.cpp Bundle.cpp Checkpoint.cpp DType.cpp File.cpp Folder.cpp HostTensor.cpp Json.cpp Machine.cpp
-  Merging.cpp Packed.cpp Packing.cpp Safetensors.cpp Units.cpp ${generated})
+  Box.cpp Bundle.cpp Checkpoint.cpp DType.cpp File.cpp HostTensor.cpp Json.cpp Machine.cpp
+  Merging.cpp Output.cpp Packed.cpp Packing.cpp Safetensors.cpp Units.cpp Unread.cpp ${generated})
 find_path(KERF_XXHASH_INCLUDE xxhash.h REQUIRED)
 target_include_directories(KerfFormat PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/..>)
 target_include_directories(KerfFormat SYSTEM PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}/..>

@@ -3,6 +3,7 @@
 #include "format/Error.h"
 #include "format/Json.h"
 #include "format/Numbers.h"
+#include "format/Unread.h"
 
 #include <algorithm>
 #include <numeric>
@@ -78,6 +79,7 @@ bool Checkpoint::hasWeights(const fs::path &folder) {
 }
 
 Checkpoint::Checkpoint(const fs::path &folder) : folder(folder) {
+  refuseAdapter(folder);
   if (isListed(folder / kSingleFile)) {
     for (StoredTensor &tensor : readSafetensorsHeader(folder / kSingleFile))
       tensors.emplace(tensor.name, tensor);
@@ -107,7 +109,7 @@ Checkpoint::Checkpoint(fs::path folder, const std::vector<StoredTensor> &all)
 }
 
 void Checkpoint::addFilesOfIndex(const fs::path &index) {
-  Json json = readJsonObject(index);
+  Json json = readJsonObject(index, kMaxListed);
   const Json &map = json["weight_map"];
   if (!map.is_object())
     fail(ErrorCode::InvalidFile, index.string(), " has no weight_map");
@@ -213,9 +215,10 @@ std::vector<StoredWeight> Checkpoint::require(const WeightSpec &weight) const {
       continue;
     }
     const StoredTensor &codes = requireShape(names, shape);
-    if (codes.typeName != kStoredE4m3)
-      refuseType(codes, cat(", but the model takes it as ", kStoredE4m3));
     std::string scales = codes.name + weight.scaling->suffix;
+    // Tools that lack FP8 save the codes in a wider type, beside their scales.
+    if (codes.typeName != kStoredE4m3 && !(codes.dtype && find({scales})))
+      refuseType(codes, cat(", but the model takes it as ", kStoredE4m3));
     if (const StoredTensor *one = find({codes.name + "_scale"}); one && !find({scales}))
       fail(ErrorCode::InvalidFile, one->file->path().string(), ": ", one->name,
            " is FP8 with a scale for a whole tensor or row; Kerf runs FP8 with one for each block, "

@@ -1,6 +1,7 @@
 #include "format/DType.h"
 
 #include "format/Half.h"
+#include "format/Units.h"
 
 #include <algorithm>
 #include <array>
@@ -29,10 +30,15 @@ constexpr std::array<std::string_view, 3> kNames{"f32", "bf16", "f16"};
 std::string_view nameOf(DType type) { return kNames.at(static_cast<size_t>(type)); }
 
 std::optional<DType> parseDType(std::string_view name) {
-  const auto *found = std::ranges::find(kNames, name);
-  if (found == kNames.end())
-    return std::nullopt;
-  return static_cast<DType>(found - kNames.begin());
+  using Spellings = std::array<std::string_view, 4>;
+  constexpr std::array kSpellings{Spellings{"f32", "fp32", "float32", "float"},
+                                  Spellings{"bf16", "bfloat16"},
+                                  Spellings{"f16", "fp16", "float16", "half"}};
+  std::string lower = lowercase(name.substr(name.starts_with("torch.") ? 6 : 0));
+  for (size_t type = 0; type < kSpellings.size() && !lower.empty(); ++type)
+    if (std::ranges::count(kSpellings[type], lower) > 0)
+      return static_cast<DType>(type);
+  return std::nullopt;
 }
 
 void convert(DType fromType, const void *from, DType toType, void *to, int64_t count) {

@@ -15,22 +15,9 @@ namespace {
 
 std::string describe(int error) { return std::generic_category().message(error); }
 
-/// Returns errno, or 0.
-int writeParts(const fs::path &path, const std::vector<std::string_view> &parts) {
-  int descriptor = ::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-  if (descriptor < 0)
-    return errno;
-  int error = 0;
-  for (std::string_view part : parts) {
-    while (!part.empty() && !error) {
-      ssize_t written = ::write(descriptor, part.data(), part.size());
-      if (written >= 0)
-        part.remove_prefix(written);
-      else if (errno != EINTR)
-        error = errno;
-    }
-  }
-  return ::close(descriptor) != 0 && !error ? errno : error;
+void flushDescriptor(int descriptor, const fs::path &path) {
+  if (::fsync(descriptor) != 0 && errno != EINVAL)
+    throw fs::filesystem_error("write", path, {errno, std::generic_category()});
 }
 
 } // namespace
@@ -62,9 +49,13 @@ void File::read(int64_t offset, void *to, int64_t bytes) const {
   }
 }
 
-OutputFile::OutputFile(fs::path given)
+void File::flush() const { flushDescriptor(descriptor, filePath); }
+
+OutputFile::OutputFile(fs::path given, Mode mode)
     : path(std::move(given)),
-      descriptor(::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) {
+      descriptor(::open(path.c_str(),
+                        O_WRONLY | O_CLOEXEC | (mode == Mode::Create ? O_CREAT | O_EXCL : O_APPEND),
+                        0666)) {
   check(descriptor >= 0);
 }
 
@@ -75,21 +66,21 @@ void OutputFile::check(bool succeeded) const {
     throw fs::filesystem_error("write", path, {errno, std::generic_category()});
 }
 
-void OutputFile::write(int64_t offset, std::string_view bytes) {
+void OutputFile::append(std::string_view bytes) {
   while (!bytes.empty()) {
-    ssize_t written = ::pwrite(descriptor, bytes.data(), bytes.size(), offset);
+    ssize_t written = ::write(descriptor, bytes.data(), bytes.size());
     check(written >= 0 || errno == EINTR);
     bytes.remove_prefix(std::max<ssize_t>(written, 0));
-    offset += std::max<ssize_t>(written, 0);
   }
 }
 
-void OutputFile::append(std::string_view bytes) {
-  write(size, bytes);
-  size += std::ssize(bytes);
+void OutputFile::overwriteStart(std::string_view bytes) {
+  check(::lseek(descriptor, 0, SEEK_SET) == 0);
+  append(bytes);
+  check(::lseek(descriptor, 0, SEEK_END) >= 0);
 }
 
-void OutputFile::finish() { check(::fsync(descriptor) == 0 || errno == EINVAL); }
+void OutputFile::finish() { flushDescriptor(descriptor, path); }
 
 bool isListed(const fs::path &path) {
   std::error_code ignored;
@@ -104,31 +95,6 @@ std::string readFile(const fs::path &path, int64_t limit) {
   std::string content(file.size(), '\0');
   file.read(0, content.data(), file.size());
   return content;
-}
-
-void checkWritable(const fs::path &path) {
-  std::error_code ignored;
-  if (fs::is_directory(path, ignored))
-    fail(ErrorCode::InvalidArgument, "cannot write ", path.string(), ": it is a folder");
-  fs::path needed = fs::exists(path, ignored) ? path : fs::absolute(path).parent_path() / "";
-  if (::access(needed.c_str(), W_OK) != 0)
-    fail(ErrorCode::InvalidArgument, "cannot write ", path.string(), ": ", describe(errno));
-}
-
-void writeFile(const fs::path &path, const std::vector<std::string_view> &parts) {
-  std::error_code ignored;
-  fs::file_status status = fs::symlink_status(path, ignored);
-  // A rename would replace a link or a device, such as /dev/stdout, where it should be written to.
-  bool inPlace = fs::exists(status) && !fs::is_regular_file(status);
-  fs::path first = inPlace ? path : fs::path(cat(path.string(), ".partial-", ::getpid()));
-  int error = writeParts(first, parts);
-  if (!inPlace && !error && ::rename(first.c_str(), path.c_str()) != 0)
-    error = errno;
-  if (!error)
-    return;
-  if (!inPlace)
-    fs::remove(first, ignored);
-  fail(ErrorCode::InvalidArgument, "cannot write ", path.string(), ": ", describe(error));
 }
 
 } // namespace kerf

@@ -9,11 +9,12 @@ namespace {
 constexpr int kMaxDepth = 64;
 constexpr int64_t kMaxFileBytes = 100 << 20;
 
-/// Quotes the non-finite literals, and bounds the nesting before any recursive code sees it.
-std::string toStrictJson(std::string_view text, const std::string &origin) {
+/// Quotes the non-finite literals, and bounds the nesting and the size before the parser sees them.
+std::string toStrictJson(std::string_view text, const std::string &origin, int64_t maxValues) {
   std::string strict;
   strict.reserve(text.size());
   int depth = 0;
+  int64_t values = 0;
   while (!text.empty()) {
     size_t length = 1;
     char first = text.front();
@@ -26,6 +27,9 @@ std::string toStrictJson(std::string_view text, const std::string &origin) {
     } else if (first == ']' || first == '}') {
       --depth;
     }
+    if ((first == ',' || first == '[' || first == '{') && ++values > maxValues)
+      fail(ErrorCode::InvalidFile, origin, " has more than ", maxValues,
+           " values, which is the limit for such a file");
     bool nonFinite = false;
     for (std::string_view word : {"Infinity", "-Infinity", "NaN"}) {
       if (text.starts_with(word)) {
@@ -65,13 +69,13 @@ void rejectLfsPointer(std::string_view start, const std::string &origin) {
          " is a Git LFS pointer, not the file itself; run 'git lfs pull' in its folder");
 }
 
-Json parseJsonObject(std::string_view text, const std::string &origin) {
+Json parseJsonObject(std::string_view text, const std::string &origin, int64_t maxValues) {
   rejectLfsPointer(text, origin);
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff"))
     fail(ErrorCode::InvalidFile, origin, " is in UTF-16; save it as UTF-8");
   Json json;
   try {
-    json = Json::parse(toStrictJson(text, origin));
+    json = Json::parse(toStrictJson(text, origin, maxValues));
   } catch (const Json::exception &error) {
     std::string_view reason = error.what();
     reason.remove_prefix(reason.find("] ") + 2); // "[json.exception.parse_error.101] "
@@ -82,8 +86,8 @@ Json parseJsonObject(std::string_view text, const std::string &origin) {
   return json;
 }
 
-Json readJsonObject(const std::filesystem::path &path) {
-  return parseJsonObject(readFile(path, kMaxFileBytes), path.string());
+Json readJsonObject(const std::filesystem::path &path, int64_t maxValues) {
+  return parseJsonObject(readFile(path, kMaxFileBytes), path.string(), maxValues);
 }
 
 } // namespace kerf

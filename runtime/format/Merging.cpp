@@ -2,8 +2,8 @@
 #include "format/Packed.h"
 
 #include "format/Error.h"
-#include "format/Folder.h"
 #include "format/Json.h"
+#include "format/Output.h"
 
 #include <iomanip>
 #include <set>
@@ -46,7 +46,7 @@ std::vector<Parts> readParts(const Manifest &manifest, const PackedFiles &packed
   std::set<std::string> seen;
   for (int index = 0; index < std::ssize(packed.checksums); ++index)
     if (seen.insert(packed.checksums[index]).second)
-      for (const StoredTensor &part : readPackedFile(manifest, index, /*checksContent=*/true))
+      for (const StoredTensor &part : readPackedFile(manifest, index))
         addPart(byName[part.name], part);
   std::vector<Parts> tensors;
   for (auto &[name, parts] : byName)
@@ -119,7 +119,7 @@ void writeWeights(const fs::path &folder, std::span<const Parts> tensors,
     writeShard(folder / name, own, [&](int64_t bytes) { progress(done += bytes, total); });
   }
   if (shards > 1)
-    writeFile(folder / "model.safetensors.index.json", {index.dump(2)});
+    OutputFile(folder / "model.safetensors.index.json").append(index.dump(2));
 }
 
 void checkDestination(const fs::path &folder) {
@@ -144,7 +144,8 @@ std::vector<std::string> merge(const fs::path &bundle, const fs::path &folder,
       std::string content = readFile(bundle / name, INT32_MAX);
       if (checksumOf(content) != checksum)
         changed.push_back(name);
-      writeFile(staged / name, {content});
+      fs::create_directories((staged / name).parent_path());
+      OutputFile(staged / name).append(content);
     }
     writeWeights(staged, tensors, progress);
     checkDestination(folder);

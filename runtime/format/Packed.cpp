@@ -22,7 +22,9 @@ StoredTensor applyLayout(const std::string &name, const Json &layout, const Stor
   if (auto type = parseStoredType(tensor.typeName); type && isFloat(*type))
     tensor.dtype = static_cast<DType>(*type);
   tensor.held = local ? layout.at("ranges").get<Box>() : Box();
-  if (local ? !liesIn(*tensor.held, tensor.shape) || shapeOf(*tensor.held) != own
+  // The checksum covers the layouts, and through these comparisons the header.
+  if (local ? !liesIn(*tensor.held, tensor.shape) || shapeOf(*tensor.held) != own ||
+                  layout.at("dtype") != tensor.typeName
             : !layout.at("ranges").is_null())
     throw std::invalid_argument(name);
   if (local && own == tensor.shape)
@@ -32,12 +34,13 @@ StoredTensor applyLayout(const std::string &name, const Json &layout, const Stor
   return tensor;
 }
 
-std::string checksumOf(const File &file, const std::string &layouts, int64_t dataBytes) {
+std::string checksumOf(const File &file, const std::string &layouts, int64_t dataStart) {
+  constexpr int64_t kCachedBytes = 256 << 10; // Hashed while they are still in the core's cache.
   Checksum checksum;
   checksum.add(layouts);
   std::string buffer;
-  for (int64_t at = file.size() - dataBytes; at < file.size(); at += kCopyBytes) {
-    buffer.resize(std::min(kCopyBytes, file.size() - at));
+  for (int64_t at = dataStart; at < file.size(); at += kCachedBytes) {
+    buffer.resize(std::min(kCachedBytes, file.size() - at));
     file.read(at, buffer.data(), std::ssize(buffer));
     checksum.add(buffer);
   }
@@ -65,13 +68,13 @@ std::string packedFileName(int index, int ranks) {
   return index < ranks ? cat("rank-", index, ".safetensors") : "rest.safetensors";
 }
 
-std::vector<StoredTensor> readPackedFile(const Manifest &manifest, int index, bool checksContent) {
+std::vector<StoredTensor> readPackedFile(const Manifest &manifest, int index) {
   fs::path path = manifest.weights / packedFileName(index, manifest.mesh.ranks());
   Metadata metadata;
   std::map<std::string, StoredTensor> present;
-  int64_t dataBytes = 0;
+  int64_t dataStart = INT64_MAX;
   for (const StoredTensor &tensor : readSafetensorsHeader(path, &metadata))
-    dataBytes += present.emplace(tensor.name, tensor).first->second.bytes;
+    dataStart = std::min(dataStart, present.emplace(tensor.name, tensor).first->second.offset);
   if (metadata[kChecksumKey] != manifest.packed.value().checksums.at(index))
     fail(ErrorCode::InvalidFile, path.string(),
          " belongs to another rank, plan or checkpoint; copy it again, or pack the model again");
@@ -79,11 +82,12 @@ std::vector<StoredTensor> readPackedFile(const Manifest &manifest, int index, bo
     fail(ErrorCode::InvalidFile, path.string(), " has format version ", metadata[kPackedVersionKey],
          ", and this Kerf reads up to ", kPackedVersion, "; upgrade Kerf");
   auto file = present.empty() ? std::make_shared<const File>(path) : present.begin()->second.file;
-  if (checksContent &&
-      checksumOf(*file, metadata[kLayoutsKey], dataBytes) != metadata[kChecksumKey])
-    fail(ErrorCode::InvalidFile, path.string(), " is damaged: its checksum is wrong");
+  if (checksumOf(*file, metadata[kLayoutsKey], dataStart) != metadata[kChecksumKey])
+    fail(ErrorCode::InvalidFile, path.string(),
+         " is damaged: its checksum is wrong; copy it again, or pack the model again");
 
-  Json layouts = parseJsonObject(metadata[kLayoutsKey], "the layouts of " + path.string());
+  Json layouts =
+      parseJsonObject(metadata[kLayoutsKey], "the layouts of " + path.string(), kMaxListed);
   std::vector<StoredTensor> tensors;
   for (const auto &[name, layout] : layouts.items()) {
     try {

@@ -16,10 +16,9 @@ constexpr int64_t kCopyBytes = 16 << 20;
 /// A rank's file or, after the last rank's, that of the tensors which the ranks do not make up.
 std::string packedFileName(int index, int ranks);
 
-/// All the tensors that the file lists, with their whole shapes. It must be the manifest's. With
-/// `checksContent` it is read in full, to compare its checksum.
-std::vector<StoredTensor> readPackedFile(const Manifest &manifest, int index,
-                                         bool checksContent = false);
+/// All the tensors that the file lists, with their whole shapes. It must be the manifest's, and is
+/// read in full to compare its checksum.
+std::vector<StoredTensor> readPackedFile(const Manifest &manifest, int index);
 
 /// XXH3, of a file's layouts and then its tensors' bytes.
 class Checksum {

@@ -2,8 +2,8 @@
 #include "format/Packed.h"
 
 #include "format/Error.h"
-#include "format/Folder.h"
 #include "format/Json.h"
+#include "format/Output.h"
 
 #include <list>
 #include <set>
@@ -38,22 +38,23 @@ public:
     PackedFiles result;
     for (const auto &[name, source] : job.copies) {
       std::string content = readFile(source, INT32_MAX);
+      fs::create_directories((folder / name).parent_path());
       OutputFile copy(freshPath(name));
       copy.append(content);
       copy.finish();
       result.copies[name] = kerf::checksumOf(content);
     }
     bool hasRest = std::ranges::any_of(tensors, &Tensor::isInRest);
-    std::vector<const Output *> sources;
+    std::vector<const RankFile *> sources;
     sources.reserve(job.ranks + 1);
     for (int index = 0; index < job.ranks + hasRest; ++index)
       sources.push_back(&open(index));
     requireSpace(folder, total);
     for (const Tensor &tensor : tensors)
       copy(tensor);
-    for (Output &output : outputs)
+    for (RankFile &output : outputs)
       finish(output);
-    for (const Output *source : sources) {
+    for (const RankFile *source : sources) {
       auto index = static_cast<int>(result.checksums.size());
       if (source->index != index)
         duplicate(folder / nameOf(source->index), freshPath(nameOf(index)));
@@ -68,8 +69,8 @@ private:
     bool isInRest;
   };
 
-  struct Output {
-    Output(int index, const fs::path &path) : index(index), file(path) {}
+  struct RankFile {
+    RankFile(int index, const fs::path &path) : index(index), file(path) {}
 
     int index;
     OutputFile file;
@@ -158,14 +159,14 @@ private:
   }
 
   /// Replicas and stripes hold the same, and so share one file.
-  const Output &open(int index) {
+  const RankFile &open(int index) {
     Header header = describe(index);
     Checksum ofLayouts;
     ofLayouts.add(header.layouts);
-    const Output *&known = byLayouts[ofLayouts.str()];
+    const RankFile *&known = byLayouts[ofLayouts.str()];
     if (known)
       return *known;
-    Output &output = outputs.emplace_back(index, freshPath(nameOf(index)));
+    RankFile &output = outputs.emplace_back(index, freshPath(nameOf(index)));
     output.checksum.add(header.layouts);
     output.file.append(header.text(output.checksum));
     total += header.bytes;
@@ -177,7 +178,7 @@ private:
     for (int64_t begin = 0; begin < stored.bytes; begin += kCopyBytes) {
       chunk.resize(std::min(kCopyBytes, stored.bytes - begin));
       stored.read(begin, chunk.data(), std::ssize(chunk));
-      for (Output &output : outputs) {
+      for (RankFile &output : outputs) {
         std::optional<Box> part = partOf(tensor, output.index);
         own.clear();
         if (part)
@@ -192,7 +193,7 @@ private:
     }
   }
 
-  void finish(Output &output) const {
+  void finish(RankFile &output) const {
     output.file.overwriteStart(describe(output.index).text(output.checksum));
     output.file.finish();
   }
@@ -207,8 +208,8 @@ private:
   const PackingJob &job;
   fs::path folder;
   std::vector<Tensor> tensors;
-  std::list<Output> outputs;
-  std::map<std::string, const Output *> byLayouts;
+  std::list<RankFile> outputs;
+  std::map<std::string, const RankFile *> byLayouts;
   std::string chunk, own;
   int64_t done = 0, total = 0;
 };

@@ -3,6 +3,7 @@
 #include "format/Error.h"
 #include "format/Json.h"
 #include "format/Numbers.h"
+#include "format/Output.h"
 
 #include <bit>
 
@@ -103,7 +104,7 @@ std::vector<StoredTensor> readSafetensorsHeader(const std::filesystem::path &pat
 
   std::string text(length, '\0');
   file->read(kLengthBytes, text.data(), std::ssize(text));
-  Json header = parseJsonObject(text, "the header of " + path.string());
+  Json header = parseJsonObject(text, "the header of " + path.string(), kMaxListed);
   std::vector<StoredTensor> tensors;
   for (const auto &[name, entry] : header.items())
     if (name != "__metadata__")

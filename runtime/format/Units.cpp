@@ -8,11 +8,17 @@
 
 namespace kerf {
 
+std::string lowercase(std::string_view text) {
+  std::string lower(text);
+  std::ranges::transform(lower, lower.begin(), [](unsigned char any) { return std::tolower(any); });
+  return lower;
+}
+
 int64_t parseSize(const std::string &text) {
   double number = 0;
   std::string unit, rest;
   std::istringstream(text) >> number >> unit >> rest;
-  std::ranges::transform(unit, unit.begin(), [](unsigned char any) { return std::tolower(any); });
+  unit = lowercase(unit);
   size_t power = unit.empty() ? 0 : std::string_view("bkmgt").find(unit[0]);
   std::string suffix = unit.empty() ? "" : unit.substr(1);
   double bytes = power == std::string::npos ? 0 : std::ldexp(number, 10 * static_cast<int>(power));

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 namespace kerf {
 
@@ -13,5 +14,8 @@ int64_t parseSize(const std::string &text);
 std::string formatNumber(double value);
 /// As "1.25 s", "12.5 ms" or "125 us".
 std::string formatSeconds(double seconds);
+
+/// Of ASCII letters. The names of options' values ignore letter case.
+std::string lowercase(std::string_view text);
 
 } // namespace kerf

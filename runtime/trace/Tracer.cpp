@@ -1,14 +1,10 @@
 #include "trace/Tracer.h"
 
-#include "format/File.h"
 #include "format/Program_generated.h"
 #include "trace/Summary.h"
 
 #include <fnmatch.h>
 #include <numeric>
-#include <regex>
-
-namespace fs = std::filesystem;
 
 namespace kerf::runtime {
 namespace {
@@ -34,43 +30,19 @@ std::vector<int32_t> copyOf(const int32_t *values, int32_t count) {
   return {values, values + count};
 }
 
-void checkFolder(const fs::path &folder) {
-  bool isTrace = fs::exists(folder / kTraceHeaderFile) &&
-                 readJsonObject(folder / kTraceHeaderFile)["format"] == kTraceFormat;
-  if (fs::exists(folder) && !isTrace && !(fs::is_directory(folder) && fs::is_empty(folder)))
-    fail(ErrorCode::InvalidArgument, folder.string(),
-         " exists and is not a trace; name a new or empty folder");
-}
-
-/// Makes the folder, or clears an earlier trace from it.
-void prepareTraceFolder(const TraceOptions &options, const Manifest &manifest,
-                        const Device &device) {
-  const fs::path &folder = options.folder;
-  try {
-    checkFolder(folder);
-    fs::create_directories(folder);
-    const std::regex own(R"(steps\.jsonl|rank-\d+\.(jsonl|index|f32))");
-    for (const fs::directory_entry &entry : fs::directory_iterator(folder))
-      if (std::regex_match(entry.path().filename().string(), own))
-        fs::remove(entry.path());
-  } catch (const fs::filesystem_error &error) {
-    fail(ErrorCode::InvalidArgument, "cannot write ", folder.string(), ": ",
-         error.code().message());
-  }
+std::string describe(const TraceOptions &options, const Manifest &manifest, const Device &device) {
   std::vector<int32_t> ranks(manifest.mesh.ranks());
   std::iota(ranks.begin(), ranks.end(), 0);
   std::erase_if(ranks, [&](int32_t rank) { return !passes(options.ranks, rank); });
-  writeFile(
-      folder / kTraceHeaderFile,
-      {toLine({{"format", kTraceFormat},
-               {"version", kTraceVersion},
-               {"target", nameOf(manifest.target)},
-               {"dtype", nameOf(manifest.dtype)},
-               {"rounds_inputs", device.roundsToBf16() && manifest.dtype == DType::BF16},
-               {"mesh", toJson(manifest.mesh)},
-               {"ranks", ranks},
-               {"ops", options.ops},
-               {"fault", manifest.fault.empty() ? OrderedJson() : OrderedJson(manifest.fault)}})});
+  return toLine({{"format", kTraceFormat},
+                 {"version", kTraceVersion},
+                 {"target", nameOf(manifest.target)},
+                 {"dtype", nameOf(manifest.dtype)},
+                 {"rounds_inputs", device.roundsToBf16() && manifest.dtype == DType::BF16},
+                 {"mesh", toJson(manifest.mesh)},
+                 {"ranks", ranks},
+                 {"ops", options.ops},
+                 {"fault", manifest.fault.empty() ? OrderedJson() : OrderedJson(manifest.fault)}});
 }
 
 void checkFilters(const TraceOptions &options, int ranks) {
@@ -87,7 +59,7 @@ void checkFilters(const TraceOptions &options, int ranks) {
 
 void checkTrace(const TraceOptions &options, Team &team, const fb::Program &program) {
   together(team, [&] {
-    checkFolder(options.folder);
+    TraceFolder::check(options.folder);
     checkFilters(options, team.size);
   });
   std::vector<std::string> ops;
@@ -112,47 +84,26 @@ void checkTrace(const TraceOptions &options, Team &team, const fb::Program &prog
   });
 }
 
-void Tracer::Output::open(const fs::path &file) {
-  path = file;
-  stream.open(path, std::ios::binary);
-  check();
-}
-
-void Tracer::Output::write(std::string_view bytes) {
-  stream << bytes;
-  size += std::ssize(bytes);
-  check();
-}
-
-void Tracer::Output::flush() {
-  if (stream.is_open())
-    stream.flush();
-  check();
-}
-
-void Tracer::Output::check() {
-  if (!stream)
-    fail(ErrorCode::InvalidArgument, "cannot write ", path.string(), ": ",
-         std::generic_category().message(errno));
-}
-
 Tracer::Tracer(TraceOptions given, const Manifest &manifest, const WeightSource &weights,
                Team &team, Device &device)
     : options(std::move(given)), manifest(manifest), weights(weights), team(team), device(device) {}
 
 void Tracer::openFiles() {
+  TraceFolder &files = folder.emplace(options.folder, team);
   together(team, [&] {
     if (team.localRank == 0)
-      prepareTraceFolder(options, manifest, device);
+      files.add(kTraceHeaderFile).write(describe(options, manifest, device));
+    if (team.rank == 0)
+      steps = &files.add(kTraceStepsFile);
+    if (!passes(options.ranks, team.rank))
+      return;
+    // A step's line in the index says that the rest is there, so that file is flushed last.
+    if (options.values)
+      values = &files.add(traceValuesFile(team.rank));
+    records = &files.add(traceRecordsFile(team.rank));
+    index = &files.add(traceIndexFile(team.rank));
   });
-  if (team.rank == 0)
-    steps.open(options.folder / kTraceStepsFile);
-  if (!passes(options.ranks, team.rank))
-    return;
-  records.open(options.folder / traceRecordsFile(team.rank));
-  index.open(options.folder / traceIndexFile(team.rank));
-  if (options.values)
-    values.open(options.folder / traceValuesFile(team.rank));
+  files.begin();
 }
 
 void Tracer::beginStep(const StepView &next) {
@@ -163,18 +114,24 @@ void Tracer::beginStep(const StepView &next) {
   if (team.rank != 0)
     return;
   // Also the steps that are not traced, since later ones depend on them through the cache.
-  steps.write(toLine({{"step", stepNumber},
-                      {"tokens", copyOf(step.tokens, step.rows)},
-                      {"positions", copyOf(step.positions, step.rows)},
-                      {"output_rows", copyOf(step.outputRows, step.outputs)}}));
-  steps.flush();
+  steps->write(toLine({{"step", stepNumber},
+                       {"tokens", copyOf(step.tokens, step.rows)},
+                       {"positions", copyOf(step.positions, step.rows)},
+                       {"output_rows", copyOf(step.outputRows, step.outputs)}}));
+  steps->flush();
 }
 
 void Tracer::endStep() {
-  if (passes(options.ranks, team.rank))
-    index.write(toLine({{"step", stepNumber}, {"records", recordCount}}));
-  for (Output *output : {&values, &records, &index})
-    output->flush();
+  together(team, [&] {
+    if (index)
+      index->write(toLine({{"step", stepNumber}, {"records", recordCount}}));
+    folder.value().flush();
+  });
+}
+
+void Tracer::finish() {
+  if (folder)
+    folder->end();
 }
 
 void Tracer::readWeight(const fb::Parameter &weight, Summary &summary) const {
@@ -239,11 +196,11 @@ void Tracer::record(const std::string &op, const Probe &probe, std::span<const i
   }
   summary.write(record);
   if (options.values && !weight) {
-    record["values_offset"] = values.size;
-    values.write(
+    record["values_offset"] = values->size();
+    values->write(
         {reinterpret_cast<const char *>(elements.data()), elements.size() * sizeof(float)});
   }
-  records.write(toLine(record));
+  records->write(toLine(record));
   ++recordCount;
 }
 

@@ -4,8 +4,8 @@
 #include "core/Binding.h"
 #include "core/Options.h"
 #include "format/Bundle.h"
+#include "trace/TraceFolder.h"
 
-#include <fstream>
 #include <set>
 
 namespace kerf::runtime {
@@ -21,29 +21,16 @@ public:
   Tracer(TraceOptions options, const Manifest &manifest, const WeightSource &weights, Team &team,
          Device &device);
 
-  /// `step` is in host memory, and stays there until `endStep`. All ranks call it. An earlier trace
-  /// lasts until the first step, so that a refused run does not cost it.
+  /// `step` is in host memory, and stays there until `endStep`. All ranks call it.
   void beginStep(const StepView &step);
   /// `rows` has the place of each of the buffer's rows among the step's.
   void record(const std::string &op, const Probe &probe, std::span<const int32_t> rows);
-  /// Flushes, so that a run that fails later leaves its steps so far.
+  /// All ranks call it, so that no request ends well unless every rank has written its step.
   void endStep();
+  /// All ranks call it, unless the run has failed.
+  void finish();
 
 private:
-  class Output {
-  public:
-    void open(const std::filesystem::path &path);
-    void write(std::string_view bytes);
-    void flush();
-    int64_t size = 0;
-
-  private:
-    void check();
-
-    std::filesystem::path path;
-    std::ofstream stream;
-  };
-
   void openFiles();
   void readWeight(const fb::Parameter &weight, Summary &summary) const;
   std::vector<float> readTokens(const Probe &probe, std::span<const int32_t> rows) const;
@@ -53,7 +40,9 @@ private:
   const WeightSource &weights;
   Team &team;
   Device &device;
-  Output records, index, values, steps;
+  /// Empty until the first step, so that a refused run leaves nothing.
+  std::optional<TraceFolder> folder;
+  TraceFolder::Stream *records = nullptr, *index = nullptr, *values = nullptr, *steps = nullptr;
   int64_t recordCount = 0;
   StepView step;
   int32_t stepNumber = -1;

@@ -179,7 +179,7 @@ void KernelTest::run(const Kernel &kernel, const StepBuilder &step) {
   int64_t bytes = std::ssize(words) * 4;
   std::byte *copy = device->allocate(bytes);
   device->upload(copy, words.data(), bytes);
-  device->prepare(kernel, {kLimits.rows, kLimits.outputs, 8, kLimits.requestPages});
+  device->prepare(kernel, {kLimits.rows, kLimits.outputs, 16, kLimits.requestPages});
   device->launch(kernel, viewStep(words, reinterpret_cast<int32_t *>(copy)));
 }
 

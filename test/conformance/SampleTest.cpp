@@ -10,6 +10,7 @@ struct Case {
   std::vector<std::pair<int32_t, double>> logits;
   Sampling how;
   int32_t want;
+  std::vector<Adjustment> adjustments;
 };
 
 TEST_P(KernelTest, SamplingFollowsTheStatedRule) {
@@ -38,6 +39,20 @@ TEST_P(KernelTest, SamplingFollowsTheStatedRule) {
         {{{0, -NAN}, {2, 1}}, {1, 3, 0.5F, 0.5F}, kNotFinite},
         {{{8, INFINITY}}, {}, kNotFinite},
         {{{8, -INFINITY}}, {}, kNotFinite},
+        {four, {.temperature = 1, .uniform = 0.28F, .minP = 0.3F}, last}, // As the best two.
+        {four, {.temperature = 1, .uniform = 0.28F, .minP = 0.1F}, 20},
+        {four, {.temperature = 1, .minP = 1}, last},
+        {four, {}, 3, {{last, -INFINITY}}},
+        {four, {1, 0, 1, 0.99999F}, 21, {{last, -INFINITY}}},
+        {four, {}, 3, {{3, 1.001F}}}, // bf16 could not hold this logit.
+        {four, {.repetitionPenalty = 1.6F}, 3, {{last, 0, 0}}},
+        {four, {.repetitionPenalty = 1.6F}, last, {{last, 0, -1}}},
+        {four, {.repetitionPenalty = 2}, 3, {{last, 0.5F, 0}}}, // The bias comes first.
+        {{{4, -1}, {6, -1.5}}, {.repetitionPenalty = 2}, 6, {{4, 0, 0}}},
+        {four, {.presencePenalty = 1.5F}, 3, {{3, 0, 0}, {last, 0, 1}}},
+        {four, {.presencePenalty = 0.4F}, last, {{last, 0, 3}}},
+        {four, {.frequencyPenalty = 0.4F}, 3, {{last, 0, 3}}},
+        {{{8, NAN}}, {}, kNotFinite, {{8, -INFINITY}}},
     };
     StepBuilder step(kLimits);
     Values logits;
@@ -46,7 +61,7 @@ TEST_P(KernelTest, SamplingFollowsTheStatedRule) {
       logits.resize(logits.size() + vocabulary, -200);
       for (auto [token, logit] : one.logits)
         logits[logits.size() - vocabulary + token] = logit;
-      step.addOutput(step.add(std::array{0}, 0, std::array{0}), one.how);
+      step.addOutput(step.add(std::array{0}, 0, std::array{0}), one.how, one.adjustments);
       want.push_back(one.want);
     }
     View view = filled(logits, std::ssize(cases), vocabulary).view;

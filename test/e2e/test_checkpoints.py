@@ -113,7 +113,8 @@ def set_nan(tensors):
      (lambda t: t.pop(f"{UP}_scale_inv"), f"has no tensor {UP}_scale_inv"),
      (lambda t: t.update({f"{UP}_scale_inv": torch.ones(1)}), "but the model needs [2, 2]"),
      (lambda t: t.update({f"{UP}_scale": t.pop(f"{UP}_scale_inv")}), "a scale for a whole tensor"),
-     (lambda t: t.update({UP: t[UP].float()}), "has type F32, but the model takes it as F8_E4M3"),
+     (lambda t: t.update({UP: t[UP].float()}) or t.pop(f"{UP}_scale_inv"),
+      "has type F32, but the model takes it as F8_E4M3"),
      (lambda t: t.update({UP: t[UP].float().to(torch.float8_e5m2)}), "has type F8_E5M2")],
     ids=lambda value: value[-24:] if isinstance(value, str) else "",
 )  # fmt: skip
@@ -256,10 +257,78 @@ def test_a_rare_key_that_changes_the_model_is_refused(change, copy_of):
     assert f"{next(iter(change))} is" in refusal("kerf-compile", folder)
 
 
-def test_unused_layers_and_adapters_get_a_warning(copy_of):
-    folder = copy_of("mistral")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_fp8_codes_in_a_wider_type_keep_their_scales(dtype, copy_of, agrees):
+    folder = copy_of("qwen3-moe-fp8")
+    edit_weights(
+        folder, lambda t: t.update({n: v.to(dtype) for n, v in t.items() if v.element_size() == 1})
+    )
+    agrees(folder, None, "--pack")
+
+
+def test_scales_that_may_have_been_applied_are_refused(copy_of, bundle, tmp_path):
+    folder = copy_of("qwen3-moe-fp8")
+    exact = load_file(folder / "exact/model.safetensors")
+    edit_weights(folder, lambda tensors: tensors.update(exact))
+    assert "is no such code" in refusal("kerf-run", bundle(folder), "--tokens", 1)
+    edit_json(folder / "config.json", quantization_config=None)
+    assert "_scale_inv holds the scales" in refusal("kerf-compile", folder, "-o", tmp_path / "b")
+
+
+def test_unused_tensors_are_named(copy_of):
+    folder = copy_of("llama-biased")
+    edit_weights(folder, lambda t: t.update({"model.rotary_emb.inv_freq": torch.ones(2)}))
     assert call("kerf-compile", folder).stderr == ""
-    edit_json(folder / "config.json", num_hidden_layers=1)
-    (folder / "adapter_config.json").write_text("{}")
-    warnings = call("kerf-compile", folder).stderr
-    assert "also has model.layers.1." in warnings and "has an adapter" in warnings
+    edit_json(folder / "config.json", mlp_bias=False)
+    assert "model.layers.0.mlp.up_proj.bias and 1 like it" in call("kerf-compile", folder).stderr
+    edit_json(folder / "config.json", mlp_bias=True, num_hidden_layers=1)
+    assert call("kerf-compile", folder).stderr.endswith("checkpoint: model.layers.1.*\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("adapter_config.json", "belongs to an adapter"),
+     ("model.layers.0.self_attn.q_proj.lora_A.weight", "belongs to an adapter"),
+     ("score.weight", "is the head of a classifier"),
+     ("model.layers.1.mlp.up_proj.weight_scale", "holds the scales")],
+)  # fmt: skip
+def test_what_would_make_it_another_model_is_refused(name, words, copy_of, bundle, tmp_path):
+    folder = copy_of("llama-tied")
+    compiled = bundle(folder, "--mesh", "pp=2")
+    if name.endswith(".json"):
+        (folder / name).write_text("{}")
+    else:
+        edit_weights(folder, lambda tensors: tensors.update({name: torch.ones(2, 2)}))
+    output = ["-o", tmp_path / "other"]
+    for command in (
+        ["kerf-run", compiled, "--tokens", 1],
+        ["kerf-compile", folder, *output],
+        ["kerf-compile", folder / "config.json", "--weights", folder, "--pack", *output],
+    ):
+        assert f"{name} {words}" in refusal(*command)
+
+
+def test_a_folder_with_only_an_adapter(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert "merge_and_unload" in refusal("kerf-compile", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "scaling", "length"),
+    [("mistral", {"type": "linear", "factor": 4.0}, 128),
+     ("neox", {"type": "yarn", "factor": 4.0}, 128),
+     ("qwen2", {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 16}, 128),
+     ("qwen2", {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 8}, 32),
+     ("gemma3-text", {"rope_type": "linear", "factor": 8.0}, 32)],
+)  # fmt: skip
+def test_scaling_lengthens_the_context(name, scaling, length, bundle, tmp_path):
+    config = MODELS[name] | {"max_position_embeddings": 32, "rope_scaling": scaling}
+    reference.save_checkpoint(config, tmp_path / "model")
+    compiled, prompt = bundle(tmp_path / "model", "--dtype", "f32"), list(range(3, 35)) * 4
+    flags = [*reference.token_flags([prompt[:length]]), "--generate", 1]
+    call("kerf-run", compiled, *flags, "--logits", tmp_path / "logits")
+    with torch.no_grad():
+        want = reference.load(tmp_path / "model")(torch.tensor([prompt[:length]])).logits[0]
+    got = load_file(tmp_path / "logits")["logits.0"].double()
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+    assert json.loads((compiled / "bundle.json").read_text())["context_length"] == length

@@ -252,3 +252,44 @@ def test_python_takes_the_options(checkpoint):
         assert engine.generate_ids([[3, 4]], max_new_tokens=5) == want
         larger, smaller = (rank["weight_bytes"] for rank in engine.plan["ranks"])
         assert larger > 2 * smaller
+
+
+@pytest.mark.parametrize(
+    ("dtype", "given", "offered"),
+    [("bfloat16", dict(devices=3, memory=24), "devices memory"),
+     ("bfloat16", dict(devices=4, memory=24), "devices memory FP8"),
+     ("bfloat16", dict(mesh="tp=3", memory=25), "devices memory FP8"),
+     ("float32", dict(mesh="tp=2,pp=2", memory=40), "devices memory bf16"),
+     ("float32", dict(devices=2, memory=40), "devices memory FP8"),
+     ("bfloat16", dict(devices=2, memory=80, batch=16, prompt=9000),
+      "devices memory batch tokens FP8")],
+)  # fmt: skip
+def test_each_remedy_fits_when_it_is_followed(dtype, given, offered, tmp_path):
+    def words(config=(), **changes):
+        (tmp_path / "config.json").write_text(
+            json.dumps(LLAMA_70B | {"dtype": dtype} | dict(config))
+        )
+        options = {key: value for key, value in (given | changes).items() if value}
+        options["memory"] = f"{options['memory']}G"
+        flags = [f"--{key}={value}" for key, value in options.items()]
+        return ["kerf-compile", tmp_path, "--hardware", "rtx3090", *flags]
+
+    followed = []
+    for line in refusal(*words()).partition("What would fit:\n")[2].splitlines():
+        number = int(re.search(r"\d+", line)[0])
+        narrow = {"dtype": "bf16"} if "bf16" in line else {}
+        kind, changes = next(
+            (kind, changes)
+            for word, kind, changes in [
+                ("% more", "memory", {"memory": given["memory"] * (100 + number) / 100}),
+                ("devices", "devices", {"devices": number, "mesh": None}),
+                ("tokens", "tokens", {"prompt": number - 8, "generate": 8}),
+                ("batch", "batch", {"batch": number}),
+                ("FP8", "FP8", {"config": {"quantization_config": {"quant_method": "fp8"}}}),
+                ("bf16", "bf16", {}),
+            ]
+            if word in line
+        )
+        call(*words(**changes, **narrow))
+        followed.append(kind)
+    assert followed == offered.split()

@@ -14,11 +14,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 ROOT = Path(__file__).parents[2]
 CACHE = dict(re.findall(r"^(\w+):\w+=(.*)$", (BIN.parent / "CMakeCache.txt").read_text(), re.M))
 # As in the build under test, so that ccache has every object already.
-SETTINGS = {
-    name: CACHE[name]
-    for name in ("CMAKE_C_COMPILER", "CMAKE_CXX_COMPILER", "CMAKE_COMPILE_WARNING_AS_ERROR")
-    if name in CACHE
-}
+NAMES = ("C_COMPILER", "CXX_COMPILER", "COMPILE_WARNING_AS_ERROR", "CUDA_ARCHITECTURES")
+SETTINGS = {f"CMAKE_{name}": CACHE[f"CMAKE_{name}"] for name in NAMES if f"CMAKE_{name}" in CACHE}
 
 
 @pytest.fixture(autouse=True)
@@ -86,6 +83,7 @@ def test_the_wheel_generates(wheel, checkpoint):
     tokenizer = Tokenizer(models.WordLevel({f"w{index}": index for index in range(179)}))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.save("model/tokenizer.json")
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
     run(wheel / "bin/kerf-compile", folder, "--mesh", "tp=3", "--pack", "-o", "packed")
     output = run(wheel / "bin/kerf-run", "packed", "--tokens", "4,5", "--generate", 3)
     words = [f"w{token}" for token in reference.parse_lines(output)[0]]

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy
 import pytest
-import tokenizers
 import torch
 from conftest import download, edit_json, mpirun
+from spelling import save_model, spell
 
 import kerf
 
@@ -117,14 +117,12 @@ def test_none_is_the_default(long_engine):
     assert ask(**unset) == ask()
 
 
-def test_the_tokenizer_is_that_at_load(checkpoint, tmp_path):
-    folder = shutil.copytree(checkpoint("qwen2"), tmp_path / "model")
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}, "a"))
-    words.save(str(folder / "tokenizer.json"))
+def test_the_tokenizer_is_that_at_load(tmp_path):
+    folder = save_model(tmp_path / "model")
     (folder / "chat_template.jinja").write_text("{{ '' + messages[0].content }}")
     with kerf.load(folder, target="cpu") as engine:
         shutil.rmtree(folder)
-        assert engine.tokenizer.encode("b") == [1]
+        assert engine.tokenizer.encode("b") == spell("b")
         with pytest.raises(kerf.KerfError, match="chat template failed on these messages"):
             engine.submit([{"role": "user", "content": ["b"]}])
 

@@ -185,6 +185,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
                right = *bLayout, out = *dLayout, device = handle->device] {
     requireAccess(workspace, workspaceBytes, device, "the workspace");
     requireMatrix(d, out, device);
+    markComputed(d);
     std::vector<float> as = readColumns(a, left, device), bs = readColumns(b, right, device);
     std::vector<float> bias(out.rows), column(out.rows);
     if (op.epilogue == CUBLASLT_EPILOGUE_BIAS)

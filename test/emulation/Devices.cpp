@@ -1,6 +1,10 @@
 // Devices, errors and settings.
 #include "Emulation.h"
 
+#include "core/Device.h"
+
+#include <nvtx3/nvToolsExt.h>
+
 #include <cstdlib>
 
 namespace emulation {
@@ -9,6 +13,8 @@ namespace {
 thread_local int selected = 0;
 thread_local cudaError_t lastError = cudaSuccess;
 thread_local std::string lastReason;
+/// The open NVTX ranges from the start-up's inwards.
+thread_local int startUpRanges = 0;
 
 } // namespace
 
@@ -20,6 +26,8 @@ std::mutex &globalLock() {
 }
 
 int currentDevice() { return selected; }
+
+bool isStartingUp() { return startUpRanges > 0; }
 
 int deviceCount() { return static_cast<int>(setting("KERF_EMULATED_GPUS", 16)); }
 
@@ -51,6 +59,12 @@ void kerfEmulatedCounters(Counters *copy) {
   std::scoped_lock lock(globalLock());
   *copy = counters;
 }
+
+int nvtxRangePushA(const char *name) {
+  return startUpRanges += isStartingUp() || name == std::string_view(kerf::runtime::kStartUpRange);
+}
+
+int nvtxRangePop() { return startUpRanges -= isStartingUp(); }
 
 const char *cudaGetErrorString(cudaError_t error) {
   return error == cudaSuccess ? "no error" : lastReason.c_str();

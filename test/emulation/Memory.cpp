@@ -19,7 +19,7 @@ struct Allocation {
   char *start;
   size_t bytes;
   int device;
-  bool freed = false;
+  bool freed = false, computed = false;
 };
 
 void *reserve(void *at, size_t bytes, int protection) noexcept {
@@ -105,6 +105,20 @@ cudaError_t copy(void *to, int toDevice, const void *from, int fromDevice, size_
 
 bool isManagedHere(const void *pointer) {
   return reinterpret_cast<uintptr_t>(pointer) - reinterpret_cast<uintptr_t>(kRange) < kRangeBytes;
+}
+
+void markComputed(const void *pointer) {
+  if (Allocation *owner = ownerOf(pointer))
+    owner->computed = true;
+}
+
+bool isComputed(const void *pointer) { return ownerOf(pointer) && ownerOf(pointer)->computed; }
+
+bool chargeMemory(int device, int64_t bytes) {
+  size_t &used = ledger().used[device];
+  bool fits = used + bytes <= capacityOf(device) || bytes <= 0;
+  used += fits ? bytes : 0;
+  return fits;
 }
 
 std::string checkAccess(const void *pointer, size_t bytes, int device) {

@@ -1,174 +1,21 @@
-// NCCL over a shared memory segment, so that ranks may be threads or processes of one host. Ranks
-// that disagree on a collective fail, where the real one would hang or give garbage.
+// NCCL's API, held to the rules of its user guide and of its source at version 2.28.
 //
 // KERF_EMULATED_FAULT plants one of: "corrupt" (wrong sums), "stall:R" (rank R never joins after
-// the check at start), "error:R" (rank R gets an asynchronous error then).
-#include "Emulation.h"
+// the start-up), "error:R" (rank R gets an asynchronous error then), "slow-start" (a communicator
+// takes 4 s to make), "slow-calls" (a call outlasts the watchdog's period).
+#include "NcclMember.h"
 
-#include "format/DType.h"
-
-#include <nccl.h>
-
-#include <algorithm>
-#include <array>
-#include <atomic>
+#include <cstdio>
+#include <deque>
 #include <fcntl.h>
-#include <memory>
-#include <sys/mman.h>
-#include <thread>
+#include <set>
+#include <span>
 #include <unistd.h>
 #include <utility>
-#include <vector>
-
-using kerf::DType;
-
-namespace {
 
 using namespace emulation;
-
-constexpr size_t kChunk = 1 << 15;
-
-enum class Kind : uint8_t { AllReduce, AllGather, ReduceScatter, Broadcast, Reduce, Send, Receive };
-
-struct Call {
-  Kind kind;
-  DType type;
-  size_t count;
-  int root;
-
-  bool operator==(const Call &) const = default;
-};
-
-struct Slot {
-  std::atomic<uint64_t> arrivals;
-  int device;
-  Call call;
-  std::array<float, kChunk> values;
-  /// A piece of a message for this rank, from the one before it, and the bytes of the whole.
-  std::atomic<size_t> messageBytes;
-  std::array<char, kChunk> message;
-};
-
-class Member {
-public:
-  Member(Slot *slots, int size, int rank) : slots(slots), size(size), rank(rank) {}
-  Member(const Member &) = delete;
-  Member &operator=(const Member &) = delete;
-  ~Member() { ::munmap(slots, size * sizeof(Slot)); }
-
-  /// Waits for all ranks, with the global lock released. False once aborted.
-  bool meet(bool joins = true) {
-    uint64_t round = joins ? ++slots[rank].arrivals : UINT64_MAX;
-    return await([&] {
-      return std::none_of(slots, slots + size,
-                          [&](const Slot &slot) { return slot.arrivals < round; });
-    });
-  }
-
-  void run(const Call &call, const void *in, void *out) {
-    constexpr int kCallsAtStart = 2;
-    calls += call.kind != Kind::Send && call.kind != Kind::Receive;
-    if (calls > kCallsAtStart && hasFault(kerf::cat("error:", rank)))
-      state = ncclRemoteError;
-    if (state != ncclSuccess || (calls > kCallsAtStart && hasFault(kerf::cat("stall:", rank))))
-      meet(false);
-    if (aborted)
-      return;
-    if (call.kind == Kind::Send || call.kind == Kind::Receive) {
-      relay(call, static_cast<const char *>(in), static_cast<char *>(out));
-      return;
-    }
-    slots[rank].call = call;
-    if (!meet())
-      return;
-    for (int peer = 0; peer < size; ++peer)
-      if (slots[peer].call != call)
-        throw Fault(kerf::cat("ranks ", rank, " and ", peer, " disagree on a collective"));
-
-    // Everything is a series of transfers: from one rank or the sum of all, to one rank or to all.
-    size_t bytes = call.count * sizeOf(call.type);
-    bool byParts = call.kind == Kind::AllGather || call.kind == Kind::ReduceScatter;
-    bool sums = call.kind != Kind::AllGather && call.kind != Kind::Broadcast;
-    for (int part = 0; part < (byParts ? size : 1); ++part) {
-      int root = byParts ? part : call.root;
-      bool receives = !sums || call.kind == Kind::AllReduce || root == rank;
-      transfer(call, sums ? -1 : root,
-               static_cast<const char *>(in) +
-                   (call.kind == Kind::ReduceScatter ? part * bytes : 0),
-               receives ? static_cast<char *>(out) + (sums ? 0 : part * bytes) : nullptr);
-    }
-  }
-
-  Slot *slots;
-  int size, rank, device = currentDevice();
-  std::atomic<bool> aborted = false;
-  std::atomic<ncclResult_t> state = ncclSuccess;
-
-private:
-  template <typename Condition>
-  bool await(const Condition &holds) {
-    globalLock().unlock();
-    while (!aborted && !holds())
-      std::this_thread::sleep_for(std::chrono::microseconds(30));
-    globalLock().lock();
-    return !aborted;
-  }
-
-  /// A send ends only once it has been received, as a large one does in NCCL.
-  void relay(const Call &call, const char *in, char *out) {
-    size_t bytes = call.count * sizeOf(call.type);
-    if (call.root != rank + (in ? 1 : -1))
-      throw Fault("the emulation sends only to the next rank");
-    requireAccess(in ? in : out, bytes, device, "a message");
-    Slot &box = slots[in ? call.root : rank];
-    for (size_t start = 0; start < bytes; start += kChunk) {
-      size_t length = std::min(kChunk, bytes - start);
-      if (in) {
-        std::copy_n(in + start, length, box.message.begin());
-        box.messageBytes = bytes;
-      }
-      if (!await([&] { return (box.messageBytes == 0) == (in != nullptr); }))
-        return;
-      if (in)
-        continue;
-      if (box.messageBytes != bytes)
-        throw Fault(kerf::cat("ranks ", call.root, " and ", rank, " disagree on a message"));
-      std::copy_n(box.message.begin(), length, out + start);
-      box.messageBytes = 0;
-    }
-  }
-
-  void transfer(const Call &call, int source, const char *in, char *out) {
-    size_t width = sizeOf(call.type);
-    for (size_t start = 0; start < call.count; start += kChunk) {
-      auto count = static_cast<int64_t>(std::min(kChunk, call.count - start));
-      if (source < 0 || source == rank) {
-        requireAccess(in + start * width, count * width, device, "a collective's input");
-        convert(call.type, in + start * width, DType::F32, slots[rank].values.data(), count);
-      }
-      if (!meet())
-        return;
-      std::vector<float> total(count, hasFault("corrupt") ? 1.0F : 0.0F);
-      for (int peer = 0; peer < size && source < 0; ++peer)
-        std::ranges::transform(total, slots[peer].values, total.begin(), std::plus());
-      if (source >= 0) // Bit for bit: a weight's words need not be numbers.
-        std::copy_n(slots[source].values.begin(), count, total.begin());
-      if (out) {
-        requireAccess(out + start * width, count * width, device, "a collective's output");
-        convert(DType::F32, total.data(), call.type, out + start * width, count);
-      }
-      meet();
-    }
-  }
-
-  int calls = 0;
-};
-
-thread_local std::string lastError;
-thread_local int openGroups = 0;
-thread_local bool groupIsPending = false;
-
-} // namespace
+using namespace emulation::nccl;
+using namespace std::chrono_literals;
 
 struct ncclComm { // NOLINT(readability-identifier-naming)
   std::shared_ptr<Member> member;
@@ -176,30 +23,159 @@ struct ncclComm { // NOLINT(readability-identifier-naming)
   /// Calls that are not yet in their streams, and the thread that must ask after them.
   std::vector<std::function<cudaError_t()>> pending;
   std::atomic<std::thread::id> caller;
+  std::atomic<int> threadsInside;
+  /// Its kernels outside graphs that may not have run, in order.
+  std::deque<std::shared_ptr<Task>> queued;
+  /// Each graph that has captured a call holds a copy.
+  std::shared_ptr<void> inGraphs = std::make_shared<int>();
+  int64_t captures = 0, lastCapture = 0;
+  int64_t bufferBytes = 0;
+  std::jthread progress;
 };
 
 namespace {
 
+thread_local std::string lastError;
+thread_local int openGroups = 0;
+thread_local bool groupIsPending = false;
+
+std::set<ncclComm_t> &liveCommunicators() {
+  static std::set<ncclComm_t> all;
+  return all;
+}
+
+ncclResult_t reject(ncclResult_t status, const char *why) {
+  lastError = why;
+  return status;
+}
+
+/// Even a poll changes a communicator: it joins and frees the last call's job.
+class Visit {
+public:
+  explicit Visit(ncclComm_t comm) : comm(comm), isAlone(++comm->threadsInside == 1) {}
+  Visit(const Visit &) = delete;
+  Visit &operator=(const Visit &) = delete;
+  ~Visit() { --comm->threadsInside; }
+
+  ncclResult_t status() const {
+    return isAlone ? ncclSuccess : reject(ncclInvalidUsage, "two threads are in one communicator");
+  }
+
+private:
+  ncclComm_t comm;
+  bool isAlone;
+};
+
+/// Allocates KERF_EMULATED_NCCL_MIB, for the algorithms beyond the first.
+bool connect(ncclComm_t comm) {
+  int64_t bytes = (setting("KERF_EMULATED_NCCL_MIB", 0) << 20) - comm->bufferBytes;
+  bool fits = chargeMemory(comm->member->device, bytes);
+  comm->bufferBytes += fits ? bytes : 0;
+  return fits;
+}
+
+cudaError_t queue(ncclComm_t comm, Call call, const void *in, void *out, cudaStream_t stream) {
+  if (int64_t capture = captureOf(stream)) {
+    call.capture = comm->captures += std::exchange(comm->lastCapture, capture) != capture;
+    keepWithGraphs(stream, comm->inGraphs);
+  }
+  cudaError_t status = enqueue(stream, [=, member = comm->member, mayFail = !isStartingUp()] {
+    member->run(call, in, out, mayFail);
+  });
+  if (status != cudaSuccess || call.capture)
+    return status;
+  while (!comm->queued.empty() && isDone(*comm->queued.front()))
+    comm->queued.pop_front();
+  comm->queued.push_back(lastQueued(stream));
+  comm->member->slots[comm->member->rank].queued +=
+      call.kind != Kind::Send && call.kind != Kind::Receive;
+  return status;
+}
+
 ncclResult_t issue(Kind kind, const void *in, void *out, size_t count, ncclDataType_t type,
                    int root, ncclComm_t comm, cudaStream_t stream) {
+  Visit visit(comm);
+  if (visit.status() != ncclSuccess)
+    return visit.status();
   std::scoped_lock lock(globalLock());
   if (root < 0 || root >= comm->member->size || comm->member->device != currentDevice())
     return ncclInvalidArgument;
+  if (kind != Kind::AllReduce && !connect(comm))
+    return reject(ncclUnhandledCudaError, "Cuda failure 2 'out of memory'");
   DType narrow = type == ncclFloat16 ? DType::F16 : DType::BF16;
   Call call{kind, type == ncclFloat32 ? DType::F32 : narrow, count, root};
-  auto start = [=, member = comm->member] {
-    return enqueue(stream, [=] { member->run(call, in, out); });
-  };
+  auto start = [=] { return queue(comm, call, in, out, stream); };
+  comm->caller = std::this_thread::get_id();
   if (comm->blocks)
     return start() ? ncclUnhandledCudaError : ncclSuccess;
   // As late as allowed: an event that is recorded before the caller asks misses the collective.
   comm->pending.emplace_back(start);
-  comm->caller = std::this_thread::get_id();
   groupIsPending = openGroups > 0;
   return groupIsPending ? ncclSuccess : ncclInProgress;
 }
 
+std::span<const Slot> slotsOf(const Member &member) {
+  return {member.slots, static_cast<size_t>(member.size)};
+}
+
+/// A GPU works while its host waits for another thread. So a collective for which a peer has been
+/// waiting is run here, if no wait of its own host runs it.
+void makeProgress(const std::stop_token &stop, ncclComm_t comm) {
+  const Member &member = *comm->member;
+  for (uint64_t waitedAt = 0; !stop.stop_requested(); std::this_thread::sleep_for(10ms)) {
+    uint64_t next = member.slots[member.rank].arrivals + 1;
+    auto isThere = [&](const Slot &peer) { return peer.arrivals >= next; };
+    if (std::ranges::none_of(slotsOf(member), isThere) || std::exchange(waitedAt, next) != next)
+      continue;
+    std::scoped_lock lock(globalLock());
+    auto oldest = std::ranges::find_if(comm->queued, [](auto &task) { return !isDone(*task); });
+    if (oldest != comm->queued.end())
+      finish(std::shared_ptr(*oldest));
+  }
+}
+
+/// Ends the process where the real library would wait for ever.
+std::jthread failIfStuck(const char *what) {
+  return std::jthread([what](const std::stop_token &stop) {
+    for (int tick = 0; !stop.stop_requested(); ++tick, std::this_thread::sleep_for(1ms)) {
+      if (tick > 30'000) {
+        std::fprintf(stderr, "emulated NCCL: %s never returns\n", what);
+        std::abort();
+      }
+    }
+  });
+}
+
+/// Waits for the communicator's kernels, and until every graph that has captured it is destroyed.
+ncclResult_t reclaim(ncclComm_t comm, const char *what) {
+  std::jthread alarm = failIfStuck(what);
+  comm->progress = {};
+  std::unique_lock lock(globalLock());
+  if (!comm->queued.empty())
+    finish(comm->queued.back());
+  while (comm->inGraphs.use_count() > 1) {
+    lock.unlock();
+    std::this_thread::sleep_for(1ms);
+    lock.lock();
+  }
+  chargeMemory(comm->member->device, -comm->bufferBytes);
+  liveCommunicators().erase(comm);
+  delete comm;
+  lock.unlock();
+  return ncclSuccess;
+}
+
 } // namespace
+
+bool emulation::isAheadOfOtherThreads() {
+  return std::ranges::any_of(liveCommunicators(), [](ncclComm_t comm) {
+    const Slot &own = comm->member->slots[comm->member->rank];
+    return comm->caller == std::this_thread::get_id() &&
+           std::ranges::any_of(slotsOf(*comm->member), [&](const Slot &peer) {
+             return peer.process == own.process && peer.queued < own.queued;
+           });
+  });
+}
 
 const char *ncclGetErrorString(ncclResult_t status) {
   return status == ncclRemoteError ? "remote process exited or there was a network error"
@@ -225,9 +201,12 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int ranks, ncclUniqueId id
   ::close(file);
   if (slots == MAP_FAILED)
     return ncclSystemError;
+  if (hasFault("slow-start"))
+    std::this_thread::sleep_for(4s);
   auto member = std::make_shared<Member>(static_cast<Slot *>(slots), ranks, rank);
   std::scoped_lock lock(globalLock());
   member->slots[rank].device = member->device;
+  member->slots[rank].process = ::getpid();
   member->meet();
   ::shm_unlink(id.internal);
   for (int peer = 0; peer < ranks; ++peer) {
@@ -238,23 +217,28 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int ranks, ncclUniqueId id
     }
   }
   *comm = new ncclComm{member, config->blocking != 0};
+  liveCommunicators().insert(*comm);
+  if (std::ranges::count(slotsOf(*member), ::getpid(), &Slot::process) > 1)
+    (*comm)->progress = std::jthread(makeProgress, *comm);
+  if (setting("NCCL_RUNTIME_CONNECT", 1) == 0 && !connect(*comm))
+    return reject(ncclUnhandledCudaError, "Cuda failure 2 'out of memory'");
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommDestroy(ncclComm_t comm) {
-  delete comm;
-  return ncclSuccess;
-}
+ncclResult_t ncclCommDestroy(ncclComm_t comm) { return reclaim(comm, "ncclCommDestroy"); }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   comm->member->aborted = true;
-  return ncclCommDestroy(comm);
+  return reclaim(comm, "ncclCommAbort");
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
+  Visit visit(comm);
   *state = comm->member->state;
-  if (comm->caller != std::this_thread::get_id())
-    return ncclSuccess;
+  if (visit.status() != ncclSuccess || comm->caller != std::this_thread::get_id())
+    return visit.status();
+  if (hasFault("slow-calls"))
+    std::this_thread::sleep_for(25ms);
   std::scoped_lock lock(globalLock());
   for (const auto &start : std::exchange(comm->pending, {}))
     *state = start() ? ncclUnhandledCudaError : *state;

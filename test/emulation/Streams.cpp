@@ -7,21 +7,25 @@
 #include <map>
 #include <memory>
 #include <set>
+#include <thread>
 #include <vector>
+
+struct emulation::Task {
+  std::function<void()> work;
+  std::vector<std::shared_ptr<Task>> after;
+  int device = 0;
+  bool started = false, done = false;
+};
 
 namespace {
 
-struct Task;
+using emulation::Task;
 using Tasks = std::vector<std::shared_ptr<Task>>;
-
-struct Task {
-  std::function<void()> work;
-  Tasks after;
-  int device = 0;
-  bool done = false;
-};
+using Tokens = std::vector<std::shared_ptr<void>>;
 
 struct Capture {
+  int64_t number = 0;
+  Tokens tokens;
   /// In the order of capture, which respects their dependencies.
   Tasks tasks;
   std::set<cudaStream_t> streams;
@@ -50,10 +54,12 @@ struct CUevent_st {
 
 struct CUgraph_st {
   Tasks tasks;
+  Tokens tokens;
 };
 
 struct CUgraphExec_st {
   Tasks tasks;
+  Tokens tokens;
 };
 // NOLINTEND(readability-identifier-naming)
 
@@ -72,7 +78,14 @@ void run(Tasks pending) {
       pending.push_back(task->after.back());
       continue;
     }
+    if (task->started && !task->done) { // A collective, on another thread.
+      globalLock().unlock();
+      std::this_thread::sleep_for(std::chrono::microseconds(30));
+      globalLock().lock();
+      continue;
+    }
     pending.pop_back();
+    task->started = true;
     std::function<void()> work = std::move(task->work);
     task->work = nullptr;
     try {
@@ -142,6 +155,20 @@ cudaError_t enqueue(cudaStream_t stream, std::function<void()> work) {
   return cudaSuccess;
 }
 
+std::shared_ptr<Task> lastQueued(cudaStream_t stream) { return stream->end.frontier.back(); }
+
+bool isDone(const Task &task) { return task.done; }
+
+void finish(const std::shared_ptr<Task> &task) { run({task}); }
+
+int64_t captureOf(cudaStream_t stream) {
+  return stream->end.capture ? stream->end.capture->number : 0;
+}
+
+void keepWithGraphs(cudaStream_t stream, std::shared_ptr<void> token) {
+  stream->end.capture->tokens.push_back(std::move(token));
+}
+
 void drainDevice() {
   Tasks all;
   for (cudaStream_t stream : liveStreams)
@@ -209,7 +236,8 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
   std::scoped_lock lock(globalLock());
   if (stream->end.capture)
     return refuse(cudaErrorStreamCaptureUnsupported, "the stream is already capturing");
-  joinCapture(stream, std::make_shared<Capture>());
+  static int64_t captures = 0;
+  joinCapture(stream, std::make_shared<Capture>(Capture{++captures}));
   capturing = true;
   return cudaSuccess;
 }
@@ -223,7 +251,8 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
   for (cudaStream_t member : capture->streams)
     member->end = {std::move(member->beforeCapture), nullptr};
   capturing = capture->open = false;
-  *graph = joined ? new CUgraph_st{std::move(capture->tasks)} : nullptr;
+  Tokens tokens = std::move(capture->tokens);
+  *graph = joined ? new CUgraph_st{std::move(capture->tasks), std::move(tokens)} : nullptr;
   return joined ? cudaSuccess
                 : refuse(cudaErrorStreamCaptureUnjoined, "a stream did not rejoin its capture");
 }
@@ -233,7 +262,7 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return destroy(graph); }
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t *runnable, cudaGraph_t graph, unsigned long long) {
   std::scoped_lock lock(globalLock());
   ++counters.allocations;
-  *runnable = new CUgraphExec_st{graph->tasks};
+  *runnable = new CUgraphExec_st{graph->tasks, graph->tokens};
   return cudaSuccess;
 }
 

@@ -36,6 +36,8 @@ struct Thread {
 
   fiber self, scheduler;
   State state = State::Done;
+  /// Whether earlier kernels may still be running.
+  bool isEarly = false;
   unsigned exchanges = 0;
   int committedGroups = 0;
   std::deque<Copy> copies;
@@ -50,6 +52,7 @@ struct Machine {
   size_t sharedBytes = 0;
   const std::function<void()> *body = nullptr;
   int device = 0;
+  bool overlaps = false, canAwait = true;
   std::string fault;
 };
 
@@ -109,6 +112,7 @@ void runBlock() {
   std::fill_n(machine->shared.begin(), machine->sharedBytes, '\xff');
   for (Thread &thread : std::span(machine->threads).first(blockDim.x)) {
     thread.state = State::Ready;
+    thread.isEarly = machine->overlaps;
     thread.exchanges = 0;
     thread.copies.clear();
   }
@@ -123,6 +127,8 @@ void runGrid(const cudaLaunchConfig_t &config, const std::function<void()> &body
   machine = machine ? machine : new Machine;
   machine->body = &body;
   machine->device = device;
+  machine->overlaps = config.numAttrs > 0; // The one attribute that there is.
+  machine->canAwait = ptxVersion() >= 90;
   machine->sharedBytes = config.dynamicSmemBytes;
   gridDim = config.gridDim;
   blockDim = config.blockDim;
@@ -139,7 +145,7 @@ void runGrid(const cudaLaunchConfig_t &config, const std::function<void()> &body
   }
 }
 
-void checkKernelAccess(const void *pointer, size_t bytes) {
+void checkKernelAccess(const void *pointer, size_t bytes, bool writes = false) {
   if (!running)
     return;
   auto address = reinterpret_cast<uintptr_t>(pointer);
@@ -151,6 +157,10 @@ void checkKernelAccess(const void *pointer, size_t bytes) {
     trap("uses a pointer that is out of bounds of shared memory");
   if (std::string why = isShared ? "" : checkAccess(pointer, bytes, machine->device); !why.empty())
     trap("uses a pointer that " + why);
+  if (!isShared && writes)
+    markComputed(pointer);
+  if (!isShared && running->isEarly && isComputed(pointer))
+    trap("uses memory that the GPU writes, and has not waited for the kernel before it");
   if (bytes <= 16 && address % bytes != 0)
     trap(kerf::cat("makes a misaligned access of ", bytes, " bytes"));
 }
@@ -170,6 +180,10 @@ cudaError_t launch(const cudaLaunchConfig_t &config, const void *kernel,
   if (!grid.x || !grid.y || !grid.z || grid.x > INT32_MAX || std::max(grid.y, grid.z) > 65535 ||
       !block.x || block.x > kMaxThreads || block.x % kWarp != 0 || block.y * block.z != 1)
     return refuse(cudaErrorInvalidConfiguration, "invalid configuration argument");
+  if (isAheadOfOtherThreads())
+    return refuse(
+        cudaErrorInvalidValue,
+        "a launch may block the process behind a collective that a thread has yet to join");
   if (config.dynamicSmemBytes > std::max(kDefaultShared, sharedLimits[{kernel, currentDevice()}]))
     return refuse(cudaErrorInvalidValue, "more shared memory than the kernel is allowed");
   return enqueue(config.stream, [config, body = std::move(body), device = currentDevice()] {
@@ -184,6 +198,13 @@ cudaError_t allowSharedMemory(const void *kernel, int bytes) {
   sharedLimits[{kernel, currentDevice()}] = bytes;
   return cudaSuccess;
 }
+
+int ptxVersion() {
+  static const auto version = static_cast<int>(setting("KERF_EMULATED_PTX", 90));
+  return version;
+}
+
+void awaitPredecessor() { running->isEarly &= !machine->canAwait; }
 
 void syncBlock() { pause(State::AtBarrier); }
 
@@ -250,7 +271,7 @@ void multiplyAdd(float (&c)[4], const Offer &operands, bool isBf16) {
 // NOLINTBEGIN(readability-identifier-naming, bugprone-reserved-identifier): the compiler's names
 #define KERF_CHECK_ACCESSES(bytes)                                                                 \
   void __asan_load##bytes##_noabort(void *at) { emulation::checkKernelAccess(at, bytes); }         \
-  void __asan_store##bytes##_noabort(void *at) { emulation::checkKernelAccess(at, bytes); }
+  void __asan_store##bytes##_noabort(void *at) { emulation::checkKernelAccess(at, bytes, true); }
 
 extern "C" {
 KERF_CHECK_ACCESSES(1)
@@ -263,7 +284,10 @@ void __asan_loadN_noabort(char *at, size_t bytes) {
   emulation::checkKernelAccess(at, 1);
   emulation::checkKernelAccess(at + bytes - 1, 1);
 }
-void __asan_storeN_noabort(char *at, size_t bytes) { __asan_loadN_noabort(at, bytes); }
+void __asan_storeN_noabort(char *at, size_t bytes) {
+  emulation::checkKernelAccess(at, 1, true);
+  __asan_loadN_noabort(at, bytes);
+}
 void __asan_handle_no_return() {}
 }
 // NOLINTEND(readability-identifier-naming, bugprone-reserved-identifier)

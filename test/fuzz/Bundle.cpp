@@ -19,6 +19,7 @@ void writeBundle(const std::filesystem::path &folder, std::string_view text,
   Json manifest = parseJsonObject(text, "bundle.json");
   if (manifest["checksums"].is_array() && !manifest["checksums"].empty())
     manifest["checksums"][0] = cat(std::hex, fingerprint(program));
+  manifest.erase("manifest_checksum");
   writeFile(folder / "bundle.json", {manifest.dump()});
   writeFile(folder / "rank-0.kerf", {program});
 }

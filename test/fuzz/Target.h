@@ -4,6 +4,7 @@
 
 #include "format/Error.h"
 #include "format/File.h"
+#include "format/Output.h"
 
 #include <unistd.h>
 

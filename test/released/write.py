@@ -6,7 +6,6 @@ the samples is that they stay as that release wrote them. test/e2e/test_released
 usage: write.py NEW_FOLDER
 """
 
-
 import os
 import subprocess
 import sys
@@ -27,7 +26,8 @@ DENSE = dict(
 )  # fmt: skip
 EXPERTS = DENSE | dict(
     model_type="qwen3_moe", num_hidden_layers=1, head_dim=4, num_experts=3, num_experts_per_tok=2,
-    moe_intermediate_size=6, quantization_config={"quant_method": "fp8", "weight_block_size": [4, 8]},
+    moe_intermediate_size=6,
+    quantization_config={"quant_method": "fp8", "weight_block_size": [4, 8]},
 )  # fmt: skip
 BUNDLES = {
     "tp": "dense --mesh tp=2",

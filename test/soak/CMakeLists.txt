@@ -14,7 +14,7 @@ kerf_test_program(kerf-soak SOURCES SoakTest.cpp LIBRARIES KerfRuntimeCore)
 
 # The language model's part of the runtime again, for one instruction set, to save time.
 get_target_property(sources KerfRuntimeCore SOURCES)
-list(FILTER sources EXCLUDE REGEX "^graph/|CApi")
+list(FILTER sources EXCLUDE REGEX "^graph/|Api")
 list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/runtime/)
 kerf_test_program(kerf-soak-tsan SOURCES SoakTest.cpp ${sources} LIBRARIES KerfFormat hwy::hwy ${CMAKE_DL_LIBS})
 target_compile_definitions(kerf-soak-tsan PRIVATE HWY_COMPILE_ONLY_EMU128 HWY_BROKEN_EMU128=0)

@@ -4,7 +4,11 @@
 #include <gtest/gtest.h>
 #include <nccl.h>
 
+#include <barrier>
+#include <future>
+#include <list>
 #include <thread>
+#include <utility>
 
 namespace kerf::runtime::cuda {
 namespace {
@@ -33,6 +37,12 @@ __global__ void copyThroughShared(float *data, bool awaits) {
   if (awaits)
     ptx::awaitCopies<0>();
   *data = *static_cast<float *>(ptx::dynamicShared());
+}
+
+__global__ void increment(float *data, bool readsEarly) {
+  float early = readsEarly ? data[threadIdx.x] : 0;
+  ptx::awaitPredecessor();
+  data[threadIdx.x] = (readsEarly ? early : data[threadIdx.x]) + 1;
 }
 
 struct Gpu {
@@ -145,23 +155,120 @@ TEST(Emulation, HoldsCapturesToTheirRules) {
   EXPECT_EQ(cudaStreamEndCapture(gpu.stream.get(), &graph), cudaErrorStreamCaptureUnjoined);
 }
 
-TEST(Emulation, RanksThatDisagreeOnACollectiveFail) {
+TEST(Emulation, CatchesAnOverlappedKernelThatReadsBeforeItWaits) {
+  Gpu gpu;
+  Context overlapping{.stream = gpu.stream.get(), .overlapsLaunches = true};
+  gpu.run(fill, 0, gpu.data, 3.0F);
+  start(increment, 1, kCount, 0, overlapping, gpu.data, false);
+  EXPECT_EQ(gpu.first(), 4);
+  start(increment, 1, kCount, 0, overlapping, gpu.data, true);
+  EXPECT_TRUE(gpu.failsWith("has not waited for the kernel before it"));
+}
+
+struct Rank : Gpu {
+  Rank(ncclUniqueId id, int rank, int ranks) : Gpu(rank), rank(rank) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    EXPECT_EQ(ncclCommInitRankConfig(&comm, ranks, id, rank, &config), ncclSuccess);
+    run(fill, 0, data, 3.0F);
+  }
+
+  void allReduce(size_t count = 4) const {
+    ncclAllReduce(data + 8, data, count, ncclFloat32, ncclSum, comm, stream.get());
+  }
+
+  Owned<cudaGraphExec_t, cudaGraphExecDestroy> captureAllReduce() const {
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t runnable = nullptr;
+    check(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeThreadLocal), "test");
+    allReduce();
+    check(cudaStreamEndCapture(stream.get(), &graph), "test");
+    check(cudaGraphInstantiate(&runnable, graph, 0), "test");
+    cudaGraphDestroy(graph);
+    return Owned<cudaGraphExec_t, cudaGraphExecDestroy>(runnable);
+  }
+
+  int rank;
+  ncclComm_t comm = nullptr;
+};
+
+void onRanks(int count, const std::function<void(Rank &)> &body) {
   ncclUniqueId id{};
   ncclGetUniqueId(&id);
-  auto runRank = [&](int rank) {
-    Gpu gpu(rank);
-    ncclComm_t comm = nullptr;
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    ASSERT_EQ(ncclCommInitRankConfig(&comm, 2, id, rank, &config), ncclSuccess);
-    gpu.run(fill, 0, gpu.data, 3.0F);
-    ncclAllReduce(gpu.data + 8, gpu.data, 4, ncclFloat32, ncclSum, comm, gpu.stream.get());
-    EXPECT_EQ(gpu.first(), 6);
-    ncclAllReduce(gpu.data + 8, gpu.data, 4 + rank, ncclFloat32, ncclSum, comm, gpu.stream.get());
-    EXPECT_TRUE(gpu.failsWith("disagree on a collective"));
-    ncclCommDestroy(comm);
-  };
-  std::jthread second(runRank, 1);
-  runRank(0);
+  std::list<std::jthread> threads;
+  for (int index = 0; index < count; ++index)
+    threads.emplace_back([&, index] {
+      Rank rank(id, index, count);
+      body(rank);
+      if (rank.comm)
+        ncclCommDestroy(rank.comm);
+    });
+}
+
+TEST(Emulation, RanksThatDisagreeOnACollectiveFail) {
+  onRanks(2, [](Rank &self) {
+    self.allReduce();
+    EXPECT_EQ(self.first(), 6);
+    self.allReduce(4 + self.rank);
+    EXPECT_TRUE(self.failsWith("disagree on a collective"));
+  });
+}
+
+TEST(Emulation, ACapturedCallMustMeetOneOfTheSameCapture) {
+  for (bool meetsGraph : {false, true}) {
+    onRanks(2, [&](Rank &self) {
+      std::array graphs{self.captureAllReduce(), self.captureAllReduce()};
+      cudaGraphLaunch(graphs[0].get(), self.stream.get());
+      EXPECT_EQ(self.first(), 6);
+      if (self.rank == 0 || meetsGraph)
+        cudaGraphLaunch(graphs[self.rank].get(), self.stream.get());
+      else
+        self.allReduce();
+      EXPECT_TRUE(self.failsWith(meetsGraph ? "different captures" : "only one is captured"));
+    });
+  }
+}
+
+TEST(Emulation, AnAbortWaitsForGraphs) {
+  onRanks(1, [](Rank &self) {
+    auto graph = self.captureAllReduce();
+    auto abort = std::async(std::launch::async, ncclCommAbort, std::exchange(self.comm, nullptr));
+    EXPECT_EQ(abort.wait_for(std::chrono::milliseconds(100)), std::future_status::timeout);
+    graph.reset();
+    EXPECT_EQ(abort.get(), ncclSuccess);
+  });
+}
+
+TEST(Emulation, TwoThreadsInOneCommunicatorFail) {
+  ::setenv("KERF_EMULATED_FAULT", "slow-calls", 1);
+  onRanks(1, [](Rank &self) {
+    self.allReduce();
+    std::atomic<bool> isRefused = false;
+    auto poll = [&] {
+      for (ncclResult_t state{}; !isRefused; std::this_thread::yield())
+        if (ncclCommGetAsyncError(self.comm, &state) == ncclInvalidUsage)
+          isRefused = std::string(ncclGetLastError(nullptr)).starts_with("two threads");
+    };
+    std::jthread watchdog(poll);
+    poll();
+    EXPECT_TRUE(isRefused);
+  });
+  ::unsetenv("KERF_EMULATED_FAULT");
+}
+
+TEST(Emulation, AThreadMayNotLaunchBehindACollectiveThatAnotherHasYetToJoin) {
+  std::barrier<> both(2);
+  onRanks(2, [&](Rank &self) {
+    if (self.rank == 0) {
+      self.allReduce();
+      EXPECT_THROW(self.run(fill, 0, self.data + 1, 3.0F), Error);
+    }
+    both.arrive_and_wait();
+    if (self.rank == 1)
+      self.allReduce();
+    both.arrive_and_wait();
+    self.run(fill, 0, self.data, 5.0F);
+    EXPECT_EQ(self.first(), 5);
+  });
 }
 
 } // namespace

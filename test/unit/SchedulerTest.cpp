@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <set>
 
 namespace kerf::runtime {
@@ -56,6 +57,36 @@ TEST_F(SchedulerTest, ChunksPromptsAndPutsDecodesFirst) {
   EXPECT_EQ(step({3, 4}), (Ids{3, 9, 10}));
   EXPECT_EQ(Ids(brief->tokens().begin(), brief->tokens().end()), (Ids{5, 5, 1, 2, 3}));
   EXPECT_EQ(finishOf(lengthy), Finish::Length);
+  EXPECT_TRUE(scheduler.idle());
+}
+
+TEST_F(SchedulerTest, RequestsWhoseAdjustmentsDoNotFitWaitForALaterStep) {
+  limits.step.adjustments = 4;
+  Scheduler own(limits);
+  for (int32_t first : {1, 2})
+    own.add(
+        makeRequest({.prompt = {first, 7, 8}, .maxNewTokens = 1, .repetitionPenalty = 2}, limits));
+  own.plan(words);
+  ASSERT_EQ(viewStep(words, words.data()).rows, 3);
+  own.complete(Ids{3});
+  ASSERT_TRUE(own.plan(words));
+  StepView step = viewStep(words, words.data());
+  ASSERT_EQ(step.outputs, 1);
+  EXPECT_EQ(step.sampling[0].adjustments, 3);
+  EXPECT_EQ(step.pages[step.sampling[0].firstAdjustment], 2);
+}
+
+TEST_F(SchedulerTest, AStepDoesNotLookAtTheRequestsThatWait) {
+  // A step that did would make this take hours.
+  constexpr size_t kCount = 1'000'000;
+  std::vector<std::shared_ptr<Request>> requests(kCount);
+  std::ranges::generate(requests, [&] { return add(1, 1); });
+  for (size_t youngest = kCount - 1; scheduler.plan(words); --youngest) {
+    scheduler.complete(Ids(4, 1));
+    requests[youngest]->cancel();
+  }
+  EXPECT_EQ(finishOf(requests.front()), Finish::Length);
+  EXPECT_EQ(finishOf(requests.back()), Finish::Cancelled);
   EXPECT_TRUE(scheduler.idle());
 }
 

@@ -1,7 +1,7 @@
 #include "kerf/Import/HuggingFace.h"
 #include "kerf/Pipelines/Choose.h"
 
-#include "format/File.h"
+#include "format/Output.h"
 
 #include <gtest/gtest.h>
 

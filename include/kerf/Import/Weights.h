@@ -14,4 +14,8 @@ inline WeightSpec specOf(WeightOp weight) {
   return spec;
 }
 
+/// Warns of the stored tensors that a language model does not read. Throws an Error if it would
+/// give other results without one of them.
+void checkUnread(mlir::func::FuncOp function, const Checkpoint &checkpoint);
+
 } // namespace kerf

@@ -50,7 +50,7 @@ std::string describe(const Workload &workload);
 std::string optionsOf(const Problem &problem, const Layout &layout);
 
 /// Which limit `closest` fails, by how much, and what would fit.
-std::string explainMisfit(const Problem &problem, const Constraints &constraints,
+std::string explainMisfit(const Problem &problem, const Constraints &constraints, bool searches,
                           const Outcome &closest);
 
 } // namespace kerf

@@ -16,6 +16,13 @@ struct Workload {
   Objective objective = Objective::Latency;
 };
 
+/// The same model with smaller weights.
+struct NarrowerModel {
+  /// What a user would do to get it.
+  std::string remedy;
+  std::vector<ModelWork> works;
+};
+
 struct Problem {
   /// One for each way of detecting that may be chosen, the plainest first.
   std::vector<ModelWork> works;
@@ -23,6 +30,8 @@ struct Problem {
   Workload workload;
   int64_t minLocalSize = 1;
   bool shardWeights = false, overlap = false;
+  /// Called only if nothing fits. The least narrow comes first.
+  std::function<std::vector<NarrowerModel>()> findNarrower;
 };
 
 /// Which devices the ranks get. The last is the largest, matched to the shares as loading does.

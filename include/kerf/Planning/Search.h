@@ -36,6 +36,8 @@ public:
   Outcome closest(const std::vector<Mesh> &meshes);
   /// Shares and stages in proportion to capacity or, if only that fits, to what is left of it.
   Outcome byCapacity(const Mesh &mesh);
+  /// Whether a search finds a plan that fits or, without one, whether the given mesh does.
+  bool fits(bool searches);
   Outcome evaluate(const Layout &layout);
 
 private:

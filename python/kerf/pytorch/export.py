@@ -3,7 +3,7 @@
 import operator
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
@@ -17,7 +17,7 @@ from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
 from kerf.errors import KerfError
-from kerf.pytorch import arithmetic, layers, movement  # noqa: F401 (they fill the table)
+from kerf.pytorch import aliases, arithmetic, layers, movement, state  # noqa: F401 (for the table)
 from kerf.pytorch.builder import (
     Builder,
     Shape,
@@ -80,26 +80,40 @@ def _masks_stay_masks() -> AbstractContextManager[Any]:
     return mock.patch(name, lambda mask, is_causal=None, size=None: bool(is_causal), create=True)
 
 
-def export(
+def _trace(
     module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], dynamic_shapes: Any
 ) -> ExportedProgram:
     """Only ops without a translator are decomposed. That also makes ops in place functional."""
+    with _masks_stay_masks(), warnings.catch_warnings():
+        # state.py decides whether that matters.
+        warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
+        program = torch.export.export(
+            module, *_apart((args, dict(kwargs))), dynamic_shapes=dynamic_shapes
+        )
+    views = aliases.expose_aliases(program.graph_module)
+    tried: set[Any] = set()
+    # A decomposition may give ops that need another.
+    while unknown := {*_unknown_ops(program), *views} - tried:
+        tried |= unknown
+        table = torch.export.default_decompositions()
+        wanted = {op: table[op] for op in unknown if op in table}
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            program = program.run_decompositions(wanted)
+    return program
+
+
+def export(
+    module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], dynamic_shapes: Any
+) -> ExportedProgram:
     try:
-        with _masks_stay_masks():
-            program = torch.export.export(
-                module, *_apart((args, dict(kwargs))), dynamic_shapes=dynamic_shapes
-            )
-        tried: set[Any] = set()
-        # A decomposition may give ops that need another.
-        while unknown := set(_unknown_ops(program)) - tried:
-            tried |= unknown
-            table = torch.export.default_decompositions()
-            wanted = {op: table[op] for op in unknown if op in table}
-            with warnings.catch_warnings(action="ignore", category=FutureWarning):
-                program = program.run_decompositions(wanted)
+        with state.watching(module) as changed:
+            program = _trace(module, args, kwargs, dynamic_shapes)
     except Exception as error:  # The module's own code may raise anything.
         hint = "\nFor a transformers model, set config.use_cache = False." * ("Cache" in str(error))
         raise KerfError(f"torch.export cannot trace the module: {error}{hint}") from error
+    if changed:
+        calls = ((args, dict(kwargs)),) * 2
+        state.require_stateless(module, changed, lambda twice: _trace(twice, calls, {}, None))
     return program
 
 
@@ -130,9 +144,17 @@ def _stand_in(example: Any) -> Any:
 
 
 class Translation:
-    """`text` is model IR, and `weights` has the tensors that it names."""
+    """`text` is model IR, and `weights` has the tensors that it names.
 
-    def __init__(self, program: ExportedProgram) -> None:
+    `find_names` gives the names under which a tensor of the module is stored.
+    """
+
+    def __init__(
+        self,
+        program: ExportedProgram,
+        find_names: Callable[[str, torch.Tensor], list[str]] = lambda name, _: [name],
+    ) -> None:
+        self._find_names = find_names
         self.weights: dict[str, torch.Tensor] = {}
         self._program, self._builder = program, Builder()
         self._refused: dict[str, dict[str, None]] = defaultdict(dict)
@@ -206,8 +228,10 @@ class Translation:
         if name not in program.state_dict and tensor.ndim == 0 and not tensor.is_meta:
             return self._builder.convert(tensor.item(), DTYPES.get(tensor.dtype, "f32"))
         if id(tensor) not in self._stored:
+            name, *others = self._find_names(name, tensor)
+            tied = f" {{aliases = [{', '.join(map(quoted, others))}]}}" * bool(others)
             self._stored[id(tensor)] = self._builder.emit(
-                f"weight {quoted(name)} : $result", *_describe(tensor)
+                f"weight {quoted(name)}{tied} : $result", *_describe(tensor)
             )
             self.weights[name] = tensor
         return self._stored[id(tensor)]

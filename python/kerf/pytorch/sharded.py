@@ -1,13 +1,13 @@
 """A module whose calls run on Kerf's ranks."""
 
 import ctypes
-import json
 import os
-import tempfile
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch.export.graph_signature import ConstantArgument, InputKind, TensorArgument
@@ -15,12 +15,11 @@ from torch.utils import _pytree as pytree
 
 from kerf import native
 from kerf.errors import KerfError
+from kerf.files import read_object, replacing, scratch_folder
 from kerf.options import CompileOptions
 from kerf.pytorch.export import DTYPES, Translation, export
+from kerf.pytorch.stored import StoredWeights, save_tensors
 from kerf.tools import compile_bundle, run_tool
-
-# In the order of kerf_dtype.
-_STORED_TYPES = dict(zip(DTYPES, ("F32", "BF16", "F16", "I64", "I32", "BOOL"), strict=True))
 
 
 def as_tensor(value: Any) -> Any:
@@ -29,25 +28,24 @@ def as_tensor(value: Any) -> Any:
     return torch.from_numpy(value.copy()) if is_array else value
 
 
-def _on_host(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().cpu().contiguous()
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise KerfError(f"cannot write {folder}: {error.strerror or error}") from error
 
 
-def _write_safetensors(tensors: Mapping[str, torch.Tensor], file: Path) -> None:
-    header, end = {}, 0
-    for name, tensor in tensors.items():
-        offsets = [end, end := end + tensor.numel() * tensor.element_size()]
-        header[name] = {
-            "dtype": _STORED_TYPES[tensor.dtype],
-            "shape": list(tensor.shape),
-            "data_offsets": offsets,
-        }
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with file.open("wb") as stream:
-        stream.write(len(text).to_bytes(8, "little") + text)
-        for tensor in map(_on_host, tensors.values()):
-            stream.write((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+class _WithoutGradient(torch.autograd.Function):
+    """Keeps results in the autograd graph, so that a backward pass fails and cannot skip them."""
+
+    @staticmethod
+    def forward(_: Any, run: Callable[..., list[torch.Tensor]], *inputs: torch.Tensor) -> Any:
+        return tuple(run(inputs))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> NoReturn:
+        raise KerfError("a sharded module gives no gradients; detach its inputs or its results")
 
 
 class ShardedModule:
@@ -61,30 +59,38 @@ class ShardedModule:
         dynamic_shapes: Any,
         options: CompileOptions,
         engine_options: native.EngineOptions,
+        weights: Path | None,
     ) -> None:
         args, kwargs = pytree.tree_map(as_tensor, (args, dict(kwargs)))
         self._program = export(module, args, kwargs, dynamic_shapes)
-        translation = Translation(self._program)
+        self._stored = StoredWeights(module, weights) if weights else None
+        translation = (
+            Translation(self._program, self._stored.find)
+            if self._stored
+            else Translation(self._program)
+        )
         self._weights = translation.weights
         self._api, self._handle = native.library(), ctypes.c_void_p()
         self._destroy: weakref.finalize[Any, Any] | None = None
         self.target, self.rank = options.target, 0
         self.ir = run_tool("kerf-opt", ["--kerf-raise", "--mlir-print-debuginfo"], translation.text)
-        with tempfile.TemporaryDirectory(prefix="kerf-") as scratch:
-            folder, bundle = Path(scratch), Path(scratch, "bundle")
-            own_weights = not engine_options.weights and not self._is_meta()
-            self._save(folder, with_weights=own_weights)
+        with scratch_folder() as folder, _writing(folder):
+            (folder / "model.mlir").write_text(self.ir, "utf-8")
+            bundle = folder / "bundle"
             self.plan_table = compile_bundle(
                 folder / "model.mlir", options.flags, bundle, remarks=False
             )
-            self.plan: dict[str, Any] = json.loads((bundle / "plan.json").read_text("utf-8"))
-            if own_weights:
-                engine_options.weights = os.fsencode(folder)
-            if engine_options.weights:
-                self._start(bundle, engine_options, options)
+            self.plan: dict[str, Any] = read_object(bundle / "plan.json")
+            if not self._has_values():
+                return
+            if not self._stored:
+                save_tensors(self._weights, folder / "model.safetensors")
+            source = self._stored.gather(folder) if self._stored else folder
+            engine_options.weights = os.fsencode(source)
+            self._start(bundle, engine_options, options)
 
-    def _is_meta(self) -> bool:
-        return any(tensor.is_meta for tensor in self._weights.values())
+    def _has_values(self) -> bool:
+        return bool(self._stored) or not any(tensor.is_meta for tensor in self._weights.values())
 
     def _start(
         self, bundle: Path, engine_options: native.EngineOptions, options: CompileOptions
@@ -97,25 +103,29 @@ class ShardedModule:
         if info.rank == 0:
             options.announce(info.ranks, info.device.decode())
 
-    def _save(self, folder: Path, *, with_weights: bool) -> None:
-        (folder / "model.mlir").write_text(self.ir, "utf-8")
-        if with_weights:
-            _write_safetensors(self._weights, folder / "model.safetensors")
-
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes model.mlir and, unless the module is on the meta device, model.safetensors."""
+        """Writes model.mlir and, if it has weights to run with, those as model.safetensors."""
         path = Path(folder)
-        if (path / "model.safetensors").exists() and not (path / "model.mlir").exists():
+        files = [path / "model.mlir", path / "model.safetensors"]
+        if files[1].exists() and not (files[0].exists() and self._has_values()):
             raise KerfError(f"{path} holds other weights; name a new folder")
-        path.mkdir(parents=True, exist_ok=True)
-        self._save(path, with_weights=not self._is_meta())
+        tensors = self._weights
+        if self._stored:
+            tensors = {name: self._stored.read(name) for name in tensors}
+        with _writing(path):
+            path.mkdir(parents=True, exist_ok=True)
+            with replacing(*files[: 1 + self._has_values()]) as staged:
+                staged[0].write_text(self.ir, "utf-8")
+                if self._has_values():
+                    save_tensors(tensors, staged[1])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """What the module returns, on the device of the first input. It takes NumPy arrays too."""
         args, kwargs = pytree.tree_map(as_tensor, (args, kwargs))
         handle, inputs = self._open_handle(), self._flatten(args, kwargs)
         device = inputs[0].device if inputs else "cpu"
-        outputs = iter(self._run(handle, [_on_host(tensor) for tensor in inputs]))
+        results = _WithoutGradient.apply(partial(self._run, handle), *inputs)  # type: ignore[no-untyped-call]
+        outputs = iter(results)
         leaves: list[Any] = []
         for spec in self._program.graph_signature.output_specs:
             if isinstance(spec.arg, TensorArgument):
@@ -154,6 +164,7 @@ class ShardedModule:
         return tensors
 
     def _run(self, handle: ctypes.c_void_p, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        inputs = [tensor.detach().cpu().contiguous() for tensor in inputs]
         described = [
             native.Tensor(
                 dtype=list(DTYPES).index(tensor.dtype),

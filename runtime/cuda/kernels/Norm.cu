@@ -12,9 +12,11 @@ __global__ void __launch_bounds__(1024) norm(Norm op, int groups) {
     return vector && column < size ? load<V>(reinterpret_cast<const T *>(vector) + column)
                                    : Floats<V>{};
   };
-  // Weights never change, so they can be on their way while the kernel before still runs.
-  Floats<V> firstWeight = parameter(op.weight, own);
+  // A stored weight never changes, so it can be on its way while the kernel before still runs.
+  Floats<V> firstWeight = parameter(op.isWeightStored ? op.weight : nullptr, own);
   ptx::awaitPredecessor();
+  if (!op.isWeightStored)
+    firstWeight = parameter(op.weight, own);
 
   auto read = [&](int column) {
     Floats<V> values = load<V>(rowOf<T>(op.in, row) + start + column);
@@ -74,6 +76,12 @@ __global__ void __launch_bounds__(1024) sumSquares(SumSquares op) {
 }
 
 } // namespace
+
+bool kernelsAwaitPredecessors() {
+  cudaFuncAttributes built{};
+  check(cudaFuncGetAttributes(&built, sumSquares<float, 1>), "cudaFuncGetAttributes");
+  return built.ptxVersion >= 90;
+}
 
 void launch(const SumSquares &kernel, const StepView &step, const Context &context) {
   const View &in = kernel.in;

@@ -1,5 +1,6 @@
 // One block picks one row's token. All sums have a fixed order, so a seed gives the same token on
 // every run.
+#include "core/Portable.h"
 #include "cuda/kernels/Common.cuh"
 
 namespace kerf::runtime::cuda {
@@ -45,8 +46,30 @@ public:
       floor = min(highestFloor(floor, how.topP * sumFrom(floor, weight), weight), orderOf(peak));
     return pick(how.uniform, [&](int token) {
       float logit = widen(logits[token]);
-      return orderOf(logit) >= floor ? weight(logit) : 0;
+      float own = orderOf(logit) >= floor ? weight(logit) : 0;
+      return own >= how.minP ? own : 0;
     });
+  }
+
+  /// Writes the token to `to`. `peak` is the result of `best`.
+  __device__ void choose(const Sampling &how, int peak, int32_t *to) const {
+    if (peak == kNotFinite || how.temperature == 0) {
+      if (threadIndex() == 0)
+        *to = peak;
+    } else if (int token = draw(how, peak); token >= 0) {
+      *to = token;
+    }
+  }
+
+  /// In f32, so that a small penalty is not rounded away.
+  __device__ void writeAdjusted(const Sampling &how, const Adjustment *changes, float *to) const {
+    forEach([&](float logit, int index) { to[index] = logit; });
+    __syncthreads();
+    for (int index = threadIndex(); index < how.adjustments; index += threadCount()) {
+      Adjustment change = changes[index];
+      to[change.token] = portable::adjust(widen(logits[change.token]), change, how);
+    }
+    __syncthreads();
   }
 
 private:
@@ -121,17 +144,18 @@ private:
 };
 
 template <typename T, int V>
-__global__ void __launch_bounds__(kThreads, 1) sample(Sample op, StepView step) {
+__global__ void __launch_bounds__(kThreads, 1) sample(Sample op, StepView step, View adjusted) {
   ptx::awaitPredecessor();
   Row<T, V> row(op.logits, static_cast<int>(blockIdx.x));
   Sampling how = step.sampling[blockIdx.x];
-  int token = row.best();
-  if (token == kNotFinite || how.temperature == 0) {
-    if (threadIndex() == 0)
-      op.tokens[blockIdx.x] = token;
-  } else if (token = row.draw(how, token); token >= 0) {
-    op.tokens[blockIdx.x] = token;
+  int peak = row.best();
+  if (peak == kNotFinite || how.adjustments == 0) {
+    row.choose(how, peak, op.tokens + blockIdx.x);
+    return;
   }
+  row.writeAdjusted(how, portable::adjustmentsOf(how, step), rowOf<float>(adjusted, how.slot));
+  Row<float, 1> own(adjusted, how.slot);
+  own.choose(how, own.best(), op.tokens + blockIdx.x);
 }
 
 template <typename T, int V>
@@ -159,9 +183,16 @@ void dispatchOnLogits(View logits, const Body &body) {
 
 } // namespace
 
+int64_t scratchFor(const Sample &kernel, int64_t requests) {
+  return requests * kernel.logits.width * sizeOf(DType::F32);
+}
+
 void launch(const Sample &kernel, const StepView &step, const Context &context) {
+  View adjusted{reinterpret_cast<std::byte *>(context.scratch), kernel.logits.width,
+                kernel.logits.width};
   dispatchOnLogits(kernel.logits, [&](auto element, auto v, unsigned threads) {
-    start(sample<decltype(element), v>, gridOf(step.outputs), threads, 0, context, kernel, step);
+    start(sample<decltype(element), v>, gridOf(step.outputs), threads, 0, context, kernel, step,
+          adjusted);
   });
 }
 

@@ -22,6 +22,7 @@ public:
   static constexpr int kQueries = Decode ? kDecodeQueries : kPrefillQueries;
   static constexpr int kWarpKeys = Decode ? kTileKeys / kWarps : kTileKeys;
   static constexpr size_t kSharedBytes = sizeof(T) * kPitch * (kQueries + 2 * kTileKeys);
+  static_assert(kSharedBytes <= 99 << 10, "a block has no more on sm_86, sm_89 and sm_120");
 
   /// Of the queries of `tokens` for `kvHead`, this takes those from `first` on.
   __device__ Tile(const Attention &op, const Geometry &geometry, const StepView &step, Chunk tokens,

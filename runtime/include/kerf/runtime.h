@@ -54,7 +54,7 @@ KERF_API void kerf_status_free(kerf_status *status);
 typedef struct kerf_engine kerf_engine;
 
 typedef enum kerf_launch {
-  KERF_LAUNCH_AUTO = 0, /* MPI if a launcher such as mpirun started this process, else threads */
+  KERF_LAUNCH_AUTO = 0, /* MPI if a launcher such as mpirun started several, else threads */
   KERF_LAUNCH_THREADS = 1,
   KERF_LAUNCH_MPI = 2
 } kerf_launch;
@@ -62,7 +62,8 @@ typedef enum kerf_launch {
 /* Records each op's tensors in a folder, for kerf-diff. An empty filter lets everything through. */
 typedef struct kerf_trace_options {
   size_t struct_size;
-  /* New, empty, or an earlier trace, which is replaced. */
+  /* New, empty, or an earlier trace, which is replaced when the engine is destroyed, unless the
+   * engine has failed. */
   const char *folder;
   const int32_t *ranks;
   size_t rank_count;
@@ -150,14 +151,22 @@ KERF_API kerf_status *kerf_calibrate(bool gpus, char **profile);
 
 typedef struct kerf_request kerf_request;
 
+typedef struct kerf_logit_bias {
+  int32_t token;
+  /* Added to the token's logit. Minus infinity bans the token. */
+  float bias;
+} kerf_logit_bias;
+
+/* A token is picked from the logits after `logit_bias`, then the repetition penalty, then the other
+ * penalties. Kept logits are those before all that. Nothing is read from generation_config.json. */
 typedef struct kerf_request_options {
   size_t struct_size;
   const int32_t *prompt;
   size_t prompt_length;
   /* Default: as many as the context holds. */
   int32_t max_new_tokens;
-  /* 0 is greedy. Else the logits are divided by it, cut to `top_k`, then to `top_p`, and sampled.
-   */
+  /* 0 is greedy. Else the logits are divided by it, cut to `top_k`, then to `top_p`, then by
+   * `min_p`, and sampled. */
   float temperature;
   int32_t top_k;
   float top_p;
@@ -169,6 +178,18 @@ typedef struct kerf_request_options {
   /* It ends with the first of these that it generates, even with `ignore_eos`. */
   const int32_t *stop_tokens;
   size_t stop_token_count;
+  /* Drops the tokens that are less likely than this times the likeliest. */
+  float min_p;
+  /* Divides the positive logits, and multiplies the negative ones, of the tokens that are in the
+   * prompt or have been generated. Default: 1. */
+  float repetition_penalty;
+  /* Taken off the logit of a token that has been generated: once, and once for each time. */
+  float presence_penalty;
+  float frequency_penalty;
+  const kerf_logit_bias *logit_bias;
+  size_t logit_bias_count;
+  /* Bans a token that would repeat a run of this many tokens, those of the prompt included. */
+  int32_t no_repeat_ngram_size;
 } kerf_request_options;
 
 typedef enum kerf_finish {

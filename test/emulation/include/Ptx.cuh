@@ -7,6 +7,7 @@
 
 namespace emulation {
 
+void awaitPredecessor();
 void *dynamicShared();
 /// The copy happens only when the thread awaits its group.
 void queueCopy(void *to, const void *from);
@@ -19,6 +20,7 @@ void multiplyAdd(float (&c)[4], const Offer &operands, bool isBf16);
 
 namespace kerf::runtime::cuda::ptx {
 
+using emulation::awaitPredecessor;
 using emulation::commitCopies;
 using emulation::dynamicShared;
 using kerf::f16ToFloat;
@@ -32,8 +34,6 @@ inline uint32_t packBf16(float low, float high) {
 }
 
 inline float exp2(float x) { return std::exp2(x); }
-
-inline void awaitPredecessor() {}
 
 inline void copyAsync(void *to, const void *from, bool valid) {
   emulation::queueCopy(to, valid ? from : nullptr);

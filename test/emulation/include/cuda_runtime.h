@@ -28,6 +28,10 @@ enum cudaError_t {
 
 enum cudaMemcpyKind { cudaMemcpyHostToDevice = 1, cudaMemcpyDeviceToHost = 2 };
 enum cudaStreamCaptureMode { cudaStreamCaptureModeThreadLocal = 1 };
+struct cudaFuncAttributes {
+  int ptxVersion;
+};
+
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize = 8 };
 enum cudaLaunchAttributeID {
   cudaLaunchAttributeIgnore = 0,
@@ -110,6 +114,8 @@ namespace emulation {
 cudaError_t launch(const cudaLaunchConfig_t &config, const void *kernel,
                    std::function<void()> body);
 cudaError_t allowSharedMemory(const void *kernel, int bytes);
+/// The architecture that the kernels were compiled for, from KERF_EMULATED_PTX.
+int ptxVersion();
 void syncBlock();
 
 /// What one lane offers to the others in a warp-wide instruction.
@@ -131,6 +137,12 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(
 template <typename Kernel>
 cudaError_t cudaFuncSetAttribute(Kernel *kernel, cudaFuncAttribute, int bytes) {
   return emulation::allowSharedMemory(reinterpret_cast<const void *>(kernel), bytes);
+}
+
+template <typename Kernel>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, Kernel *) {
+  attributes->ptxVersion = emulation::ptxVersion();
+  return cudaSuccess;
 }
 
 // One block runs at a time, so a static variable is that block's shared memory.

@@ -1,5 +1,5 @@
-// No profiler is ever attached to the emulation.
+// No profiler is ever attached, but planted faults wait for the end of the start-up's range.
 #pragma once
 
-inline int nvtxRangePushA(const char *) { return 0; }
-inline int nvtxRangePop() { return 0; }
+int nvtxRangePushA(const char *name);
+int nvtxRangePop();

@@ -1,0 +1,113 @@
+"""A model's small files, and the runtime's routines for temporary folders and outputs."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from ctypes import c_char_p, c_void_p
+from pathlib import Path
+from typing import Any
+
+from kerf import native
+from kerf.errors import KerfError
+
+
+def _as_text(path: Path, content: bytes | OSError) -> str:
+    try:
+        if isinstance(content, OSError):
+            raise content
+        text = content.decode("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise KerfError(f"{path} cannot be read: {error}") from error
+    if not text.strip():
+        raise KerfError(f"{path} is empty; download it again, or remove it")
+    return text
+
+
+def _as_object(path: Path, text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise KerfError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise KerfError(f"{path} must hold a JSON object")
+    return value
+
+
+def _read(path: Path) -> bytes | OSError:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        return error
+
+
+def read_text(path: Path) -> str:
+    return _as_text(path, _read(path))
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    return _as_object(path, read_text(path))
+
+
+class Snapshot:
+    """Text files as they are now, since a bundle may be replaced while its engine runs.
+
+    A file that cannot be read is an error only once it is needed.
+    """
+
+    def __init__(self, folder: Path, patterns: Iterable[str]) -> None:
+        self.folder = folder
+        # A broken link is listed, and so gets its error.
+        self._contents = {
+            str(path.relative_to(folder)): _read(path)
+            for pattern in patterns
+            for path in (folder.glob(pattern) if "*" in pattern else [folder / pattern])
+            if os.path.lexists(path)
+        }
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._contents
+
+    def _text(self, name: str) -> str:
+        return _as_text(self.folder / name, self._contents[name])
+
+    def object(self, name: str) -> dict[str, Any]:
+        return _as_object(self.folder / name, self._text(name))
+
+    def write(self, folder: Path) -> None:
+        """As checked UTF-8 without a byte order mark, which transformers would take for text."""
+        for name in self._contents:
+            text = self._text(name)
+            if name.endswith(".json"):
+                _as_object(self.folder / name, text)
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(text.encode())
+
+
+@contextmanager
+def _opened(destination: Path | None) -> Iterator[tuple[c_void_p, Path]]:
+    api, handle, path = native.library(), c_void_p(), c_char_p()
+    api.kerf_private_output_open(destination and os.fsencode(destination), handle, path)
+    owner = os.getpid()
+    try:
+        yield handle, Path(os.fsdecode(path.value or b""))
+    finally:
+        if os.getpid() == owner:
+            api.kerf_private_output_close(handle)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder. If the process is killed, the next call removes it."""
+    with _opened(None) as (_, path):
+        yield path
+
+
+@contextmanager
+def replacing(*destinations: Path) -> Iterator[list[Path]]:
+    """Gives files to write, which take the places of `destinations` only if all goes well."""
+    with ExitStack() as stack:
+        outputs = [stack.enter_context(_opened(path)) for path in destinations]
+        yield [path for _, path in outputs]
+        for handle, _ in outputs:
+            native.library().kerf_private_output_commit(handle)

@@ -1,0 +1,129 @@
+"""A module's weights in a folder of safetensors, under the names that they have there."""
+
+import copy
+import json
+import sys
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from kerf import hub
+from kerf.errors import KerfError
+
+
+def save_tensors(tensors: Mapping[str, torch.Tensor], file: Path) -> None:
+    """safetensors refuses tensors that share memory, so those are copied."""
+    own, seen = {}, set()
+    for name, tensor in tensors.items():
+        own[name] = tensor.detach().cpu().contiguous()
+        if (address := own[name].untyped_storage().data_ptr()) in seen:
+            own[name] = own[name].clone()
+        seen.add(address)
+    try:
+        # It renames a private file into place, which would ignore the umask.
+        file.touch()
+        mode = file.stat().st_mode
+        save_file(own, file)
+        file.chmod(mode)
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+
+
+def _is_of_transformers(module: torch.nn.Module) -> bool:
+    utils = sys.modules.get("transformers.modeling_utils")
+    return utils is not None and isinstance(module, utils.PreTrainedModel)
+
+
+def _names_in_module(module: Any, stored: list[str]) -> list[str]:
+    """As from_pretrained renames them. A tensor that it would also reshape keeps its name."""
+    if not _is_of_transformers(module):
+        return stored
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    renamings = [r for r in get_model_conversion_mapping(module) if isinstance(r, WeightRenaming)]
+    state, prefix = module.state_dict(), module.base_model_prefix
+    renamed = [rename_source_key(name, renamings, [], prefix, state)[0] for name in stored]
+    return [new if new in state else old for old, new in zip(stored, renamed, strict=True)]
+
+
+def _compute_buffer(module: Any, name: str) -> torch.Tensor | None:
+    """Of a model on the meta device, as from_pretrained computes the buffers that are not saved."""
+    path, _, own = name.rpartition(".")
+    owners = [m for at, m in module.named_modules() if name.startswith(f"{at}." if at else "")]
+    model = next(filter(_is_of_transformers, reversed(owners)), None)
+    if model is None or own not in module.get_submodule(path)._buffers:
+        return None
+    results = []
+    for filling in (0, 1):  # They differ afterwards if nothing wrote the buffer.
+        twin = copy.copy(module.get_submodule(path))
+        twin._buffers = {
+            key: buffer if buffer is None else torch.full_like(buffer, filling, device="cpu")
+            for key, buffer in twin._buffers.items()
+        }
+        with torch.no_grad(), torch.device("cpu"):
+            model._init_weights(twin)
+        results.append(twin._buffers[own])
+    return results[0] if torch.equal(*results) else None
+
+
+class StoredWeights:
+    def __init__(self, module: torch.nn.Module, folder: Path) -> None:
+        self._module, self._folder = module, folder
+        self._files: dict[str, Path] = {}
+        hub.refuse_adapter(folder, str(folder))
+        for file in hub.weight_files(folder):
+            try:
+                with safe_open(folder / file, "pt") as content:
+                    self._files |= dict.fromkeys(content.keys(), folder / file)
+            except (OSError, SafetensorError) as error:
+                raise KerfError(f"{folder / file} cannot be read: {error}") from error
+        # For each tensor of the module, by its id. One that is tied has several names.
+        self._names: dict[int, list[str]] = defaultdict(list)
+        self._state = module.state_dict(keep_vars=True)
+        stored = list(self._files)
+        for name, own in zip(stored, _names_in_module(module, stored), strict=True):
+            if own in self._state:
+                self._names[id(self._state[own])].append(name)
+        self._unsaved: dict[str, torch.Tensor] = {}
+
+    def find(self, name: str, tensor: torch.Tensor) -> list[str]:
+        """The names under which the module's tensor is stored."""
+        if names := self._names.get(id(self._state.get(name))):
+            return names
+        if name in self._files:
+            return [name]
+        if name in self._state:
+            raise KerfError(f"the checkpoint in {self._folder} has no tensor {name}")
+        values = _compute_buffer(self._module, name) if tensor.is_meta else tensor
+        if values is None:
+            raise KerfError(
+                f"{name} is not saved with the weights in {self._folder}, and has no values on the "
+                "meta device; create that tensor on the CPU"
+            )
+        self._unsaved[name] = values
+        return [name]
+
+    def read(self, name: str) -> torch.Tensor:
+        if name in self._unsaved:
+            return self._unsaved[name]
+        with safe_open(self._files[name], "pt") as content:
+            tensor: torch.Tensor = content.get_tensor(name)
+        return tensor
+
+    def gather(self, scratch: Path) -> Path:
+        """A checkpoint that also has the tensors which are never saved."""
+        if not self._unsaved:
+            return self._folder
+        # An index can name only files under its own folder.
+        (scratch / "given").symlink_to(self._folder.absolute())
+        places = {n: f"given/{file.relative_to(self._folder)}" for n, file in self._files.items()}
+        save_tensors(self._unsaved, scratch / "unsaved")
+        index = {"weight_map": places | dict.fromkeys(self._unsaved, "unsaved")}
+        (scratch / hub.INDEX).write_text(json.dumps(index))
+        return scratch

@@ -1,0 +1,67 @@
+"""The text of tokens that arrive one by one, up to a stop string."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from tokenizers.decoders import DecodeStream
+
+_REPLACEMENT = "\ufffd"
+# A character has at most four bytes, and so at most four tokens.
+_CHARACTER_TOKENS = 4
+
+
+def _whole_characters(tokenizer: Any, tokens: Sequence[int]) -> list[int]:
+    """DecodeStream would count a context that ends in U+FFFD as new text."""
+    for end in range(len(tokens), max(len(tokens) - _CHARACTER_TOKENS, 0), -1):
+        if not tokenizer.decode(context := list(tokens[:end])).endswith(_REPLACEMENT):
+            return context
+    return []
+
+
+class TextStream:
+    """`after` is the context, which decides such things as a first token's leading space."""
+
+    def __init__(self, tokenizer: Any, after: Sequence[int], stop: Sequence[str]) -> None:
+        self._tokenizer, self._stop = tokenizer, stop
+        self._decoder = DecodeStream(_whole_characters(tokenizer, after), skip_special_tokens=True)
+        self._undecoded: list[int] = []
+        self._held = ""
+        self.stopped = False
+
+    def step(self, token: int) -> str:
+        """The text that is now certain. It leaves out the stop string and what follows."""
+        text = self._held + self._decode(token)
+        if starts := [start for stop in self._stop if (start := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(starts)]
+        end = min((self._possible_start(text, stop) for stop in self._stop), default=len(text))
+        self._held = text[end:]
+        return text[:end]
+
+    def pieces(self, tokens: Iterable[int]) -> Iterator[str]:
+        for token in tokens:
+            if piece := self.step(token):
+                yield piece
+            if self.stopped:
+                return
+        if rest := self._held + self._tokenizer.decode(self._undecoded):
+            yield rest
+
+    @staticmethod
+    def _possible_start(text: str, stop: str) -> int:
+        starts = range(max(len(text) - len(stop) + 1, 0), len(text))
+        return next((start for start in starts if stop.startswith(text[start:])), len(text))
+
+    def _decode(self, token: int) -> str:
+        self._undecoded.append(token)
+        piece: str | None
+        try:
+            piece = self._decoder.step(self._tokenizer, token)
+        except Exception:  # tokenizers raises the base class.
+            # An invalid byte turns its whole run of byte tokens into U+FFFD, and so changes text
+            # that has been given out. Decoding starts again at the first token that has not.
+            piece = self._tokenizer.decode(self._undecoded)
+            self._decoder = DecodeStream(self._undecoded, skip_special_tokens=True)
+        if piece:
+            self._undecoded = []
+        return piece or ""
