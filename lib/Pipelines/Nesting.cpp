@@ -86,9 +86,18 @@ private:
     rest = rest.substr(end + 1);
   }
 
+  void skipBlanks() {
+    constexpr StringRef kBlanks(" \t\r\n\0", 5);
+    while ((rest = rest.ltrim(kBlanks)).starts_with("//"))
+      rest = rest.substr(rest.find_first_of("\r\n"));
+  }
+
   /// Each operator of an affine expression may be a level of its tree.
   void readAffine() {
-    for (int64_t level = depth; !rest.empty();) {
+    skipBlanks();
+    if (!rest.consume_front("<"))
+      return;
+    for (int64_t level = depth; skipBlanks(), !rest.empty();) {
       if (rest.consume_front("->") || rest.consume_front(">="))
         continue;
       if (rest.front() == '>')
@@ -107,8 +116,8 @@ private:
     } else if (first == '#' || first == '!') {
       readAlias();
     } else if (rest.starts_with("//")) {
-      rest = rest.drop_until([](char letter) { return letter == '\n'; });
-    } else if (rest.consume_front("affine_map<") || rest.consume_front("affine_set<")) {
+      rest = rest.substr(rest.find_first_of("\r\n"));
+    } else if (rest.consume_front("affine_map") || rest.consume_front("affine_set")) {
       readAffine();
     } else if (!rest.consume_front("->")) {
       if (StringRef("([{<").contains(first))

@@ -118,16 +118,15 @@ class Engine:
             manifest = read_object(bundle / "bundle.json")
             self.plan: dict[str, object] = read_object(bundle / "plan.json")
             folder = (weights or bundle / (manifest["weights"] or "")).absolute()
-            self._defaults = sampling.read_defaults(
-                Snapshot(folder, sampling.FILES), info.vocab_size
-            )
+            files = Snapshot(folder, [*text.FILES, *sampling.FILES])
+            if manifest.get("packed") and not weights:
+                files.warn_of_changes(manifest["packed"]["copies"])
+            self._defaults = sampling.read_defaults(files, info.vocab_size)
         except KerfError:
             self.close()
             raise
         name = hub.name_of(folder) if weights else manifest.get("source", {}).get("repository")
-        self._new_tokenizer = partial(
-            Tokenizer, Snapshot(folder, text.FILES), name, info.vocab_size
-        )
+        self._new_tokenizer = partial(Tokenizer, files, name, info.vocab_size)
         self._watcher = StopWatcher()
         self.target: str = manifest["target"]
         self.device: str = info.device.decode()

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from ctypes import c_char_p, c_void_p
 from pathlib import Path
@@ -67,6 +68,15 @@ class Snapshot:
 
     def __contains__(self, name: str) -> bool:
         return name in self._contents
+
+    def warn_of_changes(self, checksums: Mapping[str, str]) -> None:
+        """A packed bundle's copies may be edited on purpose, which looks the same as damage."""
+        for name, content in self._contents.items():
+            if name in checksums and isinstance(content, bytes):
+                expected = checksums[name].encode()
+                if not native.library().kerf_private_has_checksum(content, len(content), expected):
+                    message = f"{self.folder / name} was edited or damaged after packing"
+                    warnings.warn(message, stacklevel=4)
 
     def _text(self, name: str) -> str:
         return _as_text(self.folder / name, self._contents[name])

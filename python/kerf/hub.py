@@ -1,13 +1,13 @@
 """Turns a model's name on the Hugging Face hub into a folder."""
 
 import fnmatch
-import glob
 import os
 import re
 import sys
 import threading
 import warnings
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,43 +49,50 @@ def _small_files(with_weights: bool) -> list[str]:
     return [*_CONFIGS, *text.FILES, INDEX] if with_weights else _CONFIGS
 
 
-def _fetch(name: str, revision: str | None, *, with_weights: bool, offline: bool) -> Path:
-    from huggingface_hub import snapshot_download
-
-    def download(patterns: list[str], revision: str | None) -> Path:
-        return Path(
-            snapshot_download(
-                name, revision=revision, allow_patterns=patterns, local_files_only=offline
-            )
-        )
-
-    folder = download(_small_files(with_weights), revision)
-    if not with_weights:
-        return folder
-    refuse_adapter(folder, name)
-    # A snapshot's name is its commit, which keeps the weights from being those of a later one.
-    download([SINGLE, "config.json"], folder.name)
+def _require_weights(folder: Path, name: str) -> None:
     if missing := [file for file in weight_files(folder) if not (folder / file).exists()]:
-        download(list(map(glob.escape, missing)), folder.name)
-    if missing := [file for file in missing if not (folder / file).exists()]:
         raise KerfError(
             f"{name} has no weights in the safetensors format"
             if missing == [SINGLE]
             else f"{name} lacks {missing[0]}, which its {INDEX} names"
         )
+
+
+def _fetch(name: str, revision: str | None, listed: list[str], *, with_weights: bool) -> Path:
+    """File by file, as transformers does. snapshot_download needs more of a mirror, and where that
+    fails it returns whichever files the cache has."""
+    from huggingface_hub import hf_hub_download
+
+    small = [file for kind in _small_files(with_weights) for file in fnmatch.filter(listed, kind)]
+    if not {"config.json", ADAPTER} & {*small}:
+        raise KerfError(f"{name} has no config.json")
+    folder = Path(hf_hub_download(name, small[0], revision=revision)).parent
+
+    def download(files: list[str]) -> None:
+        # A snapshot's name is its commit, which keeps a file from being that of a later one.
+        for file in filter(listed.__contains__, files):
+            hf_hub_download(name, file, revision=folder.name)
+
+    download(small)
+    if with_weights:
+        refuse_adapter(folder, name)
+        download([SINGLE] if SINGLE in listed else weight_files(folder))
+        _require_weights(folder, name)
     return folder
 
 
-def _find_cached(name: str, revision: str | None, *, with_weights: bool) -> Path | None:
-    try:
-        return _fetch(name, revision, with_weights=with_weights, offline=True)
-    except (OSError, KerfError):
-        return None
+def _cached(name: str, revision: str | None, *, with_weights: bool) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    config = hf_hub_download(name, "config.json", revision=revision, local_files_only=True)
+    if with_weights:
+        _require_weights(Path(config).parent, name)
+    return Path(config).parent
 
 
 def _ask(name: str, revision: str | None, seconds: float) -> Any:
-    """The hub's description of the model. snapshot_download asks with no time limit, and a
-    client's own limit covers neither name lookups nor an answer that trickles."""
+    """The hub's description of the model. A client's own time limit covers neither name lookups
+    nor an answer that trickles."""
     from huggingface_hub import model_info
 
     answer: Future[Any] = Future()
@@ -102,12 +109,6 @@ def _ask(name: str, revision: str | None, seconds: float) -> Any:
     return answer.result()
 
 
-def _is_current(folder: Path, info: Any, patterns: list[str]) -> bool:
-    files = [each.rfilename for each in info.siblings or ()]
-    wanted = [file for pattern in patterns for file in fnmatch.filter(files, pattern)]
-    return info.sha == folder.name and bool(wanted) and all((folder / f).exists() for f in wanted)
-
-
 def _briefly(error: Exception) -> str:
     return " ".join(str(error).split()[:60])
 
@@ -120,20 +121,20 @@ def _download(name: str, revision: str | None, *, with_weights: bool) -> Path:
     if not sys.stderr.isatty():
         disable_progress_bars()
     if is_offline_mode():
-        return _fetch(name, revision, with_weights=with_weights, offline=True)
-    cached = _find_cached(name, revision, with_weights=with_weights)
+        return _cached(name, revision, with_weights=with_weights)
+    cached = None
+    with suppress(OSError, KerfError):
+        cached = _cached(name, revision, with_weights=with_weights)
     try:
         info = _ask(name, revision, _SECONDS_IF_CACHED if cached else _SECONDS)
-        if cached and _is_current(cached, info, _small_files(with_weights)):
-            return cached
     except Exception as error:
-        if cached:
-            message = f"using the cached {name}, since the hub failed: {_briefly(error)}"
-            warnings.warn(message, stacklevel=4)
-            return cached
-        if isinstance(error, TimeoutError):
+        if cached is None:
             raise
-    return _fetch(name, revision, with_weights=with_weights, offline=False)
+        message = f"using the cached {name}, since the hub failed: {_briefly(error)}"
+        warnings.warn(message, stacklevel=4)
+        return cached
+    listed = [each.rfilename for each in info.siblings or ()]
+    return _fetch(name, revision, listed, with_weights=with_weights)
 
 
 def is_name(model: str | os.PathLike[str]) -> bool:

@@ -191,5 +191,6 @@ def library() -> ctypes.CDLL:
     declare("outputs_release", None, c_void_p)
     declare("private_output_open", c_void_p, c_char_p, handles, POINTER(c_char_p))
     declare("private_output_commit", c_void_p, c_void_p)
+    declare("private_has_checksum", c_bool, c_char_p, c_size_t, c_char_p)
     declare("private_output_close", None, c_void_p)
     return loaded

@@ -19,7 +19,7 @@ _UNAPPLIED = {
     "begin_suppress_tokens": [], "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1,
     "exponential_decay_length_penalty": None, "forced_bos_token_id": None,
     "forced_eos_token_id": None, "guidance_scale": 1, "min_length": 0, "min_new_tokens": 0,
-    "num_beams": 1, "penalty_alpha": 0,
+    "num_beams": 1, "penalty_alpha": 0, "watermarking_config": None,
 }  # fmt: skip
 
 

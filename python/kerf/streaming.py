@@ -8,6 +8,8 @@ from tokenizers.decoders import DecodeStream
 _REPLACEMENT = "\ufffd"
 # A character has at most four bytes, and so at most four tokens.
 _CHARACTER_TOKENS = 4
+# How many tokens in a row may end inside a character, and still be searched for a stop string.
+_SEARCHED_TOKENS = 64
 
 
 def _whole_characters(tokenizer: Any, tokens: Sequence[int]) -> list[int]:
@@ -15,7 +17,7 @@ def _whole_characters(tokenizer: Any, tokens: Sequence[int]) -> list[int]:
     for end in range(len(tokens), max(len(tokens) - _CHARACTER_TOKENS, 0), -1):
         if not tokenizer.decode(context := list(tokens[:end])).endswith(_REPLACEMENT):
             return context
-    return []
+    return list(tokenizer.encode("a", add_special_tokens=False).ids) if tokens else []
 
 
 class TextStream:
@@ -24,16 +26,21 @@ class TextStream:
     def __init__(self, tokenizer: Any, after: Sequence[int], stop: Sequence[str]) -> None:
         self._tokenizer, self._stop = tokenizer, stop
         self._decoder = DecodeStream(_whole_characters(tokenizer, after), skip_special_tokens=True)
+        # The tokens whose text is not yet known, and how many of them the decoder has seen.
         self._undecoded: list[int] = []
+        self._seen = 0
         self._held = ""
         self.stopped = False
 
     def step(self, token: int) -> str:
         """The text that is now certain. It leaves out the stop string and what follows."""
         text = self._held + self._decode(token)
-        if starts := [start for stop in self._stop if (start := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(starts)]
+        # One token may hold whole characters and the start of another.
+        is_searched = self._stop and len(self._undecoded) <= _SEARCHED_TOKENS
+        ahead = self._tokenizer.decode(self._undecoded).rstrip(_REPLACEMENT) if is_searched else ""
+        last = self._cut_at_stop(text + ahead)
+        if self.stopped:
+            return last
         end = min((self._possible_start(text, stop) for stop in self._stop), default=len(text))
         self._held = text[end:]
         return text[:end]
@@ -44,8 +51,13 @@ class TextStream:
                 yield piece
             if self.stopped:
                 return
-        if rest := self._held + self._tokenizer.decode(self._undecoded):
+        if rest := self._cut_at_stop(self._held + self._tokenizer.decode(self._undecoded)):
             yield rest
+
+    def _cut_at_stop(self, text: str) -> str:
+        starts = [start for stop in self._stop if (start := text.find(stop)) >= 0]
+        self.stopped = bool(starts)
+        return text[: min(starts, default=len(text))]
 
     @staticmethod
     def _possible_start(text: str, stop: str) -> int:
@@ -54,9 +66,15 @@ class TextStream:
 
     def _decode(self, token: int) -> str:
         self._undecoded.append(token)
+        # The decoder reads all undecoded tokens at each step, so a long run of U+FFFD skips it.
+        if len(self._undecoded) > _CHARACTER_TOKENS and all(
+            self._tokenizer.decode(self._undecoded[-count:]).endswith(_REPLACEMENT)
+            for count in range(1, _CHARACTER_TOKENS + 1)
+        ):
+            return ""
         piece: str | None
         try:
-            piece = self._decoder.step(self._tokenizer, token)
+            piece = self._decoder.step(self._tokenizer, self._undecoded[self._seen :])
         except Exception:  # tokenizers raises the base class.
             # An invalid byte turns its whole run of byte tokens into U+FFFD, and so changes text
             # that has been given out. Decoding starts again at the first token that has not.
@@ -64,4 +82,5 @@ class TextStream:
             self._decoder = DecodeStream(self._undecoded, skip_special_tokens=True)
         if piece:
             self._undecoded = []
+        self._seen = len(self._undecoded)
         return piece or ""

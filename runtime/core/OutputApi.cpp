@@ -1,6 +1,7 @@
-// format/Output.h for the Python package, so that it writes as the commands do. These functions
+// Routines for the Python package, so that it treats files as the commands do. These functions
 // are no part of the C API, and may change in any release.
 #include "core/Guard.h"
+#include "format/Bundle.h"
 #include "format/Output.h"
 
 using namespace kerf;
@@ -35,6 +36,11 @@ KERF_API kerf_status *kerf_private_output_open(const char *destination, void **h
 
 KERF_API kerf_status *kerf_private_output_commit(void *handle) {
   return guard([&] { static_cast<Handle *>(handle)->output.value().commit(); });
+}
+
+/// Whether `checksum`, from a bundle's manifest, is that of these bytes.
+KERF_API bool kerf_private_has_checksum(const char *bytes, size_t size, const char *checksum) {
+  return checksumOf({bytes, size}) == checksum;
 }
 
 KERF_API void kerf_private_output_close(void *handle) { delete static_cast<Handle *>(handle); }

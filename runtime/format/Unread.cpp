@@ -76,8 +76,8 @@ void refuseUnread(const StoredTensor &tensor) {
        : isClassifier(tensor.name)
            ? " is the head of a classifier, and Kerf would generate text without it; run a "
              "classifier with kerf.shard"
-           : " holds the scales of a weight that the model takes as unquantised; FP8 needs a "
-             "quantization_config with a scale for each block");
+           : " holds scales that the model does not apply; FP8 needs a quantization_config with "
+             "a scale for each block, and not a scale for a whole tensor or row");
 }
 
 std::string describeUnread(const Checkpoint &checkpoint, const std::set<std::string> &read) {

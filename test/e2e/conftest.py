@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import reference
 from cases import MODELS
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
 import kerf
@@ -54,10 +55,15 @@ def edit_json(file, **values):
 
 @cache
 def download(name):
+    """Skips only if the hub's own client cannot get the weights either."""
     try:
         return hub.resolve(name, with_weights=True)
-    except kerf.KerfError as error:
-        pytest.skip(str(error))
+    except kerf.KerfError:
+        try:
+            hf_hub_download(name, "model.safetensors")
+        except Exception as error:
+            pytest.skip(f"the hub does not give {name}: {error}")
+        raise
 
 
 @pytest.fixture(scope="session")

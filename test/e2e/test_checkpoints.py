@@ -272,7 +272,7 @@ def test_scales_that_may_have_been_applied_are_refused(copy_of, bundle, tmp_path
     edit_weights(folder, lambda tensors: tensors.update(exact))
     assert "is no such code" in refusal("kerf-run", bundle(folder), "--tokens", 1)
     edit_json(folder / "config.json", quantization_config=None)
-    assert "_scale_inv holds the scales" in refusal("kerf-compile", folder, "-o", tmp_path / "b")
+    assert "_scale_inv holds scales" in refusal("kerf-compile", folder, "-o", tmp_path / "b")
 
 
 def test_unused_tensors_are_named(copy_of):
@@ -290,7 +290,7 @@ def test_unused_tensors_are_named(copy_of):
     [("adapter_config.json", "belongs to an adapter"),
      ("model.layers.0.self_attn.q_proj.lora_A.weight", "belongs to an adapter"),
      ("score.weight", "is the head of a classifier"),
-     ("model.layers.1.mlp.up_proj.weight_scale", "holds the scales")],
+     ("model.layers.1.mlp.up_proj.weight_scale", "holds scales")],
 )  # fmt: skip
 def test_what_would_make_it_another_model_is_refused(name, words, copy_of, bundle, tmp_path):
     folder = copy_of("llama-tied")

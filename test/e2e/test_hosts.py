@@ -43,6 +43,11 @@ def processes_of(bundle):
     return found
 
 
+def cpu_seconds(pid):
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 100
     while not condition():
@@ -146,9 +151,14 @@ def test_a_command_fails_and_leaves_no_process(number, checkpoint, bundle):
     compiled = bundle(checkpoint("mistral"), "--mesh", "tp=2,pp=2")
     command = [*map(str, mpirun(4)), BIN / "kerf-bench", compiled, *ENDLESS]
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        wait_until(lambda: len(processes_of(compiled)) == 4)
-        os.kill(process.pid if number == signal.SIGINT else processes_of(compiled)[3], number)
-        assert process.wait(100) != 0
+        try:
+            # mpirun itself can deadlock if a rank dies inside MPI_Init, where it mostly sleeps.
+            wait_until(lambda: len(processes_of(compiled)) == 4)
+            wait_until(lambda: cpu_seconds(processes_of(compiled)[3]) > 0.5)
+            os.kill(process.pid if number == signal.SIGINT else processes_of(compiled)[3], number)
+            assert process.wait(100) != 0
+        finally:
+            process.kill()
     wait_until(lambda: not processes_of(compiled))
 
 

@@ -23,7 +23,7 @@ class Hub(BaseHTTPRequestHandler):
         if server.is_silent:
             server.closing.wait()
             return
-        pattern = r"(?:/api/models)?/[^/]+/[^/]+(?:/(revision|tree|resolve)/([^/]+)/?(.*))?"
+        pattern = r"(?:/api/models)?/[^/]+/[^/]+(?:/(revision|resolve)/([^/]+)/?(.*))?"
         kind, revision, name = re.fullmatch(pattern, path).groups()
         commit = {None: MAIN, "main": MAIN, "v1": OLD}.get(revision, revision)
         if commit not in server.commits:
@@ -33,9 +33,8 @@ class Hub(BaseHTTPRequestHandler):
         if kind == "resolve":
             server.fetched.add(name)
             return self.answer(files[name], 200, {"X-Repo-Commit": commit, "ETag": ids[name]})
-        tree = [dict(type="file", path=name, size=len(files[name]), oid=ids[name]) for name in ids]
         info = {"id": "own/model", "sha": commit, "siblings": [{"rfilename": name} for name in ids]}
-        return self.answer(json.dumps(tree if kind == "tree" else info).encode(), 200, {})
+        return self.answer(json.dumps(info).encode(), 200, {})
 
     do_HEAD = do_GET
 
@@ -101,6 +100,14 @@ def test_a_silent_hub_leaves_the_cache(hub):
     done = generate()
     assert done.stdout == "bc\n"
     assert "using the cached own/model, since the hub failed: it did not answer" in done.stderr
+
+
+def test_a_cache_with_some_of_the_files_is_completed(hub, tmp_path):
+    (hub.commits[MAIN] / "generation_config.json").write_text('{"eos_token_id": 2}')
+    generate()
+    next(tmp_path.glob("cache/*/snapshots/*/generation_config.json")).unlink()
+    generate()
+    assert list(tmp_path.glob("cache/*/snapshots/*/generation_config.json"))
 
 
 def test_an_adapter_is_refused_before_any_weights_come(hub):

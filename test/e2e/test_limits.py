@@ -22,6 +22,8 @@ DEEP = {
     "types": "func.func private @f(" + "tuple<" * 10**5,
     "locations": "module {} loc(" + "callsite(" * 10**5,
     "signs": "#m = affine_map<(d0) -> (" + "- " * 10**6 + "d0)>",
+    "spaced signs": "#m = affine_map // >\n <(d0) -> // >\n (" + "- " * 10**6 + "d0)>",
+    "old line ends": "// a comment\rmodule attributes {a.b = " + "[" * 10**5,
     "sums": "#m = affine_set<(d0) : (d0 >= 0, " + "d0 floordiv 2 + " * 10**5 + "d0 >= 0)>",
     "aliases": "#a0 = 1\n" + "".join(f"#a{n + 1} = [#a{n}]\n" for n in range(10**5)),
     "doubling": doubling("a", 60),

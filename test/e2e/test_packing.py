@@ -174,7 +174,7 @@ def test_a_kill_leaves_the_earlier_bundle(large, folder, bundle, tmp_path):
     earlier = bundle(folder, "--mesh", "tp=2", "--pack")
     before = contents(earlier)
     process = subprocess.Popen([BIN / "kerf-compile", *large, "-o", earlier])
-    while not any(file.stat().st_size > 1e6 for file in tmp_path.glob("bundle.*/*.safetensors")):
+    while not any(file.stat().st_size > 1e6 for file in tmp_path.glob("bundle.*/*/*.safetensors")):
         assert process.poll() is None
         time.sleep(0.001)
     process.kill()

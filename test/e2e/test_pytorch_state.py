@@ -1,6 +1,9 @@
 """kerf.shard where a module is no pure function of its inputs, and with weights from a folder."""
 
 import copy
+import itertools
+import random
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +12,7 @@ import torch
 import transformers
 from cases import MODELS
 from conftest import edit_weights
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn import functional
 
@@ -117,6 +120,54 @@ def test_state_is_refused_and_the_module_is_unharmed(function, words):
     assert not module.older.any() and not module._forward_hooks
 
 
+@dataclass(slots=True)
+class Slotted:
+    n: int = 0
+
+
+def in_slots(self, h):
+    self.kept.n += 1
+    return h * (self.kept.n > 5)
+
+
+def in_the_class(self, h):
+    type(self).calls = getattr(type(self), "calls", 0) + 1
+    return h * type(self).calls
+
+
+def in_a_function(self, h):
+    result, self.kept = self.kept(h), torch.tanh
+    return result
+
+
+def in_a_dtype(self, h):
+    result, self.kept = h * (1 + (self.kept == h.dtype)), h.dtype
+    return result
+
+
+def behind_data(self, h):
+    result, self.first.bias.data = h + 1, h.detach()[0]
+    return result
+
+
+def in_a_closure(past):
+    return lambda _, h: past.append(h) or sum(past)
+
+
+@pytest.mark.parametrize(
+    ("function", "kept"),
+    [(in_slots, Slotted()), (in_the_class, None), (in_a_function, torch.relu),
+     (in_a_dtype, torch.float16), (behind_data, None), (in_a_closure([]), None),
+     (lambda self, h: h * next(self.kept), itertools.cycle([1, 2])),
+     (lambda self, h: h * self.kept.random(), random.Random(0))],
+)  # fmt: skip
+def test_state_in_other_places_is_refused(function, kept):
+    module = Running(function).eval()
+    module.kept = kept
+    with pytest.raises(kerf.KerfError, match=r"keeps state|\.data"):
+        kerf.shard(module, (torch.randn(4, 6),), **CPU)
+
+
 def last_result(self, h):
     self.kept = h.softmax(-1) * torch.tensor([2.0])
     return self.kept + h
@@ -174,3 +225,33 @@ def test_what_a_folder_lacks_is_named(tmp_path):
     edit_weights(tmp_path, lambda tensors: tensors.pop("model.norm.weight"))
     with pytest.raises(kerf.KerfError, match=f"{tmp_path} has no tensor model.norm.weight"):
         kerf.shard(module, (ids,), weights=tmp_path, **CPU)
+
+
+@pytest.mark.parametrize(
+    ("extra", "words"), [("weight_scale_inv", "scales"), ("base.lora_A.weight", "adapter")]
+)
+def test_a_stored_tensor_that_would_change_the_result_is_refused(extra, words, tmp_path):
+    module = nn.Linear(6, 6)
+    save_file(module.state_dict() | {extra: torch.ones(1)}, tmp_path / "model.safetensors")
+    with pytest.raises(kerf.KerfError, match=f"{extra} .*{words}"):
+        kerf.shard(module, (torch.ones(2, 6),), weights=tmp_path, **CPU)
+
+
+def test_a_stored_copy_of_an_unsaved_buffer_is_named_and_ignored(tmp_path):
+    reference.save_checkpoint(MODELS["llama-tied"] | {"use_cache": False}, tmp_path)
+    module, ids = reference.load(tmp_path).float(), torch.tensor([[5, 6, 7]])
+    stale = {"model.rotary_emb.inv_freq": module.model.rotary_emb.inv_freq + 1}
+    edit_weights(tmp_path, lambda tensors: tensors.update(stale))
+    with pytest.warns(match="does not use model.rotary_emb.inv_freq"):
+        sharded = kerf.shard(module, (ids,), weights=tmp_path, **CPU)
+    with sharded:
+        torch.testing.assert_close(sharded(ids)[0], module(ids)[0], rtol=1e-4, atol=1e-4)
+
+
+def test_weights_that_changed_after_sharding_are_not_saved(tmp_path):
+    module = nn.Linear(6, 6)
+    with kerf.shard(module, (torch.ones(2, 6),), **CPU) as sharded:
+        module.weight.data.add_(1)
+        with pytest.raises(kerf.KerfError, match="have changed"):
+            sharded.save(tmp_path)
+    assert not list(tmp_path.iterdir())

@@ -9,6 +9,8 @@ import transformers
 from conftest import call, download, mpirun, refusal
 
 import kerf
+from kerf.files import Snapshot
+from kerf.text import FILES, Tokenizer
 
 CHAT, PLAIN = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 PROMPT = "Why is the sky blue? Ünïcödé 🌍"
@@ -78,3 +80,10 @@ def test_the_compile_command(tmp_path):
     assert call("kerf", "generate", tmp_path / "b", "Hi", "--max-new-tokens", 3).stdout.strip()
     assert "compiled bundle" in refusal("kerf", "generate", tmp_path / "b", "Hi", "--mesh", "tp=2")
     assert "does not exist" in refusal("kerf", "generate", tmp_path / "absent", "Hi")
+
+
+def test_a_stop_string_in_a_token_that_ends_inside_a_character():
+    tokenizer = Tokenizer(Snapshot(download(CHAT), FILES))
+    stream, (word, mixed, *_) = tokenizer.stream(stop=[" "]), tokenizer.encode("ok 🌍", False)
+    assert "".join(tokenizer.decode([mixed])) == " \ufffd"
+    assert stream.step(word) + stream.step(mixed) == "ok" and stream.stopped

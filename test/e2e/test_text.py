@@ -48,7 +48,9 @@ def theirs(folder, messages=HELLO, **options):
     ("before", "text", "want"),
     [("a", "한語ไ龍😀b", None), ("a", " b c", None), ("한語", "ไ龍 b", None), ("", "é" * 40, None),
      ("a", "한\udcffb c", "한\ufffdb c"), ("a", "b\udced\udc95", "b\ufffd\ufffd"),
-     ("a", "한\udcff", "한\ufffd"), ("a\ufffd", " b", None), ("a", "b\ufffd", None)],
+     ("a", "한\udcff", "한\ufffd"), ("a\ufffd", " b", None), ("a", "b\ufffd", None),
+     ("\ufffd\ufffd", " b", None),
+     pytest.param("a", "\ufffd" * 20000 + "한 b", None, id="a long run of U+FFFD")],
 )  # fmt: skip
 def test_text_comes_in_whole_characters(before, text, want, engine):
     pieces = list(engine.tokenizer.decode(spell(text), spell(before)))
@@ -140,6 +142,13 @@ def test_a_damaged_file_is_named(name, content, folder):
         assert engine.generate_ids([[5]], max_new_tokens=1)[0]
         with pytest.raises(kerf.KerfError, match=f"{folder / name} "):
             engine.submit("hi")
+
+
+def test_a_packed_tokenizer_that_changed_is_named(folder, bundle):
+    packed = bundle(folder, "--pack")
+    edit_json(packed / "tokenizer.json", normalizer=None)
+    with pytest.warns(match="tokenizer.json was edited or damaged"), kerf.load(packed) as engine:
+        assert engine.generate_ids([[5]], max_new_tokens=1)
 
 
 def test_an_empty_template_is_named(folder):

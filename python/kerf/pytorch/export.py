@@ -4,7 +4,8 @@ import operator
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -83,13 +84,16 @@ def _masks_stay_masks() -> AbstractContextManager[Any]:
 def _trace(
     module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], dynamic_shapes: Any
 ) -> ExportedProgram:
-    """Only ops without a translator are decomposed. That also makes ops in place functional."""
     with _masks_stay_masks(), warnings.catch_warnings():
         # state.py decides whether that matters.
         warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
-        program = torch.export.export(
+        return torch.export.export(
             module, *_apart((args, dict(kwargs))), dynamic_shapes=dynamic_shapes
         )
+
+
+def _decompose(program: ExportedProgram) -> ExportedProgram:
+    """Only ops without a translator are decomposed. That also makes ops in place functional."""
     views = aliases.expose_aliases(program.graph_module)
     tried: set[Any] = set()
     # A decomposition may give ops that need another.
@@ -102,19 +106,29 @@ def _trace(
     return program
 
 
-def export(
-    module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], dynamic_shapes: Any
-) -> ExportedProgram:
+@contextmanager
+def _explaining_failure() -> Iterator[None]:
     try:
-        with state.watching(module) as changed:
-            program = _trace(module, args, kwargs, dynamic_shapes)
+        yield
     except Exception as error:  # The module's own code may raise anything.
         hint = "\nFor a transformers model, set config.use_cache = False." * ("Cache" in str(error))
         raise KerfError(f"torch.export cannot trace the module: {error}{hint}") from error
+
+
+def export(
+    module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], dynamic_shapes: Any
+) -> ExportedProgram:
+    trace = partial(_trace, module, args, kwargs, dynamic_shapes)
+    with _explaining_failure(), state.watching(module) as changed:
+        program = trace()
     if changed:
         calls = ((args, dict(kwargs)),) * 2
-        state.require_stateless(module, changed, lambda twice: _trace(twice, calls, {}, None))
-    return program
+        state.require_stateless(
+            module, changed, lambda twice: _decompose(_trace(twice, calls, {}, None))
+        )
+    state.require_repeatable(module, program, trace)
+    with _explaining_failure():
+        return _decompose(program)
 
 
 def _describe(tensor: torch.Tensor) -> tuple[Shape, str]:
@@ -187,7 +201,7 @@ class Translation:
             for name, value in self._arguments.items()
         )
         self.text = "\n".join([
-            "module attributes {kerf.version = 1} {",
+            "module attributes {kerf.version = 2} {",
             f"func.func @main({arguments}) -> ({types(results)}) {{",
             *self._builder.lines,
             f"  return {names(results)}{' : ' * bool(results)}{types(results)}",

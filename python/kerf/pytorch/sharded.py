@@ -1,6 +1,7 @@
 """A module whose calls run on Kerf's ranks."""
 
 import ctypes
+import hashlib
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -36,6 +37,11 @@ def _writing(folder: Path) -> Iterator[None]:
         raise KerfError(f"cannot write {folder}: {error.strerror or error}") from error
 
 
+def _digest_of(file: Path) -> bytes:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha1").digest()
+
+
 class _WithoutGradient(torch.autograd.Function):
     """Keeps results in the autograd graph, so that a backward pass fails and cannot skip them."""
 
@@ -69,6 +75,8 @@ class ShardedModule:
             if self._stored
             else Translation(self._program)
         )
+        if self._stored:
+            self._stored.check_unused()
         self._weights = translation.weights
         self._api, self._handle = native.library(), ctypes.c_void_p()
         self._destroy: weakref.finalize[Any, Any] | None = None
@@ -85,6 +93,7 @@ class ShardedModule:
                 return
             if not self._stored:
                 save_tensors(self._weights, folder / "model.safetensors")
+                self._digest = _digest_of(folder / "model.safetensors")
             source = self._stored.gather(folder) if self._stored else folder
             engine_options.weights = os.fsencode(source)
             self._start(bundle, engine_options, options)
@@ -118,6 +127,11 @@ class ShardedModule:
                 staged[0].write_text(self.ir, "utf-8")
                 if self._has_values():
                     save_tensors(tensors, staged[1])
+                    if not self._stored and _digest_of(staged[1]) != self._digest:
+                        raise KerfError(
+                            "the module's weights have changed since kerf.shard copied them; "
+                            "shard it again to save it"
+                        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """What the module returns, on the device of the first input. It takes NumPy arrays too."""

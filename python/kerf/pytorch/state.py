@@ -1,13 +1,16 @@
-"""Finds state that a module keeps in its attributes from one call to the next.
+"""Finds state that a module keeps from one call to the next.
 
 An export shows only the first call. A call may still write attributes, to keep a table or its last
 result, if a second call computes the same function and leaves the same attributes.
 """
 
 import sys
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from inspect import isroutine
+from itertools import count
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,6 +19,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from kerf.errors import KerfError
@@ -23,7 +27,7 @@ from kerf.errors import KerfError
 # torch.export has its own checks of parameters and buffers, and hooks are no state.
 _TORCH_OWN = vars(torch.nn.Module()).keys() - {"_modules"}
 _LIBRARIES = {*sys.stdlib_module_names, "torch"}
-_NUMBERS = bool | int | float | complex | str | bytes | None
+_PRINTABLE = bool | int | float | complex | str | bytes | torch.dtype | torch.device | None
 
 Attributes = dict[str, Any]
 
@@ -35,7 +39,9 @@ def _container_of(value: Any) -> Any:
     is_library = type(value).__module__.partition(".")[0] in _LIBRARIES
     is_open = isinstance(value, torch.nn.Module | SimpleNamespace) or not is_library
     is_data = is_open and not isinstance(value, torch.Tensor | type)
-    return getattr(value, "__dict__", None) if is_data else None
+    if is_data and not hasattr(value, "__dict__"):
+        return {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
+    return value.__dict__ if is_data else None
 
 
 def _walk(module: torch.nn.Module) -> Iterator[tuple[str, Any, Any]]:
@@ -60,9 +66,11 @@ def _attributes(module: torch.nn.Module) -> Attributes:
     def summary(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return value
-        if hasattr(value, "__array_interface__"):
+        if hasattr(value, "__array_interface__") or isinstance(value, array):
             return value.tobytes()
-        return repr(value) if isinstance(value, _NUMBERS) else type(value)
+        if isinstance(value, _PRINTABLE | count):
+            return repr(value)
+        return getattr(value, "__code__", value.__qualname__) if isroutine(value) else type(value)
 
     return {path: summary(value) for path, value, _ in _walk(module)}
 
@@ -107,19 +115,35 @@ def _restoring(module: torch.nn.Module) -> Iterator[None]:
                 (container.update if is_unordered else container.extend)(content)
 
 
+class _RefusingSwaps(TorchFunctionMode):
+    """An export would not record `tensor.data = other`."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
+            raise KerfError("it assigns to a tensor's .data")
+        return func(*args, **(kwargs or {}))
+
+
 @contextmanager
 def watching(module: torch.nn.Module) -> Iterator[list[str]]:
     """Lists the attributes that a call changes, and undoes the changes."""
     changed: list[str] = []
     before: Attributes = {}
 
+    call = ExitStack()
+
+    def start(*_: Any) -> None:
+        before.update(_attributes(module))
+        call.enter_context(_RefusingSwaps())
+
     def finish(*_: Any) -> None:
+        call.close()
         changed.extend(_differences(before, _attributes(module)))
 
     with (
         _restoring(module),
-        module.register_forward_pre_hook(lambda *_: before.update(_attributes(module))),
-        module.register_forward_hook(finish),
+        module.register_forward_pre_hook(start),
+        module.register_forward_hook(finish, always_call=True),
     ):
         yield changed
 
@@ -156,18 +180,26 @@ def _fingerprints(graph: GraphModule, inputs: Mapping[Node, Any], names: dict[An
     return map_arg(graph.graph.output_node().args[0], known.get)
 
 
-def _calls_agree(program: ExportedProgram) -> bool:
+def _input_specs(program: ExportedProgram) -> dict[Node, Any]:
+    nodes = program.graph.find_nodes(op="placeholder")
+    return dict(zip(nodes, program.graph_signature.input_specs, strict=True))
+
+
+def _describe_inputs(program: ExportedProgram) -> dict[Node, Any]:
     def describe(spec: Any) -> Any:
         constant = program.constants.get(spec.target)
         is_small = isinstance(constant, torch.Tensor) and constant.numel() <= 4096
         # Each call makes the constants in its code anew.
-        return constant.tolist() if is_small and not constant.is_meta else spec.target
+        return repr(constant.tolist()) if is_small and not constant.is_meta else spec.target
 
-    nodes = program.graph.find_nodes(op="placeholder")
-    specs = dict(zip(nodes, program.graph_signature.input_specs, strict=True))
+    return {node: describe(spec) or node.name for node, spec in _input_specs(program).items()}
+
+
+def _calls_agree(program: ExportedProgram) -> bool:
+    specs = _input_specs(program)
     given = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
     half, names = len(given) // 2, dict[Any, int]()
-    fixed = {node: describe(spec) for node, spec in specs.items()}
+    fixed = _describe_inputs(program)
 
     def outputs(own: list[Node]) -> Any:
         inputs = {node: f"input {at}" for at, node in enumerate(own)}
@@ -175,6 +207,25 @@ def _calls_agree(program: ExportedProgram) -> bool:
 
     first, second = outputs(given[:half]), outputs(given[half:])
     return bool(first[: len(first) // 2] == second[len(second) // 2 :])
+
+
+def require_repeatable(
+    module: torch.nn.Module, first: ExportedProgram, trace: Callable[[], ExportedProgram]
+) -> None:
+    """Finds the state that `watching` does not put back, as in a global or an iterator."""
+    cause, names = None, dict[Any, int]()
+    try:
+        with _restoring(module):
+            both = [first, trace()]
+        old, new = (_fingerprints(p.graph_module, _describe_inputs(p), names) for p in both)
+        if old == new:
+            return
+    except Exception as error:  # The module's own code may raise anything in its second call.
+        cause = error
+    raise KerfError(
+        "the module keeps state between calls, since a second one computes something else, and a "
+        "sharded module has none; pass the state in as an argument, and return the new one"
+    ) from cause
 
 
 def require_stateless(

@@ -3,6 +3,7 @@
 import copy
 import json
 import sys
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -91,12 +92,16 @@ class StoredWeights:
             if own in self._state:
                 self._names[id(self._state[own])].append(name)
         self._unsaved: dict[str, torch.Tensor] = {}
+        self._found: set[str] = set()
 
     def find(self, name: str, tensor: torch.Tensor) -> list[str]:
         """The names under which the module's tensor is stored."""
         if names := self._names.get(id(self._state.get(name))):
             return names
-        if name in self._files:
+        # from_pretrained ignores a stored copy of a buffer that the model does not save.
+        is_own = _is_of_transformers(self._module) and name in dict(self._module.named_buffers())
+        if name in self._files and not is_own:
+            self._found.add(name)
             return [name]
         if name in self._state:
             raise KerfError(f"the checkpoint in {self._folder} has no tensor {name}")
@@ -108,6 +113,26 @@ class StoredWeights:
             )
         self._unsaved[name] = values
         return [name]
+
+    def check_unused(self) -> None:
+        """Of the tensors that the module has no place for, once all of its own have been found."""
+        unused = sorted(self._files.keys() - self._found.union(*self._names.values()))
+        for name in unused:
+            if ".lora_" in name:
+                raise KerfError(
+                    f"{self._files[name]}: {name} belongs to an adapter that the module lacks; "
+                    "merge it into the weights with PEFT's merge_and_unload"
+                )
+            weight = name.removesuffix("_inv").removesuffix("_scale")
+            if weight != name and weight in self._files:
+                raise KerfError(
+                    f"{self._files[name]}: {name} holds scales that the module does not apply; "
+                    "dequantise the weights, or run the folder with kerf.load"
+                )
+        if unused:
+            more = f" and {len(unused) - 8} more" * (len(unused) > 8)
+            names = ", ".join(unused[:8]) + more
+            warnings.warn(f"the module does not use {names} of {self._folder}", stacklevel=4)
 
     def read(self, name: str) -> torch.Tensor:
         if name in self._unsaved:
