@@ -14,7 +14,12 @@ CXX_FILES = $(shell find docs include lib runtime tools test \
 COMPILERS = $(if $(wildcard build/CMakeCache.txt)$(filter environment command,$(origin CXX)),,\
               -DCMAKE_C_COMPILER=clang-22 -DCMAKE_CXX_COMPILER=clang++-22)
 
-.PHONY: all configure demo test test-env lint format docs bench fuzz gpu-kit everything clean
+# Tests run with assertions, and measurements without. Other targets keep the build as it is.
+ASSERTIONS = $(if $(filter test,$(MAKECMDGOALS)),-DKERF_ASSERTIONS=ON,\
+               $(if $(filter bench gpu-kit,$(MAKECMDGOALS)),-DKERF_ASSERTIONS=OFF))
+TIMED = @scripts/timed
+
+.PHONY: all configure demo test test-env lint format docs generate bench fuzz gpu-kit everything clean
 .NOTPARALLEL:
 
 ## The commands, in build/bin.
@@ -22,11 +27,13 @@ all: configure build/bin/kerf
 	cmake --build build --target commands
 
 configure:
-	@scripts/install-packages
-	cmake -S . -B build -G Ninja --log-level=WARNING $(COMPILERS) $(CMAKE_FLAGS)
+	$(TIMED) packages scripts/install-packages
+	cmake -S . -B build -G Ninja --log-level=WARNING $(COMPILERS) $(ASSERTIONS) $(CMAKE_FLAGS)
 
-everything: configure build/bin/kerf
-	cmake --build build
+# Installing mostly waits for the network and the disk, so it runs beside the build.
+everything: configure
+	$(TIMED) "build and installs" sh -c '$(MAKE) -s -o configure build/bin/kerf test-env & \
+	  cmake --build build; built=$$?; wait $$! && exit $$built'
 
 build/bin/kerf: pyproject.toml | configure
 	python3 -m venv build/venv
@@ -39,20 +46,26 @@ test-env: configure
 demo: all
 	build/bin/kerf generate $(MODEL) --mesh $(MESH) "$(PROMPT)"
 
-test: everything test-env
-	ctest --test-dir build --output-on-failure --parallel 2
-	$(TEST_BIN)/python -m pytest --numprocesses 2 --dist loadfile
+test: everything
+	$(TIMED) ctest ctest --test-dir build --output-on-failure --parallel 2
+	$(TIMED) pytest $(TEST_BIN)/python -m pytest --numprocesses 2 --dist worksteal \
+	  --ignore test/e2e/test_packages.py
+	$(TIMED) "installed packages" $(TEST_BIN)/python -m pytest test/e2e/test_packages.py
 
-lint: everything test-env
+lint: everything
 	@clang-format-22 --dry-run --Werror $(CXX_FILES)
 	$(TEST_BIN)/ruff check
 	$(TEST_BIN)/ruff format --check
-	$(TEST_BIN)/mypy
-	.ci/tidy build
+	$(TEST_BIN)/python scripts/generate --check
+	$(TIMED) mypy $(TEST_BIN)/mypy
+	$(TIMED) clang-tidy .ci/tidy build
 
 format: test-env
 	@clang-format-22 -i $(CXX_FILES)
 	$(TEST_BIN)/ruff format
+
+generate: test-env
+	$(TEST_BIN)/python scripts/generate
 
 docs: configure
 	cmake --build build --target KerfReference
@@ -63,7 +76,7 @@ $(KERF_CACHE)/peers: | test-env
 	$(TEST_BIN)/pip install --quiet --target $@ --no-deps --no-binary llama-cpp-python \
 	  llama-cpp-python diskcache gguf accelerate psutil
 
-bench: everything test-env $(KERF_CACHE)/peers
+bench: everything $(KERF_CACHE)/peers
 	PYTHONPATH=python:$(KERF_CACHE)/peers $(TEST_BIN)/python test/bench/cpu.py build/bin
 	python3 test/bench/compiling.py build/bin
 	python3 test/bench/mesh.py build/bin
@@ -75,7 +88,7 @@ fuzz: all
 	cmake --build build/fuzz --target kerf-fuzz-bundle kerf-fuzz-config kerf-fuzz-safetensors
 	test/fuzz/run build/bin build/fuzz/bin $(FUZZ_SECONDS)
 
-gpu-kit: everything test-env
+gpu-kit: everything
 	PYTHONPATH=python $(TEST_BIN)/python test/gpu/make_kit.py build
 
 clean:

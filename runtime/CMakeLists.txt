@@ -4,7 +4,14 @@ if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
   include(../cmake/Version.cmake)
   project(KerfRuntime VERSION ${KERF_VERSION} LANGUAGES CXX)
   include(../cmake/Defaults.cmake)
+  option(KERF_FUZZ_REPLAY "Also build what replays the fuzzers' inputs, under ASan and UBSan" OFF)
+  if(KERF_FUZZ_REPLAY)
+    add_link_options(-fsanitize=address,undefined)
+  endif()
   add_subdirectory(../tools tools)
+  if(KERF_FUZZ_REPLAY)
+    add_compile_options(-fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all)
+  endif()
 endif()
 
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
@@ -12,69 +19,75 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 find_package(hwy REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(Threads REQUIRED)
-add_subdirectory(format)
 
-add_library(KerfRuntimeCore OBJECT
-  comm/ThreadTeam.cpp
-  core/Adjustments.cpp
-  core/Binding.cpp
-  core/CApi.cpp
-  core/CacheSize.cpp
-  core/Calibration.cpp
-  core/Engine.cpp
-  core/Exchange.cpp
-  core/Executor.cpp
-  core/LocalRanks.cpp
-  core/LocalStep.cpp
-  core/OutputApi.cpp
-  core/Parameters.cpp
-  core/PieceReader.cpp
-  core/Plugins.cpp
-  core/Rank.cpp
-  core/Replicas.cpp
-  core/Request.cpp
-  core/Scheduler.cpp
-  core/Step.cpp
-  core/Weights.cpp
-  cpu/Attention.cpp
-  cpu/Background.cpp
-  cpu/CpuDevice.cpp
-  cpu/DenseAttention.cpp
-  cpu/Experts.cpp
-  cpu/Host.cpp
-  cpu/Linear.cpp
-  cpu/Movement.cpp
-  cpu/Panels.cpp
-  cpu/Rotary.cpp
-  cpu/Rowwise.cpp
-  cpu/Sample.cpp
-  cpu/Tensors.cpp
-  cpu/ThreadPool.cpp
-  graph/Arithmetic.cpp
-  graph/CApi.cpp
-  graph/GraphEngine.cpp
-  graph/GraphRank.cpp
-  graph/Movement.cpp
-  graph/Tensor.cpp
-  graph/Workspace.cpp
-  trace/Summary.cpp
-  trace/TraceFolder.cpp
-  trace/Tracer.cpp)
-target_include_directories(KerfRuntimeCore PUBLIC include)
+# From the bottom up. docs/architecture.md has the picture.
+kerf_layer(KerfSupport support
+  SOURCES File.cpp Machine.cpp Output.cpp Units.cpp)
+target_include_directories(KerfSupport PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>)
+target_link_libraries(KerfSupport PUBLIC $<BUILD_INTERFACE:Threads::Threads>)
+
+kerf_layer(KerfFormat format USES support
+  SOURCES Box.cpp Bundle.cpp Checkpoint.cpp DType.cpp HostTensor.cpp Json.cpp Merging.cpp Packed.cpp
+          Packing.cpp Safetensors.cpp Unread.cpp)
+set(schemas ${CMAKE_CURRENT_SOURCE_DIR}/format/Graph.fbs ${CMAKE_CURRENT_SOURCE_DIR}/format/Program.fbs)
+set(generated format/Graph_generated.h format/Program_generated.h)
+find_program(KERF_FLATC flatc REQUIRED)
+add_custom_command(
+  OUTPUT ${generated}
+  COMMAND ${KERF_FLATC} --cpp --cpp-std c++17 --scoped-enums --reflect-types -o format ${schemas}
+  DEPENDS ${schemas})
+list(TRANSFORM generated PREPEND ${CMAKE_CURRENT_BINARY_DIR}/)
+target_sources(KerfFormat PRIVATE ${generated})
+find_path(KERF_XXHASH_INCLUDE xxhash.h REQUIRED)
+target_include_directories(KerfFormat SYSTEM PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>
+                                             PRIVATE ${KERF_XXHASH_INCLUDE})
+target_link_libraries(KerfFormat PUBLIC $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+
+kerf_layer(KerfHal hal USES format support
+  SOURCES Plugins.cpp Step.cpp)
+target_link_libraries(KerfHal PRIVATE ${CMAKE_DL_LIBS})
+kerf_layer(KerfComm comm USES hal support
+  SOURCES ThreadGroup.cpp)
+kerf_layer(KerfCpu cpu USES hal support
+  SOURCES Attention.cpp Background.cpp CpuDevice.cpp DenseAttention.cpp Experts.cpp Host.cpp
+          Linear.cpp Movement.cpp Panels.cpp Rotary.cpp Rowwise.cpp Sample.cpp Tensors.cpp
+          ThreadPool.cpp)
+# Highway includes each kernel's file again for every instruction set.
+set_target_properties(KerfCpu PROPERTIES UNITY_BUILD OFF)
 # SSSE3 adds nothing over the portable code, and the kernels assume vectors of a fixed size.
-target_compile_definitions(KerfRuntimeCore PUBLIC
+target_compile_definitions(KerfCpu PUBLIC
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
-target_link_libraries(KerfRuntimeCore PUBLIC KerfFormat hwy::hwy Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(KerfCpu PUBLIC hwy::hwy)
+if(KERF_FUZZ_REPLAY)
+  # UBSan would double the time for each instruction set, and the kernels read no file.
+  target_compile_options(KerfCpu PRIVATE -fno-sanitize=undefined)
+endif()
+kerf_check_includes(cuda hal support)
+
+kerf_layer(KerfWeights weights USES hal format support
+  SOURCES Parameters.cpp PieceReader.cpp Weights.cpp)
+kerf_layer(KerfTrace trace USES hal format support
+  SOURCES Summary.cpp TraceFolder.cpp)
+kerf_layer(KerfExec exec USES trace weights cpu comm hal format support
+  SOURCES Binding.cpp Calibration.cpp Exchange.cpp Executor.cpp LocalRanks.cpp LocalStep.cpp
+          Tracer.cpp)
+kerf_layer(KerfServe serve USES exec weights hal format support
+  SOURCES Adjustments.cpp CacheSize.cpp Engine.cpp Rank.cpp Replicas.cpp Request.cpp Scheduler.cpp)
+kerf_layer(KerfGraph graph USES exec hal format support
+  SOURCES Arithmetic.cpp GraphEngine.cpp GraphRank.cpp Movement.cpp Tensor.cpp Workspace.cpp)
+kerf_layer(KerfCApi capi OBJECT USES graph serve exec hal format support
+  SOURCES EngineApi.cpp GraphApi.cpp PythonApi.cpp)
+target_include_directories(KerfCApi PUBLIC include)
 
 add_library(KerfRuntime SHARED)
 set_target_properties(KerfRuntime PROPERTIES OUTPUT_NAME kerf_runtime EXPORT_NAME Runtime)
 target_include_directories(KerfRuntime PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
-target_link_libraries(KerfRuntime PRIVATE KerfRuntimeCore)
+target_link_libraries(KerfRuntime PRIVATE KerfCApi)
 
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI COMPONENTS CXX)
 if(MPI_FOUND)
-  add_library(kerf_mpi MODULE comm/Line.cpp comm/Monitor.cpp comm/MpiTeam.cpp)
+  add_library(kerf_mpi MODULE comm/ControlSocket.cpp comm/Monitor.cpp comm/MpiGroup.cpp)
   target_link_libraries(kerf_mpi PRIVATE KerfFormat MPI::MPI_CXX Threads::Threads)
   # FindMPI also names the library of the C++ bindings, which Open MPI 5 no longer has.
   target_link_options(kerf_mpi PRIVATE LINKER:--as-needed)
@@ -82,6 +95,9 @@ if(MPI_FOUND)
 endif()
 
 add_subdirectory(cuda)
+if(KERF_FUZZ_REPLAY)
+  add_subdirectory(../test/fuzz fuzz)
+endif()
 
 install(TARGETS KerfRuntime EXPORT KerfRuntime INCLUDES DESTINATION include)
 install(EXPORT KerfRuntime NAMESPACE Kerf:: DESTINATION lib/cmake/Kerf)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "format/DType.h"
-#include "format/Error.h"
+#include "support/Error.h"
 
 #include <CLI/CLI.hpp>
 

@@ -1,8 +1,8 @@
 // Shows how far a long copy is: as a bar on a terminal, and else as a line every ten seconds.
 #pragma once
 
-#include "format/Error.h"
-#include "format/Numbers.h"
+#include "support/Error.h"
+#include "support/Numbers.h"
 
 #include <chrono>
 #include <iostream>

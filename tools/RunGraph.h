@@ -4,8 +4,8 @@
 #include "Running.h"
 
 #include "format/Bundle.h"
-#include "format/Output.h"
 #include "format/Safetensors.h"
+#include "support/Output.h"
 
 namespace kerf {
 

@@ -3,8 +3,8 @@
 
 #include "Command.h"
 
-#include "format/Units.h"
 #include "kerf/runtime.h"
+#include "support/Units.h"
 
 #include <charconv>
 #include <memory>

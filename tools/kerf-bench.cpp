@@ -1,8 +1,8 @@
 #include "Running.h"
 
 #include "format/Json.h"
-#include "format/Numbers.h"
-#include "format/Output.h"
+#include "support/Numbers.h"
+#include "support/Output.h"
 
 #include <iomanip>
 #include <random>

@@ -3,7 +3,7 @@
 
 #include "kerf/Pipelines/Compile.h"
 
-#include "format/Output.h"
+#include "support/Output.h"
 
 #include <malloc.h>
 
@@ -11,64 +11,41 @@ using namespace kerf;
 
 namespace {
 
+template <typename T>
+void addOption(Command &command, T &value, const std::string &flag, const char *metavar,
+               const char *help) {
+  if constexpr (std::is_same_v<T, bool>) {
+    command.add_flag("--" + flag, value, help);
+  } else if (!parseMeshAxis(flag)) {
+    CLI::Option *option = command.add_option("--" + flag, value, help)->type_name(metavar);
+    if (std::is_same_v<T, int64_t>)
+      option->check(positive());
+    if (std::is_same_v<T, std::vector<int64_t>>)
+      option->delimiter(',')->allow_extra_args(false);
+  }
+}
+
+#define KERF_OPTION(type, member, initial, ...) addOption(command, options.member, __VA_ARGS__);
+
 void addPlanningOptions(Command &command, CompileOptions &all) {
   ShardingOptions &options = all.sharding;
   command.option_defaults()->group("The plan");
-  auto list = [&](const char *name, std::vector<int64_t> &values, const char *help) {
-    command.add_option(name, values, help)
-        ->delimiter(',')
-        ->allow_extra_args(false)
-        ->type_name("N,N,...");
-  };
   command
       .add_option_function<std::string>(
           "--mesh",
           [&](const std::string &mesh) { all.search.pinnedAxes = parseMesh(mesh, options); },
-          "The ranks along the axes tp, pp, dp and cp; one left out is 1")
+          "The tensor, pipeline, data and context-parallel sizes: tp, pp, dp and cp (default: 1)")
       ->type_name("tp=N,...");
-  list("--split", options.split, "The share of each rank along tp");
-  list("--stages", options.stages, "The layers of each stage along pp");
-  command
-      .add_option("--min-local-size", options.minLocalSize,
-                  "The least that a busy rank holds of a split feature dimension")
-      ->check(positive())
-      ->type_name("N");
-  command.add_flag("--whole-groups", options.wholeGroups,
-                   "Let no rank read part of two key/value heads' groups");
-  command.add_flag("--simple-shard", options.simpleShard,
-                   "Split every linear by columns and all-gather");
-  command.add_flag("--expert-parallel", options.expertParallel,
-                   "Deal whole experts, instead of splitting each one's width");
-  command.add_flag("--sequence-parallel", options.sequenceParallel,
-                   "Give norms and residuals a share of the tokens along tp");
-  command.add_flag("--shard-weights", options.shardWeights,
-                   "Store each matrix once over the replicas along dp");
-  command.add_flag("--overlap", options.overlap, "Run collectives beside other work");
-  command.add_option("--tp-plan", options.tpPlan, "Pin weights as a transformers tp_plan does")
-      ->type_name("FILE");
+#include "kerf/Pipelines/ShardingOptions.def"
 }
 
 void addSearchOptions(Command &command, SearchOptions &options) {
   command.option_defaults()->group("Choosing the plan");
-  auto count = [&](const char *name, int64_t &value, const char *help) {
-    command.add_option(name, value, help)->check(positive())->type_name("N");
-  };
-  count("--devices", options.devices,
-        "Search the axes that --mesh leaves out, for so many devices");
-  command
-      .add_option("--hardware", options.hardware,
-                  "A preset such as h100, a list such as 2xrtx4090,rtx3060, or a profile "
-                  "(default: this machine)")
-      ->type_name("NAME|FILE");
-  command.add_option("--memory", options.memory, "Each device's, such as 24G,8G or 7x24G,12G")
-      ->type_name("SIZES");
-  count("--nodes", options.nodes, "The hosts that the devices are in");
-  command.add_option("--objective", options.objective, "What to choose for (default: latency)")
-      ->transform(oneOf({"latency", "throughput"}));
-  count("--prompt", options.prompt, "Tokens in each prompt (default: 512)");
-  count("--generate", options.generate, "New tokens for each request (default: 128)");
-  count("--batch", options.batch, "Requests at once (default: 1; for throughput, 32 a device)");
+#include "kerf/Pipelines/SearchOptions.def"
+  command.get_option("--objective")->transform(oneOf({"latency", "throughput"}));
 }
+
+#undef KERF_OPTION
 
 } // namespace
 

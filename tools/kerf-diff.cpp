@@ -1,7 +1,7 @@
 #include "Command.h"
 #include "diff/Report.h"
 
-#include "format/Output.h"
+#include "support/Output.h"
 
 using namespace kerf;
 

@@ -1,8 +1,8 @@
 #include "kerf/Pipelines/Nesting.h"
 #include "kerf/Pipelines/Pipelines.h"
 
-#include "format/Error.h"
-#include "format/Output.h"
+#include "support/Error.h"
+#include "support/Output.h"
 
 #include "mlir/IR/AsmState.h"
 #include "mlir/Support/Timing.h"

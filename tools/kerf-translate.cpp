@@ -2,7 +2,7 @@
 
 #include "kerf/Import/HuggingFace.h"
 
-#include "format/Output.h"
+#include "support/Output.h"
 
 using namespace kerf;
 

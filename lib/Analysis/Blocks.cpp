@@ -27,7 +27,7 @@ std::vector<BlockShape> findBlockShapes(func::FuncOp function) {
   for (BlockAttr block :
        function->getAttrOfType<ArrayAttr>(attr::kBlocks).getAsRange<BlockAttr>()) {
     BlockShape &shape = shapes.emplace_back();
-    shape.dealsExperts = block.getStrategy() == Strategy::ExpertParallel;
+    shape.assignsExperts = block.getStrategy() == Strategy::ExpertParallel;
     for (AxisAttr axis : block.getAxes())
       shape.axes.push_back({axis.getUnits(), axis.getUnitSize(), axis.getHeads() > 0,
                             static_cast<int>(axis.getLeader().value_or(-1))});

@@ -129,10 +129,10 @@ void FunctionAxes::tieHeads() {
   };
   std::vector<Tie> ties;
   for (const RuledOp &ruled : ops) {
-    // Where each query head has its own key/value head, any deal will do.
+    // Where each query head has its own key/value head, any assignment will do.
     if (!ruled.rule.heads || ruled.rule.heads->queries == ruled.rule.heads->keys)
       continue;
-    Obstacle obstacle{ruled.op, "cannot be dealt as one run of heads for each rank of"};
+    Obstacle obstacle{ruled.op, "cannot be assigned as one run of heads for each rank of"};
     Node allQueries = ruled.factors[ruled.rule.heads->queries];
     Node allKeys = ruled.factors[ruled.rule.heads->keys];
     auto queries = keepMajorLeaf(allQueries, obstacle), keys = keepMajorLeaf(allKeys, obstacle);
@@ -146,7 +146,7 @@ void FunctionAxes::tieHeads() {
     }
   }
 
-  // Attentions that share keys must deal their queries alike.
+  // Attentions that share keys must assign their queries alike.
   DenseMap<Node, Node> firstReader;
   for (const Tie &tie : ties) {
     Node reader = firstReader.try_emplace(graph.find(tie.keys), tie.queries).first->second;

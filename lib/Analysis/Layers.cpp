@@ -13,7 +13,7 @@ Layers::Layers(func::FuncOp function) {
   starts.push_back(&body.front());
   for (Operation &op : body) {
     cut = alive == 1 ? &op : cut;
-    if (isa<AttentionOp>(op)) {
+    if (isa<SequenceOpInterface>(op)) {
       if (cut || starts.size() == 1)
         starts.push_back(cut ? cut : &body.front());
       cut = head = nullptr;

@@ -16,7 +16,8 @@ using Kind = AxisGraph::Kind;
 bool isFirm(std::optional<Obstacle> obstacle) { return obstacle && !obstacle->isToll; }
 
 /// The axes that would best split `node`: one in each part of a concatenation, and of a product's
-/// parts the one without a toll, or else with more units. Empty if there is no way.
+/// parts the one that needs no all-reduced statistic, or else with more units. Empty if there is no
+/// way.
 SmallVector<Node> bestAxes(const AxisGraph &graph, Node node) {
   if (graph.kind(node) == Kind::Leaf)
     return isFirm(graph.obstacle(node)) ? SmallVector<Node>() : SmallVector<Node>{graph.find(node)};
@@ -115,7 +116,7 @@ private:
     if (std::optional<Obstacle> cause = graph.obstacle(axis); isFirm(cause))
       reject(*cause);
     else
-      toll = toll ? toll : cause;
+      statisticCost = statisticCost ? statisticCost : cause;
     axes.insert_range(function.tied.lookup(axis));
     for (size_t index : function.users.lookup(axis)) {
       ops.insert(index);
@@ -262,15 +263,15 @@ private:
         addHeads(ruled, *ruled.rule.heads);
     }
     if (!hasRow)
-      reject(toll.value_or(Obstacle{source, "are contracted by no linear after"}));
+      reject(statisticCost.value_or(Obstacle{source, "are contracted by no linear after"}));
     // Pins at both its ends outweigh any saving. One end is also obeyed without a pattern.
     if (kinds.contains(Pin::Experts) || (kinds.contains(Pin::Columns) && kinds.contains(Pin::Rows)))
       gain[0] += pins << 20;
     // Without its pattern, an attention and its cache would be whole on every rank.
-    if (toll && block.kind == BlockKind::Attention)
+    if (statisticCost && block.kind == BlockKind::Attention)
       gain[0] = std::max<int64_t>(gain[0], 1);
-    if (toll && gain[0] <= 0)
-      reject(*toll);
+    if (statisticCost && gain[0] <= 0)
+      reject(*statisticCost);
     if (block.kind != BlockKind::Attention &&
         llvm::all_of(axes, [&](Node axis) { return graph.size(axis) == 1; }))
       reject({source, "are needed in one piece after"});
@@ -292,7 +293,7 @@ private:
   const FunctionAxes &function;
   const AxisGraph &graph;
   SmallVector<AxisFacts> facts;
-  std::optional<Obstacle> toll;
+  std::optional<Obstacle> statisticCost;
 };
 
 /// The patterns that start at the function's projections, and which of them are taken.
@@ -302,10 +303,10 @@ public:
     bool hasPinnedExperts = llvm::any_of(
         function.ops, [](const RuledOp &ruled) { return getPin(ruled.op) == Pin::Experts; });
     for (auto [index, ruled] : llvm::enumerate(function.ops)) {
-      bool dealsExperts = (expertParallel || hasPinnedExperts) && ruled.rule.experts &&
-                          !ruled.rule.flowsIn(*ruled.rule.experts) &&
-                          startAt(index, ruled.factors[*ruled.rule.experts], !expertParallel);
-      if (ruled.isProjection() && !dealsExperts)
+      bool assignsExperts = (expertParallel || hasPinnedExperts) && ruled.rule.experts &&
+                            !ruled.rule.flowsIn(*ruled.rule.experts) &&
+                            startAt(index, ruled.factors[*ruled.rule.experts], !expertParallel);
+      if (ruled.isProjection() && !assignsExperts)
         startAt(index, outputsOf(index));
     }
     select();

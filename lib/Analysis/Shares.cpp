@@ -23,7 +23,7 @@ DenseMap<Value, TokenShare> findShares(func::FuncOp function) {
     else if (movesTokens(&op) || isa<MergeAttentionOp>(op))
       axis = cast<CollectiveOpInterface>(op).getAxis();
     if (axis == "cp" || axis == "tp")
-      (axis == "cp" ? share.stripe : share.run) = !isa<AllGatherOp>(op);
+      (axis == "cp" ? share.contextShard : share.sequenceShard) = !isa<AllGatherOp>(op);
     for (Value result : op.getResults())
       if (share != TokenShare())
         shares[result] = share;

@@ -42,7 +42,7 @@ public:
   ModelWork run() {
     Operation *lastOfAllTokens = nullptr;
     for (Operation &op : function.getOps())
-      if (isa<AttentionOp, EmbeddingOp, RotaryOp>(op) && getLayer(&op))
+      if (needsAllTokens(&op) && getLayer(&op))
         lastOfAllTokens = &op;
     for (Operation &op : function.getOps()) {
       while (std::ssize(work.layers) < getLayer(&op).value_or(0))
@@ -120,11 +120,11 @@ private:
     int64_t block = cast<IntegerAttr>(kept[0]).getInt();
     firstBlock = firstBlock.value_or(block);
     own.block = static_cast<int>(block - *firstBlock);
-    own.dealsExperts = work.blocks[block].dealsExperts;
+    own.assignsExperts = work.blocks[block].assignsExperts;
     for (unsigned index = 0; index + 1 < kept.size() && own.cut.empty(); ++index)
       own.cut = cutOf(op, index, block);
-    if (isa<AttentionOp>(op))
-      own.cacheCut = cutOf(op, 1, block);
+    if (auto sequence = dyn_cast<SequenceOpInterface>(op))
+      own.cacheCut = cutOf(op, sequence.getState().operand, block);
     placeInLayer[op->getResult(0)] = layer.ops.size();
   }
 
@@ -150,11 +150,12 @@ private:
   }
 
   static void addArithmetic(Operation *op, const ShardingRule &rule, OpWork &own) {
-    if (auto attention = dyn_cast<AttentionOp>(op)) {
-      auto keys = attention.getKey().getType();
-      own.keyFlops = 4 * elementsOf(attention.getQuery().getType());
-      own.keyBytes = 2 * elementsOf(keys) * keys.getElementTypeBitWidth() / 8;
-      own.window = static_cast<int64_t>(attention.getWindow().value_or(0));
+    if (auto sequence = dyn_cast<SequenceOpInterface>(op)) {
+      SequenceState state = sequence.getState();
+      double tokens = elementsOf(sequence.getPositions().getType());
+      own.keyFlops = tokens * static_cast<double>(state.flops);
+      own.keyBytes = tokens * static_cast<double>(state.bytes);
+      own.window = state.window;
       return;
     }
     own.isLookup = rule.contraction() && !rule.flowsIn(*rule.contraction());
@@ -187,7 +188,7 @@ private:
     if (own.transfer != Transfer::None) {
       own.elements.whole = elementsOf(result.getType());
     } else {
-      own.isOnRun = isa<BalancedAttr>(getLayout(result));
+      own.isOnSequenceShard = isa<BalancedAttr>(getLayout(result));
       addCuts(op, own);
       auto shardable = dyn_cast<ShardableOpInterface>(op);
       ShardingRule rule = shardable ? shardable.getShardingRule() : ShardingRule();

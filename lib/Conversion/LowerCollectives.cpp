@@ -40,7 +40,11 @@ public:
             ? moveTokens(any)
             : TypeSwitch<Operation *, Value>(any)
                   .Case<AllReduceOp, AllGatherOp, ReduceScatterOp, MergeAttentionOp, ReceiveOp>(
-                      [&](auto op) { return start(op); });
+                      [&](auto op) { return start(op); })
+                  .Default([](Operation *op) {
+                    op->emitOpError("has no kernel");
+                    return Value();
+                  });
     if (!started)
       return failure();
     all.buffers[any->getResult(0)] = started;
@@ -124,13 +128,13 @@ private:
         .getResult();
   }
 
-  /// Once each rank knows all masses, the merge is a sum.
+  /// Once each rank knows all log-sum-exps, the merge is a sum.
   Value start(MergeAttentionOp op) {
     SmallVector<int64_t> heads(all.mesh[MeshAxis::Cp], all.typeOf(op.getLogMass()).getWidth());
-    Value masses = gatherColumns(all.buffers[op.getLogMass()], heads, op.getAxis());
+    Value expSums = gatherColumns(all.buffers[op.getLogMass()], heads, op.getAxis());
     Type whole = all.typeOf(op.getInput());
-    Value terms = rt::ReweighOp::create(builder, whole, all.buffers[op.getInput()], masses,
-                                        shapeOf(op).back());
+    Value terms = rt::AttentionMergeOp::create(builder, whole, all.buffers[op.getInput()], expSums,
+                                               shapeOf(op).back());
     return rt::ScatterRowsOp::create(builder, all.typeOf(op), whole, terms).getResult();
   }
 

@@ -46,12 +46,13 @@ public:
 private:
   /// The verifier would have refused most of these, but it can be turned off.
   LogicalResult checkShares(Operation *op) {
-    bool hasStripes = mesh[MeshAxis::Cp] > 1;
-    if (isa<AttentionOp>(op) && hasStripes)
+    bool isContextParallel = mesh[MeshAxis::Cp] > 1;
+    if (isa<AttentionOp>(op) && isContextParallel)
       return op->emitOpError("has no kernel where the cache is split along cp");
     for (Value result : op->getResults())
-      if (TokenShare share = shares.lookup(result);
-          share.run ? share.stripe != hasStripes : share.stripe && !hasStripes)
+      if (TokenShare share = shares.lookup(result); share.sequenceShard
+                                                        ? share.contextShard != isContextParallel
+                                                        : share.contextShard && !isContextParallel)
         return op->emitOpError(
             "has no kernel for a share of the tokens that the mesh does not cut");
     if (op->getNumResults() == 0 || isa<ShareOp, CollectiveOpInterface, PartialAttentionOp>(op))
@@ -79,8 +80,11 @@ private:
             .Default(Value());
     if (matrix && !matrix.getDefiningOp<WeightOp>() && !isGatheredWeight(matrix))
       return op->emitOpError("has no kernel for a matrix that is not directly a kerf.weight");
-    if (isa<RotaryOp, AttentionOp, PartialAttentionOp>(op) &&
-        !isPositions(op->getOperands().back()))
+    Value positions =
+        TypeSwitch<Operation *, Value>(op)
+            .Case<SequenceOpInterface, RotaryOp>([](auto any) { return any.getPositions(); })
+            .Default(Value());
+    if (positions && !isPositions(positions))
       return op->emitOpError("has a kernel only for the positions of the second argument");
     return success();
   }
@@ -184,8 +188,9 @@ private:
                                    buffers[op.getKey()], buffers[op.getValue()], op.getHeadSize(),
                                    op.getEffectiveGroupSize(), op.getHeadOffset(),
                                    op.getWindow().value_or(0), APFloat(op.getEffectiveScale()),
-                                   op.getKey().getType().getElementType(), nullptr, APFloat(1.0F),
-                                   nullptr, nullptr, op.getSoftCapAttr());
+                                   op.getKey().getType().getElementType(), /*frequencies=*/nullptr,
+                                   /*rotary_scale=*/APFloat(1.0F), /*long_frequencies=*/nullptr,
+                                   /*long_after=*/nullptr, op.getSoftCapAttr());
   }
 
   void lowerPartial(PartialAttentionOp op) {
@@ -195,7 +200,7 @@ private:
         op.getHeadOffset(), op.getWindow().value_or(0), APFloat(op.getEffectiveScale()),
         op.getKey().getType().getElementType(), op.getSoftCapAttr());
     buffers[op.getResult()] = kernel.getResult();
-    buffers[op.getLogMass()] = kernel.getLogMass();
+    buffers[op.getLogMass()] = kernel.getLogSumExp();
   }
 
   /// A step has only its replica's requests, and the ids of each share.

@@ -23,7 +23,7 @@ void Lowering::commit() {
   function.setType(builder.getFunctionType({}, body.getTerminator()->getOperandTypes()));
 }
 
-/// Sampling wants more than 8 bits of mantissa, and a product can write f32 at no cost.
+/// Sampling wants more than 8 bits of mantissa, and a matmul can write f32 at no cost.
 void Lowering::findLogits(Value result) {
   SmallVector<Value, 2> chain{result};
   while (isa_and_present<AllGatherOp, AwaitOp, ScaleOp, ActivationOp>(chain.back().getDefiningOp()))
@@ -40,7 +40,9 @@ FloatType Lowering::elementOf(Value value) {
 
 rt::Share Lowering::shareOf(Value value) const {
   TokenShare share = shares.lookup(value);
-  return share.run ? rt::Share::Run : share.stripe ? rt::Share::Stripe : rt::Share::Whole;
+  return share.sequenceShard  ? rt::Share::SequenceShard
+         : share.contextShard ? rt::Share::ContextShard
+                              : rt::Share::Whole;
 }
 
 rt::BufferType Lowering::typeOf(Value value) {

@@ -1,7 +1,7 @@
 #include "kerf/Conversion/Passes.h"
 #include "kerf/Dialect/Runtime/Runtime.h"
 
-#include "format/Numbers.h"
+#include "support/Numbers.h"
 
 #include "llvm/ADT/MapVector.h"
 

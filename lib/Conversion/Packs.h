@@ -27,7 +27,7 @@ public:
     return packed = packed ? packed : create(stored, type, transposed, quantized);
   }
 
-  /// For a product, which can read a weight's codes.
+  /// For a matmul, which can read a weight's codes.
   mlir::Value matrix(mlir::Value value, bool transposed = false) {
     auto weight = value.getDefiningOp<WeightOp>();
     llvm::SmallVector<int64_t> shape(shapeOf(weight));

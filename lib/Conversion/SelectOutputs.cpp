@@ -16,10 +16,15 @@ rt::BufferType forOutputs(Type type) {
                              buffer.getShare());
 }
 
-/// The merge counts as part of its attention, so that a trace has the same rows on every mesh.
-bool needsAllTokens(Operation &op) {
-  return isa<rt::EmbedOp, rt::RotaryOp, rt::AttentionOp, rt::SendOp, rt::ReceiveOp>(op) ||
-         (isa<rt::ScatterRowsOp>(op) && op.getOperand(0).getDefiningOp<rt::ReweighOp>());
+/// An op on buffers needs every token unless it says otherwise. The merge counts as part of its
+/// attention, so that a trace has the same rows on every mesh.
+bool needsAllRows(Operation &op) {
+  auto isBuffer = llvm::IsaPred<rt::BufferType>;
+  if (llvm::none_of(op.getOperandTypes(), isBuffer) && llvm::none_of(op.getResultTypes(), isBuffer))
+    return false;
+  if (isa<rt::ScatterRowsOp>(op) && op.getOperand(0).getDefiningOp<rt::AttentionMergeOp>())
+    return true;
+  return !op.hasTrait<rt::RowWise>() && !isa<func::ReturnOp>(op);
 }
 
 struct SelectOutputsPass : impl::SelectOutputsPassBase<SelectOutputsPass> {
@@ -29,7 +34,7 @@ struct SelectOutputsPass : impl::SelectOutputsPassBase<SelectOutputsPass> {
       return;
     Block &body = function.front();
     auto backwards = llvm::reverse(body);
-    auto last = llvm::find_if(backwards, needsAllTokens);
+    auto last = llvm::find_if(backwards, needsAllRows);
     if (last == backwards.end())
       return;
 

@@ -13,7 +13,7 @@ namespace kerf {
 
 namespace {
 
-/// A ballot holds token ids as f32.
+/// The candidates of a distributed argmax hold token ids as f32.
 constexpr int64_t kMostTokens = 1 << 24;
 
 /// The rank's last collective, if that gathers the logits, and the ops from there to its result.
@@ -39,7 +39,7 @@ SmallVector<Operation *> findGathering(func::FuncOp rank) {
   return ops;
 }
 
-void addBallot(func::FuncOp function, ArrayRef<Operation *> gathering) {
+void addDistributedArgmax(func::FuncOp function, ArrayRef<Operation *> gathering) {
   auto gather = cast<rt::AllGatherOp>(gathering.front());
   ArrayRef<int64_t> counts = gather.getCounts();
   int64_t rank = getRank(function).value_or(0) % std::ssize(counts);
@@ -59,11 +59,11 @@ void addBallot(func::FuncOp function, ArrayRef<Operation *> gathering) {
       logits = markGreedy(own);
     }
   }
-  auto ballot = rt::BufferType::get(builder.getContext(), 2 * std::ssize(counts),
-                                    builder.getF32Type(), true, rt::Share::Whole);
-  Value own = markGreedy(
-      rt::NominateOp::create(builder, ballot, logits, llvm::sum_of(counts.take_front(rank)), rank));
-  markGreedy(rt::AllReduceOp::create(builder, ballot, own));
+  auto candidates = rt::BufferType::get(builder.getContext(), 2 * std::ssize(counts),
+                                        builder.getF32Type(), true, rt::Share::Whole);
+  Value own = markGreedy(rt::LocalArgmaxOp::create(builder, candidates, logits,
+                                                   llvm::sum_of(counts.take_front(rank)), rank));
+  markGreedy(rt::AllReduceOp::create(builder, candidates, own));
 }
 
 struct SplitSamplingPass : impl::SplitSamplingPassBase<SplitSamplingPass> {
@@ -77,7 +77,7 @@ struct SplitSamplingPass : impl::SplitSamplingPassBase<SplitSamplingPass> {
       auto gatherings = llvm::map_to_vector(ranks, findGathering);
       if (llvm::none_of(gatherings, [](ArrayRef<Operation *> ops) { return ops.empty(); }))
         for (auto [rank, gathering] : llvm::zip(ranks, gatherings))
-          addBallot(rank, gathering);
+          addDistributedArgmax(rank, gathering);
     }
   }
 };

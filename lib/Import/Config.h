@@ -1,8 +1,8 @@
 // A config.json, read with the types and limits that importers expect.
 #pragma once
 
-#include "format/Error.h"
 #include "format/Json.h"
+#include "support/Error.h"
 
 #include <optional>
 #include <vector>

@@ -2,6 +2,7 @@
 
 #include "Families/Families.h"
 
+#include "kerf/Dialect/Diagnostics.h"
 #include "kerf/Dialect/Kerf/ElementType.h"
 #include "kerf/Import/Weights.h"
 
@@ -185,12 +186,9 @@ void checkUnread(func::FuncOp function, const Checkpoint &checkpoint) {
 OwningOpRef<ModuleOp> importHuggingFace(const fs::path &model, const ImportOptions &options,
                                         MLIRContext *context) {
   context->loadDialect<KerfDialect, func::FuncDialect>();
-  try {
-    return importOrThrow(model, options, context);
-  } catch (const std::exception &error) {
-    emitError(UnknownLoc::get(context), error.what());
-    return nullptr;
-  }
+  OwningOpRef<ModuleOp> module;
+  (void)diagnoseExceptions(context, [&] { module = importOrThrow(model, options, context); });
+  return module;
 }
 
 } // namespace kerf

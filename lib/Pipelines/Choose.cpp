@@ -3,11 +3,11 @@
 #include "kerf/Analysis/Blocks.h"
 #include "kerf/Analysis/Layers.h"
 #include "kerf/Analysis/Work.h"
+#include "kerf/Dialect/Diagnostics.h"
 #include "kerf/Planning/Stages.h"
 #include "kerf/Transforms/Passes.h"
 
-#include "format/Error.h"
-#include "format/Units.h"
+#include "support/Units.h"
 
 #include "llvm/ADT/StringExtras.h"
 
@@ -81,35 +81,45 @@ std::vector<NarrowerModel> findNarrower(func::FuncOp original, const ShardingOpt
   return models;
 }
 
-Workload findWorkload(const SearchOptions &search, const ModelWork &work, int devices) {
+FailureOr<Workload> findWorkload(MLIRContext *context, const SearchOptions &search,
+                                 const ModelWork &work, int devices) {
   std::string objective = lowercase(search.objective);
   if (!llvm::is_contained({"", "latency", "throughput"}, objective))
-    fail(ErrorCode::InvalidArgument, "the objective is latency or throughput, not '",
-         search.objective, "'");
+    return diagnose(context, "the objective is latency or throughput, not '", search.objective,
+                    "'");
   for (int64_t count : {search.prompt, search.generate, search.batch})
     if (count < 0 || count > 1 << 24)
-      fail(ErrorCode::InvalidArgument, "prompt, generate and batch must be from 1 to ", 1 << 24,
-           ", not ", count);
-  int64_t context = work.contextLength ? work.contextLength : INT32_MAX;
+      return diagnose(context, "prompt, generate and batch must be from 1 to ", 1 << 24, ", not ",
+                      count);
+  int64_t longest = work.contextLength ? work.contextLength : INT32_MAX;
   Workload load{search.prompt, search.generate, search.batch,
                 objective == "throughput" ? Objective::Throughput : Objective::Latency};
   if (!load.prompt)
-    load.prompt = std::clamp<int64_t>(std::min(context / 2, context - load.generate), 1, 512);
+    load.prompt = std::clamp<int64_t>(std::min(longest / 2, longest - load.generate), 1, 512);
   if (!load.generate)
-    load.generate = std::clamp<int64_t>(context - load.prompt, 1, 128);
+    load.generate = std::clamp<int64_t>(longest - load.prompt, 1, 128);
   if (!load.batch)
     load.batch = load.objective == Objective::Latency ? 1 : 32 * devices;
   if (!work.isLanguageModel() && search.generate)
-    fail(ErrorCode::InvalidArgument, "generate needs a language model, from token ids to logits");
+    return diagnose(context, "generate needs a language model, from token ids to logits");
   if (!work.isLanguageModel())
     load.generate = 0;
-  if (load.prompt + load.generate - 1 > context)
-    fail(ErrorCode::InvalidArgument, "a prompt of ", load.prompt, " tokens and ", load.generate,
-         " new ones are past the model's context length of ", context);
+  if (load.prompt + load.generate - 1 > longest)
+    return diagnose(context, "a prompt of ", load.prompt, " tokens and ", load.generate,
+                    " new ones are past the model's context length of ", longest);
   return load;
 }
 
-Constraints findConstraints(ShardingOptions given, const SearchOptions &search, bool searches) {
+/// The least mesh within the constraints.
+Mesh leastOf(const Constraints &limits) {
+  Mesh mesh = limits.mesh;
+  for (int &size : mesh.sizes)
+    size = std::max(size, 1);
+  return mesh;
+}
+
+FailureOr<Constraints> findConstraints(MLIRContext *context, ShardingOptions given,
+                                       const SearchOptions &search, bool searches) {
   Constraints limits{
       .wholeGroups = given.wholeGroups, .split = given.split, .stages = given.stages};
   for (MeshAxis axis : kMeshAxes) {
@@ -120,38 +130,30 @@ Constraints findConstraints(ShardingOptions given, const SearchOptions &search, 
     bool isPinned = !searches || size != 1 || search.pinnedAxes[static_cast<size_t>(axis)];
     limits.mesh[axis] = static_cast<int>(isPinned ? size : listed);
     if (size < 1 || size > kMaxRanks)
-      fail(ErrorCode::InvalidArgument, nameOf(axis), " must be from 1 to ", kMaxRanks, ", not ",
-           size);
+      return diagnose(context, nameOf(axis), " must be from 1 to ", kMaxRanks, ", not ", size);
   }
   if (std::optional<std::string> problem = checkSplit(limits.split, limits.mesh[MeshAxis::Tp]))
-    fail(ErrorCode::InvalidArgument, *problem);
+    return diagnose(context, *problem);
   if (given.minLocalSize < 1 || given.minLocalSize > INT32_MAX)
-    fail(ErrorCode::InvalidArgument, "min-local-size must be from 1 to ", INT32_MAX);
+    return diagnose(context, "min-local-size must be from 1 to ", INT32_MAX);
+  if (Mesh mesh = leastOf(limits); !mesh.isValid())
+    return diagnose(context, "the mesh ", mesh.str(), " has over ", kMaxRanks, " ranks");
   return limits;
 }
 
-/// The least mesh within the constraints.
-Mesh leastOf(const Constraints &limits) {
-  Mesh mesh = limits.mesh;
-  for (int &size : mesh.sizes)
-    size = std::max(size, 1);
-  if (!mesh.isValid())
-    fail(ErrorCode::InvalidArgument, "the mesh ", mesh.str(), " has over ", kMaxRanks, " ranks");
-  return mesh;
-}
-
-void check(const Constraints &limits, const Problem &problem) {
+LogicalResult check(MLIRContext *context, const Constraints &limits, const Problem &problem) {
   Mesh mesh = leastOf(limits);
   const ModelWork &work = problem.works.front();
   if (mesh.ranks() > problem.hardware.size())
-    fail(ErrorCode::InvalidArgument, "the mesh ", mesh.str(), " has ", mesh.ranks(),
-         " ranks, but there are only ", problem.hardware.size(), " device(s)");
+    return diagnose(context, "the mesh ", mesh.str(), " has ", mesh.ranks(),
+                    " ranks, but there are only ", problem.hardware.size(), " device(s)");
   if (!work.isLanguageModel() && mesh.ranks() > mesh[MeshAxis::Tp])
-    fail(ErrorCode::InvalidArgument, "the mesh ", mesh.str(),
-         " needs a language model, from token ids to logits; shard this one along tp");
+    return diagnose(context, "the mesh ", mesh.str(),
+                    " needs a language model, from token ids to logits; shard this one along tp");
   if (std::optional<std::string> problem =
           checkStages(limits.stages, mesh[MeshAxis::Pp], std::ssize(work.layers) - 2))
-    fail(ErrorCode::InvalidArgument, *problem);
+    return diagnose(context, *problem);
+  return success();
 }
 
 /// Without a batch from the user, that for throughput is halved until it fits.
@@ -166,6 +168,65 @@ std::string quoteForShell(StringRef word) {
                    [](char any) { return llvm::isAlnum(any) || StringRef("+-./_").contains(any); }))
     return word.str();
   return "'" + llvm::join(llvm::split(word, '\''), R"('\'')") + "'";
+}
+
+std::optional<Choice> findChoice(func::FuncOp function, const ShardingOptions &given,
+                                 const SearchOptions &search, Target target) {
+  bool hasMesh = given.tp != 1 || given.cp != 1 || given.pp != 1 || given.dp != 1 ||
+                 llvm::is_contained(search.pinnedAxes, true);
+  MLIRContext *context = function.getContext();
+  FailureOr<Constraints> stated =
+      hasMesh ? findConstraints(context, given, search, false) : Constraints();
+  if (failed(stated))
+    return std::nullopt;
+  Hardware hardware = findHardware({search.devices, search.nodes, search.hardware, search.memory},
+                                   target == Target::Cuda, hasMesh ? leastOf(*stated).ranks() : 0);
+  bool hasOwnHardware = !search.hardware.empty() || !search.memory.empty();
+  bool searches = search.devices > 0 || (!hasMesh && (hasOwnHardware || search.nodes > 0));
+  FailureOr<Constraints> found = findConstraints(context, given, search, searches);
+  if (failed(found))
+    return std::nullopt;
+  const Constraints &limits = *found;
+  std::optional<std::vector<ModelWork>> works = findWorks(function, given, searches);
+  if (!works)
+    return std::nullopt;
+  FailureOr<Workload> workload = findWorkload(context, search, works->front(), hardware.size());
+  if (failed(workload))
+    return std::nullopt;
+  bool isF32 = works->front().elementBytes == 4;
+  CostModel costs({std::move(*works), hardware, *workload, given.minLocalSize, given.shardWeights,
+                   given.overlap, [&] { return findNarrower(function, given, searches, isF32); }});
+  if (failed(check(context, limits, costs.problem)))
+    return std::nullopt;
+  if (search.batch == 0)
+    shrinkBatch(costs, limits, searches);
+  Choice choice{given,
+                searches ? PlanReport::search(costs, limits)
+                         : PlanReport::forMesh(costs, limits, hasOwnHardware),
+                !hardware.host};
+
+  const Layout &layout = choice.planReport.entries.front().layout;
+  ShardingOptions &chosen = choice.sharding;
+  for (MeshAxis axis : kMeshAxes)
+    chosen.ranksAlong(axis) = layout.mesh[axis];
+  chosen.split = layout.split;
+  chosen.stages = layout.stages;
+  chosen.wholeGroups = layout.wholeGroups;
+  chosen.sequenceParallel = choice.planReport.sequenceParallel;
+  chosen.expertParallel = choice.planReport.expertParallel;
+  if (!given.tpPlan.empty()) {
+    for (PlanReport::Entry &entry : choice.planReport.entries)
+      entry.options += " --tp-plan " + quoteForShell(given.tpPlan);
+    ShardingOptions own = chosen;
+    own.tpPlan.clear();
+    Problem problem = costs.problem;
+    problem.works = findWorks(function, own, /*searches=*/false).value();
+    CostModel ownCosts(std::move(problem));
+    choice.planReport.compareWith(ownCosts, "Kerf's own plan");
+  }
+  for (PlanReport::Entry &entry : choice.planReport.entries)
+    entry.options += given.simpleShard ? " --simple-shard" : "";
+  return choice;
 }
 
 class ChoosePlanPass : public PassWrapper<ChoosePlanPass, OperationPass<ModuleOp>> {
@@ -183,19 +244,15 @@ public:
   void runOnOperation() override {
     ModuleOp module = getOperation();
     std::optional<Choice> choice;
-    try {
-      auto functions = llvm::to_vector(module.getOps<func::FuncOp>());
-      llvm::erase_if(functions, [](func::FuncOp function) { return function.isExternal(); });
-      if (functions.size() != 1 || !isOriginal(functions[0]))
-        fail(ErrorCode::InvalidArgument,
-             "choosing a plan needs a module with one unsharded function");
+    auto functions = llvm::to_vector(module.getOps<func::FuncOp>());
+    llvm::erase_if(functions, [](func::FuncOp function) { return function.isExternal(); });
+    if (functions.size() == 1 && isOriginal(functions[0]))
       choice = choosePlan(functions[0], given, search, Target::Cpu);
-    } catch (const std::exception &error) {
-      emitError(module.getLoc(), error.what());
-    }
+    else
+      emitError(module.getLoc(), "choosing a plan needs a module with one unsharded function");
     OpPassManager passes(ModuleOp::getOperationName());
     if (choice) {
-      emitRemark(UnknownLoc::get(&getContext()), choice->advice.toText());
+      emitRemark(UnknownLoc::get(&getContext()), choice->planReport.toText());
       buildAutoShardPipeline(passes, choice->sharding);
     }
     if (!choice || failed(runPipeline(passes, module)))
@@ -211,6 +268,12 @@ private:
 
 /// Runs the first passes on a copy. Where collectives go does not depend on the number of ranks.
 std::optional<ModelWork> findWork(func::FuncOp original, const ShardingOptions &options) {
+  for (SequenceOpInterface op : original.getOps<SequenceOpInterface>()) {
+    if (op.getState().kind != SequenceState::Kind::Pages) {
+      op.emitOpError("keeps a kind of state that the cost model cannot count; give a mesh");
+      return std::nullopt;
+    }
+  }
   MLIRContext *context = original.getContext();
   ScopedDiagnosticHandler withoutRemarks(context, [](Diagnostic &diagnostic) {
     return success(diagnostic.getSeverity() == DiagnosticSeverity::Remark);
@@ -245,50 +308,9 @@ std::optional<ModelWork> findWork(func::FuncOp original, const ShardingOptions &
 
 std::optional<Choice> choosePlan(func::FuncOp function, const ShardingOptions &given,
                                  const SearchOptions &search, Target target) {
-  bool hasMesh = given.tp != 1 || given.cp != 1 || given.pp != 1 || given.dp != 1 ||
-                 llvm::is_contained(search.pinnedAxes, true);
-  Hardware hardware = findHardware(
-      {search.devices, search.nodes, search.hardware, search.memory}, target == Target::Cuda,
-      hasMesh ? leastOf(findConstraints(given, search, false)).ranks() : 0);
-  bool hasOwnHardware = !search.hardware.empty() || !search.memory.empty();
-  bool searches = search.devices > 0 || (!hasMesh && (hasOwnHardware || search.nodes > 0));
-  Constraints limits = findConstraints(given, search, searches);
-  std::optional<std::vector<ModelWork>> works = findWorks(function, given, searches);
-  if (!works)
-    return std::nullopt;
-  Workload workload = findWorkload(search, works->front(), hardware.size());
-  bool isF32 = works->front().elementBytes == 4;
-  CostModel costs({std::move(*works), hardware, workload, given.minLocalSize, given.shardWeights,
-                   given.overlap, [&] { return findNarrower(function, given, searches, isF32); }});
-  check(limits, costs.problem);
-  if (search.batch == 0)
-    shrinkBatch(costs, limits, searches);
-  Choice choice{given,
-                searches ? Advice::search(costs, limits)
-                         : Advice::forMesh(costs, limits, hasOwnHardware),
-                !hardware.host};
-
-  const Layout &layout = choice.advice.entries.front().layout;
-  ShardingOptions &chosen = choice.sharding;
-  for (MeshAxis axis : kMeshAxes)
-    chosen.ranksAlong(axis) = layout.mesh[axis];
-  chosen.split = layout.split;
-  chosen.stages = layout.stages;
-  chosen.wholeGroups = layout.wholeGroups;
-  chosen.sequenceParallel = choice.advice.sequenceParallel;
-  chosen.expertParallel = choice.advice.expertParallel;
-  if (!given.tpPlan.empty()) {
-    for (Advice::Entry &entry : choice.advice.entries)
-      entry.options += " --tp-plan " + quoteForShell(given.tpPlan);
-    ShardingOptions own = chosen;
-    own.tpPlan.clear();
-    Problem problem = costs.problem;
-    problem.works = findWorks(function, own, /*searches=*/false).value();
-    CostModel ownCosts(std::move(problem));
-    choice.advice.compareWith(ownCosts, "Kerf's own plan");
-  }
-  for (Advice::Entry &entry : choice.advice.entries)
-    entry.options += given.simpleShard ? " --simple-shard" : "";
+  std::optional<Choice> choice;
+  (void)diagnoseExceptions(function.getContext(),
+                           [&] { choice = findChoice(function, given, search, target); });
   return choice;
 }
 

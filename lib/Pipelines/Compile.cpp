@@ -1,6 +1,7 @@
 #include "kerf/Pipelines/Compile.h"
 
 #include "kerf/Conversion/Passes.h"
+#include "kerf/Dialect/Diagnostics.h"
 #include "kerf/Dialect/Runtime/Runtime.h"
 #include "kerf/Import/HuggingFace.h"
 #include "kerf/Import/Weights.h"
@@ -13,8 +14,8 @@
 #include "kerf/Verify/Holdings.h"
 
 #include "format/Checkpoint.h"
-#include "format/Error.h"
-#include "format/Units.h"
+#include "support/Error.h"
+#include "support/Units.h"
 
 #include "mlir/IR/Threading.h"
 #include "mlir/IR/Verifier.h"
@@ -47,36 +48,44 @@ bool isConfig(const fs::path &model) {
   return StringRef(model.extension().c_str()).equals_insensitive(".json");
 }
 
-OwningOpRef<ModuleOp> parseModel(const fs::path &file, MLIRContext &context) {
-  auto content = llvm::MemoryBuffer::getFile(file.string());
-  if (!content)
-    fail(ErrorCode::NotFound, "cannot open ", file.string(), ": ", content.getError().message());
-  checkNesting((*content)->getBuffer(), file.string());
-  auto sources = std::make_shared<llvm::SourceMgr>();
-  sources->AddNewSourceBuffer(std::move(*content), llvm::SMLoc());
-  return parseSourceFile<ModuleOp>(sources, &context);
-}
-
-OwningOpRef<ModuleOp> load(const CompileOptions &options, MLIRContext &context) {
-  const fs::path &model = options.model;
-  if (!fs::exists(model))
-    fail(ErrorCode::NotFound, model.string(), " does not exist. MODEL is a folder, a config or ",
-         "model IR; for a name on the Hugging Face hub, use 'kerf compile'");
-  if (fs::is_directory(model) || isConfig(model))
-    return importHuggingFace(model, {options.dtype, !options.bundle.empty()}, &context);
-  if (llvm::is_contained({".safetensors", ".bin", ".gguf"}, model.extension().string()))
-    fail(ErrorCode::InvalidArgument, model.string(),
-         " holds only weights; name the folder that has config.json and model.safetensors");
-  OwningOpRef<ModuleOp> module = parseModel(model, context);
-  if (!module || !options.dtype)
-    return module;
-  std::string dtype(nameOf(*options.dtype));
-  if (failed(runPasses(*module, [&](PassManager &pm) { pm.addPass(createSetDTypePass({dtype})); })))
-    return nullptr;
+FailureOr<OwningOpRef<ModuleOp>> unlessNull(OwningOpRef<ModuleOp> module) {
+  if (!module)
+    return failure();
   return module;
 }
 
-func::FuncOp findEntry(ModuleOp module, const fs::path &model) {
+FailureOr<OwningOpRef<ModuleOp>> parseModel(const fs::path &file, MLIRContext &context) {
+  auto content = llvm::MemoryBuffer::getFile(file.string());
+  if (!content)
+    return diagnose(&context, "cannot open ", file.string(), ": ", content.getError().message());
+  checkNesting((*content)->getBuffer(), file.string());
+  auto sources = std::make_shared<llvm::SourceMgr>();
+  sources->AddNewSourceBuffer(std::move(*content), llvm::SMLoc());
+  return unlessNull(parseSourceFile<ModuleOp>(sources, &context));
+}
+
+FailureOr<OwningOpRef<ModuleOp>> load(const CompileOptions &options, MLIRContext &context) {
+  const fs::path &model = options.model;
+  if (!fs::exists(model))
+    return diagnose(&context, model.string(), " does not exist. MODEL is a folder, a config or ",
+                    "model IR; for a name on the Hugging Face hub, use 'kerf compile'");
+  if (fs::is_directory(model) || isConfig(model))
+    return unlessNull(importHuggingFace(model, {options.dtype, !options.bundle.empty()}, &context));
+  if (llvm::is_contained({".safetensors", ".bin", ".gguf"}, model.extension().string()))
+    return diagnose(
+        &context, model.string(),
+        " holds only weights; name the folder that has config.json and model.safetensors");
+  FailureOr<OwningOpRef<ModuleOp>> module = parseModel(model, context);
+  if (failed(module) || !options.dtype)
+    return module;
+  std::string dtype(nameOf(*options.dtype));
+  if (failed(
+          runPasses(**module, [&](PassManager &pm) { pm.addPass(createSetDTypePass({dtype})); })))
+    return failure();
+  return module;
+}
+
+FailureOr<func::FuncOp> findEntry(ModuleOp module, const fs::path &model) {
   SmallVector<func::FuncOp> candidates;
   for (auto function : module.getOps<func::FuncOp>()) {
     if (isOriginal(function) && function.getName() == "main")
@@ -85,8 +94,8 @@ func::FuncOp findEntry(ModuleOp module, const fs::path &model) {
       candidates.push_back(function);
   }
   if (candidates.size() != 1)
-    fail(ErrorCode::InvalidArgument, model.string(), " has ", candidates.size(),
-         " public functions; it needs exactly one, or one named @main");
+    return diagnose(module.getContext(), model.string(), " has ", candidates.size(),
+                    " public functions; it needs exactly one, or one named @main");
   return candidates.front();
 }
 
@@ -115,7 +124,8 @@ LogicalResult shard(const CompileOptions &options, ModuleOp module, func::FuncOp
 }
 
 /// For IR that has its rank functions already.
-LogicalResult checkSharded(const CompileOptions &options, ArrayRef<func::FuncOp> ranks) {
+LogicalResult checkSharded(MLIRContext *context, const CompileOptions &options,
+                           ArrayRef<func::FuncOp> ranks) {
   Mesh mesh = getMesh(*llvm::find_if(ranks, [](func::FuncOp rank) {
                 return rank != nullptr;
               })).value_or(Mesh());
@@ -123,12 +133,12 @@ LogicalResult checkSharded(const CompileOptions &options, ArrayRef<func::FuncOp>
   for (MeshAxis axis : kMeshAxes)
     same.ranksAlong(axis) = mesh[axis];
   if ((options.sharding != same && options.sharding != ShardingOptions()) || needsChoice(options))
-    fail(ErrorCode::InvalidArgument, options.model.string(), " is already sharded, for ",
-         mesh.str(),
-         "; leave out the mesh and planning options, or compile the IR that it was made from");
+    return diagnose(
+        context, options.model.string(), " is already sharded, for ", mesh.str(),
+        "; leave out the mesh and planning options, or compile the IR that it was made from");
   if (llvm::is_contained(ranks, nullptr))
-    fail(ErrorCode::InvalidFile, options.model.string(), " lacks the function of rank ",
-         llvm::find(ranks, nullptr) - ranks.begin());
+    return diagnose(context, options.model.string(), " lacks the function of rank ",
+                    llvm::find(ranks, nullptr) - ranks.begin());
   return success();
 }
 
@@ -175,15 +185,16 @@ LogicalResult lowerLanguageModel(ModuleOp module, func::FuncOp entry, Manifest &
 }
 
 /// Empty if there are none.
-fs::path findWeights(const CompileOptions &options) {
+FailureOr<fs::path> findWeights(MLIRContext *context, const CompileOptions &options) {
   bool hasOwn = fs::is_directory(options.model) && Checkpoint::hasWeights(options.model);
   if (hasOwn && !options.weights.empty())
-    fail(ErrorCode::InvalidArgument, options.model.string(),
-         " has weights of its own; for others, name its config.json");
+    return diagnose(context, options.model.string(),
+                    " has weights of its own; for others, name its config.json");
   fs::path folder = hasOwn ? options.model : options.weights;
   if (options.pack && (options.bundle.empty() || folder.empty()))
-    fail(ErrorCode::InvalidArgument, "--pack needs ",
-         folder.empty() ? "a model with weights, or --weights DIR" : "a bundle; give -o");
+    return diagnose(context, "--pack needs ",
+                    folder.empty() ? "a model with weights, or --weights DIR"
+                                   : "a bundle; give -o");
   return folder;
 }
 
@@ -196,10 +207,7 @@ Manifest::Source findSource(const fs::path &folder) {
   return {llvm::join(llvm::split(repository, "--"), "/"), folder.filename().string()};
 }
 
-PackedFiles packWeights(const CompileOptions &options, const Plan &plan,
-                        const Checkpoint &checkpoint, const fs::path &staged) {
-  PackingJob job{checkpoint, plan.mesh.ranks(), findHolders(plan, checkpoint),
-                 findCompanions(findWeights(options)), options.progress};
+PackedFiles packWeights(const CompileOptions &options, PackingJob job, const fs::path &staged) {
   if (fs::is_directory(options.model))
     for (const auto &[name, path] : findCompanions(options.model))
       job.copies[name] = path;
@@ -209,8 +217,8 @@ PackedFiles packWeights(const CompileOptions &options, const Plan &plan,
 }
 
 LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::FuncOp entry,
-                          const Plan &plan, const std::string &planJson, const std::string &fault) {
-  fs::path weights = findWeights(options);
+                          const fs::path &weights, const Plan &plan, const std::string &planJson,
+                          const std::string &fault) {
   std::optional<Checkpoint> checkpoint;
   if (options.pack || !options.weights.empty())
     checkWeights(entry, checkpoint.emplace(weights));
@@ -242,57 +250,74 @@ LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::
     for (Operation &op : rank.getOps())
       if (!isa<rt::ProbeOp>(op) && failed(op.getName().verifyInvariants(&op)))
         return failure();
-    programs[index] = serializeProgram(rank);
+    FailureOr<std::string> program = serializeProgram(rank);
+    if (failed(program))
+      return failure();
+    programs[index] = std::move(*program);
     rank.eraseBody(); // While it is in the cache.
     return success();
   };
   if (failed(failableParallelForEachN(module.getContext(), 0, ranks.size(), serialize)))
     return failure();
-  if (options.pack)
+  Bundle::Packer pack;
+  if (options.pack) {
+    FailureOr<std::map<std::string, Holders>> holders = findHolders(plan, *checkpoint);
+    if (failed(holders))
+      return failure();
     if (std::vector<std::string> left = findUnpacked(weights); !left.empty())
       emitRemark(UnknownLoc::get(module.getContext())) << "not packed: " << llvm::join(left, ", ");
-  auto pack = [&](const fs::path &staged) {
-    return packWeights(options, plan, *checkpoint, staged);
-  };
-  Bundle::write(options.bundle, manifest, programs, planJson,
-                options.pack ? pack : Bundle::Packer());
+    pack = [&, holders = std::move(*holders)](const fs::path &staged) {
+      return packWeights(
+          options,
+          {*checkpoint, plan.mesh.ranks(), holders, findCompanions(weights), options.progress},
+          staged);
+    };
+  }
+  Bundle::write(options.bundle, manifest, programs, planJson, pack);
   return success();
 }
 
-std::optional<CompileResult> compileOrThrow(const CompileOptions &options, MLIRContext &context) {
+std::optional<CompileResult> runCompiler(const CompileOptions &options, MLIRContext &context) {
   if (!options.bundle.empty())
     Bundle::checkDestination(options.bundle, options.pack);
-  OwningOpRef<ModuleOp> module = load(options, context);
-  if (!module)
+  FailureOr<OwningOpRef<ModuleOp>> loaded = load(options, context);
+  if (failed(loaded))
     return std::nullopt;
-  findWeights(options);
-  func::FuncOp entry = findEntry(*module, options.model);
+  OwningOpRef<ModuleOp> &module = *loaded;
+  FailureOr<fs::path> weights = findWeights(&context, options);
+  if (failed(weights))
+    return std::nullopt;
+  FailureOr<func::FuncOp> found = findEntry(*module, options.model);
+  if (failed(found))
+    return std::nullopt;
+  func::FuncOp entry = *found;
   SmallVector<func::FuncOp> ranks = getRankFunctions(entry);
   std::optional<Choice> choice;
-  if (failed(ranks.empty() ? shard(options, *module, entry, choice) : checkSharded(options, ranks)))
+  if (failed(ranks.empty() ? shard(options, *module, entry, choice)
+                           : checkSharded(&context, options, ranks)))
     return std::nullopt;
   std::string fault;
   if (!options.verify && !options.bundle.empty())
-    if (std::optional<verifier::Fault> found = verifier::deriveHoldings(entry).fault)
-      fault = cat(getDisplayName(found->op), " ", found->message);
+    if (std::optional<verifier::Fault> first = verifier::deriveHoldings(entry).fault)
+      fault = cat(getDisplayName(first->op), " ", first->message);
   auto verifyAndProbe = [&](PassManager &pm) {
     if (options.verify)
       pm.addPass(createVerifyShardingPass());
     if (!options.bundle.empty() && isLanguageModel(entry))
       pm.addPass(createAddProbesPass());
   };
-  if (failed(runUnchecked(*module, verifyAndProbe)))
+  if (failed(runUnchecked(*module, verifyAndProbe)) || failed(Plan::checkSize(entry)))
     return std::nullopt;
   Plan plan(entry);
   CompileResult result{plan.toTable(), plan.toJson()};
   if (choice) {
-    result.choiceText = choice->advice.toText();
-    result.choiceJson = choice->advice.toJson();
+    result.choiceText = choice->planReport.toText();
+    result.choiceJson = choice->planReport.toJson();
     fs::path name = fs::absolute(options.model / "").lexically_normal().parent_path();
-    result.report = makeReport(name.filename().string(), plan, choice->advice);
+    result.report = makeReport(name.filename().string(), plan, choice->planReport);
   }
   if (!options.bundle.empty() &&
-      failed(writeBundle(options, *module, entry, plan, result.planJson, fault)))
+      failed(writeBundle(options, *module, entry, *weights, plan, result.planJson, fault)))
     return std::nullopt;
   return result;
 }
@@ -300,12 +325,9 @@ std::optional<CompileResult> compileOrThrow(const CompileOptions &options, MLIRC
 } // namespace
 
 std::optional<CompileResult> compile(const CompileOptions &options, MLIRContext &context) {
-  try {
-    return compileOrThrow(options, context);
-  } catch (const std::exception &error) {
-    emitError(UnknownLoc::get(&context), error.what());
-    return std::nullopt;
-  }
+  std::optional<CompileResult> result;
+  (void)diagnoseExceptions(&context, [&] { result = runCompiler(options, context); });
+  return result;
 }
 
 std::array<bool, kMeshAxes.size()> parseMesh(std::string_view mesh, ShardingOptions &options) {

@@ -1,6 +1,6 @@
 #include "kerf/Pipelines/Nesting.h"
 
-#include "format/Error.h"
+#include "support/Error.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringMap.h"

@@ -10,66 +10,43 @@ using namespace mlir;
 namespace kerf {
 namespace {
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and members
 struct AutoShardFlags : PassPipelineOptions<AutoShardFlags> {
-  Option<int64_t> tp{*this, "tp", llvm::cl::desc("The number of tensor-parallel ranks"),
-                     llvm::cl::init(1)};
-  Option<int64_t> minLocalSize{
-      *this, "min-local-size",
-      llvm::cl::desc("The least that a busy rank holds of a split feature dimension"),
-      llvm::cl::init(1)};
-  Option<bool> simpleShard{*this, "simple-shard",
-                           llvm::cl::desc("Split every linear by columns and all-gather")};
-  Option<bool> expertParallel{
-      *this, "expert-parallel",
-      llvm::cl::desc("Deal whole experts, instead of splitting each one's width")};
-  Option<int64_t> cp{*this, "cp", llvm::cl::desc("The number of stripes of the context"),
-                     llvm::cl::init(1)};
-  Option<int64_t> pp{*this, "pp", llvm::cl::desc("The number of pipeline stages"),
-                     llvm::cl::init(1)};
-  Option<int64_t> dp{*this, "dp", llvm::cl::desc("The number of replicas"), llvm::cl::init(1)};
-  ListOption<int64_t> stages{*this, "stages", llvm::cl::desc("The layers of each stage")};
-  Option<bool> sequenceParallel{*this, "sequence-parallel",
-                                llvm::cl::desc("Give norms and residuals a share of the tokens")};
-  Option<bool> shardWeights{*this, "shard-weights",
-                            llvm::cl::desc("Store each matrix once over all replicas")};
-  Option<bool> overlap{*this, "overlap", llvm::cl::desc("Run collectives beside other work")};
-  ListOption<int64_t> split{*this, "split", llvm::cl::desc("The share of each rank along tp")};
-  Option<bool> wholeGroups{*this, "whole-groups",
-                           llvm::cl::desc("Let no rank read part of two groups of heads")};
-  Option<std::string> tpPlan{*this, "tp-plan",
-                             llvm::cl::desc("A file with a transformers tp_plan")};
-  Option<int64_t> devices{*this, "devices", llvm::cl::desc("Choose the plan for so many devices")};
-  Option<int64_t> nodes{*this, "nodes", llvm::cl::desc("The hosts that they are in")};
-  Option<std::string> hardware{*this, "hardware", llvm::cl::desc("Presets, or a profile's file")};
-  Option<std::string> memory{*this, "memory", llvm::cl::desc("Each device's memory")};
-  Option<int64_t> prompt{*this, "prompt", llvm::cl::desc("Tokens in each prompt")};
-  Option<int64_t> generate{*this, "generate", llvm::cl::desc("New tokens for each request")};
-  Option<int64_t> batch{*this, "batch", llvm::cl::desc("Requests at once")};
-  Option<std::string> objective{*this, "objective", llvm::cl::desc("latency or throughput")};
+  template <typename T>
+  using Flag =
+      std::conditional_t<std::is_same_v<T, std::vector<int64_t>>, ListOption<int64_t>, Option<T>>;
 
+#define KERF_OPTION(type, member, initial, flag, metavar, help)                                    \
+  Flag<type> member{*this, flag, llvm::cl::desc(help)};
+#include "kerf/Pipelines/SearchOptions.def"
+#include "kerf/Pipelines/ShardingOptions.def"
+#undef KERF_OPTION
+
+  static void read(const ListOption<int64_t> &flag, std::vector<int64_t> &values) {
+    values.assign(flag.begin(), flag.end());
+  }
+  template <typename T>
+  static void read(const Option<T> &flag, T &value) {
+    if (flag.hasValue())
+      value = flag.getValue();
+  }
+
+#define KERF_OPTION(type, member, ...) read(member, options.member);
   ShardingOptions sharding() const {
-    return {tp,
-            minLocalSize,
-            simpleShard,
-            expertParallel,
-            cp,
-            pp,
-            dp,
-            {stages.begin(), stages.end()},
-            sequenceParallel,
-            shardWeights,
-            overlap,
-            {split.begin(), split.end()},
-            wholeGroups,
-            tpPlan};
+    ShardingOptions options;
+#include "kerf/Pipelines/ShardingOptions.def"
+    return options;
   }
 
   SearchOptions search() const {
-    return {devices, nodes,     hardware,
-            memory,  prompt,    generate,
-            batch,   objective, {tp.hasValue(), cp.hasValue(), pp.hasValue(), dp.hasValue()}};
+    SearchOptions options{
+        .pinnedAxes = {tp.hasValue(), cp.hasValue(), pp.hasValue(), dp.hasValue()}};
+#include "kerf/Pipelines/SearchOptions.def"
+    return options;
   }
+#undef KERF_OPTION
 };
+// NOLINTEND(bugprone-macro-parentheses)
 
 struct LoweringFlags : PassPipelineOptions<LoweringFlags> {
   Option<Target> target{*this, "target", llvm::cl::desc("Where the program will run"),

@@ -1,10 +1,10 @@
-// The steps follow runtime/core/Scheduler.cpp, and the memory CacheSize.cpp beside it.
+// The steps follow runtime/serve/Scheduler.cpp, and the memory CacheSize.cpp beside it.
 #include "kerf/Planning/Cost.h"
 
 #include "kerf/Planning/Stages.h"
 
-#include "format/Numbers.h"
-#include "format/Sort.h"
+#include "support/Numbers.h"
+#include "support/Sort.h"
 
 #include <algorithm>
 #include <cmath>
@@ -20,7 +20,7 @@ constexpr double kGpuCacheShare = 0.9;
 constexpr double kLeastForNccl = 256 << 20;
 constexpr int64_t kDefaultBatch = 64, kPageTokens = 16;
 
-using Seat = std::pair<const Portion *, const Speed *>;
+using Seat = std::pair<const RankLoad *, const Speed *>;
 
 Speed fastestOf(const Hardware &hardware, int ranks, double busy) {
   Speed best = hardware.speedOf(0, ranks, busy);
@@ -34,7 +34,7 @@ Speed fastestOf(const Hardware &hardware, int ranks, double busy) {
   return best;
 }
 
-/// A stripe that has none of a step's tokens waits for the others.
+/// A context shard that has none of a step's tokens waits for the others.
 double busyRanks(const Mesh &mesh, double inFlight, double rows) {
   return mesh.ranks() * inFlight / mesh[MeshAxis::Pp] * std::min(rows / mesh[MeshAxis::Cp], 1.0);
 }
@@ -43,16 +43,16 @@ double busyRanks(const Mesh &mesh, double inFlight, double rows) {
 
 CostModel::CostModel(Problem given) : problem(std::move(given)) {
   const ModelWork &work = problem.works.front();
-  total = Portions(work, {}).footprintOf(0, 0, static_cast<int>(work.layers.size()));
+  total = RankLoads(work, {}).footprintOf(0, 0, static_cast<int>(work.layers.size()));
   for (const LayerWork &kind : work.kinds)
     for (const OpWork &op : kind.ops)
       window = std::max(window, op.window);
 }
 
-const Portions &CostModel::portionsOf(const Layout &layout) {
-  DealOptions options{layout.mesh[MeshAxis::Tp], problem.minLocalSize, layout.split,
-                      layout.wholeGroups};
-  return dealt.try_emplace({layout.work, options}, problem.works[layout.work], options)
+const RankLoads &CostModel::rankLoadsOf(const Layout &layout) {
+  AssignmentOptions options{layout.mesh[MeshAxis::Tp], problem.minLocalSize, layout.split,
+                            layout.wholeGroups};
+  return assigned.try_emplace({layout.work, options}, problem.works[layout.work], options)
       .first->second;
 }
 
@@ -79,7 +79,7 @@ std::vector<int> CostModel::edgesOf(const Layout &layout) const {
   const ModelWork &work = problem.works[layout.work];
   std::vector<int64_t> stages = layout.stages;
   if (stages.empty() && layout.mesh[MeshAxis::Pp] > 1)
-    stages = dealLayers(work.stageCosts, std::vector<double>(layout.mesh[MeshAxis::Pp], 1));
+    stages = assignLayers(work.stageCosts, std::vector<double>(layout.mesh[MeshAxis::Pp], 1));
   std::vector<int> edges{0};
   for (int end = 1; int64_t layers : stages)
     edges.push_back(end += static_cast<int>(layers));
@@ -130,10 +130,10 @@ CostModel::Duration CostModel::timeLayer(const ModelWork &work, const Roofline &
       ++end;
     } while (end < ops.size() && ops[end - 1].transfer == Transfer::None);
     double slowest = 0;
-    for (auto [portion, speed] : ranks) {
+    for (auto [rankLoad, speed] : ranks) {
       double own = 0;
       for (size_t op = first; op < end; ++op)
-        own += roofline.compute(ops[op], portion->parts[op], portion->cacheParts[op], *speed);
+        own += roofline.compute(ops[op], rankLoad->parts[op], rankLoad->cacheParts[op], *speed);
       slowest = std::max(slowest, own);
     }
     layer.work += slowest;
@@ -173,7 +173,7 @@ Times CostModel::combine(const Mesh &mesh, const StageTimer &timer) const {
 Times CostModel::timesOf(const Layout &layout) {
   const Hardware &hardware = problem.hardware;
   const ModelWork &work = problem.works[layout.work];
-  const Portions &portions = portionsOf(layout);
+  const RankLoads &rankLoads = rankLoadsOf(layout);
   const Mesh &mesh = layout.mesh;
   std::vector<int> edges = edgesOf(layout), devices = devicesOf(layout);
   return combine(mesh, [&](const Phase &phase) {
@@ -198,11 +198,11 @@ Times CostModel::timesOf(const Layout &layout) {
       for (int layer = edges[stage]; layer < edges[stage + 1]; ++layer) {
         seats.clear();
         if (kinds.size() == 1) {
-          for (int id : portions.distinct[layer])
-            seats.emplace_back(&portions.all[id], kinds.data());
+          for (int id : rankLoads.distinct[layer])
+            seats.emplace_back(&rankLoads.all[id], kinds.data());
         } else {
           for (auto [place, kind] : places[stage])
-            if (Seat seat(&portions.all[portions.byRank[layer][place]], &kinds[kind]);
+            if (Seat seat(&rankLoads.all[rankLoads.byRank[layer][place]], &kinds[kind]);
                 std::ranges::find(seats, seat) == seats.end())
               seats.push_back(seat);
         }
@@ -222,7 +222,7 @@ Times CostModel::timesOf(const Layout &layout) {
 double CostModel::leastObjective(const Mesh &mesh) const {
   double least = INFINITY;
   for (const ModelWork &work : problem.works) {
-    std::vector<Portion> even = Portions::even(work, mesh[MeshAxis::Tp]);
+    std::vector<RankLoad> even = RankLoads::even(work, mesh[MeshAxis::Tp]);
     std::vector<double> counts(even.size());
     for (const ModelWork::Layer &layer : work.layers)
       ++counts[layer.kind];
@@ -231,10 +231,10 @@ double CostModel::leastObjective(const Mesh &mesh) const {
       Speed speed = fastestOf(problem.hardware, mesh.ranks(),
                               busyRanks(mesh, phase.inFlight, phase.step.rows));
       Duration sum;
-      for (const Portion &portion : even) {
-        Seat seat(&portion, &speed);
+      for (const RankLoad &rankLoad : even) {
+        Seat seat(&rankLoad, &speed);
         sum.work +=
-            counts[portion.kind] * timeLayer(work, roofline, phase, mesh, {&seat, 1}).total();
+            counts[rankLoad.kind] * timeLayer(work, roofline, phase, mesh, {&seat, 1}).total();
       }
       sum.work += (mesh[MeshAxis::Pp] - 1) * roofline.send(0);
       return std::pair(sum, sum.work / mesh[MeshAxis::Pp]);
@@ -250,8 +250,8 @@ std::vector<int64_t> CostModel::layerNanoseconds(const Layout &layout) const {
   Roofline roofline(work, problem.hardware, layout.mesh, phase.step);
   Speed speed = fastestOf(problem.hardware, layout.mesh.ranks(), layout.mesh.ranks());
   std::vector<int64_t> ofKind, costs;
-  for (const Portion &portion : Portions::even(work, layout.mesh[MeshAxis::Tp])) {
-    Seat seat(&portion, &speed);
+  for (const RankLoad &rankLoad : RankLoads::even(work, layout.mesh[MeshAxis::Tp])) {
+    Seat seat(&rankLoad, &speed);
     ofKind.push_back(
         std::llround(1e9 * timeLayer(work, roofline, phase, layout.mesh, {&seat, 1}).total()));
   }
@@ -263,7 +263,7 @@ std::vector<int64_t> CostModel::layerNanoseconds(const Layout &layout) const {
 
 std::vector<CostModel::Span> CostModel::timelineOf(const Layout &layout, bool ofPrefill) {
   const ModelWork &work = problem.works[layout.work];
-  const Portions &portions = portionsOf(layout);
+  const RankLoads &rankLoads = rankLoadsOf(layout);
   const Mesh &mesh = layout.mesh;
   size_t layer = (work.layers.size() - 1) / 2;
   const LayerWork &kind = work.kinds[work.layers[layer].kind];
@@ -277,13 +277,13 @@ std::vector<CostModel::Span> CostModel::timelineOf(const Layout &layout, bool of
     if (op.transfer != Transfer::None)
       std::ranges::fill(clocks, std::ranges::max(clocks));
     for (int rank = 0; rank < std::ssize(clocks); ++rank) {
-      const Portion &portion = portions.all[portions.byRank[layer][rank]];
+      const RankLoad &rankLoad = rankLoads.all[rankLoads.byRank[layer][rank]];
       Speed speed = problem.hardware.speedOf(devices[rank], mesh.ranks(),
                                              busyRanks(mesh, phase.inFlight, phase.step.rows));
       for (bool isTransfer : {false, true}) {
         double seconds = isTransfer ? roofline.transfer(op)
-                                    : roofline.compute(op, portion.parts[index],
-                                                       portion.cacheParts[index], speed);
+                                    : roofline.compute(op, rankLoad.parts[index],
+                                                       rankLoad.cacheParts[index], speed);
         if (seconds > 0)
           spans.push_back({rank, kind.names[index], isTransfer, clocks[rank], seconds});
         clocks[rank] += seconds;
@@ -303,7 +303,7 @@ double CostModel::cacheBytes(Footprint size, const Mesh &mesh) const {
 
 std::vector<int64_t> CostModel::layerBytes(const Mesh &mesh) const {
   const ModelWork &work = problem.works.front();
-  std::vector<Portion> whole = Portions::even(work, 1);
+  std::vector<RankLoad> whole = RankLoads::even(work, 1);
   std::vector<int64_t> bytes;
   for (const ModelWork::Layer &layer : work.layers) {
     Footprint size = footprintOf(work, whole[layer.kind]);
@@ -322,7 +322,7 @@ double CostModel::leastLoad(const Mesh &mesh) const {
 MemoryUse CostModel::memoryOf(const Layout &layout, std::vector<RankMemory> *ranks) {
   const Hardware &hardware = problem.hardware;
   const ModelWork &work = problem.works[layout.work];
-  const Portions &portions = portionsOf(layout);
+  const RankLoads &rankLoads = rankLoadsOf(layout);
   const Mesh &mesh = layout.mesh;
   std::vector<int> edges = edgesOf(layout), devices = devicesOf(layout);
   double cacheShare = hardware.host ? 1 : kGpuCacheShare;
@@ -331,15 +331,15 @@ MemoryUse CostModel::memoryOf(const Layout &layout, std::vector<RankMemory> *ran
   MemoryUse use;
   for (int rank = 0; rank < mesh.ranks(); ++rank) {
     int place = mesh.indexOf(rank, MeshAxis::Tp), stage = mesh.indexOf(rank, MeshAxis::Pp);
-    Footprint size = portions.footprintOf(place, edges[stage], edges[stage + 1]);
-    auto [fixed, ofToken, ofOutput] = portions.peaks[place];
+    Footprint size = rankLoads.footprintOf(place, edges[stage], edges[stage + 1]);
+    auto [fixed, ofToken, ofOutput] = rankLoads.peaks[place];
     RankMemory own{rank, devices[rank], size.weights, cacheBytes(size, mesh)};
     own.arena = (fixed + ofToken * stepTokens() * (problem.overlap ? 1.5 : 1)) * elementBytes +
                 ofOutput * static_cast<double>(std::max(requestsOf(mesh), kDefaultBatch)) * 4;
     if (problem.shardWeights && mesh[MeshAxis::Dp] > 1) {
       own.weights /= mesh[MeshAxis::Dp];
       own.arena +=
-          portions.footprintOf(place, 0, 2).weights + portions.footprintOf(place, 1, 2).weights;
+          rankLoads.footprintOf(place, 0, 2).weights + rankLoads.footprintOf(place, 1, 2).weights;
     }
     double fixedReserve = hardware.host ? kHostReserve : kGpuReserve;
     bool usesNccl = !hardware.host && (mesh.ranks() > mesh[MeshAxis::Dp] ||
@@ -347,8 +347,8 @@ MemoryUse CostModel::memoryOf(const Layout &layout, std::vector<RankMemory> *ran
     double leastLeft = usesNccl ? kLeastForNccl : 0;
     own.reserve = fixedReserve + std::max(own.cache * (1 / cacheShare - 1), leastLeft);
     own.capacity = static_cast<double>(hardware.capacityOf(own.device, mesh.ranks()));
-    if (rank == 0 || own.load() > use.fullest.load())
-      use.fullest = own;
+    if (rank == 0 || own.load() > use.peak.load())
+      use.peak = own;
     if (ranks)
       ranks->push_back(own);
 

@@ -1,11 +1,11 @@
 #include "kerf/Planning/Hardware.h"
 
-#include "format/Error.h"
-#include "format/File.h"
 #include "format/Json.h"
-#include "format/Numbers.h"
-#include "format/Sort.h"
-#include "format/Units.h"
+#include "support/Error.h"
+#include "support/File.h"
+#include "support/Numbers.h"
+#include "support/Sort.h"
+#include "support/Units.h"
 
 #include <algorithm>
 #include <cmath>

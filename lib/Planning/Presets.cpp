@@ -1,9 +1,9 @@
 // Hardware that nobody measured: GPUs from their data sheets, and this machine from its names.
 #include "kerf/Planning/Hardware.h"
 
-#include "format/Error.h"
-#include "format/Machine.h"
-#include "format/Units.h"
+#include "support/Error.h"
+#include "support/Machine.h"
+#include "support/Units.h"
 
 #include <algorithm>
 #include <array>
@@ -13,7 +13,7 @@
 namespace kerf {
 namespace {
 
-/// From NVIDIA's data sheets. Products are dense, and summed in f32.
+/// From NVIDIA's data sheets. Matmuls are dense, and summed in f32.
 struct Sheet {
   std::string_view name;
   /// What the driver offers, which on cards with ECC is below the nominal size.

@@ -6,13 +6,13 @@
 namespace kerf {
 namespace {
 
-/// What attention reaches of the rate of large products.
+/// What attention reaches of the rate of large matmuls.
 constexpr double kAttentionShare = 0.55;
 /// The latency of ranks that must sleep and wake, since they share cores.
 constexpr double kWakeSeconds = 30e-6;
 
 /// The expected greatest of `ranks` counts that have this mean and variance.
-double fullest(double mean, double variance, int ranks) {
+double peak(double mean, double variance, int ranks) {
   return mean + std::sqrt(std::log(ranks) * std::max(variance, 0.0));
 }
 
@@ -32,7 +32,7 @@ double Roofline::rowsOf(const OpWork &op) const {
   double rows = op.rows == OpWork::Rows::One      ? 1
                 : op.rows == OpWork::Rows::Tokens ? step.rows
                                                   : step.outputs;
-  return std::max(rows / mesh[MeshAxis::Cp] / (op.isOnRun ? mesh[MeshAxis::Tp] : 1), 1.0);
+  return std::max(rows / mesh[MeshAxis::Cp] / (op.isOnSequenceShard ? mesh[MeshAxis::Tp] : 1), 1.0);
 }
 
 double Roofline::compute(const OpWork &op, double part, double cachePart,
@@ -47,11 +47,10 @@ double Roofline::compute(const OpWork &op, double part, double cachePart,
     weights *= read;
     // Whole experts are chosen unevenly, and all wait for the rank that got the most.
     if (double mean = experts * part * read, uses = rows * chosen * part;
-        op.dealsExperts && part > 0) {
+        op.assignsExperts && part > 0) {
       int ranks = mesh[MeshAxis::Tp];
-      weights *=
-          std::min(fullest(mean, mean * (1 - read) * (1 - part), ranks), rows * chosen) / mean;
-      flops *= fullest(uses, uses * (1 - part), ranks) / uses;
+      weights *= std::min(peak(mean, mean * (1 - read) * (1 - part), ranks), rows * chosen) / mean;
+      flops *= peak(uses, uses * (1 - part), ranks) / uses;
     }
   }
   double bytes = weights + rows * op.elements.at(part) * activationBytes;
@@ -95,7 +94,7 @@ double Roofline::transfer(const OpWork &op) const {
            collective(op.transfer, MeshAxis::Tp, rowsOf(op) * op.elements.whole * activationBytes);
   if (op.keyFlops == 0)
     return 0;
-  // The queries go out and the results come back, with a small exchange of masses between.
+  // The queries go out and the results come back, with a small exchange of log-sum-exps between.
   double queries = step.rows * op.keyFlops / 4 * activationBytes / mesh[MeshAxis::Tp];
   return 2 * collective(Transfer::AllGather, MeshAxis::Cp, queries) +
          collective(Transfer::AllGather, MeshAxis::Cp, 0);

@@ -2,7 +2,7 @@
 
 #include "kerf/Planning/Stages.h"
 
-#include "format/Sort.h"
+#include "support/Sort.h"
 
 #include <algorithm>
 #include <cmath>
@@ -55,7 +55,7 @@ std::vector<Mesh> Search::meshes() const {
   const Problem &problem = costs.problem;
   const ModelWork &work = problem.works.front();
   int64_t devices = problem.hardware.size(), outer = work.isLanguageModel() ? devices : 1;
-  // A stripe has at least a page of each request, a stage a layer, and a replica a request.
+  // A context shard has at least a page of each request, a stage a layer, and a replica a request.
   std::array<int64_t, 4> most{
       mostTp, std::min(outer, (problem.workload.prompt + problem.workload.generate) / 16),
       std::min(outer, std::ssize(work.layers) - 2),
@@ -89,7 +89,7 @@ Layout Search::balanced(Layout layout, Balance balance) {
   int places = mesh[MeshAxis::Tp], stages = mesh[MeshAxis::Pp];
   std::vector<RankMemory> ranks;
   costs.memoryOf(layout, &ranks);
-  // Of the replicas and stripes that have the same part, the weakest counts.
+  // Of the replicas and context shards that have the same part, the weakest counts.
   std::vector sizes(stages, std::vector<double>(places, INFINITY));
   for (const RankMemory &rank : ranks) {
     double size = balance == Balance::Speed ? hardware.devices[rank.device].speed.bytesPerSecond
@@ -115,10 +115,10 @@ Layout Search::balanced(Layout layout, Balance balance) {
                        static_cast<double>(layout.split.empty() ? 1 : layout.split[place]));
   for (double most = std::ranges::max(capacities); double &capacity : capacities)
     capacity /= most;
-  layout.stages = dealLayers(balance == Balance::Speed      ? costs.layerNanoseconds(layout)
-                             : balance == Balance::Capacity ? costs.problem.works[0].stageCosts
-                                                            : costs.layerBytes(mesh),
-                             capacities);
+  layout.stages = assignLayers(balance == Balance::Speed      ? costs.layerNanoseconds(layout)
+                               : balance == Balance::Capacity ? costs.problem.works[0].stageCosts
+                                                              : costs.layerBytes(mesh),
+                               capacities);
   return layout;
 }
 
@@ -190,7 +190,7 @@ Outcome Search::closest(const std::vector<Mesh> &meshes) {
     if (least >= lowest)
       break;
     for (const Layout &layout : layoutsOf(mesh)) {
-      if (double load = costs.memoryOf(layout).fullest.load(); load < lowest * 0.999) {
+      if (double load = costs.memoryOf(layout).peak.load(); load < lowest * 0.999) {
         lowest = load;
         best = layout;
       }

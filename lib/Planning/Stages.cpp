@@ -1,6 +1,6 @@
 #include "kerf/Planning/Stages.h"
 
-#include "format/Error.h"
+#include "support/Error.h"
 
 #include <algorithm>
 #include <numeric>
@@ -8,7 +8,7 @@
 namespace kerf {
 namespace {
 
-/// The deals in which no stage's cost is above `limit` times its capacity.
+/// The assignments in which no stage's cost is above `limit` times its capacity.
 struct Limits {
   /// The cost of all that comes before each layer, and then before the head, and of everything.
   std::vector<double> before;
@@ -40,13 +40,13 @@ struct Limits {
 
 } // namespace
 
-std::vector<int64_t> dealLayers(std::span<const int64_t> costs,
-                                std::span<const double> capacities) {
+std::vector<int64_t> assignLayers(std::span<const int64_t> costs,
+                                  std::span<const double> capacities) {
   int64_t layers = std::ssize(costs) - 2, stages = std::ssize(capacities);
-  std::vector<int64_t> deal(stages);
+  std::vector<int64_t> assignment(stages);
   if (layers <= stages) {
-    std::fill_n(deal.rbegin(), layers, 1);
-    return deal;
+    std::fill_n(assignment.rbegin(), layers, 1);
+    return assignment;
   }
   Limits limits{std::vector<double>(costs.size()), capacities};
   std::inclusive_scan(costs.begin(), costs.end(), limits.before.begin(), std::plus(), 0.0);
@@ -58,7 +58,7 @@ std::vector<int64_t> dealLayers(std::span<const int64_t> costs,
   limits.limit = high;
 
   // Each stage takes its fair share of what is left, and more only if the others could not cope.
-  for (int64_t stage = 0, start = 0; stage < stages; start += deal[stage++]) {
+  for (int64_t stage = 0, start = 0; stage < stages; start += assignment[stage++]) {
     double from = limits.startOf(stage, start);
     double fair = (limits.before.back() - from) * capacities[stage] /
                   std::reduce(capacities.begin() + stage, capacities.end());
@@ -66,23 +66,24 @@ std::vector<int64_t> dealLayers(std::span<const int64_t> costs,
     while (end < furthest && (limits.before[end + 1] - from <= fair || stage + 1 == stages ||
                               !limits.canFinish(stage + 1, end)))
       ++end;
-    deal[stage] = end - start;
+    assignment[stage] = end - start;
   }
-  return deal;
+  return assignment;
 }
 
-std::optional<std::string> checkStages(std::span<const int64_t> deal, int64_t stages,
+std::optional<std::string> checkStages(std::span<const int64_t> assignment, int64_t stages,
                                        int64_t layers) {
-  if (deal.empty())
+  if (assignment.empty())
     return std::nullopt;
-  if (std::ssize(deal) != stages)
-    return cat("stages has ", deal.size(), " numbers, and needs one for each stage of pp=", stages);
-  if (std::ranges::any_of(deal, [&](int64_t count) { return count < 0 || count > layers; }) ||
-      std::reduce(deal.begin(), deal.end()) != layers)
+  if (std::ssize(assignment) != stages)
+    return cat("stages has ", assignment.size(),
+               " numbers, and needs one for each stage of pp=", stages);
+  if (std::ranges::any_of(assignment, [&](int64_t count) { return count < 0 || count > layers; }) ||
+      std::reduce(assignment.begin(), assignment.end()) != layers)
     return cat("the stages must add up to the model's ", layers,
                " layers, and none may be negative");
   // After the last attention only the wanted rows are computed, which no stage could send.
-  if (layers > 0 && deal.back() == 0)
+  if (layers > 0 && assignment.back() == 0)
     return "the last stage needs at least one layer";
   return std::nullopt;
 }

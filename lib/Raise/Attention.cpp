@@ -7,7 +7,7 @@ using namespace mlir;
 namespace kerf::raising {
 namespace {
 
-/// What happens to the product of queries and keys on its way to a softmax.
+/// What happens to the matmul of queries and keys on its way to a softmax.
 struct Scores {
   struct Mask {
     Value tensor;
@@ -22,7 +22,7 @@ struct Scores {
   float scale = 1;
   SmallVector<Mask, 2> masks;
 
-  /// Follows `value` up to the product.
+  /// Follows `value` up to the matmul.
   static std::optional<Scores> match(Value value, Scores sofar) {
     if (!value.hasOneUse() || !isFloat(value))
       return std::nullopt;
@@ -107,24 +107,34 @@ std::pair<Value, FloatAttr> combine(OpBuilder &builder, ArrayRef<Scores::Mask> m
 
 LogicalResult raiseAttention(MatmulOp op, PatternRewriter &rewriter) {
   auto softmax = beforeConversions(op.getLhs()).getDefiningOp<SoftmaxOp>();
-  if (!softmax || !softmax->hasOneUse() || !op.getLhs().hasOneUse() ||
-      softmax.getDim() + 1 != shapeOf(softmax).size())
+  if (!softmax)
     return failure();
+  auto refuse = [&](const char *why) {
+    return rewriter.notifyMatchFailure(op, Twine("not raised to attention: ") + why);
+  };
+  if (!softmax->hasOneUse() || !op.getLhs().hasOneUse())
+    return refuse("something else also reads the softmax");
+  if (softmax.getDim() + 1 != shapeOf(softmax).size())
+    return refuse("the softmax is not along the last dimension");
   std::optional<Scores> scores = Scores::match(softmax.getInput(), {});
+  if (!scores)
+    return refuse("the scores are not a matmul with only positive constant factors and masks "
+                  "after it, or something else also reads them");
   // Only minus infinity means the same added as filled in.
-  if (!scores ||
-      (scores->masks.size() > 1 && llvm::any_of(scores->masks, [](const Scores::Mask &mask) {
-         return mask.fill && *mask.fill != -INFINITY;
-       })))
-    return failure();
+  if (scores->masks.size() > 1 && llvm::any_of(scores->masks, [](const Scores::Mask &mask) {
+        return mask.fill && *mask.fill != -INFINITY;
+      }))
+    return refuse("one of several masks fills in a number other than minus infinity");
   Value query = scores->product.getLhs(), key = scores->product.getRhs(), value = op.getRhs();
   ArrayRef<int64_t> batch = shapeOf(query).drop_back(2), keyBatch = shapeOf(key).drop_back(2);
   bool sharesOneHead = !batch.empty() && ShapedType::isStatic(batch.back()) &&
                        keyBatch == ArrayRef(spliced(batch, batch.size() - 1, 1, 1));
-  if ((keyBatch != batch && !sharesOneHead) || keyBatch != shapeOf(value).drop_back(2) ||
-      getElementTypeOrSelf(query) != getElementTypeOrSelf(value) ||
-      ShapedType::isDynamic(shapeOf(query).back()) || ShapedType::isDynamic(shapeOf(value).back()))
-    return failure();
+  if ((keyBatch != batch && !sharesOneHead) || keyBatch != shapeOf(value).drop_back(2))
+    return refuse("queries, keys and values differ in their batch or heads");
+  if (getElementTypeOrSelf(query) != getElementTypeOrSelf(value))
+    return refuse("queries and values differ in their element type");
+  if (ShapedType::isDynamic(shapeOf(query).back()) || ShapedType::isDynamic(shapeOf(value).back()))
+    return refuse("the head size is dynamic");
 
   auto order = llvm::to_vector(llvm::seq(std::ssize(shapeOf(key))));
   std::swap(order.end()[-2], order.back());
@@ -137,11 +147,10 @@ LogicalResult raiseAttention(MatmulOp op, PatternRewriter &rewriter) {
   };
   std::array operands{withHeads(query), withHeads(transpose(rewriter, key, order)),
                       withHeads(value), withHeads(mask)};
-  Value attention = SdpaOp::create(
-      rewriter, op.getLoc(),
-      resized(operands[0], shapeOf(operands[0]).size() - 1, shapeOf(op).back()), operands[0],
-      operands[1], operands[2], operands[3], rewriter.getF32FloatAttr(scores->scale), UnitAttr(),
-      maskedScore, IntegerAttr(), IntegerAttr());
+  Value attention = SdpaOp::create(rewriter, op.getLoc(), operands[0], operands[1], operands[2],
+                                   operands[3], rewriter.getF32FloatAttr(scores->scale),
+                                   /*causal=*/UnitAttr(), maskedScore,
+                                   /*group_size=*/IntegerAttr(), /*head_offset=*/IntegerAttr());
   rewriter.replaceOp(op, reshape(rewriter, attention, shapeOf(op)));
   return success();
 }
@@ -180,9 +189,12 @@ LogicalResult groupHeads(SdpaOp op, PatternRewriter &rewriter) {
   size_t dim = shapeOf(op).size() - 3;
   std::optional<Repeat> keys = matchRepeat(op.getKey(), dim),
                         values = matchRepeat(op.getValue(), dim);
-  if (!keys || !values || keys->count != values->count || op.getGroupSize() ||
-      op.getHeadOffset() != 0)
+  if (!keys && !values)
     return failure();
+  if (!keys || !values || keys->count != values->count)
+    return rewriter.notifyMatchFailure(op, "heads not grouped: keys and values repeat unequally");
+  if (op.getGroupSize() || op.getHeadOffset() != 0)
+    return rewriter.notifyMatchFailure(op, "heads not grouped: the op states its own groups");
   rewriter.modifyOpInPlace(op, [&] {
     op.getKeyMutable().assign(keys->buildSmaller(rewriter));
     op.getValueMutable().assign(values->buildSmaller(rewriter));

@@ -46,17 +46,26 @@ LogicalResult raiseRmsNorm(MapOp op, PatternRewriter &rewriter) {
   auto orders = operandOrders(op, Function::Mul);
   if (op.getFunction() == Function::Div)
     orders.emplace_back(op.getOperand(0), op.getOperand(1));
+  bool hasRoot = false;
   for (auto [x, factor] : orders) {
-    std::optional<float> epsilon =
-        epsilonOf(baseOf(factor, op.getFunction() == Function::Div ? 0.5F : -0.5F), x);
-    if (!epsilon || !isFloat(x) || !isFloat(op) || ShapedType::isDynamic(shapeOf(x).back()))
+    Value base = baseOf(factor, op.getFunction() == Function::Div ? 0.5F : -0.5F);
+    hasRoot |= base != nullptr;
+    std::optional<float> epsilon = epsilonOf(base, x);
+    if (!epsilon)
       continue;
+    if (!isFloat(x) || !isFloat(op) || ShapedType::isDynamic(shapeOf(x).back()))
+      return rewriter.notifyMatchFailure(
+          op, "not raised to an RMS norm: it needs floats whose last dimension is static");
     Value input = MapOp::create(rewriter, op.getLoc(), op.getType(), Function::Convert, x);
     rewriter.replaceOpWithNewOp<RmsNormOp>(op, op.getType(), input, ValueRange(),
                                            APFloat(*epsilon));
     return success();
   }
-  return failure();
+  if (!hasRoot)
+    return failure();
+  return rewriter.notifyMatchFailure(op,
+                                     "not raised to an RMS norm: the root is not of mean(x * x) "
+                                     "over the last dimension, plus a constant of 0 or more");
 }
 
 /// A norm computes in f32 anyway, so it needs no conversions to that and back.
@@ -80,9 +89,14 @@ LogicalResult absorbVector(MapOp op, PatternRewriter &rewriter) {
     bool hasRoom = isa_and_present<RmsNormOp, LayerNormOp>(layer)
                        ? layer->getNumOperands() == 1U + adds
                        : isa_and_present<LinearOp>(layer) && adds && layer->getNumOperands() == 2;
-    if (!hasRoom || !value.hasOneUse() || value.getType() != op.getType() ||
+    if (!hasRoom || value.getType() != op.getType() ||
         vector.getType() != withShape(op, shapeOf(op).back()))
       continue;
+    if (!value.hasOneUse()) {
+      (void)rewriter.notifyMatchFailure(
+          op, "not made a weight or bias: something else also reads the layer's result");
+      continue;
+    }
     Operation *whole = rewriter.clone(*layer);
     whole->insertOperands(whole->getNumOperands(), vector);
     rewriter.replaceOp(op, whole);
@@ -117,31 +131,32 @@ LogicalResult raiseRotation(MapOp op, PatternRewriter &rewriter) {
   auto isFactor = [&](Value value) {
     return isFloat(value) && shapeOf(value).take_back() == shapeOf(op).take_back();
   };
+  bool hasConcat = false;
   for (auto [straight, crossed] : operandOrders(op, Function::Add))
     for (auto [x, cos] : operandOrders(straight, Function::Mul))
-      for (auto [turned, sin] : operandOrders(crossed, Function::Mul))
+      for (auto [turned, sin] : operandOrders(crossed, Function::Mul)) {
+        hasConcat |= turned.getDefiningOp<ConcatOp>() != nullptr;
         if (x.getType() == op.getType() && isFloat(x) && isFloat(straight) && isFloat(crossed) &&
             isFactor(cos) && isFactor(sin) && isQuarterTurnOf(turned, x)) {
           rewriter.replaceOpWithNewOp<RotateOp>(op, op.getType(), x, cos, sin);
           return success();
         }
-  return failure();
+      }
+  if (!hasConcat)
+    return failure();
+  return rewriter.notifyMatchFailure(
+      op,
+      "not raised to a rotation: it is not x * cos + concat(-b, a) * sin for the halves a and b "
+      "of x, with factors as wide as x");
 }
 
 LogicalResult raiseLinear(MatmulOp op, PatternRewriter &rewriter) {
   auto flipped = op.getRhs().getDefiningOp<TransposeOp>();
-  if (shapeOf(op.getRhs()).size() != 2 || !isStored(flipped ? flipped.getInput() : op.getRhs()))
+  if (shapeOf(op.getRhs()).size() != 2)
     return failure();
+  if (!isStored(flipped ? flipped.getInput() : op.getRhs()))
+    return rewriter.notifyMatchFailure(op, "not raised to a linear: its matrix is no weight");
   rewriter.replaceOpWithNewOp<LinearOp>(op, op.getType(), op.getLhs(), op.getRhs(), Value(), true);
-  return success();
-}
-
-LogicalResult absorbTranspose(LinearOp op, PatternRewriter &rewriter) {
-  auto flipped = op.getWeight().getDefiningOp<TransposeOp>();
-  if (!flipped || flipped.getPermutation()[0] == 0)
-    return failure();
-  rewriter.replaceOpWithNewOp<LinearOp>(op, op.getType(), op.getInput(), flipped.getInput(),
-                                        op.getBias(), !op.getTransposed());
   return success();
 }
 
@@ -157,12 +172,15 @@ LogicalResult raiseSplit(SliceOp op, PatternRewriter &rewriter) {
   auto rangeOf = [](SliceOp slice) { return slice.getRanges().getRanges().front(); };
   llvm::sort(slices,
              [&](SliceOp first, SliceOp second) { return rangeOf(first) < rangeOf(second); });
-  int64_t end = 0;
-  for (SliceOp slice : slices)
-    if (rangeOf(slice).begin != std::exchange(end, rangeOf(slice).end))
-      return failure();
-  if (slices.size() < 2 || end != shapeOf(whole)[op.getDim()] || !llvm::is_contained(slices, op))
+  if (slices.size() < 2 || !llvm::is_contained(slices, op))
     return failure();
+  int64_t end = 0;
+  bool areAdjacent = true;
+  for (SliceOp slice : slices)
+    areAdjacent &= rangeOf(slice).begin == std::exchange(end, rangeOf(slice).end);
+  if (!areAdjacent || end != shapeOf(whole)[op.getDim()])
+    return rewriter.notifyMatchFailure(op,
+                                       "not raised to a split: the slices overlap or leave gaps");
   rewriter.setInsertionPointAfterValue(whole);
   auto split = SplitOp::create(
       rewriter, op.getLoc(),
@@ -198,7 +216,7 @@ LogicalResult raiseArithmetic(MapOp op, PatternRewriter &rewriter) {
 
 void addLayerPatterns(RewritePatternSet &patterns) {
   patterns.add(raiseRmsNorm).add(normInOwnType).add(absorbVector).add(raiseRotation);
-  patterns.add(raiseLinear).add(absorbTranspose);
+  patterns.add(raiseLinear);
 }
 
 void addFinalPatterns(RewritePatternSet &patterns) {

@@ -1,4 +1,5 @@
-// The rewrite patterns of --kerf-raise, and what they match with.
+// The rewrite patterns of --kerf-raise, and what they match with. A pattern that finds the heart of
+// its idiom and still cannot match says why, through notifyMatchFailure.
 #pragma once
 
 #include "kerf/Dialect/Kerf/Kerf.h"
@@ -8,7 +9,7 @@
 
 namespace kerf::raising {
 
-/// Remove needless changes of shape and type, and keep heads apart from dynamic dimensions.
+/// The dialect's own clean-ups, and patterns that keep heads apart from dynamic dimensions.
 void addShapePatterns(mlir::RewritePatternSet &patterns);
 /// Find norms, rotations and linears among `kerf.map` and its like.
 void addLayerPatterns(mlir::RewritePatternSet &patterns);

@@ -1,6 +1,6 @@
-#include "Patterns.h"
+#include "kerf/Raise/Raise.h"
 
-#include "kerf/Transforms/Passes.h"
+#include "Patterns.h"
 
 #include "mlir/IR/Dominance.h"
 #include "mlir/Transforms/CSE.h"
@@ -9,35 +9,47 @@
 using namespace mlir;
 
 namespace kerf {
-
-#define GEN_PASS_DEF_RAISEPASS
-#include "kerf/Transforms/Passes.h.inc"
-
 namespace {
 
-struct RaisePass : impl::RaisePassBase<RaisePass> {
-  void runOnOperation() override {
-    enum Stage : uint8_t { Shapes, Idioms, Final };
-    for (Stage stage : {Shapes, Idioms, Final}) {
-      RewritePatternSet patterns(&getContext());
-      raising::addShapePatterns(patterns);
-      if (stage >= Idioms) {
-        raising::addLayerPatterns(patterns);
-        raising::addAttentionPatterns(patterns);
-      }
-      if (stage == Final)
-        raising::addFinalPatterns(patterns);
-      // Not converging would only leave some idioms as they are.
-      (void)applyPatternsGreedily(
-          getOperation(), std::move(patterns),
-          GreedyRewriteConfig().setUseTopDownTraversal().enableFolding(false));
-      // The patterns recognise a value by its identity.
-      IRRewriter rewriter(&getContext());
-      DominanceInfo dominance;
-      eliminateCommonSubExpressions(rewriter, dominance, getOperation());
-    }
+/// Makes a remark of each reason for a mismatch, once.
+struct Explainer : RewriterBase::Listener {
+  void notifyMatchFailure(Location location, function_ref<void(Diagnostic &)> explain) override {
+    Diagnostic reason(location, DiagnosticSeverity::Remark);
+    explain(reason);
+    if (given.insert({location, StringAttr::get(location.getContext(), reason.str())}).second)
+      emitRemark(location, reason.str());
   }
+
+  DenseSet<std::pair<Location, StringAttr>> given;
 };
 
 } // namespace
+
+void raiseIdioms(Operation *root, bool explains) {
+  enum Stage : uint8_t { Shapes, Idioms, Final };
+  Explainer explainer;
+  for (Stage stage : {Shapes, Idioms, Final}) {
+    RewritePatternSet patterns(root->getContext());
+    raising::addShapePatterns(patterns);
+    if (stage >= Idioms) {
+      raising::addLayerPatterns(patterns);
+      raising::addAttentionPatterns(patterns);
+    }
+    if (stage == Final)
+      raising::addFinalPatterns(patterns);
+    FrozenRewritePatternSet frozen(std::move(patterns));
+    auto config = GreedyRewriteConfig().setUseTopDownTraversal().enableConstantCSE(false);
+    // Not converging would only leave some idioms as they are.
+    (void)applyPatternsGreedily(root, frozen, config);
+    // A mismatch along the way may match later, so the reasons come from a copy of the result.
+    if (explains && stage >= Idioms)
+      (void)applyPatternsGreedily(OwningOpRef<Operation *>(root->clone()).get(), frozen,
+                                  config.setListener(&explainer));
+    // The patterns recognise a value by its identity.
+    IRRewriter rewriter(root->getContext());
+    DominanceInfo dominance;
+    eliminateCommonSubExpressions(rewriter, dominance, root);
+  }
+}
+
 } // namespace kerf

@@ -1,53 +1,9 @@
 #include "Patterns.h"
 
-#include "mlir/Dialect/Utils/IndexingUtils.h"
-
 using namespace mlir;
 
 namespace kerf::raising {
 namespace {
-
-template <typename Op>
-LogicalResult dropIfUnchanged(Op op, PatternRewriter &rewriter) {
-  if constexpr (std::is_same_v<Op, MapOp>)
-    if (op.getFunction() != Function::Convert)
-      return failure();
-  if (op->getOperand(0).getType() != op.getType())
-    return failure();
-  rewriter.replaceOp(op, op->getOperand(0));
-  return success();
-}
-
-LogicalResult joinReshapes(ReshapeOp op, PatternRewriter &rewriter) {
-  auto earlier = op.getInput().getDefiningOp<ReshapeOp>();
-  if (!earlier)
-    return failure();
-  rewriter.replaceOpWithNewOp<ReshapeOp>(op, op.getType(), earlier.getInput());
-  return success();
-}
-
-LogicalResult joinTransposes(TransposeOp op, PatternRewriter &rewriter) {
-  auto earlier = op.getInput().getDefiningOp<TransposeOp>();
-  if (isIdentityPermutation(op.getPermutation()))
-    rewriter.replaceOp(op, op.getInput());
-  else if (earlier)
-    rewriter.replaceOpWithNewOp<TransposeOp>(
-        op, op.getType(), earlier.getInput(),
-        applyPermutation(earlier.getPermutation(), op.getPermutation()));
-  else
-    return failure();
-  return success();
-}
-
-LogicalResult cancelFlatten(UnflattenOp op, PatternRewriter &rewriter) {
-  auto earlier = op.getInput().getDefiningOp<FlattenOp>();
-  // With two dynamic sizes, equal types would not mean equal sizes.
-  if (!earlier || earlier.getDim() != op.getDim() || earlier.getInput().getType() != op.getType() ||
-      !op.getSizes().empty())
-    return failure();
-  rewriter.replaceOp(op, earlier.getInput());
-  return success();
-}
 
 /// Consecutive dimensions of `source`, all but the first static, that an op has made into one.
 struct Merge {
@@ -114,7 +70,7 @@ LogicalResult transposeBeforeFlatten(TransposeOp op, PatternRewriter &rewriter) 
 
 template <typename Op>
 LogicalResult computeBeforeFlatten(Op op, PatternRewriter &rewriter) {
-  // A mask alone must not move the scores away from their product.
+  // A mask alone must not move the scores away from their matmul.
   auto source = llvm::find_if(op->getOperands(), [](Value operand) {
     std::optional<Merge> merge = Merge::of(operand);
     return merge && !(std::is_same_v<Op, MapOp> && merge->isStatic() &&
@@ -129,9 +85,9 @@ LogicalResult computeBeforeFlatten(Op op, PatternRewriter &rewriter) {
     return failure();
   if constexpr (std::is_same_v<Op, SoftmaxOp>)
     if (op.getDim() <= dim)
-      return failure();
+      return rewriter.notifyMatchFailure(op, "the batch stays flat: the softmax runs along it");
   if (std::is_same_v<Op, MatmulOp> && fromEnd <= 2)
-    return failure();
+    return rewriter.notifyMatchFailure(op, "a flat dimension stays: it is one of the matrices'");
 
   auto operands = llvm::map_to_vector(op->getOperands(), [&](Value operand) -> Value {
     size_t rank = shapeOf(operand).size();
@@ -146,36 +102,6 @@ LogicalResult computeBeforeFlatten(Op op, PatternRewriter &rewriter) {
   return success();
 }
 
-WeightOp floatWeight(Value value) {
-  return isFloat(value) ? value.getDefiningOp<WeightOp>() : nullptr;
-}
-
-Value narrowed(PatternRewriter &rewriter, WeightOp weight, unsigned dim, ArrayRef<Range> ranges) {
-  auto part = cast<WeightOp>(rewriter.clone(*weight));
-  part.narrow(dim, ranges);
-  return part;
-}
-
-LogicalResult sliceAtLoad(SliceOp op, PatternRewriter &rewriter) {
-  WeightOp weight = floatWeight(op.getInput());
-  if (!weight)
-    return failure();
-  rewriter.replaceOp(op, narrowed(rewriter, weight, op.getDim(), op.getRanges().getRanges()));
-  return success();
-}
-
-LogicalResult splitAtLoad(SplitOp op, PatternRewriter &rewriter) {
-  WeightOp weight = floatWeight(op.getInput());
-  if (!weight)
-    return failure();
-  Range range;
-  rewriter.replaceOp(op, llvm::map_to_vector(op.getParts(), [&](Value part) {
-                       range = {range.end, range.end + shapeOf(part)[op.getDim()]};
-                       return narrowed(rewriter, weight, op.getDim(), range);
-                     }));
-  return success();
-}
-
 } // namespace
 
 Value reshape(OpBuilder &builder, Value value, ArrayRef<int64_t> shape) {
@@ -183,9 +109,7 @@ Value reshape(OpBuilder &builder, Value value, ArrayRef<int64_t> shape) {
 }
 
 Value transpose(OpBuilder &builder, Value value, ArrayRef<int64_t> permutation) {
-  return TransposeOp::create(builder, value.getLoc(),
-                             withShape(value, applyPermutation(shapeOf(value), permutation)), value,
-                             permutation);
+  return TransposeOp::create(builder, value.getLoc(), value, permutation);
 }
 
 SmallVector<int64_t> spliced(ArrayRef<int64_t> shape, size_t dim, size_t count,
@@ -197,15 +121,14 @@ SmallVector<int64_t> spliced(ArrayRef<int64_t> shape, size_t dim, size_t count,
 }
 
 void addShapePatterns(RewritePatternSet &patterns) {
-  patterns.add(dropIfUnchanged<ReshapeOp>)
-      .add(dropIfUnchanged<BroadcastOp>)
-      .add(dropIfUnchanged<SliceOp>)
-      .add(dropIfUnchanged<MapOp>);
-  patterns.add(joinReshapes).add(joinTransposes).add(cancelFlatten).add(transposeBeforeFlatten);
+  MLIRContext *context = patterns.getContext();
+  for (RegisteredOperationName op : context->getRegisteredOperations())
+    if (op.getDialectNamespace() == KerfDialect::getDialectNamespace())
+      op.getCanonicalizationPatterns(patterns, context);
+  patterns.add(transposeBeforeFlatten);
   patterns.add(computeBeforeFlatten<MapOp>)
       .add(computeBeforeFlatten<MatmulOp>)
       .add(computeBeforeFlatten<SoftmaxOp>);
-  patterns.add(sliceAtLoad).add(splitAtLoad);
 }
 
 } // namespace kerf::raising

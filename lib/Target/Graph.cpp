@@ -5,9 +5,8 @@
 
 #include "kerf/Target/Program.h"
 
-#include "core/TensorKernels.h"
-#include "format/Error.h"
 #include "format/Graph_generated.h"
+#include "support/Error.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
@@ -282,20 +281,22 @@ LogicalResult describeTensors(func::FuncOp function, bool ofResults,
 }
 
 std::optional<std::string> whyNotRunnable(Operation *op) {
-  if (!isa_and_present<KerfDialect>(op->getDialect()) ||
-      isa<ReshardOp, ShareOp, AwaitOp, PartialAttentionOp, MergeAttentionOp, SendOp, ReceiveOp>(
+  if (!isa<ActivationOp, AddOp, AllGatherOp, AllReduceOp, AttentionOp, BroadcastOp, CombineOp,
+           ConcatOp, ConstantOp, CumsumOp, DimOp, DispatchOp, EmbeddingOp, FlattenOp, GatherOp,
+           IotaOp, LayerNormOp, LinearOp, MapOp, MatmulOp, MulOp, ReduceOp, ReduceScatterOp,
+           RequireOp, ReshapeOp, RmsNormOp, RmsScaleOp, RotaryOp, RotateOp, RouteOp, ScaleOp,
+           SdpaOp, SliceOp, SoftmaxOp, SplitOp, SumSquaresOp, TransposeOp, UnflattenOp, WeightOp>(
           op) ||
       movesTokens(op))
     return op->getName().getStringRef().str();
   if (isa<DispatchOp, CombineOp>(op) && !op->getOperand(1).getDefiningOp<WeightOp>())
     return cat(op->getName().getStringRef().str(),
-               " of a stack that is not directly a kerf.weight");
+               " of expert weights that are not directly a kerf.weight");
   if (isa<RotaryOp>(op) && cast<RotaryOp>(op).getLongAfter())
     return "kerf.rotary with long frequencies, outside a language model";
   for (Value value : llvm::concat<Value>(op->getOperands(), op->getResults()))
-    if (shapeOf(value).size() > runtime::kMaxDims)
-      return cat(op->getName().getStringRef().str(), " of more than ", runtime::kMaxDims,
-                 " dimensions");
+    if (shapeOf(value).size() > kMaxDims)
+      return cat(op->getName().getStringRef().str(), " of more than ", kMaxDims, " dimensions");
   return std::nullopt;
 }
 

@@ -1,8 +1,8 @@
 #include "kerf/Target/Packing.h"
 
-#include "kerf/Import/Weights.h"
+#include "kerf/Dialect/Diagnostics.h"
 
-#include "format/Error.h"
+#include "kerf/Import/Weights.h"
 
 using namespace mlir;
 namespace fs = std::filesystem;
@@ -33,7 +33,8 @@ void checkWeights(func::FuncOp original, const Checkpoint &checkpoint) {
   }
 }
 
-std::map<std::string, Holders> findHolders(const Plan &plan, const Checkpoint &checkpoint) {
+FailureOr<std::map<std::string, Holders>> findHolders(const Plan &plan,
+                                                      const Checkpoint &checkpoint) {
   std::map<std::string, Holders> holders;
   for (const auto &[name, weight] : plan.weights) {
     auto parts = std::make_shared<std::vector<std::optional<Box>>>();
@@ -48,9 +49,9 @@ std::map<std::string, Holders> findHolders(const Plan &plan, const Checkpoint &c
                           .try_emplace(stored->name + weight.suffix,
                                        Holders{parts, weight.isStacked ? index : -1})
                           .second)
-        fail(ErrorCode::InvalidArgument, "the weight ", names[0], weight.suffix,
-             stored ? " is also read under another name; to be packed, it needs just one"
-                    : " is not in the checkpoint");
+        return diagnose(name.getContext(), "the weight ", names[0], weight.suffix,
+                        stored ? " is also read under another name; to be packed, it needs just one"
+                               : " is not in the checkpoint");
     }
   }
   return holders;

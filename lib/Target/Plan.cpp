@@ -1,9 +1,10 @@
 #include "kerf/Target/Plan.h"
 
+#include "kerf/Dialect/Diagnostics.h"
+
 #include "format/Checkpoint.h"
-#include "format/Error.h"
 #include "format/Json.h"
-#include "format/Numbers.h"
+#include "support/Numbers.h"
 
 #include "llvm/ADT/StringExtras.h"
 
@@ -62,18 +63,6 @@ void addWeights(Plan &plan, func::FuncOp function, size_t rank) {
     bytes += addTensor(plan, op, scaling.suffix, scaling.blocksOf(op.getFullShape()), rank, held) *
              sizeOf(DType::F32);
   }
-}
-
-/// The plan and the programs grow with each stored tensor on each rank.
-void checkSize(func::FuncOp original, int64_t ranks) {
-  constexpr int64_t kMaxEntries = 1 << 25;
-  int64_t tensors = 0;
-  for (WeightOp op : original.getOps<WeightOp>())
-    tensors += op.getStacked() ? op.getFullShape()[0] : 1;
-  if (tensors * ranks > kMaxEntries)
-    fail(ErrorCode::InvalidArgument, "the model has ", tensors,
-         " weights, and the limit for weights ", "times ranks is ", kMaxEntries,
-         "; it can have up to ", kMaxEntries / tensors, " ranks");
 }
 
 OrderedJson toJson(Range range) { return {range.begin, range.end}; }
@@ -160,6 +149,18 @@ int64_t getMinLocalSize(BlockAttr block) {
   return block.getAxes().front().getUnitSize();
 }
 
+LogicalResult Plan::checkSize(func::FuncOp original) {
+  constexpr int64_t kMaxEntries = 1 << 25;
+  int64_t tensors = 0, ranks = std::ssize(getRankFunctions(original));
+  for (WeightOp op : original.getOps<WeightOp>())
+    tensors += op.getStacked() ? op.getFullShape()[0] : 1;
+  if (tensors * ranks > kMaxEntries)
+    return diagnose(original.getContext(), "the model has ", tensors,
+                    " weights, and the limit for weights ", "times ranks is ", kMaxEntries,
+                    "; it can have up to ", kMaxEntries / tensors, " ranks");
+  return success();
+}
+
 Plan::Plan(func::FuncOp original) {
   SmallVector<func::FuncOp> functions = getRankFunctions(original);
   mesh = getMesh(functions.front()).value_or(Mesh());
@@ -169,11 +170,10 @@ Plan::Plan(func::FuncOp original) {
   // IR that was sharded by hand has no blocks, or stale ones.
   if (auto planned = original->getAttrOfType<ArrayAttr>(attr::kBlocks))
     for (BlockAttr block : planned.getAsRange<BlockAttr>())
-      if (!block.getDeals().empty() && llvm::all_of(block.getDeals(), [&](SplitAttr deal) {
-            return std::ssize(deal.getRanks()) == mesh[MeshAxis::Tp];
+      if (!block.getDeals().empty() && llvm::all_of(block.getDeals(), [&](SplitAttr assignment) {
+            return std::ssize(assignment.getRanks()) == mesh[MeshAxis::Tp];
           }))
         blocks.push_back(block);
-  checkSize(original, std::ssize(functions));
   ranks.resize(functions.size());
   int64_t most = -1;
   for (auto [rank, function] : llvm::enumerate(functions)) {
@@ -181,9 +181,9 @@ Plan::Plan(func::FuncOp original) {
     int64_t cached = 0, count = 0;
     std::map<StringRef, int64_t> own;
     for (Operation &op : function.getOps()) {
-      if (isa<AttentionOp, PartialAttentionOp>(op))
-        cached += 2 * llvm::product_of(shapeOf(op.getOperand(1)).take_back(2)) *
-                  elementBytes(cast<RankedTensorType>(op.getOperand(1).getType()));
+      if (auto sequence = dyn_cast<SequenceOpInterface>(op))
+        if (SequenceState state = sequence.getState(); state.kind == SequenceState::Kind::Pages)
+          cached += state.bytes;
       if (isa<CollectiveOpInterface, SendOp, ReceiveOp>(op)) {
         ++own[op.getName().stripDialect()];
         ++count;

@@ -1,8 +1,8 @@
 #include "kerf/Target/Plan.h"
 
-#include "format/Columns.h"
-#include "format/Error.h"
-#include "format/Numbers.h"
+#include "support/Columns.h"
+#include "support/Error.h"
+#include "support/Numbers.h"
 
 #include "llvm/ADT/StringExtras.h"
 
@@ -54,7 +54,7 @@ std::vector<Row> placesOf(const Plan &plan) {
     int64_t first = llvm::sum_of(llvm::ArrayRef(plan.stages).take_front(stage));
     return formatRun({first, first + plan.stages[stage]});
   });
-  addColumn("stripe", MeshAxis::Cp, cat<int>);
+  addColumn("cp rank", MeshAxis::Cp, cat<int>);
   return rows;
 }
 
@@ -71,7 +71,7 @@ std::vector<std::vector<BlockAttr>> Plan::groupBlocks() const {
 
 std::string Plan::toTable() const {
   bool rotates = false;
-  std::vector<Row> kinds{{"block", "count", "strategy", "deals"}};
+  std::vector<Row> kinds{{"block", "count", "strategy", "splits"}};
   std::vector<Row> shares = placesOf(*this);
   std::map<BlockKind, int> seen;
   for (const std::vector<BlockAttr> &alike : groupBlocks()) {

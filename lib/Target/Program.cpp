@@ -45,44 +45,57 @@ std::string nameOf(Operation *op) {
 // compiler: so no call below has two arguments that write to the builder.
 class Serializer {
 public:
-  std::string run(func::FuncOp function) {
-    Value ballot;
+  FailureOr<std::string> run(func::FuncOp function) {
+    Value candidates;
     for (Operation &op : function.front().without_terminator()) {
       isTraced = rt::isTraced(&op);
       auto only = dyn_cast_if_present<StringAttr>(op.getDiscardableAttr(rt::kOnly));
       steps = !only ? fb::Steps::All : only == "greedy" ? fb::Steps::Greedy : fb::Steps::WithLogits;
       if (steps == fb::Steps::Greedy)
-        ballot = op.getResult(0);
+        candidates = op.getResult(0);
       if (auto probe = dyn_cast<rt::ProbeOp>(op)) {
         write(probe);
         continue;
       }
-      // An idle rank has nothing to compute, but still takes part in collectives.
-      Value sized = isa<rt::ReduceScatterOp, rt::SendOp>(op) ? op.getOperand(0) : op.getResult(0);
-      bool hasWork = isa<rt::GatherWeightOp, rt::AwaitOp>(op) ||
-                     (isa<rt::BufferType>(sized.getType()) && widthOf(sized) > 0);
-      name = hasWork ? nameOf(&op) : "";
-      if (hasWork && !isa<rt::AwaitOp>(op))
-        places[&op] = static_cast<int>(instructions.size());
-      if (hasWork)
-        TypeSwitch<Operation *>(&op)
-            .Case<rt::EmbedOp, rt::LinearOp, rt::NormOp, rt::ElementwiseOp, rt::RotaryOp,
-                  rt::AttentionOp, rt::ConcatOp, rt::SelectOutputsOp, rt::AllReduceOp,
-                  rt::AllGatherOp, rt::ReduceScatterOp, rt::SumSquaresOp, rt::RouteOp,
-                  rt::ExpertsOp, rt::ShareOp, rt::PartialAttentionOp, rt::ReweighOp,
-                  rt::GatherRowsOp, rt::ScatterRowsOp, rt::GatherWeightOp, rt::SendOp,
-                  rt::ReceiveOp, rt::AwaitOp, rt::NominateOp>([&](auto kernel) { write(kernel); });
+      // These only say where an operand lies.
+      if (isa<WeightOp, ReshapeOp, SliceOp, rt::PackOp, rt::ViewOp>(op))
+        continue;
+      bool isKnown = true;
+      TypeSwitch<Operation *>(&op)
+          .Case<rt::EmbedOp, rt::LinearOp, rt::NormOp, rt::ElementwiseOp, rt::RotaryOp,
+                rt::AttentionOp, rt::ConcatOp, rt::SelectOutputsOp, rt::AllReduceOp,
+                rt::AllGatherOp, rt::ReduceScatterOp, rt::SumSquaresOp, rt::RouteOp, rt::ExpertsOp,
+                rt::ShareOp, rt::PartialAttentionOp, rt::AttentionMergeOp, rt::GatherRowsOp,
+                rt::ScatterRowsOp, rt::GatherWeightOp, rt::SendOp, rt::ReceiveOp, rt::AwaitOp,
+                rt::LocalArgmaxOp>([&](auto kernel) {
+            if (begin(kernel))
+              write(kernel);
+          })
+          .Default([&](Operation *) { isKnown = false; });
+      if (!isKnown)
+        return op.emitOpError("has no instruction in a bundle");
     }
     Operation *end = function.front().getTerminator();
     auto arenas = function->getAttrOfType<DenseI64ArrayAttr>(rt::kArenas);
     fb::FinishProgramBuffer(
         out, fb::CreateProgramDirect(out, arenas[0], arenas[1], &parameters, &instructions,
                                      end->getNumOperands() ? view(end->getOperand(0)) : nullptr,
-                                     arenas[2], arenas[3], view(ballot)));
-    return {reinterpret_cast<const char *>(out.GetBufferPointer()), out.GetSize()};
+                                     arenas[2], arenas[3], view(candidates)));
+    return std::string(reinterpret_cast<const char *>(out.GetBufferPointer()), out.GetSize());
   }
 
 private:
+  /// False if `op` has nothing to compute. An idle rank still takes part in collectives.
+  bool begin(Operation *op) {
+    Value sized = isa<rt::ReduceScatterOp, rt::SendOp>(op) ? op->getOperand(0) : op->getResult(0);
+    if (!isa<rt::GatherWeightOp, rt::AwaitOp>(op) && widthOf(sized) == 0)
+      return false;
+    name = nameOf(op);
+    if (!isa<rt::AwaitOp>(op))
+      places[op] = static_cast<int>(instructions.size());
+    return true;
+  }
+
   const fb::View *view(Value value, int64_t skip = 0, std::optional<int64_t> width = {}) {
     if (!value)
       return nullptr;
@@ -178,9 +191,9 @@ private:
 
   void write(rt::SumSquaresOp op) { add(fb::CreateSumSquares(out, view(op.getInput()), view(op))); }
 
-  void write(rt::NominateOp op) {
-    add(fb::CreateNominate(out, view(op.getInput()), value(op.getFirstTokenAttr()),
-                           value(op.getRankAttr()), view(op)));
+  void write(rt::LocalArgmaxOp op) {
+    add(fb::CreateLocalArgmax(out, view(op.getInput()), value(op.getFirstTokenAttr()),
+                              value(op.getRankAttr()), view(op)));
   }
 
   void write(rt::RouteOp op) {
@@ -211,20 +224,20 @@ private:
   }
 
   template <typename AnyAttention>
-  void writeAttention(AnyAttention op, Offset<fb::Rotation> turn, Value logMass) {
+  void writeAttention(AnyAttention op, Offset<fb::Rotation> turn, Value logSumExp) {
     add(fb::CreateAttention(
         out, view(op.getQuery()), view(op.getKey()), view(op.getValue()),
         value(op.getHeadSizeAttr()), value(op.getGroupSizeAttr()), value(op.getHeadOffsetAttr()),
         value(op.getWindowAttr()), op.getScale().convertToFloat(), turn,
         elementTypeOf(op.getCacheType()), view(op.getResult()),
-        op.getSoftCap().value_or(APFloat(0.0F)).convertToFloat(), view(logMass)));
+        op.getSoftCap().value_or(APFloat(0.0F)).convertToFloat(), view(logSumExp)));
   }
   void write(rt::AttentionOp op) { writeAttention(op, rotation(op), nullptr); }
-  void write(rt::PartialAttentionOp op) { writeAttention(op, 0, op.getLogMass()); }
+  void write(rt::PartialAttentionOp op) { writeAttention(op, 0, op.getLogSumExp()); }
 
-  void write(rt::ReweighOp op) {
-    add(fb::CreateReweigh(out, view(op.getInput()), view(op.getLogMasses()),
-                          value(op.getHeadSizeAttr()), view(op)));
+  void write(rt::AttentionMergeOp op) {
+    add(fb::CreateAttentionMerge(out, view(op.getInput()), view(op.getLogSumExps()),
+                                 value(op.getHeadSizeAttr()), view(op)));
   }
 
   void write(rt::ConcatOp op) {
@@ -333,6 +346,8 @@ private:
 
 } // namespace
 
-std::string serializeProgram(func::FuncOp function) { return Serializer().run(function); }
+FailureOr<std::string> serializeProgram(func::FuncOp function) {
+  return Serializer().run(function);
+}
 
 } // namespace kerf

@@ -1,9 +1,9 @@
 #include "kerf/Target/Report.h"
 
-#include "format/Error.h"
-#include "format/Html.h"
-#include "format/Numbers.h"
-#include "format/Units.h"
+#include "support/Error.h"
+#include "support/Html.h"
+#include "support/Numbers.h"
+#include "support/Units.h"
 
 namespace kerf {
 namespace {
@@ -173,19 +173,19 @@ std::string explain(BlockAttr block) {
 
 } // namespace
 
-std::string makeReport(const std::string &model, const Plan &plan, const Advice &advice) {
+std::string makeReport(const std::string &model, const Plan &plan, const PlanReport &planReport) {
   std::ostringstream out;
   size_t ranks = plan.mesh[MeshAxis::Tp];
   out << "<!DOCTYPE html>\n<html lang='en'>\n<meta charset='utf-8'>\n"
          "<meta name='viewport' content='width=device-width'>\n<title>Kerf's plan for "
       << escape(model) << "</title>\n<style>" << kStyle << "</style>\n<h1>" << escape(model)
-      << "</h1>\n<p><code>" << escape(advice.entries.front().options)
-      << "</code></p>\n<p>Hardware: " << escape(advice.hardware)
-      << ". Workload: " << describe(advice.workload) << ".</p>\n";
-  for (const std::string &note : advice.notes)
+      << "</h1>\n<p><code>" << escape(planReport.entries.front().options)
+      << "</code></p>\n<p>Hardware: " << escape(planReport.hardware)
+      << ". Workload: " << describe(planReport.workload) << ".</p>\n";
+  for (const std::string &note : planReport.notes)
     out << "<p>Note: " << escape(note) << ".</p>\n";
 
-  std::vector<TableRow> blocks{{"block", "count", "strategy", "deals", "why"}};
+  std::vector<TableRow> blocks{{"block", "count", "strategy", "splits", "why"}};
   bool hasHeads = false;
   for (const std::vector<BlockAttr> &alike : plan.groupBlocks()) {
     BlockAttr block = alike.front();
@@ -200,13 +200,13 @@ std::string makeReport(const std::string &model, const Plan &plan, const Advice 
   }
   if (hasHeads && std::cmp_greater(plan.mesh.ranks(), ranks))
     out << "<p>Rank r has the heads of rank r mod " << ranks << ", in its own stage.</p>\n";
-  addMemory(out, advice.memory);
+  addMemory(out, planReport.memory);
   out << "<h2>One layer, predicted</h2>\n";
-  addTimeline(out, "prefill", advice.prefillTimeline, ranks);
-  addTimeline(out, "decoding", advice.decodeTimeline, ranks);
+  addTimeline(out, "prefill", planReport.prefillTimeline, ranks);
+  addTimeline(out, "decoding", planReport.decodeTimeline, ranks);
   out << "<h2>Alternatives</h2>\n";
-  addTable(out, advice.toRows());
-  if (advice.entries.size() == 1)
+  addTable(out, planReport.toRows());
+  if (planReport.entries.size() == 1)
     out << "<p>The mesh was given. <code>--devices</code> compares others.</p>\n";
   out << "<h2>Blocks</h2>\n";
   addTable(out, blocks);

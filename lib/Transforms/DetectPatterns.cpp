@@ -36,26 +36,26 @@ struct DetectPatternsPass : impl::DetectPatternsPassBase<DetectPatternsPass> {
         return;
       }
     }
-    bool dealsExperts = false;
+    bool assignsExperts = false;
     for (auto function : getOperation().getOps<func::FuncOp>())
-      dealsExperts |= annotate(function);
-    if (expertParallel && !dealsExperts)
+      assignsExperts |= annotate(function);
+    if (expertParallel && !assignsExperts)
       emitRemark(getOperation().getLoc())
           << "expert-parallel is ignored, since "
           << (simpleShard ? "the simple shard splits every linear by columns"
-                          : "the model has no experts that can be dealt whole");
+                          : "the model has no experts that can be assigned whole");
   }
 
-  /// Returns whether some block deals whole experts.
+  /// Returns whether some block assigns whole experts.
   bool annotate(func::FuncOp function) {
-    bool dealsExperts = false;
+    bool assignsExperts = false;
     function->removeAttr(attr::kMesh);
     function->removeAttr(attr::kBlocks);
     function.walk(removeShardingAnnotations);
     Builder builder(&getContext());
     SmallVector<Attribute> blocks;
     for (const DetectedBlock &block : detectBlocks(function, {simpleShard, expertParallel})) {
-      dealsExperts |= block.strategy == Strategy::ExpertParallel;
+      assignsExperts |= block.strategy == Strategy::ExpertParallel;
       for (auto [op, cuts] : block.ops) {
         op->setAttr(attr::kBlock, builder.getI64IntegerAttr(std::ssize(blocks)));
         op->setAttr(attr::kCuts, cuts);
@@ -73,7 +73,7 @@ struct DetectPatternsPass : impl::DetectPatternsPassBase<DetectPatternsPass> {
             << "this op is pinned to whole experts, but the ops around it cannot "
                "be split that way";
         signalPassFailure();
-        return dealsExperts;
+        return assignsExperts;
       }
     }
     function.walk([&](LinearOp linear) {
@@ -84,7 +84,7 @@ struct DetectPatternsPass : impl::DetectPatternsPassBase<DetectPatternsPass> {
     });
     if (!function.isExternal())
       function->setAttr(attr::kBlocks, builder.getArrayAttr(blocks));
-    return dealsExperts;
+    return assignsExperts;
   }
 };
 

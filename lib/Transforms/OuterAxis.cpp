@@ -14,7 +14,7 @@ LogicalResult checkModel(func::FuncOp original, ArrayRef<func::FuncOp> ranks, Me
     return refuse() << "needs a language model, from token ids to logits, and @"
                     << original.getName() << " is none; shard it along tp";
   for (Operation &op : original.front().without_terminator())
-    if (!isa<AttentionOp>(op) && !isTokenwise(&op) &&
+    if (!isa<SequenceOpInterface>(op) && !isTokenwise(&op) &&
         (op.getNumResults() != 1 || !isStored(op.getResult(0))))
       return refuse() << "needs each op but attention to treat the tokens one by one, and "
                       << getDisplayName(&op) << " ('" << op.getName() << "') does not";

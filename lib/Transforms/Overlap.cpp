@@ -12,10 +12,8 @@ namespace kerf {
 
 namespace {
 
-/// Lowering needs those that read positions to stay between the same collectives on all ranks.
-bool mayWait(Operation *op) {
-  return isPure(op) && !isa<AttentionOp, PartialAttentionOp, RotaryOp, EmbeddingOp>(op);
-}
+/// Lowering needs the ops that see all tokens to stay between the same collectives on all ranks.
+bool mayWait(Operation *op) { return isPure(op) && !needsAllTokens(op); }
 
 /// Holds back the awaits, and all that depends on them, until an op that cannot wait needs one.
 void awaitLate(func::FuncOp function) {

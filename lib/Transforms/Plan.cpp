@@ -10,20 +10,20 @@ namespace kerf {
 
 namespace {
 
-BlockAttr withDeals(BlockAttr block, const std::vector<Deal> &dealt) {
+BlockAttr withAssignments(BlockAttr block, const std::vector<Assignment> &assigned) {
   MLIRContext *context = block.getContext();
-  SmallVector<SplitAttr> deals;
-  for (const Deal &deal : dealt) {
+  SmallVector<SplitAttr> assignments;
+  for (const Assignment &assignment : assigned) {
     SmallVector<RangesAttr> shares;
-    for (Range run : deal)
+    for (Range run : assignment)
       shares.push_back(RangesAttr::get(context, ArrayRef(&run, run.empty() ? 0 : 1)));
-    deals.push_back(SplitAttr::get(context, 0, shares));
+    assignments.push_back(SplitAttr::get(context, 0, shares));
   }
-  return BlockAttr::get(context, block.getKind(), block.getStrategy(), block.getAxes(), deals,
+  return BlockAttr::get(context, block.getKind(), block.getStrategy(), block.getAxes(), assignments,
                         block.getReason());
 }
 
-SplitAttr applyDeals(CutAttr cut, BlockAttr block, int ranks) {
+SplitAttr applyAssignments(CutAttr cut, BlockAttr block, int ranks) {
   SmallVector<RangesAttr> shares;
   for (int rank : llvm::seq(ranks)) {
     Ranges ranges;
@@ -75,13 +75,13 @@ struct PlanPass : impl::PlanPassBase<PlanPass> {
              << ranks << " ranks of " << ops << " ops each are past the limit of " << kMaxRankOps
              << " ops in all; use fewer ranks";
 
-    Dealer dealer({ranks, minLocalSize, shares(), wholeGroups});
-    std::map<std::pair<const void *, std::vector<Deal>>, BlockAttr> dealt;
+    Assigner assigner({ranks, minLocalSize, shares(), wholeGroups});
+    std::map<std::pair<const void *, std::vector<Assignment>>, BlockAttr> assigned;
     SmallVector<Attribute> blocks;
     for (auto [block, shape] : llvm::zip(detected, findBlockShapes(function))) {
       auto &[key, known] =
-          *dealt.try_emplace({block.getAsOpaquePointer(), dealer.deal(shape)}).first;
-      known = known ? known : withDeals(cast<BlockAttr>(block), key.second);
+          *assigned.try_emplace({block.getAsOpaquePointer(), assigner.assign(shape)}).first;
+      known = known ? known : withAssignments(cast<BlockAttr>(block), key.second);
       blocks.push_back(known);
     }
     Builder builder(&getContext());
@@ -97,7 +97,7 @@ struct PlanPass : impl::PlanPassBase<PlanPass> {
       for (Attribute &layout : layouts) {
         if (auto cut = dyn_cast<CutAttr>(layout)) {
           SplitAttr &known = splits[{cut, block}];
-          layout = known = known ? known : applyDeals(cut, block, ranks);
+          layout = known = known ? known : applyAssignments(cut, block, ranks);
         }
       }
       op.setDiscardableAttr(attr::kLayouts, builder.getArrayAttr(layouts));

@@ -1,8 +1,9 @@
 #include "kerf/Analysis/Blocks.h"
+#include "kerf/Dialect/Diagnostics.h"
 #include "kerf/Transforms/Passes.h"
 
-#include "format/Error.h"
 #include "format/Json.h"
+#include "support/Error.h"
 
 #include "llvm/ADT/StringExtras.h"
 
@@ -232,12 +233,8 @@ struct ReadTpPlanPass : impl::ReadTpPlanPassBase<ReadTpPlanPass> {
   using Base::Base;
 
   void runOnOperation() override {
-    try {
-      PlanReader(getOperation(), file).run();
-    } catch (const std::exception &error) {
-      emitError(UnknownLoc::get(&getContext()), error.what());
+    if (failed(diagnoseExceptions(&getContext(), [&] { PlanReader(getOperation(), file).run(); })))
       signalPassFailure();
-    }
   }
 };
 

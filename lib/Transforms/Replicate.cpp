@@ -1,11 +1,11 @@
 #include "OuterAxis.h"
 
 #include "kerf/Analysis/Layers.h"
-#include "kerf/Planning/Deal.h"
+#include "kerf/Planning/Assignment.h"
 #include "kerf/Transforms/Passes.h"
 
 #include "format/Bundle.h"
-#include "format/Numbers.h"
+#include "support/Numbers.h"
 
 using namespace mlir;
 
@@ -19,9 +19,9 @@ namespace {
 /// A weight in one of the forms that devices keep.
 struct Matrix {
   WeightOp weight;
-  /// Its rows, or the matrices of a stack.
+  /// Its rows, or the matrices of the experts.
   unsigned dim;
-  /// A lookup cannot read codes, as a product does.
+  /// A lookup cannot read codes, as a matmul does.
   bool isDecoded;
 
   auto key() const { return std::tuple(static_cast<Operation *>(weight), dim, int{isDecoded}); }
@@ -81,9 +81,9 @@ private:
   Value gather(Matrix matrix, Operation *before) {
     int64_t size = shapeOf(matrix.weight)[matrix.dim];
     int64_t granule = shapeOf(matrix.weight).size() == 2 ? kShardRows : 1;
-    Deal deal = dealEvenly(ceilDiv(size, granule), replicas);
+    Assignment assignment = assignEvenly(ceilDiv(size, granule), replicas);
     SmallVector<int64_t> counts;
-    for (Range &run : deal) {
+    for (Range &run : assignment) {
       run = {std::min(run.begin * granule, size), std::min(run.end * granule, size)};
       counts.push_back(run.size());
     }
@@ -91,7 +91,7 @@ private:
     if (!shard) {
       builder.setInsertionPointToStart(&function.front());
       shard = cast<WeightOp>(builder.clone(*matrix.weight));
-      shard.narrow(matrix.dim, deal[replica]);
+      shard.narrow(matrix.dim, assignment[replica]);
     }
     builder.setInsertionPoint(before);
     return AllGatherOp::create(builder, shard.getLoc(), matrix.weight.getType(), shard,

@@ -11,15 +11,15 @@ namespace kerf {
 
 namespace {
 
-Value gatherStripes(OpBuilder &builder, Value stripe) {
-  return AllGatherOp::create(builder, stripe.getLoc(), stripe.getType(), stripe,
+Value gatherContext(OpBuilder &builder, Value contextShard) {
+  return AllGatherOp::create(builder, contextShard.getLoc(), contextShard.getType(), contextShard,
                              nameOf(MeshAxis::Cp), 0, ArrayRef<int64_t>());
 }
 
 /// Queries travel and keys stay, so a decode step moves a few rows however long the context is.
 void attendInParts(AttentionOp op) {
   OpBuilder builder(op);
-  Value queries = gatherStripes(builder, op.getQuery());
+  Value queries = gatherContext(builder, op.getQuery());
   Value positions = op.getPositions();
   while (auto share = positions.getDefiningOp<ShareOp>())
     positions = share.getInput();
@@ -35,20 +35,23 @@ void attendInParts(AttentionOp op) {
   op.erase();
 }
 
-void stripe(func::FuncOp function, int /*index*/) {
+void splitContext(func::FuncOp function, int /*index*/) {
   shareArguments(function, MeshAxis::Cp);
   llvm::for_each(llvm::to_vector(function.getOps<AttentionOp>()), attendInParts);
   Operation *end = function.front().getTerminator();
   OpBuilder builder(end);
-  end->setOperand(0, gatherStripes(builder, end->getOperand(0)));
+  end->setOperand(0, gatherContext(builder, end->getOperand(0)));
 }
 
 struct SplitContextPass : impl::SplitContextPassBase<SplitContextPass> {
   using Base::Base;
 
   void runOnOperation() override {
-    auto add = [&](func::FuncOp, ArrayRef<func::FuncOp> ranks) {
-      return addOuterAxis(ranks, MeshAxis::Cp, static_cast<int>(cp), stripe);
+    auto add = [&](func::FuncOp original, ArrayRef<func::FuncOp> ranks) -> LogicalResult {
+      for (SequenceOpInterface op : original.getOps<SequenceOpInterface>())
+        if (!isa<AttentionOp>(*op))
+          return op.emitOpError("keeps state that cannot be split along cp; use tp or pp");
+      return addOuterAxis(ranks, MeshAxis::Cp, static_cast<int>(cp), splitContext);
     };
     if (failed(forEachModel(getOperation(), MeshAxis::Cp, cp, add)))
       signalPassFailure();

@@ -73,9 +73,9 @@ void keepLayers(func::FuncOp function, int64_t first, int64_t end) {
   }
   auto builder = OpBuilder::atBlockBegin(&body);
   for (Value value : arriving) {
-    auto [stripe, run] = shares.lookup(value);
+    auto [contextShard, run] = shares.lookup(value);
     value.replaceAllUsesWith(
-        ReceiveOp::create(builder, value.getLoc(), value.getType(), stripe, run));
+        ReceiveOp::create(builder, value.getLoc(), value.getType(), contextShard, run));
   }
   for (Operation *op : others)
     if (op->use_empty())
@@ -105,15 +105,15 @@ struct SplitStagesPass : impl::SplitStagesPassBase<SplitStagesPass> {
     if (getLayer(any.front().getTerminator()) != count + 1)
       return emitError(original.getLoc())
              << "stages need --kerf-find-layers before --kerf-insert-collectives";
-    std::vector<int64_t> deal(stages.begin(), stages.end());
-    if (std::optional<std::string> problem = checkStages(deal, pp, count))
+    std::vector<int64_t> assignment(stages.begin(), stages.end());
+    if (std::optional<std::string> problem = checkStages(assignment, pp, count))
       return emitError(original.getLoc()) << *problem;
-    if (deal.empty())
-      deal = dealLayers(layers.costs, std::vector<double>(pp, 1));
-    original->setAttr(attr::kStages, DenseI64ArrayAttr::get(&getContext(), deal));
+    if (assignment.empty())
+      assignment = assignLayers(layers.costs, std::vector<double>(pp, 1));
+    original->setAttr(attr::kStages, DenseI64ArrayAttr::get(&getContext(), assignment));
 
     std::vector<int64_t> edges{1};
-    for (int64_t layersOfStage : deal)
+    for (int64_t layersOfStage : assignment)
       edges.push_back(edges.back() + layersOfStage);
     edges.front() = 0;
     ++edges.back();

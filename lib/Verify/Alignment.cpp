@@ -41,7 +41,11 @@ SmallVector<int> alignmentOf(Operation *op, size_t operand) {
           target = kNeededWhole;
         if (operand == 1 || operand == 2)
           targets[rank - 3] = kCheckedElsewhere;
-      });
+      })
+      .Case<ActivationOp, AddOp, BroadcastOp, LayerNormOp, MapOp, MulOp, RmsNormOp, ScaleOp>(
+          [](Operation *) {})
+      // Equal shapes alone do not make an op elementwise: a scan has them too.
+      .Default([&](Operation *) { llvm::fill(targets, kNeededWhole); });
   return targets;
 }
 

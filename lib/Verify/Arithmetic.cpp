@@ -2,7 +2,7 @@
 
 #include "Alignment.h"
 
-#include "format/Error.h"
+#include "support/Error.h"
 
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -139,7 +139,7 @@ private:
     return held;
   }
 
-  /// The operands are the input, the stack and the gates. `perExpert` is the input's or the
+  /// The operands are the input, the weights and the gates. `perExpert` is the input's or the
   /// result's box without its features.
   std::optional<Outcome> checkExperts(ArrayRef<Indices> perExpert) const {
     if (indices(0, -1) != box(1)[2])

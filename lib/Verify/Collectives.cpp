@@ -1,6 +1,6 @@
 #include "Collectives.h"
 
-#include "format/Error.h"
+#include "support/Error.h"
 
 using namespace mlir;
 
@@ -163,7 +163,7 @@ void runMeeting(Interpreter &interpreter, ArrayRef<Call> calls) {
         holding.box[scatter.getDim()] = holding.box[scatter.getDim()].at({begin, end});
     }
     if (cause)
-      interpreter.spoil(op->getResults(), *cause);
+      interpreter.poison(op->getResults(), *cause);
     else
       interpreter.assign(op->getResult(0), std::move(holdings));
   }

@@ -1,6 +1,6 @@
 #include "Collectives.h"
 
-#include "format/Error.h"
+#include "support/Error.h"
 
 #include "mlir/IR/Threading.h"
 

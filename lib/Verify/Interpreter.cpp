@@ -2,7 +2,7 @@
 
 #include "SplitNorms.h"
 
-#include "format/Error.h"
+#include "support/Error.h"
 
 #include "mlir/Transforms/RegionUtils.h"
 #include "llvm/ADT/StringExtras.h"
@@ -63,7 +63,7 @@ void Interpreter::assign(Value local, HoldingList holdings) {
 
 void Interpreter::copy(Value from, Value to) {
   if (std::optional<size_t> cause = causeOf(from)) {
-    spoil(to, *cause);
+    poison(to, *cause);
     return;
   }
   HoldingList holdings(known[from]);
@@ -80,15 +80,15 @@ size_t Interpreter::note(Operation *op, size_t rank, const std::string &problem)
   return problems.size() - 1;
 }
 
-void Interpreter::spoil(ValueRange locals, size_t cause) {
+void Interpreter::poison(ValueRange locals, size_t cause) {
   for (Value local : locals)
-    spoilt[local] = cause;
+    poisoned[local] = cause;
 }
 
 std::optional<size_t> Interpreter::causeOf(ValueRange locals) const {
   std::optional<size_t> earliest;
   for (Value local : locals)
-    if (auto found = spoilt.find(local); found != spoilt.end())
+    if (auto found = poisoned.find(local); found != poisoned.end())
       earliest = std::min(earliest.value_or(SIZE_MAX), found->second);
   return earliest;
 }
@@ -259,7 +259,7 @@ void Interpreter::runForeign(Operation *op, size_t rank, size_t &effects) {
     cause = note(op, rank,
                  isPure ? explainUnmatched(op, original.namesake(op))
                         : "has side effects, and is not the original's next op that has");
-  spoil(op->getResults(), *cause);
+  poison(op->getResults(), *cause);
   if (isSharded || !isPure)
     blame(*cause);
 }
@@ -267,7 +267,7 @@ void Interpreter::runForeign(Operation *op, size_t rank, size_t &effects) {
 void Interpreter::run(Operation *op, size_t rank, size_t &effects) {
   if (std::string problem = tokens.run(op); !problem.empty()) {
     std::optional<size_t> cause = causeOf(op->getOperands());
-    spoil(op->getResults(), cause ? *cause : cause.emplace(note(op, rank, problem)));
+    poison(op->getResults(), cause ? *cause : cause.emplace(note(op, rank, problem)));
     // Even if nothing reads the result: its operands may have unlike rows.
     blame(*cause);
   } else if (isa<ShareOp, AwaitOp>(op)) {
@@ -275,7 +275,7 @@ void Interpreter::run(Operation *op, size_t rank, size_t &effects) {
   } else if (!isArithmetic(op) && !isa<WeightOp, SliceOp, SplitOp, SumSquaresOp, RmsScaleOp>(op)) {
     runForeign(op, rank, effects);
   } else if (std::optional<size_t> cause = causeOf(op->getOperands())) {
-    spoil(op->getResults(), *cause);
+    poison(op->getResults(), *cause);
   } else if (auto slice = dyn_cast<SliceOp>(op)) {
     assign(slice, select(slice.getInput(), slice.getDim(), toIndices(slice.getRanges())));
   } else if (auto split = dyn_cast<SplitOp>(op)) {
@@ -296,7 +296,7 @@ void Interpreter::run(Operation *op, size_t rank, size_t &effects) {
       outcome = add(cast<AddOp>(op));
     }
     if (outcome.holdings.empty())
-      spoil(op->getResults(), note(op, rank, outcome.problem));
+      poison(op->getResults(), note(op, rank, outcome.problem));
     else
       assign(op->getResult(0), std::move(outcome.holdings));
   }

@@ -7,7 +7,7 @@
 namespace kerf::verifier {
 
 /// An op that computes nothing of the original is no fault by itself: dead code that a collective
-/// keeps alive is harmless. Its results are *spoilt*, and it is blamed once one of them matters.
+/// keeps alive is harmless. Its results are *poisoned*, and it is blamed once one of them matters.
 class Interpreter {
 public:
   Interpreter(const Original &original, Holdings &holdings, const Mesh &mesh)
@@ -15,7 +15,7 @@ public:
 
   /// Runs an op that is no collective. `effects` counts the rank's ops with side effects so far.
   void run(mlir::Operation *op, size_t rank, size_t &effects);
-  /// Checks a rank's terminator, whose operands are not spoilt, against the original's.
+  /// Checks a rank's terminator, whose operands are not poisoned, against the original's.
   void finish(mlir::Operation *op, mlir::Operation *counterpart, size_t rank, size_t effects);
 
   /// Gives `to` all that is known of `from`, but for its tokens.
@@ -23,10 +23,10 @@ public:
   void assign(mlir::Value local, HoldingList holdings);
   /// Derives more about `locals`, for a second attempt at adding them.
   void deepen(mlir::ValueRange locals);
-  /// Records a problem, and returns its number for `spoil`.
+  /// Records a problem, and returns its number for `poison`.
   size_t note(mlir::Operation *op, size_t rank, const std::string &problem);
-  void spoil(mlir::ValueRange locals, size_t cause);
-  /// The earliest problem that spoilt any of `locals`.
+  void poison(mlir::ValueRange locals, size_t cause);
+  /// The earliest problem that poisoned any of `locals`.
   std::optional<size_t> causeOf(mlir::ValueRange locals) const;
   /// Makes a problem the sharding's fault, unless it has one.
   void blame(size_t cause);
@@ -49,7 +49,7 @@ private:
   void runForeign(mlir::Operation *op, size_t rank, size_t &effects);
 
   std::vector<Fault> problems;
-  llvm::DenseMap<mlir::Value, size_t> spoilt;
+  llvm::DenseMap<mlir::Value, size_t> poisoned;
 };
 
 } // namespace kerf::verifier

@@ -1,6 +1,6 @@
 #include "Original.h"
 
-#include "format/Error.h"
+#include "support/Error.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/TypeSwitch.h"

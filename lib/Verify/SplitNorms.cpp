@@ -1,6 +1,6 @@
 #include "SplitNorms.h"
 
-#include "format/Error.h"
+#include "support/Error.h"
 
 using namespace mlir;
 

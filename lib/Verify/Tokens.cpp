@@ -3,7 +3,7 @@
 #include "Alignment.h"
 #include "Arithmetic.h"
 
-#include "format/Error.h"
+#include "support/Error.h"
 
 using namespace mlir;
 

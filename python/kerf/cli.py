@@ -8,9 +8,9 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from kerf import __version__, hub
+from kerf import __version__, hub, planning
 from kerf.engine import RequestOptions, load
 from kerf.errors import KerfError
 from kerf.files import read_text
@@ -100,21 +100,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--mesh", type=_mesh, metavar="tp=N", help="the ranks along each axis (default: tp=1)")
     add("--target", type=str.lower, choices=("cpu", "cuda"), help="default: cuda, given the GPUs")
     add("--dtype", metavar="f32|bf16|f16", help="default: the checkpoint's")
-    for count in ("devices", "nodes", "min-local-size"):
-        add(f"--{count}", type=int, metavar="N", help="as for kerf-compile")
-    for shares in ("split", "stages"):
-        add(f"--{shares}", type=_ids, metavar="N,N,...", help="as for kerf-compile")
-    for name, kind in {"hardware": "NAME|FILE", "memory": "SIZES", "tp-plan": "FILE"}.items():
-        add(f"--{name}", metavar=kind, help="as for kerf-compile")
-    for switch in (
-        "whole-groups",
-        "simple-shard",
-        "expert-parallel",
-        "sequence-parallel",
-        "shard-weights",
-        "overlap",
-    ):
-        add(f"--{switch}", action="store_true", help="as for kerf-compile")
+    for flag, metavar in planning.FLAGS.items():
+        if metavar:
+            kind = {"N": int, "N,N,...": _ids}.get(metavar, str)
+            add(f"--{flag}", type=cast(Any, kind), metavar=metavar, help="as for kerf-compile")
+        else:
+            add(f"--{flag}", action="store_true", help="as for kerf-compile")
     add("--max-new-tokens", type=int, metavar="N", help="default: 256")
     add("--temperature", type=float, metavar="T", help="sample (default: 0, greedy)")
     add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")

@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack, cast
 
-from kerf import hub, native, sampling, text
+from kerf import capi, hub, native, sampling, text
 from kerf.errors import KerfError
 from kerf.files import Snapshot, read_object, scratch_folder
 from kerf.options import CompileOptions, Planning
@@ -101,7 +101,7 @@ class Engine:
     ) -> None:
         if unknown := limits.keys() - Limits.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-        options = native.EngineOptions(
+        options = capi.EngineOptions(
             weights=os.fsencode(weights) if weights else None,
             gpus=native.int_array(gpus),
             gpu_count=len(gpus),
@@ -110,7 +110,7 @@ class Engine:
         )
         # Held while the handle is in use, so that no other thread destroys it then.
         self._lock = threading.Lock()
-        self._api, self._handle, info = native.library(), c_void_p(), native.EngineInfo()
+        self._api, self._handle, info = native.library(), c_void_p(), capi.EngineInfo()
         self._api.kerf_engine_create(os.fsencode(bundle), options, self._handle)
         self._destroy = weakref.finalize(self, self._api.kerf_engine_destroy, self._handle)
         self._api.kerf_engine_get_info(self._handle, info)
@@ -213,7 +213,7 @@ class Engine:
             ]
         encoded = [self._encode(prompt, how) for prompt in prompts]
         each = [sampling.request_options(ids, at, options) for at, (ids, _) in enumerate(encoded)]
-        batch, handles = (native.RequestOptions * len(each))(*each), (c_void_p * len(each))()
+        batch, handles = (capi.RequestOptions * len(each))(*each), (c_void_p * len(each))()
         with self._lock:
             self._api.kerf_engine_submit(self._open_handle(), batch, len(each), handles)
         requests = [

@@ -5,36 +5,19 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from ctypes import c_int32
-from typing import Any, TypedDict
+from typing import Any
 
 from kerf import native
 from kerf.errors import KerfError
+from kerf.planning import PlanningOptions
 
 
-class Planning(TypedDict, total=False):
+class Planning(PlanningOptions, total=False):
     """As kerf-compile's options of the same names."""
 
     mesh: Mapping[str, int] | None
     target: str | None
     dtype: str | None
-    min_local_size: int | None
-    simple_shard: bool
-    expert_parallel: bool
-    stages: Sequence[int] | None
-    sequence_parallel: bool
-    shard_weights: bool
-    overlap: bool
-    split: Sequence[int] | None
-    whole_groups: bool
-    tp_plan: str | os.PathLike[str] | None
-    devices: int | None
-    hardware: str | os.PathLike[str] | None
-    memory: str | Sequence[str] | None
-    nodes: int | None
-    objective: str | None
-    prompt: int | None
-    generate: int | None
-    batch: int | None
     report: str | os.PathLike[str] | None
 
 

@@ -8,13 +8,19 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from kerf import native
+from kerf import capi, native
 from kerf.errors import KerfError
 from kerf.streaming import TextStream
 
 Reason = Literal["eos", "length", "context", "cancelled", "stop"]
-# By kerf_finish. A failure is raised.
-_REASONS: dict[int, Reason] = {1: "eos", 2: "length", 3: "context", 4: "cancelled", 6: "stop"}
+# A failure is raised.
+_REASONS: dict[int, Reason] = {
+    capi.Finish.KERF_FINISH_EOS: "eos",
+    capi.Finish.KERF_FINISH_LENGTH: "length",
+    capi.Finish.KERF_FINISH_CONTEXT: "context",
+    capi.Finish.KERF_FINISH_CANCELLED: "cancelled",
+    capi.Finish.KERF_FINISH_STOP: "stop",
+}
 # Python handles Ctrl-C only between calls into the runtime.
 _POLL_SECONDS = 0.2
 _WATCH_SECONDS = 0.02
@@ -36,7 +42,7 @@ class Timing(NamedTuple):
 
 
 class _Progress(NamedTuple):
-    state: native.RequestState
+    state: capi.RequestState
     """Its tokens may run on past a stop string."""
     length: int
     reason: Reason | None
@@ -84,7 +90,7 @@ class Request:
         """Yields the text in pieces as it comes, without the token or string that ended it."""
         return self._new_stream().pieces(self._stream(with_end_token=False))
 
-    def _has_stop_string(self, state: native.RequestState, end: int) -> bool:
+    def _has_stop_string(self, state: capi.RequestState, end: int) -> bool:
         if self._scanner is None:
             return False
         with self._lock:
@@ -94,7 +100,7 @@ class Request:
             return self._scanner.stopped and self._scanned <= end
 
     def _look(self, tokens: int, seconds: float) -> _Progress:
-        state, failure = native.RequestState(), None
+        state, failure = capi.RequestState(), None
         tokens = min(tokens, self._scanned + 1) if self._scanner else tokens
         try:
             self._api.kerf_request_wait(self._handle, tokens, seconds, state)

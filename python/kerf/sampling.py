@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from ctypes import c_float
 from typing import Any, Protocol, TypedDict, cast
 
-from kerf import native
+from kerf import capi, native
 from kerf.errors import KerfError
 from kerf.files import Snapshot
 
@@ -128,19 +128,19 @@ def combine(defaults: Sampling, given: Mapping[str, Any]) -> Sampling:
     return cast(Sampling, both)
 
 
-def request_options(prompt: Ids, index: int, sampling: Sampling) -> native.RequestOptions:
+def request_options(prompt: Ids, index: int, sampling: Sampling) -> capi.RequestOptions:
     """For prompt `index` of a batch, from the result of `combine`."""
     fields: dict[str, Any] = dict(sampling)
     del fields["stop"]
     seed, biases = fields.pop("seed", None), fields.pop("logit_bias")
     ids, stops = native.int_array(prompt), native.int_array(fields.pop("stop_tokens", ()))
-    pairs = map(native.LogitBias, native.int_array(list(biases)), biases.values())
-    return native.RequestOptions(
+    pairs = map(capi.LogitBias, native.int_array(list(biases)), biases.values())
+    return capi.RequestOptions(
         prompt=ids,
         prompt_length=len(ids),
         stop_tokens=stops,
         stop_token_count=len(stops),
-        logit_bias=(native.LogitBias * len(biases))(*pairs),
+        logit_bias=(capi.LogitBias * len(biases))(*pairs),
         logit_bias_count=len(biases),
         seed=secrets.randbits(64) if seed is None else operator.index(seed) + index,
         **fields,

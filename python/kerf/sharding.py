@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from kerf import native
+from kerf import capi, native
 from kerf.options import CompileOptions, Planning
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def shard(
         raise TypeError("example_inputs is a tuple of the module's arguments, such as (x,)")
     options = CompileOptions(planning)
     options.choose_target(gpus)
-    engine_options = native.EngineOptions(
+    engine_options = capi.EngineOptions(
         gpus=native.int_array(gpus), gpu_count=len(gpus), threads=threads
     )
     return ShardedModule(

@@ -40,7 +40,7 @@ Error lossOf(int rank) {
 class Monitor::Hub {
 public:
   /// `own` leads to rank 0's Monitor.
-  Hub(Line own, bool isPublic) : listener(isPublic) {
+  Hub(ControlSocket own, bool isPublic) : listener(isPublic) {
     std::random_device random;
     secret = cat(std::hex, random(), random(), random(), random());
     invitation = cat(secret, " ", listener.port);
@@ -67,7 +67,7 @@ public:
 
 private:
   struct Peer {
-    Line line;
+    ControlSocket line;
     /// -1 until it has given the secret, and after its goodbye.
     int rank = -1;
   };
@@ -78,10 +78,10 @@ private:
       for (const Peer &peer : peers)
         descriptors.push_back(peer.line.descriptor());
       awaitInput(descriptors, deadline ? 20 : -1);
-      std::vector<Line::Message> rings;
+      std::vector<ControlSocket::Message> rings;
       bell.first.listen(rings);
       isLast = isEnding;
-      while (std::optional<Line> caller = listener.accept())
+      while (std::optional<ControlSocket> caller = listener.accept())
         peers.push_back({std::move(*caller)});
       peers.remove_if([&](Peer &peer) { return !serve(peer); });
       if (!isAccepting)
@@ -94,7 +94,7 @@ private:
 
   /// False once the line is of no more use.
   bool serve(Peer &peer) {
-    std::vector<Line::Message> messages;
+    std::vector<ControlSocket::Message> messages;
     bool isOpen = peer.line.listen(messages);
     for (const auto &[kind, text] : messages) {
       if (kind == Goodbye || (peer.rank < 0 && (kind != Hello || !text.starts_with(secret))))
@@ -140,7 +140,7 @@ private:
   Listener listener;
   std::string secret;
   std::list<Peer> peers;
-  std::pair<Line, Line> bell = Line::createPair();
+  std::pair<ControlSocket, ControlSocket> bell = ControlSocket::createPair();
   std::atomic<bool> isAccepting = true, isEnding = false;
   bool hasFailed = false;
   std::optional<Clock::time_point> deadline;
@@ -148,9 +148,9 @@ private:
   std::thread thread;
 };
 
-Monitor::Monitor(Team &world) : rank(world.rank), state(world.state) {
+Monitor::Monitor(ProcessGroup &world) : rank(world.rank), state(world.state) {
   if (rank == 0) {
-    auto [near, far] = Line::createPair();
+    auto [near, far] = ControlSocket::createPair();
     line = std::move(near);
     hub = std::make_unique<Hub>(std::move(far), /*isPublic=*/world.localSize < world.size);
   }
@@ -167,7 +167,7 @@ Monitor::Monitor(Team &world) : rank(world.rank), state(world.state) {
               << "launcher and the timeout will notice if one of them fails\n";
 }
 
-void Monitor::dial(const Team &world, const std::string &invitation) {
+void Monitor::dial(const ProcessGroup &world, const std::string &invitation) {
   std::string secret, port;
   std::istringstream words(invitation);
   words >> secret >> port;
@@ -175,12 +175,12 @@ void Monitor::dial(const Team &world, const std::string &invitation) {
   if (world.localSize == world.size)
     addresses = {"127.0.0.1", "::1"};
   for (const std::string &address : addresses) {
-    line = Line::dial(address, port);
+    line = ControlSocket::dial(address, port);
     if (!line)
       continue;
     line->say(Hello, cat(secret, " ", rank));
     awaitInput({line->descriptor()}, 5000);
-    if (std::vector<Line::Message> answer; line->listen(answer) && !answer.empty())
+    if (std::vector<ControlSocket::Message> answer; line->listen(answer) && !answer.empty())
       return;
   }
   line.reset();
@@ -195,18 +195,19 @@ Monitor::~Monitor() {
 }
 
 void Monitor::watch() {
-  for (std::vector<Line::Message> rings; rings.empty() && !hubHasLeft; bell.first.listen(rings)) {
+  for (std::vector<ControlSocket::Message> rings; rings.empty() && !hubHasLeft;
+       bell.first.listen(rings)) {
     awaitInput({bell.first.descriptor(), line->descriptor()}, -1);
-    std::vector<Line::Message> messages;
+    std::vector<ControlSocket::Message> messages;
     bool isOpen = line->listen(messages);
-    for (const Line::Message &message : messages)
+    for (const ControlSocket::Message &message : messages)
       hear(message);
     if (!isOpen && !std::exchange(hubHasLeft, true))
       note(lossOf(0));
   }
 }
 
-void Monitor::hear(const Line::Message &message) {
+void Monitor::hear(const ControlSocket::Message &message) {
   const auto &[kind, text] = message;
   hubHasLeft |= kind == Goodbye;
   if (kind == Failure && !text.empty())

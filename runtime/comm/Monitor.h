@@ -2,8 +2,8 @@
 // hub in rank 0's process; the system closes it when a process ends, however that happens.
 #pragma once
 
-#include "comm/Line.h"
-#include "core/Team.h"
+#include "comm/ControlSocket.h"
+#include "hal/ProcessGroup.h"
 
 #include <condition_variable>
 #include <mutex>
@@ -14,10 +14,10 @@ namespace kerf::runtime {
 class Monitor {
 public:
   /// All ranks call it together.
-  explicit Monitor(Team &world);
+  explicit Monitor(ProcessGroup &world);
   ~Monitor();
 
-  /// As Team's methods.
+  /// As ProcessGroup's methods.
   void abandon(const Error &error);
   void checkAbandoned();
   std::vector<int> findStalled();
@@ -27,17 +27,17 @@ public:
 private:
   class Hub;
 
-  void dial(const Team &world, const std::string &invitation);
+  void dial(const ProcessGroup &world, const std::string &invitation);
   void watch();
-  void hear(const Line::Message &message);
+  void hear(const ControlSocket::Message &message);
   void note(const Error &error);
 
   int rank;
   std::shared_ptr<RankState> state;
   std::unique_ptr<Hub> hub;
-  std::optional<Line> line;
+  std::optional<ControlSocket> line;
   /// A message on the second wakes the thread, to end it.
-  std::pair<Line, Line> bell = Line::createPair();
+  std::pair<ControlSocket, ControlSocket> bell = ControlSocket::createPair();
   std::thread watcher;
   bool hubHasLeft = false;
 

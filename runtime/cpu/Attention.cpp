@@ -31,7 +31,7 @@ struct Slots {
 
   static Slots of(const Attention &kernel, int64_t position) {
     auto before = [&](int64_t end) {
-      return ceilDiv(end - kernel.stripe.index, kernel.stripe.count);
+      return ceilDiv(end - kernel.contextShard.index, kernel.contextShard.count);
     };
     return {kernel.window ? before(std::max<int64_t>(position + 1 - kernel.window, 0)) : 0,
             before(position + 1)};
@@ -59,10 +59,10 @@ public:
       int64_t token = task.tokens.firstRow + (first + i) / heads;
       int64_t head = firstHead + (first + i) % heads;
       queries[i] = rowOf(kernel.out, token) + head * size;
-      logMasses[i] = kernel.logMasses ? rowOf(kernel.logMasses, token) + head : nullptr;
+      logSumExps[i] = kernel.logSumExps ? rowOf(kernel.logSumExps, token) + head : nullptr;
       slots[i] = Slots::of(kernel, step.positions[token]);
       peaks[i] = kMasked;
-      masses[i] = splat(0);
+      expSums[i] = splat(0);
     }
     std::fill_n(totals, Count * stride, 0);
   }
@@ -87,14 +87,14 @@ public:
         accumulate<2>(feature, skipped, last - first);
     }
     for (int i = 0; i < Count; ++i) {
-      float *own = totals + i * stride, mass = sumOf(masses[i]);
+      float *own = totals + i * stride, expSum = sumOf(expSums[i]);
       for (int64_t feature = 0; kIsPaired && feature < size; feature += 2 * kLanes)
         hn::StoreInterleaved2(load(own + feature), load(own + feature + kLanes), Floats(),
                               own + feature);
       for (int64_t feature = 0; feature < size; feature += kLanes)
-        storeFirst(load(own + feature) / splat(mass), queries[i] + feature, size - feature);
-      if (kernel.logMasses)
-        *logMasses[i] = peaks[i] + std::log(mass);
+        storeFirst(load(own + feature) / splat(expSum), queries[i] + feature, size - feature);
+      if (kernel.logSumExps)
+        *logSumExps[i] = peaks[i] + std::log(expSum);
     }
   }
 
@@ -185,7 +185,7 @@ private:
       store(tanh(load(own + key) * splat(1 / kernel.softCap)) * splat(kernel.softCap), own + key);
     std::fill(own, own + std::clamp<int64_t>(slots[i].begin - first, 0, count), kMasked);
     std::fill(own + std::clamp<int64_t>(slots[i].end - first, 0, count), own + count, kMasked);
-    Vec highest = splat(peaks[i]), mass = splat(0);
+    Vec highest = splat(peaks[i]), expSum = splat(0);
     for (int64_t key = 0; key < count; key += kLanes)
       highest = hn::Max(highest, load(own + key));
     // A new peak is rare, so the weights need not wait for it to be found.
@@ -199,9 +199,9 @@ private:
     for (int64_t key = 0; key < count; key += kLanes) {
       Vec weights = exp(load(own + key) - splat(shift));
       store(weights, own + key);
-      mass += weights;
+      expSum += weights;
     }
-    masses[i] = hn::MulAdd(masses[i], splat(decays[i]), mass);
+    expSums[i] = hn::MulAdd(expSums[i], splat(decays[i]), expSum);
     peaks[i] = peak;
   }
 
@@ -252,10 +252,10 @@ private:
   int64_t size, stride;
   float *scores, *totals;
   std::array<const T *, kBlockPages> pages, ahead;
-  std::array<float *, Count> queries, logMasses;
+  std::array<float *, Count> queries, logSumExps;
   std::array<Slots, Count> slots;
   std::array<float, Count> peaks, decays{};
-  std::array<Vec, Count> masses;
+  std::array<Vec, Count> expSums;
 };
 
 void attend(const Attention &kernel, const StepView &step, const Task &task, const Task &following,
@@ -313,14 +313,14 @@ void run(const Attention &kernel, const StepView &step, Context &context) {
   HWY_DYNAMIC_DISPATCH(runAttention)(kernel, step, context);
 }
 
-void run(const Reweigh &kernel, const StepView &step, Context &context) {
+void run(const AttentionMerge &kernel, const StepView &step, Context &context) {
   int64_t size = kernel.headSize, heads = kernel.out.width / size;
   context.pool.forEachRow(kernel.out.rows(step), kernel.out.width, [&](int64_t row) {
     for (int64_t head = 0; head < heads; ++head) {
-      const float *logMasses = rowOf(kernel.logMasses, row) + head;
-      float own = logMasses[kernel.stripe.index * heads], all = 0;
-      for (int64_t stripe = 0; stripe < kernel.stripe.count; ++stripe)
-        all += std::exp(logMasses[stripe * heads] - own);
+      const float *logSumExps = rowOf(kernel.logSumExps, row) + head;
+      float own = logSumExps[kernel.contextShard.index * heads], all = 0;
+      for (int64_t contextShard = 0; contextShard < kernel.contextShard.count; ++contextShard)
+        all += std::exp(logSumExps[contextShard * heads] - own);
       const float *in = rowOf(kernel.in, row) + head * size;
       std::transform(in, in + size, rowOf(kernel.out, row) + head * size,
                      [&](float value) { return own == -INFINITY ? 0 : value / all; });

@@ -16,7 +16,7 @@ int64_t Background::add(std::function<void()> job) {
   if (!thread.joinable())
     thread = std::thread(&Background::work, this);
   std::scoped_lock lock(mutex);
-  team.state->isInBackground = true;
+  group.state->isInBackground = true;
   jobs.push_back(std::move(job));
   changed.notify_all();
   return ++added;
@@ -25,9 +25,9 @@ int64_t Background::add(std::function<void()> job) {
 void Background::await(int64_t number) {
   std::unique_lock lock(mutex);
   // The rank's core is idle now, so the job may spin on it.
-  team.state->isInBackground = false;
+  group.state->isInBackground = false;
   changed.wait(lock, [&] { return done >= number || failure; });
-  team.state->isInBackground = done < added;
+  group.state->isInBackground = done < added;
   if (failure)
     throw Error(*failure);
 }
@@ -50,7 +50,7 @@ void Background::work() {
     lock.lock();
     failure = error;
     if (++done == added)
-      team.state->isInBackground = false;
+      group.state->isInBackground = false;
     changed.notify_all();
   }
 }

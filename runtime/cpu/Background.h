@@ -1,7 +1,7 @@
 // A thread that runs a rank's detached collectives, in order, beside its kernels.
 #pragma once
 
-#include "core/Team.h"
+#include "hal/ProcessGroup.h"
 
 #include <condition_variable>
 #include <deque>
@@ -13,7 +13,7 @@ namespace kerf::runtime {
 
 class Background {
 public:
-  explicit Background(Team &team) : team(team) {}
+  explicit Background(ProcessGroup &group) : group(group) {}
   Background(const Background &) = delete;
   Background &operator=(const Background &) = delete;
   ~Background();
@@ -26,7 +26,7 @@ public:
 private:
   void work();
 
-  Team &team;
+  ProcessGroup &group;
   std::mutex mutex;
   std::condition_variable changed;
   std::deque<std::function<void()>> jobs;

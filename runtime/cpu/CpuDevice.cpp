@@ -4,7 +4,7 @@
 #include "cpu/Host.h"
 #include "cpu/Kernels.h"
 #include "cpu/Tensors.h"
-#include "format/Machine.h"
+#include "support/Machine.h"
 
 #include <hwy/targets.h>
 
@@ -19,8 +19,8 @@ namespace {
 constexpr int64_t kSlack = 128;
 constexpr int64_t kSlabBytes = 64 << 20;
 
-bool hasOwnCores(const Team &team, int threads) {
-  int sharers = !team.sharesMemory && isBoundToCores() ? 1 : team.localSize;
+bool hasOwnCores(const ProcessGroup &group, int threads) {
+  int sharers = !group.sharesMemory && isBoundToCores() ? 1 : group.localSize;
   return threads * sharers <= availableCores();
 }
 
@@ -38,8 +38,8 @@ bool hasFastBf16() {
 
 class CpuDevice final : public Device {
 public:
-  CpuDevice(Team &team, const DeviceOptions &options)
-      : team(team), pool(options.threads, hasOwnCores(team, options.threads)) {
+  CpuDevice(ProcessGroup &group, const DeviceOptions &options)
+      : group(group), pool(options.threads, hasOwnCores(group, options.threads)) {
     context.shared = allocateFloats(cpu::kBlockFloats);
   }
 
@@ -50,7 +50,7 @@ public:
   }
 
   bool roundsToBf16() const override { return context.roundsInputs; }
-  MemoryInfo memory() const override { return {availableMemory(), team.localSize}; }
+  MemoryInfo memory() const override { return {availableMemory(), group.localSize}; }
 
   std::byte *allocate(int64_t bytes) override {
     bytes = roundUp(bytes + kSlack, 64);
@@ -110,10 +110,10 @@ public:
 
   void expect(const Matrix &weight) override {
     if (pool.size() == 1)
-      team.state->upcoming = {weight.data, bytesOf(weight)[0]};
+      group.state->prefetch = {weight.data, bytesOf(weight)[0]};
   }
 
-  Communicator &connect(Team &ranks, bool) override { return ranks; }
+  Communicator &connect(ProcessGroup &ranks, bool) override { return ranks; }
   int64_t detach(const std::function<void()> &issue) override { return background.add(issue); }
   void join(int64_t ticket) override { background.await(ticket); }
 
@@ -179,18 +179,18 @@ private:
     int64_t size() const { return end - next; }
   };
 
-  Team &team;
+  ProcessGroup &group;
   ThreadPool pool;
   cpu::Context context{pool, hasFastBf16()};
   std::list<HostPages> blocks;
   Slab slab;
-  Background background{team};
+  Background background{group};
 };
 
 } // namespace
 
-std::unique_ptr<Device> createCpuDevice(Team &team, const DeviceOptions &options) {
-  return std::make_unique<CpuDevice>(team, options);
+std::unique_ptr<Device> createCpuDevice(ProcessGroup &group, const DeviceOptions &options) {
+  return std::make_unique<CpuDevice>(group, options);
 }
 
 } // namespace kerf::runtime

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "core/Device.h"
+#include "hal/Device.h"
 
 namespace kerf::runtime {
 
-std::unique_ptr<Device> createCpuDevice(Team &team, const DeviceOptions &options);
+std::unique_ptr<Device> createCpuDevice(ProcessGroup &group, const DeviceOptions &options);
 
 } // namespace kerf::runtime

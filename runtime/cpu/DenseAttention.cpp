@@ -27,12 +27,12 @@ float weigh(const DenseAttention &op, const portable::Query &own, float *weights
     peak = std::max(peak, weights[index]);
   }
   std::fill_n(weights + own.keys, kLanes, -INFINITY);
-  Vec mass = splat(0);
+  Vec expSum = splat(0);
   for (int64_t index = 0; index < own.keys; index += kLanes) {
     store(exp(load(weights + index) - splat(peak == -INFINITY ? 0 : peak)), weights + index);
-    mass += load(weights + index);
+    expSum += load(weights + index);
   }
-  return sumOf(mass);
+  return sumOf(expSum);
 }
 
 void runDenseAttention(const DenseAttention &op, ThreadPool &pool) {
@@ -43,8 +43,8 @@ void runDenseAttention(const DenseAttention &op, ThreadPool &pool) {
     float *weights = &scratch[thread * room];
     for (int64_t number = task * kRun; number < std::min(count, (task + 1) * kRun); ++number) {
       portable::Query own(op, {op.extents, number});
-      float mass = weigh(op, own, weights);
-      Vec norm = splat(mass == 0 ? 0 : 1 / mass);
+      float expSum = weigh(op, own, weights);
+      Vec norm = splat(expSum == 0 ? 0 : 1 / expSum);
       for (int64_t at = 0; at < op.width; at += 2 * kLanes) {
         const float *value = floatsOf(op.value) + own.value + at;
         Vec low = splat(0), high = splat(0);

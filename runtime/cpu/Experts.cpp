@@ -1,4 +1,4 @@
-// Mixtures of experts: the choice, and one product for each expert on the rows that chose it.
+// Mixtures of experts: the choice, and one matmul for each expert on the rows that chose it.
 #include "cpu/Kernels.h"
 
 #include <numeric>
@@ -6,7 +6,7 @@
 namespace kerf::runtime::cpu {
 namespace {
 
-/// A product reads and writes whole vectors.
+/// A matmul reads and writes whole vectors.
 int64_t strideOf(int64_t width) { return roundUp(width, 16); }
 
 void routeRow(const Route &kernel, const float *logits, float *gates) {
@@ -20,11 +20,11 @@ void routeRow(const Route &kernel, const float *logits, float *gates) {
         best = expert;
     gates[best] = 1;
   }
-  float peak = *std::max_element(logits, logits + count), mass = 0;
+  float peak = *std::max_element(logits, logits + count), expSum = 0;
   for (int64_t expert = 0; expert < count; ++expert)
-    mass += gates[expert] != 0 || !kernel.normalize ? std::exp(logits[expert] - peak) : 0;
+    expSum += gates[expert] != 0 || !kernel.normalize ? std::exp(logits[expert] - peak) : 0;
   for (int64_t expert = 0; expert < count; ++expert)
-    gates[expert] = gates[expert] != 0 ? std::exp(logits[expert] - peak) / mass : 0;
+    gates[expert] = gates[expert] != 0 ? std::exp(logits[expert] - peak) / expSum : 0;
 }
 
 /// Calls `visit(expert, row * slots + slot)` for each choice, row by row.

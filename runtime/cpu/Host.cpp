@@ -1,7 +1,7 @@
 #include "cpu/Host.h"
 
-#include "format/Error.h"
-#include "format/Numbers.h"
+#include "support/Error.h"
+#include "support/Numbers.h"
 
 #include <sys/mman.h>
 

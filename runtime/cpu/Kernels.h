@@ -1,9 +1,9 @@
 // The CPU's kernels. Activations are f32; weights and the cache keep their own types.
 #pragma once
 
-#include "core/Kernels.h"
 #include "cpu/ThreadPool.h"
-#include "format/Numbers.h"
+#include "hal/Kernels.h"
+#include "support/Numbers.h"
 
 #include <array>
 #include <cmath>
@@ -11,7 +11,7 @@
 namespace kerf::runtime::cpu {
 
 /// A matrix is stored in panels of this many rows. A panel holds its rows' first column, then their
-/// second, and so on, so a product streams through it once and needs no horizontal sums.
+/// second, and so on, so a matmul streams through it once and needs no horizontal sums.
 constexpr int64_t kPanelRows = 32;
 
 /// In bf16, two neighbouring columns count as one, whose elements are 32-bit words.
@@ -22,10 +22,10 @@ inline int64_t paddedColumns(const Matrix &matrix) {
   return roundUp(matrix.columns, columnsPerWord(matrix));
 }
 
-/// The rows that one matrix of a stack takes up. Scales are in panels too.
+/// The rows that one matrix of the experts takes up. Scales are in panels too.
 inline int64_t paddedRows(const Matrix &matrix) { return roundUp(matrix.rows, kPanelRows); }
 
-/// A product works on blocks of this much of its input, which stay in the last-level cache.
+/// A matmul works on blocks of this much of its input, which stay in the last-level cache.
 constexpr int64_t kBlockRows = 192;
 constexpr int64_t kBlockDepth = 2048;
 /// A block is copied in whole cache lines.
@@ -44,12 +44,12 @@ constexpr int64_t kMostBlockKeys = 128;
 /// Scratch memory for kernels, which CpuDevice::prepare sizes.
 struct Context {
   ThreadPool &pool;
-  /// Whether products with bf16 matrices round their input, and use the bf16 instructions.
+  /// Whether matmuls with bf16 matrices round their input, and use the bf16 instructions.
   bool roundsInputs = false;
   float *shared = nullptr;
   float *perThread = nullptr;
   int64_t perThreadFloats = 0;
-  /// For Experts: a block of rows on their way into a product and out of it, and its assignments.
+  /// For Experts: a block of rows on their way into a matmul and out of it, and its assignments.
   std::vector<float> expertRows;
   std::vector<int64_t> expertStarts, assignments;
 
@@ -75,10 +75,10 @@ void run(const Norm &kernel, const StepView &step, Context &context);
 void run(const Elementwise &kernel, const StepView &step, Context &context);
 void run(const Rotary &kernel, const StepView &step, Context &context);
 void run(const Attention &kernel, const StepView &step, Context &context);
-void run(const Reweigh &kernel, const StepView &step, Context &context);
+void run(const AttentionMerge &kernel, const StepView &step, Context &context);
 void run(const Copy &kernel, const StepView &step, Context &context);
 void run(const Sample &kernel, const StepView &step, Context &context);
-void run(const Nominate &kernel, const StepView &step, Context &context);
+void run(const LocalArgmax &kernel, const StepView &step, Context &context);
 void run(const SumSquares &kernel, const StepView &step, Context &context);
 void run(const Route &kernel, const StepView &step, Context &context);
 void run(const Experts &kernel, const StepView &step, Context &context);

@@ -1,7 +1,7 @@
-// Matrix products. Each output is summed in the order of its columns, whatever the tiling, so a
+// Matmuls. Each output is summed in the order of its columns, whatever the tiling, so a
 // token's result does not depend on the batch that it is in.
 #include "cpu/Kernels.h"
-#include "format/Half.h"
+#include "support/Half.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/Linear.cpp"

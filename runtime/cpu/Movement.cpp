@@ -1,6 +1,6 @@
 // Kernels that only move data.
 #include "cpu/Kernels.h"
-#include "format/Half.h"
+#include "support/Half.h"
 
 namespace kerf::runtime::cpu {
 namespace {

@@ -1,6 +1,6 @@
 // Rotary encoding, alone and on the way into the cache.
 #include "cpu/Kernels.h"
-#include "format/Half.h"
+#include "support/Half.h"
 
 namespace kerf::runtime::cpu {
 namespace {
@@ -67,7 +67,7 @@ void appendToCache(const Attention &kernel, const StepView &step, Context &conte
     float *key = context.scratchOf(thread);
     int64_t end = std::min<int64_t>(step.rows, (part + 1) * kPageTokens);
     for (int64_t row = part * kPageTokens; row < end; ++row) {
-      int32_t position = step.positions[row] / kernel.stripe.count;
+      int32_t position = step.positions[row] / kernel.contextShard.count;
       Angles angles(kernel.rotation, step, row, key + size);
       angles.turn(rowOf(kernel.query, row), rowOf(kernel.out, row), kernel.out.width, size);
       for (int64_t head = 0; head < kernel.key.width / size; ++head) {

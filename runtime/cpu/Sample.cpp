@@ -1,5 +1,5 @@
-#include "core/Portable.h"
 #include "cpu/Kernels.h"
+#include "hal/Portable.h"
 
 #include <cfloat>
 
@@ -20,10 +20,10 @@ struct Weights {
 };
 
 double massFrom(Logits logits, float floor, Weights weight) {
-  double mass = 0;
+  double expSum = 0;
   for (float logit : logits)
-    mass += logit >= floor ? weight(logit) : 0;
-  return mass;
+    expSum += logit >= floor ? weight(logit) : 0;
+  return expSum;
 }
 
 /// The lowest logit that top-k and top-p keep.
@@ -37,13 +37,13 @@ float findFloor(Logits logits, const Sampling &how, Weights weight, float *scrat
   if (how.topP >= 1)
     return floor;
   // Tokens below this weight cannot add up to what top-p drops, so they need not be sorted.
-  double mass = massFrom(logits, floor, weight);
-  double negligible = (1 - how.topP) * mass / static_cast<double>(logits.size());
+  double expSum = massFrom(logits, floor, weight);
+  double negligible = (1 - how.topP) * expSum / static_cast<double>(logits.size());
   float *end = std::ranges::copy_if(logits, scratch, [&](float logit) {
                  return logit >= floor && weight(logit) >= negligible;
                }).out;
   std::sort(scratch, end, std::greater());
-  double missing = how.topP * mass;
+  double missing = how.topP * expSum;
   for (const float *logit = scratch; logit != end && missing > 0; ++logit) {
     floor = *logit;
     missing -= weight(floor);
@@ -86,12 +86,12 @@ void run(const Sample &kernel, const StepView &step, Context &context) {
   });
 }
 
-void run(const Nominate &kernel, const StepView &step, Context &context) {
+void run(const LocalArgmax &kernel, const StepView &step, Context &context) {
   context.pool.forEach(step.outputs, [&](int64_t row, int) {
     Logits logits(rowOf(kernel.logits, row), kernel.logits.width);
     int32_t token = findBest(logits);
-    float *ballot = rowOf(kernel.out, row), *own = ballot + 2 * kernel.rank;
-    std::fill_n(ballot, kernel.out.width, 0);
+    float *candidates = rowOf(kernel.out, row), *own = candidates + 2 * kernel.rank;
+    std::fill_n(candidates, kernel.out.width, 0);
     own[0] = logits.empty() ? -INFINITY : token == kNotFinite ? NAN : logits[token];
     own[1] = static_cast<float>(kernel.firstToken + token);
   });

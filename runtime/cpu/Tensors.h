@@ -1,8 +1,8 @@
 // The CPU's tensor kernels.
 #pragma once
 
-#include "core/Portable.h"
 #include "cpu/ThreadPool.h"
+#include "hal/Portable.h"
 
 namespace kerf::runtime::cpu {
 

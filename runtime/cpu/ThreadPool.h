@@ -1,7 +1,7 @@
 // The threads of one rank.
 #pragma once
 
-#include "core/Signal.h"
+#include "support/Signal.h"
 
 #include <algorithm>
 #include <vector>

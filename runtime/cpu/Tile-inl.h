@@ -1,4 +1,4 @@
-// The innermost loop of a matrix product: some rows of input by some strips of weights, with the
+// The innermost loop of a matmul: some rows of input by some strips of weights, with the
 // sums in registers. Like Simd-inl.h, it is included once for every instruction set.
 #if defined(KERF_CPU_TILE_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef KERF_CPU_TILE_INL_H
@@ -8,7 +8,7 @@
 #endif
 
 #include "cpu/Simd-inl.h"
-#include "format/Half.h"
+#include "support/Half.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kerf::runtime::cpu::HWY_NAMESPACE {

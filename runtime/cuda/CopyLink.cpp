@@ -11,23 +11,23 @@ namespace {
 /// Sums go through scratch memory in pieces of this size from each rank.
 constexpr int64_t kPieceBytes = 1 << 20;
 
-/// Gives all threads of a team rank 0's object.
+/// Gives all threads of a process group rank 0's object.
 template <typename T>
-std::shared_ptr<T> shareAmongThreads(Team &team, std::shared_ptr<T> mine) {
+std::shared_ptr<T> shareAmongThreads(ProcessGroup &group, std::shared_ptr<T> mine) {
   void *address = nullptr;
-  std::istringstream(team.exchange(cat(static_cast<const void *>(&mine))).front()) >> address;
+  std::istringstream(group.exchange(cat(static_cast<const void *>(&mine))).front()) >> address;
   std::shared_ptr<T> first = *static_cast<const std::shared_ptr<T> *>(address);
-  team.barrier();
+  group.barrier();
   return first;
 }
 
 class CopyLink final : public Communicator {
 public:
-  CopyLink(Links &links, Team &team, const Context &compute, int gpu)
-      : links(links), team(team), stream(links.stream.get()), context(compute),
-        peers(shareAmongThreads(team, std::make_shared<std::vector<Peer>>(team.size))) {
-    together(team, [&] {
-      scratch = allocateOnGpu(team.size * kPieceBytes);
+  CopyLink(Links &links, ProcessGroup &group, const Context &compute, int gpu)
+      : links(links), group(group), stream(links.stream.get()), context(compute),
+        peers(shareAmongThreads(group, std::make_shared<std::vector<Peer>>(group.size))) {
+    together(group, [&] {
+      scratch = allocateOnGpu(group.size * kPieceBytes);
       self() = {gpu, nullptr, createEvent(), createEvent()};
     });
     context.stream = stream;
@@ -39,33 +39,33 @@ public:
 
   void allGather(const std::byte *in, std::byte *out, Counts counts, DType type) override {
     run(in, [&] {
-      for (int peer = 0; peer < team.size; out += counts[peer++] * sizeOf(type))
+      for (int peer = 0; peer < group.size; out += counts[peer++] * sizeOf(type))
         pull(peer, 0, counts[peer] * sizeOf(type), out);
     });
   }
 
   void reduceScatter(const std::byte *in, std::byte *out, Counts counts, DType type) override {
     run(in, [&] {
-      sum(std::reduce(counts.begin(), counts.begin() + team.rank), counts[team.rank], type, out);
+      sum(std::reduce(counts.begin(), counts.begin() + group.rank), counts[group.rank], type, out);
     });
   }
 
   void send(const std::byte *in, int64_t, DType) override {
     links.run([&] {
       offer(in);
-      team.post(team.rank + 1, {});
-      team.take(team.rank + 1, nothing);
-      await(stream, (*peers)[team.rank + 1].done.get());
+      group.post(group.rank + 1, {});
+      group.take(group.rank + 1, nothing);
+      await(stream, (*peers)[group.rank + 1].done.get());
     });
   }
 
   void receive(std::byte *out, int64_t count, DType type) override {
     links.run([&] {
-      team.take(team.rank - 1, nothing);
-      await(stream, (*peers)[team.rank - 1].ready.get());
-      pull(team.rank - 1, 0, count * sizeOf(type), out);
+      group.take(group.rank - 1, nothing);
+      await(stream, (*peers)[group.rank - 1].ready.get());
+      pull(group.rank - 1, 0, count * sizeOf(type), out);
       record(self().done, stream);
-      team.post(team.rank - 1, {});
+      group.post(group.rank - 1, {});
     });
   }
 
@@ -77,7 +77,7 @@ private:
     Event ready, done;
   };
 
-  Peer &self() { return (*peers)[team.rank]; }
+  Peer &self() { return (*peers)[group.rank]; }
 
   void offer(const std::byte *in) {
     self().input = in;
@@ -88,12 +88,12 @@ private:
   void run(const std::byte *in, const Work &work) {
     links.run([&] {
       offer(in);
-      team.barrier();
+      group.barrier();
       for (const Peer &peer : *peers)
         await(stream, peer.ready.get());
       work();
       record(self().done, stream);
-      team.barrier();
+      group.barrier();
       // Later kernels may overwrite the input, so they wait for all its readers.
       for (const Peer &peer : *peers)
         await(stream, peer.done.get());
@@ -111,27 +111,27 @@ private:
     int64_t size = sizeOf(type), piece = kPieceBytes / size;
     for (int64_t start = 0; start < count; start += piece) {
       int64_t length = std::min(piece, count - start);
-      for (int peer = 0; peer < team.size; ++peer)
+      for (int peer = 0; peer < group.size; ++peer)
         pull(peer, (first + start) * size, length * size, scratch.get() + peer * kPieceBytes);
-      launchSum(scratch.get(), team.size, piece, length, type, out + start * size, context);
+      launchSum(scratch.get(), group.size, piece, length, type, out + start * size, context);
     }
   }
 
   Links &links;
-  Team &team;
+  ProcessGroup &group;
   cudaStream_t stream;
   Context context;
   std::shared_ptr<std::vector<Peer>> peers;
   DeviceMemory scratch;
-  Team::Words nothing;
+  ProcessGroup::Words nothing;
 };
 
 class CopyLinks final : public Links {
 public:
   CopyLinks(const Context &context, int gpu) : Links(context.stream), context(context), gpu(gpu) {}
 
-  Communicator &connect(Team &team) override {
-    return links.emplace_back(*this, team, context, gpu);
+  Communicator &connect(ProcessGroup &group) override {
+    return links.emplace_back(*this, group, context, gpu);
   }
 
 private:

@@ -45,8 +45,8 @@ Matrix firstSlab(const Matrix &weight) {
 
 class CudaDevice final : public Device {
 public:
-  CudaDevice(Team &team, Placement placement, double startSeconds)
-      : team(team), placement(placement), startSeconds(startSeconds),
+  CudaDevice(ProcessGroup &group, Placement placement, double startSeconds)
+      : group(group), placement(placement), startSeconds(startSeconds),
         properties(select(placement.gpu)),
         context{stream.get(), properties.multiProcessorCount, kernelsAwaitPredecessors()} {}
 
@@ -131,12 +131,12 @@ public:
 
   void launch(const TensorKernel &kernel) override { cuda::launch(kernel, context); }
 
-  Communicator &connect(Team &ranks, bool relays) override {
+  Communicator &connect(ProcessGroup &ranks, bool relays) override {
     together(ranks, [&] {
       wait(); // The weights' last copies do not count against any limit.
       if (!links)
         links = placement.usesCopies ? createCopyLinks(context, placement.gpu)
-                                     : createNcclLinks(team, context, placement.gpu, startSeconds);
+                                     : createNcclLinks(group, context, placement.gpu, startSeconds);
     });
     Communicator &link = links->connect(ranks);
     NamedRange range(*this, kStartUpRange);
@@ -147,7 +147,7 @@ public:
   int64_t detach(const std::function<void()> &issue) override { return links->detach(issue); }
   void join(int64_t ticket) override { links->join(ticket); }
 
-  std::function<void()> record(const std::function<void()> &work) override {
+  std::function<void()> capture(const std::function<void()> &work) override {
     if (placement.usesCopies)
       return {};
     // NCCL may connect on first use, and that waits for the other ranks even in a capture.
@@ -229,7 +229,7 @@ private:
   }
 
   void wait() {
-    Waiting waiting(team);
+    Waiting waiting(group);
     cudaError_t status = cudaStreamSynchronize(stream.get());
     staging.reset();
     if (links)
@@ -239,30 +239,30 @@ private:
 
   /// Broken peer access shows as a hang or as wrong numbers, so both are tried on known values:
   /// in a small message and a large one, which NCCL sends by different means.
-  void checkLink(Team &group, Communicator &link, bool relays) {
+  void checkLink(ProcessGroup &subgroup, Communicator &link, bool relays) {
     constexpr int64_t kCount = 1 << 18, kBytes = kCount * sizeOf(DType::F32);
     const char *advice = ". Peer access or shared memory may be broken: try NCCL_P2P_DISABLE=1, "
                          "turn off PCIe ACS or the IOMMU, or give a container more /dev/shm";
     std::vector<float> values(kCount);
     std::byte *in = nullptr;
-    together(group, [&] { in = allocate(2 * kBytes); });
+    together(subgroup, [&] { in = allocate(2 * kBytes); });
     for (int64_t count : {int64_t{256}, kCount}) {
       for (int64_t i = 0; i < count; ++i)
-        values[i] = static_cast<float>(group.rank + i % 251);
-      together(group, [&] {
+        values[i] = static_cast<float>(subgroup.rank + i % 251);
+      together(subgroup, [&] {
         try {
           upload(in, values.data(), kBytes);
           link.allReduce(in, in + kBytes, count, DType::F32);
           // The sum goes down the line too, since NCCL connects a pair at its first message.
-          if (relays && group.rank > 0)
+          if (relays && subgroup.rank > 0)
             link.receive(in + kBytes, count, DType::F32);
-          if (relays && group.rank + 1 < group.size)
+          if (relays && subgroup.rank + 1 < subgroup.size)
             link.send(in + kBytes, count, DType::F32);
           download(values.data(), in + kBytes, count * sizeOf(DType::F32));
         } catch (const Error &error) {
           fail(error.code, "the all-reduce that checks the GPUs failed: ", error.what(), advice);
         }
-        for (int64_t i = 0, ranks = group.size; i < count; ++i)
+        for (int64_t i = 0, ranks = subgroup.size; i < count; ++i)
           if (int64_t sum = ranks * (ranks - 1) / 2 + ranks * (i % 251);
               values[i] != static_cast<float>(sum))
             fail(ErrorCode::RankFailure, "the all-reduce that checks the GPUs gave ", values[i],
@@ -271,7 +271,7 @@ private:
     }
   }
 
-  Team &team;
+  ProcessGroup &group;
   Placement placement;
   double startSeconds;
   cudaDeviceProp properties;
@@ -289,8 +289,9 @@ private:
 
 } // namespace
 
-std::unique_ptr<Device> createCudaDevice(Team &team, Placement placement, double startSeconds) {
-  return std::make_unique<CudaDevice>(team, placement, startSeconds);
+std::unique_ptr<Device> createCudaDevice(ProcessGroup &group, Placement placement,
+                                         double startSeconds) {
+  return std::make_unique<CudaDevice>(group, placement, startSeconds);
 }
 
 } // namespace kerf::runtime::cuda

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/Device.h"
+#include "hal/Device.h"
 
 namespace kerf::runtime::cuda {
 
@@ -12,6 +12,7 @@ struct Placement {
   bool usesCopies = false;
 };
 
-std::unique_ptr<Device> createCudaDevice(Team &team, Placement placement, double startSeconds);
+std::unique_ptr<Device> createCudaDevice(ProcessGroup &group, Placement placement,
+                                         double startSeconds);
 
 } // namespace kerf::runtime::cuda

@@ -1,9 +1,9 @@
 // The CUDA kernels' host side.
 #pragma once
 
-#include "core/Kernels.h"
-#include "core/TensorKernels.h"
 #include "cuda/Resources.h"
+#include "hal/Kernels.h"
+#include "hal/TensorKernels.h"
 
 namespace kerf::runtime::cuda {
 
@@ -21,10 +21,10 @@ void launch(const Norm &kernel, const StepView &step, const Context &context);
 void launch(const Elementwise &kernel, const StepView &step, const Context &context);
 void launch(const Rotary &kernel, const StepView &step, const Context &context);
 void launch(const Attention &kernel, const StepView &step, const Context &context);
-void launch(const Reweigh &kernel, const StepView &step, const Context &context);
+void launch(const AttentionMerge &kernel, const StepView &step, const Context &context);
 void launch(const Copy &kernel, const StepView &step, const Context &context);
 void launch(const Sample &kernel, const StepView &step, const Context &context);
-void launch(const Nominate &kernel, const StepView &step, const Context &context);
+void launch(const LocalArgmax &kernel, const StepView &step, const Context &context);
 void launch(const SumSquares &kernel, const StepView &step, const Context &context);
 void launch(const Route &kernel, const StepView &step, const Context &context);
 void launch(const Experts &kernel, const StepView &step, const Context &context);

@@ -1,8 +1,8 @@
 // Communicators between GPUs.
 #pragma once
 
-#include "core/Team.h"
 #include "cuda/Launch.h"
+#include "hal/ProcessGroup.h"
 
 #include <array>
 
@@ -17,10 +17,10 @@ public:
   }
   virtual ~Links() = default;
 
-  /// All of the team's ranks call it.
-  virtual Communicator &connect(Team &team) = 0;
+  /// All of the process group's ranks call it.
+  virtual Communicator &connect(ProcessGroup &group) = 0;
 
-  /// The rank has begun to queue work. Recorded collectives do not pass through a communicator, so
+  /// The rank has begun to queue work. Captured collectives do not pass through a communicator, so
   /// the device says when to watch for failures.
   virtual void begin() {}
   /// Its wait for that work is over. Throws if the work was aborted, and so gave garbage.
@@ -57,9 +57,10 @@ private:
   bool isDetaching = false;
 };
 
-std::unique_ptr<Links> createNcclLinks(Team &world, const Context &context, int gpu,
+std::unique_ptr<Links> createNcclLinks(ProcessGroup &world, const Context &context, int gpu,
                                        double startSeconds);
-/// For ranks that are threads and share a GPU, which NCCL refuses. They cannot be recorded.
+/// For ranks that are threads and share a GPU, which NCCL refuses. They cannot be captured in a
+/// CUDA graph.
 std::unique_ptr<Links> createCopyLinks(const Context &context, int gpu);
 
 } // namespace kerf::runtime::cuda

@@ -45,7 +45,7 @@ bool allEqual(Communicator::Counts counts) {
 /// NCCL allows one thread in a communicator at a time, also for polling. That one holds `inNccl`.
 class Watchdog {
 public:
-  Watchdog(Team &world, int gpu, double startSeconds)
+  Watchdog(ProcessGroup &world, int gpu, double startSeconds)
       : world(world), gpu(gpu), startSeconds(startSeconds), thread(&Watchdog::watch, this) {}
 
   ~Watchdog() {
@@ -157,7 +157,7 @@ private:
       });
   }
 
-  Team &world;
+  ProcessGroup &world;
   int gpu;
   double startSeconds;
   std::vector<ncclComm_t> communicators;
@@ -174,20 +174,20 @@ private:
 
 class NcclLink final : public Communicator {
 public:
-  NcclLink(Links &links, Watchdog &watchdog, Team &team)
-      : links(links), watchdog(watchdog), team(team), stream(links.stream.get()) {
+  NcclLink(Links &links, Watchdog &watchdog, ProcessGroup &group)
+      : links(links), watchdog(watchdog), group(group), stream(links.stream.get()) {
     ncclUniqueId id{};
-    together(team, [&] {
-      if (team.rank == 0)
+    together(group, [&] {
+      if (group.rank == 0)
         check(ncclGetUniqueId(&id), "ncclGetUniqueId");
     });
-    std::string first = team.exchange({id.internal, sizeof(id.internal)}).front();
+    std::string first = group.exchange({id.internal, sizeof(id.internal)}).front();
     std::ranges::copy(first, id.internal);
-    together(team, [&] {
+    together(group, [&] {
       ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
       config.blocking = 0;
       communicator = watchdog.adopt([&](ncclComm_t *created) {
-        return ncclCommInitRankConfig(created, team.size, id, team.rank, &config);
+        return ncclCommInitRankConfig(created, group.size, id, group.rank, &config);
       });
     });
   }
@@ -205,7 +205,7 @@ public:
       if (allEqual(counts))
         return ncclAllGather(in, out, counts[0], toNccl(type), communicator, stream);
       return forEachPart(counts, type, [&](int root, int64_t offset) {
-        return ncclBroadcast(root == team.rank ? in : out + offset, out + offset, counts[root],
+        return ncclBroadcast(root == group.rank ? in : out + offset, out + offset, counts[root],
                              toNccl(type), root, communicator, stream);
       });
     });
@@ -224,12 +224,12 @@ public:
 
   void send(const std::byte *in, int64_t count, DType type) override {
     run("ncclSend",
-        [&] { return ncclSend(in, count, toNccl(type), team.rank + 1, communicator, stream); });
+        [&] { return ncclSend(in, count, toNccl(type), group.rank + 1, communicator, stream); });
   }
 
   void receive(std::byte *out, int64_t count, DType type) override {
     run("ncclRecv",
-        [&] { return ncclRecv(out, count, toNccl(type), team.rank - 1, communicator, stream); });
+        [&] { return ncclRecv(out, count, toNccl(type), group.rank - 1, communicator, stream); });
   }
 
 private:
@@ -243,15 +243,15 @@ private:
   template <typename Call>
   void runTogether(const char *what, const Call &start) {
     run(what, start);
-    if (team.sharesMemory)
-      team.barrier();
+    if (group.sharesMemory)
+      group.barrier();
   }
 
   template <typename Call>
   ncclResult_t forEachPart(Counts counts, DType type, const Call &start) {
     ncclResult_t status = ncclGroupStart();
     int64_t offset = 0;
-    for (int root = 0; root < team.size && status == ncclSuccess; ++root) {
+    for (int root = 0; root < group.size && status == ncclSuccess; ++root) {
       if (counts[root] > 0)
         status = start(root, offset);
       status = status == ncclInProgress ? ncclSuccess : status;
@@ -263,17 +263,19 @@ private:
 
   Links &links;
   Watchdog &watchdog;
-  Team &team;
+  ProcessGroup &group;
   cudaStream_t stream;
   ncclComm_t communicator = nullptr;
 };
 
 class NcclLinks final : public Links {
 public:
-  NcclLinks(Team &world, const Context &context, int gpu, double startSeconds)
+  NcclLinks(ProcessGroup &world, const Context &context, int gpu, double startSeconds)
       : Links(context.stream), watchdog(world, gpu, startSeconds) {}
 
-  Communicator &connect(Team &team) override { return links.emplace_back(*this, watchdog, team); }
+  Communicator &connect(ProcessGroup &group) override {
+    return links.emplace_back(*this, watchdog, group);
+  }
   void begin() override { watchdog.begin(); }
   void end(bool succeeded) override { watchdog.end(succeeded); }
 
@@ -284,7 +286,7 @@ private:
 
 } // namespace
 
-std::unique_ptr<Links> createNcclLinks(Team &world, const Context &context, int gpu,
+std::unique_ptr<Links> createNcclLinks(ProcessGroup &world, const Context &context, int gpu,
                                        double startSeconds) {
   // By default NCCL allocates an algorithm's buffers at its first use, when the KV cache has taken
   // the memory, and registers buffers in each capture. These have no field in ncclConfig_t.

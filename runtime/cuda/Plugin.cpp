@@ -1,9 +1,9 @@
 // The back end's entry point: finds the GPUs, and gives each rank one.
-#include "core/Plugins.h"
 #include "cuda/CudaDevice.h"
 #include "cuda/Resources.h"
+#include "hal/Plugins.h"
 
-#include "format/Sort.h"
+#include "support/Sort.h"
 
 #include <cstdlib>
 #include <set>
@@ -27,31 +27,31 @@ int countGpus() {
        "; check nvidia-smi and CUDA_VISIBLE_DEVICES");
 }
 
-[[noreturn]] void refuseSharing(const Team &team, int visible) {
-  fail(ErrorCode::Unavailable, team.localSize, " ranks on this host need a GPU each, and ", visible,
-       visible == 1 ? " is" : " are", " visible; compile for fewer ranks, or ",
-       team.sharesMemory ? "" : "run without mpirun and ",
+[[noreturn]] void refuseSharing(const ProcessGroup &group, int visible) {
+  fail(ErrorCode::Unavailable, group.localSize, " ranks on this host need a GPU each, and ",
+       visible, visible == 1 ? " is" : " are", " visible; compile for fewer ranks, or ",
+       group.sharesMemory ? "" : "run without mpirun and ",
        "let them share by naming each rank's GPU, as in --gpus 0,0");
 }
 
-int chooseGpu(const Team &team, const std::vector<int32_t> &gpus) {
+int chooseGpu(const ProcessGroup &group, const std::vector<int32_t> &gpus) {
   int visible = countGpus();
   if (gpus.empty()) {
     // A launcher may show each process only its own GPU.
-    if (!team.sharesMemory && visible == 1)
+    if (!group.sharesMemory && visible == 1)
       return 0;
-    if (visible < team.localSize)
-      refuseSharing(team, visible);
-    return team.localRank;
+    if (visible < group.localSize)
+      refuseSharing(group, visible);
+    return group.localRank;
   }
-  if (std::ssize(gpus) != team.localSize)
+  if (std::ssize(gpus) != group.localSize)
     fail(ErrorCode::InvalidArgument, "--gpus has ", gpus.size(), " entries, but this host has ",
-         team.localSize, " ranks");
+         group.localSize, " ranks");
   for (int32_t gpu : gpus)
     if (gpu < 0 || gpu >= visible)
       fail(ErrorCode::Unavailable, "there is no GPU ", gpu, "; the visible ones are 0 to ",
            visible - 1);
-  return gpus[team.localRank];
+  return gpus[group.localRank];
 }
 
 cudaDeviceProp propertiesOf(int gpu) {
@@ -61,10 +61,10 @@ cudaDeviceProp propertiesOf(int gpu) {
 }
 
 /// Where the cards that some ranks see differ in size, the rank that holds more gets the larger.
-int matchBySize(Team &team, int gpu, int64_t bytes) {
+int matchBySize(ProcessGroup &group, int gpu, int64_t bytes) {
   std::vector<std::pair<size_t, int>> cards;
   std::string seen;
-  together(team, [&] {
+  together(group, [&] {
     for (int index = 0, count = countGpus(); index < count; ++index) {
       cudaDeviceProp properties = propertiesOf(index);
       // Cards of one model differ by a few megabytes.
@@ -72,42 +72,42 @@ int matchBySize(Team &team, int gpu, int64_t bytes) {
       seen.append(properties.uuid.bytes, sizeof(properties.uuid.bytes));
     }
   });
-  std::vector<std::string> views = team.exchange(seen), needs = team.exchange(cat(bytes));
+  std::vector<std::string> views = group.exchange(seen), needs = group.exchange(cat(bytes));
   sortStably(cards, std::greater(), [](auto card) { return card.first; });
   size_t larger = 0;
-  for (int rank = 0; rank < team.size; ++rank)
+  for (int rank = 0; rank < group.size; ++rank)
     larger += views[rank] == seen &&
-              std::pair(int64_t{std::stoll(needs[rank])}, -rank) > std::pair(bytes, -team.rank);
+              std::pair(int64_t{std::stoll(needs[rank])}, -rank) > std::pair(bytes, -group.rank);
   bool areAlike = cards.front().first == cards.back().first;
   return areAlike || std::ranges::count(views, seen) > std::ssize(cards) ? gpu
                                                                          : cards[larger].second;
 }
 
 /// Processes number their GPUs differently, so ranks compare the cards' own ids.
-Placement place(Team &team, const DeviceOptions &options) {
+Placement place(ProcessGroup &group, const DeviceOptions &options) {
   const std::vector<int32_t> &gpus = options.gpus;
   int gpu = 0;
-  together(team, [&] { gpu = chooseGpu(team, gpus); });
-  int bySize = matchBySize(team, gpu, options.weightBytes);
+  together(group, [&] { gpu = chooseGpu(group, gpus); });
+  int bySize = matchBySize(group, gpu, options.weightBytes);
   gpu = gpus.empty() ? bySize : gpu;
   cudaDeviceProp properties = propertiesOf(gpu);
   auto allDiffer = [](const std::vector<std::string> &ids) {
     return std::set(ids.begin(), ids.end()).size() == ids.size();
   };
   std::string card(properties.uuid.bytes, sizeof(properties.uuid.bytes));
-  std::vector<std::string> cards = team.exchange(card);
+  std::vector<std::string> cards = group.exchange(card);
   const char *host = std::getenv("NCCL_HOSTID");
-  if (!team.sharesMemory && !allDiffer(team.exchange(card + (host ? host : "")))) {
+  if (!group.sharesMemory && !allDiffer(group.exchange(card + (host ? host : "")))) {
     if (gpus.empty())
-      refuseSharing(team, countGpus());
+      refuseSharing(group, countGpus());
     fail(ErrorCode::InvalidArgument, "NCCL lets no two processes share a GPU; run without mpirun");
   }
   return {gpu, static_cast<int>(std::ranges::count(cards, card)),
-          team.sharesMemory && !allDiffer(cards)};
+          group.sharesMemory && !allDiffer(cards)};
 }
 
-std::unique_ptr<Device> createDevice(Team &team, const DeviceOptions &options) {
-  return createCudaDevice(team, place(team, options), options.startSeconds);
+std::unique_ptr<Device> createDevice(ProcessGroup &group, const DeviceOptions &options) {
+  return createCudaDevice(group, place(group, options), options.startSeconds);
 }
 
 } // namespace

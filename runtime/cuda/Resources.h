@@ -1,8 +1,8 @@
 // Checked CUDA calls, and owners for what they create.
 #pragma once
 
-#include "format/Error.h"
-#include "format/Numbers.h"
+#include "support/Error.h"
+#include "support/Numbers.h"
 
 #include <cuda_runtime.h>
 

@@ -1,12 +1,12 @@
 #include "format/Bundle.h"
 
-#include "format/Error.h"
-#include "format/File.h"
 #include "format/Graph_generated.h"
 #include "format/Json.h"
-#include "format/Numbers.h"
-#include "format/Output.h"
-#include "format/Units.h"
+#include "support/Error.h"
+#include "support/File.h"
+#include "support/Numbers.h"
+#include "support/Output.h"
+#include "support/Units.h"
 
 #include <flatbuffers/minireflect.h>
 
@@ -20,7 +20,7 @@ namespace {
 
 constexpr const char *kManifestFile = "bundle.json";
 constexpr const char *kPlanFile = "plan.json";
-constexpr const char *kChecksumKey = "manifest_checksum";
+constexpr const char *kManifestChecksumKey = "manifest_checksum";
 constexpr const char *kFormat = "kerf-bundle";
 constexpr int64_t kMaxProgramBytes = 1 << 30;
 
@@ -55,7 +55,7 @@ std::optional<std::vector<TensorSpec>> parseSpecs(const Json &list) try {
 /// It leaves out where the weights lie, which users may change, and does not depend on the layout.
 uint64_t identityOf(Json manifest) {
   manifest.erase("weights");
-  manifest.erase(kChecksumKey);
+  manifest.erase(kManifestChecksumKey);
   return fingerprint(manifest.dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 
@@ -90,7 +90,7 @@ std::string toJson(const Manifest &manifest, const std::vector<std::string> &che
     json["source"] = {{"repository", manifest.source.repository},
                       {"commit", manifest.source.commit}};
   json["checksums"] = checksums;
-  json[kChecksumKey] = cat(std::hex, identityOf(json));
+  json[kManifestChecksumKey] = cat(std::hex, identityOf(json));
   try {
     return json.dump(2) + "\n";
   } catch (const Json::type_error &) {
@@ -201,13 +201,13 @@ Bundle::Bundle(const fs::path &folder) : folder(folder) {
     return *value;
   };
 
-  if (int version = integer(json["version"], "version", 1, INT32_MAX); version > kBundleVersion)
+  if (int version = integer(json["version"], "version", 2, INT32_MAX); version > kBundleVersion)
     fail(ErrorCode::InvalidFile, origin, " has format version ", version,
          ", and this Kerf reads up to ", kBundleVersion, "; upgrade Kerf, or compile it again");
   identity = identityOf(json);
   // Bundles of Kerf 0.1.0 have none.
-  if (json.contains(kChecksumKey) && json[kChecksumKey] != cat(std::hex, identity))
-    fail(ErrorCode::InvalidFile, origin, " is damaged or was edited: its ", kChecksumKey,
+  if (json.contains(kManifestChecksumKey) && json[kManifestChecksumKey] != cat(std::hex, identity))
+    fail(ErrorCode::InvalidFile, origin, " is damaged or was edited: its ", kManifestChecksumKey,
          " is wrong. Only 'weights' may change; compile the model again");
   content.target = named("target", parseTarget);
   content.dtype = named("dtype", parseDType);
@@ -229,7 +229,8 @@ Bundle::Bundle(const fs::path &folder) : folder(folder) {
     require(json["eos_tokens"].is_array(), "eos_tokens");
     for (const Json &token : json["eos_tokens"])
       content.eosTokens.push_back(integer(token, "eos_tokens", 0, INT32_MAX));
-    for (const Json &length : json["restart_lengths"]) // Version 1 has none.
+    require(json["restart_lengths"].is_array(), "restart_lengths");
+    for (const Json &length : json["restart_lengths"])
       content.restartLengths.push_back(integer(length, "restart_lengths", 1, INT32_MAX));
     content.overlaps = json["overlap"] == true;
   }

@@ -49,7 +49,7 @@ struct Manifest {
   int64_t vocabSize = 0;
   int64_t contextLength = 0;
   std::vector<int32_t> eosTokens;
-  /// A request that grows past one of these lengths is computed again, since its keys then turn by
+  /// A request that grows past one of these lengths is recomputed, since its keys then turn by
   /// other frequencies.
   std::vector<int32_t> restartLengths;
   /// Whether a long prefill runs as two halves that take turns at each collective.

@@ -1,9 +1,9 @@
 #include "format/Checkpoint.h"
 
-#include "format/Error.h"
 #include "format/Json.h"
-#include "format/Numbers.h"
 #include "format/Unread.h"
+#include "support/Error.h"
+#include "support/Numbers.h"
 
 #include <algorithm>
 #include <numeric>

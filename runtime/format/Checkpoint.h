@@ -31,7 +31,7 @@ struct StoredWeight {
   const StoredTensor *scales;
 };
 
-/// The name of one tensor of a stack: `name` with the index in place of "{}".
+/// The name of one tensor of expert weights: `name` with the index in place of "{}".
 std::string nameInStack(std::string name, int64_t index);
 
 /// Of tensors of floats or of FP8 codes. It reads both, up to the first difference.

@@ -1,7 +1,7 @@
 #include "format/DType.h"
 
-#include "format/Half.h"
-#include "format/Units.h"
+#include "support/Half.h"
+#include "support/Units.h"
 
 #include <algorithm>
 #include <array>

@@ -1,6 +1,6 @@
 #include "format/HostTensor.h"
 
-#include "format/Error.h"
+#include "support/Error.h"
 
 #include <algorithm>
 #include <array>
@@ -11,7 +11,7 @@ namespace {
 
 using Names = std::array<std::string_view, 6>;
 
-constexpr Names kNames{"f32", "bf16", "f16", "i64", "i32", "i1"};
+constexpr Names kScalarNames{"f32", "bf16", "f16", "i64", "i32", "i1"};
 constexpr Names kStoredNames{"F32", "BF16", "F16", "I64", "I32", "BOOL"};
 
 std::optional<ScalarType> find(const Names &names, std::string_view name) {
@@ -45,9 +45,11 @@ int64_t countElements(const Shape &shape) {
 
 int64_t sizeOf(ScalarType type) { return std::array{4, 2, 2, 8, 4, 1}[static_cast<size_t>(type)]; }
 
-std::string_view nameOf(ScalarType type) { return kNames[static_cast<size_t>(type)]; }
+std::string_view nameOf(ScalarType type) { return kScalarNames[static_cast<size_t>(type)]; }
 
-std::optional<ScalarType> parseScalarType(std::string_view name) { return find(kNames, name); }
+std::optional<ScalarType> parseScalarType(std::string_view name) {
+  return find(kScalarNames, name);
+}
 
 std::string_view storedNameOf(ScalarType type) { return kStoredNames[static_cast<size_t>(type)]; }
 

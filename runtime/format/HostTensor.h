@@ -17,6 +17,9 @@ std::string formatShape(const Shape &shape);
 /// Throws if a size is negative or the product overflows.
 int64_t countElements(const Shape &shape);
 
+/// The most dimensions of a graph's tensor.
+constexpr int kMaxDims = 8;
+
 /// The values are those of kerf_dtype, and the first three those of DType.
 enum class ScalarType : uint8_t { F32, BF16, F16, I64, I32, Bool };
 

@@ -1,7 +1,7 @@
 #include "format/Json.h"
 
-#include "format/Error.h"
-#include "format/File.h"
+#include "support/Error.h"
+#include "support/File.h"
 
 namespace kerf {
 namespace {

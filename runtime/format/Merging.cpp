@@ -1,9 +1,9 @@
 // From the ranks' files back to a checkpoint.
 #include "format/Packed.h"
 
-#include "format/Error.h"
 #include "format/Json.h"
-#include "format/Output.h"
+#include "support/Error.h"
+#include "support/Output.h"
 
 #include <iomanip>
 #include <set>

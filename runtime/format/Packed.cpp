@@ -1,7 +1,7 @@
 #include "format/Packed.h"
 
-#include "format/Error.h"
 #include "format/Json.h"
+#include "support/Error.h"
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>

@@ -1,9 +1,9 @@
 // From a checkpoint to a file for each rank.
 #include "format/Packed.h"
 
-#include "format/Error.h"
 #include "format/Json.h"
-#include "format/Output.h"
+#include "support/Error.h"
+#include "support/Output.h"
 
 #include <list>
 #include <set>
@@ -158,7 +158,7 @@ private:
     return header;
   }
 
-  /// Replicas and stripes hold the same, and so share one file.
+  /// Replicas and context shards hold the same, and so share one file.
   const RankFile &open(int index) {
     Header header = describe(index);
     Checksum ofLayouts;

@@ -1,9 +1,9 @@
 #include "format/Safetensors.h"
 
-#include "format/Error.h"
 #include "format/Json.h"
-#include "format/Numbers.h"
-#include "format/Output.h"
+#include "support/Error.h"
+#include "support/Numbers.h"
+#include "support/Output.h"
 
 #include <bit>
 

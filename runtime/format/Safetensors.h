@@ -2,7 +2,7 @@
 #pragma once
 
 #include "format/Box.h"
-#include "format/File.h"
+#include "support/File.h"
 
 #include <map>
 #include <memory>

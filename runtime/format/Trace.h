@@ -1,7 +1,7 @@
 // What the writer and the readers of a trace folder agree on. docs/traces.md describes the format.
 #pragma once
 
-#include "format/Error.h"
+#include "support/Error.h"
 
 #include <array>
 #include <cstdint>

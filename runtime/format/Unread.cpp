@@ -1,6 +1,6 @@
 #include "format/Unread.h"
 
-#include "format/Error.h"
+#include "support/Error.h"
 
 #include <algorithm>
 #include <array>

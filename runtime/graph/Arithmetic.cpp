@@ -1,6 +1,6 @@
 // The ops that compute. Where a language model's kernel fits, they take that.
-#include "core/Portable.h"
 #include "graph/Call.h"
+#include "hal/Portable.h"
 
 #include <numeric>
 
@@ -125,7 +125,7 @@ Tensor norm(const Call &call) {
                            .epsilon = call.real(0),
                            .centered = call.integer(0) != 0,
                            .out = viewOf(out),
-                           .plusOne = call.node.integers.size() > 1 && call.integer(1) != 0},
+                           .plusOne = call.integer(1) != 0},
                       out);
 }
 
@@ -170,7 +170,7 @@ Tensor route(const Call &call) {
                       out);
 }
 
-/// Inputs: the input and the gates; the stack is the matrix. Each expert has a slot of its own.
+/// Inputs: the input and the gates; the weights is the matrix. Each expert has a slot of its own.
 template <bool Combines>
 Tensor experts(const Call &call) {
   expectIntact(call.node.matrix.has_value());
@@ -374,7 +374,7 @@ Tensor attention(const Call &call) {
   return attend(call,
                 {call.input(0).transposed(order), call.input(1).transposed(order),
                  call.input(2).transposed(order)},
-                mask, true, -INFINITY, call.node.reals.size() > 1 ? call.real(1) : 0)
+                mask, true, -INFINITY, call.real(1))
       .transposed(order);
 }
 

@@ -27,7 +27,7 @@ struct Call {
   const Node &node;
   std::vector<Tensor> inputs;
   Workspace &space;
-  Team &team;
+  ProcessGroup &group;
   /// Null for a single rank without collectives.
   Communicator *communicator;
   FaultFlag fault;

@@ -1,6 +1,6 @@
 #include "graph/GraphEngine.h"
 
-#include "format/Numbers.h"
+#include "support/Numbers.h"
 
 #include <cstring>
 
@@ -52,14 +52,14 @@ std::vector<HostTensor> unpack(const std::vector<int32_t> &words,
 } // namespace
 
 GraphEngine::GraphEngine(const EngineOptions &options)
-    : local(options, ModelKind::Graph), ranks(local.teams.size()), errors(ranks.size()) {
+    : local(options, ModelKind::Graph), ranks(local.processGroups.size()), errors(ranks.size()) {
   if (options.trace)
     fail(ErrorCode::InvalidArgument, "only a language model can be traced");
   try {
     for (size_t index = 0; index < ranks.size(); ++index)
       threads.emplace_back(&GraphEngine::work, this, index);
     onEachRank([&](size_t index) {
-      ranks[index] = std::make_unique<GraphRank>(*local.model, options, *local.teams[index],
+      ranks[index] = std::make_unique<GraphRank>(*local.model, options, *local.processGroups[index],
                                                  local.threadsOf(index));
       if (index == 0)
         device = ranks[index]->device->describe();
@@ -72,7 +72,7 @@ GraphEngine::GraphEngine(const EngineOptions &options)
 
 GraphEngine::~GraphEngine() {
   // Other processes wait for the next inputs.
-  if (rank() == 0 && !failure && !local.teams[0]->sharesMemory) {
+  if (rank() == 0 && !failure && !local.processGroups[0]->sharesMemory) {
     try {
       onEachRank([&](size_t index) { takePart(index, {}); });
     } catch (const std::exception &) { // NOLINT(bugprone-empty-catch): they have ended already.
@@ -127,20 +127,20 @@ void GraphEngine::onEachRank(const std::function<void(size_t)> &next) {
 
 std::optional<std::vector<HostTensor>> GraphEngine::takePart(size_t index,
                                                              std::vector<int32_t> words) {
-  Team &team = *local.teams[index];
+  ProcessGroup &group = *local.processGroups[index];
   try {
-    team.state->timeout = 0;
-    team.broadcast(words);
-    team.state->timeout = local.timeoutSeconds;
+    group.state->timeout = 0;
+    group.broadcast(words);
+    group.state->timeout = local.timeoutSeconds;
     if (words.empty())
       return std::nullopt;
     return ranks[index]->run(unpack(words, manifest().inputs));
   } catch (const InputRefused &) {
-    if (team.rank == 0)
+    if (group.rank == 0)
       throw;
     return std::vector<HostTensor>();
   } catch (const std::exception &) {
-    Error error = abandon(team);
+    Error error = abandon(group);
     std::scoped_lock lock(mutex);
     failure = failure.value_or(error);
     throw Error(*failure);

@@ -21,7 +21,7 @@ public:
   void serve();
 
   const Manifest &manifest() const { return local.model->bundle.manifest(); }
-  int rank() const { return local.teams[0]->rank; }
+  int rank() const { return local.processGroups[0]->rank; }
   std::string device;
 
 private:

@@ -34,24 +34,25 @@ bool hasShape(const Tensor &tensor, const Shape &declared) {
 
 } // namespace
 
-GraphRank::GraphRank(const Model &model, const EngineOptions &options, Team &team, int threads)
-    : team(team) {
+GraphRank::GraphRank(const Model &model, const EngineOptions &options, ProcessGroup &group,
+                     int threads)
+    : group(group) {
   Target target = model.bundle.manifest().target;
   std::string stored;
   int64_t bytes = 0;
-  together(team, [&] {
-    stored = model.bundle.readProgram(team.rank);
+  together(group, [&] {
+    stored = model.bundle.readProgram(group.rank);
     for (const fb::Parameter *parameter : *fb::GetGraph(stored.data())->parameters())
       addBytesOf(*parameter, bytes);
   });
-  device = startDevice(target, options, team, threads, bytes);
-  untilOneFails(team, [&] {
+  device = startDevice(target, options, group, threads, bytes);
+  untilOneFails(group, [&] {
     space.emplace(*device, /*widensFloats=*/target == Target::Cpu);
     faultWord = reinterpret_cast<int64_t *>(device->allocate(sizeof(int64_t)));
     load(model, stored);
   });
-  if (team.size > 1 || communicates)
-    together(team, [&] { communicator = &device->connect(team, /*relays=*/false); });
+  if (group.size > 1 || communicates)
+    together(group, [&] { communicator = &device->connect(group, /*relays=*/false); });
 }
 
 void GraphRank::load(const Model &model, const std::string &stored) {
@@ -59,7 +60,7 @@ void GraphRank::load(const Model &model, const std::string &stored) {
   Operations operations = movementOperations();
   operations.merge(arithmeticOperations());
   std::map<int, Matrix> loaded;
-  std::shared_ptr<const WeightSource> weights = model.weightsOf(team.rank);
+  std::shared_ptr<const WeightSource> weights = model.weightsOf(group.rank);
   lastUses.resize(model.bundle.manifest().inputs.size());
   auto use = [&](int32_t value, size_t by) {
     expectIntact(value >= 0 && value < std::ssize(lastUses));
@@ -72,7 +73,7 @@ void GraphRank::load(const Model &model, const std::string &stored) {
     for (int32_t input : node.inputs)
       use(input, nodes.size());
     if (int index = source->parameter(); index >= 0) {
-      team.checkAbandoned();
+      group.checkAbandoned();
       expectIntact(std::cmp_less(index, graph.parameters()->size()));
       const fb::Parameter &parameter = *graph.parameters()->Get(index);
       if (!isFloat(node.type)) {
@@ -101,7 +102,7 @@ void GraphRank::load(const Model &model, const std::string &stored) {
 void GraphRank::evaluate(std::vector<Tensor> &values) {
   for (size_t index = 0; index < nodes.size(); ++index) {
     const Node &node = nodes[index];
-    Call call{node, {}, *space, team, communicator, {faultWord, static_cast<int64_t>(index) + 1}};
+    Call call{node, {}, *space, group, communicator, {faultWord, static_cast<int64_t>(index) + 1}};
     for (int32_t input : node.inputs)
       call.inputs.push_back(values[input]);
     try {
@@ -134,7 +135,7 @@ std::vector<HostTensor> GraphRank::run(const std::vector<HostTensor> &inputs) {
   }
   device->download(&fault, reinterpret_cast<std::byte *>(faultWord), sizeof(fault));
   std::vector<HostTensor> results;
-  if (team.rank != 0)
+  if (group.rank != 0)
     return results;
   if (fault != 0)
     throw InputRefused(cat(nodes[fault - 1].name, nodes[fault - 1].text.empty()

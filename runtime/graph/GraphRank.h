@@ -1,7 +1,7 @@
 // One rank of a graph: its device and weights, and the walk through its nodes.
 #pragma once
 
-#include "core/LocalRanks.h"
+#include "exec/LocalRanks.h"
 #include "graph/Call.h"
 
 namespace kerf::runtime {
@@ -9,7 +9,7 @@ namespace kerf::runtime {
 class GraphRank {
 public:
   /// All ranks succeed, or all throw the same error.
-  GraphRank(const Model &model, const EngineOptions &options, Team &team, int threads);
+  GraphRank(const Model &model, const EngineOptions &options, ProcessGroup &group, int threads);
 
   /// All ranks call it with the same inputs. Only rank 0 returns the outputs.
   std::vector<HostTensor> run(const std::vector<HostTensor> &inputs);
@@ -20,7 +20,7 @@ private:
   void load(const Model &model, const std::string &stored);
   void evaluate(std::vector<Tensor> &values);
 
-  Team &team;
+  ProcessGroup &group;
   std::optional<Workspace> space;
   Communicator *communicator = nullptr;
   std::vector<Node> nodes;

@@ -223,7 +223,7 @@ Tensor allReduce(const Call &call) {
 struct Blocks {
   Blocks(const Call &call, Shape shape) {
     size_t dim = call.input(0).index(call.integer(0));
-    expectIntact(std::ssize(call.node.integers) == call.team.size + 1);
+    expectIntact(std::ssize(call.node.integers) == call.group.size + 1);
     std::vector<Shape> shapes;
     for (int64_t count : std::span(call.node.integers).subspan(1)) {
       shape[dim] = count;
@@ -246,7 +246,7 @@ Tensor allGather(const Call &call) {
   Communicator &ranks = ranksOf(call);
   Tensor in = call.space.dense(call.input(0));
   Blocks blocks(call, in.shape);
-  expectIntact(blocks.parts[call.team.rank].shape == in.shape);
+  expectIntact(blocks.parts[call.group.rank].shape == in.shape);
   if (blocks.all.count() > 0)
     ranks.allGather(in.data, blocks.all.data, blocks.counts, static_cast<DType>(in.type));
   return join(call, blocks.parts, call.integer(0));
@@ -261,7 +261,7 @@ Tensor reduceScatter(const Call &call) {
     int64_t begin = std::exchange(end, end + part.size(dim));
     call.space.copy(in.narrowed(dim, begin, end), part);
   }
-  Tensor out = call.space.createDense(in.type, blocks.parts[call.team.rank].shape);
+  Tensor out = call.space.createDense(in.type, blocks.parts[call.group.rank].shape);
   if (blocks.all.count() > 0)
     ranks.reduceScatter(blocks.all.data, out.data, blocks.counts, static_cast<DType>(in.type));
   return out;

@@ -1,8 +1,8 @@
 // A graph's values on a device, and the ways to look at one without copying it.
 #pragma once
 
-#include "core/TensorKernels.h"
-#include "format/Error.h"
+#include "hal/TensorKernels.h"
+#include "support/Error.h"
 
 #include <memory>
 

@@ -1,8 +1,8 @@
 #include "graph/Workspace.h"
 
-#include "core/Binding.h"
+#include "exec/Binding.h"
 #include "format/Bundle.h"
-#include "format/Numbers.h"
+#include "support/Numbers.h"
 
 #include <bit>
 #include <utility>

@@ -1,8 +1,8 @@
 // Memory for a graph's tensors, and the copies between layouts and to and from the host.
 #pragma once
 
-#include "core/Device.h"
 #include "graph/Tensor.h"
+#include "hal/Device.h"
 
 #include <map>
 

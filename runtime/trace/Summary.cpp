@@ -1,8 +1,8 @@
 #include "trace/Summary.h"
 
-#include "core/Random.h"
-#include "core/Step.h"
 #include "format/Program_generated.h"
+#include "hal/Step.h"
+#include "support/Random.h"
 
 #include <cmath>
 #include <utility>

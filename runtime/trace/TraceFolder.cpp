@@ -44,10 +44,11 @@ void TraceFolder::check(const fs::path &folder) {
          " exists and is not a trace; name a new or empty folder");
 }
 
-TraceFolder::TraceFolder(fs::path given, Team &team) : folder(std::move(given)), team(team) {
+TraceFolder::TraceFolder(fs::path given, ProcessGroup &group)
+    : folder(std::move(given)), group(group) {
   bool hasTrace = false;
-  together(team, [&] {
-    if (team.localRank != 0)
+  together(group, [&] {
+    if (group.localRank != 0)
       return;
     writingTo(folder, [&] {
       check(folder);
@@ -55,13 +56,13 @@ TraceFolder::TraceFolder(fs::path given, Team &team) : folder(std::move(given)),
       fs::create_directories(folder);
     });
   });
-  isReplacing = std::ranges::count(team.exchange(hasTrace ? "yes" : "no"), "yes") > 0;
+  isReplacing = std::ranges::count(group.exchange(hasTrace ? "yes" : "no"), "yes") > 0;
 }
 
 void TraceFolder::flush() { std::ranges::for_each(streams, &Stream::flush); }
 
 void TraceFolder::begin() {
-  together(team, [&] { flush(); });
+  together(group, [&] { flush(); });
   if (!isReplacing)
     commit();
 }
@@ -69,20 +70,20 @@ void TraceFolder::begin() {
 void TraceFolder::end() {
   if (!isReplacing)
     return;
-  together(team, [&] {
+  together(group, [&] {
     for (Stream &stream : streams)
       writingTo(stream.path, [&] { stream.file.value().finish(); });
   });
   // Or a rank that only the earlier run traced would seem to belong to this one.
-  together(team, [&] {
-    if (team.localRank == 0)
+  together(group, [&] {
+    if (group.localRank == 0)
       writingTo(folder, [&] { removeTrace(folder); });
   });
   commit();
 }
 
 void TraceFolder::commit() {
-  together(team, [&] {
+  together(group, [&] {
     for (Stream &stream : streams)
       stream.output.commit();
   });

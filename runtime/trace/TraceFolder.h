@@ -1,9 +1,9 @@
 // One rank's files of a trace folder. They replace an earlier trace only once the run has ended.
 #pragma once
 
-#include "core/Team.h"
-#include "format/File.h"
-#include "format/Output.h"
+#include "hal/ProcessGroup.h"
+#include "support/File.h"
+#include "support/Output.h"
 
 #include <list>
 #include <optional>
@@ -35,7 +35,7 @@ public:
   static void check(const std::filesystem::path &folder);
 
   /// All ranks call it.
-  TraceFolder(std::filesystem::path folder, Team &team);
+  TraceFolder(std::filesystem::path folder, ProcessGroup &group);
 
   Stream &add(const std::string &name) { return streams.emplace_back(folder / name); }
   void flush();
@@ -49,7 +49,7 @@ private:
   void commit();
 
   std::filesystem::path folder;
-  Team &team;
+  ProcessGroup &group;
   bool isReplacing = false;
   std::list<Stream> streams;
 };

@@ -30,7 +30,7 @@ def seconds(work, repeat):
 
 
 def card_limits():
-    """Bytes a second that a copy reads and writes, and FLOP/s of a large bf16 product."""
+    """Bytes a second that a copy reads and writes, and FLOP/s of a large bf16 GEMM."""
     source = torch.randn(1 << 30, device="cuda")
     target = torch.empty_like(source)
     bandwidth = 2 * source.nbytes / seconds(lambda: target.copy_(source), 10)

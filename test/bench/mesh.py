@@ -56,7 +56,7 @@ class Bench:
         return max(map(int, self.run(command).split()))
 
     def memory(self):
-        print("Peak memory of the fullest rank, less that with next to no weights or tokens")
+        print("The highest peak memory of a rank, less that with next to no weights or tokens")
         small, long = dict(prompt=1, generate=1), dict(prompt=4000, generate=1)
         for name, config, work, meshes in [
             ("TinyLlama 1.1B", TINYLLAMA, small, ["tp=2", "pp=2", "dp=2 --shard-weights"]),

@@ -82,8 +82,9 @@ struct History {
   std::vector<int32_t> pages;
   std::vector<Values> keys, values;
 
-  /// The terms of the keys in `stripe`.
-  Values attend(const Heads &heads, const Values &query, double scale, Stripe stripe = {}) const {
+  /// The terms of the keys in `context shard`.
+  Values attend(const Heads &heads, const Values &query, double scale,
+                ContextShard contextShard = {}) const {
     Values result(query.size());
     int64_t end = std::ssize(keys), begin = heads.window ? std::max(end - heads.window, 0L) : 0;
     for (int64_t head = 0; head < heads.queries; ++head) {
@@ -93,10 +94,10 @@ struct History {
         weights.push_back(
             std::exp(heads.capped(scale * std::inner_product(&query[own], &query[own] + heads.size,
                                                              &keys[key][read], 0.0))));
-      double mass = std::reduce(weights.begin(), weights.end());
+      double expSum = std::reduce(weights.begin(), weights.end());
       for (int64_t key = begin; key < end; ++key)
-        for (int64_t i = 0; i < heads.size && key % stripe.count == stripe.index; ++i)
-          result[own + i] += weights[key - begin] / mass * values[key][read + i];
+        for (int64_t i = 0; i < heads.size && key % contextShard.count == contextShard.index; ++i)
+          result[own + i] += weights[key - begin] / expSum * values[key][read + i];
     }
     return result;
   }
@@ -191,8 +192,8 @@ TEST_P(KernelTest, AttentionEqualsTheDefinitionOverRaggedSteps) {
   }
 }
 
-TEST_P(KernelTest, EachStripeGivesItsTermsOfTheAttention) {
-  constexpr int32_t kStripes = 3, kPages = 4;
+TEST_P(KernelTest, EachContextShardGivesItsTermsOfTheAttention) {
+  constexpr int32_t kContextShards = 3, kPages = 4;
   for (Heads heads : std::vector<Heads>{{4, 2, 2, 0, 16, 0, 0}, {3, 1, 3, 0, 10, 0, 2, 2}}) {
     int64_t width = heads.queries * heads.size, kvWidth = heads.kv * heads.size;
     Attention kernel{.key = {.width = kvWidth},
@@ -202,39 +203,40 @@ TEST_P(KernelTest, EachStripeGivesItsTermsOfTheAttention) {
                      .scale = 0.2F,
                      .cacheType = dtype,
                      .softCap = heads.softCap};
-    Buffer caches(*device, dtype, kStripes, kernel.pageBytes() / sizeOf(dtype) * kPages);
+    Buffer caches(*device, dtype, kContextShards, kernel.pageBytes() / sizeOf(dtype) * kPages);
     StepLimits limits = kLimits;
-    limits.pageTokens *= kStripes;
+    limits.pageTokens *= kContextShards;
     History request{{2, 0, 3, 1}};
-    // At first, and always within a window of 2, some stripe has no key.
+    // At first, and always within a window of 2, some context shard has no key.
     for (int32_t rows : {1, 150, 1, 2}) {
       auto first = static_cast<int32_t>(request.keys.size());
       Values queries;
-      std::array<Values, kStripes> terms;
+      std::array<Values, kContextShards> terms;
       for (int32_t row = 0; row < rows; ++row) {
         Values query = draw(width, activations);
         request.keys.push_back(draw(kvWidth, dtype));
         request.values.push_back(draw(kvWidth, dtype));
         append(queries, query);
-        for (int32_t stripe = 0; stripe < kStripes; ++stripe)
-          append(terms.at(stripe), request.attend(heads, query, kernel.scale, {stripe, kStripes}));
+        for (int32_t contextShard = 0; contextShard < kContextShards; ++contextShard)
+          append(terms.at(contextShard),
+                 request.attend(heads, query, kernel.scale, {contextShard, kContextShards}));
       }
       StepBuilder step(limits);
       step.add(std::vector<int32_t>(rows), first, request.pages);
-      Buffer masses(*device, DType::F32, rows, heads.queries * kStripes);
+      Buffer expSums(*device, DType::F32, rows, heads.queries * kContextShards);
       std::vector<View> partials;
-      for (int32_t stripe = 0; stripe < kStripes; ++stripe) {
+      for (int32_t contextShard = 0; contextShard < kContextShards; ++contextShard) {
         StepBuilder own(limits);
         Values keys, values;
         for (int32_t position = first; position < first + rows; ++position) {
-          if (position % kStripes != stripe)
+          if (position % kContextShards != contextShard)
             continue;
           own.add(std::array{0}, position, request.pages);
           append(keys, request.keys[position]);
           append(values, request.values[position]);
         }
-        kernel.stripe = {stripe, kStripes};
-        kernel.cache = caches.view.data + stripe * caches.view.stride * sizeOf(dtype);
+        kernel.contextShard = {contextShard, kContextShards};
+        kernel.cache = caches.view.data + contextShard * caches.view.stride * sizeOf(dtype);
         kernel.key = filled(keys, own.counts().rows, kvWidth).view;
         kernel.value = filled(values, own.counts().rows, kvWidth).view;
         kernel.query = kernel.out = {kernel.key.data, 0, 0, activations};
@@ -242,18 +244,23 @@ TEST_P(KernelTest, EachStripeGivesItsTermsOfTheAttention) {
         if (own.counts().rows > 0)
           run(kernel, own);
         kernel.out = partials.emplace_back(filled(queries, rows, width).view);
-        kernel.logMasses = masses.view;
-        kernel.logMasses.data += stripe * heads.queries * sizeOf(DType::F32);
+        kernel.logSumExps = expSums.view;
+        kernel.logSumExps.data += contextShard * heads.queries * sizeOf(DType::F32);
         kernel.phase = Attention::Phase::Attend;
         run(kernel, step);
       }
-      for (int32_t stripe = 0; stripe < kStripes; ++stripe) {
+      for (int32_t contextShard = 0; contextShard < kContextShards; ++contextShard) {
         Buffer out(*device, activations, rows, width);
-        run(Reweigh{partials[stripe], masses.view, heads.size, {stripe, kStripes}, out.view}, step);
-        Values got = out.read(), &want = terms.at(stripe);
+        run(AttentionMerge{partials[contextShard],
+                           expSums.view,
+                           heads.size,
+                           {contextShard, kContextShards},
+                           out.view},
+            step);
+        Values got = out.read(), &want = terms.at(contextShard);
         for (int64_t at = 0; at < rows * width; at += width)
           ASSERT_TRUE(isClose({&got[at], &got[at] + width}, {&want[at], &want[at] + width}, dtype))
-              << "stripe " << stripe << ", position " << first + at / width;
+              << "context shard " << contextShard << ", position " << first + at / width;
       }
     }
   }

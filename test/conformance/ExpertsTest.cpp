@@ -47,11 +47,11 @@ TEST_P(KernelTest, RouteTakesTheLargestAndOfEqualOnesTheFirst) {
         std::vector<int64_t> order(experts);
         std::iota(order.begin(), order.end(), start);
         std::ranges::sort(order, {}, [&](int64_t at) { return std::pair(-logits[at], at); });
-        double mass = 0;
+        double expSum = 0;
         for (int64_t at : std::span(order).first(normalize ? topK : experts))
-          mass += std::exp(logits[at]);
+          expSum += std::exp(logits[at]);
         for (int64_t at : std::span(order).first(topK))
-          want[at] = std::exp(logits[at]) / mass;
+          want[at] = std::exp(logits[at]) / expSum;
       }
       Buffer out(*device, activations, 2, experts);
       run(Route{filled(logits, 2, experts).view, topK, normalize, out.view}, 2);

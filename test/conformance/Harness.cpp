@@ -1,10 +1,10 @@
 #include "Harness.h"
 
-#include "comm/ThreadTeam.h"
-#include "core/Binding.h"
-#include "core/Plugins.h"
+#include "comm/ThreadGroup.h"
 #include "cpu/CpuDevice.h"
-#include "format/Half.h"
+#include "exec/Binding.h"
+#include "hal/Plugins.h"
+#include "support/Half.h"
 
 #include <hwy/targets.h>
 
@@ -29,9 +29,9 @@ bool onCuda() {
   return name && std::string_view(name) == "cuda";
 }
 
-std::unique_ptr<Device> createDevice(Team &team, const std::vector<int32_t> &gpus) {
-  return onCuda() ? loadCudaPlugin().createDevice(team, {.gpus = gpus})
-                  : createCpuDevice(team, {.threads = team.size == 1 ? 3 : 1});
+std::unique_ptr<Device> createDevice(ProcessGroup &group, const std::vector<int32_t> &gpus) {
+  return onCuda() ? loadCudaPlugin().createDevice(group, {.gpus = gpus})
+                  : createCpuDevice(group, {.threads = group.size == 1 ? 3 : 1});
 }
 
 double roundTo(DType type, double value) {
@@ -103,9 +103,9 @@ static std::string label(const ::testing::TestParamInfo<Target> &info) {
              nameOf(info.param.dtype));
 }
 
-KernelTest::KernelTest() : team(std::move(createThreadTeams(1, false)[0])) {
+KernelTest::KernelTest() : group(std::move(createThreadGroups(1, false)[0])) {
   hwy::SetSupportedTargetsForTest(GetParam().instructionSet);
-  device = createDevice(*team);
+  device = createDevice(*group);
 }
 
 KernelTest::~KernelTest() { hwy::SetSupportedTargetsForTest(0); }

@@ -2,7 +2,7 @@
 // the runtime would load; the default is the CPU, once for each instruction set that it has.
 #pragma once
 
-#include "core/Device.h"
+#include "hal/Device.h"
 
 #include <gtest/gtest.h>
 
@@ -11,7 +11,7 @@
 namespace kerf::runtime::testing {
 
 bool onCuda();
-std::unique_ptr<Device> createDevice(Team &team, const std::vector<int32_t> &gpus = {});
+std::unique_ptr<Device> createDevice(ProcessGroup &group, const std::vector<int32_t> &gpus = {});
 
 using Values = std::vector<double>;
 
@@ -52,7 +52,7 @@ protected:
 
   /// Normal values that `type` holds exactly.
   Values draw(int64_t count, DType type, double deviation = 1);
-  /// What a product keeps of its input.
+  /// What a matmul keeps of its input.
   DType productInputs() const {
     return dtype == DType::BF16 && device->roundsToBf16() ? dtype : activations;
   }
@@ -72,7 +72,7 @@ protected:
   DType dtype = GetParam().dtype;
   DType activations = onCuda() ? dtype : DType::F32;
   std::mt19937 random{7}; // NOLINT(bugprone-random-generator-seed): a failure can be replayed
-  std::unique_ptr<Team> team;
+  std::unique_ptr<ProcessGroup> group;
   std::unique_ptr<Device> device;
 };
 

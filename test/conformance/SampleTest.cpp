@@ -74,7 +74,7 @@ TEST_P(KernelTest, SamplingFollowsTheStatedRule) {
   }
 }
 
-TEST_P(KernelTest, ARankNominatesItsFirstBestToken) {
+TEST_P(KernelTest, ALocalArgmaxTakesTheFirstBestToken) {
   constexpr int64_t kWidth = 3001;
   Values logits(3 * kWidth, -9);
   logits[2500] = logits[1200] = -2;
@@ -84,16 +84,16 @@ TEST_P(KernelTest, ARankNominatesItsFirstBestToken) {
   for (int row = 0; row < 3; ++row)
     step.addOutput(step.add(std::array{0}, 0, std::array{0}), {});
   View view = filled(logits, 3, kWidth).view;
-  Buffer ballot(*device, DType::F32, 3, 6);
-  view.outputs = ballot.view.outputs = true;
-  run(Nominate{view, 100, 1, ballot.view}, step);
-  Values got = ballot.read();
+  Buffer candidates(*device, DType::F32, 3, 6);
+  view.outputs = candidates.view.outputs = true;
+  run(LocalArgmax{view, 100, 1, candidates.view}, step);
+  Values got = candidates.read();
   EXPECT_EQ(Values(got.begin(), got.begin() + 12),
             (Values{0, 0, -2, 1300, 0, 0, 0, 0, 4, 3100, 0, 0}));
   EXPECT_TRUE(std::isnan(got[14]));
   view.width = 0;
-  run(Nominate{view, 100, 0, ballot.view}, step);
-  EXPECT_EQ(ballot.read()[0], -INFINITY);
+  run(LocalArgmax{view, 100, 0, candidates.view}, step);
+  EXPECT_EQ(candidates.read()[0], -INFINITY);
 }
 
 } // namespace

@@ -14,9 +14,12 @@ from safetensors.torch import load_file, save_file
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
-# Of a position's logits, relative to their length. In f32 every position must be within the bound;
-# at 16 bits the median one, since rounding now and then flips which key a head attends to.
-BOUNDS = {"f32": 5e-5, "f16": 0.01, "bf16": 0.08}
+# The error of a position's logits, relative to their length: of the median position and the worst.
+MEDIAN_BOUNDS = {"f32": 5e-5, "f16": 0.01, "bf16": 0.08}
+WORST_BOUNDS = {"f32": 5e-5, "f16": 0.02, "bf16": 0.15}
+# At 16 bits, rounding now and then changes which expert a token takes. One position, and one more
+# in 50, may then be off by so much.
+OTHER_EXPERT_BOUND = 0.5
 NEW_TOKENS = 4
 
 
@@ -112,7 +115,12 @@ def check_run(model, case, command):
         assert got.shape == want.shape
         assert got[-NEW_TOKENS:].argmax(1).tolist() == tokens
         errors = (got - want).norm(dim=1) / want.norm(dim=1)
-        error = float(errors.max() if case.dtype == "f32" else errors.median())
-        assert error < BOUNDS[case.dtype], f"request {index} is off by {error:.2g}"
-        worst = max(worst, error)
+        assert errors.median() < MEDIAN_BOUNDS[case.dtype], f"request {index} is off by {errors}"
+        has_experts = any(".experts." in name for name, _ in model.named_parameters())
+        flips = 1 + len(errors) // 50 if has_experts and case.dtype != "f32" else 0
+        errors = errors.sort(descending=True).values
+        assert errors[0] < OTHER_EXPERT_BOUND and errors[flips] < WORST_BOUNDS[case.dtype], (
+            f"request {index} is off by {errors[: flips + 1]} at its worst positions"
+        )
+        worst = max(worst, float(errors[0]))
     return worst

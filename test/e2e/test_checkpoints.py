@@ -163,7 +163,7 @@ def test_scales_follow_their_weights(checkpoint, tmp_path):
     assert whole["ranks"][0]["weight_bytes"] == sum(t.nbytes for t in stored.values())
 
 
-def test_whole_experts_are_dealt_evenly(tmp_path):
+def test_whole_experts_are_assigned_evenly(tmp_path):
     (tmp_path / "config.json").write_text(
         json.dumps(MODELS["mixtral"] | {"num_local_experts": 256})
     )

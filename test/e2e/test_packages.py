@@ -16,6 +16,7 @@ CACHE = dict(re.findall(r"^(\w+):\w+=(.*)$", (BIN.parent / "CMakeCache.txt").rea
 # As in the build under test, so that ccache has every object already.
 NAMES = ("C_COMPILER", "CXX_COMPILER", "COMPILE_WARNING_AS_ERROR", "CUDA_ARCHITECTURES")
 SETTINGS = {f"CMAKE_{name}": CACHE[f"CMAKE_{name}"] for name in NAMES if f"CMAKE_{name}" in CACHE}
+SETTINGS["KERF_ASSERTIONS"] = CACHE["KERF_ASSERTIONS"]
 
 
 @pytest.fixture(autouse=True)

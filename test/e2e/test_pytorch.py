@@ -45,7 +45,7 @@ def test_results_equal_pytorch(name, tp, dynamic, target):
 
 
 @pytest.mark.parametrize("name", ["apple", "llama", "llama-eager"])
-def test_repeated_heads_are_dealt_by_query_head(name):
+def test_repeated_heads_are_assigned_by_query_head(name):
     example = EXAMPLES[name]
     with torch.device("meta"):
         module, inputs = example.build().eval(), example.inputs(2, 5)

@@ -54,7 +54,7 @@ def test_a_style_pins_its_weight(key, style, dimensions, target, checkpoint, bun
     reference.check_run(model, Case(3), [BIN / "kerf-run", made])
 
 
-def test_experts_are_dealt_whole(checkpoint, pins, tmp_path):
+def test_experts_are_assigned_whole(checkpoint, pins, tmp_path):
     flags = pins({"layers.1.mlp.experts": "grouped_gemm"})
     blocks = plan_of(checkpoint("mixtral"), tmp_path, *flags)["blocks"]
     strategies = [block["strategy"] for block in blocks if block["kind"] == "moe"]

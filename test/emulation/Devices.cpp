@@ -1,7 +1,7 @@
 // Devices, errors and settings.
 #include "Emulation.h"
 
-#include "core/Device.h"
+#include "hal/Device.h"
 
 #include <nvtx3/nvToolsExt.h>
 

@@ -3,7 +3,7 @@
 // One lock guards all state, and work runs under it on whichever thread waits for that work.
 #pragma once
 
-#include "format/Error.h"
+#include "support/Error.h"
 
 #include <cuda_runtime.h>
 

@@ -1,10 +1,10 @@
 // The input is a manifest and rank 0's program. A bundle that loads is also run.
 #include "Target.h"
 
-#include "core/Engine.h"
 #include "format/Graph_generated.h"
 #include "format/Json.h"
 #include "graph/GraphEngine.h"
+#include "serve/Engine.h"
 
 using namespace kerf;
 
@@ -81,6 +81,6 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) try {
     options.trace = {options.bundle / "trace"};
   runLanguageModel(options, program);
   return 0;
-} catch (const Error &) {
-  return 0;
+} catch (const Error &error) {
+  return test::refused(error.what());
 }

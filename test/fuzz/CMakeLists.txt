@@ -1,4 +1,4 @@
-# Without KERF_FUZZ, each target only replays its seeds.
+# Without KERF_FUZZ, each target only replays its inputs.
 function(kerf_fuzz_target name source library)
   add_executable(kerf-fuzz-${name} ${source})
   target_link_libraries(kerf-fuzz-${name} PRIVATE ${library})
@@ -12,6 +12,20 @@ endfunction()
 
 add_library(KerfFuzzReplay OBJECT Replay.cpp)
 target_link_libraries(KerfFuzzReplay PRIVATE KerfFormat)
-kerf_fuzz_target(bundle Bundle.cpp KerfRuntimeCore)
-kerf_fuzz_target(config Config.cpp KerfImport)
+kerf_fuzz_target(bundle Bundle.cpp KerfCApi)
 kerf_fuzz_target(safetensors Safetensors.cpp KerfFormat)
+if(NOT TARGET KerfImport)
+  return()
+endif()
+
+kerf_fuzz_target(config Config.cpp KerfImport)
+if(NOT KERF_FUZZ)
+  # The importers again, under the sanitizers. They take the place of the library's.
+  get_target_property(sources KerfImport SOURCES)
+  target_sources(kerf-fuzz-config PRIVATE ${sources})
+  set_source_files_properties(Config.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  set_target_properties(kerf-fuzz-config PROPERTIES UNITY_BUILD ON)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all)
+  target_compile_options(kerf-fuzz-config PRIVATE ${sanitizers})
+  target_link_options(kerf-fuzz-config PRIVATE ${sanitizers})
+endif()

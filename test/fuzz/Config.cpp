@@ -18,5 +18,5 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   // The importer turns any exception into a diagnostic, but only its own name the file.
   if (module ? failed(mlir::verify(*module)) : !message.starts_with(path.string()))
     llvm::report_fatal_error(llvm::Twine(message));
-  return 0;
+  return module ? 0 : test::refused(message);
 }

@@ -20,6 +20,6 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) try {
       readTensor(tensor).convertedTo(tensor.dtype ? ScalarType::F32 : ScalarType::I64);
   }
   return 0;
-} catch (const Error &) {
-  return 0;
+} catch (const Error &error) {
+  return test::refused(error.what());
 }

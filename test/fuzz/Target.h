@@ -2,10 +2,12 @@
 // fault.
 #pragma once
 
-#include "format/Error.h"
-#include "format/File.h"
-#include "format/Output.h"
+#include "support/Error.h"
+#include "support/File.h"
+#include "support/Output.h"
 
+#include <cstdlib>
+#include <iostream>
 #include <unistd.h>
 
 // NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's name
@@ -23,6 +25,15 @@ inline const std::filesystem::path &scratchFolder() {
   };
   static const Folder folder;
   return folder.path;
+}
+
+/// For a reader's refusal. With KERF_FUZZ_VALID, the inputs are known to be good, so it is a fault.
+inline int refused(const std::string &message) {
+  if (std::getenv("KERF_FUZZ_VALID")) {
+    std::cerr << "a valid input was refused: " << message << "\n";
+    std::abort();
+  }
+  return 0;
 }
 
 /// An input holds two files, with this between them.

@@ -1,7 +1,7 @@
 // Seeded choices that are the same with every standard library.
 #pragma once
 
-#include "core/Random.h"
+#include "support/Random.h"
 
 #include <initializer_list>
 #include <iterator>

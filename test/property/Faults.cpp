@@ -280,16 +280,16 @@ bool scatterWithoutSum(func::FuncOp original, Dice &dice) {
   });
 }
 
-/// Attention that sees only a stripe is taken for the whole.
+/// Attention that sees only a context shard is taken for the whole.
 bool forgetMerge(func::FuncOp original, Dice &dice) {
   return change(original, dice, 1, llvm::IsaPred<MergeAttentionOp>, [](Operation *merge) {
     auto op = merge->getOperand(0).getDefiningOp<PartialAttentionOp>();
     OpBuilder builder(op);
-    auto stripe = [&](Value all) { return ShareOp::create(builder, op.getLoc(), all, "cp"); };
-    Value queries = stripe(op.getQuery());
+    auto contextShard = [&](Value all) { return ShareOp::create(builder, op.getLoc(), all, "cp"); };
+    Value queries = contextShard(op.getQuery());
     merge->replaceAllUsesWith(AttentionOp::create(
         builder, op.getLoc(), queries.getType(),
-        ValueRange{queries, op.getKey(), op.getValue(), stripe(op.getPositions())},
+        ValueRange{queries, op.getKey(), op.getValue(), contextShard(op.getPositions())},
         op->getAttrs()));
     merge->erase();
     op.erase();
@@ -350,7 +350,7 @@ constexpr FaultKind kKinds[] = {
     {"gates shifted", shiftGates},
     {"tokens not shared or not joined", mistakeTokens},
     {"a scatter without its sum", scatterWithoutSum},
-    {"stripes not merged", forgetMerge},
+    {"context shards not merged", forgetMerge},
     {"an earlier value sent", sendEarlierValue},
     {"a send dropped", dropSend},
     {"an axis mistaken", mistakeAxis},

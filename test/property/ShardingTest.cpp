@@ -1,19 +1,22 @@
-// The compiler and the verifier against each other, and both against running the ranks.
+// The compiler and the verifier against each other, and both against running the ranks, whose
+// oracle is the reference interpreter.
 //
 // KERF_PROPERTY_CASES sets the number of graphs and of faults, and KERF_PROPERTY_SEED the first
 // seed.
 #include "Faults.h"
 #include "RandomGraph.h"
+#include "Reference.h"
 
 #include "kerf/Analysis/Blocks.h"
 #include "kerf/Pipelines/Compile.h"
+#include "kerf/Raise/Raise.h"
 #include "kerf/Verify/Holdings.h"
 
-#include "core/Engine.h"
-#include "format/Columns.h"
-#include "format/Numbers.h"
 #include "format/Safetensors.h"
 #include "graph/GraphEngine.h"
+#include "serve/Engine.h"
+#include "support/Columns.h"
+#include "support/Numbers.h"
 
 #include "mlir/IR/Verifier.h"
 
@@ -49,13 +52,14 @@ HostTensor toTensor(const std::vector<int32_t> &ids) {
   return {ScalarType::I32, {std::ssize(ids)}, {bytes.begin(), bytes.end()}};
 }
 
-double relativeError(const std::vector<float> &got, const std::vector<float> &want) {
+double relativeError(const std::vector<float> &got, const std::vector<double> &want) {
   double apart = got.size() == want.size() ? 0 : INFINITY, size = 0;
   for (auto [a, b] : llvm::zip(got, want)) {
     apart += std::pow(a - b, 2);
     size += std::pow(b, 2);
   }
-  return apart == 0 ? 0 : std::sqrt(apart / size);
+  // A result may be 0 but for rounding, as the mean of a layer norm is. Other values are near 1.
+  return apart == 0 ? 0 : std::sqrt(apart / (size < 1e-20 ? want.size() : size));
 }
 
 /// One random graph, its weights, and a way to shard it.
@@ -103,8 +107,6 @@ public:
                                   .maxContext = 16,
                                   .maxBatch = 1,
                                   .stepTokens = 8};
-    std::vector<std::vector<int32_t>> prompts{{3, 22, 0, 11, 7, 15, 19, 9, 13, 5, 1, 17},
-                                              {4, 2, 8}};
     std::vector<float> all;
     if (Bundle(options.bundle).manifest().kind == ModelKind::Graph) {
       runtime::GraphEngine engine(limits);
@@ -125,12 +127,16 @@ public:
     return all;
   }
 
-  /// On one rank.
-  const std::vector<float> &expected() {
-    if (logitsOnOneRank.empty())
-      logitsOnOneRank = run(*graph, {}).value_or(std::vector<float>());
-    EXPECT_FALSE(logitsOnOneRank.empty()) << errors;
-    return logitsOnOneRank;
+  const std::vector<double> &expected() {
+    if (!exactLogits.empty())
+      return exactLogits;
+    for (const std::vector<int32_t> &prompt : prompts) {
+      reference::Tensor ids{{std::ssize(prompt)}, {prompt.begin(), prompt.end()}}, positions = ids;
+      std::iota(positions.values.begin(), positions.values.end(), 0);
+      llvm::append_range(exactLogits,
+                         reference::evaluate(mainOf(*graph), {ids, positions}, weights)[0].values);
+    }
+    return exactLogits;
   }
 
   Dice dice;
@@ -161,10 +167,9 @@ private:
 
   /// Sized so that products and biases both matter, and values stay near 1.
   void writeWeights() {
-    std::map<std::string, std::vector<float>> values;
     std::vector<NamedTensor> tensors;
     for (WeightOp op : mainOf(*graph).getOps<WeightOp>()) {
-      auto [entry, isNew] = values.try_emplace(op.getName().str(), op.getType().getNumElements());
+      auto [entry, isNew] = weights.try_emplace(op.getName().str(), op.getType().getNumElements());
       if (!isNew)
         continue;
       ArrayRef<int64_t> shape = shapeOf(op);
@@ -176,25 +181,32 @@ private:
     writeSafetensors(folder / "model.safetensors", tensors);
   }
 
-  std::vector<float> logitsOnOneRank;
+  std::vector<std::vector<int32_t>> prompts{{3, 22, 0, 11, 7, 15, 19, 9, 13, 5, 1, 17}, {4, 2, 8}};
+  reference::Weights weights;
+  std::vector<double> exactLogits;
   fs::path folder = fs::temp_directory_path() / cat("kerf-property-", ::getpid());
 };
 
-TEST(Sharding, RandomGraphsCompileVerifyAndRunAsOnOneRank) {
+TEST(Sharding, RandomGraphsCompileVerifyAndRunAsTheReferenceDoes) {
   ::setenv("KERF_CUDA_BACKEND", KERF_EMULATED_BACKEND, 1);
   ::setenv("KERF_EMULATED_GPUS", "32", 1);
   int64_t first = setting("KERF_PROPERTY_SEED", 0), count = setting("KERF_PROPERTY_CASES", 300);
   double worst = 0;
   for (int64_t seed = first; seed < first + count; ++seed) {
     Case random(seed);
-    // Some language models run on one rank as such, and sharded as graphs.
-    if (seed % 4 == 1 && !random.expected().empty())
+    if (seed % 4 == 1) // Some language models run as graphs.
       nameArguments(*random.graph);
     SCOPED_TRACE(cat("seed ", seed, "\n", toText(*random.graph)));
     auto got = random.run(*random.graph, {.sharding = random.sharding,
                                           .target = seed % 9 == 8 ? Target::Cuda : Target::Cpu});
     ASSERT_TRUE(got) << random.errors;
     worst = std::max(worst, relativeError(*got, random.expected()));
+    ASSERT_LE(relativeError(*got, random.expected()), kTolerance);
+    // Folding and raising must not change what a graph computes either.
+    OwningOpRef<ModuleOp> raised = random.graph->clone();
+    raiseIdioms(*raised, /*explains=*/false);
+    got = random.run(*raised, {});
+    ASSERT_TRUE(got) << random.errors;
     ASSERT_LE(relativeError(*got, random.expected()), kTolerance);
   }
   std::cout << count << " graphs; the largest relative error is " << worst << "\n";

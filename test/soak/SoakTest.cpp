@@ -1,7 +1,7 @@
 // Requests from several threads, with cancellations and a cache that is far too small. It is built
 // twice, once under ThreadSanitizer.
-#include "core/Engine.h"
-#include "core/Random.h"
+#include "serve/Engine.h"
+#include "support/Random.h"
 
 #include <gtest/gtest.h>
 
@@ -116,7 +116,7 @@ void soak(const char *bundle, size_t count) {
 }
 
 TEST(Soak, EachResultIsThatOfTheRequestAlone) { soak("soak-tp3", 2000); }
-TEST(Soak, TheSameWithStagesAndStripesThatOverlap) { soak("soak-stages", 400); }
+TEST(Soak, TheSameWithPipelineAndContextParallelismThatOverlap) { soak("soak-stages", 400); }
 TEST(Soak, TheSameWithReplicasThatShareWeights) { soak("soak-replicas", 400); }
 
 } // namespace

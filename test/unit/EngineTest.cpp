@@ -1,5 +1,5 @@
 // Whole engines on the bundles that the build compiles from tiny.json.
-#include "core/Engine.h"
+#include "serve/Engine.h"
 
 #include "Emulation.h"
 

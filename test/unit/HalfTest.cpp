@@ -1,4 +1,4 @@
-#include "format/Half.h"
+#include "support/Half.h"
 
 #include <gtest/gtest.h>
 

@@ -1,7 +1,7 @@
 // How the CUDA back end ends its communicators after a failure. The emulation ends the process
 // where NCCL would hang.
-#include "comm/ThreadTeam.h"
-#include "core/Plugins.h"
+#include "comm/ThreadGroup.h"
+#include "hal/Plugins.h"
 
 #include <gtest/gtest.h>
 
@@ -15,7 +15,7 @@ using namespace std::chrono_literals;
 class NcclTest : public testing::Test {
 protected:
   struct Gpu {
-    Team &team;
+    ProcessGroup &group;
     std::unique_ptr<Device> device;
     std::byte *memory = device->allocate(8);
 
@@ -30,21 +30,22 @@ protected:
 
   /// Returns once both have destroyed their devices.
   static void onTwoRanks(const std::function<void(Gpu &)> &body) {
-    std::vector<std::unique_ptr<Team>> teams = createThreadTeams(2, /*spins=*/false);
-    auto run = [&](Team &team) {
-      Gpu gpu{team, loadCudaPlugin().createDevice(team, {})};
+    std::vector<std::unique_ptr<ProcessGroup>> processGroups =
+        createThreadGroups(2, /*spins=*/false);
+    auto run = [&](ProcessGroup &group) {
+      Gpu gpu{group, loadCudaPlugin().createDevice(group, {})};
       body(gpu);
     };
-    std::jthread second(run, std::ref(*teams[1]));
-    run(*teams[0]);
+    std::jthread second(run, std::ref(*processGroups[1]));
+    run(*processGroups[0]);
   }
 };
 
 TEST_F(NcclTest, ARankThatIsStillQueueingLearnsOfAnAbortThatWaitsForItsGraphs) {
   onTwoRanks([](Gpu &gpu) {
-    Communicator &ranks = gpu.device->connect(gpu.team, /*relays=*/false);
-    gpu.device->record([&] { gpu.allReduce(ranks); });
-    gpu.team.state->timeout = 0.05;
+    Communicator &ranks = gpu.device->connect(gpu.group, /*relays=*/false);
+    gpu.device->capture([&] { gpu.allReduce(ranks); });
+    gpu.group.state->timeout = 0.05;
     gpu.beginStep();
     std::this_thread::sleep_for(1s);
     EXPECT_THROW(gpu.allReduce(ranks), Error);
@@ -55,8 +56,8 @@ TEST_F(NcclTest, ClosingEndsAKernelThatSitsBehindAnotherCommunicators) {
   ::setenv("KERF_EMULATED_FAULT", "stall:1", 1);
   std::atomic<int> closed = 0;
   onTwoRanks([&](Gpu &gpu) {
-    Communicator &first = gpu.device->connect(gpu.team, /*relays=*/false);
-    Communicator &second = gpu.device->connect(gpu.team, /*relays=*/false);
+    Communicator &first = gpu.device->connect(gpu.group, /*relays=*/false);
+    Communicator &second = gpu.device->connect(gpu.group, /*relays=*/false);
     gpu.beginStep();
     gpu.allReduce(second);
     gpu.allReduce(first);

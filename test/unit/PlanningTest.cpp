@@ -1,8 +1,8 @@
-#include "kerf/Planning/Deal.h"
+#include "kerf/Planning/Assignment.h"
 #include "kerf/Planning/Selection.h"
 #include "kerf/Planning/Stages.h"
 
-#include "format/Numbers.h"
+#include "support/Numbers.h"
 
 #include <gtest/gtest.h>
 
@@ -14,10 +14,10 @@
 namespace kerf {
 namespace {
 
-std::vector<int64_t> sizesOf(const Deal &deal) {
+std::vector<int64_t> sizesOf(const Assignment &assignment) {
   std::vector<int64_t> sizes;
   int64_t end = 0;
-  for (Range run : deal) {
+  for (Range run : assignment) {
     EXPECT_EQ(run.begin, end);
     end += sizes.emplace_back(run.size());
   }
@@ -26,14 +26,15 @@ std::vector<int64_t> sizesOf(const Deal &deal) {
 
 using Sizes = std::vector<int64_t>;
 
-TEST(Deal, ReplicatesGroupsInTheKnownCases) {
-  EXPECT_EQ(sizesOf(dealQueryHeads(32, 4, 16)), Sizes(16, 2));
-  EXPECT_EQ(sizesOf(dealQueryHeads(28, 7, 8)), (Sizes{4, 3, 4, 3, 4, 3, 4, 3}));
-  EXPECT_EQ(sizesOf(dealQueryHeads(4, 4, 6)), (Sizes{1, 1, 1, 1, 0, 0}));
-  EXPECT_EQ(followQueryHeads(dealQueryHeads(12, 6, 3), 6, 2), (Deal{{0, 1}, {0, 2}, {1, 2}}));
+TEST(Assignment, ReplicatesGroupsInTheKnownCases) {
+  EXPECT_EQ(sizesOf(assignQueryHeads(32, 4, 16)), Sizes(16, 2));
+  EXPECT_EQ(sizesOf(assignQueryHeads(28, 7, 8)), (Sizes{4, 3, 4, 3, 4, 3, 4, 3}));
+  EXPECT_EQ(sizesOf(assignQueryHeads(4, 4, 6)), (Sizes{1, 1, 1, 1, 0, 0}));
+  EXPECT_EQ(followQueryHeads(assignQueryHeads(12, 6, 3), 6, 2),
+            (Assignment{{0, 1}, {0, 2}, {1, 2}}));
 }
 
-/// Tries every deal.
+/// Tries every assignment.
 int64_t fewestKvHeads(int64_t heads, int64_t group, int ranks) {
   std::vector<int64_t> best(heads + 1, INT64_MAX);
   best[0] = 0;
@@ -44,13 +45,13 @@ int64_t fewestKvHeads(int64_t heads, int64_t group, int ranks) {
   return best[heads];
 }
 
-TEST(Deal, IsOptimalForEverySmallProblem) {
+TEST(Assignment, IsOptimalForEverySmallProblem) {
   for (int64_t kvHeads = 1; kvHeads <= 10; ++kvHeads) {
     for (int64_t group = 1; group <= 12; ++group) {
       for (int ranks = 1; ranks <= 24; ++ranks) {
         int64_t heads = kvHeads * group;
-        Deal queries = dealQueryHeads(heads, group, ranks);
-        Deal keys = followQueryHeads(queries, group, kvHeads);
+        Assignment queries = assignQueryHeads(heads, group, ranks);
+        Assignment keys = followQueryHeads(queries, group, kvHeads);
         ASSERT_EQ(queries.back().end, heads);
         ASSERT_EQ(std::ranges::max(sizesOf(queries)), ceilDiv(heads, ranks));
         ASSERT_EQ(std::ranges::max(keys, {}, &Range::size).size(),
@@ -61,11 +62,11 @@ TEST(Deal, IsOptimalForEverySmallProblem) {
   }
 }
 
-TEST(Deal, ARaisedMinimumHoldsAndKeepsEveryReadHead) {
+TEST(Assignment, ARaisedMinimumHoldsAndKeepsEveryReadHead) {
   for (int ranks = 1; ranks <= 16; ++ranks) {
     for (int64_t least = 1; least <= 30; ++least) {
-      Deal queries = dealQueryHeads(28, 4, ranks, least);
-      Deal keys = followQueryHeads(queries, 4, 7, least);
+      Assignment queries = assignQueryHeads(28, 4, ranks, least);
+      Assignment keys = followQueryHeads(queries, 4, 7, least);
       ASSERT_EQ(queries.back().end, 28);
       for (int rank = 0; rank < ranks; ++rank) {
         Range own = queries[rank], read = keys[rank];
@@ -79,11 +80,11 @@ TEST(Deal, ARaisedMinimumHoldsAndKeepsEveryReadHead) {
   }
 }
 
-TEST(Deal, CutsLargeDimensionsAtAlignedPlaces) {
-  EXPECT_EQ(sizesOf(dealAligned(50257, 1, 3)), (Sizes{16768, 16768, 16721}));
-  EXPECT_EQ(sizesOf(dealAligned(203, 1, 2)), (Sizes{104, 99}));
-  EXPECT_EQ(sizesOf(dealAligned(10, 1, 4)), (Sizes{3, 3, 2, 2}));
-  EXPECT_EQ(sizesOf(dealAligned(203, 1, 3, 100)), (Sizes{102, 101, 0}));
+TEST(Assignment, CutsLargeDimensionsAtAlignedPlaces) {
+  EXPECT_EQ(sizesOf(assignAligned(50257, 1, 3)), (Sizes{16768, 16768, 16721}));
+  EXPECT_EQ(sizesOf(assignAligned(203, 1, 2)), (Sizes{104, 99}));
+  EXPECT_EQ(sizesOf(assignAligned(10, 1, 4)), (Sizes{3, 3, 2, 2}));
+  EXPECT_EQ(sizesOf(assignAligned(203, 1, 3, 100)), (Sizes{102, 101, 0}));
 }
 
 TEST(Ranges, ComposeAndUnite) {
@@ -151,23 +152,23 @@ TEST(Stages, TheMostLoadedIsAsLightAsInAnExhaustiveSearch) {
     std::vector<int64_t> costs(2 + capacities.size() + random() % 6);
     std::ranges::generate(capacities, [&] { return 1 + round % 2 * (random() % 3); });
     std::ranges::generate(costs, [&] { return 10 + round % 3 * (random() % 9); });
-    std::vector<int64_t> deal = dealLayers(costs, capacities);
-    ASSERT_EQ(std::reduce(deal.begin(), deal.end()), std::ssize(costs) - 2);
-    ASSERT_GE(std::ranges::min(deal), 1);
-    ++deal.front();
-    ++deal.back();
+    std::vector<int64_t> assignment = assignLayers(costs, capacities);
+    ASSERT_EQ(std::reduce(assignment.begin(), assignment.end()), std::ssize(costs) - 2);
+    ASSERT_GE(std::ranges::min(assignment), 1);
+    ++assignment.front();
+    ++assignment.back();
     double most = 0;
     auto next = costs.begin();
-    for (size_t stage = 0; stage < deal.size(); ++stage) {
-      most = std::max(most, std::reduce(next, next + deal[stage], 0.0) / capacities[stage]);
-      next += deal[stage];
+    for (size_t stage = 0; stage < assignment.size(); ++stage) {
+      most = std::max(most, std::reduce(next, next + assignment[stage], 0.0) / capacities[stage]);
+      next += assignment[stage];
     }
     ASSERT_DOUBLE_EQ(most, bestLoad(std::span(costs).subspan(1), capacities, costs[0])) << round;
   }
 }
 
 TEST(Stages, TooFewLayersGoToTheLastOnes) {
-  EXPECT_EQ(dealLayers(std::vector<int64_t>(4, 1), std::vector<double>(4, 1)),
+  EXPECT_EQ(assignLayers(std::vector<int64_t>(4, 1), std::vector<double>(4, 1)),
             (std::vector<int64_t>{0, 0, 1, 1}));
 }
 

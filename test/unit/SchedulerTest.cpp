@@ -1,4 +1,4 @@
-#include "core/Scheduler.h"
+#include "serve/Scheduler.h"
 
 #include <gtest/gtest.h>
 

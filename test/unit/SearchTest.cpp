@@ -1,7 +1,7 @@
 #include "kerf/Import/HuggingFace.h"
 #include "kerf/Pipelines/Choose.h"
 
-#include "format/Output.h"
+#include "support/Output.h"
 
 #include <gtest/gtest.h>
 
@@ -60,7 +60,7 @@ double exhaustiveBest(CostModel &costs, Search &search) {
     for (const Layout &layout : search.layoutsOf(mesh)) {
       Outcome outcome = search.evaluate(layout);
       EXPECT_LE(costs.leastObjective(mesh), outcome.times.objective * (1 + 1e-9)) << mesh.str();
-      EXPECT_LE(costs.leastLoad(mesh), outcome.memory.fullest.load()) << mesh.str();
+      EXPECT_LE(costs.leastLoad(mesh), outcome.memory.peak.load()) << mesh.str();
       if (outcome.memory.fits())
         best = std::min(best, search.scoreOf(outcome));
     }

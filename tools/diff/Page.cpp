@@ -1,6 +1,6 @@
 #include "Report.h"
 
-#include "format/Html.h"
+#include "support/Html.h"
 
 #include <algorithm>
 #include <cmath>

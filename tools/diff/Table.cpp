@@ -1,6 +1,6 @@
 #include "Report.h"
 
-#include "format/Columns.h"
+#include "support/Columns.h"
 
 #include <regex>
 

@@ -1,8 +1,8 @@
 // A trace folder, with each tensor put together again from the ranks' parts.
 #pragma once
 
-#include "format/File.h"
 #include "format/Trace.h"
+#include "support/File.h"
 
 #include <map>
 #include <memory>
@@ -90,7 +90,7 @@ struct Trace {
   /// "a.trace (tp=3, f32, cpu)"
   std::string title;
   std::string dtype;
-  /// Whether products rounded their f32 inputs to that.
+  /// Whether matmuls rounded their f32 inputs to that.
   bool roundsInputs = false;
   /// What the verifier found wrong with the bundle's sharding. Later ops have no records.
   std::string fault;

@@ -49,7 +49,8 @@ public:
   int64_t size(Node node) const { return nodes[node].size; }
   /// For a product, its major and minor part.
   llvm::SmallVector<Node, 2> parts(Node node) const { return nodes[find(node)].parts; }
-  /// The first obstacle that a leaf met, which is a toll only if all are. Valid after `finish`.
+  /// The first obstacle that a leaf met, which is a mere all-reduce only if all are. Valid after
+  /// `finish`.
   std::optional<Obstacle> obstacle(Node leaf) const { return nodes[find(leaf)].obstacle; }
   /// Major leaves first.
   void forEachLeaf(Node node, llvm::function_ref<void(Node)> visit) const;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kerf/Dialect/Kerf/Kerf.h"
-#include "kerf/Planning/Dealer.h"
+#include "kerf/Planning/Assigner.h"
 
 namespace kerf {
 

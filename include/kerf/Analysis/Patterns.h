@@ -19,7 +19,7 @@ struct DetectedBlock {
 struct DetectionOptions {
   /// Seek no patterns.
   bool simpleShard = false;
-  /// Split stacks of matrices by expert wherever that makes a pattern.
+  /// Split expert weights by expert wherever that makes a pattern.
   bool expertParallel = false;
 };
 

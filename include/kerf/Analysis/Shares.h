@@ -7,7 +7,7 @@ namespace kerf {
 
 /// Whether they are a share along cp, and along tp.
 struct TokenShare {
-  bool stripe = false, run = false;
+  bool contextShard = false, sequenceShard = false;
   bool operator==(const TokenShare &) const = default;
 };
 

@@ -33,7 +33,7 @@ def SelectOutputsPass : Pass<"kerf-select-outputs", "::mlir::func::FuncOp"> {
 }
 
 def MergeLinearsPass : Pass<"kerf-merge-linears", "::mlir::func::FuncOp"> {
-  let summary = "Run linears that share an input as one product";
+  let summary = "Run linears that share an input as one matmul";
   let description = [{
     Each part starts at a multiple of 8 columns, so uneven shards keep 16-byte alignment. A weight
     that is also used elsewhere is left alone, since merging would store it twice.
@@ -45,9 +45,9 @@ def FuseKernelsPass : Pass<"kerf-fuse-kernels", "::mlir::func::FuncOp"> {
 }
 
 def SplitSamplingPass : Pass<"kerf-split-sampling", "::mlir::ModuleOp"> {
-  let summary = "Pick greedy tokens without gathering the vocabulary";
+  let summary = "Pick greedy tokens by a distributed argmax, without gathering the vocabulary";
   let description = [{
-    Where every rank ends by gathering its logits, each also nominates its best token, and two
+    Where every rank ends by gathering its logits, each also finds its own best token, and two
     numbers a rank are exchanged. Those ops are marked `kerf_rt.only = "greedy"`, and the gather
     `kerf_rt.only = "logits"`. A step runs the first if all its requests are greedy and nobody wants
     their logits, and else the second.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kerf/Pipelines/Pipelines.h"
-#include "kerf/Planning/Advice.h"
+#include "kerf/Planning/PlanReport.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 
@@ -10,14 +10,14 @@ namespace kerf {
 
 struct Choice {
   ShardingOptions sharding;
-  Advice advice;
+  PlanReport planReport;
   bool isForGpus;
 };
 
 /// What the cost model needs of an unsharded function. Nothing after a diagnostic.
 std::optional<ModelWork> findWork(mlir::func::FuncOp original, const ShardingOptions &options);
 
-/// `function` is unsharded, and stays as it is. Nothing after a diagnostic; it may also throw.
+/// `function` is unsharded, and stays as it is. Nothing after a diagnostic.
 std::optional<Choice> choosePlan(mlir::func::FuncOp function, const ShardingOptions &given,
                                  const SearchOptions &search, Target target);
 

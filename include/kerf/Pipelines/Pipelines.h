@@ -9,22 +9,11 @@
 
 namespace kerf {
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the first argument is a type
+#define KERF_OPTION(type, member, initial, ...) type member{initial};
+
 struct ShardingOptions {
-  int64_t tp = 1;
-  int64_t minLocalSize = 1;
-  bool simpleShard = false;
-  bool expertParallel = false;
-  int64_t cp = 1, pp = 1, dp = 1;
-  /// The layers of each stage. By default they are balanced.
-  std::vector<int64_t> stages;
-  bool sequenceParallel = false;
-  bool shardWeights = false;
-  bool overlap = false;
-  /// The share of each rank along tp. By default they are equal.
-  std::vector<int64_t> split;
-  bool wholeGroups = false;
-  /// A file with a transformers `tp_plan`.
-  std::string tpPlan;
+#include "kerf/Pipelines/ShardingOptions.def"
 
   bool operator==(const ShardingOptions &) const = default;
   int64_t &ranksAlong(MeshAxis axis) {
@@ -34,17 +23,15 @@ struct ShardingOptions {
 
 /// What a plan is chosen for, as docs/choosing.md has it. 0 or empty is the default.
 struct SearchOptions {
-  int64_t devices = 0, nodes = 0;
-  std::string hardware, memory;
-  int64_t prompt = 0, generate = 0, batch = 0;
-  /// "latency" or "throughput".
-  std::string objective;
+#include "kerf/Pipelines/SearchOptions.def"
   /// The axes that must stay as ShardingOptions has them even if that is 1, in MeshAxis's order.
   std::array<bool, kMeshAxes.size()> pinnedAxes{};
 
   bool isEmpty() const { return *this == SearchOptions{.pinnedAxes = pinnedAxes}; }
   bool operator==(const SearchOptions &) const = default;
 };
+
+#undef KERF_OPTION
 
 /// `--kerf-auto-shard`: detect, plan, insert collectives, partition, and add the other axes.
 void buildAutoShardPipeline(mlir::OpPassManager &modulePasses, const ShardingOptions &options);

@@ -1,7 +1,7 @@
 // Predicts the times and memory of a plan, without partitioning it.
 #pragma once
 
-#include "kerf/Planning/Portions.h"
+#include "kerf/Planning/RankLoads.h"
 #include "kerf/Planning/Roofline.h"
 
 #include <functional>
@@ -59,11 +59,11 @@ struct RankMemory {
 };
 
 struct MemoryUse {
-  RankMemory fullest;
+  RankMemory peak;
   /// With the workload's batch, and within the model's own limit.
   int64_t longestContext = 0;
 
-  bool fits() const { return fullest.load() <= 1; }
+  bool fits() const { return peak.load() <= 1; }
 };
 
 /// In seconds.
@@ -96,7 +96,7 @@ public:
   /// Of the first stage's ranks along tp, in a layer in the middle of the model.
   std::vector<Span> timelineOf(const Layout &layout, bool ofPrefill);
 
-  /// No layout on `mesh` has a shorter objective, or a lower load on its fullest rank.
+  /// No layout on `mesh` has a shorter objective, or a lower load on any of its ranks.
   double leastObjective(const Mesh &mesh) const;
   double leastLoad(const Mesh &mesh) const;
 
@@ -121,7 +121,7 @@ private:
   /// Gives the sum of the stages' times, and the longest.
   using StageTimer = std::function<std::pair<Duration, double>(const Phase &)>;
 
-  const Portions &portionsOf(const Layout &layout);
+  const RankLoads &rankLoadsOf(const Layout &layout);
   std::vector<int> edgesOf(const Layout &layout) const;
   Phase prefillOf(const Mesh &mesh, int64_t requests) const;
   Phase decodeOf(const Mesh &mesh) const;
@@ -131,9 +131,9 @@ private:
   Times combine(const Mesh &mesh, const StageTimer &timer) const;
   Duration timeLayer(const ModelWork &work, const Roofline &roofline, const Phase &phase,
                      const Mesh &mesh,
-                     std::span<const std::pair<const Portion *, const Speed *>> ranks) const;
+                     std::span<const std::pair<const RankLoad *, const Speed *>> ranks) const;
 
-  std::map<std::pair<int, DealOptions>, Portions> dealt;
+  std::map<std::pair<int, AssignmentOptions>, RankLoads> assigned;
   /// Of the whole model on one rank, and the widest window.
   Footprint total;
   int64_t window = 0;

@@ -14,7 +14,7 @@ constexpr int kProfileVersion = 1;
 /// What kernels reach, which is below a data sheet's peaks.
 struct Speed {
   double bytesPerSecond = 0;
-  /// Of products with 16-bit and with 32-bit weights.
+  /// Of matmuls with 16-bit and with 32-bit weights.
   double flops = 0, flopsF32 = 0;
   double launchSeconds = 0;
 

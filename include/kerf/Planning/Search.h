@@ -25,14 +25,14 @@ public:
 
   /// Those within the devices, the constraints and the model's limits.
   std::vector<Mesh> meshes() const;
-  /// Each way to detect and to deal, with shares and stages by speed and by memory.
+  /// Each way to detect and to assign, with shares and stages by speed and by memory.
   std::vector<Layout> layoutsOf(const Mesh &mesh);
   /// The objective. A tenth of a percent for each option and each doubling of ranks breaks ties.
   double scoreOf(const Outcome &outcome) const;
 
   /// The best layout that fits of each of the best `count` meshes, the best first.
   std::vector<Outcome> best(const std::vector<Mesh> &meshes, size_t count);
-  /// The layout whose fullest rank has the lowest load. `meshes` is not empty.
+  /// The layout with the lowest peak memory use. `meshes` is not empty.
   Outcome closest(const std::vector<Mesh> &meshes);
   /// Shares and stages in proportion to capacity or, if only that fits, to what is left of it.
   Outcome byCapacity(const Mesh &mesh);

@@ -1,4 +1,4 @@
-// Deals consecutive layers over pipeline stages.
+// Assigns consecutive layers over pipeline stages.
 #pragma once
 
 #include <cstdint>
@@ -12,10 +12,11 @@ namespace kerf {
 /// `costs` are those of the embedding, each layer and the head; the first and the last belong to
 /// the stages at the ends. Returns each stage's layers, so that the greatest ratio of cost to
 /// capacity is the least. Each stage gets a layer if there are enough, and else the last ones do.
-std::vector<int64_t> dealLayers(std::span<const int64_t> costs, std::span<const double> capacities);
+std::vector<int64_t> assignLayers(std::span<const int64_t> costs,
+                                  std::span<const double> capacities);
 
-/// What is wrong with a deal by hand, if anything. An empty one is none.
-std::optional<std::string> checkStages(std::span<const int64_t> deal, int64_t stages,
+/// What is wrong with an assignment by hand, if anything. An empty one is none.
+std::optional<std::string> checkStages(std::span<const int64_t> assignment, int64_t stages,
                                        int64_t layers);
 
 } // namespace kerf

@@ -1,7 +1,7 @@
-// What a model has to compute, read and exchange, before it is dealt over any ranks.
+// What a model has to compute, read and exchange, before it is split over any ranks.
 #pragma once
 
-#include "kerf/Planning/Dealer.h"
+#include "kerf/Planning/Assigner.h"
 
 namespace kerf {
 
@@ -25,7 +25,7 @@ struct OpWork {
 
   Rows rows = Rows::Tokens;
   /// Whether it works on a run of them, under sequence parallelism.
-  bool isOnRun = false;
+  bool isOnSequenceShard = false;
   /// A collective moves `elements.whole`.
   Transfer transfer = Transfer::None;
   /// Counted from its layer's first block. Both cuts are empty if it is in none.
@@ -38,9 +38,10 @@ struct OpWork {
   /// Of an attention: the flops and bytes for each key, and the most keys; 0 for no limit.
   double keyFlops = 0, keyBytes = 0;
   int64_t window = 0;
-  /// Of a stack: its matrices, those that a row chooses, and whether they are dealt whole.
+  /// Of expert weights: its matrices, those that a row chooses, and whether they are assigned
+  /// whole.
   int64_t experts = 0, chosen = 0;
-  bool dealsExperts = false;
+  bool assignsExperts = false;
 
   bool operator==(const OpWork &) const = default;
 };

@@ -11,7 +11,8 @@ namespace kerf {
 void checkWeights(mlir::func::FuncOp original, const Checkpoint &checkpoint);
 
 /// The ranks' parts of each stored tensor.
-std::map<std::string, Holders> findHolders(const Plan &plan, const Checkpoint &checkpoint);
+mlir::FailureOr<std::map<std::string, Holders>> findHolders(const Plan &plan,
+                                                            const Checkpoint &checkpoint);
 
 /// The configs, tokenizer and licence in a checkpoint's folder, by name.
 std::map<std::string, std::filesystem::path> findCompanions(const std::filesystem::path &folder);

@@ -27,6 +27,8 @@ struct Plan {
     int64_t kvBytesPerToken = 0;
   };
 
+  /// The plan and the programs grow with each stored tensor on each rank, so there is a limit.
+  static mlir::LogicalResult checkSize(mlir::func::FuncOp original);
   /// Reads the plan off a function and its rank functions, between partitioning and lowering.
   explicit Plan(mlir::func::FuncOp original);
 
@@ -34,13 +36,13 @@ struct Plan {
   std::string toJson() const;
   /// A short table, in which identical blocks stand once.
   std::string toTable() const;
-  /// The blocks that differ only in their deals, in the order of their first.
+  /// The blocks that differ only in their assignments, in the order of their first.
   std::vector<std::vector<BlockAttr>> groupBlocks() const;
 
   Mesh mesh;
   /// The layers of each, if there are several.
   std::vector<int64_t> stages;
-  /// They are dealt along tp.
+  /// They are assigned along tp.
   std::vector<BlockAttr> blocks;
   llvm::MapVector<mlir::StringAttr, Weight> weights;
   /// By mnemonic, in one step of the rank that has the most.
@@ -54,16 +56,16 @@ struct BlockShare {
 
   /// Of its first attention, if it has one.
   std::optional<Range> heads, kvHeads;
-  /// If they are dealt whole.
+  /// If they are assigned whole.
   std::optional<Range> experts;
   /// Of all other axes.
   int64_t features = 0;
 };
 
-/// What a block deals, as in "9 heads of 64 on 3 kv".
+/// What a block splits, as in "9 heads of 64 on 3 kv".
 std::string describeWork(BlockAttr block);
 
-/// The size of the pieces that a block is dealt in: a head, for attention.
+/// The size of the pieces that a block is assigned in: a head, for attention.
 int64_t getMinLocalSize(BlockAttr block);
 
 } // namespace kerf

@@ -12,7 +12,7 @@ namespace kerf {
 mlir::LogicalResult describeModel(mlir::func::FuncOp original, Manifest &manifest);
 
 /// The fb::Program of a rank function that `--kerf-plan-arena` has run on.
-std::string serializeProgram(mlir::func::FuncOp function);
+mlir::FailureOr<std::string> serializeProgram(mlir::func::FuncOp function);
 
 /// Fills in what `manifest` says about `original` as a graph. One error lists all ops that no graph
 /// can hold.

@@ -1,12 +1,12 @@
 // A plan as a web page.
 #pragma once
 
-#include "kerf/Planning/Advice.h"
+#include "kerf/Planning/PlanReport.h"
 #include "kerf/Target/Plan.h"
 
 namespace kerf {
 
 /// One file of HTML, without scripts or links.
-std::string makeReport(const std::string &model, const Plan &plan, const Advice &advice);
+std::string makeReport(const std::string &model, const Plan &plan, const PlanReport &planReport);
 
 } // namespace kerf

@@ -1,13 +1,14 @@
 #ifndef KERF_TRANSFORMS_PASSES_TD
 #define KERF_TRANSFORMS_PASSES_TD
 
-include "mlir/Pass/PassBase.td"
+include "kerf/Transforms/Options.td"
 
 def PrintRulesPass : Pass<"kerf-print-rules", "::mlir::ModuleOp"> {
   let summary = "Show each op's sharding rule as a remark";
   let description = [{
     A rule lists the factors of each operand's and result's dimensions, then their sizes. `a*b` is
-    a product and `a+b` a concatenation; a factor is parallel unless marked `sum`, `pooled` or `whole`.
+    a product and `a+b` a concatenation; a factor is parallel unless marked `sum`, `pooled` (it needs
+    an all-reduced statistic) or `whole`.
   }];
 }
 
@@ -21,10 +22,12 @@ def RaisePass : Pass<"kerf-raise", "::mlir::ModuleOp"> {
   let summary = "Raise idioms of small ops to norms, rotations, attention, linears and splits";
   let description = [{
     For IR that was translated op for op, as from PyTorch. It finds RMS norms, rotary encoding,
-    attention written as products and a softmax, repeated key/value heads, products with weights and
+    attention written as matmuls and a softmax, repeated key/value heads, matmuls with weights and
     their biases, and slices that take a fused projection apart. Each pattern checks its constants;
     what does not match stays as it is, and still runs and shards by its own rules.
   }];
+  let options = [Option<"explain", "explain", "bool", "false",
+                        "Say in a remark why each idiom that almost matched did not">];
   let dependentDialects = ["::kerf::KerfDialect"];
 }
 
@@ -46,37 +49,25 @@ def DetectPatternsPass : Pass<"kerf-detect-patterns", "::mlir::ModuleOp"> {
     the op in the way. The answer does not depend on the number of ranks. It is recorded as
     `kerf.blocks` on the function, and `kerf.block` and `kerf.cuts` on the ops.
   }];
-  let options = [
-    Option<"simpleShard", "simple-shard", "bool", "false",
-           "Split every linear by columns and all-gather">,
-    Option<"expertParallel", "expert-parallel", "bool", "false",
-           "Deal whole experts, instead of splitting each one's width">
-  ];
+  let options = [SimpleShard, ExpertParallel];
   let dependentDialects = ["::kerf::KerfDialect"];
 }
 
 def PlanPass : Pass<"kerf-plan", "::mlir::ModuleOp"> {
-  let summary = "Deal each block's axes over the ranks";
+  let summary = "Assign each block's heads and features to the tensor-parallel ranks";
   let description = [{
     Turns each op's `kerf.cuts` into `kerf.layouts`, and sets `kerf.mesh` on the function. What does
     not divide goes to other ranks in each block.
   }];
-  let options = [
-    Option<"tp", "tp", "int64_t", "1", "The number of tensor-parallel ranks">,
-    Option<"minLocalSize", "min-local-size", "int64_t", "1",
-           "The least that a busy rank holds of a split feature dimension">,
-    ListOption<"split", "split", "int64_t", "Each rank's share; by default, equal ones">,
-    Option<"wholeGroups", "whole-groups", "bool", "false",
-           "Let no rank read part of two key/value heads' groups">
-  ];
+  let options = [Tp, MinLocalSize, Split, WholeGroups];
   let dependentDialects = ["::kerf::KerfDialect"];
 }
 
 def FindLayersPass : Pass<"kerf-find-layers", "::mlir::ModuleOp"> {
   let summary = "Number the layers of each language model, for stages and for sharded weights";
   let description = [{
-    A layer starts at the last place before an attention where only one computed value is alive. Each
-    op gets a `kerf.layer`: 0 in the embedding, then from 1 on, and one more in the head. It must run
+    A layer starts at the last place before a sequence op where only one computed value is alive.
+    Each op gets a `kerf.layer`: 0 in the embedding, then from 1 on, and one more in the head. It must run
     before `--kerf-insert-collectives`, and `--kerf-replicate` removes the numbers.
   }];
 }
@@ -88,13 +79,10 @@ def InsertCollectivesPass : Pass<"kerf-insert-collectives", "::mlir::ModuleOp"> 
     from what its user expects. Partial sums that meet in additions share one all-reduce. An RMS
     norm of split features becomes an all-reduce of their squares. Types keep their global shapes.
 
-    With `sequence-parallel`, the ops between a language model's blocks work on a run of the tokens,
+    With `sequence-parallel`, the ops between a language model's blocks work on a shard of the tokens,
     so a reduce-scatter and an all-gather take the place of each all-reduce.
   }];
-  let options = [
-    Option<"sequenceParallel", "sequence-parallel", "bool", "false",
-           "Give norms and residuals a share of the tokens">
-  ];
+  let options = [SequenceParallel];
   let dependentDialects = ["::kerf::KerfDialect"];
 }
 
@@ -108,39 +96,32 @@ def PartitionPass : Pass<"kerf-partition", "::mlir::ModuleOp"> {
 }
 
 def SplitContextPass : Pass<"kerf-split-context", "::mlir::ModuleOp"> {
-  let summary = "Add the axis cp: each rank works on a stripe of the positions, and caches it";
+  let summary = "Add context parallelism: each rank computes and caches every n-th position";
   let description = [{
     An attention gathers its queries, attends to the rank's own keys, and merges the ranks' results.
     This and the next two passes each multiply the rank functions, and must run in this order.
   }];
-  let options = [Option<"cp", "cp", "int64_t", "1", "The number of stripes">];
+  let options = [Cp];
   let dependentDialects = ["::kerf::KerfDialect"];
 }
 
 def SplitStagesPass : Pass<"kerf-split-stages", "::mlir::ModuleOp"> {
-  let summary = "Add the axis pp: each rank runs some consecutive layers";
+  let summary = "Add pipeline parallelism: each rank runs some consecutive layers";
   let description = [{
     A stage receives what is alive at its start, reads only its own weights, and sends what later
     ones need. Only the last returns a result. The original gets the layers of each as `kerf.stages`.
   }];
-  let options = [
-    Option<"pp", "pp", "int64_t", "1", "The number of stages">,
-    ListOption<"stages", "stages", "int64_t", "The layers of each; by default, balanced by weights">
-  ];
+  let options = [Pp, Stages];
   let dependentDialects = ["::kerf::KerfDialect"];
 }
 
 def ReplicatePass : Pass<"kerf-replicate", "::mlir::ModuleOp"> {
-  let summary = "Add the axis dp: each replica takes some of the requests";
+  let summary = "Add data parallelism: each replica takes some of the requests";
   let description = [{
     With `shard-weights`, a replica keeps only its part of each matrix. A layer's all-gathers start
     where the layer before it does, and each is awaited at its first use.
   }];
-  let options = [
-    Option<"dp", "dp", "int64_t", "1", "The number of replicas">,
-    Option<"shardWeights", "shard-weights", "bool", "false",
-           "Store each matrix once over all replicas">
-  ];
+  let options = [Dp, ShardWeights];
   let dependentDialects = ["::kerf::KerfDialect"];
 }
 
@@ -148,7 +129,7 @@ def OverlapPass : Pass<"kerf-overlap", "::mlir::ModuleOp"> {
   let summary = "Await each collective of a language model as late as its readers allow";
   let description = [{
     Ops that do not depend on a collective move in front of its `kerf.await`. A bundle with such
-    awaits also runs a long prefill as two halves, which take turns at each collective.
+    awaits also runs a long prefill as two micro-batches, which take turns at each collective.
   }];
   let dependentDialects = ["::kerf::KerfDialect"];
 }

@@ -82,7 +82,7 @@ LogicalResult BlockAttr::verify(function_ref<InFlightDiagnostic()> emitError, Bl
         return emitError() << "a leader is an axis of the block that follows none, and its units "
                               "are a multiple of its follower's";
   if (!deals.empty() && deals.size() != axes.size())
-    return emitError() << "a block has a deal for each axis, or none";
+    return emitError() << "a block has an assignment for each axis, or none";
   return success();
 }
 

@@ -1,6 +1,6 @@
 // MLIR's bytecode lists an op's attributes without their names, so an op that gains one could no
 // longer be read from older files. These ops write their new attributes last, and files say which
-// version they are.
+// version they are, so a reader can skip the attributes that came after it.
 #include "kerf/Dialect/Kerf/Kerf.h"
 
 #include "mlir/Bytecode/BytecodeImplementation.h"
@@ -36,8 +36,8 @@ struct Bytecode : BytecodeDialectInterface {
 /// The lists of attributes below go through one of these two.
 struct Reader {
   explicit Reader(DialectBytecodeReader &reader) : reader(reader) {
-    FailureOr<const DialectVersion *> stated = reader.getDialectVersion<KerfDialect>();
-    version = succeeded(stated) ? static_cast<const Version *>(*stated)->number : 1;
+    if (isIntact = succeeded(reader.getDialectVersion<KerfDialect>()); !isIntact)
+      reader.emitError("the file states no version of the kerf dialect");
   }
 
   template <typename T>
@@ -45,20 +45,17 @@ struct Reader {
     isIntact = isIntact && succeeded(reader.readAttribute(attribute));
   }
   template <typename T>
-  void optional(T &attribute, uint64_t since = 1) {
-    isIntact = isIntact && (version < since || succeeded(reader.readOptionalAttribute(attribute)));
+  void optional(T &attribute) {
+    isIntact = isIntact && succeeded(reader.readOptionalAttribute(attribute));
   }
 
   DialectBytecodeReader &reader;
-  uint64_t version;
   bool isIntact = true;
 };
 
 struct Writer {
   void required(Attribute attribute) const { writer.writeAttribute(attribute); }
-  void optional(Attribute attribute, uint64_t /*since*/ = 1) const {
-    writer.writeOptionalAttribute(attribute);
-  }
+  void optional(Attribute attribute) const { writer.writeOptionalAttribute(attribute); }
 
   DialectBytecodeWriter &writer;
 };
@@ -68,20 +65,20 @@ void listWeight(auto &&file, auto &op) {
   file.required(op.name);
   file.optional(op.slice);
   file.optional(op.stored_shape);
-  file.optional(op.quantization, 2);
-  file.optional(op.stacked, 2);
+  file.optional(op.quantization);
+  file.optional(op.stacked);
 }
 
 void listNorm(auto &&file, auto &op) {
   file.required(op.epsilon);
-  file.optional(op.plus_one, 2);
+  file.optional(op.plus_one);
 }
 
 void listRotary(auto &&file, auto &op) {
   file.required(op.frequencies);
   file.optional(op.scale);
-  file.optional(op.long_frequencies, 2);
-  file.optional(op.long_after, 2);
+  file.optional(op.long_frequencies);
+  file.optional(op.long_after);
 }
 
 void listAttention(auto &&file, auto &op) {
@@ -89,7 +86,7 @@ void listAttention(auto &&file, auto &op) {
   file.optional(op.head_offset);
   file.optional(op.scale);
   file.optional(op.window);
-  file.optional(op.soft_cap, 2);
+  file.optional(op.soft_cap);
 }
 
 } // namespace

@@ -46,6 +46,16 @@ float scaleOf(CausalAttention op) {
 }
 
 template <typename CausalAttention>
+SequenceState kvCacheOf(CausalAttention op) {
+  int64_t headBytes = op.getHeadSize() * op.getKey().getType().getElementTypeBitWidth() / 8;
+  return {.kind = SequenceState::Kind::Pages,
+          .bytes = 2 * op.getKvHeads() * headBytes,
+          .operand = op.getKeyMutable().getOperandNumber(),
+          .flops = 4 * op.getHeads() * op.getHeadSize(),
+          .window = static_cast<int64_t>(op.getWindow().value_or(0))};
+}
+
+template <typename CausalAttention>
 mlir::LogicalResult verifyAttention(CausalAttention op) {
   if (failed(expectFeatures(op, "the query", op.getQuery(), 3, 2)) ||
       failed(expectFeatures(op, "the key", op.getKey(), 3, 2)))

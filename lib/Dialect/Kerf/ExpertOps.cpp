@@ -14,7 +14,7 @@ template <typename ExpertOp>
 LogicalResult verifyExperts(ExpertOp op) {
   ArrayRef<int64_t> stack = shapeOf(op.getWeight());
   if (stack.size() != 3)
-    return op.emitOpError() << "expects the weight to be a stack of matrices, but it is "
+    return op.emitOpError() << "expects the weight to be one matrix for each expert, but it is "
                             << op.getWeight().getType();
   if (failed(expectFeatures(op, "the gates", op.getGates(), 1, 1)))
     return failure();

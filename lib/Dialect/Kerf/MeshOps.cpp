@@ -42,7 +42,7 @@ bool isTokenwise(Operation *op) {
   auto isStatic = [](Type type) {
     return isa<RankedTensorType>(type) && cast<RankedTensorType>(type).hasStaticShape();
   };
-  if (!llvm::all_of(op->getResultTypes(), isPerToken) ||
+  if (isa<SequenceOpInterface>(op) || !llvm::all_of(op->getResultTypes(), isPerToken) ||
       !llvm::all_of(op->getOperandTypes(), [&](Type t) { return isPerToken(t) || isStatic(t); }))
     return false;
   auto shardable = dyn_cast<ShardableOpInterface>(op);
@@ -67,9 +67,11 @@ LogicalResult ShareOp::verify() {
 
 float PartialAttentionOp::getEffectiveScale() { return scaleOf(*this); }
 
+SequenceState PartialAttentionOp::getState() { return kvCacheOf(*this); }
+
 LogicalResult PartialAttentionOp::verify() {
   if (failed(verifyAttention(*this)) || failed(expectPerToken(*this, getQuery())) ||
-      failed(expectShape(*this, "the log mass", getLogMass(), shapeOf(getQuery()).drop_back())))
+      failed(expectShape(*this, "the log-sum-exp", getLogMass(), shapeOf(getQuery()).drop_back())))
     return failure();
   if (!getResult().hasOneUse() || !getLogMass().hasOneUse() ||
       !isa<MergeAttentionOp>(*getResult().user_begin()))

@@ -311,6 +311,8 @@ LogicalResult RotaryOp::verify() {
 
 float AttentionOp::getEffectiveScale() { return scaleOf(*this); }
 
+SequenceState AttentionOp::getState() { return kvCacheOf(*this); }
+
 LogicalResult AttentionOp::verify() { return verifyAttention(*this); }
 
 LogicalResult AddOp::verify() { return verifyBinary(*this); }

@@ -1,7 +1,7 @@
 #include "kerf/Dialect/Runtime/Runtime.h"
 
 #include "format/Bundle.h"
-#include "format/Numbers.h"
+#include "support/Numbers.h"
 
 #include "mlir/IR/DialectImplementation.h"
 #include "llvm/ADT/TypeSwitch.h"

@@ -14,7 +14,7 @@ import torch
 from torch.export.graph_signature import ConstantArgument, InputKind, TensorArgument
 from torch.utils import _pytree as pytree
 
-from kerf import native
+from kerf import capi, native
 from kerf.errors import KerfError
 from kerf.files import read_object, replacing, scratch_folder
 from kerf.options import CompileOptions
@@ -64,7 +64,7 @@ class ShardedModule:
         kwargs: Mapping[str, Any],
         dynamic_shapes: Any,
         options: CompileOptions,
-        engine_options: native.EngineOptions,
+        engine_options: capi.EngineOptions,
         weights: Path | None,
     ) -> None:
         args, kwargs = pytree.tree_map(as_tensor, (args, dict(kwargs)))
@@ -102,9 +102,9 @@ class ShardedModule:
         return bool(self._stored) or not any(tensor.is_meta for tensor in self._weights.values())
 
     def _start(
-        self, bundle: Path, engine_options: native.EngineOptions, options: CompileOptions
+        self, bundle: Path, engine_options: capi.EngineOptions, options: CompileOptions
     ) -> None:
-        info = native.GraphInfo()
+        info = capi.GraphInfo()
         self._api.kerf_graph_create(os.fsencode(bundle), engine_options, self._handle)
         self._destroy = weakref.finalize(self, self._api.kerf_graph_destroy, self._handle)
         self._api.kerf_graph_get_info(self._handle, info)
@@ -180,7 +180,7 @@ class ShardedModule:
     def _run(self, handle: ctypes.c_void_p, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         inputs = [tensor.detach().cpu().contiguous() for tensor in inputs]
         described = [
-            native.Tensor(
+            capi.Tensor(
                 dtype=list(DTYPES).index(tensor.dtype),
                 dims=tensor.ndim,
                 shape=(ctypes.c_int64 * tensor.ndim)(*tensor.shape),
@@ -188,14 +188,14 @@ class ShardedModule:
             )
             for tensor in inputs
         ]
-        results, info, outputs = ctypes.c_void_p(), native.GraphInfo(), []
+        results, info, outputs = ctypes.c_void_p(), capi.GraphInfo(), []
         self._api.kerf_graph_get_info(handle, info)
         self._api.kerf_graph_run(
-            handle, (native.Tensor * len(inputs))(*described), len(inputs), results
+            handle, (capi.Tensor * len(inputs))(*described), len(inputs), results
         )
         try:
             for index in range(info.output_count):
-                own = native.Tensor()
+                own = capi.Tensor()
                 self._api.kerf_outputs_get(results, index, own)
                 outputs.append(
                     torch.empty(own.shape[: own.dims], dtype=list(DTYPES)[own.dtype], device="cpu")

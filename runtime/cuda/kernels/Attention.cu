@@ -26,12 +26,12 @@ __global__ void __launch_bounds__(kThreads, 1)
   Cache<T> cache(op, step, row);
   int count = min(heads.size(), capacity), size = cache.size, items = count * size;
   if (keys.size() <= 0 && row >= step.singles && thread < count)
-    writeLogMass(op, row, heads.begin + thread, 0, 0);
+    writeLogSumExp(op, row, heads.begin + thread, 0, 0);
   if (count <= 0 || keys.size() <= 0)
     return;
 
   __shared__ float weights[kDecodeQueries][kThreads];
-  __shared__ float peaks[kDecodeQueries], masses[kDecodeQueries], decays[kDecodeQueries];
+  __shared__ float peaks[kDecodeQueries], expSums[kDecodeQueries], decays[kDecodeQueries];
   __shared__ const T *values[kThreads];
   auto *queries = static_cast<float *>(ptx::dynamicShared());
   float *totals = queries + items;
@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   if (thread < count) {
     peaks[thread] = -INFINITY;
-    masses[thread] = 0;
+    expSums[thread] = 0;
   }
 
   for (; keys.begin < keys.end; keys.begin += kThreads) {
@@ -67,17 +67,17 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
     __syncthreads();
     for (int query = thread / kWarp; query < count; query += kThreads / kWarp) {
-      float before = peaks[query], peak = before, mass = 0;
+      float before = peaks[query], peak = before, expSum = 0;
       for (int key = thread % kWarp; key < present; key += kWarp)
         peak = fmaxf(peak, weights[query][key]);
       peak = reduceWarp(peak, Max());
       for (int key = thread % kWarp; key < present; key += kWarp)
-        mass += weights[query][key] = exp2f(weights[query][key] - peak);
-      mass = reduceWarp(mass, Sum());
+        expSum += weights[query][key] = exp2f(weights[query][key] - peak);
+      expSum = reduceWarp(expSum, Sum());
       __syncwarp();
       if (thread % kWarp == 0) {
         decays[query] = exp2f(before - peak);
-        masses[query] = masses[query] * decays[query] + mass;
+        expSums[query] = expSums[query] * decays[query] + expSum;
         peaks[query] = peak;
       }
     }
@@ -101,16 +101,16 @@ __global__ void __launch_bounds__(kThreads, 1)
   for (int item = thread; item < items; item += kThreads) {
     int query = item / size, feature = item % size;
     if (row >= step.singles) {
-      out[item] = narrow<T>(totals[item] / masses[query]);
+      out[item] = narrow<T>(totals[item] / expSums[query]);
       if (feature == 0)
-        writeLogMass(op, row, heads.begin + query, peaks[query], masses[query]);
+        writeLogSumExp(op, row, heads.begin + query, peaks[query], expSums[query]);
       continue;
     }
     float *partial = geometry.partial(scratch, size, row, heads.begin + query, split);
     partial[feature] = totals[item];
     if (feature == 0) {
       partial[size] = peaks[query];
-      partial[size + 1] = masses[query];
+      partial[size + 1] = expSums[query];
     }
   }
 }
@@ -127,12 +127,12 @@ __global__ void mergeSplits(Attention op, Geometry geometry, StepView step, floa
   ptx::awaitPredecessor();
 
   float peak = lane < used ? partial(lane)[size] : -INFINITY;
-  float mass = lane < used ? partial(lane)[size + 1] : 0;
+  float expSum = lane < used ? partial(lane)[size + 1] : 0;
   float highest = reduceWarp(peak, Max()), weight = lane < used ? exp2f(peak - highest) : 0;
-  mass = reduceWarp(weight * mass, Sum());
-  weight /= mass;
+  expSum = reduceWarp(weight * expSum, Sum());
+  weight /= expSum;
   if (threadIndex() == 0)
-    writeLogMass(op, row, head, highest, mass);
+    writeLogSumExp(op, row, head, highest, expSum);
   for (int feature = threadIndex(); feature - lane < size; feature += threadCount()) {
     float total = 0;
 #pragma unroll 8
@@ -155,7 +155,7 @@ Geometry geometryOf(const Attention &kernel, int64_t singles, const Context &con
           static_cast<int>(kernel.headOffset),
           static_cast<int>(kernel.window),
           static_cast<int>(std::min<int64_t>(splits, kMaxSplits)),
-          kernel.stripe};
+          kernel.contextShard};
 }
 
 void startPlainly(const Attention &kernel, const Geometry &geometry, const StepView &step,

@@ -35,7 +35,7 @@ struct Geometry {
   int heads, kvHeads, groupSize, headOffset, window;
   /// A single token's keys are cut into this many runs, whose results `mergeSplits` combines.
   int splits;
-  Stripe stripe;
+  ContextShard contextShard;
 
   /// The query heads that read a key/value head.
   __device__ Run readersOf(int kvHead) const {
@@ -43,16 +43,16 @@ struct Geometry {
     return {max(start, 0), min(start + groupSize, heads)};
   }
 
-  /// The slots of the cache that a query sees. In a stripe there may be none.
+  /// The slots of the cache that a query sees. In a context shard there may be none.
   __device__ Run keysOf(int position) const {
     Run keys{window ? max(position + 1 - window, 0) : 0, position + 1};
-    if (stripe.count == 1)
+    if (contextShard.count == 1)
       return keys;
-    int skipped = stripe.count - 1 - stripe.index;
-    return {(keys.begin + skipped) / stripe.count, (keys.end + skipped) / stripe.count};
+    int skipped = contextShard.count - 1 - contextShard.index;
+    return {(keys.begin + skipped) / contextShard.count, (keys.end + skipped) / contextShard.count};
   }
 
-  /// A short context leaves the last splits empty, so one recorded launch serves any length.
+  /// A short context leaves the last splits empty, so one captured launch serves any length.
   __device__ int splitLength(int position) const {
     constexpr int kGranule = 64;
     return (keysOf(position).size() + splits * kGranule - 1) / (splits * kGranule) * kGranule;
@@ -73,10 +73,10 @@ struct Geometry {
 constexpr float kLog2E = 1.44269504F;
 
 /// From a query's peak score in powers of two, and the sum of its weights relative to that.
-__device__ inline void writeLogMass(const Attention &op, int row, int head, float peak,
-                                    float mass) {
-  if (op.logMasses.data)
-    rowOf<float>(op.logMasses, row)[head] = peak / kLog2E + logf(mass);
+__device__ inline void writeLogSumExp(const Attention &op, int row, int head, float peak,
+                                      float expSum) {
+  if (op.logSumExps.data)
+    rowOf<float>(op.logSumExps, row)[head] = peak / kLog2E + logf(expSum);
 }
 
 /// The queries that one block of either decode kernel takes.

@@ -80,13 +80,13 @@ __global__ void elementwise(Elementwise op) {
 }
 
 template <typename T, int V>
-__global__ void reweigh(Reweigh op) {
+__global__ void mergeAttention(AttentionMerge op) {
   forEachVector<V>(op.out.width, [&](int64_t row, int64_t column) {
     int size = static_cast<int>(op.headSize), heads = static_cast<int>(op.out.width) / size;
-    const float *logMasses = rowOf<float>(op.logMasses, row) + static_cast<int>(column) / size;
-    float own = logMasses[int64_t{op.stripe.index} * heads], all = 0;
-    for (int64_t stripe = 0; stripe < op.stripe.count; ++stripe)
-      all += expf(logMasses[stripe * heads] - own);
+    const float *logSumExps = rowOf<float>(op.logSumExps, row) + static_cast<int>(column) / size;
+    float own = logSumExps[int64_t{op.contextShard.index} * heads], all = 0;
+    for (int64_t contextShard = 0; contextShard < op.contextShard.count; ++contextShard)
+      all += expf(logSumExps[contextShard * heads] - own);
     Floats<V> values = load<V>(rowOf<T>(op.in, row) + column);
 #pragma unroll
     for (float &value : values.at)
@@ -153,11 +153,11 @@ void launch(const Copy &kernel, const StepView &step, const Context &context) {
   startGather(kernel.in, kMaxStepTokens, rows, 0, kernel.out, step, context);
 }
 
-void launch(const Reweigh &kernel, const StepView &step, const Context &context) {
+void launch(const AttentionMerge &kernel, const StepView &step, const Context &context) {
   const View &out = kernel.out;
   dispatch(out.type, isAligned(out.type, {kernel.in, out}, {kernel.headSize}),
            [&](auto element, auto v) {
-             startOver(reweigh<decltype(element), v>, out.rows(step), out.width / v, context,
+             startOver(mergeAttention<decltype(element), v>, out.rows(step), out.width / v, context,
                        kernel);
            });
 }

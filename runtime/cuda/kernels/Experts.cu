@@ -1,5 +1,5 @@
 // Mixtures of experts. The device groups the rows itself, so a step needs no answer from it and can
-// be recorded.
+// be captured in a CUDA graph.
 #include "cuda/kernels/Products.cuh"
 
 #include <array>
@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kThreads) route(Route op) {
   const T *logits = rowOf<T>(op.in, blockIdx.x);
   T *gates = rowOf<T>(op.out, blockIdx.x);
   int count = static_cast<int>(op.out.width);
-  float peak = -INFINITY, mass = 0;
+  float peak = -INFINITY, expSum = 0;
   for (int expert = threadIndex(); expert < count; expert += threadCount()) {
     float own = widen(logits[expert]);
     int place = 0;
@@ -33,12 +33,12 @@ __global__ void __launch_bounds__(kThreads) route(Route op) {
       peak = fmaxf(peak, widen(logits[other]));
     }
     gates[expert] = narrow<T>(place < op.topK);
-    mass += place < op.topK || !op.normalize ? expf(own - peak) : 0;
+    expSum += place < op.topK || !op.normalize ? expf(own - peak) : 0;
   }
-  mass = reduceBlock(mass, Sum());
+  expSum = reduceBlock(expSum, Sum());
   for (int expert = threadIndex(); expert < count; expert += threadCount())
     if (widen(gates[expert]) != 0)
-      gates[expert] = narrow<T>(expf(widen(logits[expert]) - peak) / mass);
+      gates[expert] = narrow<T>(expf(widen(logits[expert]) - peak) / expSum);
 }
 
 /// The scratch memory of one kernel.
@@ -46,7 +46,7 @@ struct Scratch {
   /// For each row and slot, its expert or -1.
   int32_t *owners;
   int32_t *counts, *assignments;
-  /// For a kernel that combines, each row's and slot's product.
+  /// For a kernel that combines, each row's and slot's matmul.
   float *products;
 };
 
@@ -76,7 +76,7 @@ __global__ void fillSlots(Experts op, Scratch scratch) {
     owners[slot] = -1;
 }
 
-/// One block for each expert. Its assignments come in any order, on which no product depends.
+/// One block for each expert. Its assignments come in any order, on which no matmul depends.
 __global__ void __launch_bounds__(kThreads) group(Scratch scratch, int rows, int slots) {
   ptx::awaitPredecessor();
   __shared__ int count;
@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kThreads) group(Scratch scratch, int rows, int
     scratch.counts[blockIdx.x] = count;
 }
 
-/// Sums each row's products in the order of their experts, or zeroes the slots that none took.
+/// Sums each row's matmuls in the order of their experts, or zeroes the slots that none took.
 template <typename T>
 __global__ void __launch_bounds__(kThreads) finish(Experts op, Scratch scratch) {
   ptx::awaitPredecessor();

@@ -1,8 +1,8 @@
-// Products with a stack of matrices or a quantised one. Few rows are bound by reading the weights,
+// Matmuls with expert weights or a quantised matrix. Few rows are bound by reading the weights,
 // and get a warp for each output feature. Many get tiles in shared memory, and tensor cores.
 #include "cuda/kernels/Products.cuh"
 
-#include "format/Half.h"
+#include "support/Half.h"
 
 namespace kerf::runtime::cuda {
 namespace {

@@ -1,11 +1,11 @@
-// Matrix products that cuBLASLt cannot do: with rows that the device itself has grouped by expert.
+// Matmuls that cuBLASLt cannot do: with rows that the device itself has grouped by expert.
 #pragma once
 
 #include "cuda/kernels/Common.cuh"
 
 namespace kerf::runtime::cuda {
 
-/// For each matrix of a stack, the *assignments* that it multiplies: row * slots + slot.
+/// For each matrix of the experts, the *assignments* that it multiplies: row * slots + slot.
 struct Groups {
   /// Null for one matrix that takes all `capacity` rows.
   const int32_t *counts = nullptr;
@@ -14,7 +14,7 @@ struct Groups {
   int capacity = 0, slots = 1;
 };
 
-/// One side of a product. A slot's columns start `slotStride` after those of the one before.
+/// One side of a matmul. A slot's columns start `slotStride` after those of the one before.
 struct Slotted {
   View view;
   int64_t slotStride = 0;

@@ -66,7 +66,7 @@ template <typename T, int V>
 __global__ void __launch_bounds__(kThreads)
     append(Attention op, StepView step, int heads, int kvHeads) {
   // A step's arrays are uploaded before its first kernel, so the angles need not wait.
-  int row = static_cast<int>(blockIdx.x), position = step.positions[row] / op.stripe.count;
+  int row = static_cast<int>(blockIdx.x), position = step.positions[row] / op.contextShard.count;
   Cache<T> cache(op, step, row);
   T *keys = cache.key(0, position);
   HeadMover<T, V> mover(op.rotation, step, op.headSize);

@@ -1,7 +1,7 @@
 // One block picks one row's token. All sums have a fixed order, so a seed gives the same token on
 // every run.
-#include "core/Portable.h"
 #include "cuda/kernels/Common.cuh"
+#include "hal/Portable.h"
 
 namespace kerf::runtime::cuda {
 namespace {
@@ -106,16 +106,16 @@ private:
   /// Each thread sums a run of tokens, and the one whose run holds the draw walks through it.
   template <typename Weight>
   __device__ int pick(float uniform, const Weight &weight) const {
-    __shared__ float masses[kThreads];
+    __shared__ float expSums[kThreads];
     __shared__ float remainder;
     __shared__ int owner;
     int length = (size + threadCount() - 1) / threadCount();
     int begin = threadIndex() * length, end = min(begin + length, size);
-    float mass = 0;
+    float expSum = 0;
     for (int token = begin; token < end; ++token)
-      mass += weight(token);
-    masses[threadIndex()] = mass;
-    float left = uniform * reduceBlock(mass, Sum());
+      expSum += weight(token);
+    expSums[threadIndex()] = expSum;
+    float left = uniform * reduceBlock(expSum, Sum());
     // Rounding can leave a little over at the end, which goes to the last token with any weight.
     auto walk = [&](int first, int last, auto weightOf) {
       int chosen = first;
@@ -131,7 +131,7 @@ private:
       return chosen;
     };
     if (threadIndex() == 0) {
-      owner = walk(0, threadCount(), [&](int thread) { return masses[thread]; });
+      owner = walk(0, threadCount(), [&](int thread) { return expSums[thread]; });
       remainder = left;
     }
     __syncthreads();
@@ -159,7 +159,7 @@ __global__ void __launch_bounds__(kThreads, 1) sample(Sample op, StepView step, 
 }
 
 template <typename T, int V>
-__global__ void __launch_bounds__(kThreads, 1) nominate(Nominate op) {
+__global__ void __launch_bounds__(kThreads, 1) localArgmax(LocalArgmax op) {
   ptx::awaitPredecessor();
   int token = op.logits.width > 0 ? Row<T, V>(op.logits, static_cast<int>(blockIdx.x)).best() : 0;
   float logit = op.logits.width == 0  ? -INFINITY
@@ -196,9 +196,9 @@ void launch(const Sample &kernel, const StepView &step, const Context &context) 
   });
 }
 
-void launch(const Nominate &kernel, const StepView &step, const Context &context) {
+void launch(const LocalArgmax &kernel, const StepView &step, const Context &context) {
   dispatchOnLogits(kernel.logits, [&](auto element, auto v, unsigned threads) {
-    start(nominate<decltype(element), v>, gridOf(step.outputs), threads, 0, context, kernel);
+    start(localArgmax<decltype(element), v>, gridOf(step.outputs), threads, 0, context, kernel);
   });
 }
 

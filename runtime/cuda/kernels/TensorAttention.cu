@@ -61,8 +61,8 @@ public:
       fetchKeys(valueTile(), next, cache.half);
     }
 #pragma unroll
-    for (float &mass : masses)
-      mass = reduceWarp<4>(mass, Sum());
+    for (float &expSum : expSums)
+      expSum = reduceWarp<4>(expSum, Sum());
   }
 
   /// Replaces the queries by their results.
@@ -72,10 +72,10 @@ public:
       if (queryOf(half) >= count)
         continue;
       T *out = queryAt(queryOf(half));
-      float scale = 1 / masses[half];
-      if (int query = first + queryOf(half); op.logMasses.data && lane() % 4 == 0)
-        writeLogMass(op, firstRow + query / readers.size(), readers.begin + query % readers.size(),
-                     peaks[half], masses[half]);
+      float scale = 1 / expSums[half];
+      if (int query = first + queryOf(half); op.logSumExps.data && lane() % 4 == 0)
+        writeLogSumExp(op, firstRow + query / readers.size(),
+                       readers.begin + query % readers.size(), peaks[half], expSums[half]);
 #pragma unroll
       for (int block = 0; block < D / 8; ++block)
         if (int feature = block * 8 + lane() % 4 * 2; feature < cache.size)
@@ -98,19 +98,19 @@ public:
         mine[i / 2 * 8 + lane() % 4 * 2 + i % 2] = totals[i / 2][2 * half + i % 2];
       if (lane() % 4 == 0) {
         mine[D] = peaks[half];
-        mine[D + 1] = masses[half];
+        mine[D + 1] = expSums[half];
       }
     }
     __syncthreads();
     for (int item = threadIndex(); item < count * D; item += kThreads) {
       int query = item / D, feature = item % D;
-      float peak = -INFINITY, total = 0, mass = 0;
+      float peak = -INFINITY, total = 0, expSum = 0;
       for (int owner = 0; owner < kWarps; ++owner)
         peak = fmaxf(peak, entry(owner, query)[D]);
       for (int owner = 0; owner < kWarps; ++owner) {
         float weight = ptx::exp2(entry(owner, query)[D] - peak);
         total += weight * entry(owner, query)[feature];
-        mass += weight * entry(owner, query)[D + 1];
+        expSum += weight * entry(owner, query)[D + 1];
       }
       float *out =
           geometry.partial(scratch, cache.size, firstRow, readers.begin + first + query, split);
@@ -118,7 +118,7 @@ public:
         out[feature] = total;
       if (feature == 0) {
         out[cache.size] = peak;
-        out[cache.size + 1] = mass;
+        out[cache.size + 1] = expSum;
       }
     }
   }
@@ -230,12 +230,12 @@ private:
       float shift = peak == -INFINITY ? 0 : peak; // None of its keys has come yet.
       float decay = ptx::exp2(peaks[half] - shift);
       peaks[half] = peak;
-      masses[half] *= decay;
+      expSums[half] *= decay;
 #pragma unroll
       for (int i = 0; i < kWarpKeys / 4; ++i) {
         float &score = scores[i / 2][2 * half + i % 2];
         score = ptx::exp2(score - shift);
-        masses[half] += score;
+        expSums[half] += score;
       }
 #pragma unroll
       for (int i = 0; i < D / 4; ++i)
@@ -269,7 +269,7 @@ private:
   T *queryTile;
   float totals[D / 8][4] = {};
   float peaks[2] = {-INFINITY, -INFINITY};
-  float masses[2] = {};
+  float expSums[2] = {};
 };
 
 template <typename T, int D>

@@ -1,6 +1,6 @@
 // The tensor kernels: a thread for each place, and for attention a warp for each query.
-#include "core/Portable.h"
 #include "cuda/kernels/Common.cuh"
+#include "hal/Portable.h"
 
 namespace kerf::runtime::cuda {
 namespace {
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kWarp, 1) attendDensely(DenseAttention op, int
     const T *query = reinterpret_cast<const T *>(op.query.data) + own.query;
     const T *keys = reinterpret_cast<const T *>(op.key.data) + own.key;
     const T *values = reinterpret_cast<const T *>(op.value.data) + own.value;
-    float peak = -INFINITY, mass = 0;
+    float peak = -INFINITY, expSum = 0;
     for (int64_t feature = lane; feature < op.width; feature += kWarp)
       totals[feature] = 0;
     for (int64_t first = 0; first < own.keys; first += kWarp) {
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kWarp, 1) attendDensely(DenseAttention op, int
       float shift = peak == -INFINITY ? 0 : peak, decay = expf(before - shift);
       __syncwarp(); // The last weights may still be in use.
       weights[lane] = expf(score - shift);
-      mass = mass * decay + reduceWarp(weights[lane], Sum());
+      expSum = expSum * decay + reduceWarp(weights[lane], Sum());
       __syncwarp();
       for (int64_t feature = lane; feature < op.width; feature += kWarp) {
         float total = totals[feature] * decay;
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kWarp, 1) attendDensely(DenseAttention op, int
     }
     for (int64_t feature = lane; feature < op.width; feature += kWarp)
       reinterpret_cast<T *>(op.out.data)[own.out + feature] =
-          narrow<T>(mass == 0 ? 0 : totals[feature] / mass);
+          narrow<T>(expSum == 0 ? 0 : totals[feature] / expSum);
   }
 }
 

@@ -1,7 +1,7 @@
 // runtime/cuda/ptx/Ptx.cuh for the host, with the register layouts of the PTX manual.
 #pragma once
 
-#include "format/Half.h"
+#include "support/Half.h"
 
 #include <cuda_runtime.h>
 

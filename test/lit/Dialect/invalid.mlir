@@ -424,7 +424,7 @@ func.func @f(%x: tensor<?x4xf32>) {
 // -----
 
 func.func @f(%x: tensor<?x4xf32>, %w: tensor<4x4xf32>) {
-  // expected-error @below {{a stack of matrices}}
+  // expected-error @below {{one matrix for each expert}}
   %0 = kerf.dispatch %x, %w by %x : (tensor<?x4xf32>, tensor<4x4xf32>, tensor<?x4xf32>) -> tensor<?x4x4xf32>
   return
 }

@@ -43,7 +43,7 @@ func.func @reasons(%x: !x, %w: !w, %at: tensor<?xi32>) {
 !q = tensor<?x4x3xf32>
 !k = tensor<?x2x3xf32>
 func.func @heads(%x: !x, %w: !w, %half: tensor<6x12xf32>, %q: !q, %k: !k, %at: tensor<?xi32>) {
-  // expected-remark @below {{cannot be dealt as one run of heads for each rank of 'kerf.attention'}}
+  // expected-remark @below {{cannot be assigned as one run of heads for each rank of 'kerf.attention'}}
   %0 = kerf.linear %x, %half : (!x, tensor<6x12xf32>) -> tensor<?x6xf32>
   %1 = kerf.reshape %0 : tensor<?x6xf32> -> !k
   %2 = kerf.concat %1, %k dim 1 : !k, !k -> !q

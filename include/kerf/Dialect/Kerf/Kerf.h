@@ -1,6 +1,7 @@
 // The kerf dialect.
 #pragma once
 
+#include "kerf/Dialect/Kerf/SequenceState.h"
 #include "kerf/Dialect/Kerf/ShardingRule.h"
 #include "kerf/Planning/Ranges.h"
 
@@ -19,6 +20,10 @@ namespace kerf {
 inline llvm::hash_code hash_value(const Range &range) {
   return llvm::hash_combine(range.begin, range.end);
 }
+
+template <typename Op>
+// NOLINTNEXTLINE(bugprone-crtp-constructor-accessibility): MLIR's form of a trait
+struct ReadsIds : mlir::OpTrait::TraitBase<Op, ReadsIds> {};
 } // namespace kerf
 
 #include "kerf/Dialect/Kerf/KerfDialect.h.inc"
@@ -93,6 +98,11 @@ bool isLanguageModel(mlir::func::FuncOp function);
 
 /// Whether each token's part of the results depends on that token's part of the operands alone.
 bool isTokenwise(mlir::Operation *op);
+
+/// Whether `op` must run on every token of a step, even where only the last logits are wanted.
+inline bool needsAllTokens(mlir::Operation *op) {
+  return mlir::isa<SequenceOpInterface>(op) || op->hasTrait<ReadsIds>();
+}
 
 /// The function's `kerf.mesh`, if it has one.
 std::optional<Mesh> getMesh(mlir::func::FuncOp function);

@@ -100,14 +100,14 @@ def Kerf_Strategy : Kerf_Enum<"Strategy", "way to shard a block", [
   I32EnumAttrCase<"Row", 4, "row">]>;
 
 def Kerf_Pin : Kerf_Enum<"Pin", "way in which an op must be split", [
-  // By output features, in a pattern if there is one; and outside of any.
+  // These two split by output features. The first may be part of a pattern; the second gathers.
   I32EnumAttrCase<"Columns", 0, "columns">,
   I32EnumAttrCase<"Gathered", 1, "gathered">,
-  // The same by input features.
+  // These two split by input features. The first may be part of a pattern; the second may not.
   I32EnumAttrCase<"Rows", 2, "rows">,
   I32EnumAttrCase<"Sliced", 3, "sliced">,
   I32EnumAttrCase<"Experts", 4, "experts">,
-  // Its weights stay whole. The second also turns on sequence parallelism.
+  // With these two the weights stay whole. The second also turns on sequence parallelism.
   I32EnumAttrCase<"Whole", 5, "whole">,
   I32EnumAttrCase<"Tokens", 6, "tokens">]>;
 
@@ -143,7 +143,7 @@ def Kerf_PartialAttr : Kerf_Attr<"Partial", "partial"> {
 }
 
 def Kerf_BalancedAttr : Kerf_Attr<"Balanced", "balanced"> {
-  let summary = "The layout in which each rank holds a run of the tokens, as `kerf.share` cuts them";
+  let summary = "The layout in which each rank holds a sequence-parallel shard of the tokens";
 }
 
 def Kerf_SplitAttr : Kerf_Attr<"Split", "split"> {
@@ -185,7 +185,7 @@ def Kerf_BlockScaledAttr : Kerf_Attr<"BlockScaled", "block_scaled"> {
 //===----------------------------------------------------------------------===//
 
 def Kerf_AxisAttr : Kerf_Attr<"Axis", "axis"> {
-  let summary = "Something that a block can deal over the ranks";
+  let summary = "Something that a block can split over the ranks";
   let description = [{
     There are `units` of it, each of `unit_size` features: the graph's `min_local_size`. Where it
     runs through an attention's query or key/value heads, `heads` or `kv_heads` is their number. A
@@ -204,7 +204,7 @@ def Kerf_BlockAttr : Kerf_Attr<"Block", "block"> {
   let description = [{
     `kerf.blocks` on a function lists its blocks in graph order, and `kerf.block` on an op is an
     index into that list. `reason` says why a linear fits no pattern. Planning adds `deals`: for
-    each axis, the units of each rank.
+    each axis, the units that are assigned to each rank.
   }];
   let parameters = (ins "::kerf::BlockKind":$kind, "::kerf::Strategy":$strategy,
                         ArrayRefParameter<"::kerf::AxisAttr">:$axes,
@@ -218,7 +218,7 @@ def Kerf_BlockAttr : Kerf_Attr<"Block", "block"> {
 }
 
 def Kerf_CutAttr : Kerf_Attr<"Cut", "cut"> {
-  let summary = "A split layout that awaits the deal of its block's axes";
+  let summary = "A split layout that awaits the assignment of its block's axes to ranks";
   let description = [{
     Dimension `dim` is a sequence of segments. Segment `i` runs through all units of axis
     `axes[i]`, with `strides[i]` indices for each. Stacked q, k and v with heads of 64 are:
@@ -255,6 +255,22 @@ def Kerf_ShardableOpInterface : OpInterface<"ShardableOpInterface"> {
       "", "return;">
   ];
 }
+
+def Kerf_SequenceOpInterface : OpInterface<"SequenceOpInterface"> {
+  let cppNamespace = "::kerf";
+  let description = [{
+    An op whose result for a token depends on earlier tokens of the same request. When a model is
+    served, such an op must see every token, and keeps state from one step to the next.
+  }];
+  let methods = [
+    InterfaceMethod<"Each token's position in its request. A new request starts at 0.",
+      "::mlir::Value", "getPositions">,
+    InterfaceMethod<"What it keeps.", "::kerf::SequenceState", "getState">
+  ];
+}
+
+// The op's kernel reads the step's own token ids or positions, so it runs on all the step's rows.
+def Kerf_ReadsIds : NativeOpTrait<"ReadsIds"> { let cppNamespace = "::kerf"; }
 
 def Kerf_CollectiveOpInterface : OpInterface<"CollectiveOpInterface"> {
   let cppNamespace = "::kerf";

@@ -13,7 +13,14 @@ def Kerf_RangesArray : TypedArrayAttrBase<Kerf_RangesAttr, "ranges for each dime
 
 class Kerf_Op<string mnemonic, list<Trait> traits = []> : Op<Kerf_Dialect, mnemonic, traits> {
   let hasVerifier = 1;
+  string details = "";
+  // Each op needs one. test/lit/Dialect/examples.test parses them all.
+  string example = ?;
+  let description = details # "\n    ```mlir\n    " # example # "\n    ```\n";
 }
+
+// The result's type follows from the operands, so the builders need none.
+defvar Kerf_Inferred = InferTypeOpAdaptorWithIsCompatible;
 
 class Kerf_ShardableOp<string mnemonic, list<Trait> traits = [], list<string> methods = []>
     : Kerf_Op<mnemonic, traits # [Pure,
@@ -25,14 +32,9 @@ class Kerf_ShardableOp<string mnemonic, list<Trait> traits = [], list<string> me
 
 def Kerf_WeightOp : Kerf_Op<"weight", [Pure]> {
   let summary = "A tensor of the checkpoint, or a rank's slice of one";
-  let description = [{
+  let details = [{
     The values are read at load and converted to the result's element type. If the checkpoint has
     no tensor `name`, the first of `aliases` that it has is read.
-
-    ```mlir
-    %w = kerf.weight "k.weight" : tensor<192x576xbf16>
-    %k = kerf.weight "k.weight" slice [64:192][0:576] of [192, 576] : tensor<128x576xbf16>
-    ```
 
     A slice has ranges for each dimension, which lie in the stored shape and add up to the result's.
     Only a weight of floats may have one, or either of these:
@@ -64,11 +66,13 @@ def Kerf_WeightOp : Kerf_Op<"weight", [Pure]> {
     /// Keeps only the indices `ranges` of the result's dimension `dim`.
     void narrow(unsigned dim, ::llvm::ArrayRef<Range> ranges);
   }];
+  let example = [{%whole = kerf.weight "k.weight" : tensor<192x576xbf16>
+    %part = kerf.weight "k.weight" slice [64:192][0:576] of [192, 576] : tensor<128x576xbf16>}];
 }
 
-def Kerf_LinearOp : Kerf_ShardableOp<"linear", [SameOperandsAndResultElementType]> {
+def Kerf_LinearOp : Kerf_ShardableOp<"linear", [Kerf_Inferred, SameOperandsAndResultElementType]> {
   let summary = "A matrix product over the last dimension, plus an optional bias";
-  let description = [{
+  let details = [{
     `input` is `[..., in]`, `bias` is `[out]` and the result `[..., out]`. `weight` is `[out, in]`,
     or `[in, out]` if `transposed`.
   }];
@@ -78,12 +82,14 @@ def Kerf_LinearOp : Kerf_ShardableOp<"linear", [SameOperandsAndResultElementType
   let assemblyFormat = [{
     operands (`transposed` $transposed^)? attr-dict `:` functional-type(operands, results)
   }];
+  let example = [{%y = kerf.linear %x, %weight, %bias : (tensor<?x8xf32>, tensor<16x8xf32>, tensor<16xf32>) -> tensor<?x16xf32>}];
+  let hasCanonicalizeMethod = 1;
 }
 
 def Kerf_EmbeddingOp : Kerf_ShardableOp<"embedding",
-    [AllElementTypesMatch<["table", "result"]>], ["localize"]> {
+    [Kerf_Inferred, Kerf_ReadsIds, AllElementTypesMatch<["table", "result"]>], ["localize"]> {
   let summary = "Looks up rows of a table";
-  let description = [{
+  let details = [{
     `table` is `[rows, width]`, and the result has the shape of `ids`, then `width`. Id `i` reads
     row `i - first_row`, or gives zeros if the table has no such row.
   }];
@@ -91,6 +97,7 @@ def Kerf_EmbeddingOp : Kerf_ShardableOp<"embedding",
                        DefaultValuedAttr<ConfinedAttr<I64Attr, [IntNonNegative]>, "0">:$first_row);
   let results = (outs Kerf_Tensor:$result);
   let assemblyFormat = "$table `[` $ids `]` attr-dict `:` functional-type(operands, results)";
+  let example = [{%y = kerf.embedding %weight[%ids] : (tensor<16x8xf32>, tensor<?xi32>) -> tensor<?x8xf32>}];
 }
 
 //===----------------------------------------------------------------------===//
@@ -110,27 +117,32 @@ class Kerf_NormOp<string mnemonic> : Kerf_ShardableOp<mnemonic,
 
 def Kerf_RmsNormOp : Kerf_NormOp<"rms_norm"> {
   let summary = "Divides the last dimension by its root mean square";
-  let description = [{
+  let details = [{
     `x / sqrt(mean(x * x) + epsilon) * weight + bias`. `affine` is nothing, a weight, or a weight
     and a bias, each a vector as long as the last dimension. `epsilon` is finite and not negative.
     With `plus_one`, it multiplies by `1 + weight`, which a 16-bit weight could not hold exactly.
   }];
+  let example = [{%y = kerf.rms_norm %x, %gain epsilon 1.0e-6 : tensor<?x8xf32>, tensor<8xf32>}];
 }
 
 def Kerf_LayerNormOp : Kerf_NormOp<"layer_norm"> {
   let summary = "Brings the last dimension to mean 0 and variance 1";
-  let description = "As `kerf.rms_norm`, of `x - mean(x)`.";
+  let details = [{
+    As `kerf.rms_norm`, of `x - mean(x)`.
+  }];
+  let example = [{%y = kerf.layer_norm %x, %gain, %shift epsilon 1.0e-5 : tensor<?x8xf32>, tensor<8xf32>, tensor<8xf32>}];
 }
 
-def Kerf_SumSquaresOp : Kerf_Op<"sum_squares", [Pure]> {
+def Kerf_SumSquaresOp : Kerf_Op<"sum_squares", [Kerf_Inferred, Pure]> {
   let summary = "The sum of the squares along the last dimension, which keeps a size of 1";
-  let description = [{
+  let details = [{
     Sharding makes this and `kerf.rms_scale` of a `kerf.rms_norm` whose features are split. A model
     has neither. The sum is f32 whatever the input is, since f16 would overflow.
   }];
   let arguments = (ins Kerf_Tensor:$input);
   let results = (outs RankedTensorOf<[F32]>:$result);
   let assemblyFormat = "$input attr-dict `:` type($input) `->` type($result)";
+  let example = [{%y = kerf.sum_squares %x : tensor<?x8xf32> -> tensor<?x1xf32>}];
 }
 
 def Kerf_RmsScaleOp : Kerf_Op<"rms_scale", [Pure, AllTypesMatch<["input", "result"]>]> {
@@ -143,11 +155,12 @@ def Kerf_RmsScaleOp : Kerf_Op<"rms_scale", [Pure, AllTypesMatch<["input", "resul
   let assemblyFormat = [{
     operands `size` $size `epsilon` $epsilon attr-dict `:` functional-type(operands, results)
   }];
+  let example = [{%y = kerf.rms_scale %x, %squares size 16 epsilon 1.0e-6 : (tensor<?x8xf32>, tensor<?x1xf32>) -> tensor<?x8xf32>}];
 }
 
-def Kerf_RotaryOp : Kerf_ShardableOp<"rotary", [AllTypesMatch<["input", "result"]>]> {
+def Kerf_RotaryOp : Kerf_ShardableOp<"rotary", [Kerf_ReadsIds, AllTypesMatch<["input", "result"]>]> {
   let summary = "Rotary position encoding";
-  let description = [{
+  let details = [{
     `input` is `[..., heads, size]` and `positions` is `[...]`. With n `frequencies`, features `i`
     and `i + n` of each head turn by the angle `position * frequencies[i]` and are multiplied by
     `scale`. 2n is at most `size`; later features pass unchanged.
@@ -165,6 +178,7 @@ def Kerf_RotaryOp : Kerf_ShardableOp<"rotary", [AllTypesMatch<["input", "result"
     (`after` $long_after^ custom<ExactFloats>($long_frequencies))? attr-dict `:`
     type($input) `,` type($positions)
   }];
+  let example = [{%y = kerf.rotary %q at %positions frequencies [1.0, 0.1, 0.01, 0.001] : tensor<?x4x8xf32>, tensor<?xi32>}];
 }
 
 // For an op whose heads are in dimension `dim`, counted from the end.
@@ -181,9 +195,9 @@ class Kerf_HeadAccessors<int dim> {
 
 def Kerf_AttentionOp : Kerf_ShardableOp<"attention", [
     AllTypesMatch<["query", "result"]>, AllTypesMatch<["key", "value"]>,
-    AllElementTypesMatch<["query", "key"]>], ["localize"]> {
+    AllElementTypesMatch<["query", "key"]>, Kerf_SequenceOpInterface], ["localize"]> {
   let summary = "Causal grouped-query attention over a ragged batch";
-  let description = [{
+  let details = [{
     `query` is `[..., tokens, heads, size]`, `key` and `value` are `[..., tokens, kv_heads, size]`,
     and `positions` is `[..., tokens]`. A request's tokens are adjacent and count up from position
     0. Each attends to itself and the earlier ones of its request, the last `window` at most.
@@ -209,7 +223,9 @@ def Kerf_AttentionOp : Kerf_ShardableOp<"attention", [
     int64_t getHeadSize() { return getQuery().getType().getShape().back(); }
     /// `scale`, or its default.
     float getEffectiveScale();
+    SequenceState getState();
   }];
+  let example = [{%y = kerf.attention %q, %k, %v causal %positions {window = 4096} : tensor<?x4x8xf32>, tensor<?x2x8xf32>, tensor<?xi32>}];
 }
 
 //===----------------------------------------------------------------------===//
@@ -218,7 +234,7 @@ def Kerf_AttentionOp : Kerf_ShardableOp<"attention", [
 
 class Kerf_BinaryOp<string mnemonic> : Kerf_ShardableOp<mnemonic,
     [SameOperandsAndResultElementType, AllTypesMatch<["lhs", "result"]>]> {
-  let description = [{
+  let details = [{
     `rhs` has the shape of `lhs` or of its last dimensions, and is repeated along the others. Its
     type is written only where it differs.
   }];
@@ -227,16 +243,25 @@ class Kerf_BinaryOp<string mnemonic> : Kerf_ShardableOp<mnemonic,
   let assemblyFormat = "$lhs `,` $rhs attr-dict `:` custom<OneOrTwoTypes>(type($lhs), type($rhs))";
 }
 
-def Kerf_AddOp : Kerf_BinaryOp<"add"> { let summary = "Elementwise sum"; }
-def Kerf_MulOp : Kerf_BinaryOp<"mul"> { let summary = "Elementwise product"; }
+def Kerf_AddOp : Kerf_BinaryOp<"add"> {
+  let summary = "Elementwise sum";
+  let example = [{%y = kerf.add %x, %shift : tensor<?x8xf32>, tensor<8xf32>}];
+}
+def Kerf_MulOp : Kerf_BinaryOp<"mul"> {
+  let summary = "Elementwise product";
+  let example = [{%y = kerf.mul %x, %x : tensor<?x8xf32>}];
+}
 
 def Kerf_ActivationOp : Kerf_ShardableOp<"activation", [SameOperandsAndResultType]> {
   let summary = "An elementwise function";
-  let description = "One of `silu`, `gelu` (exact), `gelu_tanh`, `relu`, `tanh` and `sigmoid`.";
+  let details = [{
+    One of `silu`, `gelu` (exact), `gelu_tanh`, `relu`, `tanh` and `sigmoid`.
+  }];
   let arguments = (ins Kerf_Activation:$function, Kerf_Tensor:$input);
   let results = (outs Kerf_Tensor:$result);
   let assemblyFormat = "$function $input attr-dict `:` type($input)";
   let hasVerifier = 0;
+  let example = [{%y = kerf.activation silu %x : tensor<?x8xf32>}];
 }
 
 def Kerf_ScaleOp : Kerf_ShardableOp<"scale", [SameOperandsAndResultType]> {
@@ -245,6 +270,8 @@ def Kerf_ScaleOp : Kerf_ShardableOp<"scale", [SameOperandsAndResultType]> {
   let results = (outs Kerf_Tensor:$result);
   let assemblyFormat = "$input `by` $factor attr-dict `:` type($input)";
   let hasVerifier = 0;
+  let example = [{%y = kerf.scale %x by 0.125 : tensor<?x8xf32>}];
+  let hasFolder = 1;
 }
 
 //===----------------------------------------------------------------------===//
@@ -253,29 +280,40 @@ def Kerf_ScaleOp : Kerf_ShardableOp<"scale", [SameOperandsAndResultType]> {
 
 def Kerf_ReshapeOp : Kerf_ShardableOp<"reshape", [SameOperandsAndResultElementType]> {
   let summary = "The same elements in row-major order, under another shape";
-  let description = [{
+  let details = [{
     Both shapes have the same dynamic dimensions in order, and as many elements before, between and
     after them.
   }];
   let arguments = (ins Kerf_AnyTensor:$input);
   let results = (outs Kerf_AnyTensor:$result);
   let assemblyFormat = "$input attr-dict `:` type($input) `->` type($result)";
+  let example = [{%y = kerf.reshape %x : tensor<?x8xf32> -> tensor<?x2x4xf32>}];
+  let hasFolder = 1;
 }
 
 def Kerf_SplitOp : Kerf_ShardableOp<"split", [SameOperandsAndResultElementType]> {
   let summary = "Cuts a static dimension into consecutive parts";
-  let description = "The results' sizes along `dim` add up to the input's; the others are equal.";
+  let details = [{
+    The results' sizes along `dim` add up to the input's; the others are equal.
+  }];
   let arguments = (ins Kerf_AnyTensor:$input, I64Attr:$dim);
   let results = (outs Variadic<Kerf_AnyTensor>:$parts);
   let assemblyFormat = "$input `dim` $dim attr-dict `:` type($input) `->` type($parts)";
+  let example = [{%a, %b = kerf.split %x dim 1 : tensor<?x8xf32> -> tensor<?x6xf32>, tensor<?x2xf32>}];
+  let hasFolder = 1;
+  let hasCanonicalizeMethod = 1;
 }
 
-def Kerf_ConcatOp : Kerf_ShardableOp<"concat", [SameOperandsAndResultElementType]> {
+def Kerf_ConcatOp : Kerf_ShardableOp<"concat", [Kerf_Inferred, SameOperandsAndResultElementType]> {
   let summary = "Joins tensors along a dimension";
-  let description = "The inverse of `kerf.split`, except that the dimension may be dynamic.";
+  let details = [{
+    The inverse of `kerf.split`, except that the dimension may be dynamic.
+  }];
   let arguments = (ins Variadic<Kerf_AnyTensor>:$parts, I64Attr:$dim);
   let results = (outs Kerf_AnyTensor:$result);
   let assemblyFormat = "$parts `dim` $dim attr-dict `:` type($parts) `->` type($result)";
+  let example = [{%y = kerf.concat %q, %k dim 1 : tensor<?x4x8xf32>, tensor<?x2x8xf32> -> tensor<?x6x8xf32>}];
+  let hasFolder = 1;
 }
 
 //===----------------------------------------------------------------------===//
@@ -284,21 +322,27 @@ def Kerf_ConcatOp : Kerf_ShardableOp<"concat", [SameOperandsAndResultElementType
 
 def Kerf_ReshardOp : Kerf_Op<"reshard", [Pure, SameOperandsAndResultType]> {
   let summary = "Makes a replicated value split, balanced or partial, without communication";
-  let description = [{
+  let details = [{
     Its `kerf.layouts` say which. Partitioning removes it: for a split or a balanced one, each rank takes its part;
     for a partial sum, the first rank takes the value and the others nothing.
   }];
   let arguments = (ins Kerf_AnyTensor:$input);
   let results = (outs Kerf_AnyTensor:$result);
   let assemblyFormat = "$input attr-dict `:` type($input)";
+  let example = [{%y = kerf.reshard %x {kerf.layouts = [#kerf.replicated, #kerf.partial]} : tensor<?x8xf32>}];
 }
 
-def Kerf_SliceOp : Kerf_ShardableOp<"slice", [SameOperandsAndResultElementType]> {
+def Kerf_SliceOp : Kerf_ShardableOp<"slice", [Kerf_Inferred, SameOperandsAndResultElementType]> {
   let summary = "Keeps some indices of a static dimension";
-  let description = "`ranges` lie in dimension `dim` of the input, and add up to the result's.";
+  let details = [{
+    `ranges` lie in dimension `dim` of the input, and add up to the result's.
+  }];
   let arguments = (ins Kerf_AnyTensor:$input, I64Attr:$dim, Kerf_RangesAttr:$ranges);
   let results = (outs Kerf_AnyTensor:$result);
   let assemblyFormat = "$input `dim` $dim ` ` `` $ranges attr-dict `:` type($input) `->` type($result)";
+  let example = [{%y = kerf.slice %x dim 1 [0:2, 4:7] : tensor<?x8xf32> -> tensor<?x5xf32>}];
+  let hasFolder = 1;
+  let hasCanonicalizeMethod = 1;
 }
 
 // Collectives declare no effects, which MLIR reads as unknown ones: no pass may drop, merge or
@@ -314,11 +358,12 @@ def Kerf_AllReduceOp : Kerf_CollectiveOp<"all_reduce", [SameOperandsAndResultTyp
   let arguments = common;
   let assemblyFormat = "$input attr-dict `:` type($input)";
   let hasVerifier = 0;
+  let example = [{%y = kerf.all_reduce %x : tensor<?x8xf32>}];
 }
 
 class Kerf_CountedCollectiveOp<string mnemonic>
     : Kerf_CollectiveOp<mnemonic, [SameOperandsAndResultElementType]> {
-  let description = [{
+  let details = [{
     Rank `r` has `counts[r]` consecutive indices of dimension `dim`, and the counts add up to the
     whole. Before partitioning, both types have the whole size. Along the tokens of a language
     model, `counts` is empty, and each rank has those that `kerf.share` gives it.
@@ -331,10 +376,12 @@ class Kerf_CountedCollectiveOp<string mnemonic>
 
 def Kerf_AllGatherOp : Kerf_CountedCollectiveOp<"all_gather"> {
   let summary = "Joins all ranks' operands, in rank order";
+  let example = [{%y = kerf.all_gather %x dim 1 counts [8, 7] : tensor<?x8xf32> -> tensor<?x15xf32>}];
 }
 
 def Kerf_ReduceScatterOp : Kerf_CountedCollectiveOp<"reduce_scatter"> {
   let summary = "Each rank's part of the sum of all ranks' operands";
+  let example = [{%y = kerf.reduce_scatter %x dim 1 counts [5, 3] : tensor<?x8xf32> -> tensor<?x5xf32>}];
 }
 
 include "kerf/Dialect/Kerf/KerfExpertOps.td"

@@ -8,10 +8,13 @@ def Kerf_Size : 0DTensorOf<[I64]>;
 
 def Kerf_ConstantOp : Kerf_Op<"constant", [Pure, AllTypesMatch<["value", "result"]>]> {
   let summary = "One number";
-  let description = "It stays f32 under `--dtype`. Larger constants are weights.";
+  let details = [{
+    It stays f32 under `--dtype`. Larger constants are weights.
+  }];
   let arguments = (ins ElementsAttr:$value);
   let results = (outs 0DTensorOf<[F32, I1, I64]>:$result);
   let assemblyFormat = "attr-dict $value";
+  let example = [{%y = kerf.constant dense<0.5> : tensor<f32>}];
 }
 
 def Kerf_DimOp : Kerf_Op<"dim", [Pure]> {
@@ -19,14 +22,18 @@ def Kerf_DimOp : Kerf_Op<"dim", [Pure]> {
   let arguments = (ins Kerf_AnyTensor:$input, I64Attr:$dim);
   let results = (outs Kerf_Size:$result);
   let assemblyFormat = "$input `dim` $dim attr-dict `:` type($input) `->` type($result)";
+  let example = [{%y = kerf.dim %x dim 0 : tensor<?x8xf32> -> tensor<i64>}];
 }
 
 def Kerf_IotaOp : Kerf_Op<"iota", [Pure]> {
   let summary = "The numbers from 0 up";
-  let description = "`sizes` has their count if that is dynamic.";
+  let details = [{
+    `sizes` has their count if that is dynamic.
+  }];
   let arguments = (ins Variadic<Kerf_Size>:$sizes);
   let results = (outs 1DTensorOf<[I64]>:$result);
   let assemblyFormat = "operands attr-dict `:` functional-type(operands, results)";
+  let example = [{%y = kerf.iota %size : (tensor<i64>) -> tensor<?xi64>}];
 }
 
 def Kerf_RequireOp : Kerf_Op<"require"> {
@@ -34,6 +41,7 @@ def Kerf_RequireOp : Kerf_Op<"require"> {
   let arguments = (ins 0DTensorOf<[I1]>:$condition, StrAttr:$message);
   let assemblyFormat = "$condition `,` $message attr-dict `:` type($condition)";
   let hasVerifier = 0;
+  let example = [{kerf.require %holds, "the length must be even" : tensor<i1>}];
 }
 
 //===----------------------------------------------------------------------===//
@@ -42,7 +50,7 @@ def Kerf_RequireOp : Kerf_Op<"require"> {
 
 def Kerf_MapOp : Kerf_ShardableOp<"map"> {
   let summary = "A function of one, two or three operands, element by element";
-  let description = [{
+  let details = [{
     Shapes are aligned at their ends, and a static size of 1 is repeated, as in NumPy. The function
     is computed in 64-bit integers if no operand or result is a float, and else in f32. A float
     becomes an integer by rounding towards 0, and any number but 0 becomes true.
@@ -58,13 +66,16 @@ def Kerf_MapOp : Kerf_ShardableOp<"map"> {
   let arguments = (ins Kerf_Function:$function, Variadic<Kerf_AnyTensor>:$inputs);
   let results = (outs Kerf_AnyTensor:$result);
   let assemblyFormat = "$function operands attr-dict `:` functional-type(operands, results)";
+  let example = [{%y = kerf.map lt %x, %gain : (tensor<?x8xf32>, tensor<8xf32>) -> tensor<?x8xi1>}];
+  let hasFolder = 1;
 }
 
-def Kerf_ReduceOp : Kerf_ShardableOp<"reduce", [SameOperandsAndResultElementType]> {
+def Kerf_ReduceOp : Kerf_ShardableOp<"reduce", [Kerf_Inferred, SameOperandsAndResultElementType]> {
   let summary = "The `sum`, `mean`, `max` or `min` along a dimension, which keeps a size of 1";
   let arguments = (ins Kerf_Reduction:$kind, Kerf_AnyTensor:$input, I64Attr:$dim);
   let results = (outs Kerf_AnyTensor:$result);
   let assemblyFormat = "$kind $input `dim` $dim attr-dict `:` type($input) `->` type($result)";
+  let example = [{%y = kerf.reduce mean %x dim 1 : tensor<?x8xf32> -> tensor<?x1xf32>}];
 }
 
 class Kerf_AlongOp<string mnemonic, Type tensor>
@@ -76,37 +87,41 @@ class Kerf_AlongOp<string mnemonic, Type tensor>
 
 def Kerf_CumsumOp : Kerf_AlongOp<"cumsum", Kerf_AnyTensor> {
   let summary = "Running sums along a dimension";
+  let example = [{%y = kerf.cumsum %x dim 1 : tensor<?x8xf32>}];
 }
 
 def Kerf_SoftmaxOp : Kerf_AlongOp<"softmax", Kerf_Tensor> {
   let summary = "Softmax along a dimension";
+  let example = [{%y = kerf.softmax %x dim 1 : tensor<?x8xf32>}];
 }
 
-def Kerf_MatmulOp : Kerf_ShardableOp<"matmul", [SameOperandsAndResultElementType]> {
-  let summary = "Products of two activations' last two dimensions";
-  let description = [{
+def Kerf_MatmulOp : Kerf_ShardableOp<"matmul", [Kerf_Inferred, SameOperandsAndResultElementType]> {
+  let summary = "A batched matmul of two activations";
+  let details = [{
     The leading dimensions are repeated as in `kerf.map`. Unlike a linear's, its sum is never split.
   }];
   let arguments = (ins Kerf_Tensor:$lhs, Kerf_Tensor:$rhs);
   let results = (outs Kerf_Tensor:$result);
   let assemblyFormat = "operands attr-dict `:` functional-type(operands, results)";
+  let example = [{%y = kerf.matmul %weight, %experts : (tensor<16x8xf32>, tensor<4x8x8xf32>) -> tensor<4x16x8xf32>}];
 }
 
 def Kerf_RotateOp : Kerf_ShardableOp<"rotate", [AllTypesMatch<["input", "result"]>]> {
   let summary = "Rotary position encoding by given cosines and sines";
-  let description = [{
+  let details = [{
     With `a` and `b` the halves of the last dimension, it is `input * cos + concat(-b, a) * sin`.
     `cos` and `sin` have all of that dimension, and are repeated along others as in `kerf.map`.
   }];
   let arguments = (ins Kerf_Tensor:$input, Kerf_Tensor:$cos, Kerf_Tensor:$sin);
   let results = (outs Kerf_Tensor:$result);
   let assemblyFormat = "operands attr-dict `:` type($input) `,` type($cos) `,` type($sin)";
+  let example = [{%y = kerf.rotate %q, %cos, %sin : tensor<?x4x8xf32>, tensor<8xf32>, tensor<8xf32>}];
 }
 
-def Kerf_SdpaOp : Kerf_ShardableOp<"sdpa", [AllElementTypesMatch<["query", "key", "value", "result"]>],
+def Kerf_SdpaOp : Kerf_ShardableOp<"sdpa", [Kerf_Inferred, AllElementTypesMatch<["query", "key", "value", "result"]>],
                                    ["localize"]> {
   let summary = "Grouped-query attention of any queries to any keys, without a cache";
-  let description = [{
+  let details = [{
     `query` is `[..., heads, queries, size]`, `key` is `[..., kv_heads, keys, size]`, and `value`
     differs from `key` at most in its last size. Heads are grouped as in `kerf.attention`.
 
@@ -123,30 +138,40 @@ def Kerf_SdpaOp : Kerf_ShardableOp<"sdpa", [AllElementTypesMatch<["query", "key"
   let results = (outs Kerf_Tensor:$result);
   let assemblyFormat = "operands attr-dict `:` functional-type(operands, results)";
   let extraClassDeclaration = Kerf_HeadAccessors<-3>.text;
+  let example = [{%y = kerf.sdpa %heads, %heads, %heads {causal, scale = 0.35 : f32} : (tensor<2x?x8xf32>, tensor<2x?x8xf32>, tensor<2x?x8xf32>) -> tensor<2x?x8xf32>}];
 }
 
 //===----------------------------------------------------------------------===//
 // Shapes
 //===----------------------------------------------------------------------===//
 
-def Kerf_TransposeOp : Kerf_ShardableOp<"transpose", [SameOperandsAndResultElementType]> {
+def Kerf_TransposeOp : Kerf_ShardableOp<"transpose", [Kerf_Inferred, SameOperandsAndResultElementType]> {
   let summary = "Dimension `i` of the result is dimension `permutation[i]` of the input";
   let arguments = (ins Kerf_AnyTensor:$input, DenseI64ArrayAttr:$permutation);
   let results = (outs Kerf_AnyTensor:$result);
   let assemblyFormat = "$input $permutation attr-dict `:` type($input) `->` type($result)";
+  let example = [{%y = kerf.transpose %q [1, 0, 2] : tensor<?x4x8xf32> -> tensor<4x?x8xf32>}];
+  let hasFolder = 1;
+  let hasCanonicalizeMethod = 1;
 }
 
 def Kerf_BroadcastOp : Kerf_ShardableOp<"broadcast", [AllElementTypesMatch<["input", "result"]>]> {
   let summary = "Repeats a tensor along new leading dimensions, and along those of size 1";
-  let description = "`sizes` has the size of each such dimension that is dynamic.";
+  let details = [{
+    `sizes` has the size of each such dimension that is dynamic.
+  }];
   let arguments = (ins Kerf_AnyTensor:$input, Variadic<Kerf_Size>:$sizes);
   let results = (outs Kerf_AnyTensor:$result);
   let assemblyFormat = "operands attr-dict `:` functional-type(operands, results)";
+  let example = [{%y = kerf.broadcast %gain, %size : (tensor<8xf32>, tensor<i64>) -> tensor<?x8xf32>}];
+  let hasFolder = 1;
 }
 
 def Kerf_FlattenOp : Kerf_ShardableOp<"flatten", [SameOperandsAndResultElementType]> {
   let summary = "Makes several dimensions from `dim` on into one that is dynamic";
-  let description = "This and `kerf.unflatten` do what `kerf.reshape` cannot: change dynamic sizes.";
+  let details = [{
+    This and `kerf.unflatten` do what `kerf.reshape` cannot: change dynamic sizes.
+  }];
   let arguments = (ins Kerf_AnyTensor:$input, I64Attr:$dim);
   let results = (outs Kerf_AnyTensor:$result);
   let assemblyFormat = "operands `dim` $dim attr-dict `:` functional-type(operands, results)";
@@ -154,11 +179,14 @@ def Kerf_FlattenOp : Kerf_ShardableOp<"flatten", [SameOperandsAndResultElementTy
     /// The sizes of the dimensions that become one.
     ::llvm::ArrayRef<int64_t> getFactors();
   }];
+  let example = [{%y = kerf.flatten %q dim 0 : (tensor<?x4x8xf32>) -> tensor<?x8xf32>}];
 }
 
 def Kerf_UnflattenOp : Kerf_ShardableOp<"unflatten", [AllElementTypesMatch<["input", "result"]>]> {
   let summary = "Makes the dynamic dimension `dim` into several";
-  let description = "`sizes` has the dynamic ones' sizes, except the first's.";
+  let details = [{
+    `sizes` has the dynamic ones' sizes, except the first's.
+  }];
   let arguments = (ins Kerf_AnyTensor:$input, Variadic<Kerf_Size>:$sizes, I64Attr:$dim);
   let results = (outs Kerf_AnyTensor:$result);
   let assemblyFormat = "operands `dim` $dim attr-dict `:` functional-type(operands, results)";
@@ -166,15 +194,18 @@ def Kerf_UnflattenOp : Kerf_ShardableOp<"unflatten", [AllElementTypesMatch<["inp
     /// The sizes of the dimensions that it becomes.
     ::llvm::ArrayRef<int64_t> getFactors();
   }];
+  let example = [{%y = kerf.unflatten %x dim 0 : (tensor<?x8xf32>) -> tensor<?x4x8xf32>}];
+  let hasFolder = 1;
 }
 
-def Kerf_GatherOp : Kerf_ShardableOp<"gather", [AllElementTypesMatch<["input", "result"]>]> {
+def Kerf_GatherOp : Kerf_ShardableOp<"gather", [Kerf_Inferred, AllElementTypesMatch<["input", "result"]>]> {
   let summary = "Indexes consecutive dimensions from `dim` on with tensors";
-  let description = [{
+  let details = [{
     The indices are repeated to one shape as in `kerf.map`, which takes the place of those
     dimensions. A negative index counts from the end; one outside the input is an error.
   }];
   let arguments = (ins Kerf_AnyTensor:$input, Variadic<Kerf_Ids>:$indices, I64Attr:$dim);
   let results = (outs Kerf_AnyTensor:$result);
   let assemblyFormat = "operands `dim` $dim attr-dict `:` functional-type(operands, results)";
+  let example = [{%y = kerf.gather %weight, %ids dim 0 : (tensor<16x8xf32>, tensor<?xi32>) -> tensor<?x8xf32>}];
 }

@@ -63,7 +63,7 @@ struct ShardingRule {
   std::vector<TensorRule> operands;
   std::vector<TensorRule> results;
   std::optional<HeadTie> heads;
-  /// The factor that picks a matrix from a stack.
+  /// The factor that picks an expert.
   std::optional<unsigned> experts;
   /// The result says what later ops compute, so all ranks must get the same.
   bool chooses = false;

@@ -3,6 +3,12 @@
 
 #include "kerf/Dialect/Kerf/Kerf.h"
 
+namespace kerf::rt {
+template <typename Op>
+// NOLINTNEXTLINE(bugprone-crtp-constructor-accessibility): MLIR's form of a trait
+struct RowWise : mlir::OpTrait::TraitBase<Op, RowWise> {};
+} // namespace kerf::rt
+
 #include "kerf/Dialect/Runtime/RuntimeDialect.h.inc"
 #include "kerf/Dialect/Runtime/RuntimeEnums.h.inc"
 

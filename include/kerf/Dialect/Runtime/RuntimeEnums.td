@@ -10,8 +10,8 @@ def Runtime_Role : I32EnumAttr<"Role", "what a tensor is to an op", [
 }
 
 def Runtime_Share : I32EnumAttr<"Share", "which tokens a buffer has", [
-    I32EnumAttrCase<"Whole", 0, "whole">, I32EnumAttrCase<"Stripe", 1, "stripe">,
-    I32EnumAttrCase<"Run", 2, "run">]> {
+    I32EnumAttrCase<"Whole", 0, "whole">, I32EnumAttrCase<"ContextShard", 1, "stripe">,
+    I32EnumAttrCase<"SequenceShard", 2, "run">]> {
   let cppNamespace = "::kerf::rt";
 }
 

@@ -25,7 +25,8 @@ def Runtime_Buffer : TypeDef<Runtime_Dialect, "Buffer"> {
   let summary = "a buffer with a row for each token";
   let description = [{
     `!kerf_rt.buffer<576 x f32>` has 576 columns. With `, outputs` it has a row only for each token
-    whose logits are wanted. With `, stripe` or `, run` it has only that `kerf.share` of them.
+    whose logits are wanted. With `, stripe` it has only its context-parallel shard of them, and
+    with `, run` only its sequence-parallel shard.
   }];
   let parameters = (ins "int64_t":$width, "::mlir::FloatType":$elementType, "bool":$outputs,
                         "::kerf::rt::Share":$share);
@@ -40,6 +41,10 @@ def Runtime_Buffer : TypeDef<Runtime_Dialect, "Buffer"> {
 
 def Runtime_Parameter : StaticShapeTensorOf<[F32, BF16, F16]>;
 
+// Each row of the results depends on that row of the operands alone, and nothing is kept. Only such
+// an op may skip the tokens whose logits nobody wants.
+def RowWise : NativeOpTrait<"RowWise"> { let cppNamespace = "::kerf::rt"; }
+
 class Runtime_Op<string mnemonic, list<Trait> traits = []> : Op<Runtime_Dialect, mnemonic, traits> {
   let assemblyFormat = "operands attr-dict `:` functional-type(operands, results)";
 }
@@ -49,8 +54,8 @@ def Runtime_PackOp : Runtime_Op<"pack", [Pure]> {
   let description = [{
     Weight `i`, transposed if `transposed[i]` and flattened for a vector, fills the rows from
     `first_rows[i]` on. Other rows are zero. The device chooses the layout in memory. A vector's
-    weight may come through `kerf.reshape` and `kerf.slice`. A result of three dimensions is a stack
-    of matrices. If `quantized`, it keeps its weights' codes and scales.
+    weight may come through `kerf.reshape` and `kerf.slice`. A result of three dimensions has a
+    matrix for each expert. If `quantized`, it keeps its weights' codes and scales.
   }];
   let arguments = (ins Variadic<Runtime_Parameter>:$weights, DenseI64ArrayAttr:$first_rows,
                        DenseBoolArrayAttr:$transposed, UnitAttr:$quantized);
@@ -58,26 +63,26 @@ def Runtime_PackOp : Runtime_Op<"pack", [Pure]> {
   let hasVerifier = 1;
 }
 
-def Runtime_ViewOp : Runtime_Op<"view", [Pure]> {
+def Runtime_ViewOp : Runtime_Op<"view", [Pure, RowWise]> {
   let summary = "Consecutive columns of a buffer, from `column` on";
   let arguments = (ins Runtime_Buffer:$input, I64Attr:$column);
   let results = (outs Runtime_Buffer:$result);
   let hasVerifier = 1;
 }
 
-def Runtime_ConcatOp : Runtime_Op<"concat", [Pure]> {
+def Runtime_ConcatOp : Runtime_Op<"concat", [Pure, RowWise]> {
   let summary = "Copies its operands side by side";
   let arguments = (ins Variadic<Runtime_Buffer>:$inputs);
   let results = (outs Runtime_Buffer:$result);
 }
 
-def Runtime_SelectOutputsOp : Runtime_Op<"select_outputs", [Pure]> {
+def Runtime_SelectOutputsOp : Runtime_Op<"select_outputs", [Pure, RowWise]> {
   let summary = "Copies the rows of the tokens whose logits are wanted";
   let arguments = (ins Runtime_Buffer:$input);
   let results = (outs Runtime_Buffer:$result);
 }
 
-def Runtime_ShareOp : Runtime_Op<"share", [Pure]> {
+def Runtime_ShareOp : Runtime_Op<"share", [Pure, RowWise]> {
   let summary = "Copies the rows of the result's share";
   let arguments = (ins Runtime_Buffer:$input);
   let results = (outs Runtime_Buffer:$result);
@@ -89,14 +94,14 @@ def Runtime_EmbedOp : Runtime_Op<"embed", [Pure]> {
   let results = (outs Runtime_Buffer:$result);
 }
 
-def Runtime_LinearOp : Runtime_Op<"linear", [Pure]> {
+def Runtime_LinearOp : Runtime_Op<"linear", [Pure, RowWise]> {
   let summary = "`kerf.linear` of each row";
   let arguments = (ins Runtime_Buffer:$input, Runtime_Parameter:$weight,
                        Optional<Runtime_Parameter>:$bias);
   let results = (outs Runtime_Buffer:$result);
 }
 
-def Runtime_NormOp : Runtime_Op<"norm", [Pure, AttrSizedOperandSegments]> {
+def Runtime_NormOp : Runtime_Op<"norm", [Pure, RowWise, AttrSizedOperandSegments]> {
   let summary = "An RMS norm, or a layer norm if `centered`, of each `size` columns";
   let description = [{
     With a `residual`, it first adds that to the input, and returns the sum too. With `squares`, it
@@ -113,29 +118,29 @@ def Runtime_NormOp : Runtime_Op<"norm", [Pure, AttrSizedOperandSegments]> {
   }];
 }
 
-def Runtime_SumSquaresOp : Runtime_Op<"sum_squares", [Pure]> {
+def Runtime_SumSquaresOp : Runtime_Op<"sum_squares", [Pure, RowWise]> {
   let summary = "`kerf.sum_squares` of each row";
   let arguments = (ins Runtime_Buffer:$input);
   let results = (outs Runtime_Buffer:$result);
 }
 
-def Runtime_NominateOp : Runtime_Op<"nominate", [Pure]> {
-  let summary = "A rank's highest logit and its token, in that rank's two columns of a ballot";
+def Runtime_LocalArgmaxOp : Runtime_Op<"nominate", [Pure, RowWise]> {
+  let summary = "A rank's highest logit and its token, for a distributed argmax";
   let description = [{
-    The other columns are zero, so an all-reduce collects the ballot. The input's first column is
-    the logit of `first_token`.
+    The result has two columns for each rank. The other ranks' are zero, so an all-reduce collects
+    all the candidates. The input's first column is the logit of `first_token`.
   }];
   let arguments = (ins Runtime_Buffer:$input, I64Attr:$first_token, I64Attr:$rank);
   let results = (outs Runtime_Buffer:$result);
 }
 
-def Runtime_RouteOp : Runtime_Op<"route", [Pure]> {
+def Runtime_RouteOp : Runtime_Op<"route", [Pure, RowWise]> {
   let summary = "`kerf.route` of each row";
   let arguments = (ins Runtime_Buffer:$input, I64Attr:$top_k, UnitAttr:$normalize);
   let results = (outs Runtime_Buffer:$result);
 }
 
-def Runtime_ExpertsOp : Runtime_Op<"experts", [Pure]> {
+def Runtime_ExpertsOp : Runtime_Op<"experts", [Pure, RowWise]> {
   let summary = "`kerf.dispatch`, or `kerf.combine` if it `combines`, with rows grouped by expert";
   let description = [{
     The side that is per expert has room for `slots` of them in a row. If those are fewer than the
@@ -146,7 +151,7 @@ def Runtime_ExpertsOp : Runtime_Op<"experts", [Pure]> {
   let results = (outs Runtime_Buffer:$result);
 }
 
-def Runtime_ElementwiseOp : Runtime_Op<"elementwise", [Pure]> {
+def Runtime_ElementwiseOp : Runtime_Op<"elementwise", [Pure, RowWise]> {
   let summary = "`function(input * scale)`, plus `other`, or times it if `multiply`";
   let description = "`other` is a buffer, or a vector that repeats along each row.";
   let arguments = (ins Runtime_Buffer:$input,
@@ -182,21 +187,21 @@ def Runtime_AttentionOp : Runtime_Op<"attention"> {
 }
 
 def Runtime_PartialAttentionOp : Runtime_Op<"partial_attention"> {
-  let summary = "`kerf_rt.attention` with a cache of one stripe, as `kerf.partial_attention`";
+  let summary = "`kerf_rt.attention` with the cache of one context-parallel rank, as `kerf.partial_attention`";
   let arguments = (ins Runtime_Buffer:$query, Runtime_Buffer:$key, Runtime_Buffer:$value,
                        I64Attr:$head_size, I64Attr:$group_size, I64Attr:$head_offset,
                        I64Attr:$window, F32Attr:$scale, TypeAttr:$cache_type,
                        OptionalAttr<F32Attr>:$soft_cap);
-  let results = (outs Runtime_Buffer:$result, Runtime_Buffer:$log_mass);
+  let results = (outs Runtime_Buffer:$result, Runtime_Buffer:$log_sum_exp);
 }
 
-def Runtime_ReweighOp : Runtime_Op<"reweigh", [Pure]> {
-  let summary = "Multiplies each head of a partial attention by its stripe's part of the softmax";
-  let arguments = (ins Runtime_Buffer:$input, Runtime_Buffer:$log_masses, I64Attr:$head_size);
+def Runtime_AttentionMergeOp : Runtime_Op<"reweigh", [Pure, RowWise]> {
+  let summary = "Multiplies each head of a partial attention by this rank's part of the softmax";
+  let arguments = (ins Runtime_Buffer:$input, Runtime_Buffer:$log_sum_exps, I64Attr:$head_size);
   let results = (outs Runtime_Buffer:$result);
 }
 
-def Runtime_AllReduceOp : Runtime_Op<"all_reduce"> {
+def Runtime_AllReduceOp : Runtime_Op<"all_reduce", [RowWise]> {
   let summary = "`kerf.all_reduce`";
   let description = [{
     If it is `fused`, only the next kernel reads the result, and that is a norm with a residual. The
@@ -207,7 +212,7 @@ def Runtime_AllReduceOp : Runtime_Op<"all_reduce"> {
   let results = (outs Runtime_Buffer:$result);
 }
 
-class Runtime_CountedOp<string mnemonic> : Runtime_Op<mnemonic> {
+class Runtime_CountedOp<string mnemonic> : Runtime_Op<mnemonic, [RowWise]> {
   let summary = "`kerf." # mnemonic # "` along the columns";
   let description = "`staging` is scratch space, in which each rank's columns are contiguous.";
   let arguments = (ins Runtime_Buffer:$input, DenseI64ArrayAttr:$counts,
@@ -218,9 +223,9 @@ class Runtime_CountedOp<string mnemonic> : Runtime_Op<mnemonic> {
 def Runtime_AllGatherOp : Runtime_CountedOp<"all_gather">;
 def Runtime_ReduceScatterOp : Runtime_CountedOp<"reduce_scatter">;
 
-class Runtime_RowsOp<string mnemonic, string original> : Runtime_Op<mnemonic> {
+class Runtime_RowsOp<string mnemonic, string original> : Runtime_Op<mnemonic, [RowWise]> {
   let summary = "`kerf." # original # "` along the tokens";
-  let description = "For stripes, `staging` is scratch space in which each rank's rows are adjacent.";
+  let description = "Along cp, `staging` is scratch space in which each rank's rows are adjacent.";
   let arguments = (ins Runtime_Buffer:$input);
   let results = (outs Runtime_Buffer:$result, Optional<Runtime_Buffer>:$staging);
 }
@@ -229,7 +234,7 @@ def Runtime_GatherRowsOp : Runtime_RowsOp<"gather_rows", "all_gather">;
 def Runtime_ScatterRowsOp : Runtime_RowsOp<"scatter_rows", "reduce_scatter">;
 
 def Runtime_GatherWeightOp : Runtime_Op<"gather_weight"> {
-  let summary = "`kerf.all_gather` of the replicas' rows of a matrix, or matrices of a stack";
+  let summary = "`kerf.all_gather` of the replicas' rows of a matrix, or experts";
   let description = "`--kerf-plan-arena` gives it a `slot`, which it shares with earlier ones.";
   let arguments = (ins Runtime_Parameter:$shard, DenseI64ArrayAttr:$counts,
                        OptionalAttr<I64Attr>:$slot);
@@ -247,20 +252,25 @@ def Runtime_ReceiveOp : Runtime_Op<"receive"> {
   let assemblyFormat = "attr-dict `:` qualified(type($result))";
 }
 
-def Runtime_AwaitOp : Runtime_Op<"await"> {
+def Runtime_AwaitOp : Runtime_Op<"await", [RowWise]> {
   let summary = "`kerf.await`. The result is its operand's memory";
   let arguments = (ins AnyTypeOf<[Runtime_Buffer, Runtime_Parameter]>:$input);
   let results = (outs AnyTypeOf<[Runtime_Buffer, Runtime_Parameter]>:$result);
 }
 
-def Runtime_ProbeOp : Runtime_Op<"probe"> {
+def Runtime_ProbeOp : Runtime_Op<"probe", [RowWise]> {
   let summary = "Records a tensor, if the run is traced";
   let description = [{
-    `value` is operand or result `index` of the op `op_name`, which is a `kind` and stands at
-    `order` in the original function. It holds `ranges` of the original value `tensor`, and of that
-    value's `term_count` terms the `terms`. Other ranks' parts overlap it in part from the indices
-    `cuts` of dimension `cut_dim` on. After lowering, the probe of the function's argument number
-    `argument`, or of a `share` of it, has no operand.
+    `value` is an operand or a result of an op of the original function.
+
+    | Attributes | Say |
+    | --- | --- |
+    | `op_name`, `kind`, `order` | the op's name, its mnemonic, and its place in the function |
+    | `role`, `index` | which of its operands or results this is |
+    | `tensor`, `shape`, `ranges` | the original value, and the indices of it that this rank holds |
+    | `terms`, `term_count` | for a partial sum, which of its terms this rank holds |
+    | `cut_dim`, `cuts` | where the parts of other ranks begin or end inside this one |
+    | `argument`, `share` | after lowering, a probe of token ids or positions has these and no operand |
   }];
   let arguments = (ins Optional<AnyType>:$value, StrAttr:$op_name, StrAttr:$kind, I64Attr:$order,
                        Runtime_Role:$role, I64Attr:$index, StrAttr:$tensor,

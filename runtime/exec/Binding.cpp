@@ -1,0 +1,465 @@
+#include "exec/Binding.h"
+
+#include "format/Bundle.h"
+#include "format/Program_generated.h"
+#include "support/Numbers.h"
+#include "trace/Summary.h"
+
+#include <array>
+
+namespace kerf::runtime {
+namespace {
+
+/// Far above any real size, and low enough that a product of two cannot overflow.
+constexpr int64_t kMaxExtent = INT32_MAX;
+
+constexpr auto &require = requireIntact;
+
+bool isExtent(int64_t value) { return value >= 0 && value <= kMaxExtent; }
+
+DType typeOf(fb::ElementType type) {
+  require(type <= fb::ElementType::MAX, "unknown element type");
+  return static_cast<DType>(type);
+}
+
+/// The arenas' bytes for each row: for tokens, then for outputs.
+std::array<int64_t, 2> arenaSizes(const fb::Program &program, bool traced) {
+  std::array sizes = traced
+                         ? std::array{program.traced_token_arena(), program.traced_output_arena()}
+                         : std::array{program.token_arena(), program.output_arena()};
+  require(isExtent(sizes[0]) && isExtent(sizes[1]), "an arena has a bad size");
+  return sizes;
+}
+
+class Binder {
+public:
+  Binder(const fb::Program &program, const StepLimits &limits, const Mesh &mesh, int rank,
+         Parameters &parameters, Device &device, bool traced)
+      : mesh(mesh), rank(rank), parameters(parameters), rowBytes(arenaSizes(program, traced)),
+        capacity{limits.rows, limits.outputs} {
+    for (size_t kind : {0, 1})
+      arenas[kind] = device.allocate(rowBytes[kind] * capacity[kind]);
+    for (const fb::Instruction *instruction : *program.instructions()) {
+      name = instruction->name() ? instruction->name()->str() : "";
+      require(instruction->steps() <= fb::Steps::MAX, "an instruction has unknown steps");
+      steps = static_cast<Steps>(instruction->steps());
+      require(instruction->traced() || !instruction->operation_as_Probe(),
+              "a probe is not marked as traced");
+      if (traced || !instruction->traced())
+        bindAny<fb::Embed, fb::Linear, fb::Norm, fb::Elementwise, fb::Rotary, fb::Attention,
+                fb::Copy, fb::AllReduce, fb::AllGather, fb::ReduceScatter, fb::Probe,
+                fb::SumSquares, fb::Route, fb::Experts, fb::AttentionMerge, fb::GatherRows,
+                fb::ScatterRows, fb::Send, fb::Receive, fb::GatherWeight, fb::Await,
+                fb::LocalArgmax>(*instruction);
+      ends.push_back(bound.instructions.size());
+    }
+    bound.logits = view(program.logits());
+    require(mesh.isLast(rank, MeshAxis::Pp)
+                ? bound.logits.outputs && bound.logits.share == Share::Whole
+                : !bound.logits,
+            "the logits are not those of the outputs");
+    bound.candidates =
+        statistic(program.candidates(), bound.logits, 2 * int64_t{mesh[MeshAxis::Tp]});
+  }
+
+  BoundProgram bound;
+
+private:
+  template <typename... Tables>
+  void bindAny(const fb::Instruction &stored) {
+    auto attempt = [&](const auto *table) {
+      if (table)
+        add(bind(*table));
+      return table != nullptr;
+    };
+    require((attempt(stored.operation_as<Tables>()) || ...), "unknown instruction");
+  }
+
+  void add(decltype(Instruction::work) work) {
+    bound.instructions.push_back({name, std::move(work), steps});
+  }
+
+  View rowsOf(fb::Rows rows) {
+    auto share = static_cast<Share>(static_cast<int>(rows) / 2);
+    require(rows <= fb::Rows::MAX && (share != Share::ContextShard || mesh[MeshAxis::Cp] > 1),
+            "a buffer has unknown rows");
+    bound.isSequenceParallel |= share == Share::SequenceShard;
+    return {.outputs = static_cast<int>(rows) % 2 == 1, .share = share};
+  }
+
+  /// The share that `share` is cut from.
+  Share parentOf(Share share) const {
+    return share == Share::SequenceShard && mesh[MeshAxis::Cp] > 1 ? Share::ContextShard
+                                                                   : Share::Whole;
+  }
+
+  View view(const fb::View *stored) {
+    if (!stored)
+      return {};
+    View rows = rowsOf(stored->rows());
+    bool outputs = rows.outputs;
+    DType type = typeOf(stored->type());
+    require(isExtent(stored->offset()) && isExtent(stored->stride()) &&
+                isExtent(stored->column()) && isExtent(stored->width()) &&
+                stored->column() + stored->width() <= stored->stride() &&
+                stored->offset() % kRowAlignment == 0 &&
+                stored->stride() == strideFor(stored->stride(), type) &&
+                stored->offset() + stored->stride() * sizeOf(type) <= rowBytes[outputs],
+            "a buffer lies outside its arena");
+    return {arenas[outputs] + stored->offset() * capacity[outputs] +
+                stored->column() * sizeOf(type),
+            stored->stride(),
+            stored->width(),
+            type,
+            outputs,
+            rows.share};
+  }
+
+  /// A view that has the rows and type of `out`, and `width` columns.
+  View like(const fb::View *stored, const View &out, std::optional<int64_t> width = {}) {
+    View own = view(stored);
+    require(!stored || (own.outputs == out.outputs && own.share == out.share &&
+                        own.type == out.type && own.width == width.value_or(out.width)),
+            "an instruction's buffers do not match");
+    return own;
+  }
+
+  /// A view that is a whole buffer, so that its padding belongs to it.
+  View whole(const fb::View *stored) {
+    View own = view(stored);
+    require(stored->column() == 0 && own.stride == strideFor(own.width, own.type),
+            "an instruction needs a whole buffer");
+    return own;
+  }
+
+  const std::byte *vector(int index, int64_t size, DType type) const {
+    if (index < 0)
+      return nullptr;
+    const Matrix &values = parameters.get(index, false);
+    require(values.rows == size && values.type == type, "a vector does not match its buffer");
+    return values.data;
+  }
+
+  static int64_t divisor(int64_t size, const View &view) {
+    require(size > 0 && view.width % size == 0, "a size does not divide its buffer");
+    return size;
+  }
+
+  Rotation rotation(const fb::Rotation *stored, int64_t headSize) {
+    return stored ? parameters.rotation(*stored, headSize) : Rotation();
+  }
+
+  /// Columns of f32, with the rows of `other`.
+  View statistic(const fb::View *stored, View other, int64_t width = 1) {
+    other.type = DType::F32;
+    return like(stored, other, width);
+  }
+
+  ContextShard contextShard() const {
+    return {mesh.indexOf(rank, MeshAxis::Cp), mesh[MeshAxis::Cp]};
+  }
+
+  Kernel bind(const fb::Embed &op) {
+    Embed kernel{parameters.get(op.table(), true), op.ids() == fb::Ids::Positions, op.first_row(),
+                 view(op.out())};
+    require(kernel.table.columns == kernel.out.width && !kernel.out.outputs &&
+                isExtent(kernel.firstRow) && kernel.table.count == 1 && !kernel.table.isQuantized(),
+            "a table does not match its buffer");
+    return kernel;
+  }
+
+  Kernel bind(const fb::Linear &op) {
+    View in = view(op.in()), out = whole(op.out());
+    const Matrix &weight = parameters.get(op.weight(), true);
+    require(in.outputs == out.outputs && in.share == out.share && weight.columns == in.width &&
+                weight.rows == out.width && weight.count == 1,
+            "a matrix does not match its buffers");
+    return Linear{in, weight, vector(op.bias(), out.width, out.type), out};
+  }
+
+  Kernel bind(const fb::Norm &op) {
+    View out = view(op.out());
+    require(!op.residual() == !op.sum(), "a residual has no sum");
+    require(!op.squares() || (op.size() == out.width && !op.centered()),
+            "a norm does not match its squares");
+    Norm kernel{like(op.in(), out),
+                like(op.residual(), out),
+                like(op.sum(), out),
+                vector(op.weight(), op.size(), out.type),
+                vector(op.bias(), op.size(), out.type),
+                divisor(op.size(), out),
+                op.epsilon(),
+                op.centered(),
+                out,
+                op.plus_one(),
+                statistic(op.squares(), out),
+                op.squares_size()};
+    kernel.isWeightStored = true;
+    return kernel;
+  }
+
+  Kernel bind(const fb::SumSquares &op) {
+    View in = view(op.in());
+    return SumSquares{in, statistic(op.out(), in)};
+  }
+
+  Kernel bind(const fb::LocalArgmax &op) {
+    View in = view(op.in());
+    require(in.outputs && op.rank() >= 0 && op.rank() < mesh[MeshAxis::Tp] &&
+                isExtent(op.first_token()),
+            "a local argmax does not match the mesh");
+    return LocalArgmax{in, op.first_token(), op.rank(),
+                       statistic(op.out(), in, 2 * int64_t{mesh[MeshAxis::Tp]})};
+  }
+
+  Kernel bind(const fb::Route &op) {
+    View out = view(op.out());
+    require(op.top_k() > 0 && op.top_k() <= out.width, "a route has too few experts");
+    return Route{like(op.in(), out), op.top_k(), op.normalize(), out};
+  }
+
+  Kernel bind(const fb::Experts &op) {
+    View out = view(op.out());
+    const Matrix &weight = parameters.get(op.weight(), true);
+    require(op.slots() >= 0 && op.slots() <= weight.count &&
+                out.width == weight.rows * (op.combines() ? 1 : op.slots()),
+            "expert weights do not match their buffers");
+    return Experts{like(op.in(), out, weight.columns * (op.combines() ? op.slots() : 1)),
+                   like(op.gates(), out, weight.count),
+                   weight,
+                   op.slots(),
+                   op.combines(),
+                   out};
+  }
+
+  Kernel bind(const fb::Elementwise &op) {
+    View out = view(op.out()), other = like(op.other(), out);
+    if (op.other_vector() >= 0) {
+      const Matrix &values = parameters.get(op.other_vector(), false);
+      vector(op.other_vector(), divisor(values.rows, out), out.type);
+      other = {values.data, 0, values.rows, out.type, out.outputs};
+    }
+    require(op.activation() <= fb::Activation::MAX && op.combine() <= fb::Combine::MAX &&
+                !other == (op.combine() == fb::Combine::None),
+            "unknown elementwise operation");
+    return Elementwise{like(op.in(), out),
+                       op.scale(),
+                       static_cast<Function>(op.activation()),
+                       static_cast<Combine>(op.combine()),
+                       other,
+                       out};
+  }
+
+  Kernel bind(const fb::Rotary &op) {
+    View out = view(op.out());
+    require(!out.outputs, "a rotation needs all tokens");
+    return Rotary{like(op.in(), out), divisor(op.head_size(), out),
+                  rotation(op.rotation(), op.head_size()), out};
+  }
+
+  Kernel bind(const fb::Attention &op) {
+    View out = view(op.out()), own = out;
+    own.share = op.log_sum_exps() ? Share::ContextShard : Share::Whole;
+    View key = like(op.key(), own, op.key()->width());
+    require(out.share == Share::Whole &&
+                (contextShard().count > 1) == (op.log_sum_exps() != nullptr) &&
+                !(op.log_sum_exps() && op.rotation()),
+            "an attention does not match the mesh");
+    int64_t size = divisor(divisor(op.head_size(), out), key);
+    require(!out.outputs && isExtent(op.window()) && isExtent(op.head_offset()) &&
+                isExtent(op.group_size()) &&
+                out.width / size + op.head_offset() <= key.width / size * op.group_size(),
+            "query heads do not match their key/value heads");
+    Attention kernel{like(op.query(), out),
+                     key,
+                     like(op.value(), key),
+                     size,
+                     op.group_size(),
+                     op.head_offset(),
+                     op.window(),
+                     op.scale(),
+                     rotation(op.rotation(), size),
+                     nullptr,
+                     typeOf(op.cache_type()),
+                     out,
+                     op.soft_cap()};
+    if (!op.log_sum_exps())
+      return kernel;
+    kernel.contextShard = contextShard();
+    Attention append = kernel;
+    append.phase = Attention::Phase::Append;
+    append.query = append.out = {key.data, 0, 0, key.type, false, key.share};
+    add(append);
+    add(Copy{kernel.query, out});
+    kernel.phase = Attention::Phase::Attend;
+    kernel.logSumExps = statistic(op.log_sum_exps(), out, out.width / size);
+    return kernel;
+  }
+
+  Kernel bind(const fb::AttentionMerge &op) {
+    View out = view(op.out());
+    int64_t heads = out.width / divisor(op.head_size(), out);
+    return AttentionMerge{like(op.in(), out),
+                          statistic(op.log_sum_exps(), out, heads * contextShard().count),
+                          op.head_size(), contextShard(), out};
+  }
+
+  Kernel bind(const fb::Copy &op) {
+    View out = view(op.out()), in = view(op.in()), rows = out;
+    if (in.share == out.share)
+      rows.outputs &= in.outputs;
+    else
+      rows.share = parentOf(out.share);
+    return Copy{like(op.in(), rows), out};
+  }
+
+  /// The ranks along it must have the same rows.
+  static MeshAxis axisOf(fb::Axis axis, const View &buffer) {
+    require(axis == fb::Axis::Tp ? buffer.share != Share::SequenceShard
+                                 : axis == fb::Axis::Cp && buffer.share == Share::Whole,
+            "a collective does not match the mesh");
+    return static_cast<MeshAxis>(axis);
+  }
+
+  Collective bind(const fb::AllReduce &op) {
+    View out = whole(op.out());
+    like(op.in(), out);
+    return {.kind = Collective::Kind::AllReduce,
+            .axis = axisOf(op.axis(), out),
+            .in = whole(op.in()),
+            .out = out,
+            .isFused = op.fused()};
+  }
+
+  template <typename Table>
+  Collective counted(Collective::Kind kind, const Table &op, const View &all, const View &part) {
+    MeshAxis axis = axisOf(op.axis(), all);
+    std::vector<int64_t> columns(op.counts()->begin(), op.counts()->end());
+    int64_t total = 0, padded = 0;
+    for (int64_t count : columns) {
+      require(isExtent(count), "a collective has a bad count");
+      total += count;
+      padded += strideFor(count, all.type);
+    }
+    require(std::ssize(columns) == mesh[axis] && total == all.width &&
+                columns[mesh.indexOf(rank, axis)] == part.width,
+            "a collective's counts do not match its buffers");
+    View staging = like(op.staging(), all, padded);
+    whole(op.staging());
+    like(op.in(), view(op.out()), op.in()->width());
+    bool gathers = kind == Collective::Kind::AllGather;
+    return {kind, axis, gathers ? part : all, gathers ? all : part, std::move(columns), staging};
+  }
+
+  Collective bind(const fb::AllGather &op) {
+    return counted(Collective::Kind::AllGather, op, view(op.out()), whole(op.in()));
+  }
+
+  Collective bind(const fb::ReduceScatter &op) {
+    return counted(Collective::Kind::ReduceScatter, op, view(op.in()), whole(op.out()));
+  }
+
+  template <typename Table>
+  Collective byRows(Collective::Kind kind, const Table &op, const fb::View *all, View part) {
+    bool isContextShard = part.share == Share::ContextShard;
+    require(part.share != Share::Whole && isContextShard == (op.staging() != nullptr),
+            "a collective does not match the mesh");
+    part.share = parentOf(part.share);
+    like(all, part);
+    like(op.staging(), part);
+    return {kind, isContextShard ? MeshAxis::Cp : MeshAxis::Tp, whole(op.in()), whole(op.out()),
+            {},   isContextShard ? whole(op.staging()) : View()};
+  }
+
+  Collective bind(const fb::GatherRows &op) {
+    return byRows(Collective::Kind::GatherRows, op, op.out(), view(op.in()));
+  }
+
+  Collective bind(const fb::ScatterRows &op) {
+    return byRows(Collective::Kind::ScatterRows, op, op.in(), view(op.out()));
+  }
+
+  Collective bind(const fb::Send &op) {
+    require(!mesh.isLast(rank, MeshAxis::Pp), "the last stage sends");
+    return {Collective::Kind::Send, MeshAxis::Pp, whole(op.in()), whole(op.in())};
+  }
+
+  Collective bind(const fb::Receive &op) {
+    require(mesh.indexOf(rank, MeshAxis::Pp) > 0, "the first stage receives");
+    return {Collective::Kind::Receive, MeshAxis::Pp, whole(op.out()), whole(op.out())};
+  }
+
+  Collective bind(const fb::GatherWeight &op) {
+    std::optional<Collective> last;
+    for (auto &[own, all, words] :
+         parameters.gather(op, mesh.indexOf(rank, MeshAxis::Dp), mesh[MeshAxis::Dp])) {
+      if (last) { // The Await of the next ends this one too.
+        last->isDetached = true;
+        add(*last);
+      }
+      last = {Collective::Kind::GatherWeight, MeshAxis::Dp, {own}, {all}, std::move(words)};
+    }
+    return *last;
+  }
+
+  Await bind(const fb::Await &op) {
+    size_t end = op.start() >= 0 && op.start() < std::ssize(ends) ? ends[op.start()] : 0;
+    auto *start = end ? std::get_if<Collective>(&bound.instructions[end - 1].work) : nullptr;
+    require(start && !start->isDetached && bound.instructions[end - 1].steps == steps,
+            "an await has no collective");
+    start->isDetached = true;
+    return {end - 1};
+  }
+
+  Probe bind(const fb::Probe &op) {
+    const fb::Parameter *weight = op.weight();
+    View buffer = op.buffer() ? view(op.buffer()) : rowsOf(op.rows());
+    int64_t elements = op.buffer() ? buffer.width : 1;
+    if (weight) {
+      int64_t bytes = 0;
+      addBytesOf(*weight, bytes);
+      parameters.weights.check(*weight);
+      elements = weight->rows() * weight->columns() * std::abs(weight->matrices());
+    }
+    require(op.role() <= fb::Role::MAX && countHeld(*op.part(), !weight) == elements,
+            "a probe does not match its tensor");
+    if (weight && elements > 0) {
+      size_t rowDims = rowDimsOf(*weight);
+      require(!weight->is_matrix() ||
+                  (op.part()->dimensions()->size() == rowDims + 1 &&
+                   Summary(*op.part(), 0, rowDims).width() == weight->columns()),
+              "a probe does not match its weight");
+    }
+    return {&op, buffer};
+  }
+
+  const Mesh &mesh;
+  int rank;
+  Parameters &parameters;
+  // For tokens, then for outputs.
+  std::array<int64_t, 2> rowBytes, capacity;
+  std::array<std::byte *, 2> arenas{};
+  /// Of the instruction that is being bound.
+  std::string name;
+  Steps steps = Steps::All;
+  /// For each stored instruction, the number of bound ones after it.
+  std::vector<size_t> ends;
+};
+
+} // namespace
+
+int64_t strideFor(int64_t width, DType type) {
+  return roundUp(width, kRowAlignment / sizeOf(type));
+}
+
+int64_t arenaBytes(const fb::Program &program, const StepLimits &limits, bool traced) {
+  auto [perToken, perOutput] = arenaSizes(program, traced);
+  return perToken * limits.rows + perOutput * limits.outputs;
+}
+
+BoundProgram bindProgram(const fb::Program &program, const StepLimits &limits, const Mesh &mesh,
+                         int rank, Parameters &parameters, Device &device, bool traced) {
+  return std::move(Binder(program, limits, mesh, rank, parameters, device, traced).bound);
+}
+
+} // namespace kerf::runtime

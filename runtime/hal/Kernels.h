@@ -1,0 +1,227 @@
+// What a device computes. All pointers are into its memory, and no result overlaps an operand.
+#pragma once
+
+#include "format/DType.h"
+#include "hal/Step.h"
+#include "support/Numbers.h"
+
+#include <cstddef>
+#include <variant>
+
+namespace kerf::runtime {
+
+/// Columns of a matrix that has a row for each token of the step, or for each of its outputs.
+struct View {
+  std::byte *data = nullptr;
+  /// In elements.
+  int64_t stride = 0;
+  int64_t width = 0;
+  DType type = DType::F32;
+  bool outputs = false;
+  /// A kernel is launched with the step of its result's share.
+  Share share = Share::Whole;
+
+  int64_t rows(const StepCounts &step) const { return outputs ? step.outputs : step.rows; }
+  explicit operator bool() const { return data != nullptr; }
+  bool operator==(const View &) const = default;
+};
+
+/// The factors of a matrix of e4m3 codes, none of which is NaN. Each row has its own, so that any
+/// rows of any weights can be stacked. Column c has number (c + offset) / span.
+struct Scales {
+  float *data = nullptr;
+  /// 0 if the matrix is not quantised.
+  int64_t span = 0;
+  int64_t offset = 0;
+};
+
+/// A weight, in a layout that only its device knows.
+struct Matrix {
+  std::byte *data = nullptr;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  DType type = DType::F32;
+  /// The matrices of the experts.
+  int64_t count = 1;
+  Scales scales;
+
+  bool isQuantized() const { return scales.span > 0; }
+  int64_t elementBytes() const { return isQuantized() ? 1 : sizeOf(type); }
+  int64_t scalesInRow() const {
+    return isQuantized() && columns > 0 ? ceilDiv(columns + scales.offset, scales.span) : 0;
+  }
+};
+
+// A `const std::byte *` below is a vector with the element type of `out`. It may be null.
+
+/// Row `id - firstRow` of the table, or zeros if it has none.
+struct Embed {
+  Matrix table;
+  bool byPosition = false;
+  int64_t firstRow = 0;
+  View out;
+};
+
+/// `in * transpose(weight) + bias`. It may overwrite `out` up to the next multiple of 8 columns.
+struct Linear {
+  View in;
+  Matrix weight;
+  const std::byte *bias = nullptr;
+  View out;
+};
+
+/// Normalises each `size` columns of `in`, or of `sum = in + residual`.
+struct Norm {
+  View in, residual, sum;
+  const std::byte *weight = nullptr;
+  const std::byte *bias = nullptr;
+  int64_t size = 0;
+  float epsilon = 0;
+  bool centered = false;
+  View out;
+  /// Whether it multiplies by 1 + weight.
+  bool plusOne = false;
+  /// If present, one column of f32 with the sum of `squaresSize` squares, to use in place of its
+  /// own.
+  View squares;
+  int64_t squaresSize = 0;
+  /// Only from the device's own Communicator::showTerms: `in` is the sum of these, laid out like
+  /// it.
+  const std::byte *const *terms = nullptr;
+  int64_t termCount = 0;
+  /// Whether `weight` was uploaded at load, and so is not the result of a kernel that still runs.
+  bool isWeightStored = false;
+};
+
+/// Each row's sum of squares, as one column of f32. `in` may have no columns.
+struct SumSquares {
+  View in, out;
+};
+
+/// The softmax of each row at its `topK` largest columns, and zeros elsewhere. Ties go to the
+/// first. If it normalises, the softmax is of those columns alone.
+struct Route {
+  View in;
+  int64_t topK = 0;
+  bool normalize = false;
+  View out;
+};
+
+/// Matmuls with those matrices of the experts whose gate is not 0. The side that is per expert has
+/// `slots` groups of columns in a row. With as many slots as experts, each expert has its own, and
+/// an unchosen one's result is zeros. With fewer, a row's chosen experts take them in order, and
+/// the others may hold anything.
+struct Experts {
+  View in, gates;
+  Matrix weight;
+  int64_t slots = 0;
+  /// Whether `in` has the slots, and `out` is the sum of the matmuls times their gates. Otherwise
+  /// `out` has the slots.
+  bool combines = false;
+  View out;
+};
+
+enum class Function : uint8_t { Identity, Silu, Gelu, GeluTanh, Relu, Tanh, Sigmoid };
+enum class Combine : uint8_t { None, Add, Mul };
+
+/// `function(in * scale)` combined with `other`, whose columns repeat if it is narrower, and whose
+/// stride is 0 if it is a vector.
+struct Elementwise {
+  View in;
+  float scale = 1;
+  Function function = Function::Identity;
+  Combine combine = Combine::None;
+  View other;
+  View out;
+};
+
+struct Rotation {
+  const float *frequencies = nullptr;
+  /// 0 for no rotation.
+  int32_t pairs = 0;
+  float scale = 1;
+  /// A request of more tokens than this turns by the next `pairs` frequencies instead.
+  int32_t longAfter = INT32_MAX;
+};
+
+struct Rotary {
+  View in;
+  int64_t headSize = 0;
+  Rotation rotation;
+  View out;
+};
+
+/// A cache of one context shard has the positions `index`, `index + count` and so on, one after
+/// another.
+struct ContextShard {
+  int32_t index = 0, count = 1;
+};
+
+/// Rotates queries and keys, appends keys and values to the cache, and attends to it.
+struct Attention {
+  /// A context shard's keys have other rows than its queries, so it takes two launches. The first
+  /// has no query heads. The second finds its queries in `out`.
+  enum class Phase : uint8_t { Both, Append, Attend };
+
+  View query, key, value;
+  int64_t headSize = 0;
+  int64_t groupSize = 1;
+  int64_t headOffset = 0;
+  /// 0 for no limit.
+  int64_t window = 0;
+  float scale = 1;
+  Rotation rotation;
+  /// Pages of `pageBytes()`, each laid out as the device likes. A slot that its request has not
+  /// written may hold anything.
+  std::byte *cache = nullptr;
+  DType cacheType = DType::F32;
+  View out;
+  /// Unless it is 0, a scaled score s becomes softCap * tanh(s / softCap).
+  float softCap = 0;
+  Phase phase = Phase::Both;
+  ContextShard contextShard;
+  /// If present, it gets for each head the logarithm of the sum of its weights, in f32. Where that
+  /// is minus infinity, the head has no keys and its result is unknown.
+  View logSumExps;
+
+  int64_t pageBytes() const { return key.width * sizeOf(cacheType) * 2 * kPageTokens; }
+};
+
+/// Multiplies each head of a context shard's attention by that context shard's part of the whole
+/// softmax.
+struct AttentionMerge {
+  /// `logSumExps` has those of all context shards, side by side.
+  View in, logSumExps;
+  int64_t headSize = 0;
+  ContextShard contextShard;
+  View out;
+};
+
+/// From a view of tokens to a view of outputs, it picks the step's output rows.
+struct Copy {
+  View in, out;
+  /// If present, the row of `in` for each of `out`.
+  const int32_t *rows = nullptr;
+};
+
+/// For each output, picks a token as the step's `sampling` says, or gives kNotFinite. Ties at the
+/// edge of the top k or top p are kept, the draw goes by token id, and greedy takes the lowest.
+/// Adjustments leave `logits` as they are.
+struct Sample {
+  View logits;
+  int32_t *tokens = nullptr;
+};
+
+/// The candidates of a distributed argmax are two columns of f32 for each rank: its highest logit,
+/// and the first token that has it. The logit is NaN if any is not finite, and minus infinity if
+/// there are none. This fills in those of `rank`, and zeros for the others.
+struct LocalArgmax {
+  View logits;
+  int64_t firstToken = 0, rank = 0;
+  View out;
+};
+
+using Kernel = std::variant<Embed, Linear, Norm, Elementwise, Rotary, Attention, Copy, Sample,
+                            SumSquares, Route, Experts, AttentionMerge, LocalArgmax>;
+
+} // namespace kerf::runtime

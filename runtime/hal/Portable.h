@@ -1,0 +1,279 @@
+// Kernels' work on one element, which both devices compile. `Memory` loads and stores a float of
+// any type.
+#pragma once
+
+#include "hal/Step.h"
+#include "hal/TensorKernels.h"
+
+#include <cfloat>
+#include <cmath>
+
+#ifdef __CUDACC__
+#define KERF_PORTABLE __device__ inline
+#else
+#define KERF_PORTABLE inline
+#endif
+
+namespace kerf::runtime::portable {
+
+KERF_PORTABLE const Adjustment *adjustmentsOf(const Sampling &how, const StepView &step) {
+  return reinterpret_cast<const Adjustment *>(step.pages + how.firstAdjustment);
+}
+
+/// A finite logit stays finite, so that a ban is not taken for an overflow.
+KERF_PORTABLE float adjust(float logit, const Adjustment &change, const Sampling &how) {
+  logit += change.bias;
+  if (change.generated >= 0)
+    logit = logit < 0 ? logit * how.repetitionPenalty : logit / how.repetitionPenalty;
+  if (change.generated > 0)
+    logit -= how.presencePenalty + how.frequencyPenalty * static_cast<float>(change.generated);
+  return fminf(fmaxf(logit, -FLT_MAX), FLT_MAX);
+}
+
+struct Place {
+  KERF_PORTABLE Place(const Extents &extents, int64_t number) : dims(extents.dims) {
+    for (int dim = dims - 1; dim >= 0; number /= extents.sizes[dim--])
+      indices[dim] = number % extents.sizes[dim];
+  }
+
+  KERF_PORTABLE int64_t offsetIn(const Strided &tensor) const {
+    int64_t offset = 0;
+    for (int dim = 0; dim < dims; ++dim)
+      offset += indices[dim] * tensor.strides[dim];
+    return offset;
+  }
+
+  int dims;
+  int64_t indices[kMaxDims] = {};
+};
+
+template <typename T, typename Memory>
+KERF_PORTABLE T read(const Strided &tensor, int64_t offset) {
+  if (tensor.type == ScalarType::I64)
+    return static_cast<T>(tensor.data ? reinterpret_cast<int64_t *>(tensor.data)[offset]
+                                      : tensor.integer);
+  return static_cast<T>(tensor.data ? Memory::load(tensor.data, tensor.type, offset) : tensor.real);
+}
+
+template <typename Memory>
+KERF_PORTABLE void write(const Strided &tensor, int64_t offset, int64_t value) {
+  reinterpret_cast<int64_t *>(tensor.data)[offset] = value;
+}
+
+template <typename Memory>
+KERF_PORTABLE void write(const Strided &tensor, int64_t offset, float value) {
+  if (tensor.type == ScalarType::I64)
+    write<Memory>(tensor, offset, fabsf(value) < 0x1p63F ? static_cast<int64_t>(value) : INT64_MIN);
+  else
+    Memory::store(tensor.data, tensor.type, offset, value);
+}
+
+/// NaN wins, as in PyTorch.
+template <typename T>
+KERF_PORTABLE T extreme(bool largest, T a, T b) {
+  return (largest ? a > b : a < b) || a != a ? a : b; // NOLINT(misc-redundant-expression)
+}
+
+/// The functions that are written alike for floats and integers.
+template <typename T>
+KERF_PORTABLE T compare(MapFunction function, const T *x) {
+  using enum MapFunction;
+  if (function == Min || function == Max)
+    return extreme(function == Max, x[0], x[1]);
+  if (function == Eq || function == Ne)
+    return (x[0] == x[1]) == (function == Eq);
+  if (function == Lt || function == Le)
+    return function == Lt ? x[0] < x[1] : x[0] <= x[1];
+  return function != Select ? x[0] : x[0] != 0 ? x[1] : x[2];
+}
+
+KERF_PORTABLE float remainderOf(float a, float b) {
+  float rest = fmodf(a, b);
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+// clang-format off
+KERF_PORTABLE float apply(MapFunction function, const float *x, const FaultFlag &) {
+  switch (function) {
+  case MapFunction::Neg: return -x[0];
+  case MapFunction::Abs: return fabsf(x[0]);
+  case MapFunction::Floor: return floorf(x[0]);
+  case MapFunction::Exp: return expf(x[0]);
+  case MapFunction::Expm1: return expm1f(x[0]);
+  case MapFunction::Log: return logf(x[0]);
+  case MapFunction::Log1p: return log1pf(x[0]);
+  case MapFunction::Sqrt: return sqrtf(x[0]);
+  case MapFunction::Rsqrt: return 1 / sqrtf(x[0]);
+  case MapFunction::Sin: return sinf(x[0]);
+  case MapFunction::Cos: return cosf(x[0]);
+  case MapFunction::Erf: return erff(x[0]);
+  case MapFunction::Add: return x[0] + x[1];
+  case MapFunction::Sub: return x[0] - x[1];
+  case MapFunction::Mul: return x[0] * x[1];
+  case MapFunction::Div: return x[0] / x[1];
+  case MapFunction::FloorDiv: return x[1] == 0 ? x[0] / x[1] : rintf((x[0] - remainderOf(x[0], x[1])) / x[1]);
+  case MapFunction::Rem: return remainderOf(x[0], x[1]);
+  case MapFunction::Pow: return x[1] == 2 ? x[0] * x[0] : powf(x[0], x[1]);
+  case MapFunction::AddProducts: return x[0] * x[1] + x[2] * x[3];
+  case MapFunction::SubProducts: return x[0] * x[1] - x[2] * x[3];
+  default: return compare(function, x);
+  }
+}
+// clang-format on
+
+KERF_PORTABLE int64_t divide(bool wantsRest, int64_t a, int64_t b, const FaultFlag &fault) {
+  if (b == 0 || (b == -1 && a == INT64_MIN)) {
+    *fault.word = fault.code;
+    return 0;
+  }
+  bool roundedUp = a % b != 0 && (a < 0) != (b < 0);
+  return wantsRest ? a % b + (roundedUp ? b : 0) : a / b - roundedUp;
+}
+
+KERF_PORTABLE uint64_t power(uint64_t base, int64_t exponent) {
+  uint64_t result = exponent >= 0 || base == 1 || base == UINT64_MAX;
+  for (auto bits = static_cast<uint64_t>(exponent); bits != 0; bits /= 2, base *= base)
+    result *= bits % 2 ? base : 1;
+  return result;
+}
+
+// clang-format off
+KERF_PORTABLE int64_t apply(MapFunction function, const int64_t *x, const FaultFlag &fault) {
+  auto a = static_cast<uint64_t>(x[0]), b = static_cast<uint64_t>(x[1]); // These may wrap round.
+  switch (function) {
+  case MapFunction::Neg: return static_cast<int64_t>(0 - a);
+  case MapFunction::Abs: return static_cast<int64_t>(x[0] < 0 ? 0 - a : a);
+  case MapFunction::Add: return static_cast<int64_t>(a + b);
+  case MapFunction::Sub: return static_cast<int64_t>(a - b);
+  case MapFunction::Mul: return static_cast<int64_t>(a * b);
+  case MapFunction::FloorDiv: return divide(false, x[0], x[1], fault);
+  case MapFunction::Rem: return divide(true, x[0], x[1], fault);
+  case MapFunction::Pow: return static_cast<int64_t>(power(a, x[1]));
+  case MapFunction::And: return x[0] & x[1];
+  case MapFunction::Or: return x[0] | x[1];
+  case MapFunction::Xor: return x[0] ^ x[1];
+  default: return compare(function, x);
+  }
+}
+// clang-format on
+
+// Each `run` takes `count` places from `place` on, along the last dimension.
+
+template <typename T, typename Memory>
+KERF_PORTABLE void runAs(const Map &op, const Place &place, int64_t count) {
+  int last = place.dims - 1;
+  int64_t starts[4] = {}, to = place.offsetIn(op.out);
+  for (int input = 0; input < op.count; ++input)
+    starts[input] = place.offsetIn(op.in[input]);
+  for (int64_t step = 0; step < count; ++step) {
+    T x[4] = {};
+    for (int input = 0; input < op.count; ++input)
+      x[input] = read<T, Memory>(op.in[input], starts[input] + step * op.in[input].strides[last]);
+    T y = apply(op.function, x, op.fault);
+    write<Memory>(op.out, to + step * op.out.strides[last], op.givesTruth ? T(y != 0) : y);
+  }
+}
+
+template <typename T, typename Memory>
+KERF_PORTABLE void runAs(const Gather &op, Place place, int64_t count) {
+  for (; count > 0; --count, ++place.indices[place.dims - 1]) {
+    int64_t from = place.offsetIn(op.in);
+    bool exists = true;
+    for (int number = 0; number < op.count; ++number) {
+      const Gather::Index &index = op.indices[number];
+      auto at = read<int64_t, Memory>(index.values, place.offsetIn(index.values));
+      if (op.isLookup)
+        at = at < op.firstRow ? -1 : at - op.firstRow;
+      else if (at < 0)
+        at += index.size;
+      exists &= at >= 0 && at < index.size;
+      from += exists ? at * index.stride : 0;
+    }
+    if (!exists && !op.isLookup)
+      *op.fault.word = op.fault.code;
+    write<Memory>(op.out, place.offsetIn(op.out), exists ? read<T, Memory>(op.in, from) : T(0));
+  }
+}
+
+template <typename T, typename Memory>
+KERF_PORTABLE void runAs(const Scan &op, Place place, int64_t count) {
+  using Kind = Scan::Kind;
+  using Sum = std::conditional_t<std::is_same_v<T, float>, double, uint64_t>;
+  for (; count > 0; --count, ++place.indices[place.dims - 1]) {
+    int64_t from = place.offsetIn(op.in), to = place.offsetIn(op.out);
+    auto at = [&](int64_t step) { return read<T, Memory>(op.in, from + step * op.inStep); };
+    T peak = 0;
+    Sum sum = 0;
+    for (int64_t step = 0; step < op.length; ++step) {
+      peak = step == 0 ? at(step) : extreme(op.kind != Kind::Min, peak, at(step));
+      sum += at(step);
+      if (op.kind == Kind::Cumsum)
+        write<Memory>(op.out, to + step * op.outStep, static_cast<T>(sum));
+    }
+    if (op.kind == Kind::Softmax) {
+      double expSum = 0;
+      for (int64_t step = 0; step < op.length; ++step)
+        expSum += expf(at(step) - peak);
+      for (int64_t step = 0; step < op.length; ++step)
+        write<Memory>(op.out, to + step * op.outStep,
+                      expf(at(step) - peak) / static_cast<float>(expSum));
+    } else if (op.kind == Kind::Mean) {
+      write<Memory>(op.out, to, static_cast<float>(static_cast<double>(sum) / op.length));
+    } else if (op.kind != Kind::Cumsum) {
+      write<Memory>(op.out, to, op.kind == Kind::Sum ? static_cast<T>(sum) : peak);
+    }
+  }
+}
+
+template <typename Memory, typename AnyKernel>
+KERF_PORTABLE void run(const AnyKernel &op, const Place &place, int64_t count) {
+  bool isIntegral = op.out.type == ScalarType::I64;
+  if constexpr (std::is_same_v<AnyKernel, Map>)
+    isIntegral = op.isIntegral;
+  if (isIntegral)
+    runAs<int64_t, Memory>(op, place, count);
+  else
+    runAs<float, Memory>(op, place, count);
+}
+
+template <typename Memory>
+KERF_PORTABLE void run(const Dot &op, Place place, int64_t count) {
+  for (; count > 0; --count, ++place.indices[place.dims - 1]) {
+    int64_t left = place.offsetIn(op.left), right = place.offsetIn(op.right);
+    float sum = 0;
+    for (int64_t step = 0; step < op.depth; ++step)
+      sum += read<float, Memory>(op.left, left + step * op.leftStep) *
+             read<float, Memory>(op.right, right + step * op.rightStep);
+    write<Memory>(op.out, place.offsetIn(op.out), sum);
+  }
+}
+
+/// Where one query of a DenseAttention finds its operands.
+struct Query {
+  KERF_PORTABLE Query(const DenseAttention &op, const Place &place)
+      : query(place.offsetIn(op.query)), key(place.offsetIn(op.key)),
+        value(place.offsetIn(op.value)), mask(place.offsetIn(op.mask)), out(place.offsetIn(op.out)),
+        keys(op.keys) {
+    int64_t kvHead = (place.indices[place.dims - 2] + op.headOffset) / op.groupSize;
+    key += kvHead * op.keyHeadStep;
+    value += kvHead * op.valueHeadStep;
+    if (op.isCausal && place.indices[place.dims - 1] < keys)
+      keys = place.indices[place.dims - 1] + 1;
+  }
+
+  /// From the product of the query and key number `index`.
+  template <typename Memory>
+  KERF_PORTABLE float score(const DenseAttention &op, int64_t index, float product) const {
+    auto term = read<float, Memory>(op.mask, mask + index * op.maskStep);
+    float scaled = product * op.scale;
+    if (op.softCap != 0)
+      scaled = op.softCap * tanhf(scaled / op.softCap);
+    if (op.mask.type == ScalarType::I64)
+      return term != 0 ? scaled : op.maskedScore;
+    return scaled + term;
+  }
+
+  int64_t query, key, value, mask, out, keys;
+};
+
+} // namespace kerf::runtime::portable

@@ -1,0 +1,51 @@
+// What a kernel keeps of a request from one step to the next. The executor sizes and places the
+// cache by this alone, and knows no kernel.
+#pragma once
+
+#include "hal/Kernels.h"
+
+#include <optional>
+#include <type_traits>
+
+namespace kerf::runtime {
+
+struct PagedState {
+  /// Of one page, which holds kPageTokens tokens.
+  int64_t pageBytes = 0;
+  /// Only so many of the latest tokens are read. 0 is no limit.
+  int64_t window = 0;
+  /// Whether it only writes to the pages of the next kernel that has some.
+  bool borrowsPages = false;
+};
+
+inline std::optional<PagedState> stateOf(const Attention &kernel) {
+  return PagedState{kernel.pageBytes(), kernel.window, kernel.phase == Attention::Phase::Append};
+}
+
+template <typename Kind, typename... Kinds>
+concept OneOf = (std::is_same_v<Kind, Kinds> || ...);
+
+/// A kernel that is neither listed here nor has an overload above does not compile.
+template <OneOf<AttentionMerge, Copy, Elementwise, Embed, Experts, Linear, LocalArgmax, Norm,
+                Rotary, Route, Sample, SumSquares>
+              Stateless>
+std::optional<PagedState> stateOf(const Stateless &) {
+  return std::nullopt;
+}
+
+/// Null has none.
+inline std::optional<PagedState> findState(const Kernel *kernel) {
+  return kernel ? std::visit([](const auto &any) { return stateOf(any); }, *kernel) : std::nullopt;
+}
+
+/// For a kernel that has state, which keeps the address in its member `cache`.
+inline void placeState(Kernel &kernel, std::byte *pages) {
+  std::visit(
+      [&](auto &any) {
+        if constexpr (requires { any.cache; })
+          any.cache = pages;
+      },
+      kernel);
+}
+
+} // namespace kerf::runtime

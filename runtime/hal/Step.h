@@ -1,0 +1,137 @@
+// One step: a ragged batch of tokens, as rank 0 hands it to all ranks and they to their devices.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace kerf::runtime {
+
+/// Tokens in a page of one rank's KV cache.
+constexpr int kPageTokens = 16;
+/// No request has this page.
+constexpr int32_t kScratchPage = 0;
+constexpr int32_t kMaxStepTokens = 1 << 16;
+
+/// The cache has two pools of pages: for the layers that attend to everything, and for those with a
+/// window, whose pages come free behind it.
+using PerPool = std::array<int64_t, 2>;
+constexpr size_t kFullPool = 0, kWindowPool = 1;
+
+/// What changes one token's logit before sampling.
+struct Adjustment {
+  int32_t token = 0;
+  float bias = 0;
+  /// How often it was generated: 0 if it is only in the prompt, and -1 if in neither.
+  int32_t generated = -1;
+};
+
+struct Sampling {
+  /// 0 is greedy.
+  float temperature = 0;
+  /// 0 keeps all.
+  int32_t topK = 0;
+  float topP = 1;
+  /// The draw, in [0, 1).
+  float uniform = 0;
+  float minP = 0;
+  float repetitionPenalty = 1, presencePenalty = 0, frequencyPenalty = 0;
+  /// The number of its adjustments, each of another token, and their first word in `pages`.
+  int32_t adjustments = 0, firstAdjustment = 0;
+  /// Its number among the step's outputs that have adjustments, of which a request has one at most.
+  int32_t slot = 0;
+};
+
+/// What sampling gives for a row that holds NaN or infinity.
+constexpr int32_t kNotFinite = -1;
+
+/// Which of a step's tokens a rank works on. A context shard has those whose position falls to the
+/// rank along cp, and a sequence shard is the rank's part, along tp, of its context shard.
+enum class Share : uint8_t { Whole, ContextShard, SequenceShard };
+
+/// Consecutive tokens of one request.
+struct Chunk {
+  int32_t firstRow;
+  int32_t rows;
+};
+
+struct StepCounts {
+  int32_t rows = 0;
+  /// The leading rows, each the only token of its request. The others are in `chunks`.
+  int32_t singles = 0;
+  int32_t chunks = 0;
+  int32_t longestChunk = 0;
+  /// Rows whose logits are wanted.
+  int32_t outputs = 0;
+  /// Whether rank 0 wants those logits, and not only the tokens.
+  int32_t keepsLogits = 0;
+};
+
+/// A step whose arrays are in some device's memory. Their places depend only on the counts, so a
+/// captured step can be replayed with new contents.
+struct StepView : StepCounts {
+  const int32_t *tokens = nullptr;
+  const int32_t *positions = nullptr;
+  /// For each row, the tokens that its request has so far, those of later steps included.
+  const int32_t *lengths = nullptr;
+  /// For each row, where its request's page numbers start in `pages`.
+  const int32_t *firstPages = nullptr;
+  /// The same for the layers that attend to a window, whose pages are others.
+  const int32_t *firstWindowPages = nullptr;
+  const int32_t *outputRows = nullptr;
+  const Sampling *sampling = nullptr;
+  const Chunk *chunkList = nullptr;
+  /// The lists whose lengths are not among the counts: page numbers, and adjustments.
+  const int32_t *pages = nullptr;
+};
+
+/// A step is sent as one array of words.
+using StepWords = std::vector<int32_t>;
+
+/// Views a copy of `words` that lies at `copy`.
+StepView viewStep(const StepWords &words, const int32_t *copy);
+
+struct StepLimits {
+  int64_t rows = 0;
+  int64_t outputs = 0;
+  int64_t requests = 0;
+  /// The most pages that one request has.
+  int64_t requestPages = 0;
+  /// The positions that a page spans, over all context shards.
+  int32_t pageTokens = kPageTokens;
+  /// Over all outputs.
+  int64_t adjustments = 0;
+
+  int64_t words() const;
+};
+
+/// After construction, it allocates nothing for steps within `limits`.
+class StepBuilder {
+public:
+  explicit StepBuilder(const StepLimits &limits);
+
+  void clear();
+  /// Adds a request's `tokens` from `position` on, and returns the first one's row. Requests with
+  /// one token come first. `later` more of its tokens are known already.
+  int32_t add(std::span<const int32_t> tokens, int32_t position, std::span<const int32_t> pages,
+              int32_t later = 0, std::span<const int32_t> windowPages = {});
+  void addOutput(int32_t row, Sampling sampling, std::span<const Adjustment> adjustments = {});
+  int64_t adjustmentsLeft() const { return maxAdjustments - adjustmentCount; }
+  void keepLogits() { sizes.keepsLogits = 1; }
+  /// Adds rows up to `rows` that write to kScratchPage and are all outputs.
+  void pad(int32_t rows);
+  const StepCounts &counts() const { return sizes; }
+  void write(StepWords &words) const;
+
+private:
+  int32_t pageTokens;
+  int64_t maxAdjustments, adjustmentCount = 0;
+  int32_t slots = 0;
+  StepCounts sizes;
+  std::vector<int32_t> tokens, positions, lengths, firstPages, firstWindowPages, outputRows, pages;
+  std::vector<Sampling> sampling;
+  std::vector<Chunk> chunks;
+};
+
+} // namespace kerf::runtime

@@ -1,0 +1,136 @@
+// What a device computes for a graph beyond Kernels.h: kernels on tensors of any shape and strides.
+#pragma once
+
+#include "format/HostTensor.h"
+
+#include <cstddef>
+#include <variant>
+
+namespace kerf::runtime {
+
+// These have plain arrays, since device code reads them.
+
+/// The places at which a kernel works.
+struct Extents {
+  int32_t dims = 1;
+  int64_t sizes[kMaxDims] = {1};
+
+  int64_t width() const { return sizes[dims - 1]; }
+  int64_t count() const { return countElements({sizes, sizes + dims}); }
+};
+
+/// A tensor, as seen from each place of some Extents.
+struct Strided {
+  /// If null, every element is `integer` or `real`.
+  std::byte *data = nullptr;
+  /// A float, or I64.
+  ScalarType type = ScalarType::F32;
+  float real = 0;
+  int64_t integer = 0;
+  /// In elements.
+  int64_t strides[kMaxDims] = {};
+};
+
+/// Where a kernel writes `code` if it meets a bad index or divisor.
+struct FaultFlag {
+  int64_t *word = nullptr;
+  int64_t code = 0;
+};
+
+/// Those of kerf.map, then a * b + c * d and a * b - c * d.
+enum class MapFunction : uint8_t {
+  Convert,
+  Neg,
+  Abs,
+  Floor,
+  Exp,
+  Expm1,
+  Log,
+  Log1p,
+  Sqrt,
+  Rsqrt,
+  Sin,
+  Cos,
+  Erf,
+  Add,
+  Sub,
+  Mul,
+  Div,
+  FloorDiv,
+  Rem,
+  Pow,
+  Min,
+  Max,
+  Eq,
+  Ne,
+  Lt,
+  Le,
+  And,
+  Or,
+  Xor,
+  Select,
+  AddProducts,
+  SubProducts
+};
+
+struct Map {
+  Extents extents;
+  MapFunction function = MapFunction::Convert;
+  /// Whether to compute in integers, and whether to store only 0 or 1.
+  bool isIntegral = false, givesTruth = false;
+  int32_t count = 0;
+  Strided in[4], out;
+  FaultFlag fault;
+};
+
+/// Reads `in` at its own place plus, for each index, that index times its stride.
+struct Gather {
+  struct Index {
+    Strided values;
+    int64_t size = 0, stride = 0;
+  };
+
+  Extents extents;
+  int32_t count = 0;
+  Index indices[kMaxDims];
+  /// For a lookup: it is subtracted from the index, and one outside `in` gives 0. Otherwise a
+  /// negative index counts from the end.
+  bool isLookup = false;
+  int64_t firstRow = 0;
+  Strided in, out;
+  FaultFlag fault;
+};
+
+/// From each place, goes along `length` elements.
+struct Scan {
+  enum class Kind : uint8_t { Sum, Mean, Max, Min, Cumsum, Softmax };
+
+  Extents extents;
+  Kind kind = Kind::Sum;
+  int64_t length = 0, inStep = 0, outStep = 0;
+  Strided in, out;
+};
+
+/// At each place, the sum of `depth` products.
+struct Dot {
+  Extents extents;
+  int64_t depth = 0, leftStep = 0, rightStep = 0;
+  Strided left, right, out;
+};
+
+/// kerf.sdpa. The places are [..., heads, queries], and features are adjacent. The strides of `key`
+/// and `value` have none for the heads. All floats but the mask have one type.
+struct DenseAttention {
+  Extents extents;
+  int64_t keys = 0, size = 0, width = 0, groupSize = 1, headOffset = 0;
+  int64_t keyHeadStep = 0, valueHeadStep = 0, keyStep = 0, valueStep = 0, maskStep = 0;
+  float scale = 1, maskedScore = 0;
+  bool isCausal = false;
+  Strided query, key, value, mask, out;
+  /// As in an Attention.
+  float softCap = 0;
+};
+
+using TensorKernel = std::variant<Map, Gather, Scan, Dot, DenseAttention>;
+
+} // namespace kerf::runtime

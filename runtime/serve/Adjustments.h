@@ -1,0 +1,29 @@
+// A request's logit biases and penalties, as a sparse list that grows with its tokens.
+#pragma once
+
+#include "exec/Options.h"
+#include "hal/Step.h"
+
+#include <unordered_map>
+
+namespace kerf::runtime {
+
+class Adjustments {
+public:
+  /// For the token that follows `tokens`, which are the prompt and those generated so far. Each
+  /// call has the tokens of the last one, and perhaps more. Empty if the request has none.
+  std::span<const Adjustment> update(const RequestOptions &options,
+                                     std::span<const int32_t> tokens);
+
+private:
+  size_t placeOf(int32_t token);
+  void banRepeats(std::span<const int32_t> tokens, size_t length);
+
+  std::vector<Adjustment> list;
+  std::unordered_map<int32_t, size_t> places;
+  /// The places that the last call banned, with their own biases.
+  std::vector<std::pair<size_t, float>> banned;
+  size_t seen = 0;
+};
+
+} // namespace kerf::runtime

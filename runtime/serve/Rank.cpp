@@ -1,0 +1,219 @@
+#include "serve/Rank.h"
+
+#include "format/Unread.h"
+#include "serve/CacheSize.h"
+#include "support/Numbers.h"
+#include "weights/PieceReader.h"
+
+#include <algorithm>
+
+namespace kerf::runtime {
+namespace {
+
+constexpr int32_t kDefaultBatch = 64;
+/// Enough for a default batch in which each request has 8,192 different tokens.
+constexpr int64_t kStepAdjustments = 1 << 19;
+
+/// Powers of two up to 8, then steps of at most a half, so that padding wastes little.
+std::vector<int32_t> batchSizesUpTo(int32_t most) {
+  std::vector<int32_t> sizes;
+  for (int32_t size = 1; size < most; size *= 2) {
+    sizes.push_back(size);
+    if (size >= 16 && size * 3 / 2 < most)
+      sizes.push_back(size * 3 / 2);
+  }
+  sizes.push_back(most);
+  return sizes;
+}
+
+SchedulerLimits chooseLimits(const Manifest &manifest, const EngineOptions &options) {
+  if (options.maxContext > manifest.contextLength)
+    fail(ErrorCode::InvalidArgument, "a context of ", options.maxContext,
+         " tokens is past the model's context length of ", manifest.contextLength);
+  if (options.stepTokens > kMaxStepTokens)
+    fail(ErrorCode::InvalidArgument, "a step can have at most ", kMaxStepTokens, " tokens, not ",
+         options.stepTokens);
+  bool onCuda = manifest.target == Target::Cuda;
+  // Traces can be compared only if their steps are alike, whatever the target.
+  bool tuned = onCuda && !options.trace;
+  int32_t batch = options.maxBatch ? options.maxBatch : kDefaultBatch;
+  int32_t rows = options.stepTokens ? options.stepTokens
+                                    : std::clamp(batch, tuned ? 2048 : 512, kMaxStepTokens);
+  batch = std::min(batch, rows);
+  auto context = options.maxContext ? options.maxContext : manifest.contextLength;
+  int contextShards = manifest.mesh[MeshAxis::Cp];
+  int32_t pageTokens = kPageTokens * contextShards;
+  // Which rows a context shard has depends on their positions, so its steps cannot be captured in a
+  // CUDA graph.
+  return {.step = {rows, options.keepLogits ? rows : batch, batch, ceilDiv(context, pageTokens),
+                   pageTokens,
+                   std::clamp(kStepAdjustments, manifest.vocabSize, batch * manifest.vocabSize)},
+          .maxContext = static_cast<int32_t>(context),
+          .vocabSize = static_cast<int32_t>(manifest.vocabSize),
+          .eosTokens = manifest.eosTokens,
+          .keepLogits = options.keepLogits,
+          .batchSizes =
+              tuned && contextShards == 1 ? batchSizesUpTo(batch) : std::vector<int32_t>(),
+          .restartLengths = manifest.restartLengths,
+          .depth = options.trace ? 1 : manifest.mesh[MeshAxis::Pp]};
+}
+
+/// Those of the second half of a prefill.
+StepLimits halved(StepLimits limits) {
+  limits.rows = std::max<int64_t>(limits.rows / 2, 1);
+  limits.outputs = std::min(limits.outputs, limits.rows);
+  return limits;
+}
+
+} // namespace
+
+Rank::Rank(const LocalRanks &local, const EngineOptions &options, ProcessGroup &group, int threads)
+    : mesh(local.model->bundle.manifest().mesh), timeoutSeconds(local.timeoutSeconds),
+      group(group) {
+  const Model &model = *local.model;
+  const Manifest &manifest = model.bundle.manifest();
+  bool traced = options.trace.has_value(), overlaps = manifest.overlaps && !traced;
+  const fb::Program *program = nullptr;
+  int64_t weightBytes = 0, arenas = 0;
+  together(group, [&] {
+    limits = chooseLimits(manifest, options);
+    stored = model.bundle.readProgram(group.rank);
+    program = fb::GetProgram(stored.data());
+    weightBytes = Parameters::memoryNeeded(*program);
+    arenas = arenaBytes(*program, limits.step, traced) +
+             (overlaps ? arenaBytes(*program, halved(limits.step), traced) : 0);
+    weights = model.weightsOf(group.rank);
+    for (const fb::Parameter *parameter : *program->parameters())
+      weights->check(*parameter);
+  });
+  if (model.weights)
+    refuseUnreadTensors(*program);
+  if (traced)
+    checkTrace(*options.trace, group, *program);
+  device = startDevice(manifest.target, options, group, threads, weightBytes, arenas);
+  untilOneFails(group, [&] { load(*program, 1 + overlaps, traced); });
+  connect();
+  allocateCache(options, manifest.target);
+  // A kernel's first launch waits for the GPU, which must not happen while that waits for a peer.
+  if (manifest.target == Target::Cuda && group.size > 1)
+    untilOneFails(group, [&] { executor->warmUp(limits.maxContext); });
+  capture();
+  if (!traced) {
+    std::string().swap(stored);
+    weights.reset();
+    return;
+  }
+  tracer = std::make_unique<Tracer>(*options.trace, manifest, *weights, group, *device);
+  executor->trace(*tracer);
+}
+
+bool Rank::holdsOnAny(bool holds) const { return std::ranges::max(exchangeNumbers(group, holds)); }
+
+/// The compiler has seen neither a folder that was given at load, nor what was added since.
+void Rank::refuseUnreadTensors(const fb::Program &program) const {
+  std::vector<const StoredTensor *> essential = weights->essentialTensors();
+  std::set<std::string> names;
+  if (!essential.empty())
+    for (const fb::Parameter *parameter : *program.parameters())
+      for (const fb::Piece *piece : *parameter->pieces())
+        addNamesOf(specOf(*piece), names);
+  std::string own;
+  for (const StoredTensor *tensor : essential)
+    own += names.contains(tensor->name) ? '1' : '0';
+  std::vector<std::string> all = group.exchange(own);
+  for (size_t index = 0; index < essential.size(); ++index)
+    if (std::ranges::none_of(all, [&](const std::string &read) { return read.at(index) == '1'; }))
+      refuseUnread(*essential[index]);
+}
+
+void Rank::capture() {
+  // NCCL wants a collective captured on all its ranks or on none. Replicas that gather weights
+  // have steps of different sizes, and so could not agree on a graph.
+  if (holdsOnAny(executor->communicatesAlong(MeshAxis::Dp)))
+    limits.batchSizes.clear();
+  bool greedy = holdsOnAny(executor->hasGreedySteps());
+  together(group, [&] {
+    executor->capture(limits.batchSizes, greedy);
+    device->download(nullptr, nullptr, 0);
+  });
+}
+
+void Rank::load(const fb::Program &program, size_t copies, bool traced) {
+  Parameters parameters(program, *weights, *device, group);
+  std::vector<BoundProgram> bound;
+  while (bound.size() < copies)
+    bound.push_back(bindProgram(program, bound.empty() ? limits.step : halved(limits.step), mesh,
+                                group.rank, parameters, *device, traced));
+  executor = std::make_unique<Executor>(std::move(bound), limits.step, mesh, group, *device);
+  requireIntact(!executor->logits() || executor->logits().width == limits.vocabSize,
+                "its logits do not match vocab_size");
+}
+
+void Rank::connect() {
+  for (MeshAxis axis : kMeshAxes) {
+    if (!holdsOnAny(executor->communicatesAlong(axis)))
+      continue;
+    ProcessGroup &subgroup = *subgroups.emplace_back(group.split(mesh.groupOf(group.rank, axis)));
+    together(group,
+             [&] { executor->connect(axis, device->connect(subgroup, axis == MeshAxis::Pp)); });
+  }
+}
+
+void Rank::allocateCache(const EngineOptions &options, Target target) {
+  limits.window = static_cast<int32_t>(
+      std::ranges::max(exchangeNumbers(group, executor->windowBelow(limits.maxContext))));
+  PerPool pages{};
+  together(group, [&] {
+    pages = affordablePages(options, limits, target, /*hasPeers=*/!subgroups.empty(),
+                            device->memory(), executor->pageBytes(limits.window));
+  });
+  for (int64_t &count : pages)
+    count = std::ranges::min(exchangeNumbers(group, count));
+  setPages(limits, pages);
+  together(group, [&] { executor->allocateCache(pages, limits.window); });
+}
+
+const StepWords &Rank::restMessage() {
+  static const StepWords message{0};
+  return message;
+}
+
+void Rank::follow() {
+  StepWords words;
+  words.reserve(limits.step.words());
+  int source =
+      mesh.indexOf(group.rank, MeshAxis::Pp) == 0 ? 0 : group.rank - mesh.stride(MeshAxis::Pp);
+  do {
+    group.take(source, words);
+    bool isStep = words.size() > restMessage().size();
+    group.state->timeout = timeoutSeconds;
+    if (isStep)
+      run(words);
+    else
+      relay(words);
+    group.state->timeout = isStep ? timeoutSeconds : 0;
+  } while (!words.empty());
+  finish();
+}
+
+void Rank::finish() {
+  if (tracer)
+    tracer->finish();
+}
+
+void Rank::run(const StepWords &words) {
+  executor->run(words, [&] {
+    if (!mesh.isLast(group.rank, MeshAxis::Pp))
+      relay(words);
+  });
+  if (group.rank != 0 && executor->isSampler())
+    group.post(0, executor->results());
+}
+
+void Rank::relay(const StepWords &words) {
+  if (!mesh.isLast(group.rank, MeshAxis::Pp))
+    group.post(group.rank + mesh.stride(MeshAxis::Pp), words);
+  group.flush();
+}
+
+} // namespace kerf::runtime

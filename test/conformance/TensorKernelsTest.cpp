@@ -1,0 +1,269 @@
+// The kernels on strided tensors, which graphs use.
+#include "Harness.h"
+
+#include <cmath>
+#include <numeric>
+
+namespace kerf::runtime::testing {
+namespace {
+
+Extents extentsOf(const std::vector<int64_t> &sizes) {
+  Extents extents{.dims = static_cast<int32_t>(sizes.size())};
+  std::ranges::copy(sizes, extents.sizes);
+  return extents;
+}
+
+Strided strided(const Buffer &buffer, const std::vector<int64_t> &strides) {
+  Strided tensor{buffer.view.data, static_cast<ScalarType>(buffer.view.type)};
+  std::ranges::copy(strides, tensor.strides);
+  return tensor;
+}
+
+Strided rowsOf(const Buffer &buffer) { return strided(buffer, {buffer.view.stride, 1}); }
+
+class Integers {
+public:
+  Integers(Device &device, std::vector<int64_t> values)
+      : device(device), count(std::ssize(values)), data(device.allocate(8 * count)) {
+    device.upload(data, values.data(), 8 * count);
+  }
+
+  Strided seenWith(const std::vector<int64_t> &strides) const {
+    Strided tensor{data, ScalarType::I64};
+    std::ranges::copy(strides, tensor.strides);
+    return tensor;
+  }
+  FaultFlag asFlag(int64_t code) const { return {reinterpret_cast<int64_t *>(data), code}; }
+
+  std::vector<int64_t> read() const {
+    std::vector<int64_t> values(count);
+    device.download(values.data(), data, 8 * count);
+    return values;
+  }
+
+private:
+  Device &device;
+  int64_t count;
+  std::byte *data;
+};
+
+TEST_P(KernelTest, AMapOfFloatsRepeatsItsOperands) {
+  using enum MapFunction;
+  using Definition = double (*)(double, double);
+  const std::vector<std::pair<MapFunction, Definition>> functions{
+      {Convert, [](double a, double) { return a; }},
+      {Neg, [](double a, double) { return -a; }},
+      {Abs, [](double a, double) { return std::abs(a); }},
+      {Floor, [](double a, double) { return std::floor(a); }},
+      {Exp, [](double a, double) { return std::exp(a); }},
+      {Expm1, [](double a, double) { return std::expm1(a); }},
+      {Log, [](double a, double) { return std::log(a); }},
+      {Log1p, [](double a, double) { return std::log1p(a); }},
+      {Sqrt, [](double a, double) { return std::sqrt(a); }},
+      {Rsqrt, [](double a, double) { return 1 / std::sqrt(a); }},
+      {Sin, [](double a, double) { return std::sin(a); }},
+      {Cos, [](double a, double) { return std::cos(a); }},
+      {Erf, [](double a, double) { return std::erf(a); }},
+      {Add, [](double a, double b) { return a + b; }},
+      {Sub, [](double a, double b) { return a - b; }},
+      {Mul, [](double a, double b) { return a * b; }},
+      {Div, [](double a, double b) { return a / b; }},
+      {FloorDiv, [](double a, double b) { return std::floor(a / b); }},
+      {Rem, [](double a, double b) { return a - b * std::floor(a / b); }},
+      {Pow, [](double a, double b) { return std::pow(a, b); }},
+      {Min, [](double a, double b) { return std::min(a, b); }},
+      {Max, [](double a, double b) { return std::max(a, b); }},
+      {Eq, [](double a, double b) -> double { return a == b; }},
+      {Ne, [](double a, double b) -> double { return a != b; }},
+      {Lt, [](double a, double b) -> double { return a < b; }},
+      {Le, [](double a, double b) -> double { return a <= b; }},
+      {Select, [](double a, double b) { return a != 0 ? b : 3; }},
+      {AddProducts, [](double a, double b) { return a * b + 3 * a; }},
+      {SubProducts, [](double a, double b) { return a * b - 3 * a; }}};
+  constexpr int64_t kRows = 5, kWidth = 67;
+  const Values column{0.5, -0.75, 2, -1.5, 1};
+  for (auto [function, definition] : functions) {
+    bool needsPositive = (function >= Log && function <= Rsqrt) || function == Pow;
+    Values x = draw(kRows * kWidth, activations), want;
+    x[0] = column[0];
+    x[1] = needsPositive ? 1 : 0;
+    for (int64_t i = 0; i < std::ssize(x); ++i) {
+      x[i] = needsPositive ? roundTo(activations, std::abs(x[i]) + 0.25) : x[i];
+      want.push_back(definition(x[i], column[i / kWidth]));
+    }
+    Buffer in = filled(x, kRows, kWidth, 3), other = filled(column, kRows, 1);
+    Buffer out(*device, activations, kRows, kWidth);
+    device->launch(
+        Map{.extents = extentsOf({kRows, kWidth}),
+            .function = function,
+            .count = function < Add       ? 1
+                     : function < Select  ? 2
+                     : function == Select ? 3
+                                          : 4,
+            .in = {rowsOf(in), strided(other, {other.view.stride, 0}), {.real = 3}, rowsOf(in)},
+            .out = rowsOf(out)});
+    EXPECT_TRUE(isClose(out.read(), want, activations)) << static_cast<int>(function);
+  }
+}
+
+TEST_P(KernelTest, AMapOfIntegersIsExactAndFlagsADivisionByZero) {
+  using enum MapFunction;
+  constexpr int64_t kLarge = (int64_t{1} << 60) + 1;
+  const std::vector<std::pair<MapFunction, std::vector<int64_t>>> functions{
+      {Add, {9, -5, 4, kLarge + 1}},  {FloorDiv, {3, -4, -3, kLarge}},
+      {Rem, {1, 1, -2, 0}},           {Pow, {49, 49, 0, kLarge}},
+      {Xor, {5, -5, -6, kLarge - 1}}, {And, {2, 0, 5, 1}},
+      {Or, {7, -5, -1, kLarge}},      {Lt, {0, 1, 0, 0}}};
+  Integers left(*device, {7, -7, 7, kLarge}), right(*device, {2, 2, -3, 1});
+  Integers out(*device, {0, 0, 0, 0}), flag(*device, {0});
+  Map kernel{.extents = extentsOf({4}),
+             .isIntegral = true,
+             .count = 2,
+             .in = {left.seenWith({1}), right.seenWith({1})},
+             .out = out.seenWith({1}),
+             .fault = flag.asFlag(5)};
+  for (const auto &[function, want] : functions) {
+    kernel.function = function;
+    device->launch(kernel);
+    EXPECT_EQ(out.read(), want) << static_cast<int>(function);
+  }
+  EXPECT_EQ(flag.read()[0], 0);
+  kernel.function = Rem;
+  kernel.in[1] = {.type = ScalarType::I64};
+  device->launch(kernel);
+  EXPECT_EQ(flag.read()[0], 5);
+}
+
+TEST_P(KernelTest, AGatherCountsFromTheEndAndALookupGivesZeros) {
+  constexpr int64_t kRows = 6, kWidth = 37;
+  Values x = draw(kRows * kWidth, activations);
+  Buffer in = filled(x, kRows, kWidth);
+  // For each case: the indices, the rows that they mean or -1 for zeros, and the fault.
+  using Numbers = std::vector<int64_t>;
+  for (const auto &[isLookup, indices, rows, fault] :
+       {std::tuple(false, Numbers{5, -1, -6, 2}, Numbers{5, 5, 0, 2}, 0),
+        std::tuple(false, Numbers{0, 6, -7, 1}, Numbers{0, -1, -1, 1}, 9),
+        std::tuple(true, Numbers{9, 10, 15, 16}, Numbers{-1, 0, 5, -1}, 0)}) {
+    Integers list(*device, indices), flag(*device, {0});
+    Buffer out(*device, activations, 4, kWidth);
+    device->launch(Gather{.extents = extentsOf({4, kWidth}),
+                          .count = 1,
+                          .indices = {{list.seenWith({1, 0}), kRows, in.view.stride}},
+                          .isLookup = isLookup,
+                          .firstRow = isLookup ? 10 : 0,
+                          .in = strided(in, {0, 1}),
+                          .out = rowsOf(out),
+                          .fault = flag.asFlag(9)});
+    Values want;
+    for (int64_t i = 0; i < 4 * kWidth; ++i)
+      want.push_back(rows[i / kWidth] < 0 ? 0 : x[rows[i / kWidth] * kWidth + i % kWidth]);
+    EXPECT_EQ(out.read(), want);
+    EXPECT_EQ(flag.read()[0], fault);
+  }
+}
+
+TEST_P(KernelTest, AScanGoesDownTheColumns) {
+  using enum Scan::Kind;
+  constexpr int64_t kLength = 41, kWidth = 35;
+  Values x = draw(kLength * kWidth, activations, 3);
+  Buffer in = filled(x, kLength, kWidth);
+  for (Scan::Kind kind : {Sum, Mean, Max, Min, Cumsum, Softmax}) {
+    int64_t rows = kind >= Cumsum ? kLength : 1;
+    Values want;
+    for (int64_t i = 0; i < rows * kWidth; ++i) {
+      double sum = 0, exponentials = 0, most = -INFINITY, least = INFINITY;
+      for (int64_t row = 0; row < (kind == Cumsum ? i / kWidth + 1 : kLength); ++row) {
+        double value = x[row * kWidth + i % kWidth];
+        sum += value;
+        exponentials += std::exp(value);
+        most = std::max(most, value);
+        least = std::min(least, value);
+      }
+      want.push_back(std::array{sum, sum / kLength, most, least, sum,
+                                std::exp(x[i]) / exponentials}[static_cast<size_t>(kind)]);
+    }
+    Buffer out(*device, activations, rows, kWidth);
+    device->launch(Scan{extentsOf({kWidth}), kind, kLength, in.view.stride, out.view.stride,
+                        strided(in, {1}), strided(out, {1})});
+    EXPECT_TRUE(isClose(out.read(), want, activations)) << static_cast<int>(kind);
+  }
+}
+
+TEST_P(KernelTest, ADotIsAMatmul) {
+  constexpr int64_t kRows = 7, kDepth = 53, kWidth = 19;
+  Values a = draw(kRows * kDepth, activations), b = draw(kDepth * kWidth, activations);
+  Values want(kRows * kWidth);
+  for (int64_t i = 0; i < kRows * kWidth; ++i)
+    for (int64_t k = 0; k < kDepth; ++k)
+      want[i] += a[i / kWidth * kDepth + k] * b[k * kWidth + i % kWidth];
+  Buffer left = filled(a, kRows, kDepth), right = filled(b, kDepth, kWidth);
+  Buffer out(*device, activations, kRows, kWidth);
+  device->launch(Dot{extentsOf({kRows, kWidth}), kDepth, 1, right.view.stride,
+                     strided(left, {left.view.stride, 0}), strided(right, {0, 1}), rowsOf(out)});
+  EXPECT_TRUE(isClose(out.read(), want, activations));
+}
+
+TEST_P(KernelTest, DenseAttentionGroupsHeadsAndMasks) {
+  // With the offset, the three heads read key/value heads 0, 1 and 1.
+  constexpr int64_t kHeads = 3, kQueries = 5, kKeys = 37, kSize = 12, kWidth = 35;
+  Values q = draw(kHeads * kQueries * kSize, activations), k = draw(2 * kKeys * kSize, activations);
+  Values v = draw(2 * kKeys * kWidth, activations), bias = draw(kQueries * kKeys, activations);
+  std::vector<int64_t> keeps(kQueries * kKeys);
+  // The first query sees no key.
+  std::generate(keeps.begin() + kKeys, keeps.end(), [&] { return random() % 2; });
+  Buffer query = filled(q, kHeads * kQueries, kSize), key = filled(k, 2 * kKeys, kSize);
+  Buffer value = filled(v, 2 * kKeys, kWidth), added = filled(bias, kQueries, kKeys);
+  Integers selected(*device, keeps);
+  for (auto [isCausal, selects, cap] :
+       {std::tuple(true, false, 0.0F), std::tuple(false, true, 0.0F),
+        std::tuple(false, false, 1.5F)}) {
+    Values want;
+    for (int64_t row = 0; row < kHeads * kQueries; ++row) {
+      int64_t own = row % kQueries, first = (row / kQueries + 1) / 2 * kKeys;
+      Values sums(kWidth);
+      double total = 0;
+      for (int64_t at = 0; at < (isCausal ? own + 1 : kKeys); ++at) {
+        const double *features = q.data() + row * kSize;
+        double score =
+            0.25 * std::inner_product(features, features + kSize, &k[(first + at) * kSize], 0.0);
+        score = cap != 0 ? cap * std::tanh(score / cap) : score;
+        double weight = selects ? static_cast<double>(keeps[own * kKeys + at]) * std::exp(score)
+                                : std::exp(score + bias[own * kKeys + at]);
+        total += weight;
+        for (int64_t i = 0; i < kWidth; ++i)
+          sums[i] += weight * v[(first + at) * kWidth + i];
+      }
+      for (double sum : sums)
+        want.push_back(total == 0 ? 0 : sum / total);
+    }
+    Buffer out(*device, activations, kHeads * kQueries, kWidth);
+    auto byQuery = [&](const Buffer &rows) {
+      return strided(rows, {kQueries * rows.view.stride, rows.view.stride});
+    };
+    device->launch(DenseAttention{.extents = extentsOf({kHeads, kQueries}),
+                                  .keys = kKeys,
+                                  .size = kSize,
+                                  .width = kWidth,
+                                  .groupSize = 2,
+                                  .headOffset = 1,
+                                  .keyHeadStep = kKeys * key.view.stride,
+                                  .valueHeadStep = kKeys * value.view.stride,
+                                  .keyStep = key.view.stride,
+                                  .valueStep = value.view.stride,
+                                  .maskStep = 1,
+                                  .scale = 0.25F,
+                                  .maskedScore = -INFINITY,
+                                  .isCausal = isCausal,
+                                  .query = byQuery(query),
+                                  .key = strided(key, {}),
+                                  .value = strided(value, {}),
+                                  .mask = selects ? selected.seenWith({0, kKeys})
+                                                  : strided(added, {0, added.view.stride}),
+                                  .out = byQuery(out),
+                                  .softCap = cap});
+    EXPECT_TRUE(isClose(out.read(), want, activations)) << isCausal << selects << cap;
+  }
+}
+
+} // namespace
+} // namespace kerf::runtime::testing
