@@ -151,8 +151,8 @@ struct Rotary {
   View out;
 };
 
-/// A cache of one context shard has the positions `index`, `index + count` and so on, one after
-/// another.
+/// The cache of a context-parallel rank has the positions `index`, `index + count` and so on, one
+/// after another.
 struct ContextShard {
   int32_t index = 0, count = 1;
 };
@@ -187,7 +187,7 @@ struct Attention {
   int64_t pageBytes() const { return key.width * sizeOf(cacheType) * 2 * kPageTokens; }
 };
 
-/// Multiplies each head of a context shard's attention by that context shard's part of the whole
+/// Multiplies each head of a partial attention by this rank's part of the whole
 /// softmax.
 struct AttentionMerge {
   /// `logSumExps` has those of all context shards, side by side.

@@ -26,12 +26,11 @@ template <typename Kind, typename... Kinds>
 concept OneOf = (std::is_same_v<Kind, Kinds> || ...);
 
 /// A kernel that is neither listed here nor has an overload above does not compile.
-template <OneOf<AttentionMerge, Copy, Elementwise, Embed, Experts, Linear, LocalArgmax, Norm,
-                Rotary, Route, Sample, SumSquares>
-              Stateless>
-std::optional<PagedState> stateOf(const Stateless &) {
-  return std::nullopt;
-}
+template <typename Kind>
+concept Stateless = OneOf<Kind, AttentionMerge, Copy, Elementwise, Embed, Experts, Linear,
+                          LocalArgmax, Norm, Rotary, Route, Sample, SumSquares>;
+
+std::optional<PagedState> stateOf(const Stateless auto &) { return std::nullopt; }
 
 /// Null has none.
 inline std::optional<PagedState> findState(const Kernel *kernel) {
@@ -41,8 +40,8 @@ inline std::optional<PagedState> findState(const Kernel *kernel) {
 /// For a kernel that has state, which keeps the address in its member `cache`.
 inline void placeState(Kernel &kernel, std::byte *pages) {
   std::visit(
-      [&](auto &any) {
-        if constexpr (requires { any.cache; })
+      [&]<typename Kind>(Kind &any) {
+        if constexpr (!Stateless<Kind>)
           any.cache = pages;
       },
       kernel);

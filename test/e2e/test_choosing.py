@@ -193,7 +193,9 @@ def test_a_profile_sets_the_speeds(config, choose):
 
 
 @pytest.mark.parametrize(("batch", "bandwidth"), [(1, 2e10), (2, 1.2e10)])
-def test_only_context_parallel_ranks_with_a_token_share_the_bandwidth(batch, bandwidth, config, choose):
+def test_only_context_parallel_ranks_with_a_token_share_the_bandwidth(
+    batch, bandwidth, config, choose
+):
     core = {"memory": "64G", "bytes_per_s": 2e10, "flops": 1e12, "launch_s": 1e-12}
     host = {"cores": 2, "bytes_per_s": 2.4e10, "memory": "64G"}
     link = {"latency_s": 1e-9, "bytes_per_s": 1e12}

@@ -45,8 +45,11 @@ Tensor tabulate(Place shape, function_ref<double(Place)> element) {
   Index place(shape.size());
   for (double &value : result.values) {
     value = element(place);
-    for (size_t dim = shape.size(); dim-- > 0 && ++place[dim] == shape[dim];)
-      place[dim] = 0;
+    for (auto [index, size] : llvm::zip(llvm::reverse(place), llvm::reverse(shape))) {
+      index = (index + 1) % size;
+      if (index > 0)
+        break;
+    }
   }
   return result;
 }
@@ -136,9 +139,11 @@ double applyMap(Function function, ArrayRef<double> x) {
 // clang-format on
 
 int64_t nthIndex(ArrayRef<Range> ranges, int64_t number) {
-  for (Range range : ranges)
-    if ((number -= range.size()) < 0)
-      return range.end + number;
+  for (Range range : ranges) {
+    if (number < range.size())
+      return range.begin + number;
+    number -= range.size();
+  }
   throw std::out_of_range("the ranges are too short");
 }
 

@@ -1,4 +1,4 @@
-// Assigns one axis over the ranks. docs/planning.md states the objectives.
+// Splits one axis over the ranks. docs/planning.md states the objectives.
 #pragma once
 
 #include "kerf/Planning/Ranges.h"
@@ -11,7 +11,7 @@ using Assignment = std::vector<Range>;
 /// Assigns `units` evenly, the remainder to the first ranks. A rank gets none or at least `least`.
 Assignment assignEvenly(int64_t units, int ranks, int64_t least = 1);
 
-/// As `dealEvenly`, but where shares are large it cuts at multiples that suit matrix kernels. A
+/// As `assignEvenly`, but where shares are large it cuts at multiples that suit matrix kernels. A
 /// unit is `unitSize` features.
 Assignment assignAligned(int64_t units, int64_t unitSize, int ranks, int64_t least = 1);
 

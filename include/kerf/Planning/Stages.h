@@ -1,4 +1,4 @@
-// Assigns consecutive layers over pipeline stages.
+// Assigns consecutive layers to pipeline stages.
 #pragma once
 
 #include <cstdint>

@@ -24,7 +24,7 @@ struct OpWork {
   enum class Rows : uint8_t { One, Tokens, Outputs };
 
   Rows rows = Rows::Tokens;
-  /// Whether it works on a run of them, under sequence parallelism.
+  /// Whether it works on a shard of them, under sequence parallelism.
   bool isOnSequenceShard = false;
   /// A collective moves `elements.whole`.
   Transfer transfer = Transfer::None;

@@ -3,6 +3,7 @@
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/IR/PatternMatch.h"
+#include "mlir/IR/RegionKindInterface.h"
 #include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;
@@ -14,11 +15,20 @@ namespace {
 /// the original, and a reshape that does nothing on a rank's shapes may do something on the whole.
 bool isFrozen(Operation *op) {
   auto function = op->getParentOfType<func::FuncOp>();
-  if (!function || !function->getBlock())
-    return false;
-  return llvm::any_of(function->getBlock()->getOps<func::FuncOp>(), [](func::FuncOp any) {
-    return any->hasAttr(attr::kBlocks) || any->hasAttr(attr::kMesh);
-  });
+  // Ops of a graph region may read each other in a circle, and would fold for ever.
+  if (!function || mayBeGraphRegion(*op->getParentRegion()))
+    return true;
+  // Rank functions stand near their original. Searching the module would take quadratic time.
+  constexpr int kReach = 32;
+  Operation *before = function, *after = function;
+  for (int step = 0; step < kReach && function->getBlock(); ++step) {
+    for (Operation *near : {before, after})
+      if (near && (near->hasAttr(attr::kBlocks) || near->hasAttr(attr::kMesh)))
+        return true;
+    before = before ? before->getPrevNode() : nullptr;
+    after = after ? after->getNextNode() : nullptr;
+  }
+  return false;
 }
 
 /// The first operand, if that has the result's type.

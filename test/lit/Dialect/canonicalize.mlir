@@ -54,3 +54,11 @@ func.func @f_rank0(%x: tensor<8xf32>) -> tensor<8xf32>
   %0 = kerf.scale %x by 1.0 : tensor<8xf32>
   return %0 : tensor<8xf32>
 }
+
+// -----
+
+// A module's ops may read each other in a circle.
+// CHECK: kerf.require
+%0 = kerf.reshape %1 : tensor<1xi1> -> tensor<i1>
+%1 = kerf.reshape %0 : tensor<i1> -> tensor<1xi1>
+kerf.require %0, "m" : tensor<i1>
