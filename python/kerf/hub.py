@@ -58,27 +58,41 @@ def _require_weights(folder: Path, name: str) -> None:
         )
 
 
-def _fetch(name: str, revision: str | None, listed: list[str], *, with_weights: bool) -> Path:
+def _fetch(
+    name: str, revision: str | None, listed: list[str] | None, *, with_weights: bool
+) -> Path:
     """File by file, as transformers does. snapshot_download needs more of a mirror, and where that
-    fails it returns whichever files the cache has."""
+    fails it returns whichever files the cache has. Without a list, it asks for each name."""
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-    small = [file for kind in _small_files(with_weights) for file in fnmatch.filter(listed, kind)]
-    if not {"config.json", ADAPTER} & {*small}:
-        raise KerfError(f"{name} has no config.json")
-    folder = Path(hf_hub_download(name, small[0], revision=revision)).parent
+    folders: list[Path] = []
 
-    def download(files: list[str]) -> None:
+    def download(file: str) -> bool:
+        if listed is not None and file not in listed:
+            return False
         # A snapshot's name is its commit, which keeps a file from being that of a later one.
-        for file in filter(listed.__contains__, files):
-            hf_hub_download(name, file, revision=folder.name)
+        commit = folders[0].name if folders else revision
+        try:
+            folders.append(Path(hf_hub_download(name, file, revision=commit)).parent)
+        except LocalEntryNotFoundError:  # The hub was not reached, so the file may exist.
+            raise
+        except (EntryNotFoundError, FileNotFoundError):
+            return False
+        return True
 
-    download(small)
+    if not download("config.json") and not download(ADAPTER):
+        raise KerfError(f"{name} has no config.json")
+    for pattern in _small_files(with_weights):
+        for file in fnmatch.filter(listed or [], pattern) if "*" in pattern else [pattern]:
+            download(file)
     if with_weights:
-        refuse_adapter(folder, name)
-        download([SINGLE] if SINGLE in listed else weight_files(folder))
-        _require_weights(folder, name)
-    return folder
+        refuse_adapter(folders[0], name)
+        if not download(SINGLE):
+            for file in weight_files(folders[0]):
+                download(file)
+        _require_weights(folders[0], name)
+    return folders[0]
 
 
 def _cached(name: str, revision: str | None, *, with_weights: bool) -> Path:
@@ -116,6 +130,7 @@ def _briefly(error: Exception) -> str:
 def _download(name: str, revision: str | None, *, with_weights: bool) -> Path:
     # Imported late, since it takes longer than compiling a local model.
     from huggingface_hub import is_offline_mode
+    from huggingface_hub.errors import HfHubHTTPError
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     if not sys.stderr.isatty():
@@ -129,7 +144,10 @@ def _download(name: str, revision: str | None, *, with_weights: bool) -> Path:
         info = _ask(name, revision, _SECONDS_IF_CACHED if cached else _SECONDS)
     except Exception as error:
         if cached is None:
-            raise
+            if not isinstance(error, HfHubHTTPError):
+                raise
+            # Some mirrors serve files and do not list them.
+            return _fetch(name, revision, None, with_weights=with_weights)
         message = f"using the cached {name}, since the hub failed: {_briefly(error)}"
         warnings.warn(message, stacklevel=4)
         return cached

@@ -30,6 +30,10 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(b"", 404, {"X-Error-Code": "RevisionNotFound"})
         files = {file.name: file.read_bytes() for file in server.commits[commit].iterdir()}
         ids = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
+        if kind != "resolve" and not server.lists_files:
+            return self.answer(b"", 403, {})
+        if kind == "resolve" and name not in files:
+            return self.answer(b"", 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         if kind == "resolve":
             server.fetched.add(name)
             return self.answer(files[name], 200, {"X-Repo-Commit": commit, "ETag": ids[name]})
@@ -53,6 +57,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.is_silent, server.closing, server.fetched = False, threading.Event(), set()
+    server.lists_files = True
     server.commits = {MAIN: save_model(tmp_path / "main")}
     recite(tmp_path / "main", [*spell("abc"), 2])
     monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
@@ -70,7 +75,9 @@ def generate(*flags):
     return call("kerf", "generate", "own/model", "a", "--raw", "--target", "CPU", *flags)
 
 
-def test_the_shards_that_the_index_names(hub):
+@pytest.mark.parametrize("lists_files", [True, False])
+def test_the_shards_that_the_index_names(lists_files, hub):
+    hub.lists_files = lists_files
     folder = hub.commits[MAIN]
     tensors = load_file(folder / "model.safetensors")
     names = {name: f"weights_{at % 2}.safetensors" for at, name in enumerate(tensors)}
