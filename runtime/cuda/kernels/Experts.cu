@@ -19,7 +19,7 @@ __device__ inline bool precedes(float first, float second, bool isEarlier) {
 
 /// One block for each row. An expert is chosen if few enough others precede it.
 template <typename T>
-__global__ void __launch_bounds__(kThreads) route(Route op) {
+__global__ void __launch_bounds__(kThreads, 1) route(Route op) {
   ptx::awaitPredecessor();
   const T *logits = rowOf<T>(op.in, blockIdx.x);
   T *gates = rowOf<T>(op.out, blockIdx.x);
