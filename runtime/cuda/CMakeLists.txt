@@ -42,7 +42,7 @@ set_target_properties(kerf_cuda PROPERTIES CUDA_STANDARD 20 CUDA_EXTENSIONS OFF 
 target_include_directories(kerf_cuda PRIVATE ptx)
 target_include_directories(kerf_cuda SYSTEM PRIVATE ${KERF_NCCL_INCLUDE})
 target_compile_options(kerf_cuda PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:-lineinfo;-Xptxas=--warn-on-spills,--warning-as-error>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:-lineinfo;--compress-mode=size;-Xptxas=--warn-on-spills,--warning-as-error>")
 target_link_libraries(kerf_cuda PRIVATE
   KerfFormat CUDA::cudart_static CUDA::cublasLt ${KERF_NCCL} Threads::Threads ${CMAKE_DL_LIBS})
 install(TARGETS kerf_cuda LIBRARY DESTINATION lib)

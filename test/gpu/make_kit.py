@@ -32,7 +32,7 @@ UNNEEDED_MODULES = re.compile(r"ucx|ofi|psm|openib|usnic|uct|_(io|fs|fbtl|fcoll|
 
 def copy_with_libraries(file, folder, libraries):
     folder.mkdir(parents=True, exist_ok=True)
-    shutil.copy(file, folder / file.name)
+    subprocess.run(["strip", "--strip-unneeded", "-o", folder / file.name, file], check=True)
     listing = subprocess.run(["ldd", file], check=True, capture_output=True, text=True).stdout
     for name, path in re.findall(r"(\S+) => (/\S+)", listing):
         if not ALREADY_THERE.match(name) and not (libraries / name).exists():
@@ -55,6 +55,7 @@ def compile_bundle(build, config, arguments, bundle):
         file.flush()
         command = [build / "bin/kerf-compile", file.name, *arguments, "-o", bundle]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    (bundle / "plan.json").unlink()  # kerf-run does not read it.
 
 
 def save_graph(build, module, inputs, folder):
