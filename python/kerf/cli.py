@@ -1,7 +1,6 @@
 """The `kerf` command: generate and compile, with hub names."""
 
 import argparse
-import json
 import os
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from typing import Any, cast
 from kerf import __version__, hub, planning
 from kerf.engine import RequestOptions, load
 from kerf.errors import KerfError
-from kerf.files import read_text
+from kerf.files import parse_json, read_text
 from kerf.tools import find_tool, run_tool
 
 EXAMPLES = {
@@ -47,16 +46,6 @@ def _biases(text: str) -> dict[int, float]:
         raise argparse.ArgumentTypeError(
             f"'{text}' is not a list of ID=BIAS, such as 13=2.5,50=-inf"
         ) from None
-
-
-def _json(text: str, kind: type, name: str) -> Any:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise KerfError(f"{name} is not valid JSON: {error}") from error
-    if not isinstance(value, kind):
-        raise KerfError(f"{name} must hold a JSON {'object' if kind is dict else 'array'}")
-    return value
 
 
 class _CompileHelp(argparse.Action):
@@ -139,9 +128,9 @@ def _generate(options: argparse.Namespace) -> int:
     del given["command"]
     request = {name: given.pop(name) for name in RequestOptions.__annotations__ if name in given}
     if file := request.get("tools"):
-        request["tools"] = _json(read_text(file), list, str(file))
+        request["tools"] = parse_json(read_text(file), list, file)
     if (variables := request.get("chat_template_kwargs")) is not None:
-        request["chat_template_kwargs"] = _json(variables, dict, "--chat-template-kwargs")
+        request["chat_template_kwargs"] = parse_json(variables, dict, "--chat-template-kwargs")
     with load(model, **given) as engine:
         if engine.rank != 0:
             engine.serve()

@@ -7,10 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from ctypes import c_char_p, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from kerf import native
 from kerf.errors import KerfError
+
+_Json = TypeVar("_Json", dict[str, Any], list[Any])
 
 
 def _as_text(path: Path, content: bytes | OSError) -> str:
@@ -25,13 +27,13 @@ def _as_text(path: Path, content: bytes | OSError) -> str:
     return text
 
 
-def _as_object(path: Path, text: str) -> dict[str, Any]:
+def parse_json(text: str, kind: type[_Json], origin: str | Path) -> _Json:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise KerfError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise KerfError(f"{path} must hold a JSON object")
+        raise KerfError(f"{origin} is not valid JSON: {error}") from error
+    if not isinstance(value, kind):
+        raise KerfError(f"{origin} must hold a JSON {'object' if kind is dict else 'array'}")
     return value
 
 
@@ -47,7 +49,7 @@ def read_text(path: Path) -> str:
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    return _as_object(path, read_text(path))
+    return parse_json(read_text(path), dict, path)
 
 
 class Snapshot:
@@ -82,14 +84,14 @@ class Snapshot:
         return _as_text(self.folder / name, self._contents[name])
 
     def object(self, name: str) -> dict[str, Any]:
-        return _as_object(self.folder / name, self._text(name))
+        return parse_json(self._text(name), dict, self.folder / name)
 
     def write(self, folder: Path) -> None:
         """As checked UTF-8 without a byte order mark, which transformers would take for text."""
         for name in self._contents:
             text = self._text(name)
             if name.endswith(".json"):
-                _as_object(self.folder / name, text)
+                parse_json(text, dict, self.folder / name)
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(text.encode())
 
