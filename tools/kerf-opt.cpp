@@ -24,7 +24,11 @@ mlir::LogicalResult run(const std::string &input, const std::string &output,
   if (!content)
     kerf::fail(kerf::ErrorCode::NotFound, "cannot open ", input, ": ",
                content.getError().message());
-  kerf::checkNesting((*content)->getBuffer(), (*content)->getBufferIdentifier().str());
+  mlir::MLIRContext context(mlir::MLIRContext::Threading::DISABLED);
+  context.getDiagEngine().registerHandler(
+      [](mlir::Diagnostic &error) { llvm::errs() << "kerf-opt: error: " << error << "\n"; });
+  if (failed(kerf::checkNesting(**content, &context)))
+    return mlir::failure();
   if (output == "-")
     return mlir::MlirOptMain(llvm::outs(), std::move(*content), registry, config);
   kerf::checkWritable(output);

@@ -58,7 +58,8 @@ FailureOr<OwningOpRef<ModuleOp>> parseModel(const fs::path &file, MLIRContext &c
   auto content = llvm::MemoryBuffer::getFile(file.string());
   if (!content)
     return diagnose(&context, "cannot open ", file.string(), ": ", content.getError().message());
-  checkNesting((*content)->getBuffer(), file.string());
+  if (failed(checkNesting(**content, &context)))
+    return failure();
   auto sources = std::make_shared<llvm::SourceMgr>();
   sources->AddNewSourceBuffer(std::move(*content), llvm::SMLoc());
   return unlessNull(parseSourceFile<ModuleOp>(sources, &context));
@@ -158,7 +159,7 @@ LogicalResult checkRowsAgree(ArrayRef<func::FuncOp> ranks, const Mesh &mesh) {
         collectivesOfAllTokens[rank] != collectivesOfAllTokens[first])
       return emitError(function->getLoc())
              << "for a bundle, ranks " << first << " and " << rank << " must have their last "
-             << "attention, rotary or embedding between the same two collectives";
+             << "op that needs all tokens between the same two collectives";
   return success();
 }
 

@@ -117,35 +117,45 @@ private:
 
 class PlanReader {
 public:
-  PlanReader(ModuleOp module, std::string file) : file(std::move(file)) {
+  PlanReader(ModuleOp module, std::string file)
+      : context(module.getContext()), file(std::move(file)) {
     for (auto function : module.getOps<func::FuncOp>())
       for (Operation &op : function.getOps())
         if (std::vector<std::string> names = namesOf(&op); !names.empty())
           targets.push_back({&op, std::move(names)});
   }
 
-  void run() {
-    Json plan = readJsonObject(file);
+  LogicalResult run() {
+    constexpr size_t kMaxKeyBytes = 1000;
+    Json plan;
+    if (failed(diagnoseExceptions(context, [&] { plan = readJsonObject(file); })))
+      return failure();
     for (const char *key : {"tp_plan", "base_model_tp_plan"})
       if (plan.contains(key) && plan[key].is_object())
         plan = Json(plan[key]);
     if (plan.contains("model_type"))
-      fail(ErrorCode::InvalidFile, file, " is a config without a tp_plan or a base_model_tp_plan");
+      return diagnose(context, file, " is a config without a tp_plan or a base_model_tp_plan");
+    for (const auto &[key, style] : plan.items())
+      if (key.size() > kMaxKeyBytes)
+        return refuse(key.substr(0, 40) + "...", "has more than ", kMaxKeyBytes, " characters");
     std::vector<Matches> matches = findMatches(plan);
     for (auto own = matches.begin(); const auto &[key, name] : plan.items()) {
       auto style = styles.find(name.is_string() ? name.get<std::string>() : "");
       if (style == styles.end())
-        refuse(key, "has the unknown style ", name.dump(), "; the styles are ",
-               llvm::join(llvm::make_first_range(styles), ", "));
-      apply(key, style->first, style->second, *own++);
+        return refuse(key, "has the unknown style ", name.dump(), "; the styles are ",
+                      llvm::join(llvm::make_first_range(styles), ", "));
+      if (failed(apply(key, style->first, style->second, *own++)))
+        return failure();
     }
     for (const Target &target : targets) {
       if (!target.rival.empty())
-        refuse(target.key, "and '", target.rival, "' give ", target.names[0], " different styles");
+        return refuse(target.key, "and '", target.rival, "' give ", target.names[0],
+                      " different styles");
       if (target.pin)
         target.op->setDiscardableAttr(
             attr::kPin, StringAttr::get(target.op->getContext(), stringifyPin(*target.pin)));
     }
+    return success();
   }
 
 private:
@@ -160,21 +170,17 @@ private:
   };
 
   template <typename... Parts>
-  [[noreturn]] void refuse(const std::string &key, const Parts &...why) const {
-    fail(ErrorCode::InvalidFile, file, ": the key '", key, "' ", why...);
+  LogicalResult refuse(const std::string &key, const Parts &...why) const {
+    return diagnose(context, file, ": the key '", key, "' ", why...);
   }
 
   /// For the number of each target that a key matches, how many parts of its name follow the match.
   using Matches = std::map<size_t, size_t>;
 
   std::vector<Matches> findMatches(const Json &plan) const {
-    constexpr size_t kMaxKeyBytes = 1000;
     KeyTree tree;
-    for (size_t number = 0; const auto &[key, style] : plan.items()) {
-      if (key.size() > kMaxKeyBytes)
-        refuse(key.substr(0, 40) + "...", "has more than ", kMaxKeyBytes, " characters");
+    for (size_t number = 0; const auto &[key, style] : plan.items())
       tree.add(moduleOf(key), number++);
-    }
     std::vector<Matches> matches(plan.size());
     for (size_t target = 0; target < targets.size(); ++target) {
       for (const std::string &name : targets[target].names) {
@@ -190,8 +196,8 @@ private:
     return matches;
   }
 
-  void apply(const std::string &key, const std::string &name, const Style &style,
-             const Matches &named) {
+  LogicalResult apply(const std::string &key, const std::string &name, const Style &style,
+                      const Matches &named) {
     SmallVector<StringRef> parts(llvm::split(moduleOf(key), '.'));
     bool matches = false;
     for (auto [number, rest] : named) {
@@ -200,8 +206,9 @@ private:
         continue;
       std::optional<Pin> pin = pinFor(style, target.op);
       if (!pin && !style.isOfModule)
-        refuse(key, "names ", target.names[0], ", a '", target.op->getName().getStringRef().str(),
-               "', to which ", name, " cannot apply");
+        return refuse(key, "names ", target.names[0], ", a '",
+                      target.op->getName().getStringRef().str(), "', to which ", name,
+                      " cannot apply");
       matches |= pin || !style.dispatch;
       std::pair<size_t, size_t> vagueness(rest, llvm::count(parts, "*"));
       if (pin && vagueness < target.vagueness)
@@ -210,8 +217,9 @@ private:
         target.rival = key;
     }
     if (!matches)
-      refuse(key, "matches no ", style.dispatch == Pin::Experts ? "experts" : "weight",
-             " of the model", suggest(key), ". Correct the key, or remove it");
+      return refuse(key, "matches no ", style.dispatch == Pin::Experts ? "experts" : "weight",
+                    " of the model", suggest(key), ". Correct the key, or remove it");
+    return success();
   }
 
   std::string suggest(StringRef key) const {
@@ -224,6 +232,7 @@ private:
     return "; the closest name is " + llvm::join(llvm::split(closest->names[0], "{}"), "*");
   }
 
+  MLIRContext *context;
   std::string file;
   std::map<std::string, Style> styles = knownStyles();
   std::vector<Target> targets;
@@ -233,7 +242,7 @@ struct ReadTpPlanPass : impl::ReadTpPlanPassBase<ReadTpPlanPass> {
   using Base::Base;
 
   void runOnOperation() override {
-    if (failed(diagnoseExceptions(&getContext(), [&] { PlanReader(getOperation(), file).run(); })))
+    if (failed(PlanReader(getOperation(), file).run()))
       signalPassFailure();
   }
 };

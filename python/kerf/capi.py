@@ -86,6 +86,17 @@ class LogitBias(ctypes.Structure):
     )
 
 
+class LogitRule(ctypes.Structure):
+    _fields_ = (
+        ("token", ctypes.c_int32),
+        ("bias", ctypes.c_float),
+        ("first", ctypes.c_int32),
+        ("last", ctypes.c_int32),
+        ("after", ctypes.POINTER(ctypes.c_int32)),
+        ("after_length", ctypes.c_size_t),
+    )
+
+
 class RequestOptions(Struct):
     _fields_ = (
         ("struct_size", ctypes.c_size_t),
@@ -107,6 +118,8 @@ class RequestOptions(Struct):
         ("logit_bias", ctypes.POINTER(LogitBias)),
         ("logit_bias_count", ctypes.c_size_t),
         ("no_repeat_ngram_size", ctypes.c_int32),
+        ("logit_rules", ctypes.POINTER(LogitRule)),
+        ("logit_rule_count", ctypes.c_size_t),
     )
 
 

@@ -96,6 +96,7 @@ def _parser() -> argparse.ArgumentParser:
         else:
             add(f"--{flag}", action="store_true", help="as for kerf-compile")
     add("--max-new-tokens", type=int, metavar="N", help="default: 256")
+    add("--min-new-tokens", type=int, metavar="N", help="default: the model's")
     add("--temperature", type=float, metavar="T", help="sample (default: 0, greedy)")
     add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="sample from the likeliest that add up to P")

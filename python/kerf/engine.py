@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack, cast
 
-from kerf import capi, hub, native, sampling, text
+from kerf import capi, generation_config, hub, native, sampling, text
 from kerf.errors import KerfError
 from kerf.files import Snapshot, read_object, scratch_folder
 from kerf.options import CompileOptions, Planning
@@ -118,10 +118,12 @@ class Engine:
             manifest = read_object(bundle / "bundle.json")
             self.plan: dict[str, object] = read_object(bundle / "plan.json")
             folder = (weights or bundle / (manifest["weights"] or "")).absolute()
-            files = Snapshot(folder, [*text.FILES, *sampling.FILES])
+            files = Snapshot(folder, [*text.FILES, *generation_config.FILES])
             if manifest.get("packed") and not weights:
-                files.warn_of_changes(manifest["packed"]["copies"])
-            self._defaults = sampling.read_defaults(files, info.vocab_size)
+                files.refuse_changes(manifest["packed"]["copies"])
+            self._config = generation_config.GenerationConfig(
+                files, info.vocab_size, manifest["eos_tokens"]
+            )
         except KerfError:
             self.close()
             raise
@@ -203,7 +205,8 @@ class Engine:
 
     def _submit(self, prompts: Sequence[Prompt | Ids], given: Mapping[str, Any]) -> list[Request]:
         how = cast(Chat, {key: given[key] for key in given.keys() & Chat.__annotations__.keys()})
-        options = sampling.combine(self._defaults, {k: given[k] for k in given.keys() - how.keys()})
+        rest = {key: given[key] for key in given.keys() - how.keys()}
+        options = sampling.combine(self._config.defaults, rest)
         if stop := options["stop"]:
             # Decoded text has no special tokens, so they are found by their ids.
             special = self.tokenizer.special_ids
@@ -212,7 +215,10 @@ class Engine:
                 *(special[each] for each in stop if each in special),
             ]
         encoded = [self._encode(prompt, how) for prompt in prompts]
-        each = [sampling.request_options(ids, at, options) for at, (ids, _) in enumerate(encoded)]
+        each = [
+            sampling.request_options(ids, at, options, self._config)
+            for at, (ids, _) in enumerate(encoded)
+        ]
         batch, handles = (capi.RequestOptions * len(each))(*each), (c_void_p * len(each))()
         with self._lock:
             self._api.kerf_engine_submit(self._open_handle(), batch, len(each), handles)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from ctypes import c_char_p, c_void_p
@@ -71,14 +70,16 @@ class Snapshot:
     def __contains__(self, name: str) -> bool:
         return name in self._contents
 
-    def warn_of_changes(self, checksums: Mapping[str, str]) -> None:
-        """A packed bundle's copies may be edited on purpose, which looks the same as damage."""
+    def refuse_changes(self, checksums: Mapping[str, str]) -> None:
+        """Makes a packed bundle's copy unreadable if it is not what was packed."""
+        has_checksum = native.library().kerf_private_has_checksum
         for name, content in self._contents.items():
-            if name in checksums and isinstance(content, bytes):
-                expected = checksums[name].encode()
-                if not native.library().kerf_private_has_checksum(content, len(content), expected):
-                    message = f"{self.folder / name} was edited or damaged after packing"
-                    warnings.warn(message, stacklevel=4)
+            if name not in checksums or isinstance(content, OSError):
+                continue
+            if not has_checksum(content, len(content), checksums[name].encode()):
+                self._contents[name] = OSError(
+                    "it was edited or damaged after packing; pack the model again"
+                )
 
     def _text(self, name: str) -> str:
         return _as_text(self.folder / name, self._contents[name])

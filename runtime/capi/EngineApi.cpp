@@ -62,6 +62,10 @@ RequestOptions convert(const kerf_request_options &given) {
   std::vector<std::pair<int32_t, float>> biases;
   for (auto [token, bias] : copyArray(given.logit_bias, given.logit_bias_count))
     biases.emplace_back(token, bias);
+  std::vector<LogitRule> rules;
+  for (const kerf_logit_rule &rule : copyArray(given.logit_rules, given.logit_rule_count))
+    rules.push_back(
+        {rule.token, rule.bias, rule.first, rule.last, copyArray(rule.after, rule.after_length)});
   return {copyArray(given.prompt, given.prompt_length),
           given.max_new_tokens,
           given.temperature,
@@ -76,7 +80,8 @@ RequestOptions convert(const kerf_request_options &given) {
           given.presence_penalty,
           given.frequency_penalty,
           std::move(biases),
-          given.no_repeat_ngram_size};
+          given.no_repeat_ngram_size,
+          std::move(rules)};
 }
 
 } // namespace

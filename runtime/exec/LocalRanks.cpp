@@ -35,13 +35,26 @@ void checkRoom(const Device &device, MemoryInfo memory, const std::vector<int64_
          formatBytes(memory.free), " free; use more devices or a 16-bit --dtype");
 }
 
+/// The ranks that read one copy of the weights share the work of reading all of it.
+std::string identifyWeights(ProcessGroup &group, const WeightSource *weights) {
+  std::vector<std::string> copies = group.exchange(weights ? cat(weights->fingerprint()) : "");
+  const std::string &own = copies[group.rank];
+  auto readers = static_cast<int>(std::ranges::count(copies, own));
+  if (readers == group.size)
+    return own;
+  auto share = static_cast<int>(std::count(copies.begin(), copies.begin() + group.rank, own));
+  uint64_t part = 0, sum = 0;
+  together(group, [&] { part = weights ? weights->checksum(share, readers) : 0; });
+  for (int rank = 0; int64_t each : exchangeNumbers(group, static_cast<int64_t>(part)))
+    sum += copies[rank++] == own ? each : 0;
+  return cat(sum);
+}
+
 /// Processes may have been started with different files or options.
 void checkAlike(ProcessGroup &group, const Model &model, const EngineOptions &options) {
-  std::string weights;
-  together(group, [&] { weights = model.weights ? cat(model.weights->fingerprint()) : ""; });
   std::array<std::pair<const char *, std::string>, 3> facts{
       {{"another bundle", cat(model.bundle.fingerprint())},
-       {"other weights", weights},
+       {"other weights", identifyWeights(group, model.weights.get())},
        {"other limits or options",
         cat(options.keepLogits, options.trace.has_value(), " ", options.maxContext, " ",
             options.maxBatch, " ", options.stepTokens)}}};

@@ -36,6 +36,14 @@ struct EngineOptions {
   const void *mpiCommunicator = nullptr;
 };
 
+/// As kerf_logit_rule.
+struct LogitRule {
+  int32_t token = 0;
+  float bias = 0;
+  int32_t first = 0, last = 0;
+  std::vector<int32_t> after;
+};
+
 struct RequestOptions {
   std::vector<int32_t> prompt;
   int32_t maxNewTokens = 0;
@@ -52,6 +60,7 @@ struct RequestOptions {
   float frequencyPenalty = 0;
   std::vector<std::pair<int32_t, float>> logitBias;
   int32_t noRepeatNgramSize = 0;
+  std::vector<LogitRule> logitRules;
 };
 
 } // namespace kerf::runtime

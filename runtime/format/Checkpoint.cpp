@@ -5,6 +5,9 @@
 #include "support/Error.h"
 #include "support/Numbers.h"
 
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
 #include <algorithm>
 #include <numeric>
 #include <set>
@@ -138,20 +141,27 @@ DType Checkpoint::mainDType() const {
 }
 
 uint64_t Checkpoint::fingerprint() const {
-  constexpr int64_t kBudget = 8 << 20, kMostTensors = 1024, kSpots = 2;
-  int64_t count = std::ssize(tensors), every = ceilDiv(count, kMostTensors), index = 0;
   std::string seen;
-  for (const auto &[name, tensor] : tensors) {
-    seen += cat(name, tensor.typeName, formatShape(tensor.shape));
-    if (index++ % every != 0)
-      continue;
-    int64_t part = std::min(tensor.bytes, kBudget / kSpots / std::min(count, kMostTensors));
-    for (int64_t start : {int64_t{0}, tensor.bytes - part}) {
-      seen.resize(seen.size() + part);
-      tensor.file->read(tensor.offset + start, &seen[seen.size() - part], part);
+  for (const auto &[name, tensor] : tensors)
+    seen += cat(name, tensor.typeName, formatShape(tensor.shape), tensor.file->stamp(), " ");
+  return kerf::fingerprint(seen);
+}
+
+uint64_t Checkpoint::checksum(int share, int shares) const {
+  constexpr int64_t kChunk = 1 << 22;
+  std::vector<char> bytes(kChunk);
+  uint64_t sum = 0;
+  for (int64_t chunk = 0; const auto &[name, tensor] : tensors) {
+    std::string header = cat(name, tensor.typeName, formatShape(tensor.shape));
+    for (int64_t start = 0; start < std::max<int64_t>(tensor.bytes, 1); start += kChunk) {
+      if (chunk++ % shares != share)
+        continue;
+      int64_t count = std::min(kChunk, tensor.bytes - start);
+      tensor.file->read(tensor.offset + start, bytes.data(), count);
+      sum += XXH3_64bits_withSeed(bytes.data(), count, kerf::fingerprint(cat(header, start)));
     }
   }
-  return kerf::fingerprint(seen);
+  return sum;
 }
 
 const StoredTensor *Checkpoint::find(const std::vector<std::string> &names) const {

@@ -59,8 +59,11 @@ public:
   const StoredTensor &requireIntegers(const std::vector<std::string> &names,
                                       const Shape &shape) const;
 
-  /// Of the names, types and shapes, and of up to 8 MB of values from all over the checkpoint.
+  /// It reads no values, and is equal where the very same files are read.
   uint64_t fingerprint() const;
+  /// Reads one of `shares` parts of the tensors. The sum over the parts depends only on the
+  /// tensors, not on `shares` or on which files hold them.
+  uint64_t checksum(int share, int shares) const;
 
   /// The type that most floating-point elements are stored in.
   DType mainDType() const;

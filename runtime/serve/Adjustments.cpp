@@ -13,13 +13,31 @@ size_t Adjustments::placeOf(int32_t token) {
   return entry->second;
 }
 
+float &Adjustments::biasOnce(int32_t token) {
+  size_t place = placeOf(token);
+  lastingBiases.try_emplace(place, list[place].bias);
+  return list[place].bias;
+}
+
 /// Bans each token that would complete an n-gram of `length` which `tokens` has already.
 void Adjustments::banRepeats(std::span<const int32_t> tokens, size_t length) {
   for (size_t end = length - 1; end < tokens.size(); ++end) {
     if (!std::ranges::equal(tokens.first(end).last(length - 1), tokens.last(length - 1)))
       continue;
-    if (size_t place = placeOf(tokens[end]); !std::isinf(list[place].bias))
-      banned.emplace_back(place, std::exchange(list[place].bias, -INFINITY));
+    biasOnce(tokens[end]) = -INFINITY;
+  }
+}
+
+void Adjustments::applyRules(const RequestOptions &options, std::span<const int32_t> tokens) {
+  // Above any logit, and still finite after a low temperature.
+  constexpr float kForced = 1e25F;
+  int64_t number = std::ssize(tokens) - std::ssize(options.prompt);
+  for (const auto &[token, bias, first, last, after] : options.logitRules) {
+    if (number < first || number > last || after.size() > tokens.size() ||
+        !std::ranges::equal(tokens.last(after.size()), after))
+      continue;
+    float &own = biasOnce(token);
+    own = bias == INFINITY || own == kForced ? kForced : own + bias;
   }
 }
 
@@ -28,9 +46,9 @@ std::span<const Adjustment> Adjustments::update(const RequestOptions &options,
   if (seen == 0)
     for (auto [token, bias] : options.logitBias)
       list[placeOf(token)].bias += bias;
-  for (auto [place, bias] : banned)
+  for (auto [place, bias] : lastingBiases)
     list[place].bias = bias;
-  banned.clear();
+  lastingBiases.clear();
   bool repeats = options.repetitionPenalty != 0 && options.repetitionPenalty != 1;
   bool counts = options.presencePenalty != 0 || options.frequencyPenalty != 0;
   for (; seen < tokens.size(); ++seen) {
@@ -42,6 +60,7 @@ std::span<const Adjustment> Adjustments::update(const RequestOptions &options,
   }
   if (options.noRepeatNgramSize > 0)
     banRepeats(tokens, options.noRepeatNgramSize);
+  applyRules(options, tokens);
   return list;
 }
 

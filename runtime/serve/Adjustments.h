@@ -17,12 +17,15 @@ public:
 
 private:
   size_t placeOf(int32_t token);
+  /// A change to the result lasts until the next update.
+  float &biasOnce(int32_t token);
+  void applyRules(const RequestOptions &options, std::span<const int32_t> tokens);
   void banRepeats(std::span<const int32_t> tokens, size_t length);
 
   std::vector<Adjustment> list;
   std::unordered_map<int32_t, size_t> places;
-  /// The places that the last call banned, with their own biases.
-  std::vector<std::pair<size_t, float>> banned;
+  /// By place, the biases that `biasOnce` has covered.
+  std::unordered_map<size_t, float> lastingBiases;
   size_t seen = 0;
 };
 

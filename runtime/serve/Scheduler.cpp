@@ -37,6 +37,10 @@ void checkSampling(const RequestOptions &options, int32_t vocabSize) {
     if (std::isinf(bias))
       banned.insert(token);
   }
+  for (const LogitRule &rule : options.logitRules) {
+    requireId("the biased token ", rule.token);
+    require(!std::isnan(rule.bias), "the logit bias of token ", rule.token, " is not a number");
+  }
   require(std::ssize(banned) < vocabSize, "the logit biases ban every token");
   require(std::isfinite(options.temperature) && options.temperature >= 0,
           "the temperature must be 0 (greedy) or more, not ", options.temperature);

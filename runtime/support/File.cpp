@@ -33,6 +33,8 @@ File::File(fs::path path) : filePath(std::move(path)) {
     fail(ErrorCode::InvalidFile, filePath.string(), " is not a regular file");
   }
   fileSize = status.st_size;
+  fileStamp =
+      cat(status.st_ino, ",", fileSize, ",", status.st_ctim.tv_sec, ".", status.st_ctim.tv_nsec);
 }
 
 File::~File() { ::close(descriptor); }

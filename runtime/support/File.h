@@ -18,6 +18,8 @@ public:
 
   const std::filesystem::path &path() const { return filePath; }
   int64_t size() const { return fileSize; }
+  /// Its inode, size and time of change when it was opened. No copy of it has the same.
+  const std::string &stamp() const { return fileStamp; }
   void read(int64_t offset, void *to, int64_t bytes) const;
   /// Returns once all that anyone wrote to it is on the disk. It throws filesystem_error.
   void flush() const;
@@ -26,6 +28,7 @@ private:
   std::filesystem::path filePath;
   int descriptor = -1;
   int64_t fileSize = 0;
+  std::string fileStamp;
 };
 
 /// A file that is written in parts, normally inside an Output. It throws filesystem_error.

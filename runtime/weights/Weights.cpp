@@ -152,6 +152,10 @@ WeightSource::~WeightSource() = default;
 
 uint64_t WeightSource::fingerprint() const { return checkpoint ? checkpoint->fingerprint() : 0; }
 
+uint64_t WeightSource::checksum(int share, int shares) const {
+  return checkpoint ? checkpoint->checksum(share, shares) : 0;
+}
+
 std::vector<const StoredTensor *> WeightSource::essentialTensors() const {
   return checkpoint ? findEssential(*checkpoint) : std::vector<const StoredTensor *>();
 }

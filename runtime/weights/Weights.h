@@ -31,8 +31,9 @@ public:
   WeightSource();
   ~WeightSource();
 
-  /// Cheap, and 0 for made-up values.
+  /// As Checkpoint's, and 0 for made-up values.
   uint64_t fingerprint() const;
+  uint64_t checksum(int share, int shares) const;
 
   /// Those that a language model must not leave unread, as format/Unread.h says.
   std::vector<const StoredTensor *> essentialTensors() const;

@@ -61,10 +61,14 @@ def running(launcher, bundle, ranks, tmp_path, *flags):
     log, trace = tmp_path / "log", tmp_path / "started"
     script = (
         "import kerf, pathlib, sys\n"
-        f"with kerf.load(sys.argv[1], threads=1, {', '.join(flags)}) as engine:\n"
-        "    while engine.rank == 0:\n"
-        "        engine.generate_ids([[1], [2], [3]], max_new_tokens=50, ignore_eos=True)\n"
+        f"with kerf.load(sys.argv[1], threads=1, max_batch=3, {', '.join(flags)}) as engine:\n"
+        "    if engine.rank == 0:\n"
+        # An engine that ran out of work would rest, and resting has no timeout.
+        "        long = dict(max_new_tokens=900, ignore_eos=True)\n"
+        "        queue = [engine.submit([1], **long) for _ in range(9000)]\n"
+        "        queue[0].wait(tokens=50)\n"
         f"        pathlib.Path('{trace}').touch()\n"
+        "        queue[-1].wait()\n"
         "    engine.serve()\n"
     )
     command = [*map(str, launcher), sys.executable, "-c", script, bundle]
@@ -176,6 +180,9 @@ def test_ranks_check_that_they_have_the_same(checkpoint, bundle, tmp_path):
     compiled, changed = bundle(folder, "--mesh", "tp=2"), shutil.copytree(folder, tmp_path / "copy")
     assert "rank 1 has another bundle" in run_unlike([compiled], [other])
     assert "rank 1 has other limits" in run_unlike([compiled], [compiled, "--max-batch", 3])
+    first, second = [BIN / "kerf-run", compiled, "--tokens", 1], ["--weights", changed]
+    both = call(*first, *second, launcher=[*mpirun(1), *first, ":", "-n", 1])
+    assert both.stdout == call(*first).stdout
     edit_weights(changed, lambda tensors: tensors["lm_head.weight"][30, 7].add_(1))
     assert "rank 1 has other weights" in run_unlike([compiled], [compiled, "--weights", changed])
 

@@ -2,6 +2,7 @@
 grew faster than its input would outlast any timeout."""
 
 import json
+import subprocess
 
 import pytest
 from cases import MODELS
@@ -36,6 +37,22 @@ def test_deep_ir_is_refused(name, tool, tmp_path):
     (tmp_path / "deep.mlir").write_text(DEEP[name])
     message = refusal(tool, tmp_path / "deep.mlir", launcher=SMALL_MEMORY)
     assert "deep.mlir:" in message and "which is the limit" in message
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["module {" * 3000 + "}" * 3000,
+     "module attributes {a.b = " + "[" * 3000 + "]" * 3000 + "} {}",
+     "module attributes {a.b = " + "tuple<" * 3000 + ">" * 3000 + "} {}"],
+    ids=["regions", "arrays", "types"],
+)  # fmt: skip
+def test_deep_bytecode_is_refused(text, tmp_path):
+    command = ["prlimit", "--stack=unlimited", "mlir-opt-22", "--mlir-disable-threading"]
+    command += ["--emit-bytecode", "-o", tmp_path / "deep.mlirbc"]
+    subprocess.run(command, input=text, text=True, check=True)
+    for tool in ("kerf-compile", "kerf-opt"):
+        message = refusal(tool, tmp_path / "deep.mlirbc", launcher=SMALL_MEMORY)
+        assert "deep.mlirbc: the IR is nested more than 1000 levels" in message
 
 
 def test_ir_just_within_the_limit(tmp_path):

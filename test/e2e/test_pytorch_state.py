@@ -183,13 +183,29 @@ def test_attributes_that_change_no_later_call_are_allowed(function):
     assert_calls_agree(Running(function).eval())
 
 
+@pytest.mark.parametrize(
+    "function", [lambda x: x.squeeze() * 2, lambda x: x + 1 if x.shape[0] == 1 else x * 2]
+)
+def test_a_size_of_one_that_the_export_missed_is_refused(function):
+    module = type("Small", (nn.Module,), {"forward": lambda _, x: function(x)})()
+    sizes = [{0: torch.export.Dim("rows")}]
+    with kerf.shard(module, (torch.randn(4, 6),), dynamic_shapes=sizes, **CPU) as sharded:
+        assert sharded(torch.ones(2, 6)).tolist() == [[2] * 6] * 2
+        with pytest.raises(kerf.KerfError, match=r"traced for sizes with .*x.shape\[0\]"):
+            sharded(torch.ones(1, 6))
+
+
 def test_a_backward_pass_fails_and_inference_does_not():
     module, x = nn.Linear(6, 6), torch.ones(2, 6, requires_grad=True)
     with kerf.shard(module, (x,), **CPU) as sharded:
         with pytest.raises(kerf.KerfError, match="gives no gradients"):
             (sharded(x) + x).sum().backward()
         torch.testing.assert_close(sharded(x).detach().add_(1), module(x).detach() + 1)
+        with pytest.raises(kerf.KerfError, match="gives no gradients"):
+            nn.Linear(6, 2)(sharded(x.detach())).sum().backward()
         assert sharded(x.detach()).numpy().shape == (2, 6)
+        module.requires_grad_(False)
+        nn.Linear(6, 2)(sharded(x.detach())).sum().backward()
         with torch.inference_mode():
             assert not sharded(x).requires_grad
 

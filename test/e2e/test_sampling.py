@@ -84,11 +84,39 @@ def test_the_models_penalties_apply_in_python_alone(file, folder, bundle):
     assert reference.parse_lines(call("kerf-run", compiled, *flags).stdout) == [plain]
 
 
+@pytest.mark.parametrize("prompt", [PROMPT, [9]], ids=["long", "one token"])
+def test_the_models_rules_for_places_and_sequences(prompt, folder):
+    model, ids = reference.load(folder), torch.tensor([prompt])
+
+    def generated(**settings):
+        output = model.generate(ids, attention_mask=ids * 0 + 1, max_new_tokens=COUNT, **settings)
+        return output[0, len(prompt) :].tolist()
+
+    plain = generated(eos_token_id=None)
+    cases = [
+        {"eos_token_id": plain[1], "min_new_tokens": 5},
+        {"eos_token_id": plain[1], "min_length": len(prompt) + 3},
+        {"begin_suppress_tokens": [plain[0]], "forced_bos_token_id": 7},
+        {"forced_eos_token_id": 8},
+        {"bad_words_ids": [plain[1:3]], "sequence_bias": [[[plain[0], 5], 0.5]]},
+        {"sequence_bias": [[[*plain[:2], 11], 50.0]]},
+    ]
+    edit_json(folder / "config.json", eos_token_id=None)
+    for settings in cases:
+        (folder / "generation_config.json").write_text(json.dumps(settings))
+        with kerf.load(folder, target="cpu", dtype="f32") as engine:
+            [got] = engine.generate_ids([prompt], max_new_tokens=COUNT)
+        assert got == generated(**{"eos_token_id": None} | settings) != plain, settings
+
+
 def test_what_the_generation_config_cannot_do_is_named(folder):
-    edit_json(folder / "generation_config.json", num_beams=4, bad_words_ids=[[4, 5]])
-    with pytest.warns(UserWarning, match="sets num_beams, bad_words_ids"):
+    edit_json(folder / "generation_config.json", num_beams=4)
+    with pytest.warns(UserWarning, match="sets num_beams, but Kerf is greedy"):
         kerf.load(folder, target="cpu").close()
-    edit_json(folder / "generation_config.json", repetition_penalty="1.1")
+    edit_json(folder / "generation_config.json", num_beams=1, guidance_scale=2)
+    with pytest.raises(kerf.KerfError, match="sets guidance_scale, which Kerf cannot apply"):
+        kerf.load(folder, target="cpu")
+    edit_json(folder / "generation_config.json", guidance_scale=1, repetition_penalty="1.1")
     with pytest.raises(kerf.KerfError, match="generation_config.json: repetition_penalty"):
         kerf.load(folder, target="cpu")
 

@@ -147,8 +147,10 @@ def test_a_damaged_file_is_named(name, content, folder):
 def test_a_packed_tokenizer_that_changed_is_named(folder, bundle):
     packed = bundle(folder, "--pack")
     edit_json(packed / "tokenizer.json", normalizer=None)
-    with pytest.warns(match="tokenizer.json was edited or damaged"), kerf.load(packed) as engine:
+    with kerf.load(packed) as engine:
         assert engine.generate_ids([[5]], max_new_tokens=1)
+        with pytest.raises(kerf.KerfError, match="tokenizer.json .* was edited or damaged"):
+            engine.submit("hi")
 
 
 def test_an_empty_template_is_named(folder):

@@ -1,13 +1,13 @@
-// Limits on IR text. MLIR parses, prints and walks nested things by recursion, with no limit.
+// Limits on IR. MLIR parses, prints and walks nested things by recursion, with no limit.
 #pragma once
 
-#include <string>
-#include <string_view>
+#include "mlir/IR/MLIRContext.h"
+#include "llvm/Support/MemoryBufferRef.h"
 
 namespace kerf {
 
-/// Throws an Error that names `origin` and the line if `text` is nested too deeply, also through
-/// aliases, or if an alias stands for too much. Bytecode passes.
-void checkNesting(std::string_view text, const std::string &origin);
+/// Reports an error if the text or bytecode in `buffer` is nested too deeply, also through aliases,
+/// or if an alias stands for too much.
+mlir::LogicalResult checkNesting(llvm::MemoryBufferRef buffer, mlir::MLIRContext *context);
 
 } // namespace kerf

@@ -160,13 +160,14 @@ def _stand_in(example: Any) -> Any:
 class Translation:
     """`text` is model IR, and `weights` has the tensors that it names.
 
-    `find_names` gives the names under which a tensor of the module is stored.
+    The IR requires `conditions` of the export's sizes. `find_names` gives the names under which a tensor of the module is stored.
     """
 
     def __init__(
         self,
         program: ExportedProgram,
-        find_names: Callable[[str, torch.Tensor], list[str]] = lambda name, _: [name],
+        conditions: list[Any],
+        find_names: Callable[[str, torch.Tensor], list[str]],
     ) -> None:
         self._find_names = find_names
         self.weights: dict[str, torch.Tensor] = {}
@@ -188,6 +189,9 @@ class Translation:
         if not self._refused:
             self._check_sizes()
             self._check_guards(nodes)
+            for condition in conditions:
+                shown = condition.xreplace(self._labels)
+                self._builder.require(condition, f"the module was traced for sizes with {shown}")
         outputs = self._walk(program.graph_module, inputs)
         if self._refused:
             raise KerfError("Kerf cannot run these ops of the module:" + self._list_refused())

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -19,6 +20,7 @@ from kerf.errors import KerfError
 from kerf.files import read_object, replacing, scratch_folder
 from kerf.options import CompileOptions
 from kerf.pytorch.export import DTYPES, Translation, export
+from kerf.pytorch.small_sizes import find_unlike_sizes
 from kerf.pytorch.stored import StoredWeights, save_tensors
 from kerf.tools import compile_bundle, run_tool
 
@@ -46,12 +48,12 @@ class _WithoutGradient(torch.autograd.Function):
     """Keeps results in the autograd graph, so that a backward pass fails and cannot skip them."""
 
     @staticmethod
-    def forward(_: Any, run: Callable[..., list[torch.Tensor]], *inputs: torch.Tensor) -> Any:
-        return tuple(run(inputs))
+    def forward(_: Any, run: Callable[[], list[torch.Tensor]], *sources: torch.Tensor) -> Any:
+        return tuple(run())
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> NoReturn:
-        raise KerfError("a sharded module gives no gradients; detach its inputs or its results")
+        raise KerfError("a sharded module gives no gradients; call it under torch.no_grad()")
 
 
 class ShardedModule:
@@ -70,10 +72,10 @@ class ShardedModule:
         args, kwargs = pytree.tree_map(as_tensor, (args, dict(kwargs)))
         self._program = export(module, args, kwargs, dynamic_shapes)
         self._stored = StoredWeights(module, weights) if weights else None
-        translation = (
-            Translation(self._program, self._stored.find)
-            if self._stored
-            else Translation(self._program)
+        translation = Translation(
+            self._program,
+            find_unlike_sizes(module, self._program, args, kwargs),
+            self._stored.find if self._stored else lambda name, _: [name],
         )
         if self._stored:
             self._stored.check_unused()
@@ -138,7 +140,11 @@ class ShardedModule:
         args, kwargs = pytree.tree_map(as_tensor, (args, kwargs))
         handle, inputs = self._open_handle(), self._flatten(args, kwargs)
         device = inputs[0].device if inputs else "cpu"
-        results = _WithoutGradient.apply(partial(self._run, handle), *inputs)  # type: ignore[no-untyped-call]
+        sources = [*inputs, *islice((w for w in self._weights.values() if w.requires_grad), 1)]
+        results = _WithoutGradient.apply(partial(self._run, handle, inputs), *sources)  # type: ignore[no-untyped-call]
+        for result in filter(lambda result: result.requires_grad, results):
+            # It requires a gradient only so that a backward pass fails, and NumPy makes none.
+            result.numpy = result.detach().numpy
         outputs = iter(results)
         leaves: list[Any] = []
         for spec in self._program.graph_signature.output_specs:

@@ -84,7 +84,7 @@ def _differences(old: Attributes, new: Attributes) -> list[str]:
 
 
 @contextmanager
-def _restoring(module: torch.nn.Module) -> Iterator[None]:
+def restoring(module: torch.nn.Module) -> Iterator[None]:
     """A trace would leave fake tensors in the module's lists and helper objects."""
 
     def content_of(container: Any) -> list[Any]:
@@ -141,7 +141,7 @@ def watching(module: torch.nn.Module) -> Iterator[list[str]]:
         changed.extend(_differences(before, _attributes(module)))
 
     with (
-        _restoring(module),
+        restoring(module),
         module.register_forward_pre_hook(start),
         module.register_forward_hook(finish, always_call=True),
     ):
@@ -215,7 +215,7 @@ def require_repeatable(
     """Finds the state that `watching` does not put back, as in a global or an iterator."""
     cause, names = None, dict[Any, int]()
     try:
-        with _restoring(module):
+        with restoring(module):
             both = [first, trace()]
         old, new = (_fingerprints(p.graph_module, _describe_inputs(p), names) for p in both)
         if old == new:
@@ -237,7 +237,7 @@ def require_stateless(
     states: list[Attributes] = []
     cause = None
     try:
-        with _restoring(module):
+        with restoring(module):
             program = trace(_Twice(module, changed, states.append))
         # The tensors in `changed` are among the results, whose ops are compared.
         first, second = (

@@ -157,7 +157,20 @@ typedef struct kerf_logit_bias {
   float bias;
 } kerf_logit_bias;
 
-/* A token is picked from the logits after `logit_bias`, then the repetition penalty, then the other
+/* A bias that holds only at some places of the output. */
+typedef struct kerf_logit_rule {
+  int32_t token;
+  /* As in kerf_logit_bias. Infinity forces the token, whatever else would ban it. */
+  float bias;
+  /* It holds for the new tokens from number `first` to number `last`, which count from 0. */
+  int32_t first;
+  int32_t last;
+  /* It holds only right after these tokens. */
+  const int32_t *after;
+  size_t after_length;
+} kerf_logit_rule;
+
+/* A token is picked from the logits after the biases, then the repetition penalty, then the other
  * penalties. Kept logits are those before all that. Nothing is read from generation_config.json. */
 typedef struct kerf_request_options {
   size_t struct_size;
@@ -190,6 +203,8 @@ typedef struct kerf_request_options {
   size_t logit_bias_count;
   /* Bans a token that would repeat a run of this many tokens, those of the prompt included. */
   int32_t no_repeat_ngram_size;
+  const kerf_logit_rule *logit_rules;
+  size_t logit_rule_count;
 } kerf_request_options;
 
 typedef enum kerf_finish {
