@@ -15,11 +15,12 @@ COMPILERS = $(if $(wildcard build/CMakeCache.txt)$(filter environment command,$(
               -DCMAKE_C_COMPILER=clang-22 -DCMAKE_CXX_COMPILER=clang++-22)
 
 # Tests run with assertions, and measurements without. Other targets keep the build as it is.
-ASSERTIONS = $(if $(filter test,$(MAKECMDGOALS)),-DKERF_ASSERTIONS=ON,\
+ASSERTIONS = $(if $(filter test test-all,$(MAKECMDGOALS)),-DKERF_ASSERTIONS=ON,\
                $(if $(filter bench gpu-kit,$(MAKECMDGOALS)),-DKERF_ASSERTIONS=OFF))
 TIMED = @scripts/timed
 
-.PHONY: all configure demo test test-env lint format docs generate bench fuzz gpu-kit everything clean
+.PHONY: all configure demo test test-all architectures test-env lint format docs generate bench \
+        fuzz gpu-kit everything clean
 .NOTPARALLEL:
 
 ## The commands, in build/bin.
@@ -49,8 +50,15 @@ demo: all
 test: everything
 	$(TIMED) ctest ctest --test-dir build --output-on-failure --parallel 2
 	$(TIMED) pytest $(TEST_BIN)/python -m pytest --numprocesses 2 --dist worksteal \
-	  --ignore test/e2e/test_packages.py
+	  --ignore test/e2e/test_packages.py $(PYTEST_FLAGS)
 	$(TIMED) "installed packages" $(TEST_BIN)/python -m pytest test/e2e/test_packages.py
+
+test-all: PYTEST_FLAGS += --sample=1
+test-all: test architectures
+
+architectures: everything
+	$(TIMED) architectures env PYTHONPATH=python $(TEST_BIN)/python test/e2e/architectures.py \
+	  --write docs/models.md
 
 lint: everything
 	@clang-format-22 --dry-run --Werror $(CXX_FILES)
@@ -78,7 +86,8 @@ $(KERF_CACHE)/peers: | test-env
 
 bench: everything $(KERF_CACHE)/peers
 	PYTHONPATH=python:$(KERF_CACHE)/peers $(TEST_BIN)/python test/bench/cpu.py build/bin
-	python3 test/bench/compiling.py build/bin
+	PYTHONPATH=python $(TEST_BIN)/python test/bench/exports.py build/bin
+	PYTHONPATH=python $(TEST_BIN)/python test/bench/compiling.py build/bin
 	python3 test/bench/mesh.py build/bin
 	python3 test/bench/predictions.py build/bin
 

@@ -21,7 +21,7 @@ kerf_layer(KerfImport Import USES Dialect format support
           Families/GptNeox.cpp Families/Llama.cpp Families/Olmo2.cpp Families/Phi3.cpp
           Families/Qwen.cpp HuggingFace.cpp ModelBuilder.cpp Rope.cpp)
 kerf_layer(KerfRaise Raise USES Dialect format support
-  SOURCES Attention.cpp Layers.cpp Raise.cpp Shapes.cpp)
+  SOURCES Attention.cpp Layers.cpp Norms.cpp Raise.cpp Shapes.cpp Weights.cpp)
 # The verifier is worth having because it shares nothing with the planner.
 kerf_layer(KerfVerify Verify USES Dialect format support
   SOURCES Alignment.cpp Arithmetic.cpp Collectives.cpp Holdings.cpp Indices.cpp Interpreter.cpp
@@ -33,8 +33,9 @@ kerf_layer(KerfTransforms Transforms USES Analysis Dialect Planning Raise Verify
           Partition.cpp Plan.cpp PrintRules.cpp Raise.cpp ReadTpPlan.cpp Replicate.cpp SetDType.cpp
           SplitContext.cpp SplitStages.cpp VerifySharding.cpp)
 kerf_layer(KerfConversion Conversion USES Analysis Dialect Verify format support
-  SOURCES AddProbes.cpp ChosenExperts.cpp FuseKernels.cpp LowerCollectives.cpp LowerToRuntime.cpp
-          Lowering.cpp MergeLinears.cpp PlanArena.cpp SelectOutputs.cpp SplitSampling.cpp)
+  SOURCES AddProbes.cpp ChosenExperts.cpp Formula.cpp FuseKernels.cpp LowerCollectives.cpp
+          LowerPrimitives.cpp LowerToRuntime.cpp Lowering.cpp MergeLinears.cpp PlanArena.cpp
+          SelectOutputs.cpp SplitSampling.cpp)
 kerf_layer(KerfTarget Target USES Analysis Dialect Import Planning format support
   SOURCES Graph.cpp Manifest.cpp Packing.cpp Parameters.cpp Plan.cpp PlanTable.cpp Program.cpp
           Report.cpp)

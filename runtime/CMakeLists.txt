@@ -49,8 +49,8 @@ target_link_libraries(KerfHal PRIVATE ${CMAKE_DL_LIBS})
 kerf_layer(KerfComm comm USES hal support
   SOURCES ThreadGroup.cpp)
 kerf_layer(KerfCpu cpu USES hal support
-  SOURCES Attention.cpp Background.cpp CpuDevice.cpp DenseAttention.cpp Experts.cpp Host.cpp
-          Linear.cpp Movement.cpp Panels.cpp Rotary.cpp Rowwise.cpp Sample.cpp Tensors.cpp
+  SOURCES Attention.cpp Background.cpp CpuDevice.cpp DenseAttention.cpp Experts.cpp Formula.cpp
+          Host.cpp Linear.cpp Movement.cpp Panels.cpp Rotary.cpp Rowwise.cpp Sample.cpp Tensors.cpp
           ThreadPool.cpp)
 # Highway includes each kernel's file again for every instruction set.
 set_target_properties(KerfCpu PROPERTIES UNITY_BUILD OFF)
@@ -70,7 +70,7 @@ kerf_layer(KerfTrace trace USES hal format support
   SOURCES Summary.cpp TraceFolder.cpp)
 kerf_layer(KerfExec exec USES trace weights cpu comm hal format support
   SOURCES Binding.cpp Calibration.cpp Exchange.cpp Executor.cpp LocalRanks.cpp LocalStep.cpp
-          Tracer.cpp)
+          StridedWork.cpp Tracer.cpp)
 kerf_layer(KerfServe serve USES exec weights hal format support
   SOURCES Adjustments.cpp CacheSize.cpp Engine.cpp Rank.cpp Replicas.cpp Request.cpp Scheduler.cpp)
 kerf_layer(KerfGraph graph USES exec hal format support

@@ -389,17 +389,59 @@ private:
   std::vector<Operation *> firstLost;
 };
 
-/// A router has an output for each expert and no more, so gathering those would cost more than
-/// computing them all.
-bool isRouter(Operation *linear) {
-  return !linear->use_empty() && llvm::all_of(linear->getUsers(), [](Operation *user) {
-    auto shardable = dyn_cast<ShardableOpInterface>(user);
-    return shardable && shardable.getShardingRule().chooses;
-  });
-}
+/// Which linears and tables outside patterns cost less whole than with a collective of their own.
+class TinyWeights {
+public:
+  TinyWeights(func::FuncOp function, const FunctionAxes &axes) : function(function) {
+    double elements = 0, layers = 0;
+    for (const RuledOp &ruled : axes.ops) {
+      elements += ruled.rule.contraction() ? sizeOfWeight(ruled) : 0;
+      layers += isa<SequenceOpInterface>(ruled.op);
+    }
+    limit = isLanguageModel(function) && layers > 0 ? kShareOfLayer * elements / layers : 0;
+    for (const RuledOp &ruled : axes.ops)
+      head = ruled.isProjection() ? ruled.op : head;
+  }
 
-/// The block of an op with a contraction that is in no pattern, unless it stays whole.
-std::optional<DetectedBlock> blockAlone(const RuledOp &ruled, bool simpleShard) {
+  /// Null if it is to be split.
+  const char *whyWhole(const RuledOp &ruled) const {
+    if (isRouter(ruled.op))
+      return "every rank needs all of a router's scores";
+    bool isEnd = ruled.op == head || (limit > 0 && ruled.isLookup() &&
+                                      llvm::is_contained(ruled.op->getOperands(), firstArgument()));
+    return !isEnd && sizeOfWeight(ruled) < limit ? "its weight is under 1/32 of a layer's"
+                                                 : nullptr;
+  }
+
+private:
+  static constexpr double kShareOfLayer = 1.0 / 32;
+
+  Value firstArgument() const { return function->getRegion(0).getArgument(0); }
+
+  static double sizeOfWeight(const RuledOp &ruled) {
+    auto weight = llvm::find_if(ruled.rule.operands, std::mem_fn(&TensorRule::isParameter));
+    if (weight == ruled.rule.operands.end())
+      return 0;
+    double elements = 1;
+    for (auto [index, factor] : llvm::enumerate(ruled.rule.factors))
+      elements *= weight->uses(index) ? static_cast<double>(factor.size) : 1;
+    return elements;
+  }
+
+  static bool isRouter(Operation *linear) {
+    return !linear->use_empty() && llvm::all_of(linear->getUsers(), [](Operation *user) {
+      auto shardable = dyn_cast<ShardableOpInterface>(user);
+      return shardable && shardable.getShardingRule().chooses;
+    });
+  }
+
+  func::FuncOp function;
+  Operation *head = nullptr;
+  double limit = 0;
+};
+
+/// The block of an op that is in no pattern, if it has a contraction and may be split.
+std::optional<DetectedBlock> blockAlone(const RuledOp &ruled) {
   std::optional<unsigned> sum = ruled.rule.contraction(), outputs = ruled.rule.outputFeatures();
   std::optional<Pin> pin = getPin(ruled.op);
   BlockKind kind = ruled.isLookup() ? BlockKind::Embedding : BlockKind::Linear;
@@ -407,31 +449,37 @@ std::optional<DetectedBlock> blockAlone(const RuledOp &ruled, bool simpleShard) 
     return std::nullopt;
   if (pin ? pin == Pin::Rows || pin == Pin::Sliced : ruled.isLookup())
     return splitAlone(ruled, kind, ruled.isLookup() ? Strategy::Vocabulary : Strategy::Row, *sum);
-  if (outputs && (pin || simpleShard || !isRouter(ruled.op)))
+  if (outputs)
     return splitAlone(ruled, kind, Strategy::Simple, *outputs);
   return std::nullopt;
 }
 
 } // namespace
 
-std::vector<DetectedBlock> detectBlocks(func::FuncOp function, DetectionOptions options) {
+Detection detectBlocks(func::FuncOp function, DetectionOptions options) {
   FunctionAxes axes(function);
   std::optional<PatternSearch> search;
   if (!options.simpleShard)
     search.emplace(axes, options.expertParallel);
-  std::vector<DetectedBlock> blocks;
+  TinyWeights tiny(function, axes);
+  Detection found;
+  auto &[blocks, whole] = found;
   for (auto [index, ruled] : llvm::enumerate(axes.ops)) {
     if (const Pattern *pattern = search ? search->patternOf(index) : nullptr) {
       if (index == *pattern->ops.begin())
         blocks.push_back(pattern->block);
-    } else if (std::optional<DetectedBlock> block = blockAlone(ruled, options.simpleShard)) {
+    } else if (std::optional<DetectedBlock> block = blockAlone(ruled)) {
+      if (const char *reason = search && !getPin(ruled.op) ? tiny.whyWhole(ruled) : nullptr) {
+        whole.emplace_back(ruled.op, reason);
+        continue;
+      }
       if (search && ruled.isProjection() && block->strategy == Strategy::Simple &&
           getPin(ruled.op) != Pin::Gathered)
         block->obstacle = search->obstacleOf(index);
       blocks.push_back(*block);
     }
   }
-  return blocks;
+  return found;
 }
 
 } // namespace kerf

@@ -73,15 +73,10 @@ private:
   /// Only the chosen experts' values are computed and kept.
   double densityOf(Value value) const { return densities.lookup_or(value, 1); }
 
-  static int64_t chosenBy(Value gates) {
-    auto route = sourceOf(gates).getDefiningOp<RouteOp>();
-    return route ? static_cast<int64_t>(route.getTopK()) : shapeOf(gates).back();
-  }
-
   void trackResults(Operation *op) {
     for (Value result : op->getResults()) {
       if (auto dispatch = dyn_cast<DispatchOp>(op))
-        densities[result] = static_cast<double>(chosenBy(dispatch.getGates())) /
+        densities[result] = static_cast<double>(getMostChosen(dispatch.getGates())) /
                             static_cast<double>(shapeOf(dispatch.getGates()).back());
       else if (op->getNumOperands() > 0 && !isa<CombineOp, CollectiveOpInterface>(op))
         densities[result] = densityOf(op->getOperand(0));
@@ -156,6 +151,7 @@ private:
       own.keyFlops = tokens * static_cast<double>(state.flops);
       own.keyBytes = tokens * static_cast<double>(state.bytes);
       own.window = state.window;
+      own.sharesCache = state.isShared;
       return;
     }
     own.isLookup = rule.contraction() && !rule.flowsIn(*rule.contraction());
@@ -168,7 +164,7 @@ private:
         flops *= static_cast<double>(factor.size);
     if (rule.experts) {
       own.experts = rule.factors[*rule.experts].size;
-      own.chosen = chosenBy(op->getOperand(2));
+      own.chosen = getMostChosen(op->getOperand(2));
       flops *= static_cast<double>(own.chosen) / static_cast<double>(own.experts);
     }
     (own.cut.empty() ? own.flops.whole : own.flops.cut) = flops;

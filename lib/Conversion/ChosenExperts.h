@@ -1,7 +1,7 @@
 // Keeps the values between a dispatch and a combine as small as a token's choice.
 #pragma once
 
-#include "kerf/Dialect/Kerf/Kerf.h"
+#include "kerf/Analysis/Shares.h"
 
 namespace kerf {
 
@@ -10,8 +10,9 @@ namespace kerf {
 llvm::SetVector<mlir::Value> findPerExpert(mlir::Value gates);
 
 /// Where at most k gates are not 0, gives those values of `[tokens, experts, n]` the type `[tokens,
-/// k, n]`. The ops then no longer verify, so this is for the lowering alone. Returns the values
-/// that it changed.
-llvm::DenseSet<mlir::Value> keepChosenExperts(mlir::func::FuncOp function);
+/// k, n]`, and picks the chosen experts' parts of what they are combined with. The ops then no
+/// longer verify, so this is for the lowering alone. Returns the values that it changed.
+llvm::DenseSet<mlir::Value> keepChosenExperts(mlir::func::FuncOp function,
+                                              llvm::DenseMap<mlir::Value, TokenShare> &shares);
 
 } // namespace kerf

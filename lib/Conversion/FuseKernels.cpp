@@ -75,7 +75,9 @@ void fuseActivation(rt::ElementwiseOp binary) {
 void fuseRotary(rt::AttentionOp attention) {
   auto query = attention.getQuery().getDefiningOp<rt::RotaryOp>();
   auto key = attention.getKey().getDefiningOp<rt::RotaryOp>();
-  if (!query || !key || attention.getFrequencies() ||
+  // Along cp, the keys have other rows than the queries.
+  if (!query || !key || attention.getFrequencies() || attention.getReuses() ||
+      query.getType().getShare() != key.getType().getShare() ||
       query.getProperties() != key.getProperties() ||
       query.getHeadSize() != attention.getHeadSize())
     return;
@@ -85,6 +87,7 @@ void fuseRotary(rt::AttentionOp attention) {
   attention.setRotaryScaleAttr(query.getRotaryScaleAttr());
   attention.setLongFrequenciesAttr(query.getLongFrequenciesAttr());
   attention.setLongAfterAttr(query.getLongAfterAttr());
+  attention.setInterleaved(query.getInterleaved());
   if (key != query)
     eraseIfUnused(key);
   eraseIfUnused(query);

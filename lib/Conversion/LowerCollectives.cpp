@@ -133,8 +133,10 @@ private:
     SmallVector<int64_t> heads(all.mesh[MeshAxis::Cp], all.typeOf(op.getLogMass()).getWidth());
     Value expSums = gatherColumns(all.buffers[op.getLogMass()], heads, op.getAxis());
     Type whole = all.typeOf(op.getInput());
-    Value terms = rt::AttentionMergeOp::create(builder, whole, all.buffers[op.getInput()], expSums,
-                                               shapeOf(op).back());
+    Value sinks = op.getInput().getDefiningOp<PartialAttentionOp>().getSinkScores();
+    Value terms = rt::AttentionMergeOp::create(
+        builder, whole, all.buffers[op.getInput()], expSums,
+        sinks ? all.vector(sinks, builder.getF32Type()) : nullptr, shapeOf(op).back());
     return rt::ScatterRowsOp::create(builder, all.typeOf(op), whole, terms).getResult();
   }
 
@@ -143,13 +145,13 @@ private:
     Value shard;
     for (OpOperand &use : arrivalOf(op).getUses()) {
       Operation *reader = use.getOwner();
-      auto linear = dyn_cast<LinearOp>(reader);
-      bool isTransposed = linear && linear.getTransposed(), isTable = isa<EmbeddingOp>(reader);
+      bool isTransposed = reader->getInherentAttr("transposed").value_or(nullptr) != nullptr;
+      bool isTable = isa<EmbeddingOp>(reader);
       Value form = isTable ? all.packs.get(op.getInput(), op.getInput().getType())
                            : all.packs.matrix(op.getInput(), isTransposed);
       if (!isa<LinearOp, EmbeddingOp, DispatchOp, CombineOp>(reader) ||
-          use.getOperandNumber() != !isTable || op.getDim() != isTransposed ||
-          (shard && form != shard)) {
+          use.getOperandNumber() != !isTable ||
+          op.getDim() != (isTransposed && isa<LinearOp>(reader)) || (shard && form != shard)) {
         op.emitOpError("has a kernel only for the rows of a matrix that is read in one way");
         return nullptr;
       }

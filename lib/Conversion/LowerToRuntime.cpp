@@ -1,8 +1,9 @@
 #include "ChosenExperts.h"
-#include "Lowering.h"
+#include "LowerPrimitives.h"
 
 #include "kerf/Conversion/Passes.h"
 
+#include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
@@ -33,10 +34,12 @@ public:
   using Lowering::Lowering;
 
   LogicalResult run() {
-    chosenOnly = keepChosenExperts(function);
+    chosenOnly = keepChosenExperts(function, shares);
+    Primitives primitives(*this);
     for (Operation &op : llvm::make_early_inc_range(function.front())) {
       builder.setLoc(op.getLoc());
-      if (failed(checkOperands(&op)) || failed(checkShares(&op)) || failed(lower(&op)))
+      if (failed(checkOperands(&op, primitives.takes(&op))) || failed(checkShares(&op)) ||
+          failed(primitives.takes(&op) ? primitives.lower(&op) : lower(&op)))
         return failure();
     }
     commit();
@@ -63,14 +66,17 @@ private:
     return success();
   }
 
-  LogicalResult checkOperands(Operation *op) {
+  LogicalResult checkOperands(Operation *op, bool isPrimitive) {
     if (!isa_and_present<KerfDialect>(op->getDialect()) && !isa<func::ReturnOp, rt::ProbeOp>(op))
       return op->emitOpError("has no kernel: a bundle can hold only the kerf dialect's ops");
+    if (isa<WeightOp>(op) && !isa<FloatType>(getElementTypeOrSelf(op->getResult(0))))
+      return op->emitOpError("holds integers, and a language model's weights must be floats");
     if (op->getNumResults() == 1 &&
         (isStored(op->getResult(0)) || isGatheredWeight(op->getResult(0))))
       return success();
     for (Type type : op->getResultTypes())
-      if (!isPerToken(type))
+      if (!isPerToken(type) &&
+          !((isPrimitive || isa<ReshapeOp>(op)) && cast<ShapedType>(type).hasStaticShape()))
         return op->emitOpError() << "has no kernel for " << type << ": a bundle computes only "
                                  << "values whose first dimension, alone, is dynamic";
     Value matrix =
@@ -80,6 +86,8 @@ private:
             .Default(Value());
     if (matrix && !matrix.getDefiningOp<WeightOp>() && !isGatheredWeight(matrix))
       return op->emitOpError("has no kernel for a matrix that is not directly a kerf.weight");
+    if (auto lookup = dyn_cast<EmbeddingOp>(op); lookup && !getArgument(lookup.getIds()))
+      return op->emitOpError("has a kernel only for the ids of the function's arguments");
     Value positions =
         TypeSwitch<Operation *, Value>(op)
             .Case<SequenceOpInterface, RotaryOp>([](auto any) { return any.getPositions(); })
@@ -95,11 +103,7 @@ private:
   }
 
   /// A vector has the element type of the result that it goes into.
-  RankedTensorType vectorType(Value value, Value result) {
-    return RankedTensorType::get(llvm::product_of(shapeOf(value)), elementOf(result));
-  }
-
-  Value vector(Value value, Value result) { return packs.get(value, vectorType(value, result)); }
+  Value vectorFor(Value value, Value result) { return vector(value, elementOf(result)); }
 
   Value matrix(Value value, bool transposed = false) {
     return isGatheredWeight(value) ? buffers[value] : packs.matrix(value, transposed);
@@ -122,7 +126,7 @@ private:
 
   Value lowerOp(LinearOp op) {
     Value weight = matrix(op.getWeight(), op.getTransposed());
-    Value bias = op.getBias() ? vector(op.getBias(), op) : nullptr;
+    Value bias = op.getBias() ? vectorFor(op.getBias(), op) : nullptr;
     return forEachRow(op, op, [&](Type type, auto rowOf) {
       return rt::LinearOp::create(builder, type, rowOf(op.getInput()), weight, bias);
     });
@@ -138,7 +142,7 @@ private:
 
   template <typename NormOp>
   Value norm(NormOp op, Type type, Value input, Value squares = nullptr, int64_t squaresSize = 0) {
-    auto affine = llvm::map_to_vector(op.getAffine(), [&](Value v) { return vector(v, op); });
+    auto affine = llvm::map_to_vector(op.getAffine(), [&](Value v) { return vectorFor(v, op); });
     return rt::NormOp::create(builder, type, Type(), input, Value(), squares, affine,
                               shapeOf(op).back(), op.getEpsilon(), isa<LayerNormOp>(op),
                               op.getPlusOne(), squaresSize)
@@ -170,8 +174,8 @@ private:
   Value experts(ExpertOp op, Value perExpert) {
     return forEachRow(op, op.getGates(), [&](Type type, auto rowOf) {
       Value input = rowOf(op.getInput()), gates = rowOf(op.getGates());
-      return rt::ExpertsOp::create(builder, type, input, matrix(op.getWeight()), gates,
-                                   shapeOf(perExpert).end()[-2], isa<CombineOp>(op));
+      return rt::ExpertsOp::create(builder, type, input, matrix(op.getWeight(), op.getTransposed()),
+                                   gates, shapeOf(perExpert).end()[-2], isa<CombineOp>(op));
     });
   }
   Value lowerOp(DispatchOp op) { return experts(op, op.getResult()); }
@@ -180,25 +184,48 @@ private:
   Value lowerOp(RotaryOp op) {
     return rt::RotaryOp::create(builder, typeOf(op), buffers[op.getInput()], shapeOf(op).back(),
                                 op.getFrequencies(), op.getScale(), op.getLongFrequenciesAttr(),
-                                op.getLongAfterAttr());
+                                op.getLongAfterAttr(), op.getInterleaved());
+  }
+
+  template <typename CausalAttention>
+  rt::AttentionOp attend(CausalAttention op, bool givesLogSumExps) {
+    rt::BufferType type = typeOf(op.getResult());
+    SmallVector<Type> types{type};
+    if (givesLogSumExps)
+      types.push_back(rt::BufferType::get(builder.getContext(), op.getHeads(), builder.getF32Type(),
+                                          /*outputs=*/false, type.getShare()));
+    SmallVector<Value> operands{buffers[op.getQuery()], buffers[op.getKey()],
+                                buffers[op.getValue()]};
+    if (op.getAlibi())
+      operands.push_back(vector(op.getSlopes(), builder.getF32Type()));
+    auto kernel = rt::AttentionOp::create(builder, types, operands, ArrayRef<NamedAttribute>());
+    kernel.setHeadSize(op.getHeadSize());
+    kernel.setGroupSize(op.getEffectiveGroupSize());
+    kernel.setHeadOffset(op.getHeadOffset());
+    kernel.setWindow(op.getWindow().value_or(0));
+    kernel.setChunked(op.getChunked());
+    kernel.setScale(APFloat(op.getEffectiveScale()));
+    kernel.setSoftCapAttr(op.getSoftCapAttr());
+    kernel.setCacheType(op.getKey().getType().getElementType());
+    if (rt::AttentionOp owner = attentions.lookup(op.getCacheOwner())) {
+      owner.setCache(owner.getCache().value_or(attentions.size()));
+      kernel.setCache(owner.getCache());
+      kernel.setReuses(true);
+    }
+    return attentions[op] = kernel;
   }
 
   Value lowerOp(AttentionOp op) {
-    return rt::AttentionOp::create(builder, typeOf(op), buffers[op.getQuery()],
-                                   buffers[op.getKey()], buffers[op.getValue()], op.getHeadSize(),
-                                   op.getEffectiveGroupSize(), op.getHeadOffset(),
-                                   op.getWindow().value_or(0), APFloat(op.getEffectiveScale()),
-                                   op.getKey().getType().getElementType(), /*frequencies=*/nullptr,
-                                   /*rotary_scale=*/APFloat(1.0F), /*long_frequencies=*/nullptr,
-                                   /*long_after=*/nullptr, op.getSoftCapAttr());
+    rt::AttentionOp kernel = attend(op, /*givesLogSumExps=*/op.getSinks());
+    if (!op.getSinks())
+      return kernel.getResult();
+    return rt::AttentionMergeOp::create(
+        builder, typeOf(op), kernel.getResult(), kernel.getLogSumExp(),
+        vector(op.getSinkScores(), builder.getF32Type()), op.getHeadSize());
   }
 
   void lowerPartial(PartialAttentionOp op) {
-    auto kernel = rt::PartialAttentionOp::create(
-        builder, typeOf(op.getResult()), typeOf(op.getLogMass()), buffers[op.getQuery()],
-        buffers[op.getKey()], buffers[op.getValue()], op.getHeadSize(), op.getEffectiveGroupSize(),
-        op.getHeadOffset(), op.getWindow().value_or(0), APFloat(op.getEffectiveScale()),
-        op.getKey().getType().getElementType(), op.getSoftCapAttr());
+    rt::AttentionOp kernel = attend(op, /*givesLogSumExps=*/true);
     buffers[op.getResult()] = kernel.getResult();
     buffers[op.getLogMass()] = kernel.getLogSumExp();
   }
@@ -214,7 +241,7 @@ private:
     SmallVector<Value> operands;
     for (Value operand : op->getOperands())
       operands.push_back(isPerToken(operand.getType()) ? buffers[operand]
-                                                       : vector(operand, result));
+                                                       : vectorFor(operand, result));
     return rt::ElementwiseOp::create(builder, TypeRange(typeOf(result)), operands,
                                      ArrayRef<NamedAttribute>());
   }
@@ -244,7 +271,7 @@ private:
   }
 
   Value lowerOp(ConcatOp op) {
-    auto parts = llvm::map_to_vector(op.getParts(), [&](Value part) { return buffers[part]; });
+    auto parts = llvm::map_to_vector(op.getParts(), [&](Value part) { return arrayOf(part); });
     return interleave(typeOf(op), parts, RowGeometry(op, op.getDim()).outer);
   }
 
@@ -260,7 +287,8 @@ private:
   /// A weight's probe has a pack of its own, which is read only while it is traced.
   void lowerProbe(rt::ProbeOp probe) {
     Value value = probe.getValue();
-    if (chosenOnly.contains(value))
+    bool hasColumns = isPerToken(value.getType()) && isa<FloatType>(getElementTypeOrSelf(value));
+    if (chosenOnly.contains(value) || !(hasColumns || isStored(value) || getArgument(value)))
       return;
     probe->remove();
     builder.insert(probe);
@@ -271,8 +299,9 @@ private:
       probe.getValueMutable().clear();
     } else if (isStored(value)) {
       auto type = cast<RankedTensorType>(value.getType());
-      probe->setOperand(0,
-                        packs.create(value, probe.getIsMatrix() ? type : vectorType(value, value)));
+      probe->setOperand(0, packs.create(value, probe.getIsMatrix()
+                                                   ? type
+                                                   : cast<RankedTensorType>(arrayTypeOf(value))));
     } else {
       probe->setOperand(0, buffers[value]);
     }
@@ -301,6 +330,7 @@ private:
   }
 
   DenseSet<Value> chosenOnly;
+  DenseMap<Operation *, rt::AttentionOp> attentions;
 };
 
 struct LowerToRuntimePass : impl::LowerToRuntimePassBase<LowerToRuntimePass> {

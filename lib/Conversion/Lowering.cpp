@@ -1,5 +1,9 @@
 #include "Lowering.h"
 
+#include "Formula.h"
+
+#include "mlir/IR/TypeUtilities.h"
+
 using namespace mlir;
 
 namespace kerf {
@@ -32,10 +36,13 @@ void Lowering::findLogits(Value result) {
     logits = chain;
 }
 
-FloatType Lowering::elementOf(Value value) {
-  if (target == Target::Cpu || llvm::is_contained(logits, value))
-    return builder.getF32Type();
-  return cast<FloatType>(cast<ShapedType>(value.getType()).getElementType());
+Type Lowering::elementOf(Value value) {
+  Type own = getElementTypeOrSelf(value);
+  if (own.isInteger())
+    return builder.getI64Type();
+  bool isWide =
+      target == Target::Cpu || llvm::is_contained(logits, value) || !isPerToken(value.getType());
+  return isWide ? builder.getF32Type() : own;
 }
 
 rt::Share Lowering::shareOf(Value value) const {
@@ -48,6 +55,41 @@ rt::Share Lowering::shareOf(Value value) const {
 rt::BufferType Lowering::typeOf(Value value) {
   return rt::BufferType::get(builder.getContext(), llvm::product_of(shapeOf(value).drop_front()),
                              elementOf(value), false, shareOf(value));
+}
+
+Type Lowering::arrayTypeOf(Value value) {
+  if (isPerToken(value.getType()))
+    return typeOf(value);
+  return RankedTensorType::get(llvm::product_of(shapeOf(value)), elementOf(value));
+}
+
+Value Lowering::arrayOf(Value value) {
+  if (isStored(value))
+    return vector(value, elementOf(value));
+  BlockArgument argument = getArgument(value);
+  if (!argument)
+    return buffers.lookup(value);
+  Value &column = idColumns[value];
+  if (!column)
+    column = rt::IdsOp::create(builder, typeOf(value), argument.getArgNumber() == 1);
+  return column;
+}
+
+Value Lowering::vector(Value value, Type element) {
+  int64_t size = llvm::product_of(shapeOf(value));
+  auto type = RankedTensorType::get(size, element);
+  if (isStored(value))
+    return packs.get(value, type);
+  Value computed = buffers.lookup(value);
+  if (computed.getType() == type)
+    return computed;
+  Formula copy(size);
+  copy.read(computed, {.strides = {1}});
+  return copy.emit(packs.builder, value.getLoc(), type);
+}
+
+OpBuilder &Lowering::builderFor(Type result) {
+  return isa<rt::BufferType>(result) ? builder : packs.builder;
 }
 
 Value Lowering::view(Value buffer, int64_t column, int64_t width) {
@@ -66,25 +108,20 @@ SmallVector<Value> Lowering::select(Value input, uint64_t dim, ArrayRef<Range> r
   SmallVector<Value> views;
   for (int64_t repeat : llvm::seq(row.outer))
     for (Range range : ranges)
-      views.push_back(view(buffers[input], (repeat * shapeOf(input)[dim] + range.begin) * row.inner,
+      views.push_back(view(arrayOf(input), (repeat * shapeOf(input)[dim] + range.begin) * row.inner,
                            range.size() * row.inner));
   return views;
 }
 
 Value Lowering::interleave(rt::BufferType type, ValueRange parts, int64_t outer) {
-  SmallVector<Value> views;
-  for (int64_t repeat : llvm::seq(outer)) {
-    for (Value part : parts) {
-      int64_t width = cast<rt::BufferType>(part.getType()).getWidth() / outer;
-      views.push_back(view(part, repeat * width, width));
-    }
-  }
-  return join(type, views);
+  return parts.size() == 1
+             ? parts.front()
+             : rt::ConcatOp::create(builder, type, parts, std::max<int64_t>(outer, 1));
 }
 
 BlockArgument getArgument(Value value) {
-  while (auto share = value.getDefiningOp<ShareOp>())
-    value = share.getInput();
+  while (isa_and_present<ShareOp, ReshapeOp>(value.getDefiningOp()))
+    value = value.getDefiningOp()->getOperand(0);
   return dyn_cast<BlockArgument>(value);
 }
 

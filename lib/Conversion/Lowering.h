@@ -9,12 +9,17 @@
 
 namespace kerf {
 
+/// The dimensions of one token's part of `value`, or all of them if it has no tokens.
+inline llvm::ArrayRef<int64_t> rowShapeOf(mlir::Value value) {
+  return shapeOf(value).drop_front(isPerToken(value.getType()) ? 1 : 0);
+}
+
 /// A static dimension in a flattened row: `outer` repeats of it, with `inner` columns an index.
 struct RowGeometry {
   int64_t outer, inner;
 
   RowGeometry(mlir::Value value, uint64_t dim)
-      : outer(llvm::product_of(shapeOf(value).slice(1, dim - 1))),
+      : outer(llvm::product_of(rowShapeOf(value).drop_back(shapeOf(value).size() - dim))),
         inner(llvm::product_of(shapeOf(value).drop_front(dim + 1))) {}
 };
 
@@ -29,9 +34,18 @@ public:
   /// Puts the new blocks in place of the function's body.
   void commit();
 
-  mlir::FloatType elementOf(mlir::Value value);
+  mlir::Type elementOf(mlir::Value value);
   rt::Share shareOf(mlir::Value value) const;
   rt::BufferType typeOf(mlir::Value value);
+
+  /// A buffer for a value that has tokens, and else a vector.
+  mlir::Type arrayTypeOf(mlir::Value value);
+  /// The buffer or vector that has all of `value`.
+  mlir::Value arrayOf(mlir::Value value);
+  /// Of a value without tokens.
+  mlir::Value vector(mlir::Value value, mlir::Type element);
+  /// An op that gives a vector runs at load.
+  mlir::OpBuilder &builderFor(mlir::Type result);
 
   mlir::Value view(mlir::Value buffer, int64_t column, int64_t width);
   mlir::Value join(rt::BufferType type, mlir::ValueRange parts);
@@ -45,7 +59,8 @@ public:
   Mesh mesh;
   mlir::ImplicitLocOpBuilder builder;
   Packs packs;
-  /// Also the parameter of each weight that is gathered.
+  /// Also the parameter of each weight that is gathered, and of each value that is computed at
+  /// load.
   llvm::DenseMap<mlir::Value, mlir::Value> buffers;
   llvm::DenseMap<mlir::Value, TokenShare> shares;
 
@@ -53,6 +68,7 @@ private:
   void findLogits(mlir::Value result);
 
   Target target;
+  llvm::DenseMap<mlir::Value, mlir::Value> idColumns;
   std::unique_ptr<mlir::Block> kernels = std::make_unique<mlir::Block>();
   llvm::SmallVector<mlir::Value, 2> logits;
 };

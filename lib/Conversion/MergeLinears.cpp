@@ -76,6 +76,7 @@ struct MergeLinearsPass : impl::MergeLinearsPassBase<MergeLinearsPass> {
     llvm::MapVector<std::tuple<Value, Type, Type, Attribute>, SmallVector<rt::LinearOp>> groups;
     for (auto linear : getOperation().getOps<rt::LinearOp>())
       if (linear.getWeight().hasOneUse() && linear.getWeight().getDefiningOp<rt::PackOp>() &&
+          (!linear.getBias() || linear.getBias().getDefiningOp<rt::PackOp>()) &&
           linear.getType().getWidth() > 0)
         groups[{linear.getInput(), linear.getWeight().getType().getElementType(),
                 linear.getType().getElementType(), quantizationOf(linear)}]

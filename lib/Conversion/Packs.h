@@ -32,12 +32,14 @@ public:
     auto weight = value.getDefiningOp<WeightOp>();
     llvm::SmallVector<int64_t> shape(shapeOf(weight));
     if (transposed)
-      std::swap(shape[0], shape[1]);
+      std::swap(shape.end()[-2], shape.back());
     return get(weight, weight.getType().clone(shape), transposed,
                weight.getQuantization().has_value());
   }
 
   mlir::Block block;
+  /// It adds to `block`, where the ops that run at load go too.
+  mlir::OpBuilder builder;
 
 private:
   mlir::Value copy(mlir::Value stored) {
@@ -48,7 +50,6 @@ private:
     return builder.clone(*op, operands)->getResult(0);
   }
 
-  mlir::OpBuilder builder;
   llvm::DenseMap<std::tuple<mlir::Value, mlir::Type, int>, mlir::Value> known;
 };
 

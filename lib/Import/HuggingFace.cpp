@@ -56,7 +56,8 @@ const Family &readFamily(const Config &config) {
     if (config.text("model_type", "") == family.modelType)
       return family;
   auto names = llvm::map_range(families(), [](const Family &f) { return StringRef(f.modelType); });
-  config.refuse("model_type", ", and Kerf imports ", llvm::join(names, ", "));
+  config.refuse("model_type", ", and Kerf imports ", llvm::join(names, ", "),
+                ". For any other decoder of transformers, use `kerf compile`");
 }
 
 /// Settings that transformers honours in every family.
@@ -173,7 +174,7 @@ OwningOpRef<ModuleOp> importOrThrow(const fs::path &model, const ImportOptions &
 
 void checkUnread(func::FuncOp function, const Checkpoint &checkpoint) {
   std::set<std::string> read;
-  for (WeightOp weight : function.getOps<WeightOp>())
+  for (WeightOp weight : getCheckpointWeights(function))
     addNamesOf(specOf(weight), read);
   for (const StoredTensor *tensor : findEssential(checkpoint))
     if (!read.contains(tensor->name))

@@ -175,16 +175,19 @@ Value ModelBuilder::attention(const std::string &path, Value query, Value key, V
         builder, named(name + "_rotary"), type, heads, positions(),
         builder.getDenseF32ArrayAttr(rotation.frequencies), builder.getF32FloatAttr(rotation.scale),
         isLong ? builder.getDenseF32ArrayAttr(rotation.longFrequencies) : nullptr,
-        isLong ? builder.getI32IntegerAttr(static_cast<int32_t>(rotation.longAfter)) : nullptr);
+        isLong ? builder.getI32IntegerAttr(static_cast<int32_t>(rotation.longAfter)) : nullptr,
+        /*interleaved=*/nullptr);
   };
   Value queries = toHeads(path + ".q", query, true);
   Value keys = toHeads(path + ".k", key, true);
   Value values = toHeads(path + ".v", value, false);
-  Value result = AttentionOp::create(
-      builder, named(path), queries.getType(), queries, keys, values, positions(),
-      builder.getF32FloatAttr(static_cast<float>(spec.scale)),
-      spec.window ? builder.getI64IntegerAttr(*spec.window) : nullptr, nullptr, IntegerAttr(),
-      spec.softCap ? builder.getF32FloatAttr(static_cast<float>(*spec.softCap)) : nullptr);
+  AttentionOp::Properties settings;
+  settings.scale = builder.getF32FloatAttr(static_cast<float>(spec.scale));
+  settings.window = spec.window ? builder.getI64IntegerAttr(*spec.window) : nullptr;
+  settings.soft_cap =
+      spec.softCap ? builder.getF32FloatAttr(static_cast<float>(*spec.softCap)) : nullptr;
+  Value result = AttentionOp::create(builder, named(path), TypeRange(queries.getType()),
+                                     ValueRange{queries, keys, values, positions()}, settings);
   return ReshapeOp::create(builder, named(path + ".flatten"), query.getType(), result);
 }
 

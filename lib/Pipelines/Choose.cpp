@@ -48,7 +48,7 @@ bool quantizeMatrices(func::FuncOp function) {
            llvm::any_of(user->getUsers(), llvm::IsaPred<RouteOp>);
   };
   bool changed = false;
-  for (WeightOp weight : function.getOps<WeightOp>()) {
+  for (WeightOp weight : getCheckpointWeights(function)) {
     if (shapeOf(weight).size() < 2 || weight.getQuantizationAttr() ||
         llvm::any_of(weight->getUsers(), staysWide))
       continue;

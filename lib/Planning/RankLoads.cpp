@@ -28,7 +28,8 @@ Footprint footprintOf(const ModelWork &work, const RankLoad &rankLoad) {
   Footprint sum;
   for (size_t index = 0; const OpWork &op : work.kinds[rankLoad.kind].ops) {
     sum.weights += op.weightBytes.at(rankLoad.parts[index]);
-    (op.window ? sum.windowCache : sum.cache) += op.keyBytes * rankLoad.cacheParts[index++];
+    (op.window ? sum.windowCache : sum.cache) +=
+        (op.sharesCache ? 0 : op.keyBytes) * rankLoad.cacheParts[index++];
   }
   return sum;
 }

@@ -170,6 +170,17 @@ std::optional<Repeat> matchRepeat(Value value, size_t dim) {
                     return transpose(builder, inner->buildSmaller(builder), order);
                   }};
   }
+  if (auto rotary = value.getDefiningOp<RotaryOp>(); rotary && dim + 2 == shapeOf(value).size()) {
+    std::optional<Repeat> inner = matchRepeat(rotary.getInput(), dim);
+    if (!inner)
+      return std::nullopt;
+    return Repeat{inner->count, [inner, rotary](OpBuilder &builder) mutable -> Value {
+                    Value smaller = inner->buildSmaller(builder);
+                    return RotaryOp::create(builder, rotary.getLoc(), TypeRange(smaller.getType()),
+                                            ValueRange{smaller, rotary.getPositions()},
+                                            rotary.getProperties());
+                  }};
+  }
   auto merged = value.getDefiningOp<ReshapeOp>();
   auto copies = (merged ? merged.getInput() : value).getDefiningOp<BroadcastOp>();
   size_t repeated = merged ? dim + 1 : dim;
@@ -185,8 +196,9 @@ std::optional<Repeat> matchRepeat(Value value, size_t dim) {
       }};
 }
 
-LogicalResult groupHeads(SdpaOp op, PatternRewriter &rewriter) {
-  size_t dim = shapeOf(op).size() - 3;
+template <typename AnyAttention>
+LogicalResult groupHeads(AnyAttention op, PatternRewriter &rewriter) {
+  size_t dim = shapeOf(op).size() + AnyAttention::kHeadDim;
   std::optional<Repeat> keys = matchRepeat(op.getKey(), dim),
                         values = matchRepeat(op.getValue(), dim);
   if (!keys && !values)
@@ -214,7 +226,10 @@ LogicalResult unrepeatMask(SdpaOp op, PatternRewriter &rewriter) {
 } // namespace
 
 void addAttentionPatterns(RewritePatternSet &patterns) {
-  patterns.add(raiseAttention).add(groupHeads).add(unrepeatMask);
+  patterns.add(raiseAttention)
+      .add(groupHeads<SdpaOp>)
+      .add(groupHeads<AttentionOp>)
+      .add(unrepeatMask);
 }
 
 } // namespace kerf::raising

@@ -7,80 +7,6 @@ using namespace mlir;
 namespace kerf::raising {
 namespace {
 
-/// v, if `value` is v to this power.
-Value baseOf(Value value, float exponent) {
-  if (MapOp power = mapOf(value, Function::Pow);
-      power && constantOf(power.getOperand(1)) == exponent)
-    return power.getOperand(0);
-  if (MapOp product = mapOf(value, Function::Mul);
-      product && exponent == 2 && product.getOperand(0) == product.getOperand(1))
-    return product.getOperand(0);
-  if (MapOp root = mapOf(value, exponent > 0 ? Function::Sqrt : Function::Rsqrt);
-      root && std::abs(exponent) == 0.5F)
-    return root.getOperand(0);
-  MapOp inverse = mapOf(value, Function::Div);
-  return inverse && constantOf(inverse.getOperand(0)) == 1.0F
-             ? baseOf(inverse.getOperand(1), -exponent)
-             : nullptr;
-}
-
-/// Epsilon, if `value` is mean(x * x) + epsilon over the last dimension.
-std::optional<float> epsilonOf(Value value, Value x) {
-  for (auto [left, right] : operandOrders(value, Function::Add)) {
-    auto mean = left.getDefiningOp<ReduceOp>();
-    std::optional<float> epsilon = constantOf(right);
-    if (!mean || mean.getKind() != Reduction::Mean || mean.getDim() + 1 != shapeOf(x).size() ||
-        !epsilon || !std::isfinite(*epsilon) || std::signbit(*epsilon))
-      continue;
-    // A wider type may be used for the squares.
-    Value squared = baseOf(mean.getInput(), 2);
-    MapOp widened = mapOf(squared, Function::Convert);
-    if (squared == x ||
-        (widened && widened.getOperand(0) == x && widened.getType().getElementType().isF32()))
-      return epsilon;
-  }
-  return std::nullopt;
-}
-
-LogicalResult raiseRmsNorm(MapOp op, PatternRewriter &rewriter) {
-  auto orders = operandOrders(op, Function::Mul);
-  if (op.getFunction() == Function::Div)
-    orders.emplace_back(op.getOperand(0), op.getOperand(1));
-  bool hasRoot = false;
-  for (auto [x, factor] : orders) {
-    Value base = baseOf(factor, op.getFunction() == Function::Div ? 0.5F : -0.5F);
-    hasRoot |= base != nullptr;
-    std::optional<float> epsilon = epsilonOf(base, x);
-    if (!epsilon)
-      continue;
-    if (!isFloat(x) || !isFloat(op) || ShapedType::isDynamic(shapeOf(x).back()))
-      return rewriter.notifyMatchFailure(
-          op, "not raised to an RMS norm: it needs floats whose last dimension is static");
-    Value input = MapOp::create(rewriter, op.getLoc(), op.getType(), Function::Convert, x);
-    rewriter.replaceOpWithNewOp<RmsNormOp>(op, op.getType(), input, ValueRange(),
-                                           APFloat(*epsilon));
-    return success();
-  }
-  if (!hasRoot)
-    return failure();
-  return rewriter.notifyMatchFailure(op,
-                                     "not raised to an RMS norm: the root is not of mean(x * x) "
-                                     "over the last dimension, plus a constant of 0 or more");
-}
-
-/// A norm computes in f32 anyway, so it needs no conversions to that and back.
-LogicalResult normInOwnType(MapOp op, PatternRewriter &rewriter) {
-  auto norm =
-      op.getFunction() == Function::Convert ? op.getOperand(0).getDefiningOp<RmsNormOp>() : nullptr;
-  MapOp widened = norm ? mapOf(norm.getInput(), Function::Convert) : nullptr;
-  if (!widened || !norm.getAffine().empty() || !norm.getType().getElementType().isF32() ||
-      !isFloat(op) || widened.getOperand(0).getType() != op.getType())
-    return failure();
-  rewriter.replaceOpWithNewOp<RmsNormOp>(op, op.getType(), widened.getOperand(0), ValueRange(),
-                                         norm.getEpsilon());
-  return success();
-}
-
 /// Makes a vector that a norm or linear is multiplied by, or added to, into its weight or bias.
 LogicalResult absorbVector(MapOp op, PatternRewriter &rewriter) {
   bool adds = op.getFunction() == Function::Add;
@@ -89,20 +15,32 @@ LogicalResult absorbVector(MapOp op, PatternRewriter &rewriter) {
     bool hasRoom = isa_and_present<RmsNormOp, LayerNormOp>(layer)
                        ? layer->getNumOperands() == 1U + adds
                        : isa_and_present<LinearOp>(layer) && adds && layer->getNumOperands() == 2;
-    if (!hasRoom || value.getType() != op.getType() ||
-        vector.getType() != withShape(op, shapeOf(op).back()))
+    if (!hasRoom || value.getType() != op.getType() || !isFloat(vector) ||
+        shapeOf(vector) != shapeOf(op).take_back() ||
+        (getElementTypeOrSelf(vector) != op.getType().getElementType() && !isStored(vector)))
       continue;
     if (!value.hasOneUse()) {
       (void)rewriter.notifyMatchFailure(
           op, "not made a weight or bias: something else also reads the layer's result");
       continue;
     }
+    Value own = convert(rewriter, vector, op.getType().getElementType());
     Operation *whole = rewriter.clone(*layer);
-    whole->insertOperands(whole->getNumOperands(), vector);
+    whole->insertOperands(whole->getNumOperands(), own);
     rewriter.replaceOp(op, whole);
     return success();
   }
   return failure();
+}
+
+/// A weight is converted as it is read, so one that is only widened can be read in that type.
+LogicalResult retypeWeight(MapOp op, PatternRewriter &rewriter) {
+  auto weight =
+      op.getFunction() == Function::Convert ? op.getOperand(0).getDefiningOp<WeightOp>() : nullptr;
+  if (!weight || !isFloat(weight) || !op.getType().getElementType().isF32())
+    return failure();
+  rewriter.replaceOp(op, convert(rewriter, weight, op.getType().getElementType()));
+  return success();
 }
 
 /// Whether `value` is the first or second half of the last dimension of `x`.
@@ -194,6 +132,12 @@ LogicalResult raiseSplit(SliceOp op, PatternRewriter &rewriter) {
 /// Partial sums pass through `kerf.add`, and all three have faster kernels than a map.
 LogicalResult raiseArithmetic(MapOp op, PatternRewriter &rewriter) {
   bool adds = op.getFunction() == Function::Add;
+  if (std::optional<float> divisor =
+          op.getFunction() == Function::Div ? constantOf(op.getOperand(1)) : std::nullopt;
+      divisor && std::isnormal(1 / *divisor) && op.getOperand(0).getType() == op.getType()) {
+    rewriter.replaceOpWithNewOp<ScaleOp>(op, op.getOperand(0), APFloat(1 / *divisor));
+    return success();
+  }
   for (auto [x, other] : operandOrders(op, adds ? Function::Add : Function::Mul)) {
     if (!isFloat(op) || x.getType() != op.getType())
       continue;
@@ -215,8 +159,7 @@ LogicalResult raiseArithmetic(MapOp op, PatternRewriter &rewriter) {
 } // namespace
 
 void addLayerPatterns(RewritePatternSet &patterns) {
-  patterns.add(raiseRmsNorm).add(normInOwnType).add(absorbVector).add(raiseRotation);
-  patterns.add(raiseLinear);
+  patterns.add(absorbVector).add(raiseRotation).add(raiseLinear).add(retypeWeight);
 }
 
 void addFinalPatterns(RewritePatternSet &patterns) {

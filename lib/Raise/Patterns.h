@@ -11,7 +11,10 @@ namespace kerf::raising {
 
 /// The dialect's own clean-ups, and patterns that keep heads apart from dynamic dimensions.
 void addShapePatterns(mlir::RewritePatternSet &patterns);
+/// Let each matmul read a stored tensor as it is.
+void addWeightPatterns(mlir::RewritePatternSet &patterns);
 /// Find norms, rotations and linears among `kerf.map` and its like.
+void addNormPatterns(mlir::RewritePatternSet &patterns);
 void addLayerPatterns(mlir::RewritePatternSet &patterns);
 void addAttentionPatterns(mlir::RewritePatternSet &patterns);
 /// Make splits, additions and products of what is left. The others would not match after these.
@@ -59,6 +62,8 @@ inline mlir::RankedTensorType withShape(mlir::Value value, llvm::ArrayRef<int64_
   return mlir::cast<mlir::RankedTensorType>(value.getType()).clone(shape);
 }
 
+/// Of floats. A weight is read in the new type instead.
+mlir::Value convert(mlir::OpBuilder &builder, mlir::Value value, mlir::Type element);
 mlir::Value reshape(mlir::OpBuilder &builder, mlir::Value value, llvm::ArrayRef<int64_t> shape);
 mlir::Value transpose(mlir::OpBuilder &builder, mlir::Value value,
                       llvm::ArrayRef<int64_t> permutation);

@@ -31,7 +31,9 @@ void raiseIdioms(Operation *root, bool explains) {
   for (Stage stage : {Shapes, Idioms, Final}) {
     RewritePatternSet patterns(root->getContext());
     raising::addShapePatterns(patterns);
+    raising::addWeightPatterns(patterns);
     if (stage >= Idioms) {
+      raising::addNormPatterns(patterns);
       raising::addLayerPatterns(patterns);
       raising::addAttentionPatterns(patterns);
     }

@@ -104,6 +104,17 @@ LogicalResult computeBeforeFlatten(Op op, PatternRewriter &rewriter) {
 
 } // namespace
 
+Value convert(OpBuilder &builder, Value value, Type element) {
+  RankedTensorType type = cast<RankedTensorType>(value.getType()).clone(element);
+  if (type == value.getType())
+    return value;
+  auto weight = value.getDefiningOp<WeightOp>();
+  if (!weight)
+    return MapOp::create(builder, value.getLoc(), type, Function::Convert, value);
+  return WeightOp::create(builder, weight.getLoc(), TypeRange(type), ValueRange(),
+                          weight.getProperties());
+}
+
 Value reshape(OpBuilder &builder, Value value, ArrayRef<int64_t> shape) {
   return ReshapeOp::create(builder, value.getLoc(), withShape(value, shape), value);
 }

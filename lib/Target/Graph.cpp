@@ -123,7 +123,7 @@ private:
     auto weight = inputs[1].getDefiningOp<WeightOp>();
     if (weight || isStoredMatrix(inputs[1])) {
       SmallVector<int64_t> shape(shapeOf(inputs[1]));
-      std::swap(shape[0], shape[transposed]);
+      std::swap(shape.end()[-2], shape.end()[transposed - 2]);
       fields.parameter = parameter({inputs[1], 0, transposed}, shape,
                                    weight && weight.getQuantization() && !isa<EmbeddingOp>(op));
       inputs.erase(inputs.begin() + 1);
@@ -176,7 +176,7 @@ private:
                             {op.getIds(), op.getTable()});
         })
         .Case<DispatchOp, CombineOp>(
-            [&](Operation *op) { return withMatrix(op, {}, op->getOperands()); })
+            [&](auto op) { return withMatrix(op, {}, op->getOperands(), op.getTransposed()); })
         .Case([](RouteOp op) {
           return Fields{.integers = {static_cast<int64_t>(op.getTopK()), op.getNormalize()}};
         })
@@ -294,6 +294,10 @@ std::optional<std::string> whyNotRunnable(Operation *op) {
                " of expert weights that are not directly a kerf.weight");
   if (isa<RotaryOp>(op) && cast<RotaryOp>(op).getLongAfter())
     return "kerf.rotary with long frequencies, outside a language model";
+  for (const char *setting : {"interleaved", "chunked", "alibi", "sinks"})
+    if (op->getInherentAttr(setting).value_or(nullptr))
+      return cat(op->getName().getStringRef().str(), " with '", setting,
+                 "', outside a language model");
   for (Value value : llvm::concat<Value>(op->getOperands(), op->getResults()))
     if (shapeOf(value).size() > kMaxDims)
       return cat(op->getName().getStringRef().str(), " of more than ", kMaxDims, " dimensions");
@@ -309,7 +313,7 @@ LogicalResult describeGraph(func::FuncOp original, Manifest &manifest) {
     return emitError(original.getLoc())
            << "only a language model can have the mesh " << manifest.mesh.str();
   manifest.kind = ModelKind::Graph;
-  manifest.needsWeights = !original.getOps<WeightOp>().empty();
+  manifest.needsWeights = !getCheckpointWeights(original).empty();
   for (LinearOp linear : original.getOps<LinearOp>())
     manifest.dtype = toDType(linear.getType());
   std::set<std::string> refused;

@@ -23,7 +23,7 @@ Box toBox(const std::vector<Ranges> &held) {
 } // namespace
 
 void checkWeights(func::FuncOp original, const Checkpoint &checkpoint) {
-  for (WeightOp weight : original.getOps<WeightOp>()) {
+  for (WeightOp weight : getCheckpointWeights(original)) {
     WeightSpec spec = specOf(weight);
     if (isa<FloatType>(weight.getType().getElementType()))
       checkpoint.require(spec);

@@ -74,6 +74,43 @@ Selection traceStack(WeightOp weight) {
        weight.getHeld(2)}};
 }
 
+/// A piece as the format has it: some rows and columns, perhaps of the transposed tensor.
+struct Part {
+  Selection selection;
+  int64_t firstRow;
+  bool transposed;
+};
+
+/// Each transposed expert is a part of its own, since its columns start where its matrix does.
+SmallVector<Part, 1> partsOf(const Piece &piece, size_t dims) {
+  auto [stored, firstRow, transposed] = piece;
+  if (dims < 3)
+    return {{dims == 2 ? traceMatrix(stored).value() : traceVector(stored), firstRow, transposed}};
+  auto weight = stored.getDefiningOp<WeightOp>();
+  if (!transposed)
+    return {{traceStack(weight), firstRow, false}};
+  SmallVector<Part, 1> parts;
+  for (Range experts : weight.getHeld(0)) {
+    for (int64_t expert : llvm::seq(experts.begin, experts.end)) {
+      Ranges rows = flatten(weight.getFullShape().drop_back(), [&](size_t dim) {
+        return dim == 0 ? Ranges{{expert, expert + 1}} : weight.getHeld(dim);
+      });
+      parts.push_back({{weight, {rows, weight.getHeld(2)}}, firstRow, true});
+      firstRow += shapeOf(weight)[2];
+    }
+  }
+  return parts;
+}
+
+flatbuffers::Offset<flatbuffers::String> writeValues(flatbuffers::FlatBufferBuilder &out,
+                                                     WeightOp weight) {
+  if (!weight.getValuesAttr())
+    return 0;
+  auto values = llvm::to_vector(weight.getValuesAttr().getValues<float>());
+  return out.CreateSharedString(reinterpret_cast<const char *>(values.data()),
+                                values.size_in_bytes());
+}
+
 } // namespace
 
 bool isStoredMatrix(Value value) { return traceMatrix(value).has_value(); }
@@ -92,10 +129,12 @@ flatbuffers::Offset<fb::Parameter> writeParameter(flatbuffers::FlatBufferBuilder
   ArrayRef<int64_t> sizes = type.getShape();
   bool isMatrix = sizes.size() > 1, isStack = sizes.size() > 2;
   std::vector<flatbuffers::Offset<fb::Piece>> written;
-  for (auto [stored, firstRow, transposed] : pieces) {
-    auto [weight, held] = isStack    ? traceStack(stored.getDefiningOp<WeightOp>())
-                          : isMatrix ? traceMatrix(stored).value()
-                                     : traceVector(stored);
+  SmallVector<Part, 1> parts;
+  for (const Piece &piece : pieces)
+    parts.append(partsOf(piece, sizes.size()));
+  for (auto &[selection, firstRow, transposed] : parts) {
+    auto &[weight, held] = selection;
+    auto values = writeValues(out, weight);
     auto names = out.CreateVectorOfStrings(weight.getNames());
     auto shape = out.CreateVector(weight.getFullShape().vec());
     auto rows = writeRanges(out, held[transposed]);
@@ -105,7 +144,7 @@ flatbuffers::Offset<fb::Parameter> writeParameter(flatbuffers::FlatBufferBuilder
       quantization = fb::CreateQuantization(out, blocks.getRows(), blocks.getColumns(),
                                             out.CreateSharedString(blocks.getSuffix().str()));
     written.push_back(fb::CreatePiece(out, names, shape, rows, columns, transposed, firstRow,
-                                      weight.getStacked(), quantization));
+                                      weight.getStacked(), quantization, values));
   }
   return fb::CreateParameterDirect(out, elementTypeOf(type), isMatrix, sizes[isStack],
                                    isMatrix ? sizes.back() : 1, &written, isStack ? sizes[0] : -1,

@@ -49,6 +49,10 @@ void addWeights(Plan &plan, func::FuncOp function, size_t rank) {
   for (WeightOp op : function.getOps<WeightOp>()) {
     if (!counted.insert({op.getNameAttr(), op.getSliceAttr(), op.getType()}).second)
       continue;
+    if (op.getValuesAttr()) {
+      bytes += op.getType().getNumElements() * elementBytes(op.getType());
+      continue;
+    }
     std::vector<Ranges> held;
     for (unsigned dim : llvm::seq<unsigned>(op.getType().getRank()))
       held.push_back(op.getHeld(dim));
@@ -174,6 +178,10 @@ Plan::Plan(func::FuncOp original) {
             return std::ssize(assignment.getRanks()) == mesh[MeshAxis::Tp];
           }))
         blocks.push_back(block);
+  if (auto reasons = original->getAttrOfType<DictionaryAttr>(attr::kWhole);
+      reasons && mesh[MeshAxis::Tp] > 1)
+    for (NamedAttribute entry : reasons)
+      whole[cast<StringAttr>(entry.getValue()).str()].push_back(entry.getName().str());
   ranks.resize(functions.size());
   int64_t most = -1;
   for (auto [rank, function] : llvm::enumerate(functions)) {
@@ -183,7 +191,7 @@ Plan::Plan(func::FuncOp original) {
     for (Operation &op : function.getOps()) {
       if (auto sequence = dyn_cast<SequenceOpInterface>(op))
         if (SequenceState state = sequence.getState(); state.kind == SequenceState::Kind::Pages)
-          cached += state.bytes;
+          cached += state.isShared ? 0 : state.bytes;
       if (isa<CollectiveOpInterface, SendOp, ReceiveOp>(op)) {
         ++own[op.getName().stripDialect()];
         ++count;
@@ -209,7 +217,8 @@ std::string Plan::toJson() const {
                         [&](MeshAxis axis) { out << '"' << nameOf(axis) << "\": " << mesh[axis]; });
   out << "}" << (stages.empty() ? "" : ",\n  \"stages\": " + dump(stages)) << ",\n  \"blocks\": [";
   lines(blocks, [&](BlockAttr block) { return dump(describe(block, mesh[MeshAxis::Tp])); });
-  out << "\n  ],\n  \"weights\": {";
+  out << "\n  ]" << (whole.empty() ? "" : ",\n  \"whole\": " + dump(whole))
+      << ",\n  \"weights\": {";
   llvm::ListSeparator separator(",");
   for (const auto &[name, weight] : weights)
     printEntries(name, weight,

@@ -108,7 +108,12 @@ std::string Plan::toTable() const {
   Row counts;
   for (const auto &[name, count] : collectives)
     counts.push_back(cat(count, " ", name));
-  return cat(alignColumns(kinds), "\n", alignColumns(shares),
+  std::string kept;
+  for (const auto &[reason, names] : whole)
+    kept += cat("whole on every rank: ", names.front(),
+                names.size() > 1 ? cat(" and ", names.size() - 1, " more") : "", ", since ", reason,
+                "\n");
+  return cat(alignColumns(kinds), kept, "\n", alignColumns(shares),
              hidesReplicas ? cat("this is the first of ", mesh[MeshAxis::Dp], " replicas\n") : "",
              rotates ? "remainders rotate between layers; these shares are the first one's\n" : "",
              "\ncollectives per step: ", counts.empty() ? "none" : llvm::join(counts, ", "), "\n");

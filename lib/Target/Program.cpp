@@ -4,6 +4,7 @@
 
 #include "kerf/Dialect/Runtime/Runtime.h"
 
+#include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringMap.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -20,7 +21,18 @@ static_assert(static_cast<int>(fb::Role::Output) == static_cast<int>(rt::Role::O
               static_cast<int>(fb::Activation::Sigmoid) == static_cast<int>(Activation::Sigmoid) &&
               static_cast<int>(fb::ElementType::F16) == static_cast<int>(DType::F16));
 
-int64_t widthOf(Value value) { return cast<rt::BufferType>(value.getType()).getWidth(); }
+static_assert(static_cast<int>(fb::AlongKind::MAX) == rt::getMaxEnumValForAlongKind());
+
+/// Of a buffer, or of a vector.
+int64_t widthOf(Value value) {
+  auto buffer = dyn_cast<rt::BufferType>(value.getType());
+  return buffer ? buffer.getWidth() : llvm::product_of(shapeOf(value));
+}
+
+bool holdsIntegers(Value value) {
+  auto buffer = dyn_cast<rt::BufferType>(value.getType());
+  return (buffer ? buffer.getElementType() : getElementTypeOrSelf(value)).isInteger();
+}
 
 fb::Rows rowsOf(rt::Share share, bool outputs) {
   return static_cast<fb::Rows>(2 * static_cast<int>(share) + outputs);
@@ -65,9 +77,9 @@ public:
           .Case<rt::EmbedOp, rt::LinearOp, rt::NormOp, rt::ElementwiseOp, rt::RotaryOp,
                 rt::AttentionOp, rt::ConcatOp, rt::SelectOutputsOp, rt::AllReduceOp,
                 rt::AllGatherOp, rt::ReduceScatterOp, rt::SumSquaresOp, rt::RouteOp, rt::ExpertsOp,
-                rt::ShareOp, rt::PartialAttentionOp, rt::AttentionMergeOp, rt::GatherRowsOp,
-                rt::ScatterRowsOp, rt::GatherWeightOp, rt::SendOp, rt::ReceiveOp, rt::AwaitOp,
-                rt::LocalArgmaxOp>([&](auto kernel) {
+                rt::ShareOp, rt::IdsOp, rt::FormulaOp, rt::AlongOp, rt::AttentionMergeOp,
+                rt::GatherRowsOp, rt::ScatterRowsOp, rt::GatherWeightOp, rt::SendOp, rt::ReceiveOp,
+                rt::AwaitOp, rt::LocalArgmaxOp>([&](auto kernel) {
             if (begin(kernel))
               write(kernel);
           })
@@ -103,9 +115,13 @@ private:
     auto type = cast<rt::BufferType>(buffer.getType());
     auto offsets =
         cast<DenseI64ArrayAttr>(buffer.getDefiningOp()->getDiscardableAttr(rt::kOffsets));
+    // An integer takes two columns of f32.
+    int64_t columns = holdsIntegers(value) ? 2 : 1;
     return &views.emplace_back(offsets[cast<OpResult>(buffer).getResultNumber()],
-                               rt::getRowBytes(type) / type.getElementBytes(), column + skip,
-                               width.value_or(widthOf(value)), elementTypeOf(type.getElementType()),
+                               columns * rt::getRowBytes(type) / type.getElementBytes(),
+                               columns * (column + skip), columns * width.value_or(widthOf(value)),
+                               columns == 2 ? fb::ElementType::F32
+                                            : elementTypeOf(type.getElementType()),
                                rowsOf(type.getShare(), type.getOutputs()));
   }
 
@@ -131,9 +147,63 @@ private:
       return -1;
     value = rt::getUnderlyingBuffer(value).first;
     auto [known, isNew] = indices.try_emplace(value, parameters.size());
-    if (isNew)
-      parameters.push_back(describe(value.getDefiningOp<rt::PackOp>()));
+    if (auto pack = value.getDefiningOp<rt::PackOp>(); isNew)
+      parameters.push_back(pack ? describe(pack) : describeComputed(value));
     return known->second;
+  }
+
+  Offset<fb::Parameter> describeComputed(Value vector) {
+    auto type = cast<RankedTensorType>(vector.getType());
+    if (holdsIntegers(vector))
+      type = type.clone({2 * widthOf(vector)}, Float32Type::get(type.getContext()));
+    return writeParameter(out, type, {}, /*quantized=*/false);
+  }
+
+  /// `layout` is an offset, and then each dimension's size and stride. `array` may be null.
+  fb::OperandBuilder startOperand(Value array, ArrayRef<int64_t> layout) {
+    std::vector<fb::Extent> extents;
+    for (size_t at = 1; at + 1 < layout.size(); at += 2)
+      extents.emplace_back(layout[at], array ? layout[at + 1] : 0);
+    bool isBuffer = array && isa<rt::BufferType>(array.getType());
+    int index = isBuffer ? -1 : parameter(array);
+    auto dimensions = out.CreateVectorOfStructs(extents);
+    fb::OperandBuilder operand(out);
+    operand.add_dimensions(dimensions);
+    operand.add_view(isBuffer ? view(array) : nullptr);
+    operand.add_parameter(index);
+    if (array) {
+      operand.add_offset(layout.front());
+      operand.add_is_integer(holdsIntegers(array));
+    }
+    return operand;
+  }
+
+  /// The inputs, and then the result.
+  std::vector<Offset<fb::Operand>> operandsOf(Operation *op, ArrayAttr layouts) {
+    std::vector<Offset<fb::Operand>> operands;
+    SmallVector<Value> arrays(op->getOperands());
+    arrays.push_back(op->getResult(0));
+    for (const Value *next = arrays.begin(); Attribute entry : layouts) {
+      auto layout = dyn_cast<DenseI64ArrayAttr>(entry);
+      fb::OperandBuilder operand =
+          startOperand(layout ? *next++ : nullptr,
+                       cast<DenseI64ArrayAttr>(layout ? entry : layouts.getValue().back()));
+      if (auto real = dyn_cast<FloatAttr>(entry))
+        operand.add_real(real.getValue().convertToFloat());
+      if (auto integer = dyn_cast<IntegerAttr>(entry)) {
+        operand.add_is_integer(true);
+        operand.add_integer(integer.getInt());
+      }
+      operands.push_back(operand.Finish());
+    }
+    return operands;
+  }
+
+  void addCopy(Offset<fb::Operand> from, Value result, ArrayRef<int64_t> layout) {
+    std::vector inputs{from};
+    std::vector steps{fb::FormulaStep()};
+    Offset<fb::Operand> to = startOperand(result, layout).Finish();
+    add(fb::CreateFormulaDirect(out, &inputs, &steps, holdsIntegers(result), to));
   }
 
   Offset<fb::Parameter> describe(rt::PackOp pack) {
@@ -156,13 +226,14 @@ private:
     DenseF32ArrayAttr frequencies = op.getFrequenciesAttr(), others = op.getLongFrequenciesAttr();
     if (!frequencies)
       return 0;
-    Offset<fb::Rotation> &known =
-        rotations[{frequencies, op.getRotaryScaleAttr(), others, op.getLongAfterAttr()}];
+    Offset<fb::Rotation> &known = rotations[{frequencies, op.getRotaryScaleAttr(), others,
+                                             op.getLongAfterAttr(), op.getInterleavedAttr()}];
     if (!known.IsNull())
       return known;
     auto first = write(frequencies.asArrayRef()), second = others ? write(others.asArrayRef()) : 0;
     return known = fb::CreateRotation(out, first, op.getRotaryScale().convertToFloat(), second,
-                                      static_cast<int32_t>(op.getLongAfter().value_or(0)));
+                                      static_cast<int32_t>(op.getLongAfter().value_or(0)),
+                                      op.getInterleaved());
   }
 
   static int64_t value(IntegerAttr attribute) { return attribute.getInt(); }
@@ -223,29 +294,60 @@ private:
                          view(op)));
   }
 
-  template <typename AnyAttention>
-  void writeAttention(AnyAttention op, Offset<fb::Rotation> turn, Value logSumExp) {
-    add(fb::CreateAttention(
-        out, view(op.getQuery()), view(op.getKey()), view(op.getValue()),
-        value(op.getHeadSizeAttr()), value(op.getGroupSizeAttr()), value(op.getHeadOffsetAttr()),
-        value(op.getWindowAttr()), op.getScale().convertToFloat(), turn,
-        elementTypeOf(op.getCacheType()), view(op.getResult()),
-        op.getSoftCap().value_or(APFloat(0.0F)).convertToFloat(), view(logSumExp)));
+  void write(rt::AttentionOp op) {
+    int owner = op.getReuses() ? cacheOwners.lookup_or(op.getCacheAttr(), -1) : -1;
+    if (op.getCacheAttr())
+      cacheOwners.try_emplace(op.getCacheAttr(), instructions.size());
+    int slopes = parameter(op.getSlopes());
+    add(fb::CreateAttention(out, view(op.getQuery()), view(op.getKey()), view(op.getValue()),
+                            value(op.getHeadSizeAttr()), value(op.getGroupSizeAttr()),
+                            value(op.getHeadOffsetAttr()), value(op.getWindowAttr()),
+                            op.getScale().convertToFloat(), rotation(op),
+                            elementTypeOf(op.getCacheType()), view(op.getResult()),
+                            op.getSoftCap().value_or(APFloat(0.0F)).convertToFloat(),
+                            view(op.getLogSumExp()), op.getChunked(), slopes, owner));
   }
-  void write(rt::AttentionOp op) { writeAttention(op, rotation(op), nullptr); }
-  void write(rt::PartialAttentionOp op) { writeAttention(op, 0, op.getLogSumExp()); }
 
   void write(rt::AttentionMergeOp op) {
     add(fb::CreateAttentionMerge(out, view(op.getInput()), view(op.getLogSumExps()),
-                                 value(op.getHeadSizeAttr()), view(op)));
+                                 value(op.getHeadSizeAttr()), view(op), parameter(op.getSinks())));
+  }
+
+  void write(rt::IdsOp op) {
+    fb::OperandBuilder ids = startOperand(nullptr, {});
+    ids.add_reads_ids(true);
+    ids.add_ids(op.getPositions() ? fb::Ids::Positions : fb::Ids::Tokens);
+    addCopy(ids.Finish(), op, {0});
+  }
+
+  void write(rt::FormulaOp op) {
+    std::vector<Offset<fb::Operand>> inputs = operandsOf(op, op.getLayouts());
+    Offset<fb::Operand> result = inputs.back();
+    inputs.pop_back();
+    std::vector<fb::FormulaStep> list;
+    for (ArrayRef<int8_t> rest = op.getSteps(); rest.size() >= 4; rest = rest.drop_front(4))
+      list.emplace_back(rest[0], rest[1], rest[2], rest[3]);
+    add(fb::CreateFormulaDirect(out, &inputs, &list, op.getIntegral(), result));
+  }
+
+  void write(rt::AlongOp op) {
+    std::vector<Offset<fb::Operand>> inputs = operandsOf(op, op.getLayouts());
+    Offset<fb::Operand> result = inputs.back();
+    inputs.pop_back();
+    add(fb::CreateAlongDirect(out, static_cast<fb::AlongKind>(op.getKind()), &inputs, result));
   }
 
   void write(rt::ConcatOp op) {
+    auto repeats = static_cast<int64_t>(op.getRepeats());
     int64_t column = 0;
     for (Value input : op.getInputs()) {
-      if (widthOf(input) > 0)
-        add(fb::CreateCopy(out, view(input), view(op, column, widthOf(input))));
-      column += widthOf(input);
+      int64_t run = widthOf(input) / repeats;
+      if (run > 0 && repeats == 1 && isa<rt::BufferType>(op.getType()))
+        add(fb::CreateCopy(out, view(input), view(op, column, run)));
+      else if (run > 0)
+        addCopy(startOperand(input, {0, repeats, run, run, 1}).Finish(), op,
+                {column, repeats, widthOf(op) / repeats, run, 1});
+      column += run;
     }
   }
 
@@ -341,7 +443,10 @@ private:
   DenseMap<Value, int> indices;
   /// Of each op that has work, its first instruction.
   DenseMap<Operation *, int> places;
-  DenseMap<std::tuple<Attribute, Attribute, Attribute, Attribute>, Offset<fb::Rotation>> rotations;
+  DenseMap<std::tuple<Attribute, Attribute, Attribute, Attribute, Attribute>, Offset<fb::Rotation>>
+      rotations;
+  /// Of each cache that is shared, the instruction that fills it.
+  DenseMap<Attribute, int> cacheOwners;
 };
 
 } // namespace

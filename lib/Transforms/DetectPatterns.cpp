@@ -2,6 +2,8 @@
 #include "kerf/Dialect/Kerf/Kerf.h"
 #include "kerf/Transforms/Passes.h"
 
+#include "llvm/ADT/MapVector.h"
+
 using namespace mlir;
 
 namespace kerf {
@@ -22,6 +24,20 @@ StringAttr explain(Operation *linear, Obstacle obstacle) {
   if (obstacle.op != linear)
     remark.attachNote(obstacle.op->getLoc()) << "the op in the way";
   return reason;
+}
+
+void noteWhole(func::FuncOp function, const Detection &detection) {
+  Builder builder(function);
+  llvm::MapVector<StringAttr, Attribute> reasons;
+  for (auto [op, reason] : detection.whole)
+    reasons[builder.getStringAttr(getDisplayName(op))] = builder.getStringAttr(reason);
+  NamedAttrList entries;
+  for (auto [name, reason] : reasons)
+    if (!name.empty())
+      entries.append(name, reason);
+  function->removeAttr(attr::kWhole);
+  if (!entries.empty())
+    function->setAttr(attr::kWhole, entries.getDictionary(function.getContext()));
 }
 
 struct DetectPatternsPass : impl::DetectPatternsPassBase<DetectPatternsPass> {
@@ -54,7 +70,9 @@ struct DetectPatternsPass : impl::DetectPatternsPassBase<DetectPatternsPass> {
     function.walk(removeShardingAnnotations);
     Builder builder(&getContext());
     SmallVector<Attribute> blocks;
-    for (const DetectedBlock &block : detectBlocks(function, {simpleShard, expertParallel})) {
+    Detection detection = detectBlocks(function, {simpleShard, expertParallel});
+    noteWhole(function, detection);
+    for (const DetectedBlock &block : detection.blocks) {
       assignsExperts |= block.strategy == Strategy::ExpertParallel;
       for (auto [op, cuts] : block.ops) {
         op->setAttr(attr::kBlock, builder.getI64IntegerAttr(std::ssize(blocks)));

@@ -159,6 +159,7 @@ LogicalResult insertCollectives(func::FuncOp original, bool sequenceParallel) {
     return failure();
   function->setAttr(attr::kOriginal, SymbolRefAttr::get(original));
   function->removeAttr(attr::kBlocks);
+  function->removeAttr(attr::kWhole);
   original->removeAttr(attr::kMesh);
   original.walk([](Operation *op) {
     removeShardingAnnotations(op);

@@ -1,5 +1,7 @@
 #include "OuterAxis.h"
 
+#include "kerf/Analysis/Layers.h"
+
 #include "mlir/IR/Threading.h"
 
 using namespace mlir;
@@ -13,9 +15,11 @@ LogicalResult checkModel(func::FuncOp original, ArrayRef<func::FuncOp> ranks, Me
   if (!isLanguageModel(original))
     return refuse() << "needs a language model, from token ids to logits, and @"
                     << original.getName() << " is none; shard it along tp";
+  DenseSet<Value> free = findFreeValues(original);
   for (Operation &op : original.front().without_terminator())
     if (!isa<SequenceOpInterface>(op) && !isTokenwise(&op) &&
-        (op.getNumResults() != 1 || !isStored(op.getResult(0))))
+        (op.getNumResults() == 0 || !free.contains(op.getResult(0)) ||
+         isPerToken(op.getResultTypes()[0]) || llvm::any_of(op.getOperandTypes(), isPerToken)))
       return refuse() << "needs each op but attention to treat the tokens one by one, and "
                       << getDisplayName(&op) << " ('" << op.getName() << "') does not";
   if (ranks.empty() || llvm::is_contained(ranks, nullptr))

@@ -23,11 +23,14 @@ void attendInParts(AttentionOp op) {
   Value positions = op.getPositions();
   while (auto share = positions.getDefiningOp<ShareOp>())
     positions = share.getInput();
-  auto partial = PartialAttentionOp::create(
-      builder, op.getLoc(), op.getType(),
-      RankedTensorType::get(shapeOf(op).drop_back(), builder.getF32Type()), queries, op.getKey(),
-      op.getValue(), positions, op.getScaleAttr(), op.getWindowAttr(), op.getGroupSizeAttr(),
-      op.getHeadOffsetAttr(), op.getSoftCapAttr());
+  SmallVector<Value> operands{queries, op.getKey(), op.getValue(), positions};
+  llvm::append_range(operands, op.getPerHead());
+  std::array<Type, 2> types{op.getType(),
+                            RankedTensorType::get(shapeOf(op).drop_back(), builder.getF32Type())};
+  auto settings = cast_if_present<DictionaryAttr>(op->getPropertiesAsAttribute());
+  auto partial =
+      PartialAttentionOp::create(builder, op.getLoc(), types, operands,
+                                 settings ? settings.getValue() : ArrayRef<NamedAttribute>());
   auto merged =
       MergeAttentionOp::create(builder, op.getLoc(), partial.getResult(), partial.getLogMass());
   merged->setDiscardableAttrs(op->getDiscardableAttrDictionary());

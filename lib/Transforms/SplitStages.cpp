@@ -32,17 +32,12 @@ struct FindLayersPass : impl::FindLayersPassBase<FindLayersPass> {
   }
 };
 
-/// Weights and ids cost nothing to have, so each stage that needs one has its own.
-bool isFree(Value value) {
-  while (auto share = value.getDefiningOp<ShareOp>())
-    value = share.getInput();
-  return isa<BlockArgument>(value) || isStored(value);
-}
-
 /// Keeps the layers [first, end) of a whole rank function.
 void keepLayers(func::FuncOp function, int64_t first, int64_t end) {
   Block &body = function.front();
   DenseMap<Value, TokenShare> shares = findShares(function);
+  DenseSet<Value> free = findFreeValues(function);
+  auto isFree = [&](Value value) { return free.contains(value); };
   auto layerOf = [](Operation *op) { return getLayer(op).value_or(0); };
   auto crosses = [&](Value value, int64_t edge) {
     return layerOf(value.getDefiningOp()) < edge &&

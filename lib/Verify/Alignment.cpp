@@ -34,7 +34,9 @@ SmallVector<int> alignmentOf(Operation *op, size_t operand) {
         for (auto [to, from] : llvm::enumerate(transpose.getPermutation()))
           targets[from] = static_cast<int>(to);
       })
-      .Case<RotateOp, RouteOp>([&](Operation *) { targets.back() = kNeededWhole; })
+      .Case([&](TakeAlongOp take) { targets[take.getDim() - shift] = kNeededWhole; })
+      .Case<RotateOp, RouteOp, TopKOp, ScatterOp>(
+          [&](Operation *) { targets.back() = kNeededWhole; })
       .Case([&](MatmulOp) { targets[operand == 0 ? rank - 1 : rank - 2] = kNeededWhole; })
       .Case([&](SdpaOp) {
         for (int &target : MutableArrayRef(targets).take_back(2))

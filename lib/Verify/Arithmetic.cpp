@@ -141,41 +141,43 @@ private:
 
   /// The operands are the input, the weights and the gates. `perExpert` is the input's or the
   /// result's box without its features.
-  std::optional<Outcome> checkExperts(ArrayRef<Indices> perExpert) const {
-    if (indices(0, -1) != box(1)[2])
+  std::optional<Outcome> checkExperts(ArrayRef<Indices> perExpert, const Indices &in) const {
+    if (indices(0, -1) != in)
       return unmatched(0, 1);
     if (indices(2, -1) != box(1)[0])
       return unmatched(1, 2);
     if (perExpert != ArrayRef(box(2)))
       return unmatched(0, 2);
-    if (!box(1)[2].asSet())
-      return cat("sums over input features ", box(1)[2].str(), ", some of them twice");
+    if (!in.asSet())
+      return cat("sums over input features ", in.str(), ", some of them twice");
     return std::nullopt;
   }
 
-  Outcome apply(DispatchOp) const {
+  Outcome apply(DispatchOp op) const {
+    const Indices &in = box(1)[op.getInDim()];
     Holding held = result(box(0));
     held.box.back() = box(1)[0];
-    if (std::optional<Outcome> problem = checkExperts(held.box))
+    if (std::optional<Outcome> problem = checkExperts(held.box, in))
       return *problem;
-    held.box.push_back(box(1)[1]);
-    held.terms = *box(1)[2].asSet();
+    held.box.push_back(box(1)[op.getOutDim()]);
+    held.terms = *in.asSet();
     return held;
   }
 
-  Outcome apply(CombineOp) const {
-    if (std::optional<Outcome> problem = checkExperts(ArrayRef(box(0)).drop_back()))
+  Outcome apply(CombineOp op) const {
+    const Indices &in = box(1)[op.getInDim()];
+    if (std::optional<Outcome> problem = checkExperts(ArrayRef(box(0)).drop_back(), in))
       return *problem;
     std::optional<Indices> experts = box(1)[0].asSet();
     if (!experts)
       return cat("sums over experts ", box(1)[0].str(), ", some of them twice");
     Holding held = result(box(2));
-    held.box.back() = box(1)[1];
+    held.box.back() = box(1)[op.getOutDim()];
     held.terms = {};
-    Indices features = *box(1)[2].asSet();
+    Indices features = *in.asSet();
     for (auto [begin, end] : experts->runs())
       for (int64_t expert = begin; expert < end; ++expert)
-        held.terms.append(features, expert * extent(1, -1));
+        held.terms.append(features, expert * extent(0, -1));
     return held;
   }
 
@@ -205,8 +207,13 @@ private:
         return unmatched(operand, kPositions);
     }
     if (op.getEffectiveScale() != whole.getEffectiveScale() ||
-        op.getWindow() != whole.getWindow() || op.getSoftCapAttr() != whole.getSoftCapAttr())
+        op.getWindow() != whole.getWindow() || op.getSoftCapAttr() != whole.getSoftCapAttr() ||
+        op.getChunked() != whole.getChunked() || op.getAlibi() != whole.getAlibi() ||
+        op.getSinks() != whole.getSinks())
       return otherAttributes();
+    for (size_t perHead : llvm::seq(kPositions + 1, operands.size()))
+      if (indices(perHead, -1) != indices(0, -2))
+        return unmatched(0, perHead);
     return withHeadsChecked(op, whole, result(box(0)));
   }
 
@@ -293,7 +300,8 @@ bool isArithmetic(Operation *op) {
   return isa<LinearOp, EmbeddingOp, RmsNormOp, LayerNormOp, RotaryOp, AttentionOp, AddOp, MulOp,
              ActivationOp, ScaleOp, ReshapeOp, ConcatOp, MapOp, ReduceOp, CumsumOp, SoftmaxOp,
              MatmulOp, RotateOp, SdpaOp, TransposeOp, BroadcastOp, FlattenOp, UnflattenOp, GatherOp,
-             RouteOp, DispatchOp, CombineOp, PartialAttentionOp>(op);
+             RouteOp, DispatchOp, CombineOp, PartialAttentionOp, TopKOp, ScatterOp, TakeAlongOp>(
+      op);
 }
 
 Outcome applyToParts(const Original &original, Operation *local, Operation *counterpart,

@@ -108,6 +108,7 @@ Outcome Interpreter::readWeight(WeightOp op) const {
   for (Operation *candidate : original.weightsNamed(op.getNameAttr())) {
     auto whole = cast<WeightOp>(candidate);
     if (op.getAliasesAttr() != whole.getAliasesAttr() || op.getStacked() != whole.getStacked() ||
+        op.getValuesAttr() != whole.getValuesAttr() ||
         op.getQuantizationAttr() != whole.getQuantizationAttr() ||
         op.getFullShape() != whole.getFullShape() ||
         op.getType().getElementType() != whole.getType().getElementType())

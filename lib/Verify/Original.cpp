@@ -82,8 +82,8 @@ int64_t Original::countTerms(Operation *any) const {
   return TypeSwitch<Operation *, int64_t>(any)
       .Case([](LinearOp op) { return shapeOf(op.getInput()).back() + (op.getBias() ? 1 : 0); })
       .Case([](EmbeddingOp op) { return shapeOf(op.getTable())[0]; })
-      .Case([](DispatchOp op) { return shapeOf(op.getWeight())[2]; })
-      .Case([](CombineOp op) { return shapeOf(op.getWeight())[0] * shapeOf(op.getWeight())[2]; })
+      .Case([](DispatchOp op) { return shapeOf(op.getInput()).back(); })
+      .Case([](CombineOp op) { return shapeOf(op.getWeight())[0] * shapeOf(op.getInput()).back(); })
       .Case([&](AddOp op) {
         return termCount(op.getLhs()) + (repeatsRight(op) ? 1 : termCount(op.getRhs()));
       })

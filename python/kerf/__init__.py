@@ -1,9 +1,20 @@
 """Kerf shards a transformer over any number of devices, and runs it."""
 
+from kerf.compiling import compile
 from kerf.engine import Engine, load
 from kerf.errors import Diagnostic, KerfError, QueueFull
 from kerf.request import Request, State
 from kerf.sharding import shard
 
-__all__ = ["Diagnostic", "Engine", "KerfError", "QueueFull", "Request", "State", "load", "shard"]
+__all__ = [
+    "Diagnostic",
+    "Engine",
+    "KerfError",
+    "QueueFull",
+    "Request",
+    "State",
+    "compile",
+    "load",
+    "shard",
+]
 __version__ = "0.1.0"

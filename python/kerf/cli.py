@@ -1,4 +1,4 @@
-"""The `kerf` command: generate and compile, with hub names."""
+"""The `kerf` command: generate, compile and export, with hub names."""
 
 import argparse
 import os
@@ -9,15 +9,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from kerf import __version__, hub, planning
+from kerf import __version__, frontends, hub, planning
 from kerf.engine import RequestOptions, load
 from kerf.errors import KerfError
-from kerf.files import parse_json, read_text
+from kerf.files import parse_json, read_text, replacing
 from kerf.tools import find_tool, run_tool
 
 EXAMPLES = {
     "generate": 'kerf generate HuggingFaceTB/SmolLM2-135M-Instruct --mesh tp=2 "What is a kerf?"',
     "compile": "kerf compile Qwen/Qwen2.5-7B --mesh tp=8",
+    "export": "kerf export HuggingFaceTB/SmolLM3-3B -o model.mlir",
 }
 
 
@@ -82,6 +83,10 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--version", action="version", version=f"kerf {__version__}")
         command.add_argument("model", help="a name on the Hugging Face hub, or a path")
         command.add_argument("--revision", metavar="REV", help="a branch, tag or commit on the hub")
+        command.add_argument(
+            "--frontend", type=str.lower, choices=frontends.NAMES, default="auto",
+            help="one of Kerf's importers, or the export of transformers' code (default: the first that can)",
+        )  # fmt: skip
         return command
 
     add = add_command("generate", "Continue a text, or answer a message.").add_argument
@@ -120,7 +125,50 @@ def _parser() -> argparse.ArgumentParser:
     summary = "Shard a model and print the plan. Options follow the model."
     add = add_command("compile", summary, add_help=False, allow_abbrev=False).add_argument
     add("-h", "--help", action=_CompileHelp, nargs=0, help="show this help message and exit")
+    # These two also matter to the export. The help lists them among kerf-compile's options.
+    add("--dtype", default=None, help=argparse.SUPPRESS)
+    add("--weights", type=Path, default=None, help=argparse.SUPPRESS)
+    add = add_command("export", "Write a model's IR, for kerf-opt and kerf-compile.").add_argument
+    add(
+        "-o",
+        dest="output",
+        type=Path,
+        default=None,
+        metavar="FILE",
+        help="default: standard output",
+    )
+    add("--dtype", default=None, metavar="f32|bf16|f16", help="default: the checkpoint's")
     return parser
+
+
+def _compile(options: argparse.Namespace, rest: list[str]) -> int:
+    makes_bundle = any(word.startswith("-o") for word in rest)
+    revision = getattr(options, "revision", None)
+    model = hub.resolve(options.model, with_weights=makes_bundle, revision=revision)
+    with frontends.compiler_input(
+        model, options.frontend, options.dtype, options.weights, makes_bundle=makes_bundle
+    ) as given:
+        return subprocess.run([find_tool("kerf-compile"), *given, *rest], check=False).returncode
+
+
+def _export(options: argparse.Namespace) -> int:
+    # The names of the weights are the checkpoint's, so they are fetched too.
+    model = hub.resolve(
+        options.model, with_weights=True, revision=getattr(options, "revision", None)
+    )
+    text = frontends.export_ir(model, options.frontend, options.dtype) or run_tool(
+        "kerf-translate",
+        ["--import-hf", model.absolute(), *[f"--dtype={options.dtype}"] * bool(options.dtype)],
+    )
+    if options.output in (None, Path("-")):
+        sys.stdout.write(text)
+        return 0
+    with replacing(options.output) as (staged,):
+        try:
+            staged.write_text(text, "utf-8")
+        except OSError as error:
+            raise KerfError(f"cannot write {options.output}: {error.strerror}") from error
+    return 0
 
 
 def _generate(options: argparse.Namespace) -> int:
@@ -151,12 +199,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
         if options.command == "generate":
             return _generate(options)
-        model = hub.resolve(
-            options.model,
-            with_weights=any(word.startswith("-o") for word in rest),
-            revision=getattr(options, "revision", None),
-        )
-        return subprocess.run([find_tool("kerf-compile"), model, *rest], check=False).returncode
+        return _export(options) if options.command == "export" else _compile(options, rest)
     except KerfError as error:
         print(f"kerf: error: {error}", file=sys.stderr)
         return 1

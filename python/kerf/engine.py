@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack, cast
 
 from kerf import capi, generation_config, hub, native, sampling, text
+from kerf.compiling import run_compiler
 from kerf.errors import KerfError
 from kerf.files import Snapshot, read_object, scratch_folder
 from kerf.options import CompileOptions, Planning
@@ -21,7 +22,6 @@ from kerf.request import Request, StopWatcher
 from kerf.sampling import Array, Ids, Sampling
 from kerf.streaming import TextStream
 from kerf.text import Prompt, Tokenizer
-from kerf.tools import compile_bundle
 
 
 class Limits(TypedDict, total=False):
@@ -251,6 +251,7 @@ class Engine:
 def load(
     model: str | os.PathLike[str],
     *,
+    frontend: str = "auto",
     revision: str | None = None,
     weights: str | os.PathLike[str] | None = None,
     gpus: Sequence[int] = (),
@@ -259,7 +260,7 @@ def load(
 ) -> Engine:
     """Starts a hub model, a checkpoint's folder or a bundle.
 
-    `revision` is a branch, tag or commit on the hub. The other options are kerf-compile's and
+    `revision` is a branch, tag or commit on the hub. The other options are kerf.compile's and
     kerf-run's. The target is by default CUDA where there are enough GPUs, else the CPU; a line on
     standard error says which. With one of mpi4py's communicators, its processes are the ranks.
     """
@@ -283,7 +284,7 @@ def load(
         options.choose_target(gpus)
         with scratch_folder() as scratch:
             bundle = scratch / path.resolve().name
-            compile_bundle(path, options.flags, bundle)
+            run_compiler(path, options, frontend, bundle)
             engine = Engine(bundle, weights=folder, gpus=gpus, communicator=communicator, **limits)
     if engine.rank == 0:
         options.announce(engine.ranks, engine.device)

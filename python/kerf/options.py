@@ -41,6 +41,7 @@ class CompileOptions:
         self._given = {**given, "mesh": mesh}
         self._ranks: int = given.get("devices") or math.prod((mesh or {}).values())
         self.target: str | None = given.get("target") and str(given["target"]).lower()
+        self.dtype: str | None = given.get("dtype") and str(given["dtype"])
         # Why the target is the CPU, if the caller did not choose.
         self.reason = ""
 

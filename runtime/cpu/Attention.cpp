@@ -33,8 +33,9 @@ struct Slots {
     auto before = [&](int64_t end) {
       return ceilDiv(end - kernel.contextShard.index, kernel.contextShard.count);
     };
-    return {kernel.window ? before(std::max<int64_t>(position + 1 - kernel.window, 0)) : 0,
-            before(position + 1)};
+    int64_t first = kernel.isChunked ? position / kernel.window * kernel.window
+                                     : std::max<int64_t>(position + 1 - kernel.window, 0);
+    return {kernel.window ? before(first) : 0, before(position + 1)};
   }
 };
 
@@ -61,6 +62,8 @@ public:
       queries[i] = rowOf(kernel.out, token) + head * size;
       logSumExps[i] = kernel.logSumExps ? rowOf(kernel.logSumExps, token) + head : nullptr;
       slots[i] = Slots::of(kernel, step.positions[token]);
+      slopes[i] = kernel.slopes ? kernel.slopes[head] : 0;
+      positions[i] = step.positions[token];
       peaks[i] = kMasked;
       expSums[i] = splat(0);
     }
@@ -183,6 +186,13 @@ private:
     int64_t count = roundUp(last - first, kLanes);
     for (int64_t key = 0; key < count && kernel.softCap != 0; key += kLanes)
       store(tanh(load(own + key) * splat(1 / kernel.softCap)) * splat(kernel.softCap), own + key);
+    for (int64_t key = 0; key < count && kernel.slopes; key += kLanes) {
+      auto [shard, shards] = kernel.contextShard;
+      Vec distances =
+          hn::MulAdd(hn::Iota(Floats(), 0), splat(static_cast<float>(shards)),
+                     splat(static_cast<float>((first + key) * shards + shard - positions[i])));
+      store(hn::MulAdd(distances, splat(slopes[i]), load(own + key)), own + key);
+    }
     std::fill(own, own + std::clamp<int64_t>(slots[i].begin - first, 0, count), kMasked);
     std::fill(own + std::clamp<int64_t>(slots[i].end - first, 0, count), own + count, kMasked);
     Vec highest = splat(peaks[i]), expSum = splat(0);
@@ -254,7 +264,8 @@ private:
   std::array<const T *, kBlockPages> pages, ahead;
   std::array<float *, Count> queries, logSumExps;
   std::array<Slots, Count> slots;
-  std::array<float, Count> peaks, decays{};
+  std::array<int32_t, Count> positions;
+  std::array<float, Count> slopes, peaks, decays{};
   std::array<Vec, Count> expSums;
 };
 
@@ -318,7 +329,8 @@ void run(const AttentionMerge &kernel, const StepView &step, Context &context) {
   context.pool.forEachRow(kernel.out.rows(step), kernel.out.width, [&](int64_t row) {
     for (int64_t head = 0; head < heads; ++head) {
       const float *logSumExps = rowOf(kernel.logSumExps, row) + head;
-      float own = logSumExps[kernel.contextShard.index * heads], all = 0;
+      float own = logSumExps[kernel.contextShard.index * heads];
+      float all = kernel.sinks ? std::exp(kernel.sinks[head] - own) : 0;
       for (int64_t contextShard = 0; contextShard < kernel.contextShard.count; ++contextShard)
         all += std::exp(logSumExps[contextShard * heads] - own);
       const float *in = rowOf(kernel.in, row) + head * size;

@@ -50,6 +50,7 @@ public:
   }
 
   bool roundsToBf16() const override { return context.roundsInputs; }
+  bool computesIn(DType type) const override { return type == DType::F32; }
   MemoryInfo memory() const override { return {availableMemory(), group.localSize}; }
 
   std::byte *allocate(int64_t bytes) override {

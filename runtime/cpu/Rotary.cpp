@@ -9,7 +9,8 @@ namespace {
 class Angles {
 public:
   Angles(const Rotation &rotation, const StepView &step, int64_t row, float *scratch)
-      : pairs(rotation.pairs), cosines(scratch), sines(scratch + pairs) {
+      : pairs(rotation.pairs), isInterleaved(rotation.isInterleaved), cosines(scratch),
+        sines(scratch + pairs) {
     int64_t first = step.lengths[row] > rotation.longAfter ? pairs : 0;
     for (int64_t i = 0; i < pairs; ++i) {
       float angle = static_cast<float>(step.positions[row]) * rotation.frequencies[first + i];
@@ -20,17 +21,27 @@ public:
 
   void turn(const float *in, float *out, int64_t width, int64_t headSize) const {
     for (const float *end = in + width; in < end; in += headSize, out += headSize) {
-      for (int64_t i = 0; i < pairs; ++i) {
-        float x = in[i], y = in[i + pairs];
-        out[i] = x * cosines[i] - y * sines[i];
-        out[i + pairs] = y * cosines[i] + x * sines[i];
-      }
+      if (isInterleaved)
+        turnPairs<2>(in, out, 1);
+      else
+        turnPairs<1>(in, out, pairs);
       std::copy(in + 2 * pairs, in + headSize, out + 2 * pairs);
     }
   }
 
 private:
+  /// Pairs start `Pitch` features apart, and a pair's second lies `gap` after its first.
+  template <int Pitch>
+  void turnPairs(const float *in, float *out, int64_t gap) const {
+    for (int64_t i = 0; i < pairs; ++i) {
+      float x = in[i * Pitch], y = in[i * Pitch + gap];
+      out[i * Pitch] = x * cosines[i] - y * sines[i];
+      out[i * Pitch + gap] = y * cosines[i] + x * sines[i];
+    }
+  }
+
   int64_t pairs;
+  bool isInterleaved;
   float *cosines, *sines;
 };
 

@@ -86,6 +86,40 @@ HWY_INLINE Vec tanh(Vec x) {
                         hn::Tanh(Floats(), hn::Min(hn::Max(x, splat(-20)), splat(20))));
 }
 
+HWY_INLINE Vec sigmoid(Vec x) { return splat(1) / (splat(1) + exp(hn::Neg(x))); }
+
+/// The normal distribution function, by Abramowitz and Stegun's formula 7.1.26 for erfc, whose
+/// error of 1.5e-7 is that of f32 itself.
+HWY_INLINE Vec normalCdf(Vec x) {
+  Vec z = hn::Abs(x) * splat(0.70710678F);
+  Vec t = splat(1) / hn::MulAdd(z, splat(0.3275911F), splat(1));
+  Vec series = splat(0);
+  for (float term : {1.061405429F, -1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F})
+    series = (series + splat(term)) * t;
+  Vec tail = splat(0.5F) * series * exp(hn::Neg(z * z));
+  return hn::IfThenElse(x < splat(0), tail, splat(1) - tail);
+}
+
+HWY_INLINE Vec apply(Function function, Vec x) {
+  switch (function) {
+  case Function::Identity:
+    break;
+  case Function::Silu:
+    return x * sigmoid(x);
+  case Function::Gelu:
+    return x * normalCdf(x);
+  case Function::GeluTanh: // (1 + tanh(u)) / 2 is sigmoid(2u).
+    return x * sigmoid(x * hn::MulAdd(x * x, splat(0.0713548163F), splat(1.5957691216F)));
+  case Function::Relu:
+    return hn::IfThenZeroElse(x < splat(0), x);
+  case Function::Tanh:
+    return tanh(x);
+  case Function::Sigmoid:
+    return sigmoid(x);
+  }
+  return x;
+}
+
 /// Calls `body` with a null pointer to the element type.
 template <typename Body>
 HWY_INLINE void withElement(DType type, const Body &body) {

@@ -17,6 +17,9 @@ struct Memory {
 };
 
 void run(const TensorKernel &kernel, ThreadPool &pool);
+/// The row of places that starts at `place`.
+void evaluate(const Formula &kernel, const portable::Place &place);
+float sumFloats(const float *values, int64_t count);
 void attend(const DenseAttention &kernel, ThreadPool &pool);
 
 } // namespace kerf::runtime::cpu

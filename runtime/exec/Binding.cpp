@@ -35,10 +35,13 @@ class Binder {
 public:
   Binder(const fb::Program &program, const StepLimits &limits, const Mesh &mesh, int rank,
          Parameters &parameters, Device &device, bool traced)
-      : mesh(mesh), rank(rank), parameters(parameters), rowBytes(arenaSizes(program, traced)),
-        capacity{limits.rows, limits.outputs} {
+      : mesh(mesh), rank(rank), parameters(parameters), device(device),
+        rowBytes(arenaSizes(program, traced)), capacity{limits.rows, limits.outputs} {
     for (size_t kind : {0, 1})
       arenas[kind] = device.allocate(rowBytes[kind] * capacity[kind]);
+    int64_t noFault = 0;
+    faultWord = device.allocate(sizeof(noFault));
+    device.upload(faultWord, &noFault, sizeof(noFault));
     for (const fb::Instruction *instruction : *program.instructions()) {
       name = instruction->name() ? instruction->name()->str() : "";
       require(instruction->steps() <= fb::Steps::MAX, "an instruction has unknown steps");
@@ -50,7 +53,7 @@ public:
                 fb::Copy, fb::AllReduce, fb::AllGather, fb::ReduceScatter, fb::Probe,
                 fb::SumSquares, fb::Route, fb::Experts, fb::AttentionMerge, fb::GatherRows,
                 fb::ScatterRows, fb::Send, fb::Receive, fb::GatherWeight, fb::Await,
-                fb::LocalArgmax>(*instruction);
+                fb::LocalArgmax, fb::Formula, fb::Along>(*instruction);
       ends.push_back(bound.instructions.size());
     }
     bound.logits = view(program.logits());
@@ -76,7 +79,39 @@ private:
   }
 
   void add(decltype(Instruction::work) work) {
-    bound.instructions.push_back({name, std::move(work), steps});
+    bound.instructions.push_back({name, std::move(work), steps, std::exchange(stateOwner, {})});
+  }
+
+  /// What depends only on weights runs here, once.
+  void add(StridedWork work) {
+    if (work.mayFault)
+      bound.fault = faultWord;
+    if (work.rows) {
+      add(std::make_unique<StridedWork>(work));
+      return;
+    }
+    work.launch(device, {});
+    device.download(nullptr, nullptr, 0);
+  }
+
+  OperandSource operandSource() {
+    return {[this](const fb::View *stored) { return view(stored); },
+            parameters,
+            device,
+            {reinterpret_cast<int64_t *>(faultWord), std::ssize(bound.instructions) + 1}};
+  }
+
+  StridedWork bind(const fb::Formula &op) { return bindStrided(op, operandSource()); }
+  StridedWork bind(const fb::Along &op) { return bindStrided(op, operandSource()); }
+
+  /// The last instruction that stored instruction `number` was bound to, if any.
+  Instruction *boundTo(int number) {
+    size_t end = number >= 0 && number < std::ssize(ends) ? ends[number] : 0;
+    return end ? &bound.instructions[end - 1] : nullptr;
+  }
+
+  const float *perHead(int index, int64_t heads) const {
+    return reinterpret_cast<const float *>(vector(index, heads, DType::F32));
   }
 
   View rowsOf(fb::Rows rows) {
@@ -259,15 +294,15 @@ private:
 
   Kernel bind(const fb::Attention &op) {
     View out = view(op.out()), own = out;
-    own.share = op.log_sum_exps() ? Share::ContextShard : Share::Whole;
+    bool isShard = contextShard().count > 1, reuses = op.cache_owner() >= 0;
+    own.share = isShard ? Share::ContextShard : Share::Whole;
     View key = like(op.key(), own, op.key()->width());
-    require(out.share == Share::Whole &&
-                (contextShard().count > 1) == (op.log_sum_exps() != nullptr) &&
-                !(op.log_sum_exps() && op.rotation()),
+    require(out.share == Share::Whole && (!isShard || op.log_sum_exps()) &&
+                !((isShard || reuses) && op.rotation()),
             "an attention does not match the mesh");
     int64_t size = divisor(divisor(op.head_size(), out), key);
-    require(!out.outputs && isExtent(op.window()) && isExtent(op.head_offset()) &&
-                isExtent(op.group_size()) &&
+    require(!out.outputs && isExtent(op.window()) && (op.window() > 0 || !op.chunked()) &&
+                isExtent(op.head_offset()) && isExtent(op.group_size()) &&
                 out.width / size + op.head_offset() <= key.width / size * op.group_size(),
             "query heads do not match their key/value heads");
     Attention kernel{like(op.query(), out),
@@ -283,17 +318,33 @@ private:
                      typeOf(op.cache_type()),
                      out,
                      op.soft_cap()};
-    if (!op.log_sum_exps())
-      return kernel;
     kernel.contextShard = contextShard();
-    Attention append = kernel;
-    append.phase = Attention::Phase::Append;
-    append.query = append.out = {key.data, 0, 0, key.type, false, key.share};
-    add(append);
+    kernel.logSumExps = statistic(op.log_sum_exps(), out, out.width / size);
+    kernel.isChunked = op.chunked();
+    kernel.slopes = perHead(op.slopes(), out.width / size);
+    if (!isShard && !reuses)
+      return kernel;
+    if (!reuses) {
+      Attention append = kernel;
+      append.phase = Attention::Phase::Append;
+      append.query = append.out = {key.data, 0, 0, key.type, false, key.share};
+      add(append);
+    }
     add(Copy{kernel.query, out});
     kernel.phase = Attention::Phase::Attend;
-    kernel.logSumExps = statistic(op.log_sum_exps(), out, out.width / size);
+    if (reuses)
+      stateOwner = findCacheOwner(op.cache_owner(), kernel);
     return kernel;
+  }
+
+  size_t findCacheOwner(int number, const Attention &reader) {
+    Instruction *owner = boundTo(number);
+    const auto *kernel =
+        owner ? std::get_if<Attention>(std::get_if<Kernel>(&owner->work)) : nullptr;
+    require(kernel && !owner->stateOwner && kernel->pageBytes() == reader.pageBytes() &&
+                kernel->key.width == reader.key.width && kernel->window == reader.window,
+            "an attention does not match the cache that it reads");
+    return owner - bound.instructions.data();
   }
 
   Kernel bind(const fb::AttentionMerge &op) {
@@ -301,7 +352,10 @@ private:
     int64_t heads = out.width / divisor(op.head_size(), out);
     return AttentionMerge{like(op.in(), out),
                           statistic(op.log_sum_exps(), out, heads * contextShard().count),
-                          op.head_size(), contextShard(), out};
+                          op.head_size(),
+                          contextShard(),
+                          out,
+                          perHead(op.sinks(), heads)};
   }
 
   Kernel bind(const fb::Copy &op) {
@@ -403,12 +457,12 @@ private:
   }
 
   Await bind(const fb::Await &op) {
-    size_t end = op.start() >= 0 && op.start() < std::ssize(ends) ? ends[op.start()] : 0;
-    auto *start = end ? std::get_if<Collective>(&bound.instructions[end - 1].work) : nullptr;
-    require(start && !start->isDetached && bound.instructions[end - 1].steps == steps,
+    Instruction *instruction = boundTo(op.start());
+    auto *start = instruction ? std::get_if<Collective>(&instruction->work) : nullptr;
+    require(start && !start->isDetached && instruction->steps == steps,
             "an await has no collective");
     start->isDetached = true;
-    return {end - 1};
+    return {static_cast<size_t>(instruction - bound.instructions.data())};
   }
 
   Probe bind(const fb::Probe &op) {
@@ -436,12 +490,15 @@ private:
   const Mesh &mesh;
   int rank;
   Parameters &parameters;
+  Device &device;
+  std::byte *faultWord = nullptr;
   // For tokens, then for outputs.
   std::array<int64_t, 2> rowBytes, capacity;
   std::array<std::byte *, 2> arenas{};
   /// Of the instruction that is being bound.
   std::string name;
   Steps steps = Steps::All;
+  std::optional<size_t> stateOwner;
   /// For each stored instruction, the number of bound ones after it.
   std::vector<size_t> ends;
 };

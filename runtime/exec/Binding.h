@@ -1,8 +1,8 @@
 // Turns a stored program into kernels and collectives with device pointers.
 #pragma once
 
+#include "exec/StridedWork.h"
 #include "format/Mesh.h"
-#include "weights/Parameters.h"
 
 namespace kerf::fb {
 struct Probe;
@@ -55,8 +55,10 @@ enum class Steps : uint8_t { All, Greedy, WithLogits };
 
 struct Instruction {
   std::string name;
-  std::variant<Kernel, Collective, Await, Probe> work;
+  std::variant<Kernel, Collective, Await, Probe, std::unique_ptr<StridedWork>> work;
   Steps steps = Steps::All;
+  /// The earlier instruction whose state it reads, if it keeps none of its own.
+  std::optional<size_t> stateOwner;
 };
 
 /// The kernels' state is not yet placed.
@@ -67,6 +69,8 @@ struct BoundProgram {
   /// Null if greedy steps compute the logits too.
   View candidates;
   bool isSequenceParallel = false;
+  /// If present, a word on the device: 0, or one more than an instruction that met a bad index.
+  std::byte *fault = nullptr;
 };
 
 /// The bytes of the arenas.

@@ -13,8 +13,9 @@ namespace {
 /// In a shorter step, reading the weights twice would cost more than overlapping saves.
 constexpr int64_t kRowsToSplit = 128;
 
+/// That which it keeps itself.
 std::optional<PagedState> stateIn(const Instruction &instruction) {
-  return findState(std::get_if<Kernel>(&instruction.work));
+  return instruction.stateOwner ? std::nullopt : findState(std::get_if<Kernel>(&instruction.work));
 }
 
 size_t poolOf(const PagedState &state, int32_t window) {
@@ -98,7 +99,11 @@ void Executor::allocateCache(PerPool pages, int32_t window) {
   std::byte *start = device.allocate(pages[0] * bytes[0] + pages[1] * bytes[1]);
   for (MicroBatch &batch : microBatches) {
     std::byte *next = start;
+    std::vector<std::byte *> places;
     for (Instruction &instruction : batch.program.instructions) {
+      places.push_back(next);
+      if (instruction.stateOwner)
+        placeState(std::get<Kernel>(instruction.work), places[*instruction.stateOwner]);
       if (std::optional<PagedState> state = stateIn(instruction)) {
         placeState(std::get<Kernel>(instruction.work), next);
         if (!state->borrowsPages)
@@ -194,9 +199,19 @@ void Executor::collectTokens(const MicroBatch &batch, std::span<int32_t> tokens)
         globalArgmax(std::span(hostCandidates).subspan(row * candidates.stride, candidates.width));
 }
 
+void Executor::checkFault(const BoundProgram &program) {
+  int64_t code = 0;
+  if (program.fault)
+    device.download(&code, program.fault, sizeof(code));
+  if (code > 0 && code <= std::ssize(program.instructions))
+    fail(ErrorCode::InvalidArgument, program.instructions[code - 1].name,
+         " met an index outside its tensor, or divided an integer by 0");
+}
+
 void Executor::collect(const StepCounts &step) {
   if (!samples || step.outputs == 0)
     device.download(nullptr, nullptr, 0);
+  std::ranges::for_each(active, [&](const MicroBatch &batch) { checkFault(batch.program); });
   outcome = {step.rows, step.outputs};
   for (const MicroBatch &batch : active) {
     int64_t count = samples ? batch.step.view(Share::Whole).outputs : 0;
@@ -236,13 +251,16 @@ void Executor::issue() {
 void Executor::advance(MicroBatch &batch) {
   std::vector<Instruction> &instructions = batch.program.instructions;
   while (batch.next < instructions.size()) {
-    auto &[name, work, only] = instructions[batch.next++];
+    auto &[name, work, only, owner] = instructions[batch.next++];
     if (only != Steps::All && only != steps)
       continue;
     group.checkAbandoned();
     NamedRange range(device, name.c_str());
     if (const auto *kernel = std::get_if<Kernel>(&work)) {
       launch(*kernel, batch.step);
+    } else if (const auto *strided = std::get_if<std::unique_ptr<StridedWork>>(&work)) {
+      if (const View &rows = (*strided)->rows; batch.step.count(rows) > 0)
+        (*strided)->launch(device, batch.step.view(rows.share));
     } else if (const auto *await = std::get_if<Await>(&work)) {
       exchange.finish(std::get<Collective>(instructions[await->start].work), batch.step);
     } else if (const auto *probe = std::get_if<Probe>(&work)) {

@@ -61,6 +61,7 @@ private:
   void communicate(Collective &collective, MicroBatch &batch);
   void launch(const Kernel &kernel, const LocalStep &step);
   void relayOnce();
+  void checkFault(const BoundProgram &program);
   void collect(const StepCounts &step);
   void collectTokens(const MicroBatch &batch, std::span<int32_t> tokens);
 

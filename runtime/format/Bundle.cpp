@@ -114,8 +114,10 @@ struct LayoutCheck : flatbuffers::IterationVisitor {
 
   void Element(size_t, flatbuffers::ElementaryType type, const flatbuffers::TypeTable *table,
                const uint8_t *element) override {
+    // A struct's size follows the offsets of its fields.
     bool isWide = type == flatbuffers::ET_LONG || type == flatbuffers::ET_DOUBLE ||
-                  (type == flatbuffers::ET_SEQUENCE && table->st == flatbuffers::ST_STRUCT);
+                  (type == flatbuffers::ET_SEQUENCE && table->st == flatbuffers::ST_STRUCT &&
+                   table->values[table->num_elems] % 8 == 0);
     if (isWide && reinterpret_cast<uintptr_t>(element) % 8 != 0)
       throw std::invalid_argument("misaligned");
   }

@@ -14,7 +14,7 @@
 namespace kerf {
 
 /// The newest format that this build reads, and the one that it writes.
-constexpr int kBundleVersion = 2;
+constexpr int kBundleVersion = 3;
 /// Rows of activations start at multiples of this many bytes.
 constexpr int64_t kRowAlignment = 64;
 /// A matrix that replicas share is cut at multiples of this many rows, at which every device's

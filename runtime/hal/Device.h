@@ -42,6 +42,9 @@ public:
   /// Whether it rounds an f32 input to bf16 for a matmul with a bf16 matrix.
   virtual bool roundsToBf16() const { return false; }
 
+  /// Whether its kernels take activations of this type.
+  virtual bool computesIn(DType /*type*/) const { return true; }
+
   /// Memory that lasts as long as the device, aligned for any kernel, with unknown contents.
   virtual std::byte *allocate(int64_t bytes) = 0;
   /// Fills in the pointers of `matrix`. Only a quantised one reads scales.

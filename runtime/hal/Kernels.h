@@ -142,6 +142,8 @@ struct Rotation {
   float scale = 1;
   /// A request of more tokens than this turns by the next `pairs` frequencies instead.
   int32_t longAfter = INT32_MAX;
+  /// Whether pair i is features 2i and 2i + 1, and not i and i + `pairs`.
+  bool isInterleaved = false;
 };
 
 struct Rotary {
@@ -183,6 +185,10 @@ struct Attention {
   /// If present, it gets for each head the logarithm of the sum of its weights, in f32. Where that
   /// is minus infinity, the head has no keys and its result is unknown.
   View logSumExps;
+  /// Whether the window starts at a multiple of its size.
+  bool isChunked = false;
+  /// If present, a score falls by its head's slope for each position that the key lies back.
+  const float *slopes = nullptr;
 
   int64_t pageBytes() const { return key.width * sizeOf(cacheType) * 2 * kPageTokens; }
 };
@@ -195,6 +201,8 @@ struct AttentionMerge {
   int64_t headSize = 0;
   ContextShard contextShard;
   View out;
+  /// If present, one more score for each head, which has no value.
+  const float *sinks = nullptr;
 };
 
 /// From a view of tokens to a view of outputs, it picks the step's output rows.

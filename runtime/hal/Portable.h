@@ -49,6 +49,8 @@ struct Place {
 
 template <typename T, typename Memory>
 KERF_PORTABLE T read(const Strided &tensor, int64_t offset) {
+  if (tensor.type == ScalarType::I32)
+    return static_cast<T>(reinterpret_cast<int32_t *>(tensor.data)[offset]);
   if (tensor.type == ScalarType::I64)
     return static_cast<T>(tensor.data ? reinterpret_cast<int64_t *>(tensor.data)[offset]
                                       : tensor.integer);
@@ -92,6 +94,8 @@ KERF_PORTABLE float remainderOf(float a, float b) {
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
+KERF_PORTABLE float sigmoidOf(float x) { return 1 / (1 + expf(-x)); }
+
 // clang-format off
 KERF_PORTABLE float apply(MapFunction function, const float *x, const FaultFlag &) {
   switch (function) {
@@ -116,6 +120,12 @@ KERF_PORTABLE float apply(MapFunction function, const float *x, const FaultFlag 
   case MapFunction::Pow: return x[1] == 2 ? x[0] * x[0] : powf(x[0], x[1]);
   case MapFunction::AddProducts: return x[0] * x[1] + x[2] * x[3];
   case MapFunction::SubProducts: return x[0] * x[1] - x[2] * x[3];
+  case MapFunction::Silu: return x[0] * sigmoidOf(x[0]);
+  case MapFunction::Gelu: return 0.5F * x[0] * erfcf(-0.70710678F * x[0]);
+  case MapFunction::GeluTanh: return x[0] * sigmoidOf(x[0] * (1.5957691216F + 0.0713548163F * x[0] * x[0]));
+  case MapFunction::Relu: return x[0] < 0 ? 0 : x[0];
+  case MapFunction::Tanh: return tanhf(x[0]);
+  case MapFunction::Sigmoid: return sigmoidOf(x[0]);
   default: return compare(function, x);
   }
 }
@@ -225,6 +235,54 @@ KERF_PORTABLE void runAs(const Scan &op, Place place, int64_t count) {
   }
 }
 
+template <typename T, typename Memory>
+KERF_PORTABLE void runAs(const Scatter &op, Place place, int64_t count) {
+  for (; count > 0; --count, ++place.indices[place.dims - 1]) {
+    int64_t from = place.offsetIn(op.in), to = place.offsetIn(op.out);
+    for (int64_t step = 0; step < op.length; ++step)
+      write<Memory>(op.out, to + step * op.outStep, T(0));
+    for (int64_t step = 0, first = place.offsetIn(op.indices); step < op.count; ++step) {
+      auto index = read<int64_t, Memory>(op.indices, first + step * op.indexStep);
+      if (index < 0 || index >= op.length) {
+        *op.fault.word = op.fault.code;
+        continue;
+      }
+      int64_t at = to + index * op.outStep;
+      write<Memory>(op.out, at,
+                    read<T, Memory>(op.out, at) + read<T, Memory>(op.in, from + step * op.inStep));
+    }
+  }
+}
+
+/// An element of a TopK. One with the index -1 is none, and goes after all others.
+struct Candidate {
+  KERF_PORTABLE bool precedes(const Candidate &other) const {
+    if (index < 0 || other.index < 0)
+      return index >= 0;
+    bool isNan = value != value,
+         isOtherNan = other.value != other.value; // NOLINT(misc-redundant-expression)
+    if (isNan != isOtherNan)
+      return isNan;
+    return isNan || value == other.value ? index < other.index : value > other.value;
+  }
+
+  float value = 0;
+  int32_t index = -1;
+};
+
+/// Of every `every`-th element from `first` on, the best that goes after `last`, if that is one.
+template <typename Memory>
+KERF_PORTABLE Candidate nextBest(const TopK &op, int64_t from, Candidate last, int first,
+                                 int every) {
+  Candidate best;
+  for (int index = first; index < op.length; index += every) {
+    Candidate own{read<float, Memory>(op.in, from + index * op.inStep), index};
+    if (own.precedes(best) && (last.index < 0 || last.precedes(own)))
+      best = own;
+  }
+  return best;
+}
+
 template <typename Memory, typename AnyKernel>
 KERF_PORTABLE void run(const AnyKernel &op, const Place &place, int64_t count) {
   bool isIntegral = op.out.type == ScalarType::I64;
@@ -234,6 +292,17 @@ KERF_PORTABLE void run(const AnyKernel &op, const Place &place, int64_t count) {
     runAs<int64_t, Memory>(op, place, count);
   else
     runAs<float, Memory>(op, place, count);
+}
+
+template <typename Memory>
+KERF_PORTABLE void run(const TopK &op, Place place, int64_t count) {
+  for (; count > 0; --count, ++place.indices[place.dims - 1]) {
+    Candidate last;
+    for (int64_t taken = 0; taken < op.count; ++taken) {
+      last = nextBest<Memory>(op, place.offsetIn(op.in), last, 0, 1);
+      write<Memory>(op.out, place.offsetIn(op.out) + taken * op.outStep, int64_t{last.index});
+    }
+  }
 }
 
 template <typename Memory>

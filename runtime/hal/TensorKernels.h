@@ -1,7 +1,8 @@
-// What a device computes for a graph beyond Kernels.h: kernels on tensors of any shape and strides.
+// What a device computes beyond Kernels.h: kernels on tensors of any shape and strides.
 #pragma once
 
 #include "format/HostTensor.h"
+#include "format/MapFunction.h"
 
 #include <cstddef>
 #include <variant>
@@ -23,7 +24,7 @@ struct Extents {
 struct Strided {
   /// If null, every element is `integer` or `real`.
   std::byte *data = nullptr;
-  /// A float, or I64.
+  /// A float or I64; for reading also I32.
   ScalarType type = ScalarType::F32;
   float real = 0;
   int64_t integer = 0;
@@ -37,42 +38,6 @@ struct FaultFlag {
   int64_t code = 0;
 };
 
-/// Those of kerf.map, then a * b + c * d and a * b - c * d.
-enum class MapFunction : uint8_t {
-  Convert,
-  Neg,
-  Abs,
-  Floor,
-  Exp,
-  Expm1,
-  Log,
-  Log1p,
-  Sqrt,
-  Rsqrt,
-  Sin,
-  Cos,
-  Erf,
-  Add,
-  Sub,
-  Mul,
-  Div,
-  FloorDiv,
-  Rem,
-  Pow,
-  Min,
-  Max,
-  Eq,
-  Ne,
-  Lt,
-  Le,
-  And,
-  Or,
-  Xor,
-  Select,
-  AddProducts,
-  SubProducts
-};
-
 struct Map {
   Extents extents;
   MapFunction function = MapFunction::Convert;
@@ -80,6 +45,36 @@ struct Map {
   bool isIntegral = false, givesTruth = false;
   int32_t count = 0;
   Strided in[4], out;
+  FaultFlag fault;
+};
+
+/// A chain of functions in f32, fused into one pass over the places. The last step is the result.
+struct Formula {
+  struct Step {
+    MapFunction function = MapFunction::Convert;
+    /// Numbered through the inputs, then the earlier steps. Unused ones are valid too.
+    uint8_t operands[3] = {};
+  };
+
+  Extents extents;
+  int32_t inputs = 0, count = 0;
+  Strided in[kMaxFormulaInputs], out;
+  Step steps[kMaxFormulaSteps];
+};
+
+/// From each place, writes the indices of the `count` largest of `length` elements, in that order.
+/// NaN is the largest, and of equal ones the first goes first.
+struct TopK {
+  Extents extents;
+  int64_t length = 0, count = 0, inStep = 0, outStep = 0;
+  Strided in, out;
+};
+
+/// From each place, writes `length` sums, each of those of `count` values that have its index.
+struct Scatter {
+  Extents extents;
+  int64_t count = 0, length = 0, inStep = 0, indexStep = 0, outStep = 0;
+  Strided in, indices, out;
   FaultFlag fault;
 };
 
@@ -131,6 +126,6 @@ struct DenseAttention {
   float softCap = 0;
 };
 
-using TensorKernel = std::variant<Map, Gather, Scan, Dot, DenseAttention>;
+using TensorKernel = std::variant<Map, Gather, Scan, Dot, DenseAttention, Formula, TopK, Scatter>;
 
 } // namespace kerf::runtime

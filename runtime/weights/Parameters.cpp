@@ -53,7 +53,7 @@ Rotation Parameters::rotation(const fb::Rotation &stored, int64_t headSize) {
     device.upload(copy, frequencies.data(), bytes);
   }
   return {reinterpret_cast<float *>(copy), static_cast<int32_t>(pairs), stored.scale(),
-          more ? stored.long_after() : INT32_MAX};
+          more ? stored.long_after() : INT32_MAX, stored.interleaved()};
 }
 
 std::vector<Parameters::Gathering> Parameters::gather(const fb::GatherWeight &op, int replica,

@@ -101,7 +101,8 @@ PieceReader::PieceReader(const fb::Parameter &parameter, const fb::Piece &piece,
       elementBytes(keepsCodes ? 1 : sizeOf(type)),
       storedColumns(storedExtent(parameter, piece).second),
       tensorElements(countElements({spec.shape.begin() + spec.isStacked, spec.shape.end()})),
-      tensors(checkpoint ? checkpoint->require(spec) : std::vector<StoredWeight>()) {
+      tensors(checkpoint && !piece.values() ? checkpoint->require(spec)
+                                            : std::vector<StoredWeight>()) {
   for (const StoredWeight &tensor : tensors) {
     if (!tensor.scales)
       continue;
@@ -176,6 +177,11 @@ void PieceReader::readStored(Block block, std::byte *to, int64_t stride) const {
   if (!tensors.empty() && block.columns == storedColumns && stride == storedColumns)
     block = {block.row, 1, 0, block.rows * storedColumns}; // One read serves all the rows.
   for (int64_t row = block.row; row < block.row + block.rows; ++row, to += stride * elementBytes) {
+    if (const flatbuffers::String *values = piece.values()) {
+      convert(DType::F32, values->data() + (row * storedColumns + block.column) * sizeof(float),
+              type, to, block.columns);
+      continue;
+    }
     if (tensors.empty()) {
       inventElements(row, block.column, block.columns, to);
       continue;

@@ -47,6 +47,11 @@ void checkPiece(const fb::Parameter &parameter, const fb::Piece &piece) {
               (parameter.is_matrix() || !piece.transposed()),
           "a slice lies outside its weight");
   const fb::Quantization *blocks = piece.quantization();
+  require(!piece.values() ||
+              (!blocks && rows <= INT32_MAX && columns <= INT32_MAX &&
+               piece.values()->size() % sizeof(float) == 0 &&
+               std::cmp_equal(piece.values()->size() / sizeof(float), rows * columns)),
+          "a table does not match its values");
   require(blocks ? dims >= 2 + piece.stacked() && isExtent(blocks->block_rows()) &&
                        isExtent(blocks->block_columns()) &&
                        blocks->block_rows() * blocks->block_columns() > 0 &&
@@ -71,7 +76,10 @@ Scales layOutScales(const fb::Parameter &parameter) {
     for (const fb::Range *range : *piece->columns()) {
       if (column > 0)
         addEdge(column);
-      addEdge(column + (width - range->begin() % width) % width);
+      // The columns of transposed experts count on from one matrix to the next.
+      int64_t matrixRows = std::max<int64_t>(piece->shape()->Get(piece->shape()->size() - 2), 1);
+      int64_t begin = piece->transposed() ? range->begin() % matrixRows : range->begin();
+      addEdge(column + (width - begin % width) % width);
       column += range->end() - range->begin();
     }
   }
@@ -162,11 +170,14 @@ std::vector<const StoredTensor *> WeightSource::essentialTensors() const {
 
 void WeightSource::check(const fb::Parameter &parameter) const {
   shapeOf(parameter);
-  for (const fb::Piece *piece : *parameter.pieces())
+  for (const fb::Piece *piece : *parameter.pieces()) {
+    if (!checkpoint || piece->values())
+      continue;
     if (isForeign)
       checkForeign(*piece);
-    else if (checkpoint)
+    else
       checkpoint->require(specOf(*piece));
+  }
 }
 
 /// The compiler settles from a checkpoint whether weights are tied, and how experts are stored.

@@ -19,19 +19,23 @@ ROUNDS = 5
 
 def main(tools, scratch):
     def measure(config, *flags):
-        """Seconds, and the peak memory in bytes."""
+        """Seconds, and the peak memory in bytes of the largest process."""
+        exports = "--frontend=export" in flags
         (scratch / "config.json").write_text(json.dumps(config))
-        command = [*map(str, [tools / "kerf-compile", scratch / "config.json", *flags])]
+        tool = [sys.executable, "-m", "kerf", "compile"] if exports else [tools / "kerf-compile"]
+        command = [*map(str, [*tool, scratch / "config.json", *flags])]
         start = time.monotonic()
         _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
         if status:
             sys.exit("kerf-compile failed")
         return time.monotonic() - start, usage.ru_maxrss * 1024
 
+    os.environ["KERF_BIN"] = str(tools)
     bundle, search = ["--mesh=tp=16", "-o", scratch / "bundle"], ["--hardware=h100", "--devices"]
     for name, job in {
         "405B at tp=16, verified": [LLAMA_405B, "--mesh=tp=16"],
         "and with a bundle": [LLAMA_405B, *bundle],
+        "and through the export": [LLAMA_405B, *bundle, "--frontend=export"],
         "70B on 8 devices": [LLAMA_70B, *search, 8],
         "405B on 1,024": [LLAMA_405B, *search, 1024],
         "and for throughput": [LLAMA_405B, *search, 1024, "--objective=throughput"],

@@ -16,14 +16,16 @@ std::vector<float> frequenciesFor(int64_t pairs) {
 }
 
 /// Turns the heads of one token.
-Values rotated(Values x, int64_t size, const std::vector<float> &frequencies, int64_t position) {
+Values rotated(Values x, int64_t size, const std::vector<float> &frequencies, int64_t position,
+               bool isInterleaved = false) {
   auto pairs = std::ssize(frequencies);
   for (auto head = x.begin(); head != x.end(); head += size) {
     for (int64_t i = 0; i < pairs; ++i) {
-      double angle = static_cast<float>(position) * frequencies[i], a = head[i],
-             b = head[i + pairs];
-      head[i] = (a * std::cos(angle) - b * std::sin(angle)) * kRotaryScale;
-      head[i + pairs] = (b * std::cos(angle) + a * std::sin(angle)) * kRotaryScale;
+      double &first = head[isInterleaved ? 2 * i : i],
+             &second = head[isInterleaved ? 2 * i + 1 : i + pairs];
+      double angle = static_cast<float>(position) * frequencies[i], a = first, b = second;
+      first = (a * std::cos(angle) - b * std::sin(angle)) * kRotaryScale;
+      second = (b * std::cos(angle) + a * std::sin(angle)) * kRotaryScale;
     }
   }
   return x;
@@ -35,17 +37,21 @@ TEST_P(KernelTest, RotaryIsExactAtLatePositions) {
   constexpr int32_t kStart = 130000, kRows = 3;
   StepBuilder step(kLimits);
   step.add(std::vector<int32_t>(kRows), kStart, std::vector<int32_t>(kStart));
-  for (auto [size, pairs] : {std::pair<int64_t, int64_t>(32, 16), {48, 8}, {10, 3}}) {
+  for (auto [size, pairs, isInterleaved] : {std::tuple<int64_t, int64_t, bool>(32, 16, false),
+                                            {48, 8, false},
+                                            {10, 3, false},
+                                            {64, 32, true},
+                                            {10, 3, true}}) {
     Values x, want;
     for (int row = 0; row < kRows; ++row) {
       Values token = draw(3 * size, activations);
       append(x, token);
-      append(want, rotated(token, size, frequenciesFor(pairs), kStart + row));
+      append(want, rotated(token, size, frequenciesFor(pairs), kStart + row, isInterleaved));
     }
     Buffer out(*device, activations, kRows, 3 * size);
-    run(Rotary{filled(x, kRows, 3 * size).view, size, rotation(frequenciesFor(pairs), kRotaryScale),
-               out.view},
-        step);
+    Rotation turn = rotation(frequenciesFor(pairs), kRotaryScale);
+    turn.isInterleaved = isInterleaved;
+    run(Rotary{filled(x, kRows, 3 * size).view, size, turn, out.view}, step);
     EXPECT_TRUE(isClose(out.read(), want, activations)) << size;
   }
 }
@@ -71,6 +77,16 @@ TEST_P(KernelTest, ALongRequestTurnsByOtherFrequencies) {
 struct Heads {
   int64_t queries, kv, groupSize, offset, size, pairs, window;
   float softCap = 0;
+  bool isChunked = false;
+  /// Each later head's is half of the one before, and so is each later sink.
+  float slope = 0, sink = 0;
+
+  std::vector<float> halving(float first) const {
+    std::vector<float> numbers(queries);
+    for (float &number : numbers)
+      number = std::exchange(first, first / 2);
+    return numbers;
+  }
 
   double capped(double score) const {
     return softCap > 0 ? softCap * std::tanh(score / softCap) : score;
@@ -87,14 +103,18 @@ struct History {
                 ContextShard contextShard = {}) const {
     Values result(query.size());
     int64_t end = std::ssize(keys), begin = heads.window ? std::max(end - heads.window, 0L) : 0;
+    begin = heads.isChunked ? (end - 1) / heads.window * heads.window : begin;
+    std::vector<float> slopes = heads.halving(heads.slope), sinks = heads.halving(heads.sink);
     for (int64_t head = 0; head < heads.queries; ++head) {
       int64_t own = head * heads.size, read = (head + heads.offset) / heads.groupSize * heads.size;
       Values weights;
       for (int64_t key = begin; key < end; ++key)
         weights.push_back(
             std::exp(heads.capped(scale * std::inner_product(&query[own], &query[own] + heads.size,
-                                                             &keys[key][read], 0.0))));
-      double expSum = std::reduce(weights.begin(), weights.end());
+                                                             &keys[key][read], 0.0)) -
+                     slopes[head] * static_cast<double>(end - 1 - key)));
+      double expSum = std::reduce(weights.begin(), weights.end(),
+                                  heads.sink != 0 ? std::exp(double{sinks[head]}) : 0);
       for (int64_t key = begin; key < end; ++key)
         for (int64_t i = 0; i < heads.size && key % contextShard.count == contextShard.index; ++i)
           result[own + i] += weights[key - begin] / expSum * values[key][read + i];
@@ -129,14 +149,17 @@ TEST_P(KernelTest, AttentionEqualsTheDefinitionOverRaggedSteps) {
   const std::vector<std::vector<std::pair<int, int>>> steps{
       {{2, 1}, {0, 37}, {1, 5}}, {{1, 1}, {2, 1}, {0, 230}}, {{0, 1}, {1, 1}, {2, 1}}, {{0, 1}}};
   for (Heads heads :
-       std::vector<Heads>{{2, 2, 1, 0, 16, 8, 0},       // no groups
-                          {4, 2, 3, 2, 64, 32, 0},      // a rank across two groups
-                          {2, 1, 7, 4, 128, 64, 70},    // inside one group; a window
-                          {18, 1, 18, 0, 8, 0, 8},      // a wide group; no rotation
-                          {1, 2, 2, 2, 80, 16, 0, 0.5}, // a head that nobody reads; a cap
-                          {1, 1, 1, 0, 256, 128, 40},   // the widest on tensor cores
-                          {4, 2, 2, 0, 41, 4, 0},       // a feature without a partner
-                          {3, 1, 3, 0, 10, 5, 0, 2}}) { // an odd number of pairs; a cap
+       std::vector<Heads>{{2, 2, 1, 0, 16, 8, 0},                 // no groups
+                          {4, 2, 3, 2, 64, 32, 0},                // a rank across two groups
+                          {2, 1, 7, 4, 128, 64, 70},              // inside one group; a window
+                          {18, 1, 18, 0, 8, 0, 8},                // a wide group; no rotation
+                          {1, 2, 2, 2, 80, 16, 0, 0.5},           // a head that nobody reads; a cap
+                          {1, 1, 1, 0, 256, 128, 40},             // the widest on tensor cores
+                          {4, 2, 2, 0, 41, 4, 0},                 // a feature without a partner
+                          {2, 1, 2, 0, 64, 32, 24, 0, true},      // chunks
+                          {4, 2, 2, 0, 64, 0, 0, 0, false, 0.25}, // ALiBi
+                          {3, 3, 1, 0, 10, 0, 7, 0, true, 0.5},   // both
+                          {3, 1, 3, 0, 10, 5, 0, 2}}) {           // an odd number of pairs; a cap
     SCOPED_TRACE(cat(heads.queries, " heads of ", heads.size));
     int64_t width = heads.queries * heads.size, kvWidth = heads.kv * heads.size;
     std::vector<float> frequencies = frequenciesFor(heads.pairs);
@@ -148,7 +171,9 @@ TEST_P(KernelTest, AttentionEqualsTheDefinitionOverRaggedSteps) {
                      .scale = 0.7F / std::sqrt(static_cast<float>(heads.size)),
                      .rotation = rotation(frequencies, kRotaryScale),
                      .cacheType = dtype,
-                     .softCap = heads.softCap};
+                     .softCap = heads.softCap,
+                     .isChunked = heads.isChunked,
+                     .slopes = heads.slope != 0 ? uploaded(heads.halving(heads.slope)) : nullptr};
     // The cache starts as NaN, and a request's pages are scattered.
     Buffer cache(*device, dtype, 1, kernel.pageBytes() / sizeOf(dtype) * kRequests * kPagesEach);
     kernel.cache = cache.view.data;
@@ -194,7 +219,9 @@ TEST_P(KernelTest, AttentionEqualsTheDefinitionOverRaggedSteps) {
 
 TEST_P(KernelTest, EachContextShardGivesItsTermsOfTheAttention) {
   constexpr int32_t kContextShards = 3, kPages = 4;
-  for (Heads heads : std::vector<Heads>{{4, 2, 2, 0, 16, 0, 0}, {3, 1, 3, 0, 10, 0, 2, 2}}) {
+  for (Heads heads : std::vector<Heads>{{4, 2, 2, 0, 16, 0, 0},
+                                        {3, 1, 3, 0, 10, 0, 2, 2},
+                                        {4, 2, 2, 0, 16, 0, 40, 0, true, 0.25, 3}}) {
     int64_t width = heads.queries * heads.size, kvWidth = heads.kv * heads.size;
     Attention kernel{.key = {.width = kvWidth},
                      .headSize = heads.size,
@@ -202,7 +229,9 @@ TEST_P(KernelTest, EachContextShardGivesItsTermsOfTheAttention) {
                      .window = heads.window,
                      .scale = 0.2F,
                      .cacheType = dtype,
-                     .softCap = heads.softCap};
+                     .softCap = heads.softCap,
+                     .isChunked = heads.isChunked,
+                     .slopes = heads.slope != 0 ? uploaded(heads.halving(heads.slope)) : nullptr};
     Buffer caches(*device, dtype, kContextShards, kernel.pageBytes() / sizeOf(dtype) * kPages);
     StepLimits limits = kLimits;
     limits.pageTokens *= kContextShards;
@@ -255,7 +284,8 @@ TEST_P(KernelTest, EachContextShardGivesItsTermsOfTheAttention) {
                            expSums.view,
                            heads.size,
                            {contextShard, kContextShards},
-                           out.view},
+                           out.view,
+                           heads.sink != 0 ? uploaded(heads.halving(heads.sink)) : nullptr},
             step);
         Values got = out.read(), &want = terms.at(contextShard);
         for (int64_t at = 0; at < rows * width; at += width)

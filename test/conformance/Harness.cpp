@@ -162,9 +162,12 @@ Matrix KernelTest::quantized(Matrix shape, Values &values) {
   return device->loadMatrix(shape, readerOf(codes, shape.columns), readerOf(scales, spans));
 }
 
+const float *KernelTest::uploaded(const std::vector<float> &numbers) {
+  return reinterpret_cast<const float *>(vector({numbers.begin(), numbers.end()}, DType::F32));
+}
+
 Rotation KernelTest::rotation(const std::vector<float> &frequencies, float scale) {
-  const std::byte *copy = vector({frequencies.begin(), frequencies.end()}, DType::F32);
-  return {reinterpret_cast<const float *>(copy), static_cast<int32_t>(frequencies.size()), scale};
+  return {uploaded(frequencies), static_cast<int32_t>(frequencies.size()), scale};
 }
 
 void KernelTest::run(const Kernel &kernel, int64_t rows) {

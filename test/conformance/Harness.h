@@ -62,6 +62,7 @@ protected:
   /// Random codes and scales in the shape of `shape`. It writes their products to `values`, which
   /// `dtype` holds exactly.
   Matrix quantized(Matrix shape, Values &values);
+  const float *uploaded(const std::vector<float> &numbers);
   Rotation rotation(const std::vector<float> &frequencies, float scale);
 
   /// One request of `rows` tokens, from position 0.

@@ -106,6 +106,52 @@ TEST_P(KernelTest, AMapOfFloatsRepeatsItsOperands) {
   }
 }
 
+TEST_P(KernelTest, AFormulaIsItsStepsInTurn) {
+  using enum MapFunction;
+  const Values column{0.5, -0.75, 2};
+  for (int64_t width : {1, 67, 1500}) {
+    Values x = draw(3 * width, activations), want;
+    for (int64_t i = 0; i < std::ssize(x); ++i) {
+      double product = x[i] * column[i / width];
+      want.push_back(product < 0.25 ? product / (1 + std::exp(-product)) : std::tanh(x[i]));
+    }
+    Buffer in = filled(x, 3, width, 3), other = filled(column, 3, 1);
+    Buffer out(*device, activations, 3, width);
+    device->launch(Formula{
+        .extents = extentsOf({3, width}),
+        .inputs = 3,
+        .count = 5,
+        .in = {rowsOf(in), strided(other, {other.view.stride, 0}), {.real = 0.25}},
+        .out = rowsOf(out),
+        .steps = {{Mul, {0, 1}}, {Lt, {3, 2}}, {Silu, {3}}, {Tanh, {0}}, {Select, {4, 5, 6}}}});
+    EXPECT_TRUE(isClose(out.read(), want, activations)) << width;
+  }
+}
+
+TEST_P(KernelTest, TopKPutsNanFirstAndThenTheFirstOfEquals) {
+  constexpr int64_t kWidth = 70;
+  Values x(2 * kWidth, -INFINITY);
+  x[3] = x[40] = 2;
+  x[69] = NAN;
+  x[35] = 5;
+  Buffer in = filled(x, 2, kWidth, 3);
+  Integers out(*device, std::vector<int64_t>(10));
+  device->launch(TopK{extentsOf({2}), kWidth, 5, 1, 1, rowsOf(in), out.seenWith({5})});
+  EXPECT_EQ(out.read(), (std::vector<int64_t>{69, 35, 3, 40, 0, 0, 1, 2, 3, 4}));
+}
+
+TEST_P(KernelTest, AScatterAddsEqualIndicesAndFlagsOneOutside) {
+  Buffer in = filled({1, 2, 4, 8, 16, 32}, 2, 3);
+  for (int64_t last : {1, 4}) {
+    Buffer out(*device, activations, 2, 4);
+    Integers indices(*device, {3, 0, 3, 2, 0, last}), flag(*device, {0});
+    device->launch(Scatter{extentsOf({2}), 3, 4, 1, 1, 1, rowsOf(in), indices.seenWith({3}),
+                           rowsOf(out), flag.asFlag(7)});
+    EXPECT_EQ(out.read(), (Values{2, 0, 0, 5, 16, last == 1 ? 32.0 : 0, 8, 0}));
+    EXPECT_EQ(flag.read()[0], last == 1 ? 0 : 7);
+  }
+}
+
 TEST_P(KernelTest, AMapOfIntegersIsExactAndFlagsADivisionByZero) {
   using enum MapFunction;
   constexpr int64_t kLarge = (int64_t{1} << 60) + 1;
@@ -162,11 +208,17 @@ TEST_P(KernelTest, AGatherCountsFromTheEndAndALookupGivesZeros) {
   }
 }
 
-TEST_P(KernelTest, AScanGoesDownTheColumns) {
+TEST_P(KernelTest, AScanGoesDownTheColumnsOrAlongTheRows) {
   using enum Scan::Kind;
   constexpr int64_t kLength = 41, kWidth = 35;
   Values x = draw(kLength * kWidth, activations, 3);
-  Buffer in = filled(x, kLength, kWidth);
+  auto transposed = [](const Values &values, int64_t rows) {
+    Values result;
+    for (int64_t i = 0, width = std::ssize(values) / rows; i < std::ssize(values); ++i)
+      result.push_back(values[i % rows * width + i / rows]);
+    return result;
+  };
+  Buffer in = filled(x, kLength, kWidth), inRows = filled(transposed(x, kLength), kWidth, kLength);
   for (Scan::Kind kind : {Sum, Mean, Max, Min, Cumsum, Softmax}) {
     int64_t rows = kind >= Cumsum ? kLength : 1;
     Values want;
@@ -186,6 +238,10 @@ TEST_P(KernelTest, AScanGoesDownTheColumns) {
     device->launch(Scan{extentsOf({kWidth}), kind, kLength, in.view.stride, out.view.stride,
                         strided(in, {1}), strided(out, {1})});
     EXPECT_TRUE(isClose(out.read(), want, activations)) << static_cast<int>(kind);
+    Buffer outRows(*device, activations, kWidth, rows);
+    device->launch(Scan{extentsOf({kWidth}), kind, kLength, 1, 1, rowsOf(inRows), rowsOf(outRows)});
+    EXPECT_TRUE(isClose(outRows.read(), transposed(want, rows), activations))
+        << static_cast<int>(kind);
   }
 }
 

@@ -1,6 +1,6 @@
 """Tiny models with awkward shapes, and the ways in which each is run.
 
-Plain data, so that `make gpu-kit` can compile the bundles without PyTorch.
+They are plain data, which the tests, `make gpu-kit` and `test/gpu/run` share.
 """
 
 import math
@@ -117,6 +117,30 @@ WITH_EXPERTS = {
 
 MODELS = PLAIN | INTRICATE | WITH_EXPERTS
 
+GROUPED = dict(SMALL, hidden_size=48, num_attention_heads=6, num_key_value_heads=2, head_dim=16)
+# These have no importer.
+EXPORTED = {
+    # Sinks; experts that are transposed, interleaved and biased.
+    "gpt-oss": dict(
+        GROUPED, model_type="gpt_oss", num_local_experts=5, num_experts_per_tok=2, sliding_window=7,
+        max_position_embeddings=512,
+        rope_parameters={"rope_type": "yarn", "rope_theta": 300.0, "factor": 8.0,
+                         "original_max_position_embeddings": 64},
+    ),
+    # ALiBi, in attention that is written by hand.
+    "bloom": dict(model_type="bloom", vocab_size=83, hidden_size=48, n_head=6, n_layer=2),
+    # Chunks, complex rotary pairs, a layer without positions, and experts with no hook.
+    "llama4": dict(
+        GROUPED, model_type="llama4_text", intermediate_size_mlp=70, num_local_experts=4,
+        attention_chunk_size=12, no_rope_layers=[1, 0], floor_scale=8, max_position_embeddings=512,
+    ),
+    # A router with sigmoids, groups and a bias, and a shared expert.
+    "glm4-moe": dict(
+        GROUPED, model_type="glm4_moe", moe_intermediate_size=37, n_routed_experts=8, n_group=2,
+        num_experts_per_tok=3, use_qk_norm=True, max_position_embeddings=512,
+    ),
+}  # fmt: skip
+
 
 @dataclass(frozen=True)
 class Case:
@@ -205,5 +229,7 @@ MESH_CASES = [
 
 
 def cases_of(model):
+    if model in EXPORTED:
+        return FEW_CASES + EXPERT_CASES + COMBINED_CASES + MESH_CASES
     own = CASES if model in PLAIN else FEW_CASES + EXPERT_CASES * (model in WITH_EXPERTS)
     return own + COMBINED_CASES + MESH_CASES * (model in MESH_MODELS)

@@ -1,12 +1,14 @@
 import json
 import os
+import random
 import subprocess
+from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
 import pytest
 import reference
-from cases import MODELS
+from cases import EXPORTED, MODELS
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
@@ -15,6 +17,32 @@ from kerf import hub
 
 BIN = Path(os.environ.setdefault("KERF_BIN", str(Path(__file__).parents[2] / "build/bin")))
 os.environ["KERF_CUDA_BACKEND"] = str(BIN.parent / "lib/libkerf_cuda_emulated.so")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", type=float, default=0.2, help="the share of sampled cases to run")
+    parser.addoption("--seed", default="0", help="chooses the sample")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Beside the share, the sample has a case for every value of every parameter. A run that names
+    its cases or selects them with -k takes them all."""
+    if config.option.keyword or any("::" in word for word in config.args):
+        return
+    tests, left_out = defaultdict(list), set()
+    for item in items:
+        if item.get_closest_marker("sampled"):
+            tests[item.function].append(item)
+    for function, cases in tests.items():
+        random.Random(config.option.seed + function.__name__).shuffle(cases)
+        seen = set()
+        for index, item in enumerate(cases):
+            values = set(map(repr, item.callspec.params.items()))
+            if index >= config.option.sample * len(cases) and values <= seen:
+                left_out.add(item)
+            seen |= values
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def mpirun(ranks):
@@ -68,12 +96,12 @@ def download(name):
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """From a name in MODELS to its folder."""
+    """From a name in cases.py to its folder."""
 
     @cache
     def save(name):
         folder = tmp_path_factory.mktemp(name)
-        reference.save_checkpoint(MODELS[name], folder)
+        reference.save_checkpoint((MODELS | EXPORTED)[name], folder)
         return folder
 
     return save

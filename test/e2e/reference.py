@@ -40,6 +40,10 @@ def save_checkpoint(config, folder, **saving):
                 noise = noise / 4 + name.endswith("weight")
             # Values that all three types hold, so that one reference serves each of them.
             tensor.copy_(noise.bfloat16().half())
+        for name, tensor in model.named_buffers():
+            # Such as a router's bias. Below zero, its scores would tie with the groups that it masks.
+            if tensor.is_floating_point() and name in model.state_dict():
+                tensor.copy_((tensor + torch.rand_like(tensor) / 4).bfloat16().half())
     model.save_pretrained(folder, **saving)
     if quantization:
         quantize(Path(folder), quantization)
@@ -110,7 +114,7 @@ def check_run(model, case, command):
     worst = 0.0
     for index, (prompt, tokens) in enumerate(zip(prompts, generated, strict=True)):
         with torch.no_grad():
-            want = model(torch.tensor([prompt + tokens[:-1]])).logits[0]
+            want = model(torch.tensor([prompt + tokens[:-1]]), use_cache=False).logits[0]
         got = logits[f"logits.{index}"]
         assert got.shape == want.shape
         assert got[-NEW_TOKENS:].argmax(1).tolist() == tokens

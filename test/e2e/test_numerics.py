@@ -10,6 +10,7 @@ from conftest import BIN, call, edit_weights, mpirun
 ON_EIGHT = [COMBINED_CASES[0], Case(2, pp=2, dp=2, compile_flags=(SHARD, OVERLAP))]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "case"),
     [(name, case) for name in MODELS for case in cases_of(name)],

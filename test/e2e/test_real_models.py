@@ -9,6 +9,7 @@ import transformers
 from conftest import call, download, mpirun, refusal
 
 import kerf
+from kerf import cli
 from kerf.files import Snapshot
 from kerf.text import FILES, Tokenizer
 
@@ -62,6 +63,14 @@ def test_text_through_python(name):
             engine.generate(PROMPT)
     with pytest.raises(kerf.KerfError, match="closed"):
         engine.generate([PROMPT])
+
+
+@pytest.mark.parametrize("name", [CHAT, PLAIN])
+def test_the_export_writes_the_same_text(name, capfd):
+    text = expected(name)[2]
+    flags = ["--frontend=export", "--mesh=tp=3", "--target=cpu", "--dtype=f32"]
+    assert cli.main(["generate", name, PROMPT, *flags, "--max-new-tokens=24"]) == 0
+    assert capfd.readouterr().out == text + "\n"
 
 
 @pytest.mark.parametrize("launcher", [(), mpirun(2)], ids=["threads", "mpi"])

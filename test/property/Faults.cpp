@@ -287,10 +287,11 @@ bool forgetMerge(func::FuncOp original, Dice &dice) {
     OpBuilder builder(op);
     auto contextShard = [&](Value all) { return ShareOp::create(builder, op.getLoc(), all, "cp"); };
     Value queries = contextShard(op.getQuery());
-    merge->replaceAllUsesWith(AttentionOp::create(
-        builder, op.getLoc(), queries.getType(),
-        ValueRange{queries, op.getKey(), op.getValue(), contextShard(op.getPositions())},
-        op->getAttrs()));
+    SmallVector<Value> operands{queries, op.getKey(), op.getValue(),
+                                contextShard(op.getPositions())};
+    llvm::append_range(operands, op.getPerHead());
+    merge->replaceAllUsesWith(
+        AttentionOp::create(builder, op.getLoc(), queries.getType(), operands, op->getAttrs()));
     merge->erase();
     op.erase();
   });

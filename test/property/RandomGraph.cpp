@@ -19,8 +19,9 @@ Features featuresOf(Value value) { return Features(shapeOf(value).drop_front());
 // Two draws never stand in one argument list, whose order of evaluation depends on the compiler.
 class GraphBuilder {
 public:
-  GraphBuilder(ModuleOp module, Dice &dice, bool allOps)
-      : builder(OpBuilder::atBlockEnd(module.getBody())), dice(dice) {
+  GraphBuilder(ModuleOp module, Dice &dice, GraphKind kind)
+      : builder(OpBuilder::atBlockEnd(module.getBody())), dice(dice),
+        isLanguageModel(kind == GraphKind::LanguageModel) {
     Type ids = RankedTensorType::get(ShapedType::kDynamic, builder.getI32Type());
     auto function = func::FuncOp::create(builder, name(), "main",
                                          builder.getFunctionType({ids, ids}, type({kVocabulary})));
@@ -35,9 +36,12 @@ public:
                              &G::anyReshape, &G::split, &G::concat, &G::slice, &G::norm, &G::bias,
                              &G::attention, &G::attention, &G::mlp, &G::parallelBranches,
                              &G::experts, &G::experts});
-      if (allOps && dice.chance(0.5))
+      if (kind == GraphKind::Graph && dice.chance(0.5))
         step = dice.pick({&G::transpose, &G::map, &G::along, &G::gather, &G::broadcast, &G::matmul,
                           &G::sdpa, &G::sdpa, &G::perHead, &G::perHead});
+      else if (dice.chance(0.25))
+        step = dice.pick({&G::transpose, &G::map, &G::map, &G::along, &G::gather, &G::broadcast,
+                          &G::matmul, &G::perHead});
       values.push_back((this->*step)(dice.chance(0.8) ? values.back() : dice.pick(values)));
     }
     Value logits = linear(flat(values.back()), kVocabulary);
@@ -50,6 +54,11 @@ private:
   template <typename Op, typename... Arguments>
   Op make(Arguments &&...arguments) {
     return Op::create(builder, name(), std::forward<Arguments>(arguments)...);
+  }
+
+  /// For what only a language model can have.
+  UnitAttr flag(double chance) {
+    return isLanguageModel && dice.chance(chance) ? builder.getUnitAttr() : nullptr;
   }
 
   RankedTensorType type(Features features) {
@@ -188,14 +197,26 @@ private:
     return linear(make<MulOp>(both[0].getType(), activation(both[0]), both[1]), shapeOf(x).back());
   }
 
+  /// Gates as a model's own router writes them.
+  Value choose(Value logits, int64_t count) {
+    Value best = make<TopKOp>(type({count}).clone(builder.getI64Type()), logits);
+    Value scores = make<ActivationOp>(Activation::Sigmoid, logits);
+    return make<ScatterOp>(logits.getType(), make<TakeAlongOp>(type({count}), scores, best, 1),
+                           best);
+  }
+
   Value experts(Value input) {
     Value x = flat(input);
     int64_t count = dice.between(1, 6), width = dice.between(1, 9), topK = dice.between(1, count);
     Value logits = linear(x, count);
-    Value gates = make<RouteOp>(logits, topK, dice.chance(0.5));
+    Value gates = flag(0.5) ? choose(logits, topK) : make<RouteOp>(logits, topK, dice.chance(0.5));
+    bool transposed = flag(0.3) != nullptr;
+    auto matrices = [&](int64_t out, int64_t in) {
+      return weight({count, transposed ? in : out, transposed ? out : in});
+    };
     auto dispatch = [&] {
-      return make<DispatchOp>(type({count, width}), x, weight({count, width, shapeOf(x).back()}),
-                              gates);
+      return make<DispatchOp>(type({count, width}), x, matrices(width, shapeOf(x).back()), gates,
+                              transposed);
     };
     Value y = activation(dispatch());
     if (dice.chance(0.6))
@@ -205,7 +226,7 @@ private:
       y = (this->*dice.pick({&G::norm, &G::bias, &G::combine, &G::anyLinear}))(y);
     if (dice.chance(0.1))
       return y;
-    return make<CombineOp>(type({12}), y, weight({count, 12, shapeOf(y).back()}), gates);
+    return make<CombineOp>(type({12}), y, matrices(12, shapeOf(y).back()), gates, transposed);
   }
 
   Value parallelBranches(Value x) {
@@ -233,13 +254,20 @@ private:
       heads = reshape(dice.chance(0.15) ? norm(flat(heads)) : heads, {width / kSize, kSize});
       heads = dice.chance(0.15) ? norm(heads) : heads;
       if (dice.chance(0.3))
-        heads = make<RotaryOp>(heads.getType(), heads, positions,
-                               builder.getDenseF32ArrayAttr({0.5}), FloatAttr(), nullptr, nullptr);
+        heads =
+            make<RotaryOp>(heads.getType(), heads, positions, builder.getDenseF32ArrayAttr({0.5}),
+                           FloatAttr(), nullptr, nullptr, flag(0.3));
     }
-    IntegerAttr window = dice.chance(0.2) ? builder.getI64IntegerAttr(2) : nullptr;
-    Value y = make<AttentionOp>(qkv[0].getType(), qkv[0], qkv[1], qkv[2], positions, FloatAttr(),
-                                window, IntegerAttr(), IntegerAttr(),
-                                dice.chance(0.2) ? builder.getF32FloatAttr(0.5) : nullptr);
+    IntegerAttr window = dice.chance(0.3) ? builder.getI64IntegerAttr(2) : nullptr;
+    UnitAttr chunked = flag(window ? 0.4 : 0), alibi = flag(0.2), sinks = flag(0.2);
+    SmallVector<Value> perHead;
+    for (UnitAttr has : {alibi, sinks})
+      if (has)
+        perHead.push_back(weight({kv * group}));
+    Value y = make<AttentionOp>(qkv[0].getType(), qkv[0], qkv[1], qkv[2], positions, perHead,
+                                FloatAttr(), window, IntegerAttr(), IntegerAttr(),
+                                dice.chance(0.2) ? builder.getF32FloatAttr(0.5) : nullptr, chunked,
+                                alibi, sinks);
     return dice.chance(0.6) ? linear(flat(y), shapeOf(x).back()) : y;
   }
 
@@ -278,6 +306,10 @@ private:
   }
 
   Value gather(Value x) {
+    if (isLanguageModel) {
+      Value order = make<TopKOp>(cast<ShapedType>(x.getType()).clone(builder.getI64Type()), x);
+      return make<TakeAlongOp>(x.getType(), x, order, shapeOf(x).size() - 1);
+    }
     int64_t dim = anyDim(x);
     Type list = RankedTensorType::get(shapeOf(x)[dim], builder.getI64Type());
     Value backwards =
@@ -323,25 +355,27 @@ private:
 
   OpBuilder builder;
   Dice &dice;
+  bool isLanguageModel;
   int count = 0;
   Value positions;
   SmallVector<Value> values;
   std::map<Features, WeightOp> weights;
 };
 
-} // namespace
-
+/// Makes a bundle of `module` a graph and no language model.
 void nameArguments(ModuleOp module) {
   auto function = module.lookupSymbol<func::FuncOp>("main");
   for (auto [index, name] : llvm::enumerate(std::array{"ids", "positions"}))
     function.setArgAttr(index, attr::kName, StringAttr::get(module.getContext(), name));
 }
 
-OwningOpRef<ModuleOp> buildRandomGraph(MLIRContext &context, Dice &dice, bool allOps) {
+} // namespace
+
+OwningOpRef<ModuleOp> buildRandomGraph(MLIRContext &context, Dice &dice, GraphKind kind) {
   context.loadDialect<KerfDialect, func::FuncDialect>();
   OwningOpRef<ModuleOp> module = ModuleOp::create(UnknownLoc::get(&context));
-  GraphBuilder built(*module, dice, allOps);
-  if (allOps)
+  GraphBuilder built(*module, dice, kind);
+  if (kind != GraphKind::LanguageModel)
     nameArguments(*module);
   return module;
 }

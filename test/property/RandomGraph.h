@@ -9,12 +9,12 @@ namespace kerf::test {
 
 constexpr int32_t kVocabulary = 23;
 
-/// A module with @main, in f32. Each op has a name of its own. With `allOps` it may have those that
-/// only a graph can run, and its arguments have names.
-mlir::OwningOpRef<mlir::ModuleOp> buildRandomGraph(mlir::MLIRContext &context, Dice &dice,
-                                                   bool allOps);
+/// A language model and a graph each have ops that the other cannot run. `Common` has neither's,
+/// and runs as a graph.
+enum class GraphKind { LanguageModel, Graph, Common };
 
-/// Makes a bundle of `module` a graph and no language model.
-void nameArguments(mlir::ModuleOp module);
+/// A module with @main, in f32. Each op has a name of its own.
+mlir::OwningOpRef<mlir::ModuleOp> buildRandomGraph(mlir::MLIRContext &context, Dice &dice,
+                                                   GraphKind kind);
 
 } // namespace kerf::test

@@ -156,7 +156,8 @@ public:
         .Case<ActivationOp, AddOp, AttentionOp, BroadcastOp, CombineOp, ConcatOp, ConstantOp,
               CumsumOp, DimOp, DispatchOp, EmbeddingOp, FlattenOp, GatherOp, IotaOp, LayerNormOp,
               LinearOp, MapOp, MatmulOp, MulOp, ReduceOp, ReshapeOp, RmsNormOp, RotaryOp, RotateOp,
-              RouteOp, ScaleOp, SdpaOp, SliceOp, SoftmaxOp, TransposeOp, UnflattenOp, WeightOp>(
+              RouteOp, ScaleOp, ScatterOp, SdpaOp, SliceOp, SoftmaxOp, TakeAlongOp, TopKOp,
+              TransposeOp, UnflattenOp, WeightOp>(
             [&](auto op) { known[op.getResult()] = compute(op); })
         .Case([&](SplitOp op) { split(op); })
         .Case([&](RequireOp op) {
@@ -217,7 +218,9 @@ private:
         else
           offset = offset * stored[dim] + index;
       }
-      return weights.at(name).at(offset);
+      if (DenseElementsAttr values = op.getValuesAttr())
+        return static_cast<double>(values.getValues<float>()[offset]);
+      return static_cast<double>(weights.at(name).at(offset));
     });
   }
 
@@ -285,10 +288,12 @@ private:
              at(positions, withLast(last, last.back() + 1)) != 0)
         ++last.back();
       bool isLong = op.getLongAfter() && at(positions, last) >= *op.getLongAfter();
-      double angle = at(positions, token) *
-                     (isLong ? *op.getLongFrequencies() : op.getFrequencies())[feature % pairs];
-      double other = feature < pairs ? -at(x, withLast(place, feature + pairs))
-                                     : at(x, withLast(place, feature - pairs));
+      int64_t apart = op.getInterleaved() ? 1 : pairs;
+      int64_t pair = op.getInterleaved() ? feature / 2 : feature % pairs;
+      double angle =
+          at(positions, token) * (isLong ? *op.getLongFrequencies() : op.getFrequencies())[pair];
+      double other = feature / apart % 2 == 0 ? -at(x, withLast(place, feature + apart))
+                                              : at(x, withLast(place, feature - apart));
       return (at(x, place) * std::cos(angle) + other * std::sin(angle)) * toDouble(op.getScale());
     });
   }
@@ -318,7 +323,9 @@ private:
     double scale = op.getScale() ? toDouble(*op.getScale()) : 1 / std::sqrt(op.getHeadSize());
     return tabulate(of(op.getQuery()).shape, [&](Place place) {
       auto seen = static_cast<int64_t>(at(of(op.getPositions()), place.drop_back(2))) + 1;
-      seen = std::min(seen, static_cast<int64_t>(op.getWindow().value_or(seen)));
+      auto window = static_cast<int64_t>(op.getWindow().value_or(seen));
+      seen = op.getChunked() ? (seen - 1) % window + 1 : std::min(seen, window);
+      auto ofHead = [&](Value numbers) { return at(of(numbers), place.end()[-2]); };
       auto keyAt = [&](int64_t back) {
         return plus(place.drop_back(3),
                     {place.end()[-3] - back, kvHeadOf(op, place.end()[-2]), place.back()});
@@ -327,8 +334,11 @@ private:
       for (int64_t back : llvm::seq(seen)) {
         double score = scale * dot(op.getQuery(), place, op.getKey(), keyAt(back));
         double cap = op.getSoftCap() ? toDouble(*op.getSoftCap()) : 0;
-        scores.push_back(cap != 0 ? cap * std::tanh(score / cap) : score);
+        scores.push_back((cap != 0 ? cap * std::tanh(score / cap) : score) -
+                         (op.getAlibi() ? ofHead(op.getSlopes()) * static_cast<double>(back) : 0));
       }
+      if (op.getSinks())
+        scores.push_back(ofHead(op.getSinkScores()));
       scores = softmax(scores);
       return sumOver(
           seen, [&](int64_t back) { return scores[back] * at(of(op.getValue()), keyAt(back)); });
@@ -427,12 +437,53 @@ private:
     });
   }
 
+  Tensor compute(TopKOp op) const {
+    const Tensor &x = of(op.getInput());
+    return tabulate(withLast(x.shape, shapeOf(op).back()), [&](Place place) {
+      std::vector<double> row = along(x, place, place.size() - 1);
+      auto order = llvm::to_vector(llvm::seq(row.size()));
+      llvm::sort(order,
+                 [&](size_t a, size_t b) { return std::pair(-row[a], a) < std::pair(-row[b], b); });
+      return static_cast<double>(order[place.back()]);
+    });
+  }
+
+  Tensor compute(ScatterOp op) const {
+    const Tensor &x = of(op.getInput());
+    return tabulate(withLast(x.shape, shapeOf(op).back()), [&](Place place) {
+      return sumOver(x.shape.back(), [&](int64_t i) {
+        Index own = withLast(place, i);
+        return static_cast<int64_t>(at(of(op.getIndices()), own)) == place.back() ? at(x, own) : 0;
+      });
+    });
+  }
+
+  Tensor compute(TakeAlongOp op) const {
+    const Tensor &x = of(op.getInput()), &indices = of(op.getIndices());
+    size_t dim = op.getDimOf(op.getInput());
+    Index shape = broadcastShapes({with(x.shape, dim, 1), indices.shape}).value();
+    return tabulate(shape, [&](Place place) {
+      auto index = static_cast<int64_t>(at(indices, place));
+      return at(x, with(place, op.getDim(), index < 0 ? index + x.shape[dim] : index));
+    });
+  }
+
+  /// One result of one expert's linear, whose input is the row of `token`.
+  template <typename ExpertOp>
+  double applyExpert(ExpertOp op, Place token, int64_t expert, int64_t out) const {
+    const Tensor &x = of(op.getInput());
+    return sumOver(x.shape.back(), [&](int64_t in) {
+      return at(x, plus(token, in)) *
+             at(of(op.getWeight()), with(Index{expert, out, out}, op.getInDim(), in));
+    });
+  }
+
   Tensor compute(DispatchOp op) const {
     const Tensor &gates = of(op.getGates());
     return tabulate(plus(gates.shape, shapeOf(op).back()), [&](Place place) {
       if (at(gates, place.drop_back()) == 0)
         return 0.0;
-      return dot(op.getInput(), place.drop_back(), op.getWeight(), plus(place.take_back(2), 0L));
+      return applyExpert(op, place.drop_back(2), place.end()[-2], place.back());
     });
   }
 
@@ -441,10 +492,8 @@ private:
     return tabulate(withLast(gates.shape, shapeOf(op).back()), [&](Place place) {
       return sumOver(gates.shape.back(), [&](int64_t expert) {
         Index own = withLast(place, expert);
-        return at(gates, own) == 0
-                   ? 0
-                   : at(gates, own) * dot(op.getInput(), plus(own, 0L), op.getWeight(),
-                                          {expert, place.back(), 0});
+        return at(gates, own) == 0 ? 0
+                                   : at(gates, own) * applyExpert(op, own, expert, place.back());
       });
     });
   }

@@ -74,7 +74,8 @@ public:
         errors += diagnostic.str() + "\n";
     });
     fs::create_directories(folder);
-    graph = buildRandomGraph(context, dice, /*allOps=*/dice.chance(0.4));
+    GraphKind plain = seed % 4 == 1 ? GraphKind::Common : GraphKind::LanguageModel;
+    graph = buildRandomGraph(context, dice, dice.chance(0.4) ? GraphKind::Graph : plain);
     sharding.tp = dice.pick({2, 2, 3, 3, 4, 5, 7, 8});
     sharding.minLocalSize = dice.pick({1, 1, 1, 6});
     sharding.simpleShard = dice.chance(0.05);
@@ -194,8 +195,6 @@ TEST(Sharding, RandomGraphsCompileVerifyAndRunAsTheReferenceDoes) {
   double worst = 0;
   for (int64_t seed = first; seed < first + count; ++seed) {
     Case random(seed);
-    if (seed % 4 == 1) // Some language models run as graphs.
-      nameArguments(*random.graph);
     SCOPED_TRACE(cat("seed ", seed, "\n", toText(*random.graph)));
     auto got = random.run(*random.graph, {.sharding = random.sharding,
                                           .target = seed % 9 == 8 ? Target::Cuda : Target::Cpu});

@@ -5,9 +5,13 @@
 
 namespace kerf {
 
-/// A layer starts at the last place before an attention where only one computed value is alive, and
-/// the head at the last such place before the last projection. The embedding counts as layer 0, and
-/// the head as the last.
+/// The values that cost nothing to have, so that each stage makes its own: weights, ids, and what
+/// follows from those without a matrix.
+llvm::DenseSet<mlir::Value> findFreeValues(mlir::func::FuncOp function);
+
+/// A layer starts at the last place between two attentions where the fewest computed values are
+/// alive, and the head at the last such place before the last projection. The embedding counts as
+/// layer 0, and the head as the last.
 struct Layers {
   explicit Layers(mlir::func::FuncOp function);
 

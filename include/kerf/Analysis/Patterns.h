@@ -23,8 +23,13 @@ struct DetectionOptions {
   bool expertParallel = false;
 };
 
-/// The function's blocks, in program order. Each op with a contraction is in exactly one, except a
-/// router, which stays whole. No op is in two.
-std::vector<DetectedBlock> detectBlocks(mlir::func::FuncOp function, DetectionOptions options);
+struct Detection {
+  /// In program order. No op is in two.
+  std::vector<DetectedBlock> blocks;
+  /// The ops with a contraction that are in no block and not pinned, each with the reason.
+  std::vector<std::pair<mlir::Operation *, const char *>> whole;
+};
+
+Detection detectBlocks(mlir::func::FuncOp function, DetectionOptions options);
 
 } // namespace kerf

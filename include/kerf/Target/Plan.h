@@ -44,6 +44,8 @@ struct Plan {
   std::vector<int64_t> stages;
   /// They are assigned along tp.
   std::vector<BlockAttr> blocks;
+  /// The linears and tables that stay whole: by reason, their names.
+  std::map<std::string, std::vector<std::string>> whole;
   llvm::MapVector<mlir::StringAttr, Weight> weights;
   /// By mnemonic, in one step of the rank that has the most.
   std::map<std::string, int64_t> collectives;

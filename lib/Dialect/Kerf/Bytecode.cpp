@@ -36,7 +36,10 @@ struct Bytecode : BytecodeDialectInterface {
 /// The lists of attributes below go through one of these two.
 struct Reader {
   explicit Reader(DialectBytecodeReader &reader) : reader(reader) {
-    if (isIntact = succeeded(reader.getDialectVersion<KerfDialect>()); !isIntact)
+    FailureOr<const DialectVersion *> stated = reader.getDialectVersion<KerfDialect>();
+    if (isIntact = succeeded(stated); isIntact)
+      version = static_cast<const Version *>(*stated)->number;
+    else
       reader.emitError("the file states no version of the kerf dialect");
   }
 
@@ -51,6 +54,7 @@ struct Reader {
 
   DialectBytecodeReader &reader;
   bool isIntact = true;
+  uint64_t version = 0;
 };
 
 struct Writer {
@@ -58,6 +62,7 @@ struct Writer {
   void optional(Attribute attribute) const { writer.writeOptionalAttribute(attribute); }
 
   DialectBytecodeWriter &writer;
+  uint64_t version = kIrVersion;
 };
 
 void listWeight(auto &&file, auto &op) {
@@ -67,6 +72,8 @@ void listWeight(auto &&file, auto &op) {
   file.optional(op.stored_shape);
   file.optional(op.quantization);
   file.optional(op.stacked);
+  if (file.version >= 3)
+    file.optional(op.values);
 }
 
 void listNorm(auto &&file, auto &op) {
@@ -79,6 +86,25 @@ void listRotary(auto &&file, auto &op) {
   file.optional(op.scale);
   file.optional(op.long_frequencies);
   file.optional(op.long_after);
+  if (file.version >= 3)
+    file.optional(op.interleaved);
+}
+
+void listScoring(auto &file, auto &op) {
+  if (file.version < 3)
+    return;
+  file.optional(op.chunked);
+  file.optional(op.alibi);
+  file.optional(op.sinks);
+}
+
+void listPartialAttention(auto &&file, auto &op) {
+  file.optional(op.group_size);
+  file.optional(op.head_offset);
+  file.optional(op.scale);
+  file.optional(op.soft_cap);
+  file.optional(op.window);
+  listScoring(file, op);
 }
 
 void listAttention(auto &&file, auto &op) {
@@ -87,6 +113,7 @@ void listAttention(auto &&file, auto &op) {
   file.optional(op.scale);
   file.optional(op.window);
   file.optional(op.soft_cap);
+  listScoring(file, op);
 }
 
 } // namespace
@@ -106,5 +133,6 @@ KERF_LIST_PROPERTIES(RmsNormOp, listNorm)
 KERF_LIST_PROPERTIES(LayerNormOp, listNorm)
 KERF_LIST_PROPERTIES(RotaryOp, listRotary)
 KERF_LIST_PROPERTIES(AttentionOp, listAttention)
+KERF_LIST_PROPERTIES(PartialAttentionOp, listPartialAttention)
 
 } // namespace kerf

@@ -46,13 +46,26 @@ float scaleOf(CausalAttention op) {
 }
 
 template <typename CausalAttention>
+mlir::Operation *cacheOwnerOf(CausalAttention op) {
+  mlir::Operation *owner = op;
+  for (mlir::Operation *user : op.getValue().getUsers())
+    if (auto other = mlir::dyn_cast<CausalAttention>(user);
+        other && user->getBlock() == op->getBlock() && other.getKey() == op.getKey() &&
+        other.getValue() == op.getValue() && other.getWindow() == op.getWindow() &&
+        other.getPositions() == op.getPositions() && user->isBeforeInBlock(owner))
+      owner = user;
+  return owner;
+}
+
+template <typename CausalAttention>
 SequenceState kvCacheOf(CausalAttention op) {
   int64_t headBytes = op.getHeadSize() * op.getKey().getType().getElementTypeBitWidth() / 8;
   return {.kind = SequenceState::Kind::Pages,
           .bytes = 2 * op.getKvHeads() * headBytes,
           .operand = op.getKeyMutable().getOperandNumber(),
           .flops = 4 * op.getHeads() * op.getHeadSize(),
-          .window = static_cast<int64_t>(op.getWindow().value_or(0))};
+          .window = static_cast<int64_t>(op.getWindow().value_or(0)),
+          .isShared = cacheOwnerOf(op) != op};
 }
 
 template <typename CausalAttention>
@@ -70,6 +83,13 @@ mlir::LogicalResult verifyAttention(CausalAttention op) {
   if (std::optional<llvm::APFloat> cap = op.getSoftCap();
       cap && (!cap->isNormal() || cap->isNegative()))
     return op.emitOpError("expects the soft cap to be finite and positive");
+  if (op.getChunked() && !op.getWindow())
+    return op.emitOpError("is chunked, and so needs a window");
+  if (op.getPerHead().size() != size_t{op.getAlibi()} + op.getSinks())
+    return op.emitOpError("expects one vector for each of 'alibi' and 'sinks' that is set");
+  for (mlir::Value vector : op.getPerHead())
+    if (failed(expectShape(op, "the slopes and sinks", vector, op.getHeads())))
+      return mlir::failure();
   return verifyHeads(op);
 }
 

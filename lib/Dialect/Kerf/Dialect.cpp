@@ -140,6 +140,11 @@ LogicalResult KerfDialect::verifyOperationAttribute(Operation *op, NamedAttribut
     auto blocks = dyn_cast<ArrayAttr>(value);
     return expect(blocks && llvm::all_of(blocks, llvm::IsaPred<BlockAttr>), "a list of blocks");
   }
+  if (function && name == attr::kWhole) {
+    auto reasons = dyn_cast<DictionaryAttr>(value);
+    auto isText = [](NamedAttribute entry) { return isa<StringAttr>(entry.getValue()); };
+    return expect(reasons && llvm::all_of(reasons, isText), "a reason for each op's name");
+  }
   if (function && name == attr::kMesh)
     return expect(getRankCount(function).has_value(),
                   "{tp = N}, with N from 1 to " + Twine(kMaxRanks) +

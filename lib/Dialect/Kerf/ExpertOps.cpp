@@ -22,9 +22,9 @@ LogicalResult verifyExperts(ExpertOp op) {
   bool combines = isa<CombineOp>(op);
   return success(succeeded(expectShape(op, "the gates", op.getGates(), each)) &&
                  succeeded(expectShape(op, "the input", op.getInput(),
-                                       join(combines ? each : shared, stack[2]))) &&
+                                       join(combines ? each : shared, stack[op.getInDim()]))) &&
                  succeeded(expectShape(op, "the result", op.getResult(),
-                                       join(combines ? shared : each, stack[1]))));
+                                       join(combines ? shared : each, stack[op.getOutDim()]))));
 }
 
 template <typename ExpertOp>
@@ -33,11 +33,11 @@ ShardingRule expertsRule(ExpertOp op) {
   bool combines = isa<CombineOp>(op);
   ArrayRef<int64_t> stack = shapeOf(op.getWeight());
   Dims leading = addFactors(rule, shapeOf(op.getGates()).drop_back());
-  Term in = rule.add(stack[2], FactorKind::Sum), out = rule.add(stack[1]);
+  Term in = rule.add(stack[op.getInDim()], FactorKind::Sum), out = rule.add(stack[op.getOutDim()]);
   Term expert = rule.add(stack[0], combines ? FactorKind::Sum : FactorKind::Parallel);
   Dims each = tensor(leading, {expert}).dims;
   rule.operands = {tensor(combines ? each : leading, {in}),
-                   parameter({expert, out, in}),
+                   parameter(op.getTransposed() ? Dims{expert, in, out} : Dims{expert, out, in}),
                    {.dims = each, .isParameter = true, .isGate = true}};
   rule.results = {tensor(combines ? leading : each, {out})};
   rule.experts = expert.factor;
@@ -45,6 +45,21 @@ ShardingRule expertsRule(ExpertOp op) {
 }
 
 } // namespace
+
+int64_t getMostChosen(Value gates) {
+  int64_t experts = shapeOf(gates).back();
+  while (
+      isa_and_present<SliceOp, ReshardOp, ShareOp, AllGatherOp, AwaitOp>(gates.getDefiningOp())) {
+    // Of several ranks' features, each may have chosen some.
+    if (auto gather = gates.getDefiningOp<AllGatherOp>(); gather && gather.getDim() != 0)
+      return experts;
+    gates = gates.getDefiningOp()->getOperand(0);
+  }
+  if (auto route = gates.getDefiningOp<RouteOp>())
+    return std::min(experts, static_cast<int64_t>(route.getTopK()));
+  auto scatter = gates.getDefiningOp<ScatterOp>();
+  return scatter ? std::min(experts, shapeOf(scatter.getIndices()).back()) : experts;
+}
 
 LogicalResult RouteOp::verify() {
   if (failed(expectFeatures(*this, "the input", getInput(), 1, 1)))

@@ -69,6 +69,8 @@ float PartialAttentionOp::getEffectiveScale() { return scaleOf(*this); }
 
 SequenceState PartialAttentionOp::getState() { return kvCacheOf(*this); }
 
+Operation *PartialAttentionOp::getCacheOwner() { return cacheOwnerOf(*this); }
+
 LogicalResult PartialAttentionOp::verify() {
   if (failed(verifyAttention(*this)) || failed(expectPerToken(*this, getQuery())) ||
       failed(expectShape(*this, "the log-sum-exp", getLogMass(), shapeOf(getQuery()).drop_back())))

@@ -102,6 +102,10 @@ LogicalResult expectSquares(Operation *op, Value squares) {
 }
 
 LogicalResult verifyStorage(WeightOp op) {
+  if (auto values = op.getValuesAttr();
+      values && (values.getType().getShape() != op.getFullShape() || op.getStacked() ||
+                 op.getQuantization() || !isa<FloatType>(op.getType().getElementType())))
+    return op.emitOpError("expects its values to be plain floats of the stored shape");
   if ((op.getStacked() || op.getQuantization()) && !isa<FloatType>(op.getType().getElementType()))
     return op.emitOpError("can stack or quantise only a weight of floats");
   if (int64_t dims = op.getStacked() + (op.getQuantization() ? 2 : 0);
@@ -202,6 +206,11 @@ bool isStored(Value value) {
   while (isa_and_present<ReshapeOp, SliceOp>(value.getDefiningOp()))
     value = value.getDefiningOp()->getOperand(0);
   return value.getDefiningOp<WeightOp>() != nullptr;
+}
+
+SmallVector<WeightOp> getCheckpointWeights(func::FuncOp function) {
+  return llvm::filter_to_vector<6>(function.getOps<WeightOp>(),
+                                   [](WeightOp op) { return !op.getValuesAttr(); });
 }
 
 RankedTensorType resized(Value tensor, size_t dim, int64_t size) {
@@ -312,6 +321,8 @@ LogicalResult RotaryOp::verify() {
 float AttentionOp::getEffectiveScale() { return scaleOf(*this); }
 
 SequenceState AttentionOp::getState() { return kvCacheOf(*this); }
+
+Operation *AttentionOp::getCacheOwner() { return cacheOwnerOf(*this); }
 
 LogicalResult AttentionOp::verify() { return verifyAttention(*this); }
 

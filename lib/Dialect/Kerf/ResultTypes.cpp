@@ -42,14 +42,15 @@ Type infer(SumSquaresOp::Adaptor op) {
 Type infer(DispatchOp::Adaptor op) {
   if (rankOf(op.getWeight()) != 3)
     return nullptr;
-  return withShape(op.getInput(), join(shapeOf(op.getGates()), shapeOf(op.getWeight())[1]));
+  return withShape(op.getInput(),
+                   join(shapeOf(op.getGates()), shapeOf(op.getWeight())[1 + op.getTransposed()]));
 }
 
 Type infer(CombineOp::Adaptor op) {
   if (rankOf(op.getWeight()) != 3 || rankOf(op.getGates()) < 1)
     return nullptr;
-  return withShape(op.getInput(),
-                   join(shapeOf(op.getGates()).drop_back(), shapeOf(op.getWeight())[1]));
+  return withShape(op.getInput(), join(shapeOf(op.getGates()).drop_back(),
+                                       shapeOf(op.getWeight())[1 + op.getTransposed()]));
 }
 
 Type withSize(Value input, uint64_t dim, int64_t size) {
@@ -105,6 +106,17 @@ Type infer(GatherOp::Adaptor op) {
                    join(join(shape.take_front(dim), *common), shape.drop_front(dim + count)));
 }
 
+Type infer(TakeAlongOp::Adaptor op) {
+  size_t rank = std::max(rankOf(op.getInput()), rankOf(op.getIndices())),
+         fromEnd = rank - op.getDim();
+  if (op.getDim() >= rank || fromEnd > std::min(rankOf(op.getInput()), rankOf(op.getIndices())))
+    return nullptr;
+  auto shape =
+      broadcastShapes({resized(op.getInput(), rankOf(op.getInput()) - fromEnd, 1).getShape(),
+                       shapeOf(op.getIndices())});
+  return shape ? withShape(op.getInput(), *shape) : nullptr;
+}
+
 /// A tensor's encoding is the host's business, and may differ.
 bool areAlike(TypeRange first, TypeRange second) {
   return llvm::equal(first, second, [](Type a, Type b) {
@@ -138,6 +150,7 @@ KERF_INFER_TYPE(ReduceOp)
 KERF_INFER_TYPE(SdpaOp)
 KERF_INFER_TYPE(SliceOp)
 KERF_INFER_TYPE(SumSquaresOp)
+KERF_INFER_TYPE(TakeAlongOp)
 KERF_INFER_TYPE(TransposeOp)
 
 } // namespace kerf

@@ -155,6 +155,7 @@ ShardingRule AttentionOp::getShardingRule() {
   Term size = rule.add(getHeadSize(), FactorKind::Whole);
   TensorRule query = tensor(tokens, {head, size}), key = tensor(tokens, {kvHead, size});
   rule.operands = {query, key, key, tensor(tokens)};
+  rule.operands.resize(getNumOperands(), parameter({head}));
   rule.results = {query};
   return rule;
 }

@@ -176,6 +176,39 @@ LogicalResult UnflattenOp::verify() {
   return expectSizes(*this, getSizes(), countDynamic(getFactors()) - 1);
 }
 
+LogicalResult TopKOp::verify() {
+  if (failed(expectFeatures(*this, "the input", getInput(), 1, 1)) ||
+      failed(expectFeatures(*this, "the result", getResult(), 1, 1)))
+    return failure();
+  int64_t count = shapeOf(*this).back(), size = shapeOf(getInput()).back();
+  if (count > size)
+    return emitOpError() << "chooses " << count << " of " << size << " elements";
+  return expectShape(*this, "the result", getResult(),
+                     join(shapeOf(getInput()).drop_back(), count));
+}
+
+LogicalResult ScatterOp::verify() {
+  ArrayRef<int64_t> shape = shapeOf(getInput());
+  return success(succeeded(expectFeatures(*this, "the input", getInput(), 1, 1)) &&
+                 succeeded(expectFeatures(*this, "the result", getResult(), 1, 1)) &&
+                 succeeded(expectShape(*this, "the indices", getIndices(), shape)) &&
+                 succeeded(expectShape(*this, "the result", getResult(),
+                                       join(shape.drop_back(), shapeOf(*this).back()))));
+}
+
+size_t TakeAlongOp::getDimOf(Value operand) {
+  return getDim() + shapeOf(operand).size() - shapeOf(*this).size();
+}
+
+LogicalResult TakeAlongOp::verify() {
+  for (Value operand : getOperands())
+    if (size_t dim = getDimOf(operand);
+        dim >= shapeOf(operand).size() || ShapedType::isDynamic(shapeOf(operand)[dim]))
+      return emitOpError() << "expects dim " << getDim()
+                           << " to be a static dimension of both operands";
+  return success();
+}
+
 LogicalResult GatherOp::verify() {
   if (getIndices().empty())
     return emitOpError("expects at least one index");

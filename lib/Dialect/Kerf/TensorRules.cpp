@@ -82,6 +82,27 @@ ShardingRule FlattenOp::getShardingRule() {
 
 ShardingRule UnflattenOp::getShardingRule() { return replacingRule(*this, getDim()); }
 
+ShardingRule TopKOp::getShardingRule() {
+  ShardingRule rule = replacingRule(*this, getType().getRank() - 1);
+  rule.chooses = true;
+  return rule;
+}
+
+ShardingRule ScatterOp::getShardingRule() {
+  ShardingRule rule;
+  Dims leading = addFactors(rule, shapeOf(*this).drop_back());
+  TensorRule given = tensor(leading, {rule.add(shapeOf(getInput()).back(), FactorKind::Whole)});
+  rule.operands = {given, given};
+  rule.results = {tensor(leading, {rule.add(shapeOf(*this).back(), FactorKind::Whole)})};
+  return rule;
+}
+
+ShardingRule TakeAlongOp::getShardingRule() {
+  ShardingRule rule = elementwiseRule(*this);
+  rule.factors[getDim()].kind = FactorKind::Whole;
+  return rule;
+}
+
 ShardingRule GatherOp::getShardingRule() {
   return replacingRule(*this, getDim(), getIndices().size());
 }

@@ -29,10 +29,14 @@ void RuntimeDialect::initialize() {
 
 Type BufferType::parse(AsmParser &parser) {
   int64_t width = 0;
-  FloatType element;
+  Type element;
   if (parser.parseLess() || parser.parseInteger(width) || parser.parseKeyword("x") ||
       parser.parseType(element))
     return {};
+  if (!isa<FloatType>(element) && !element.isInteger(64)) {
+    parser.emitError(parser.getNameLoc(), "expected floats or i64");
+    return {};
+  }
   bool outputs = false;
   Share share = Share::Whole;
   for (StringRef word; succeeded(parser.parseOptionalComma());) {

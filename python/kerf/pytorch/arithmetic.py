@@ -88,16 +88,12 @@ def _clamp(b: Builder, c: Call) -> Any:
     return x
 
 
-def _activation(b: Builder, name: str, x: Value) -> Value:
-    return b.emit(f"activation {name} {x.name} : $result", x.shape, x.dtype)
-
-
 @translates("relu gelu silu tanh sigmoid")
 def _own_activation(b: Builder, c: Call) -> Value:
     if c.result_dtype not in FLOATS:
         return b.map("max", c.result_dtype, c.x, 0)
     name = "gelu_tanh" if c.approximate == "tanh" else c.op
-    return _activation(b, name, b.convert(c.x, c.result_dtype))
+    return b.activation(name, b.convert(c.x, c.result_dtype))
 
 
 @translates("ceil log2 square reciprocal sign isnan isinf leaky_relu elu softplus mish")
@@ -130,7 +126,7 @@ def _formula(b: Builder, c: Call) -> Value:
         "leaky_relu": lambda: below(0, f("mul", x, c.negative_slope), x),
         "elu": elu,
         "softplus": lambda: softplus(c.beta, c.threshold),
-        "mish": lambda: f("mul", x, _activation(b, "tanh", softplus(1, 20))),
+        "mish": lambda: f("mul", x, b.activation("tanh", softplus(1, 20))),
     }
     return b.tensor(formulas[c.op]())
 

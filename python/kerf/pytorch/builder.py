@@ -11,6 +11,7 @@ import sympy
 Size = Any  # An int, or a sympy expression of the inputs' dynamic sizes.
 Shape = tuple[Size, ...]
 
+IR_VERSION = 3
 FLOATS = ("f32", "bf16", "f16")
 # By the name of the class of a symbolic expression.
 _SYMBOLIC = {
@@ -107,6 +108,16 @@ class Builder:
             f"{op} {names(operands)} {words} : ({types(operands)}) -> $result", shape, dtype
         )
 
+    def module(self, arguments: str, results: Sequence[Value], attributes: str = "") -> str:
+        """The text of a module whose one function has the ops so far."""
+        return "\n".join([
+            f"module attributes {{kerf.version = {IR_VERSION}}} {{",
+            f"func.func @main({arguments}) -> ({types(results)}){attributes} {{",
+            *self.lines,
+            f"  return {names(results)}{' : ' * bool(results)}{types(results)}",
+            "}\n}\n",
+        ])  # fmt: skip
+
     def tensor(self, operand: Any) -> Value:
         """A value, or one that holds a number or a symbolic expression."""
         operand = simplified(operand)
@@ -169,6 +180,24 @@ class Builder:
     def transpose(self, x: Value, order: Sequence[int]) -> Value:
         shape = (x.shape[dim] for dim in order)
         return self.emit(f"transpose {x.name} {list(order)} : {x.type} -> $result", shape, x.dtype)
+
+    def activation(self, name: str, x: Value) -> Value:
+        return self.emit(f"activation {name} {x.name} : $result", x.shape, x.dtype)
+
+    def linear(self, x: Value, weight: Value, *bias: Value) -> Value:
+        return self.call("linear", [x, weight, *bias], (*x.shape[:-1], weight.shape[0]), x.dtype)
+
+    def matmul(self, left: Value, right: Value) -> Value:
+        shape = (*common_shape(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
+        return self.call("matmul", [left, right], shape, left.dtype)
+
+    def embedding(self, table: Value, ids: Value) -> Value:
+        text = f"embedding {table.name}[{ids.name}] : ({types([table, ids])}) -> $result"
+        return self.emit(text, (*ids.shape, table.shape[1]), table.dtype)
+
+    def norm(self, op: str, x: Value, affine: Sequence[Value], epsilon: float) -> Value:
+        text = f"{op} {names([x, *affine])} epsilon {f32(epsilon)} : {types([x, *affine])}"
+        return self.emit(text, x.shape, x.dtype)
 
     def along(self, op: str, x: Value, dim: int) -> Value:
         return self.emit(f"{op} {x.name} dim {dim % x.rank} : $result", x.shape, x.dtype)

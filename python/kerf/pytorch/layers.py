@@ -10,9 +10,7 @@ from kerf.pytorch.builder import (
     common_shape,
     f32,
     is_static,
-    names,
     spliced,
-    types,
 )
 from kerf.pytorch.reshaping import reshape, unsqueeze
 from kerf.pytorch.table import Call, translates
@@ -26,8 +24,7 @@ def _multiply(b: Builder, left: Value, right: Value) -> Value:
         raise UnsupportedError("of integers")
     left = unsqueeze(b, left, 0) if left.rank == 1 else left
     right = unsqueeze(b, right, 1) if right.rank == 1 else right
-    shape = (*common_shape(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
-    return b.call("matmul", [left, right], shape, left.dtype)
+    return b.matmul(left, right)
 
 
 @translates("matmul mm bmm")
@@ -98,8 +95,7 @@ def _einsum(b: Builder, c: Call) -> Value:
 def _linear(b: Builder, x: Value, weight: Value, bias: Value | None) -> Value:
     if weight.rank != 2 or not all(map(is_static, weight.shape)) or x.dtype not in FLOATS:
         raise UnsupportedError("with a weight that is no static matrix of floats")
-    operands = [x, weight, *([b.broadcast(bias, weight.shape[:1])] if bias else [])]
-    return b.call("linear", operands, (*x.shape[:-1], weight.shape[0]), x.dtype)
+    return b.linear(x, weight, *([b.broadcast(bias, weight.shape[:1])] if bias else []))
 
 
 @translates("linear")
@@ -136,8 +132,7 @@ def _embedding(b: Builder, c: Call) -> Value:
     table, ids = c.weight, c.indices
     if table.dtype not in FLOATS or not all(map(is_static, table.shape)):
         return b.gather(table, 0, [ids])
-    text = f"embedding {table.name}[{ids.name}] : ({types([table, ids])}) -> $result"
-    return b.emit(text, c.result_shape, c.result_dtype)
+    return b.embedding(table, ids)
 
 
 @translates("layer_norm native_layer_norm rms_norm")
@@ -147,10 +142,11 @@ def _norm(b: Builder, c: Call) -> Value | list[Value | None]:
         raise UnsupportedError("over a dynamic size")
     x = reshape(b, c.x, (*c.x.shape[: -len(c.normalized_shape)], size))
     weight = c.weight or (c.bias and b.broadcast(b.tensor(1.0), (size,)))
-    operands = [x, *(reshape(b, b.convert(v, x.dtype), (size,)) for v in (weight, c.bias) if v)]
-    epsilon = f32(_DEFAULT_EPSILON if c.eps is None else c.eps)
-    text = f"{c.op.removeprefix('native_')} {names(operands)} epsilon {epsilon} : {types(operands)}"
-    y = reshape(b, b.convert(b.emit(text, x.shape, x.dtype), c.result_dtype), c.result_shape)
+    affine = [reshape(b, b.convert(v, x.dtype), (size,)) for v in (weight, c.bias) if v]
+    y = b.norm(
+        c.op.removeprefix("native_"), x, affine, _DEFAULT_EPSILON if c.eps is None else c.eps
+    )
+    y = reshape(b, b.convert(y, c.result_dtype), c.result_shape)
     return [y, None, None] if c.op == "native_layer_norm" else y
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import singledispatch
 
 from kerf.pytorch.builder import (
     Builder,
@@ -80,6 +81,7 @@ def _regroup(b: Builder, x: Value, shape: Shape) -> Value:
     return _unflatten(b, _flatten(b, x, len(start), len(source)), len(start), target)
 
 
+@singledispatch
 def reshape(b: Builder, x: Value, sizes: Iterable[Size]) -> Value:
     shape = tuple(map(simplified, sizes))
     if shape == x.shape:

@@ -19,9 +19,11 @@ from kerf import capi, native
 from kerf.errors import KerfError
 from kerf.files import read_object, replacing, scratch_folder
 from kerf.options import CompileOptions
-from kerf.pytorch.export import DTYPES, Translation, export
+from kerf.pytorch.export import export
 from kerf.pytorch.small_sizes import find_unlike_sizes
 from kerf.pytorch.stored import StoredWeights, save_tensors
+from kerf.pytorch.translation import Translation
+from kerf.pytorch.walk import DTYPES
 from kerf.tools import compile_bundle, run_tool
 
 

@@ -53,7 +53,7 @@ def _names_in_module(module: Any, stored: list[str]) -> list[str]:
     return [new if new in state else old for old, new in zip(stored, renamed, strict=True)]
 
 
-def _compute_buffer(module: Any, name: str) -> torch.Tensor | None:
+def compute_buffer(module: Any, name: str) -> torch.Tensor | None:
     """Of a model on the meta device, as from_pretrained computes the buffers that are not saved."""
     path, _, own = name.rpartition(".")
     owners = [m for at, m in module.named_modules() if name.startswith(f"{at}." if at else "")]
@@ -105,7 +105,7 @@ class StoredWeights:
             return [name]
         if name in self._state:
             raise KerfError(f"the checkpoint in {self._folder} has no tensor {name}")
-        values = _compute_buffer(self._module, name) if tensor.is_meta else tensor
+        values = compute_buffer(self._module, name) if tensor.is_meta else tensor
         if values is None:
             raise KerfError(
                 f"{name} is not saved with the weights in {self._folder}, and has no values on the "

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from kerf.pytorch.builder import Builder, Shape
+from kerf.pytorch.builder import Shape
 
 
 class Call:
@@ -23,17 +23,19 @@ class Call:
         return None
 
 
-# Returns a value, or a list in which None stands for a result that it cannot give.
-Translator = Callable[[Builder, Call], Any]
+# Takes a Builder. Returns a value, or a list in which None stands for a result that it cannot give.
+Translator = Callable[[Any, Call], Any]
 
 TRANSLATORS: dict[str, Translator] = {}
 
 
-def translates(ops: str) -> Callable[[Translator], Translator]:
+def translates(
+    ops: str, table: dict[str, Translator] = TRANSLATORS
+) -> Callable[[Translator], Translator]:
     """`ops` are names in torch.ops.aten, with spaces between them."""
 
     def register(translator: Translator) -> Translator:
-        TRANSLATORS.update(dict.fromkeys(ops.split(), translator))
+        table.update(dict.fromkeys(ops.split(), translator))
         return translator
 
     return register

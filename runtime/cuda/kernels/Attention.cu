@@ -64,6 +64,9 @@ __global__ void __launch_bounds__(kThreads, 1)
         weights[query][thread] = op.softCap == 0 ? scores[query] * (op.scale * kLog2E)
                                                  : tanhf(scores[query] * (op.scale / op.softCap)) *
                                                        (op.softCap * kLog2E);
+      for (int query = 0; query < count && op.slopes; ++query)
+        weights[query][thread] += op.slopes[heads.begin + query] * kLog2E *
+                                  geometry.distance(step.positions[row], keys.begin + thread);
     }
     __syncthreads();
     for (int query = thread / kWarp; query < count; query += kThreads / kWarp) {
@@ -155,7 +158,8 @@ Geometry geometryOf(const Attention &kernel, int64_t singles, const Context &con
           static_cast<int>(kernel.headOffset),
           static_cast<int>(kernel.window),
           static_cast<int>(std::min<int64_t>(splits, kMaxSplits)),
-          kernel.contextShard};
+          kernel.contextShard,
+          kernel.isChunked};
 }
 
 void startPlainly(const Attention &kernel, const Geometry &geometry, const StepView &step,

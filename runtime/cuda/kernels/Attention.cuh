@@ -36,6 +36,12 @@ struct Geometry {
   /// A single token's keys are cut into this many runs, whose results `mergeSplits` combines.
   int splits;
   ContextShard contextShard;
+  bool isChunked;
+
+  /// From a query's position to that of the key in `slot`.
+  __device__ float distance(int position, int slot) const {
+    return static_cast<float>(slot * contextShard.count + contextShard.index - position);
+  }
 
   /// The query heads that read a key/value head.
   __device__ Run readersOf(int kvHead) const {
@@ -46,6 +52,8 @@ struct Geometry {
   /// The slots of the cache that a query sees. In a context shard there may be none.
   __device__ Run keysOf(int position) const {
     Run keys{window ? max(position + 1 - window, 0) : 0, position + 1};
+    if (isChunked)
+      keys.begin = position / window * window;
     if (contextShard.count == 1)
       return keys;
     int skipped = contextShard.count - 1 - contextShard.index;

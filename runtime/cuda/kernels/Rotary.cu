@@ -6,14 +6,15 @@ namespace {
 
 constexpr int kThreads = 512;
 
-/// Moves heads `V` features at a time. A rotating item takes `V` of each half.
+/// Moves heads `V` features at a time. A rotating item takes `V` pairs.
 template <typename T, int V>
 class HeadMover {
 public:
   /// The whole block constructs it.
   __device__ HeadMover(const Rotation &rotation, const StepView &step, int64_t headSize)
       : pairs(rotation.pairs), size(static_cast<int>(headSize)),
-        cosines(static_cast<float *>(ptx::dynamicShared())), sines(cosines + pairs) {
+        isInterleaved(rotation.isInterleaved), cosines(static_cast<float *>(ptx::dynamicShared())),
+        sines(cosines + pairs) {
     auto position = static_cast<float>(step.positions[blockIdx.x]);
     int first = step.lengths[blockIdx.x] > rotation.longAfter ? pairs : 0;
     for (int i = threadIndex(); i < pairs; i += threadCount()) {
@@ -35,6 +36,10 @@ public:
       store(load<V>(in + pairs + feature), out + pairs + feature);
       return;
     }
+    if (isInterleaved) {
+      moveNeighbours(in + 2 * feature, out + 2 * feature, feature, rotates);
+      return;
+    }
     Floats<V> x = load<V>(in + feature), y = load<V>(in + pairs + feature);
 #pragma unroll
     for (int i = 0; i < V; ++i) {
@@ -47,7 +52,21 @@ public:
   }
 
 private:
+  __device__ void moveNeighbours(const T *in, T *out, int firstPair, bool rotates) const {
+    Floats<V> parts[] = {load<V>(in), load<V>(in + V)};
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      float &x = parts[2 * i / V].at[2 * i % V], &y = parts[(2 * i + 1) / V].at[(2 * i + 1) % V];
+      float cosine = cosines[firstPair + i], sine = sines[firstPair + i], old = x;
+      x = rotates ? old * cosine - y * sine : old;
+      y = rotates ? y * cosine + old * sine : y;
+    }
+    store(parts[0], out);
+    store(parts[1], out + V);
+  }
+
   int pairs, size;
+  bool isInterleaved;
   float *cosines, *sines;
 };
 

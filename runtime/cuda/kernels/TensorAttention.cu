@@ -52,6 +52,8 @@ public:
       score(scores);
       __syncthreads();
       fetchKeys(keyTile(), next, 0);
+      if (op.slopes)
+        addSlopes(scores, keys);
       if (keys.begin < unmasked.begin || next.begin > unmasked.end)
         mask(scores, keys);
       weigh(scores);
@@ -133,6 +135,9 @@ private:
     return warpQuery() + lane() / 4 + static_cast<int>(half) * 8;
   }
 
+  /// The key in the tile of a query's score number `i` in this thread.
+  __device__ static int keyOf(int i) { return warpKey() + i / 2 * 8 + lane() % 4 * 2 + i % 2; }
+
   __device__ T *keyTile() const { return at(queryTile, kQueries, 0); }
   __device__ T *valueTile() const { return at(queryTile, kQueries + kTileKeys, 0); }
   __device__ static T *at(T *tile, int row, int feature) { return tile + (row * kPitch + feature); }
@@ -204,6 +209,18 @@ private:
     }
   }
 
+  __device__ void addSlopes(float (&scores)[kWarpKeys / 8][4], Run keys) const {
+#pragma unroll
+    for (size_t half = 0; half < 2; ++half) {
+      float slope = op.slopes[readers.begin + (first + queryOf(half)) % readers.size()] * kLog2E;
+      int position = positionOf(queryOf(half));
+#pragma unroll
+      for (int i = 0; i < kWarpKeys / 4; ++i)
+        scores[i / 2][2 * half + i % 2] +=
+            slope * geometry.distance(position, keys.begin + keyOf(i));
+    }
+  }
+
   __device__ void mask(float (&scores)[kWarpKeys / 8][4], Run keys) const {
 #pragma unroll
     for (size_t half = 0; half < 2; ++half) {
@@ -211,7 +228,7 @@ private:
       visible.end = min(visible.end, keys.end);
 #pragma unroll
       for (int i = 0; i < kWarpKeys / 4; ++i) {
-        int key = keys.begin + warpKey() + i / 2 * 8 + lane() % 4 * 2 + i % 2;
+        int key = keys.begin + keyOf(i);
         if (key < visible.begin || key >= visible.end)
           scores[i / 2][2 * half + i % 2] = -INFINITY;
       }

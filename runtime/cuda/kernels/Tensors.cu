@@ -1,4 +1,4 @@
-// The tensor kernels: a thread for each place, and for attention a warp for each query.
+// The tensor kernels: a thread for each place, or a warp where the work on one is long.
 #include "cuda/kernels/Common.cuh"
 #include "hal/Portable.h"
 
@@ -35,6 +35,72 @@ __global__ void __launch_bounds__(kThreads, 1) atEachPlace(AnyKernel op, int64_t
   for (int64_t number = int64_t{blockIdx.x} * threadCount() + threadIndex(); number < count;
        number += int64_t{gridDim.x} * threadCount())
     portable::run<Memory>(op, portable::Place(op.extents, number), 1);
+}
+
+/// A thread's values are in shared memory, since registers cannot be indexed by a variable.
+__global__ void __launch_bounds__(kThreads, 1) evaluate(Formula op, int64_t count) {
+  ptx::awaitPredecessor();
+  __shared__ float values[kMaxFormulaInputs + kMaxFormulaSteps][kThreads];
+  int thread = threadIndex();
+  for (int64_t number = int64_t{blockIdx.x} * threadCount() + thread; number < count;
+       number += int64_t{gridDim.x} * threadCount()) {
+    portable::Place place(op.extents, number);
+    for (int index = 0; index < op.inputs; ++index)
+      values[index][thread] =
+          portable::read<float, Memory>(op.in[index], place.offsetIn(op.in[index]));
+    for (int index = 0; index < op.count; ++index) {
+      const uint8_t *operands = op.steps[index].operands;
+      float x[] = {values[operands[0]][thread], values[operands[1]][thread],
+                   values[operands[2]][thread], 0};
+      values[op.inputs + index][thread] = portable::apply(op.steps[index].function, x, {});
+    }
+    portable::write<Memory>(op.out, place.offsetIn(op.out),
+                            values[op.inputs + op.count - 1][thread]);
+  }
+}
+
+/// For a sum, a mean or a softmax of floats.
+__global__ void __launch_bounds__(kWarp, 1) scanByWarp(Scan op, int64_t count) {
+  ptx::awaitPredecessor();
+  bool isSoftmax = op.kind == Scan::Kind::Softmax;
+  for (int64_t number = blockIdx.x; number < count; number += gridDim.x) {
+    portable::Place place(op.extents, number);
+    int64_t from = place.offsetIn(op.in), to = place.offsetIn(op.out);
+    auto at = [&](int64_t step) {
+      return portable::read<float, Memory>(op.in, from + step * op.inStep);
+    };
+    float peak = -INFINITY, sum = 0;
+    for (int64_t step = threadIndex(); step < op.length && isSoftmax; step += kWarp)
+      peak = fmaxf(peak, at(step));
+    peak = reduceWarp(peak, Max());
+    for (int64_t step = threadIndex(); step < op.length; step += kWarp)
+      sum += isSoftmax ? expf(at(step) - peak) : at(step);
+    sum = reduceWarp(sum, Sum());
+    for (int64_t step = threadIndex(); step < op.length && isSoftmax; step += kWarp)
+      portable::write<Memory>(op.out, to + step * op.outStep, expf(at(step) - peak) / sum);
+    if (!isSoftmax && threadIndex() == 0)
+      portable::write<Memory>(
+          op.out, to, op.kind == Scan::Kind::Mean ? sum / static_cast<float>(op.length) : sum);
+  }
+}
+
+__global__ void __launch_bounds__(kWarp, 1) findLargest(TopK op, int64_t count) {
+  ptx::awaitPredecessor();
+  for (int64_t number = blockIdx.x; number < count; number += gridDim.x) {
+    portable::Place place(op.extents, number);
+    portable::Candidate best;
+    for (int64_t taken = 0; taken < op.count; ++taken) {
+      best = portable::nextBest<Memory>(op, place.offsetIn(op.in), best, threadIndex(), kWarp);
+      for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+        portable::Candidate other{__shfl_xor_sync(kAllLanes, best.value, distance),
+                                  __shfl_xor_sync(kAllLanes, best.index, distance)};
+        best = other.precedes(best) ? other : best;
+      }
+      if (threadIndex() == 0)
+        portable::write<Memory>(op.out, place.offsetIn(op.out) + taken * op.outStep,
+                                int64_t{best.index});
+    }
+  }
 }
 
 /// Each lane scores one of 32 keys, then sums some of the features, with a running softmax.
@@ -80,11 +146,32 @@ __global__ void __launch_bounds__(kWarp, 1) attendDensely(DenseAttention op, int
   }
 }
 
+/// `lanes` threads take one place.
+template <typename AnyKernel>
+void startAtPlaces(void (*entry)(AnyKernel, int64_t), const AnyKernel &kernel, int lanes,
+                   const Context &context) {
+  int64_t count = kernel.extents.count(), inBlock = lanes == 1 ? kThreads : 1;
+  start(entry, gridOf(std::min(ceilDiv(count, inBlock), kMaxBlocks)),
+        threadsFor(count, inBlock * lanes), 0, context, kernel, count);
+}
+
 template <typename AnyKernel>
 void startKernel(const AnyKernel &kernel, const Context &context) {
-  int64_t count = kernel.extents.count();
-  start(atEachPlace<AnyKernel>, gridOf(std::min(ceilDiv(count, kThreads), kMaxBlocks)),
-        threadsFor(count, kThreads), 0, context, kernel, count);
+  startAtPlaces(atEachPlace<AnyKernel>, kernel, 1, context);
+}
+
+void startKernel(const Formula &kernel, const Context &context) {
+  startAtPlaces(evaluate, kernel, 1, context);
+}
+
+void startKernel(const TopK &kernel, const Context &context) {
+  startAtPlaces(findLargest, kernel, kWarp, context);
+}
+
+void startKernel(const Scan &kernel, const Context &context) {
+  bool suitsWarp = kernel.length >= kWarp && isFloat(kernel.out.type) &&
+                   (kernel.kind <= Scan::Kind::Mean || kernel.kind == Scan::Kind::Softmax);
+  startAtPlaces(suitsWarp ? scanByWarp : atEachPlace<Scan>, kernel, suitsWarp ? kWarp : 1, context);
 }
 
 void startKernel(const DenseAttention &kernel, const Context &context) {

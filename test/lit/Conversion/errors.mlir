@@ -17,12 +17,12 @@ func.func @foreign(%ids: tensor<?xi32>) -> tensor<?x4xf32> {
 
 // -----
 
-func.func @computed_weight(%ids: tensor<?xi32>) -> tensor<?x4xf32> {
+func.func @mixes_tokens(%ids: tensor<?xi32>) -> tensor<?x4xf32> {
   %w = kerf.weight "w" : tensor<4x4xf32>
-  // expected-error @below {{values whose first dimension, alone, is dynamic}}
-  %s = kerf.scale %w by 2.0 : tensor<4x4xf32>
-  %x = kerf.embedding %s[%ids] : (tensor<4x4xf32>, tensor<?xi32>) -> tensor<?x4xf32>
-  return %x : tensor<?x4xf32>
+  %x = kerf.embedding %w[%ids] : (tensor<4x4xf32>, tensor<?xi32>) -> tensor<?x4xf32>
+  // expected-error @below {{does not treat the tokens one by one}}
+  %y = kerf.softmax %x dim 0 : tensor<?x4xf32>
+  return %y : tensor<?x4xf32>
 }
 
 // -----

@@ -149,3 +149,27 @@ func.func @f() {
   %0 = kerf.weight "w" slice [0:2] of [4] : tensor<2xi64>
   return
 }
+
+// -----
+
+func.func @f(%x: tensor<?x4xf32>) {
+  // expected-error @below {{chooses 5 of 4 elements}}
+  %0 = kerf.top_k %x : tensor<?x4xf32> -> tensor<?x5xi64>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x2xf32>, %i: tensor<?x3xi64>) {
+  // expected-error @below {{the indices}}
+  %0 = kerf.scatter %x at %i : (tensor<?x2xf32>, tensor<?x3xi64>) -> tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x2xf32>, %i: tensor<?x2xi64>) {
+  // expected-error @below {{dim 0 to be a static dimension}}
+  %0 = kerf.take_along %x at %i dim 0 : (tensor<?x2xf32>, tensor<?x2xi64>) -> tensor<?x2xf32>
+  return
+}

@@ -323,7 +323,7 @@ func.func private @f() attributes {a = #kerf.cut<dim 0: axes [0] strides [0]>}
 // -----
 
 // expected-error @below {{a newer Kerf wrote this file}}
-module attributes {kerf.version = 3} {}
+module attributes {kerf.version = 4} {}
 
 // -----
 
@@ -442,5 +442,37 @@ func.func @f(%x: tensor<?x4xf32>, %w: tensor<3x4x4xf32>) {
 func.func @f(%x: tensor<?x4xf32>, %w: tensor<4x4x4xf32>) {
   // expected-error @below {{expects the input to be 'tensor<?x4x4xf32>'}}
   %0 = kerf.combine %x, %w by %x : (tensor<?x4xf32>, tensor<4x4x4xf32>, tensor<?x4xf32>) -> tensor<?x4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%q: tensor<?x2x4xf32>, %p: tensor<?xi32>) {
+  // expected-error @below {{is chunked, and so needs a window}}
+  %0 = kerf.attention %q, %q, %q causal %p {chunked} : tensor<?x2x4xf32>, tensor<?x2x4xf32>, tensor<?xi32>
+  return
+}
+
+// -----
+
+func.func @f(%q: tensor<?x2x4xf32>, %p: tensor<?xi32>) {
+  // expected-error @below {{one vector for each of}}
+  %0 = kerf.attention %q, %q, %q causal %p {sinks} : tensor<?x2x4xf32>, tensor<?x2x4xf32>, tensor<?xi32>
+  return
+}
+
+// -----
+
+func.func @f(%q: tensor<?x2x4xf32>, %p: tensor<?xi32>, %s: tensor<3xf32>) {
+  // expected-error @below {{the slopes and sinks}}
+  %0 = kerf.attention %q, %q, %q causal %p with %s {alibi} : tensor<?x2x4xf32>, tensor<?x2x4xf32>, tensor<?xi32>, tensor<3xf32>
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @below {{plain floats of the stored shape}}
+  %0 = kerf.weight "t" {values = dense<1.0> : tensor<3xf32>} : tensor<4xf32>
   return
 }

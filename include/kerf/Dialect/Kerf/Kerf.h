@@ -39,7 +39,7 @@ struct ReadsIds : mlir::OpTrait::TraitBase<Op, ReadsIds> {};
 namespace kerf {
 
 /// The newest version of the IR that this build reads, and the one that it writes.
-constexpr int64_t kIrVersion = 2;
+constexpr int64_t kIrVersion = 3;
 
 /// Over all rank functions. Llama 405B on the most ranks has 13 million.
 constexpr int64_t kMaxRankOps = 1 << 24;
@@ -59,6 +59,7 @@ constexpr llvm::StringLiteral kMesh = "kerf.mesh";
 constexpr llvm::StringLiteral kOriginal = "kerf.original";
 constexpr llvm::StringLiteral kRank = "kerf.rank";
 constexpr llvm::StringLiteral kStages = "kerf.stages";
+constexpr llvm::StringLiteral kWhole = "kerf.whole";
 // On a function's argument or result.
 constexpr llvm::StringLiteral kName = "kerf.name";
 constexpr llvm::StringLiteral kPart = "kerf.part";
@@ -83,6 +84,12 @@ broadcastShapes(llvm::ArrayRef<llvm::ArrayRef<int64_t>> shapes);
 
 /// Whether `value` is a weight, perhaps reshaped and sliced, and so can be read at load.
 bool isStored(mlir::Value value);
+
+/// No more of a token's `gates` than this are not 0.
+int64_t getMostChosen(mlir::Value gates);
+
+/// The function's weights that a checkpoint must have.
+llvm::SmallVector<WeightOp> getCheckpointWeights(mlir::func::FuncOp function);
 
 /// Parses `0:64, 128:192]`. Returns null after reporting an error.
 RangesAttr parseRangesAfterBracket(mlir::AsmParser &parser);

@@ -18,9 +18,18 @@ def Kerf_RouteOp : Kerf_ShardableOp<"route", [SameOperandsAndResultType]> {
 
 class Kerf_ExpertOp<string mnemonic>
     : Kerf_ShardableOp<mnemonic, [Kerf_Inferred, SameOperandsAndResultElementType]> {
-  let arguments = (ins Kerf_Tensor:$input, Kerf_StaticTensor:$weight, Kerf_Tensor:$gates);
+  let arguments = (ins Kerf_Tensor:$input, Kerf_StaticTensor:$weight, Kerf_Tensor:$gates,
+                       UnitAttr:$transposed);
   let results = (outs Kerf_Tensor:$result);
-  let assemblyFormat = "$input `,` $weight `by` $gates attr-dict `:` functional-type(operands, results)";
+  let assemblyFormat = [{
+    $input `,` $weight `by` $gates (`transposed` $transposed^)? attr-dict `:`
+    functional-type(operands, results)
+  }];
+  let extraClassDeclaration = [{
+    /// The weight's dimensions for the input's features and the result's.
+    unsigned getInDim() { return getTransposed() ? 1 : 2; }
+    unsigned getOutDim() { return getTransposed() ? 2 : 1; }
+  }];
 }
 
 def Kerf_DispatchOp : Kerf_ExpertOp<"dispatch"> {
@@ -28,6 +37,9 @@ def Kerf_DispatchOp : Kerf_ExpertOp<"dispatch"> {
   let details = [{
     `input` is `[..., in]`, `weight` is `[experts, out, in]`, `gates` is `[..., experts]`, and the
     result `[..., experts, out]`. It is 0 where the gate is, and does not depend on the gate otherwise.
+    If `transposed`, `weight` is `[experts, in, out]`.
+
+    Where the gates come from `kerf.route` or `kerf.scatter`, only the chosen experts cost anything.
   }];
   let example = [{%y = kerf.dispatch %x, %experts by %gates : (tensor<?x8xf32>, tensor<4x8x8xf32>, tensor<?x4xf32>) -> tensor<?x4x8xf32>}];
 }
@@ -36,7 +48,8 @@ def Kerf_CombineOp : Kerf_ExpertOp<"combine"> {
   let summary = "The sum of the chosen experts' linears, each times its gate";
   let details = [{
     `input` is `[..., experts, in]`, `weight` is `[experts, out, in]`, `gates` is `[..., experts]`,
-    and the result `[..., out]`. Where the gate is 0, the input is not read.
+    and the result `[..., out]`. Where the gate is 0, the input is not read. If `transposed`, `weight` is
+    `[experts, in, out]`.
   }];
   let example = [{%y = kerf.combine %q, %experts by %gates : (tensor<?x4x8xf32>, tensor<4x8x8xf32>, tensor<?x4xf32>) -> tensor<?x8xf32>}];
 }

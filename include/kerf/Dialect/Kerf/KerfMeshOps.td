@@ -24,13 +24,14 @@ def Kerf_PartialAttentionOp : Kerf_Op<"partial_attention", [Pure, Kerf_SequenceO
   let summary = "`kerf.attention` of all tokens to this rank's context-parallel shard of them";
   let details = [{
     `key` and `value` are shares along `cp`. For each head, `log_mass` is the log-sum-exp
-    of its scores. Only one `kerf.merge_attention` may read the results.
+    of its scores, without a sink, which the merge adds. Only one `kerf.merge_attention` may read the results.
   }];
   let arguments = Kerf_AttentionOp.arguments;
+  let useCustomPropertiesEncoding = 1;
   let results = (outs Kerf_Tensor:$result, RankedTensorOf<[F32]>:$log_mass);
   let assemblyFormat = [{
-    $query `,` $key `,` $value `causal` $positions attr-dict `:` type($query) `,` type($key) `,`
-    type($positions) `->` type($log_mass)
+    $query `,` $key `,` $value `causal` $positions (`with` $per_head^)? attr-dict `:` type($query)
+    `,` type($key) `,` type($positions) (`,` type($per_head)^)? `->` type($log_mass)
   }];
   let extraClassDeclaration = Kerf_AttentionOp.extraClassDeclaration;
   let example = [{%o, %lse = kerf.partial_attention %q, %k, %v causal %positions : tensor<?x4x8xf32>, tensor<?x2x8xf32>, tensor<?xi32> -> tensor<?x4xf32>

@@ -37,20 +37,23 @@ def Kerf_WeightOp : Kerf_Op<"weight", [Pure]> {
     no tensor `name`, the first of `aliases` that it has is read.
 
     A slice has ranges for each dimension, which lie in the stored shape and add up to the result's.
-    Only a weight of floats may have one, or either of these:
+    Only a weight of floats may have one, or any of these:
 
     - If it is `stacked`, each index of the first dimension is a stored tensor of its own, whose
       names have that index in place of `{}`.
     - With a `quantization`, the matrix of a linear or of experts stays in that form in memory. The
       result has the type in which it is used, and may be cut anywhere.
+    - With `values`, it is a table that follows from the model's config, and no checkpoint has it.
   }];
   let arguments = (ins StrAttr:$name, OptionalAttr<StrArrayAttr>:$aliases,
                        OptionalAttr<Kerf_RangesArray>:$slice,
                        OptionalAttr<DenseI64ArrayAttr>:$stored_shape,
-                       OptionalAttr<Kerf_BlockScaledAttr>:$quantization, UnitAttr:$stacked);
+                       OptionalAttr<Kerf_BlockScaledAttr>:$quantization, UnitAttr:$stacked,
+                       OptionalAttr<FloatElementsAttr<32>>:$values);
   let useCustomPropertiesEncoding = 1;
   let builders = [OpBuilder<(ins "::mlir::Type":$type, "::llvm::StringRef":$name), [{
-    build($_builder, $_state, type, name, nullptr, nullptr, nullptr, nullptr);
+    build($_builder, $_state, type, name, nullptr, nullptr, nullptr, nullptr, /*stacked=*/false,
+          /*values=*/nullptr);
   }]>];
   let results = (outs StaticShapeTensorOf<[F32, BF16, F16, I1, I32, I64]>:$result);
   let assemblyFormat = [{
@@ -163,14 +166,16 @@ def Kerf_RotaryOp : Kerf_ShardableOp<"rotary", [Kerf_ReadsIds, AllTypesMatch<["i
   let details = [{
     `input` is `[..., heads, size]` and `positions` is `[...]`. With n `frequencies`, features `i`
     and `i + n` of each head turn by the angle `position * frequencies[i]` and are multiplied by
-    `scale`. 2n is at most `size`; later features pass unchanged.
+    `scale`. 2n is at most `size`; later features pass unchanged. If `interleaved`, the pairs are
+    features `2i` and `2i + 1` instead.
 
     All tokens of a request that has more than `long_after` turn by `long_frequencies` instead.
   }];
   let arguments = (ins Kerf_Tensor:$input, Kerf_Ids:$positions, DenseF32ArrayAttr:$frequencies,
                        DefaultValuedAttr<F32Attr, "1.0">:$scale,
                        OptionalAttr<DenseF32ArrayAttr>:$long_frequencies,
-                       OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$long_after);
+                       OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$long_after,
+                       UnitAttr:$interleaved);
   let useCustomPropertiesEncoding = 1;
   let results = (outs Kerf_Tensor:$result);
   let assemblyFormat = [{
@@ -202,28 +207,42 @@ def Kerf_AttentionOp : Kerf_ShardableOp<"attention", [
     and `positions` is `[..., tokens]`. A request's tokens are adjacent and count up from position
     0. Each attends to itself and the earlier ones of its request, the last `window` at most.
     Scores are multiplied by `scale`, by default `1 / sqrt(size)`. With a `soft_cap` c, a score s
-    then becomes `c * tanh(s / c)`.
+    then becomes `c * tanh(s / c)`. If `chunked`, the window starts at a multiple of its size.
+
+    `per_head` has a vector with a number for each query head, for each of these that is set:
+
+    - `alibi`: a score then falls by that number for each position that its key lies back.
+    - `sinks`: the number is one more score in the softmax, whose value is zero.
+
+    Attentions with the same key, value and window share one cache.
 
     Query head `h` reads key/value head `(h + head_offset) / group_size`, which must exist. A model
     leaves both out: `heads` is then a multiple of `kv_heads`, and `group_size` their quotient.
   }];
   let arguments = (ins Kerf_Tensor:$query, Kerf_Tensor:$key, Kerf_Tensor:$value,
-                       Kerf_Ids:$positions, OptionalAttr<F32Attr>:$scale,
+                       Kerf_Ids:$positions, Variadic<Kerf_StaticTensor>:$per_head,
+                       OptionalAttr<F32Attr>:$scale,
                        OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$window,
                        OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$group_size,
                        DefaultValuedAttr<ConfinedAttr<I64Attr, [IntNonNegative]>, "0">:$head_offset,
-                       OptionalAttr<F32Attr>:$soft_cap);
+                       OptionalAttr<F32Attr>:$soft_cap, UnitAttr:$chunked, UnitAttr:$alibi,
+                       UnitAttr:$sinks);
   let useCustomPropertiesEncoding = 1;
   let results = (outs Kerf_Tensor:$result);
   let assemblyFormat = [{
-    $query `,` $key `,` $value `causal` $positions attr-dict `:` type($query) `,` type($key) `,`
-    type($positions)
+    $query `,` $key `,` $value `causal` $positions (`with` $per_head^)? attr-dict `:` type($query)
+    `,` type($key) `,` type($positions) (`,` type($per_head)^)?
   }];
   let extraClassDeclaration = Kerf_HeadAccessors<-2>.text # [{
     int64_t getHeadSize() { return getQuery().getType().getShape().back(); }
     /// `scale`, or its default.
     float getEffectiveScale();
     SequenceState getState();
+    /// Each is null if it has none.
+    ::mlir::Value getSlopes() { return getAlibi() ? getPerHead().front() : nullptr; }
+    ::mlir::Value getSinkScores() { return getSinks() ? getPerHead().back() : nullptr; }
+    /// The first op of its block whose cache it can read. That may be itself.
+    ::mlir::Operation *getCacheOwner();
   }];
   let example = [{%y = kerf.attention %q, %k, %v causal %positions {window = 4096} : tensor<?x4x8xf32>, tensor<?x2x8xf32>, tensor<?xi32>}];
 }

@@ -209,3 +209,48 @@ def Kerf_GatherOp : Kerf_ShardableOp<"gather", [Kerf_Inferred, AllElementTypesMa
   let assemblyFormat = "operands `dim` $dim attr-dict `:` functional-type(operands, results)";
   let example = [{%y = kerf.gather %weight, %ids dim 0 : (tensor<16x8xf32>, tensor<?xi32>) -> tensor<?x8xf32>}];
 }
+
+//===----------------------------------------------------------------------===//
+// Choices
+//===----------------------------------------------------------------------===//
+
+def Kerf_TopKOp : Kerf_ShardableOp<"top_k"> {
+  let summary = "The indices of the largest elements of the last dimension, from the largest down";
+  let details = [{
+    The result's last size says how many. NaN is the largest, and of equal elements the first wins.
+  }];
+  let arguments = (ins Kerf_Tensor:$input);
+  let results = (outs RankedTensorOf<[I64]>:$result);
+  let assemblyFormat = "$input attr-dict `:` type($input) `->` type($result)";
+  let example = [{%y = kerf.top_k %x : tensor<?x8xf32> -> tensor<?x2xi64>}];
+}
+
+def Kerf_ScatterOp : Kerf_ShardableOp<"scatter", [AllElementTypesMatch<["input", "result"]>]> {
+  let summary = "Adds each element to zeros, at its index of the last dimension";
+  let details = [{
+    `indices` has the input's shape. An index outside the result is an error.
+  }];
+  let arguments = (ins Kerf_Tensor:$input, Kerf_Ids:$indices);
+  let results = (outs Kerf_Tensor:$result);
+  let assemblyFormat = "$input `at` $indices attr-dict `:` functional-type(operands, results)";
+  let example = [{%best = kerf.top_k %x : tensor<?x8xf32> -> tensor<?x4xi64>
+    %y = kerf.scatter %gates at %best : (tensor<?x4xf32>, tensor<?x4xi64>) -> tensor<?x8xf32>}];
+}
+
+def Kerf_TakeAlongOp : Kerf_ShardableOp<"take_along", [Kerf_Inferred, AllElementTypesMatch<["input", "result"]>]> {
+  let summary = "Picks elements along a dimension, each by an index of its own";
+  let details = [{
+    `dim` is a static dimension of the result, whose size is that of the indices. In the others, both
+    operands are repeated as in `kerf.map`. A negative index counts from the end; one outside the
+    input is an error.
+  }];
+  let arguments = (ins Kerf_AnyTensor:$input, Kerf_Ids:$indices, I64Attr:$dim);
+  let results = (outs Kerf_AnyTensor:$result);
+  let assemblyFormat = "$input `at` $indices `dim` $dim attr-dict `:` functional-type(operands, results)";
+  let extraClassDeclaration = [{
+    /// `dim` in one of the operands, which may have fewer dimensions than the result.
+    size_t getDimOf(::mlir::Value operand);
+  }];
+  let example = [{%best = kerf.top_k %x : tensor<?x8xf32> -> tensor<?x2xi64>
+    %y = kerf.take_along %x at %best dim 1 : (tensor<?x8xf32>, tensor<?x2xi64>) -> tensor<?x2xf32>}];
+}

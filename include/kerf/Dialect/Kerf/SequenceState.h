@@ -22,6 +22,8 @@ struct SequenceState {
   int64_t flops = 0;
   /// Only so many of the latest tokens are read. 0 is no limit.
   int64_t window = 0;
+  /// Whether it reads the state of an earlier op, and so needs no memory for it.
+  bool isShared = false;
 };
 
 } // namespace kerf

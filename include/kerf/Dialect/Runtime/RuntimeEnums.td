@@ -15,4 +15,14 @@ def Runtime_Share : I32EnumAttr<"Share", "which tokens a buffer has", [
   let cppNamespace = "::kerf::rt";
 }
 
+// In the order of Program.fbs. The first four are those of kerf.reduce.
+def Runtime_AlongKind : I32EnumAttr<"AlongKind", "op along a dimension", [
+    I32EnumAttrCase<"Sum", 0, "sum">, I32EnumAttrCase<"Mean", 1, "mean">,
+    I32EnumAttrCase<"Max", 2, "max">, I32EnumAttrCase<"Min", 3, "min">,
+    I32EnumAttrCase<"Cumsum", 4, "cumsum">, I32EnumAttrCase<"Softmax", 5, "softmax">,
+    I32EnumAttrCase<"TopK", 6, "top_k">, I32EnumAttrCase<"Scatter", 7, "scatter">,
+    I32EnumAttrCase<"Take", 8, "take">, I32EnumAttrCase<"Dot", 9, "dot">]> {
+  let cppNamespace = "::kerf::rt";
+}
+
 #endif // KERF_RUNTIME_ENUMS_TD

@@ -15,6 +15,9 @@ def Runtime_Dialect : Dialect {
     which `--kerf-plan-arena` places. Token ids, positions and the key/value cache belong to the
     step, so they are no operands. This dialect is internal to the compiler: store model IR or
     bundles instead.
+
+    In the examples, `!one`, `!x` and `!wide` are buffers of 1, 8 and 16 columns, `!run` is a
+    sequence-parallel shard of `!x`, and `!w` is a matrix.
   }];
   let dependentDialects = ["::kerf::KerfDialect"];
   let useDefaultTypePrinterParser = 1;
@@ -24,11 +27,11 @@ def Runtime_Buffer : TypeDef<Runtime_Dialect, "Buffer"> {
   let mnemonic = "buffer";
   let summary = "a buffer with a row for each token";
   let description = [{
-    `!kerf_rt.buffer<576 x f32>` has 576 columns. With `, outputs` it has a row only for each token
+    `!kerf_rt.buffer<576 x f32>` has 576 columns, of floats or of i64. With `, outputs` it has a row only for each token
     whose logits are wanted. With `, stripe` it has only its context-parallel shard of them, and
     with `, run` only its sequence-parallel shard.
   }];
-  let parameters = (ins "int64_t":$width, "::mlir::FloatType":$elementType, "bool":$outputs,
+  let parameters = (ins "int64_t":$width, "::mlir::Type":$elementType, "bool":$outputs,
                         "::kerf::rt::Share":$share);
   let hasCustomAssemblyFormat = 1;
   let extraClassDeclaration = [{
@@ -39,19 +42,24 @@ def Runtime_Buffer : TypeDef<Runtime_Dialect, "Buffer"> {
   }];
 }
 
-def Runtime_Parameter : StaticShapeTensorOf<[F32, BF16, F16]>;
+def Runtime_Parameter : StaticShapeTensorOf<[F32, BF16, F16, I64]>;
+def Runtime_Array : AnyTypeOf<[Runtime_Buffer, Runtime_Parameter]>;
 
 // Each row of the results depends on that row of the operands alone, and nothing is kept. Only such
 // an op may skip the tokens whose logits nobody wants.
 def RowWise : NativeOpTrait<"RowWise"> { let cppNamespace = "::kerf::rt"; }
 
 class Runtime_Op<string mnemonic, list<Trait> traits = []> : Op<Runtime_Dialect, mnemonic, traits> {
+  string details = "";
+  // Each op needs one, in the types that the dialect's description names.
+  string example = ?;
+  let description = details # "\n    ```mlir\n    " # example # "\n    ```\n";
   let assemblyFormat = "operands attr-dict `:` functional-type(operands, results)";
 }
 
 def Runtime_PackOp : Runtime_Op<"pack", [Pure]> {
   let summary = "A matrix or vector that is built from weights at load";
-  let description = [{
+  let details = [{
     Weight `i`, transposed if `transposed[i]` and flattened for a vector, fills the rows from
     `first_rows[i]` on. Other rows are zero. The device chooses the layout in memory. A vector's
     weight may come through `kerf.reshape` and `kerf.slice`. A result of three dimensions has a
@@ -61,6 +69,7 @@ def Runtime_PackOp : Runtime_Op<"pack", [Pure]> {
                        DenseBoolArrayAttr:$transposed, UnitAttr:$quantized);
   let results = (outs Runtime_Parameter:$result);
   let hasVerifier = 1;
+  let example = [{%y = kerf_rt.pack %w {first_rows = array<i64: 0>, transposed = array<i1: true>} : (!w) -> !w}];
 }
 
 def Runtime_ViewOp : Runtime_Op<"view", [Pure, RowWise]> {
@@ -68,30 +77,38 @@ def Runtime_ViewOp : Runtime_Op<"view", [Pure, RowWise]> {
   let arguments = (ins Runtime_Buffer:$input, I64Attr:$column);
   let results = (outs Runtime_Buffer:$result);
   let hasVerifier = 1;
+  let example = [{%y = kerf_rt.view %wide {column = 8} : (!wide) -> !x}];
 }
 
 def Runtime_ConcatOp : Runtime_Op<"concat", [Pure, RowWise]> {
   let summary = "Copies its operands side by side";
-  let arguments = (ins Variadic<Runtime_Buffer>:$inputs);
-  let results = (outs Runtime_Buffer:$result);
+  let details = [{
+    Each row is cut into `repeats` equal runs, and the operands' runs take turns.
+  }];
+  let arguments = (ins Variadic<Runtime_Array>:$inputs, DefaultValuedAttr<I64Attr, "1">:$repeats);
+  let results = (outs Runtime_Array:$result);
+  let example = [{%y = kerf_rt.concat %x, %x : (!x, !x) -> !wide}];
 }
 
 def Runtime_SelectOutputsOp : Runtime_Op<"select_outputs", [Pure, RowWise]> {
   let summary = "Copies the rows of the tokens whose logits are wanted";
   let arguments = (ins Runtime_Buffer:$input);
   let results = (outs Runtime_Buffer:$result);
+  let example = [{%y = kerf_rt.select_outputs %x : (!x) -> !kerf_rt.buffer<8 x f32, outputs>}];
 }
 
 def Runtime_ShareOp : Runtime_Op<"share", [Pure, RowWise]> {
   let summary = "Copies the rows of the result's share";
   let arguments = (ins Runtime_Buffer:$input);
   let results = (outs Runtime_Buffer:$result);
+  let example = [{%y = kerf_rt.share %x : (!x) -> !run}];
 }
 
 def Runtime_EmbedOp : Runtime_Op<"embed", [Pure]> {
   let summary = "`kerf.embedding` of the step's tokens, or of its positions";
   let arguments = (ins Runtime_Parameter:$table, UnitAttr:$positions, I64Attr:$first_row);
   let results = (outs Runtime_Buffer:$result);
+  let example = [{%y = kerf_rt.embed %w {first_row = 0} : (!w) -> !x}];
 }
 
 def Runtime_LinearOp : Runtime_Op<"linear", [Pure, RowWise]> {
@@ -99,11 +116,12 @@ def Runtime_LinearOp : Runtime_Op<"linear", [Pure, RowWise]> {
   let arguments = (ins Runtime_Buffer:$input, Runtime_Parameter:$weight,
                        Optional<Runtime_Parameter>:$bias);
   let results = (outs Runtime_Buffer:$result);
+  let example = [{%y = kerf_rt.linear %x, %w : (!x, !w) -> !x}];
 }
 
 def Runtime_NormOp : Runtime_Op<"norm", [Pure, RowWise, AttrSizedOperandSegments]> {
   let summary = "An RMS norm, or a layer norm if `centered`, of each `size` columns";
-  let description = [{
+  let details = [{
     With a `residual`, it first adds that to the input, and returns the sum too. With `squares`, it
     is `kerf.rms_scale` of `squares_size` features.
   }];
@@ -116,151 +134,216 @@ def Runtime_NormOp : Runtime_Op<"norm", [Pure, RowWise, AttrSizedOperandSegments
     $input (`plus` $residual^)? (`over` $squares^)? `[` $affine `]` attr-dict `:`
     functional-type(operands, results)
   }];
+  let example = [{%y, %sum = kerf_rt.norm %x plus %x [] {size = 8, epsilon = 1.0e-6 : f32} : (!x, !x) -> (!x, !x)}];
 }
 
 def Runtime_SumSquaresOp : Runtime_Op<"sum_squares", [Pure, RowWise]> {
   let summary = "`kerf.sum_squares` of each row";
   let arguments = (ins Runtime_Buffer:$input);
   let results = (outs Runtime_Buffer:$result);
+  let example = [{%y = kerf_rt.sum_squares %x : (!x) -> !one}];
 }
 
 def Runtime_LocalArgmaxOp : Runtime_Op<"nominate", [Pure, RowWise]> {
   let summary = "A rank's highest logit and its token, for a distributed argmax";
-  let description = [{
+  let details = [{
     The result has two columns for each rank. The other ranks' are zero, so an all-reduce collects
     all the candidates. The input's first column is the logit of `first_token`.
   }];
   let arguments = (ins Runtime_Buffer:$input, I64Attr:$first_token, I64Attr:$rank);
   let results = (outs Runtime_Buffer:$result);
+  let example = [{%y = kerf_rt.nominate %x {first_token = 8, rank = 1} : (!x) -> !kerf_rt.buffer<4 x f32>}];
 }
 
 def Runtime_RouteOp : Runtime_Op<"route", [Pure, RowWise]> {
   let summary = "`kerf.route` of each row";
   let arguments = (ins Runtime_Buffer:$input, I64Attr:$top_k, UnitAttr:$normalize);
   let results = (outs Runtime_Buffer:$result);
+  let example = [{%y = kerf_rt.route %x {top_k = 2} : (!x) -> !x}];
 }
 
 def Runtime_ExpertsOp : Runtime_Op<"experts", [Pure, RowWise]> {
   let summary = "`kerf.dispatch`, or `kerf.combine` if it `combines`, with rows grouped by expert";
-  let description = [{
+  let details = [{
     The side that is per expert has room for `slots` of them in a row. If those are fewer than the
     experts, they hold the row's chosen ones in order.
   }];
   let arguments = (ins Runtime_Buffer:$input, Runtime_Parameter:$weight, Runtime_Buffer:$gates,
                        I64Attr:$slots, UnitAttr:$combines);
   let results = (outs Runtime_Buffer:$result);
+  let example = [{%y = kerf_rt.experts %x, %experts, %x {slots = 2} : (!x, tensor<8x8x8xf32>, !x) -> !wide}];
 }
 
 def Runtime_ElementwiseOp : Runtime_Op<"elementwise", [Pure, RowWise]> {
   let summary = "`function(input * scale)`, plus `other`, or times it if `multiply`";
-  let description = "`other` is a buffer, or a vector that repeats along each row.";
+  let details = [{
+    `other` is a buffer, or a vector that repeats along each row.
+  }];
   let arguments = (ins Runtime_Buffer:$input,
-                       Optional<AnyTypeOf<[Runtime_Buffer, Runtime_Parameter]>>:$other,
+                       Optional<Runtime_Array>:$other,
                        OptionalAttr<Kerf_Activation>:$function,
                        DefaultValuedAttr<F32Attr, "1.0">:$scale, UnitAttr:$multiply);
   let results = (outs Runtime_Buffer:$result);
   let assemblyFormat = "($function^)? operands attr-dict `:` functional-type(operands, results)";
+  let example = [{%y = kerf_rt.elementwise silu %x, %x {multiply} : (!x, !x) -> !x}];
+}
+
+def Runtime_IdsOp : Runtime_Op<"ids", [Pure]> {
+  let summary = "The step's tokens, or its positions, as a column of integers";
+  let arguments = (ins UnitAttr:$positions);
+  let results = (outs Runtime_Buffer:$result);
+  let assemblyFormat = "attr-dict `:` qualified(type($result))";
+  let example = [{%y = kerf_rt.ids {positions} : !kerf_rt.buffer<1 x i64>}];
+}
+
+def Runtime_FormulaOp : Runtime_Op<"formula", [Pure, RowWise]> {
+  let summary = "A fused chain of elementwise functions, on strided operands";
+  let details = [{
+    `layouts` has an entry for each input and then for the result: a number, or for the next operand
+    an array of its offset and each dimension's size and stride. `steps` has four numbers for each
+    function: which it is, and its operands, counted through the inputs and the earlier steps. It is
+    computed in f32 unless `integral`. A result that is no buffer is computed once, at load.
+  }];
+  let arguments = (ins Variadic<Runtime_Array>:$inputs, ArrayAttr:$layouts, DenseI8ArrayAttr:$steps,
+                       UnitAttr:$integral);
+  let results = (outs Runtime_Array:$result);
+  let example = [{%y = kerf_rt.formula %x {layouts = [array<i64: 0, 8, 1>, 2.0 : f32, array<i64: 0, 8, 1>], steps = array<i8: 13, 0, 1, 0>} : (!x) -> !x}];
+}
+
+def Runtime_AlongOp : Runtime_Op<"along", [Pure, RowWise]> {
+  let summary = "A reduction, scan, choice or product along each operand's last dimension";
+  let details = [{
+    `layouts` is as in `kerf_rt.formula`.
+  }];
+  let arguments = (ins Runtime_AlongKind:$kind, Variadic<Runtime_Array>:$inputs, ArrayAttr:$layouts);
+  let results = (outs Runtime_Array:$result);
+  let assemblyFormat = "$kind operands attr-dict `:` functional-type(operands, results)";
+  let example = [{%y = kerf_rt.along mean %x {layouts = [array<i64: 0, 8, 1>, array<i64: 0, 1, 1>]} : (!x) -> !one}];
 }
 
 def Runtime_RotaryOp : Runtime_Op<"rotary", [Pure]> {
   let summary = "`kerf.rotary` at the step's positions";
   let arguments = (ins Runtime_Buffer:$input, I64Attr:$head_size, DenseF32ArrayAttr:$frequencies,
                        F32Attr:$rotary_scale, OptionalAttr<DenseF32ArrayAttr>:$long_frequencies,
-                       OptionalAttr<I32Attr>:$long_after);
+                       OptionalAttr<I32Attr>:$long_after, UnitAttr:$interleaved);
   let results = (outs Runtime_Buffer:$result);
+  let example = [{%y = kerf_rt.rotary %x {head_size = 4, frequencies = array<f32: 1.0, 0.01>, rotary_scale = 1.0 : f32} : (!x) -> !x}];
 }
 
 def Runtime_AttentionOp : Runtime_Op<"attention"> {
-  let summary = "Appends keys and values to a cache of its own, and attends to that";
-  let description = [{
+  let summary = "Appends keys and values to a cache, and attends to that";
+  let details = [{
     With `frequencies`, it first applies `kerf.rotary` to the queries and keys. A `window` of 0 is
-    no limit.
+    no limit. If it `reuses`, it only reads the cache of the earlier op with the same `cache`.
+
+    Along cp, the keys and values are a context-parallel shard, as in `kerf.partial_attention`. Then,
+    and for sinks, it also gives each head's log-sum-exp.
   }];
   let arguments = (ins Runtime_Buffer:$query, Runtime_Buffer:$key, Runtime_Buffer:$value,
+                       Optional<Runtime_Parameter>:$slopes,
                        I64Attr:$head_size, I64Attr:$group_size, I64Attr:$head_offset,
                        I64Attr:$window, F32Attr:$scale, TypeAttr:$cache_type,
                        OptionalAttr<DenseF32ArrayAttr>:$frequencies,
                        DefaultValuedAttr<F32Attr, "1.0">:$rotary_scale,
                        OptionalAttr<DenseF32ArrayAttr>:$long_frequencies,
-                       OptionalAttr<I32Attr>:$long_after, OptionalAttr<F32Attr>:$soft_cap);
-  let results = (outs Runtime_Buffer:$result);
-}
-
-def Runtime_PartialAttentionOp : Runtime_Op<"partial_attention"> {
-  let summary = "`kerf_rt.attention` with the cache of one context-parallel rank, as `kerf.partial_attention`";
-  let arguments = (ins Runtime_Buffer:$query, Runtime_Buffer:$key, Runtime_Buffer:$value,
-                       I64Attr:$head_size, I64Attr:$group_size, I64Attr:$head_offset,
-                       I64Attr:$window, F32Attr:$scale, TypeAttr:$cache_type,
-                       OptionalAttr<F32Attr>:$soft_cap);
-  let results = (outs Runtime_Buffer:$result, Runtime_Buffer:$log_sum_exp);
+                       OptionalAttr<I32Attr>:$long_after, UnitAttr:$interleaved,
+                       OptionalAttr<F32Attr>:$soft_cap, UnitAttr:$chunked,
+                       OptionalAttr<I64Attr>:$cache, UnitAttr:$reuses);
+  let results = (outs Runtime_Buffer:$result, Optional<Runtime_Buffer>:$log_sum_exp);
+  let example = [{%y = kerf_rt.attention %wide, %x, %x {head_size = 8, group_size = 2, head_offset = 0, window = 0, scale = 0.35 : f32, cache_type = bf16} : (!wide, !x, !x) -> !wide}];
 }
 
 def Runtime_AttentionMergeOp : Runtime_Op<"reweigh", [Pure, RowWise]> {
   let summary = "Multiplies each head of a partial attention by this rank's part of the softmax";
-  let arguments = (ins Runtime_Buffer:$input, Runtime_Buffer:$log_sum_exps, I64Attr:$head_size);
+  let details = [{
+    The softmax is over the log-sum-exps of all context-parallel ranks, and the sink.
+  }];
+  let arguments = (ins Runtime_Buffer:$input, Runtime_Buffer:$log_sum_exps,
+                       Optional<Runtime_Parameter>:$sinks, I64Attr:$head_size);
   let results = (outs Runtime_Buffer:$result);
+  let example = [{%y = kerf_rt.reweigh %x, %one {head_size = 8} : (!x, !one) -> !x}];
 }
 
 def Runtime_AllReduceOp : Runtime_Op<"all_reduce", [RowWise]> {
   let summary = "`kerf.all_reduce`";
-  let description = [{
+  let details = [{
     If it is `fused`, only the next kernel reads the result, and that is a norm with a residual. The
     norm may then sum the ranks' inputs itself.
   }];
   let arguments = (ins Runtime_Buffer:$input, DefaultValuedStrAttr<StrAttr, "tp">:$axis,
                        UnitAttr:$fused);
   let results = (outs Runtime_Buffer:$result);
+  let example = [{%y = kerf_rt.all_reduce %x : (!x) -> !x}];
 }
 
 class Runtime_CountedOp<string mnemonic> : Runtime_Op<mnemonic, [RowWise]> {
   let summary = "`kerf." # mnemonic # "` along the columns";
-  let description = "`staging` is scratch space, in which each rank's columns are contiguous.";
+  let details = [{
+    `staging` is scratch space, in which each rank's columns are contiguous.
+  }];
   let arguments = (ins Runtime_Buffer:$input, DenseI64ArrayAttr:$counts,
                        DefaultValuedStrAttr<StrAttr, "tp">:$axis);
   let results = (outs Runtime_Buffer:$result, Runtime_Buffer:$staging);
 }
 
-def Runtime_AllGatherOp : Runtime_CountedOp<"all_gather">;
-def Runtime_ReduceScatterOp : Runtime_CountedOp<"reduce_scatter">;
+def Runtime_AllGatherOp : Runtime_CountedOp<"all_gather"> {
+  let example = [{%y, %staging = kerf_rt.all_gather %x {counts = array<i64: 8, 8>} : (!x) -> (!wide, !kerf_rt.buffer<32 x f32>)}];
+}
+def Runtime_ReduceScatterOp : Runtime_CountedOp<"reduce_scatter"> {
+  let example = [{%y, %staging = kerf_rt.reduce_scatter %wide {counts = array<i64: 8, 8>} : (!wide) -> (!x, !kerf_rt.buffer<32 x f32>)}];
+}
 
 class Runtime_RowsOp<string mnemonic, string original> : Runtime_Op<mnemonic, [RowWise]> {
   let summary = "`kerf." # original # "` along the tokens";
-  let description = "Along cp, `staging` is scratch space in which each rank's rows are adjacent.";
+  let details = [{
+    Along cp, `staging` is scratch space in which each rank's rows are adjacent.
+  }];
   let arguments = (ins Runtime_Buffer:$input);
   let results = (outs Runtime_Buffer:$result, Optional<Runtime_Buffer>:$staging);
 }
 
-def Runtime_GatherRowsOp : Runtime_RowsOp<"gather_rows", "all_gather">;
-def Runtime_ScatterRowsOp : Runtime_RowsOp<"scatter_rows", "reduce_scatter">;
+def Runtime_GatherRowsOp : Runtime_RowsOp<"gather_rows", "all_gather"> {
+  let example = [{%y = kerf_rt.gather_rows %run : (!run) -> !x}];
+}
+def Runtime_ScatterRowsOp : Runtime_RowsOp<"scatter_rows", "reduce_scatter"> {
+  let example = [{%y = kerf_rt.scatter_rows %x : (!x) -> !run}];
+}
 
 def Runtime_GatherWeightOp : Runtime_Op<"gather_weight"> {
   let summary = "`kerf.all_gather` of the replicas' rows of a matrix, or experts";
-  let description = "`--kerf-plan-arena` gives it a `slot`, which it shares with earlier ones.";
+  let details = [{
+    `--kerf-plan-arena` gives it a `slot`, which it shares with earlier ones.
+  }];
   let arguments = (ins Runtime_Parameter:$shard, DenseI64ArrayAttr:$counts,
                        OptionalAttr<I64Attr>:$slot);
   let results = (outs Runtime_Parameter:$result);
+  let example = [{%y = kerf_rt.gather_weight %w {counts = array<i64: 8, 0>} : (!w) -> !w}];
 }
 
 def Runtime_SendOp : Runtime_Op<"send"> {
   let summary = "`kerf.send`";
   let arguments = (ins Runtime_Buffer:$input);
+  let example = [{kerf_rt.send %x : (!x) -> ()}];
 }
 
 def Runtime_ReceiveOp : Runtime_Op<"receive"> {
   let summary = "`kerf.receive`";
   let results = (outs Runtime_Buffer:$result);
   let assemblyFormat = "attr-dict `:` qualified(type($result))";
+  let example = [{%y = kerf_rt.receive : !x}];
 }
 
 def Runtime_AwaitOp : Runtime_Op<"await", [RowWise]> {
   let summary = "`kerf.await`. The result is its operand's memory";
-  let arguments = (ins AnyTypeOf<[Runtime_Buffer, Runtime_Parameter]>:$input);
-  let results = (outs AnyTypeOf<[Runtime_Buffer, Runtime_Parameter]>:$result);
+  let arguments = (ins Runtime_Array:$input);
+  let results = (outs Runtime_Array:$result);
+  let example = [{%sum = kerf_rt.all_reduce %x : (!x) -> !x
+    %y = kerf_rt.await %sum : (!x) -> !x}];
 }
 
 def Runtime_ProbeOp : Runtime_Op<"probe", [RowWise]> {
   let summary = "Records a tensor, if the run is traced";
-  let description = [{
+  let details = [{
     `value` is an operand or a result of an op of the original function.
 
     | Attributes | Say |
@@ -280,6 +363,7 @@ def Runtime_ProbeOp : Runtime_Op<"probe", [RowWise]> {
                        DenseI64ArrayAttr:$cuts, UnitAttr:$is_matrix,
                        OptionalAttr<I64Attr>:$argument, OptionalAttr<Runtime_Share>:$share);
   let assemblyFormat = "$role ($value^ `:` type($value))? attr-dict";
+  let example = [{kerf_rt.probe output %one : !one {op_name = "mean", kind = "reduce", order = 3, index = 0, tensor = "mean", shape = array<i64: -1>, ranges = [#kerf<ranges[]>], terms = #kerf<ranges[0:1]>, term_count = 1, cut_dim = 0, cuts = array<i64>} }];
 }
 
 #endif // KERF_RUNTIME_OPS_TD

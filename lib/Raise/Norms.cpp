@@ -1,0 +1,147 @@
+#include "Patterns.h"
+
+#include <cmath>
+
+using namespace mlir;
+
+namespace kerf::raising {
+namespace {
+
+/// v, if `value` is v to this power.
+Value baseOf(Value value, float exponent) {
+  if (MapOp power = mapOf(value, Function::Pow);
+      power && constantOf(power.getOperand(1)) == exponent)
+    return power.getOperand(0);
+  if (MapOp product = mapOf(value, Function::Mul);
+      product && exponent == 2 && product.getOperand(0) == product.getOperand(1))
+    return product.getOperand(0);
+  if (MapOp root = mapOf(value, exponent > 0 ? Function::Sqrt : Function::Rsqrt);
+      root && std::abs(exponent) == 0.5F)
+    return root.getOperand(0);
+  MapOp inverse = mapOf(value, Function::Div);
+  return inverse && constantOf(inverse.getOperand(0)) == 1.0F
+             ? baseOf(inverse.getOperand(1), -exponent)
+             : nullptr;
+}
+
+/// Epsilon, if `value` is mean(x * x) + epsilon over the last dimension.
+std::optional<float> epsilonOf(Value value, Value x) {
+  for (auto [left, right] : operandOrders(value, Function::Add)) {
+    auto mean = left.getDefiningOp<ReduceOp>();
+    std::optional<float> epsilon = constantOf(right);
+    if (!mean || mean.getKind() != Reduction::Mean || mean.getDim() + 1 != shapeOf(x).size() ||
+        !epsilon || !std::isfinite(*epsilon) || std::signbit(*epsilon))
+      continue;
+    // A wider type may be used for the squares.
+    Value squared = baseOf(mean.getInput(), 2);
+    MapOp widened = mapOf(squared, Function::Convert);
+    if (squared == x ||
+        (widened && widened.getOperand(0) == x && widened.getType().getElementType().isF32()))
+      return epsilon;
+  }
+  return std::nullopt;
+}
+
+LogicalResult raiseRmsNorm(MapOp op, PatternRewriter &rewriter) {
+  auto orders = operandOrders(op, Function::Mul);
+  if (op.getFunction() == Function::Div)
+    orders.emplace_back(op.getOperand(0), op.getOperand(1));
+  bool hasRoot = false;
+  for (auto [x, factor] : orders) {
+    Value base = baseOf(factor, op.getFunction() == Function::Div ? 0.5F : -0.5F);
+    hasRoot |= base != nullptr;
+    std::optional<float> epsilon = epsilonOf(base, x);
+    if (!epsilon)
+      continue;
+    if (!isFloat(x) || !isFloat(op) || ShapedType::isDynamic(shapeOf(x).back()))
+      return rewriter.notifyMatchFailure(
+          op, "not raised to an RMS norm: it needs floats whose last dimension is static");
+    Value input = MapOp::create(rewriter, op.getLoc(), op.getType(), Function::Convert, x);
+    rewriter.replaceOpWithNewOp<RmsNormOp>(op, op.getType(), input, ValueRange(),
+                                           APFloat(*epsilon));
+    return success();
+  }
+  if (!hasRoot)
+    return failure();
+  return rewriter.notifyMatchFailure(op,
+                                     "not raised to an RMS norm: the root is not of mean(x * x) "
+                                     "over the last dimension, plus a constant of 0 or more");
+}
+
+/// An RMS norm of `x - mean(x)`.
+LogicalResult raiseLayerNorm(RmsNormOp op, PatternRewriter &rewriter) {
+  MapOp centered = mapOf(op.getInput(), Function::Sub);
+  auto mean = centered ? centered.getOperand(1).getDefiningOp<ReduceOp>() : nullptr;
+  if (!mean || mean.getKind() != Reduction::Mean || mean.getDim() + 1 != shapeOf(op).size() ||
+      mean.getInput() != centered.getOperand(0) || mean.getInput().getType() != op.getType())
+    return failure();
+  rewriter.replaceOpWithNewOp<LayerNormOp>(op, op.getType(), mean.getInput(), op.getAffine(),
+                                           op.getEpsilon(), op.getPlusOne());
+  return success();
+}
+
+/// In 16 bits, `1 + weight` would lose most of the weight.
+template <typename NormOp>
+LogicalResult absorbOne(NormOp op, PatternRewriter &rewriter) {
+  if (op.getAffine().empty() || op.getPlusOne())
+    return failure();
+  for (auto [one, weight] : operandOrders(beforeConversions(op.getAffine()[0]), Function::Add)) {
+    if (constantOf(one) != 1.0F || !isStored(weight) ||
+        shapeOf(weight) != shapeOf(op.getAffine()[0]))
+      continue;
+    Value own = convert(rewriter, weight, op.getType().getElementType());
+    rewriter.modifyOpInPlace(op, [&] {
+      op.setOperand(1, own);
+      op.setPlusOne(true);
+    });
+    return success();
+  }
+  return failure();
+}
+
+/// A norm computes in f32 anyway, so it needs no conversions to that and back.
+template <typename NormOp>
+LogicalResult normInOwnType(MapOp op, PatternRewriter &rewriter) {
+  auto norm =
+      op.getFunction() == Function::Convert ? op.getOperand(0).getDefiningOp<NormOp>() : nullptr;
+  MapOp widened = norm ? mapOf(norm.getInput(), Function::Convert) : nullptr;
+  if (!widened || !norm.getType().getElementType().isF32() || !isFloat(op) ||
+      widened.getOperand(0).getType() != op.getType() || !llvm::all_of(norm.getAffine(), isStored))
+    return failure();
+  auto affine = llvm::map_to_vector(norm.getAffine(), [&](Value vector) {
+    return convert(rewriter, vector, op.getType().getElementType());
+  });
+  rewriter.replaceOp(op,
+                     NormOp::create(rewriter, norm.getLoc(), op.getType(), widened.getOperand(0),
+                                    affine, norm.getEpsilon(), norm.getPlusOne()));
+  return success();
+}
+
+/// A single head is an axis only while it has a dimension, and a norm of the flat features would
+/// need an all-reduce.
+template <typename NormOp>
+LogicalResult normAfterReshape(ReshapeOp op, PatternRewriter &rewriter) {
+  auto norm = op.getInput().getDefiningOp<NormOp>();
+  if (!norm || !norm->hasOneUse() || shapeOf(op).size() <= shapeOf(norm).size() ||
+      shapeOf(op).back() != shapeOf(norm).back())
+    return failure();
+  rewriter.replaceOp(op, NormOp::create(rewriter, norm.getLoc(), op.getType(),
+                                        reshape(rewriter, norm.getInput(), shapeOf(op)),
+                                        norm.getAffine(), norm.getEpsilon(), norm.getPlusOne()));
+  return success();
+}
+
+template <typename NormOp>
+void addPatternsOf(RewritePatternSet &patterns) {
+  patterns.add(absorbOne<NormOp>).add(normInOwnType<NormOp>).add(normAfterReshape<NormOp>);
+}
+
+} // namespace
+
+void addNormPatterns(RewritePatternSet &patterns) {
+  patterns.add(raiseRmsNorm).add(raiseLayerNorm);
+  addPatternsOf<RmsNormOp>(patterns);
+  addPatternsOf<LayerNormOp>(patterns);
+}
+
+} // namespace kerf::raising

@@ -1,0 +1,1 @@
+"""Language models of transformers as model IR, through their own modelling code."""

@@ -1,0 +1,76 @@
+"""From a model's folder or config to its IR."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kerf import hub
+from kerf.errors import KerfError
+from kerf.files import read_object
+from kerf.language import model, ops
+from kerf.language.translation import LanguageTranslation
+from kerf.language.weights import Checkpoint, Quantization, Weights
+
+_DTYPES = {
+    **dict.fromkeys(["f32", "fp32", "float32", "float"], torch.float32),
+    **dict.fromkeys(["bf16", "bfloat16"], torch.bfloat16),
+    **dict.fromkeys(["f16", "fp16", "float16", "half"], torch.float16),
+}
+
+
+def _choose_dtype(
+    given: str | None, settings: Mapping[str, Any], checkpoint: Checkpoint | None
+) -> torch.dtype:
+    name = given or settings.get("dtype") or settings.get("torch_dtype") or "auto"
+    if name == "auto" and not given:
+        name = checkpoint.main_type() if checkpoint else "f32"
+    if str(name).lower() not in _DTYPES:
+        raise KerfError(
+            f"the type {name} is not f32, bf16 or f16; choose one of those with --dtype"
+        )
+    return _DTYPES[str(name).lower()]
+
+
+def _end_tokens(config: Any, folder: Path | None) -> list[int]:
+    lists = [getattr(own, "eos_token_id", None) for own in (config, config.get_text_config())]
+    if folder and (folder / "generation_config.json").exists():
+        lists.append(read_object(folder / "generation_config.json").get("eos_token_id"))
+    ids = [
+        id for own in lists if own is not None for id in (own if isinstance(own, list) else [own])
+    ]
+    if not all(type(id) is int and id < 2**31 for id in ids):
+        raise KerfError("eos_token_id must be a token id or a list of them")
+    return sorted({id for id in ids if id >= 0})
+
+
+def export_model(path: Path, weights: Path | None, dtype: str | None) -> str:
+    """`path` is a folder or a config. The names of the weights are those in `weights`, if given."""
+    origin = path / "config.json" if path.is_dir() else path
+    settings = read_object(origin)
+    config = model.read_config(settings, origin)
+    text = settings.get("text_config")
+    settings = (text if isinstance(text, dict) else {}) | {
+        k: v for k, v in settings.items() if v is not None
+    }
+    if settings.get("transformers_weights", hub.SINGLE) not in (hub.SINGLE, hub.INDEX):
+        raise KerfError(
+            f"{origin} sets transformers_weights, and Kerf reads only {hub.SINGLE} or its index"
+        )
+    quantization = settings.get("quantization_config")
+    quantization = Quantization(quantization, origin) if quantization else None
+    checkpoint = Checkpoint(weights) if weights else None
+    chosen, context = _choose_dtype(dtype, settings, checkpoint), model.context_length(config)
+    module = model.build(config, chosen)
+    with model.explaining("transformers cannot name the model's weights"):
+        sources = Weights(module, checkpoint, quantization)
+    program = model.trace(module, context, ops.TABLE)
+    ends = ", ".join(map(str, _end_tokens(config, path if path.is_dir() else None)))
+    attributes = (
+        f"kerf.context_length = {context}, kerf.eos_tokens = array<i32{': ' * bool(ends)}{ends}>"
+    )
+    with model.explaining("Kerf cannot follow the model's code"):
+        return LanguageTranslation(program, sources, chosen, context).text(
+            f" attributes {{{attributes}}}"
+        )

@@ -1,0 +1,94 @@
+"""Marks attention and experts in an export, through the hooks that transformers has for them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.moe import ExpertsInterface
+from transformers.masking_utils import eager_mask
+
+from kerf.errors import KerfError
+
+NAME = "kerf"
+# Arguments that models hand down to every attention, and that say nothing of its result. The mask
+# has the window and the causality, as it has for transformers' own eager attention.
+_IGNORED = {
+    "is_causal", "output_attentions", "output_hidden_states", "output_router_logits",
+    "position_ids", "sliding_window", "use_cache",
+}  # fmt: skip
+
+
+def _marker(name: str, schema: str, shape_of: Any) -> Any:
+    """An op that is only ever traced. `shape_of` gives its result's shape from its arguments."""
+    torch.library.define(f"{NAME}::{name}", f"{schema} -> Tensor")
+    torch.library.register_fake(f"{NAME}::{name}")(lambda *args: args[0].new_empty(shape_of(*args)))
+    return getattr(getattr(torch.ops, NAME), name).default
+
+
+attention = _marker(
+    "attention",
+    "(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? sinks, float scale, float cap)",
+    lambda query, _, value, *rest: (*query.shape[:-1], value.shape[-1]),
+)
+gates = _marker(
+    "gates", "(Tensor weights, Tensor indices, int experts)", lambda x, _, n: (*x.shape[:-1], n)
+)
+_EXPERTS = "(Tensor input, Tensor weight, Tensor gates, bool transposed)"
+dispatch = _marker("dispatch", _EXPERTS, lambda _, w, g, flips: (*g.shape, w.shape[1 + flips]))
+combine = _marker("combine", _EXPERTS, lambda _, w, g, flips: (*g.shape[:-1], w.shape[1 + flips]))
+# These give their operand as it is, and the result of a layer that is like an earlier one.
+enter = _marker("enter", "(Tensor input, str layer)", lambda x, _: x.shape)
+leave = _marker("leave", "(Tensor input, str layer)", lambda x, _: x.shape)
+repeat = _marker("repeat", "(Tensor input, str earlier, str layer)", lambda x, *_: x.shape)
+
+
+def _refuse_unknown(module: torch.nn.Module, given: dict[str, Any]) -> None:
+    if unknown := sorted(name for name, value in given.items() if value is not None):
+        raise KerfError(
+            f"{type(module).__name__} passes {', '.join(unknown)} to its hook, and Kerf does not "
+            "know what that means; a later Kerf may"
+        )
+
+
+def _attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    scaling: float | None = None,
+    dropout: float = 0,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    others = {name: each for name, each in others.items() if name not in _IGNORED}
+    _refuse_unknown(module, others | {"dropout": dropout or None})
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    result = attention(query, key, value, attention_mask, s_aux, scale, softcap or 0.0)
+    return result.transpose(1, 2).contiguous(), None
+
+
+def _run_experts(
+    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **others: Any
+) -> Tensor:
+    _refuse_unknown(self, others | {"has_post_expert_norm": self.has_post_expert_norm or None})
+    name = "gate_up_proj" if self.has_gate else "up_proj"
+    weight = getattr(self, name)
+    chosen = gates(top_k_weights.to(hidden_states.dtype), top_k_index, weight.shape[0])
+    inner = dispatch(hidden_states, weight, chosen, self.is_transposed)
+    if self.has_bias:
+        inner = inner + getattr(self, f"{name}_bias")
+    # A model's own gate expects a row for each token and expert.
+    rows = (self._apply_gate if self.has_gate else self.act_fn)(inner.flatten(0, 1))
+    result: Tensor = combine(
+        rows.view(*chosen.shape, -1), self.down_proj, chosen, self.is_transposed
+    )
+    return result + chosen @ self.down_proj_bias if self.has_bias else result
+
+
+AttentionInterface.register(NAME, _attend)
+AttentionMaskInterface.register(NAME, eager_mask)
+ExpertsInterface.register(NAME, _run_experts)

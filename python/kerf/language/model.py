@@ -1,0 +1,156 @@
+"""Builds a model from its config, with no memory for the weights, and exports it."""
+
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch.export import Dim, ExportedProgram
+
+from kerf.errors import KerfError
+from kerf.language import hooks
+from kerf.language.quirks import apply_quirks
+from kerf.language.repeats import Repeats
+from kerf.pytorch.export import decompose
+from kerf.pytorch.stored import compute_buffer
+from kerf.pytorch.table import Translator
+
+# What the export calls the model.
+PREFIX = "inner."
+_DEFAULT_CONTEXT, _MAX_LAYERS = 4096, 4096
+
+
+@contextmanager
+def explaining(what: str) -> Iterator[None]:
+    """transformers' code may raise anything, and it prints advice that is not for Kerf's users."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    except KerfError:
+        raise
+    except Exception as error:
+        summary = " ".join(str(error).split()[:50])
+        raise KerfError(f"{what}{_module_in(error)}: {type(error).__name__}: {summary}") from error
+    finally:
+        logging.disable(disabled)
+
+
+def _module_in(error: Exception) -> str:
+    frame, name = error.__traceback__, ""
+    while frame:
+        own = frame.tb_frame.f_locals.get("self")
+        if isinstance(own, torch.nn.Module) and type(own).__module__.startswith("transformers"):
+            name = f", in {type(own).__name__}"
+        frame = frame.tb_next
+    return name
+
+
+def read_config(settings: Mapping[str, Any], origin: Path) -> Any:
+    kind = settings.get("model_type")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        own_code = "auto_map" in settings
+        raise KerfError(
+            f"{origin}: model_type is {kind!r}, which transformers {transformers.__version__} does "
+            f"not have; {'Kerf never runs the code in a model repository' if own_code else 'upgrade it'}"
+        )
+    with explaining(f"{origin} is no config that transformers accepts"):
+        plain = {key: value for key, value in settings.items() if key != "quantization_config"}
+        own = transformers.CONFIG_MAPPING[kind]
+        config = own.from_dict(own._decode_special_floats(plain))
+        layers = getattr(config.get_text_config(), "num_hidden_layers", 0)
+    if config.is_encoder_decoder:
+        raise KerfError(f"{origin}: {kind} has an encoder and a decoder; run it with kerf.shard")
+    if isinstance(layers, int) and layers > _MAX_LAYERS:
+        raise KerfError(f"{origin}: the model has {layers} layers, and the limit is {_MAX_LAYERS}")
+    return config
+
+
+def context_length(config: Any) -> int:
+    text = config.get_text_config()
+    stated = (getattr(text, key, None) for key in ("max_position_embeddings", "max_seq_len"))
+    length: int = next((own for own in stated if own and own > 0), _DEFAULT_CONTEXT)
+    # People add these two to a config and leave its length, as model cards tell them to.
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("linear", "yarn") and rope.get("factor"):
+        trained = rope.get("original_max_position_embeddings") or length
+        length = max(length, int(rope["factor"] * trained))
+    return min(length, 2**31 - 1)
+
+
+def build(config: Any, dtype: torch.dtype) -> Any:
+    """On the meta device. A model that also takes images is its language model when it gets none."""
+    takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if not takes_images and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise KerfError(f"{config.model_type} is no causal language model; run it with kerf.shard")
+    factory: Any = (
+        transformers.AutoModelForImageTextToText
+        if takes_images
+        else transformers.AutoModelForCausalLM
+    )
+    with explaining(f"transformers cannot build this {config.model_type}"), torch.device("meta"):
+        model = factory.from_config(
+            config, dtype=dtype, attn_implementation="eager", experts_implementation="eager",
+            trust_remote_code=False,
+        )  # fmt: skip
+        for part in model.modules():
+            if isinstance(part, transformers.PreTrainedModel):
+                if part._can_set_attn_implementation():
+                    part.config._attn_implementation_internal = hooks.NAME
+                part.config._experts_implementation_internal = hooks.NAME
+    return model.eval()
+
+
+def _move_to_cpu(model: Any) -> None:
+    """Each stored tensor becomes one element that is repeated, and the other buffers get values.
+    On the meta device, the constants in the model's code would have none."""
+    stored = model.state_dict().keys()
+    wide = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    changes: list[tuple[dict[str, Any], str, torch.Tensor]] = []
+    for path, module in model.named_modules():
+        for kind in (module._parameters, module._buffers):
+            for name, tensor in kind.items():
+                full = f"{path}.{name}" if path else name
+                if tensor is not None and full in stored:
+                    is_wide = tensor.is_floating_point() and any(part in full for part in wide)
+                    hollow = torch.zeros((), dtype=torch.float32 if is_wide else tensor.dtype)
+                    hollow = hollow.expand(tensor.shape)
+                    if kind is module._parameters:
+                        hollow = torch.nn.Parameter(hollow, requires_grad=False)
+                    changes.append((kind, name, hollow))
+                elif tensor is not None and tensor.is_meta:
+                    computed = compute_buffer(model, full)
+                    changes.append((kind, name, tensor if computed is None else computed))
+    # Only now, since computing a buffer also initialises the weights beside it.
+    for kind, name, tensor in changes:
+        kind[name] = tensor
+
+
+class _Logits(torch.nn.Module):
+    def __init__(self, inner: torch.nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, ids: torch.Tensor) -> Any:
+        return self.inner(input_ids=ids, use_cache=False, return_dict=True).logits
+
+
+def trace(model: Any, context: int, translators: Mapping[str, Translator]) -> ExportedProgram:
+    """Of one request of any length, with no cache. It uses the model up."""
+    # A table that is as long as the context may be cut only to less.
+    length = Dim("tokens", min=2, max=max(context - 1, 3))
+    ids = torch.zeros(1, min(7, length.max), dtype=torch.int64)
+    with explaining("torch.export cannot trace the model for every length"), torch.no_grad():
+        _move_to_cpu(model)
+        apply_quirks(model)
+        Repeats(model)
+        program = torch.export.export(_Logits(model), (ids,), dynamic_shapes=[{1: length}])
+        program = decompose(program, translators)
+        # Regions without gradients or autocast are graphs of their own until it is traced again.
+        return program.run_decompositions({}) if program.graph.find_nodes(op="get_attr") else program

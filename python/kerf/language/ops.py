@@ -1,0 +1,212 @@
+"""The ops that a language model has translators of its own for, and the ones that Kerf marks."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from kerf.language.attention import Mask
+from kerf.language.rotary import Rotation
+from kerf.language.tokens import TokenBuilder
+from kerf.pytorch import walk  # noqa: F401 (it fills the table)
+from kerf.pytorch.builder import FLOATS, UnsupportedError, Value, f32, is_static, names, spliced, types
+from kerf.pytorch.reshaping import reshape
+from kerf.pytorch.table import TRANSLATORS, Call, translates
+
+TABLE = dict(TRANSLATORS)
+# Its decomposition is attention written out, which is found like any other.
+del TABLE["scaled_dot_product_attention"]
+
+
+def _swap_last(b: TokenBuilder, x: Value, dim: int) -> Value:
+    order = list(range(x.rank))
+    order[dim], order[-1] = order[-1], order[dim]
+    return x if order[-1] == x.rank - 1 else b.transpose(x, order)
+
+
+def _best(b: TokenBuilder, x: Value, dim: int, count: int, *, largest: bool) -> list[Value]:
+    """The values, and their indices."""
+    x = _swap_last(b, x, dim)
+    scores = b.convert(x, x.dtype if x.dtype in FLOATS else "f32")
+    scores = scores if largest else b.map("neg", scores.dtype, scores)
+
+    def write(own: Value, _: int) -> Value:
+        text = f"top_k {own.name} : {own.type} -> $result"
+        return b.plain.emit(text, (*own.shape[:-1], count), "i64")
+
+    (indices,) = b.on_rows([scores], [(*x.shape[:-1], count)], [-1], write)
+    return [_swap_last(b, own, dim) for own in (b.take_along(x, x.rank - 1, indices), indices)]
+
+
+@translates("topk", TABLE)
+def _top_k(b: TokenBuilder, c: Call) -> list[Value]:
+    return _best(b, c.x, c.dim, c.k, largest=c.largest)
+
+
+@translates("max min", TABLE)
+def _extreme(b: TokenBuilder, c: Call) -> Any:
+    if c.dim is None:
+        return TRANSLATORS[c.op](b, c)
+    both = _best(b, c.x, c.dim, 1, largest=c.op == "max")
+    return [reshape(b, own, c.result_shape) for own in both]
+
+
+@translates("argmax argmin", TABLE)
+def _place_of_extreme(b: TokenBuilder, c: Call) -> Value:
+    if c.dim is None:
+        raise UnsupportedError("over all dimensions")
+    return reshape(b, _best(b, c.x, c.dim, 1, largest=c.op == "argmax")[1], c.result_shape)
+
+
+def scatter(b: TokenBuilder, values: Value, indices: Value, size: int) -> Value:
+    def write(own: Value, at: Value, _: int) -> Value:
+        text = f"scatter {own.name} at {at.name} : ({types([own, at])}) -> $result"
+        return b.plain.emit(text, (*own.shape[:-1], size), own.dtype)
+
+    return b.on_rows([values, indices], [(*values.shape[:-1], size)], [-1], write)[0]
+
+
+def _require_alike(c: Call, *others: Value) -> int:
+    """PyTorch lets the indices cover only a part of the other dimensions."""
+    dim: int = c.dim % c.x.rank
+    if any(spliced(own.shape, dim, []) != spliced(c.index.shape, dim, []) for own in others):
+        raise UnsupportedError("with indices for only a part of the tensor")
+    return dim
+
+
+@translates("scatter scatter_add", TABLE)
+def _scatter(b: TokenBuilder, c: Call) -> Value:
+    dim = _require_alike(c, c.x, *filter(None, [c.src]))
+    if c.reduce is not None:
+        raise UnsupportedError("with a reduction")
+    indices = _swap_last(b, c.index, dim)
+
+    def spread(values: Value) -> Value:
+        values = b.broadcast(b.convert(values, "f32"), c.index.shape)
+        return _swap_last(b, scatter(b, _swap_last(b, values, dim), indices, c.x.shape[dim]), dim)
+
+    new = spread(b.narrow(c.src, dim, 0, c.index.shape[dim])) if c.src else c.value
+    if c.op == "scatter_add":
+        return b.map("add", c.result_dtype, c.x, new)
+    return b.map("select", c.result_dtype, spread(b.tensor(1.0)), new, c.x)
+
+
+@translates("gather", TABLE)
+def _gather(b: TokenBuilder, c: Call) -> Value:
+    return b.take_along(c.x, _require_alike(c, c.x), c.index)
+
+
+@translates("slice_scatter", TABLE)
+def _slice_scatter(b: TokenBuilder, c: Call) -> Any:
+    """As a concatenation, which can be split along its other dimensions."""
+    dim = c.dim % c.x.rank
+    size, count = c.x.shape[dim], c.src.shape[dim]
+    if (c.step or 1) != 1 or not all(map(is_static, (size, count, c.start or 0))) or count == size:
+        return TRANSLATORS[c.op](b, c)
+    start = slice(c.start, None).indices(size)[0]
+    before, after = (
+        [b.narrow(c.x, dim, first, end - first)] if first < end else []
+        for first, end in ((0, start), (start + count, size))
+    )
+    return b.concat([*before, b.convert(c.src, c.result_dtype), *after], dim)
+
+
+@translates("tensor_split", TABLE)
+def _tensor_split(b: TokenBuilder, c: Call) -> list[Value]:
+    return b.split(c.x, c.dim % c.x.rank, [shape[c.dim] for shape in c.shapes])
+
+
+def experts(
+    b: TokenBuilder, op: str, x: Value, weight: Value, gates: Value, transposed: bool
+) -> Value:
+    count, width = weight.shape[0], weight.shape[1 + transposed]
+    per_expert = (count,) * (op == "dispatch")
+    operands = [b.rows(x, *x.shape[gates.rank - 1 :]), weight, b.rows(gates, count)]
+    text = f"{op} {names(operands[:2])} by {operands[2].name}{' transposed' * transposed} : ({types(operands)}) -> $result"
+    rows = b.plain.emit(text, (b.length, *per_expert, width), x.dtype)
+    return b.wrap(rows, (*gates.shape[:-1], *per_expert, width))
+
+
+def _floats(numbers: Iterable[float]) -> str:
+    """Nine digits spell an f32 exactly."""
+    return "[" + ", ".join(f"{number:.8e}" for number in numbers) + "]"
+
+
+def _heads_of(b: TokenBuilder, x: Value) -> Value:
+    """As [tokens, heads, size]."""
+    if b.length not in x.shape[:-1]:
+        raise UnsupportedError("of heads that share a dimension with the tokens")
+    return b.rows(x, math.prod(size for size in x.shape[:-1] if size != b.length), x.shape[-1])
+
+
+def rotate(b: TokenBuilder, x: Value, rotation: Rotation) -> Value:
+    heads, positions, count = _heads_of(b, x), b.arguments[1], len(rotation.frequencies)
+    if rotation.pairing == "regrouped":
+        pairs = reshape(
+            b.plain, b.plain.narrow(heads, 2, 0, 2 * count), (*heads.shape[:2], count, 2)
+        )
+        halves = reshape(
+            b.plain, b.plain.transpose(pairs, [0, 1, 3, 2]), (*heads.shape[:2], 2 * count)
+        )
+        rest = heads.shape[2] - 2 * count
+        heads = (
+            b.plain.concat([halves, b.plain.narrow(heads, 2, 2 * count, rest)], 2)
+            if rest
+            else halves
+        )
+    text = f"rotary {heads.name} at {positions.name} frequencies {_floats(rotation.frequencies)}"
+    if rotation.long_after:
+        text += f" after {rotation.long_after} {_floats(rotation.long_frequencies)}"
+    settings = (
+        f"{'interleaved, ' * (rotation.pairing == 'neighbours')}scale = {f32(rotation.scale)} : f32"
+    )
+    return b.wrap(
+        b.plain.emit(f"{text} {{{settings}}} : {types([heads, positions])}", heads.shape, x.dtype),
+        x.shape,
+    )
+
+
+def attend(
+    b: TokenBuilder,
+    operands: list[Value],
+    mask: Mask,
+    scale: float,
+    cap: float = 0,
+    sinks: Value | None = None,
+) -> Value:
+    """The query, key and value are [..., tokens, size], with their heads before the tokens."""
+    shape, dtype = (*operands[0].shape[:-1], operands[2].shape[-1]), operands[2].dtype
+    if (
+        any(x.shape[-2] != b.length for x in operands)
+        or operands[1].shape[:-1] != operands[2].shape[:-1]
+    ):
+        raise UnsupportedError("to other keys than one for each token")
+    if (mask.slopes and cap) or (mask.is_shifted and sinks):
+        raise UnsupportedError("with a bias beside a soft cap or sinks")
+    # The kernels take one size for keys and values, and zeros change no product.
+    size = max(x.shape[-1] for x in operands)
+    for index, x in enumerate(operands):
+        zeros = (
+            b.broadcast(b.convert(0.0, dtype), (*x.shape[:-1], size - x.shape[-1]))
+            if x.shape[-1] < size
+            else None
+        )
+        x = b.convert(x, dtype)
+        operands[index] = _heads_of(b, b.concat([x, zeros], x.rank - 1) if zeros else x)
+    query, key, _ = operands
+    heads, settings, per_head = query.shape[1], [f"scale = {f32(scale)} : f32"], []
+    if mask.slopes:
+        settings.append("alibi")
+        per_head.append(b.table(torch.tensor(mask.slopes).expand(heads), "f32"))
+    if sinks:
+        settings.append("sinks")
+        per_head.append(reshape(b, sinks, (heads,)))
+    settings += [f"window = {mask.window}"] * bool(mask.window) + ["chunked"] * mask.is_chunked
+    settings += [f"soft_cap = {f32(cap)} : f32"] * bool(cap)
+    text = (
+        f"attention {names(operands)} causal %positions{f' with {names(per_head)}' * bool(per_head)} "
+        f"{{{', '.join(settings)}}} : {types([query, key, b.arguments[1], *per_head])}"
+    )
+    result = b.wrap(b.plain.emit(text, query.shape, dtype), (*shape[:-1], size))
+    return b.narrow(result, len(shape) - 1, 0, shape[-1])

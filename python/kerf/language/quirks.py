@@ -1,0 +1,38 @@
+"""The few modules whose own code cannot be served as it is, each with the reason."""
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kerf.language import hooks
+
+
+def _llama4_experts(self: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    """It has no hook, and multiplies by every expert, with zeros as the input of the unchosen."""
+    tokens, experts = hidden_states.reshape(-1, self.hidden_dim), self.experts
+    scores, logits = self.router(tokens)
+    values, indices = scores.topk(self.top_k)
+    chosen = hooks.gates(torch.ones_like(values), indices, scores.shape[-1])
+    inner = hooks.dispatch(tokens, experts.gate_up_proj, chosen, True) * scores.unsqueeze(-1)
+    gate, up = inner.chunk(2, dim=-1)
+    routed = hooks.combine(up * experts.act_fn(gate), experts.down_proj, chosen, True)
+    return self.shared_expert(tokens) + routed, logits
+
+
+# By the name of the class, what takes the place of its forward.
+_FORWARDS: dict[str, Callable[..., Any]] = {"Llama4TextMoe": _llama4_experts}
+
+
+def apply_quirks(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        own: Any = module
+        if forward := _FORWARDS.get(type(module).__name__):
+            own.forward = MethodType(forward, module)
+        # Dynamic scaling branches on the length, and changes nothing within the context length.
+        if (kinds := getattr(module, "rope_type", None)) == "dynamic":
+            own.rope_type = "default"
+        elif isinstance(kinds, dict):
+            kinds |= {layers: "default" for layers, kind in kinds.items() if kind == "dynamic"}

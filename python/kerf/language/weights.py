@@ -1,0 +1,222 @@
+"""Which stored tensors make up each weight of a model, by transformers' own mapping of names."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from kerf import hub
+from kerf.errors import KerfError
+from kerf.pytorch.builder import Builder, UnsupportedError, Value, quoted
+
+_SCALES = "_scale_inv"
+
+
+class Checkpoint:
+    """The shapes and types of a folder's tensors."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.types: dict[str, str] = {}
+        self._files: dict[str, Path] = {}
+        hub.refuse_adapter(folder, str(folder))
+        for file in hub.weight_files(folder):
+            try:
+                with safe_open(folder / file, "pt") as content:
+                    for name in content.keys():  # noqa: SIM118 (it is no mapping)
+                        header = content.get_slice(name)
+                        self.shapes[name], self.types[name] = (
+                            tuple(header.get_shape()),
+                            header.get_dtype(),
+                        )
+                        self._files[name] = folder / file
+            except (OSError, SafetensorError) as error:
+                raise KerfError(f"{folder / file} cannot be read: {error}") from error
+
+    def main_type(self) -> str:
+        """The type of floats that most elements are stored in."""
+        elements = dict.fromkeys(["F32", "BF16", "F16"], 0)
+        for name, kind in self.types.items():
+            if kind in elements:
+                elements[kind] += math.prod(self.shapes[name])
+        return max(elements, key=elements.__getitem__)
+
+    def are_equal(self, first: str, second: str) -> bool:
+        if self.shapes[first] != self.shapes[second] or self.types[first] != self.types[second]:
+            return False
+        with (
+            safe_open(self._files[first], "pt") as one,
+            safe_open(self._files[second], "pt") as other,
+        ):
+            parts = [slice(at, at + 1024) for at in range(0, self.shapes[first][0], 1024)]
+            return all(
+                torch.equal(one.get_slice(first)[at], other.get_slice(second)[at]) for at in parts
+            )
+
+
+class Quantization:
+    """A config's `quantization_config`, if it is FP8 with a scale for each block."""
+
+    def __init__(self, settings: Mapping[str, Any], origin: Path) -> None:
+        block = settings.get("weight_block_size", [128, 128])
+        is_block = isinstance(block, list) and [type(size) for size in block] == [int, int]
+        if (
+            settings.get("quant_method") != "fp8"
+            or settings.get("fmt", "e4m3") != "e4m3"
+            or not is_block
+        ):
+            raise KerfError(
+                f"{origin}: the weights are quantised by {settings.get('quant_method')!r}, and the "
+                "only quantisation that Kerf runs is fp8: e4m3 with a scale for each block. Use "
+                "the model's 16-bit checkpoint"
+            )
+        self.attribute = f'#kerf.block_scaled<f8E4M3FN, {block}, "{_SCALES}">'
+        self.skipped = (
+            settings.get("modules_to_not_convert") or settings.get("ignored_layers") or []
+        )
+
+
+def _stack_name(names: list[str]) -> str:
+    """With {} in the place where the names count from 0."""
+    for number in reversed([*re.finditer(r"(?<=\.)0(?=\.|$)", names[0])]):
+        before, after = names[0][: number.start()], names[0][number.end() :]
+        if names == [f"{before}{index}{after}" for index in range(len(names))]:
+            return f"{before}{{}}{after}"
+    raise UnsupportedError(f"that stacks {names[0]} with tensors of other names")
+
+
+class Weights:
+    """Without a checkpoint, the names are those that save_pretrained would write."""
+
+    def __init__(
+        self, model: Any, checkpoint: Checkpoint | None, quantization: Quantization | None
+    ) -> None:
+        self._checkpoint, self._quantization = checkpoint, quantization
+        self._state = state = model.state_dict(keep_vars=True)
+        self._tied: dict[int, list[str]] = defaultdict(list)
+        for name, tensor in state.items():
+            self._tied[id(tensor)].append(name)
+        self._linears = {
+            id(weight)
+            for own in model.modules()
+            if isinstance(own, torch.nn.Linear) or hasattr(own, "_apply_gate")
+            for name, weight in own.named_parameters(recurse=False)
+            if own is not model.get_output_embeddings() and not name.endswith("bias")
+        }
+        self._shapes = checkpoint.shapes if checkpoint else {
+            name: tuple(tensor.shape)
+            for name, tensor in loading.revert_weight_conversion(model, dict(state)).items()
+        }  # fmt: skip
+        # By the name of its first result: a conversion, and the stored names for each of its inputs.
+        self._inputs: dict[str, dict[str | None, list[str]]] = defaultdict(dict)
+        self._converters: dict[str, tuple[Any, list[str]]] = {}
+        self._map_names(model)
+
+    def _map_names(self, model: Any) -> None:
+        mapping = get_model_conversion_mapping(model)
+        renamings = [own for own in mapping if isinstance(own, loading.WeightRenaming)]
+        converters = [own for own in mapping if isinstance(own, loading.WeightConverter)]
+        by_pattern = {pattern: own for own in converters for pattern in own.source_patterns}
+        rest = (model.base_model_prefix, self._state)
+        for stored in sorted(self._shapes, key=loading.dot_natural_key):
+            name, pattern = loading.rename_source_key(stored, renamings, converters, *rest)
+            if name not in self._state and stored in self._state:
+                name, pattern = loading.rename_source_key(stored, [], [], *rest)
+            if name not in self._state:
+                continue
+            self._inputs[name].setdefault(pattern, []).append(stored)
+            if pattern is not None:
+                targets = by_pattern[pattern].target_patterns
+                results = [name.replace(targets[0], target) for target in targets]
+                self._converters |= dict.fromkeys(results, (by_pattern[pattern], results))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._state
+
+    def emit(self, b: Builder, name: str, dtype: str) -> Value:
+        """The module's tensor `name`."""
+        shape = tuple(self._state[name].shape)
+        tied = self._tied[id(self._state[name])]
+        name = next(
+            (own for own in (name, *tied) if own in self._converters or own in self._inputs), name
+        )
+        if name in self._converters:
+            result = self._convert(b, name, dtype)
+            if result.shape != shape:
+                raise KerfError(
+                    f"the checkpoint gives {name} the shape {list(result.shape)}, but the model needs {list(shape)}"
+                )
+            return result
+        if name not in self._inputs:
+            where = f" in {self._checkpoint.folder}" if self._checkpoint else ""
+            raise KerfError(f"the checkpoint{where} has no tensor {name}")
+        names = [self._inputs[own][None][-1] for own in tied if None in self._inputs.get(own, ())]
+        # As in transformers, stored tensors that differ are not tied, whatever the config says.
+        if self._checkpoint and not all(
+            self._checkpoint.are_equal(names[0], own) for own in names[1:]
+        ):
+            names = self._inputs[name][None][-1:]
+        return self._read(b, name, names, shape, dtype)
+
+    def _is_quantized(self, name: str, stored: str) -> bool:
+        if self._quantization is None:
+            return False
+        if self._checkpoint:
+            return self._checkpoint.types[stored] == "F8_E4M3" or stored + _SCALES in self._shapes
+        is_skipped = any(f".{module}." in f".{stored}" for module in self._quantization.skipped)
+        return id(self._state[name]) in self._linears and not is_skipped
+
+    def _read(
+        self,
+        b: Builder,
+        name: str,
+        names: list[str],
+        shape: tuple[int, ...],
+        dtype: str,
+        *,
+        stacked: bool = False,
+    ) -> Value:
+        attributes = ["stacked"] * stacked
+        if self._quantization and self._is_quantized(name, names[0]):
+            attributes.append(f"quantization = {self._quantization.attribute}")
+        first, *others = [_stack_name(names)] if stacked else names
+        if others:
+            attributes.append(f"aliases = [{', '.join(map(quoted, others))}]")
+        b.location = quoted(first)
+        return b.emit(f"weight {quoted(first)} {{{', '.join(attributes)}}} : $result", shape, dtype)
+
+    def _convert(self, b: Builder, name: str, dtype: str) -> Value:
+        converter, results = self._converters[name]
+        inputs, steps = self._inputs[results[0]], list(converter.operations)
+        stacked = type(steps[0]) is loading.MergeModulelist and steps[0].dim == 0
+        read = partial(self._read, b, name, dtype=dtype, stacked=stacked)
+        parts = [
+            read(group, (len(group),) * stacked + self._shapes[group[0]])
+            for pattern in converter.source_patterns
+            if pattern in inputs
+            for group in ([inputs[pattern]] if stacked else [[one] for one in inputs[pattern]])
+        ]
+        for step in steps[stacked:]:
+            x, kind = parts[0], type(step)
+            if kind is loading.Concatenate:
+                parts = [b.concat(parts, step.dim % x.rank)]
+            elif kind is loading.Transpose and len(parts) == 1:
+                order = list(range(x.rank))
+                order[step.dim0], order[step.dim1] = order[step.dim1], order[step.dim0]
+                stays = step.check_dims and x.shape == tuple(self._state[name].shape)
+                parts = [x if stays else b.transpose(x, order)]
+            elif kind in (loading.Chunk, loading.Split) and len(parts) == 1 and step is steps[-1]:
+                sizes = [self._state[own].shape[step.dim] for own in results]
+                parts = b.split(x, step.dim % x.rank, sizes)
+            else:
+                raise UnsupportedError(f"of a weight that transformers makes by {kind.__name__}")
+        return parts[results.index(name)]

@@ -1,0 +1,159 @@
+"""Any exported module as model IR, with its arguments, weights and conditions on sizes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+from torch.fx import Node
+
+from kerf.errors import KerfError
+from kerf.pytorch.builder import Builder, UnsupportedError, Value, is_static, quoted
+from kerf.pytorch.table import TRANSLATORS
+from kerf.pytorch.walk import DTYPES, Walk, describe, stand_in
+
+
+class Translation(Walk):
+    """`text` is model IR, and `weights` has the tensors that it names.
+
+    The IR requires `conditions` of the export's sizes. `find_names` gives the names under which a tensor of the module is stored.
+    """
+
+    def __init__(
+        self,
+        program: ExportedProgram,
+        conditions: list[Any],
+        find_names: Callable[[str, torch.Tensor], list[str]],
+    ) -> None:
+        super().__init__(Builder(), TRANSLATORS)
+        self._find_names = find_names
+        self.weights: dict[str, torch.Tensor] = {}
+        self._program = program
+        self._arguments: dict[str, Value] = {}
+        # For each symbol, what a user would call it.
+        self._labels: dict[Any, Any] = {}
+        self._stored: dict[int, Value] = {}
+
+        signature = program.graph_signature
+        for output in signature.output_specs:
+            if output.kind != OutputKind.USER_OUTPUT:
+                self._refused["a change in place"][str(output.target)] = None
+        nodes = program.graph.find_nodes(op="placeholder")
+        inputs = [
+            self._input(n, spec) for n, spec in zip(nodes, signature.input_specs, strict=True)
+        ]
+        if not self._refused:
+            self._check_sizes()
+            self._check_guards(nodes)
+            for condition in conditions:
+                shown = condition.xreplace(self._labels)
+                self._builder.require(condition, f"the module was traced for sizes with {shown}")
+        outputs = self._walk(program.graph_module, inputs)
+        if self._refused:
+            raise KerfError("Kerf cannot run these ops of the module:" + self._list_refused())
+        results = [
+            self._builder.tensor(value)
+            for value, spec in zip(outputs, signature.output_specs, strict=True)
+            if not isinstance(spec.arg, ConstantArgument)
+        ]
+        arguments = ", ".join(
+            f"{value.name}: {value.type} {{kerf.name = {quoted(name)}}}"
+            for name, value in self._arguments.items()
+        )
+        self.text = self._builder.module(arguments, results)
+
+    def _input(self, node: Node, spec: Any) -> Any:
+        example = node.meta.get("val")
+        if isinstance(spec.arg, ConstantArgument):
+            return spec.arg.value
+        if spec.kind != InputKind.USER_INPUT and not node.users:
+            return None
+        try:
+            if not isinstance(example, torch.Tensor):
+                raise UnsupportedError("that is dynamic, but no tensor")
+            if spec.kind != InputKind.USER_INPUT:
+                return self._weight(spec.target)
+            return self._arguments.setdefault(
+                node.name, Value(f"%arg{len(self._arguments)}", *describe(example))
+            )
+        except UnsupportedError as reason:
+            self._refused[f"a weight or input {reason}"][spec.target or node.name] = None
+            return stand_in(example)
+
+    def _weight(self, name: str) -> Value:
+        program = self._program
+        tensor: Any = (
+            program.state_dict[name] if name in program.state_dict else program.constants[name]
+        )
+        self._builder.location = quoted(name)
+        # A number in the module's code becomes a constant, which patterns can check.
+        if name not in program.state_dict and tensor.ndim == 0 and not tensor.is_meta:
+            return self._builder.convert(tensor.item(), DTYPES.get(tensor.dtype, "f32"))
+        if id(tensor) not in self._stored:
+            name, *others = self._find_names(name, tensor)
+            tied = f" {{aliases = [{', '.join(map(quoted, others))}]}}" * bool(others)
+            self._stored[id(tensor)] = self._builder.emit(
+                f"weight {quoted(name)}{tied} : $result", *describe(tensor)
+            )
+            self.weights[name] = tensor
+        return self._stored[id(tensor)]
+
+    def _check_sizes(self) -> None:
+        """Binds the export's symbols to the inputs' sizes, and requires what it assumed of them."""
+        b, dynamic = self._builder, []
+        for name, x in self._arguments.items():
+            b.location = quoted(name)
+            for dim, size in enumerate(x.shape):
+                if not is_static(size):
+                    actual = b.emit(f"dim {x.name} dim {dim} : {x.type} -> $result", (), "i64")
+                    if size.is_Symbol:
+                        self._labels.setdefault(size, sympy.Symbol(f"{name}.shape[{dim}]"))
+                    dynamic.append((f"dimension {dim} of '{name}'", size, actual))
+        origins: dict[Any, str] = {}
+        for where, size, actual in sorted(dynamic, key=lambda entry: not entry[1].is_Symbol):
+            (symbol,) = size.free_symbols
+            offset, factor = size.subs(symbol, 0), size.coeff(symbol)
+            if symbol not in origins:
+                origins[symbol] = where
+                scaled = (
+                    actual
+                    if size.is_Symbol
+                    else b.map("floor_div", "i64", b.map("sub", "i64", actual, offset), factor)
+                )
+                b.known[symbol] = scaled
+            rule = (
+                "equal"
+                if size.is_Symbol
+                else f"be {size.subs(symbol, sympy.Symbol('n'))}, with n from"
+            )
+            if b.tensor(size) != actual:
+                b.require(b.map("eq", "i1", actual, size), f"{where} must {rule} {origins[symbol]}")
+            bounds = self._program.range_constraints.get(size)
+            # An export starts its ranges at 2, yet PyTorch runs it on smaller sizes. So does Kerf.
+            if bounds and bounds.lower > 2:
+                b.require(
+                    b.map("le", "i1", bounds.lower, actual),
+                    f"{where} must be at least {bounds.lower}",
+                )
+            if bounds and bounds.upper.is_Integer:
+                b.require(
+                    b.map("le", "i1", actual, bounds.upper),
+                    f"{where} must be at most {bounds.upper}",
+                )
+
+    def _check_guards(self, inputs: list[Node]) -> None:
+        """Requires the other conditions on sizes under which the module took this path."""
+        modes = (getattr(node.meta.get("val"), "fake_mode", None) for node in inputs)
+        sizes: Any = next((mode.shape_env for mode in modes if mode and mode.shape_env), None)
+        for guard in sizes.guards if sizes else ():
+            condition = sizes.replace(guard.expr)
+            symbols = condition.free_symbols
+            from_two = {s: sympy.Dummy(integer=True, positive=True) + 1 for s in symbols}
+            if symbols <= self._builder.known.keys() and condition.xreplace(from_two) != sympy.true:
+                message = f"the module was traced for sizes with {condition.xreplace(self._labels)}"
+                try:
+                    self._builder.require(condition, message)
+                except UnsupportedError:
+                    self._refused[f"a branch on {condition.xreplace(self._labels)}"][""] = None

@@ -1,0 +1,240 @@
+"""Models that come from transformers' own code. Here "cuda" is the host emulation."""
+
+import json
+import shutil
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+import reference
+import torch
+import transformers
+from architectures import SAMPLE, small_config
+from cases import EXPORTED, MODELS, SHORT_STEPS, Case, cases_of
+from conftest import BIN, call, edit_json, edit_weights, mpirun, plan_of, refusal
+from safetensors.torch import load_file
+
+import kerf
+from kerf import cli
+
+THREE = Case(3, run_flags=SHORT_STEPS)
+
+
+@pytest.fixture(scope="session")
+def exported(checkpoint, tmp_path_factory):
+    """From a model's name and a type to its IR."""
+
+    @cache
+    def export(name, dtype="f32"):
+        file = tmp_path_factory.mktemp(name) / "model.mlir"
+        words = ["export", checkpoint(name), "--frontend=export", "--dtype", dtype, "-o", file]
+        assert cli.main([*map(str, words)]) == 0
+        return file
+
+    return export
+
+
+def check(folder, bundle, case=THREE):
+    launcher = mpirun(case.ranks()) if case.mpi else []
+    reference.check_run(reference.load(folder), case, [*launcher, BIN / "kerf-run", bundle])
+
+
+def saved(tmp_path, config, **saving):
+    reference.save_checkpoint(config, tmp_path / "model", **saving)
+    return tmp_path / "model"
+
+
+def config_file(tmp_path, config):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return tmp_path / "config.json"
+
+
+@pytest.mark.parametrize("kind", SAMPLE)
+def test_every_op_that_an_export_has(kind, tmp_path, bundle):
+    folder, file = saved(tmp_path, small_config(kind)), tmp_path / "model.mlir"
+    assert cli.main(["export", str(folder), "--frontend=export", "-o", str(file)]) == 0
+    for target, case in (("cpu", Case(3, pp=2, run_flags=SHORT_STEPS)), ("cuda", Case(2))):
+        check(folder, bundle(file, "--weights", folder, *case.compile_arguments(target)), case)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [(name, case) for name in EXPORTED for case in cases_of(name)],
+    ids=lambda value: value if isinstance(value, str) else value.name(),
+)
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_every_axis(target, name, case, checkpoint, exported, bundle):
+    flags = ["--weights", checkpoint(name), *case.compile_arguments(target)]
+    check(checkpoint(name), bundle(exported(name, case.dtype), *flags), case)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_export_equals_the_importer(name, checkpoint, exported, bundle, tmp_path):
+    folder = checkpoint(name)
+    want = plan_of(folder, tmp_path, "--mesh=tp=3")
+    compiled = bundle(exported(name), "--mesh=tp=3", "--weights", folder)
+    got = json.loads((compiled / "plan.json").read_text())
+    assert got["collectives"] == want["collectives"]
+    assert got["weights"].keys() == want["weights"].keys()
+    check(folder, compiled)
+
+
+@pytest.mark.parametrize("name", ["llama-tied", "gemma2", "gpt2"])
+def test_the_export_reaches_the_importers_kernels(name, checkpoint, exported, tmp_path):
+    def kernels(file):
+        passes = ["--kerf-auto-shard=tp=2", "--kerf-lower"]
+        words = call("kerf-opt", file, *passes).stdout.split()
+        return sorted(w for w in words if w in ("kerf_rt.linear", "kerf_rt.norm", "kerf_rt.rotary"))
+
+    call("kerf-translate", "--import-hf", checkpoint(name), "-o", tmp_path / "imported.mlir")
+    assert kernels(exported(name)) == kernels(tmp_path / "imported.mlir") != []
+
+
+@pytest.mark.parametrize(
+    "config",
+    [MODELS["llama-biased"] | {"hidden_act": "relu2"},
+     MODELS["falcon-one-kv"] | {"alibi": True},
+     MODELS["mistral"] | {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}],
+    ids=["activation", "alibi", "dynamic"],
+)  # fmt: skip
+def test_a_setting_that_an_importer_refuses_goes_to_the_export(config, tmp_path):
+    folder = saved(tmp_path, config)
+    with pytest.raises(kerf.KerfError):
+        kerf.compile(folder, frontend="importer")
+    kerf.compile(folder, tmp_path / "bundle", mesh={"tp": 3})
+    check(folder, tmp_path / "bundle")
+
+
+def test_a_packed_export_needs_no_checkpoint_and_merges_back(checkpoint, tmp_path):
+    original = checkpoint("gpt-oss")
+    folder = shutil.copytree(original, tmp_path / "model")
+    words = ["compile", folder, "--mesh", "tp=3", "--pack", "-o", tmp_path / "bundle"]
+    assert cli.main([*map(str, words)]) == 0
+    shutil.rmtree(folder)
+    check(original, tmp_path / "bundle")
+    call("kerf-merge", tmp_path / "bundle", "-o", folder)
+    got, want = (load_file(own / "model.safetensors") for own in (folder, original))
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", EXPORTED)
+def test_traces_agree_across_meshes(name, checkpoint, exported, bundle, tmp_path):
+    for ranks in (1, 3):
+        compiled = bundle(exported(name), "--weights", checkpoint(name), f"--mesh=tp={ranks}")
+        call("kerf-run", compiled, "--tokens=5,9,3", "--generate=2", "--trace", tmp_path / f"{ranks}")
+    call("kerf-diff", tmp_path / "1", tmp_path / "3")
+
+
+def test_the_engine_loads_an_exported_model(checkpoint):
+    folder, prompt = checkpoint("glm4-moe"), [5, 9, 3]
+    with kerf.load(folder, mesh={"tp": 2}, target="cpu") as engine:
+        (tokens,) = engine.generate_ids([prompt], max_new_tokens=5, ignore_eos=True)
+    logits = reference.load(folder)(torch.tensor([prompt + tokens[:-1]])).logits[0]
+    assert logits[-5:].argmax(1).tolist() == tokens
+
+
+def test_a_bundle_from_a_config_alone_takes_the_saved_weights(checkpoint, tmp_path):
+    folder = checkpoint("glm4-moe")
+    kerf.compile(folder / "config.json", tmp_path / "bundle", mesh={"tp": 3})
+    command = [BIN / "kerf-run", tmp_path / "bundle", "--weights", folder]
+    reference.check_run(reference.load(folder), THREE, command)
+
+
+def test_a_checkpoint_in_shards_with_the_modules_own_names(tmp_path):
+    saving = {"save_original_format": False, "max_shard_size": "100KB"}
+    folder = saved(tmp_path, EXPORTED["glm4-moe"], **saving)
+    kerf.compile(folder, tmp_path / "bundle", mesh={"tp": 3})
+    check(folder, tmp_path / "bundle")
+
+
+def test_a_router_stays_whole_and_the_plan_says_why(checkpoint, exported, tmp_path):
+    plan = plan_of(exported("glm4-moe"), tmp_path, "--mesh=tp=3")
+    assert plan["collectives"] == {"all_gather": 1, "all_reduce": 5}
+    assert plan["whole"] == {"its weight is under 1/32 of a layer's": ["model.layers.1.mlp.gate"]}
+    table = call("kerf-compile", exported("glm4-moe"), "--mesh=tp=3").stdout
+    assert "whole on every rank: model.layers.1.mlp.gate, since" in table
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("glm4-moe", "n_routed_experts"), ("llama4", "num_local_experts")]
+)
+def test_only_the_chosen_experts_are_computed_and_counted(name, key, tmp_path):
+    def decode(experts):
+        sizes = {key: experts, "intermediate_size": 2048, "moe_intermediate_size": 2048}
+        file = config_file(tmp_path, EXPORTED[name] | sizes | {"hidden_size": 1024})
+        kerf.compile(file, mesh={"tp": 2}, hardware="h100", prompt=1, choice_json=tmp_path / "c")
+        return json.loads((tmp_path / "c").read_text())["plans"][0]["per_token_s"]
+
+    assert decode(64) < 1.05 * decode(8)
+
+
+def test_layers_that_share_a_cache_hold_it_once(tmp_path):
+    def cached(shared):
+        file = config_file(tmp_path, small_config("gemma4_text", num_kv_shared_layers=shared))
+        return kerf.compile(file)["ranks"][0]["kv_bytes_per_token"]
+
+    assert 2 * cached(2) == cached(0)
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [(lambda: small_config("lfm2"), r"aten\.conv.*: in model\.layers\.0\.conv"),
+     (lambda: small_config("gemma3_text", use_bidirectional_attention=True), "see later ones"),
+     (lambda: small_config("llama", is_causal=False), "see later ones"),
+     (lambda: small_config("deepseek_v32"), "passes indices to its hook"),
+     (lambda: {"model_type": "t5"}, "an encoder and a decoder; run it with kerf.shard"),
+     (lambda: {"model_type": "vit"}, "no causal language model"),
+     (lambda: {"model_type": "new", "auto_map": {}}, "never runs the code in a model repository"),
+     (lambda: small_config("olmo", hidden_size="wide"), "hidden_size"),
+     (lambda: small_config("olmo", num_hidden_layers=10**6), "the limit is 4096"),
+     (lambda: small_config("olmo", quantization_config={"quant_method": "awq"}), "'awq'")],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)  # fmt: skip
+def test_refusals_name_the_cause(config, words, tmp_path):
+    with pytest.raises(kerf.KerfError, match=words):
+        kerf.compile(config_file(tmp_path, config()), tmp_path / "bundle", frontend="export")
+    assert not (tmp_path / "bundle").exists()
+
+
+def test_an_unknown_argument_of_a_hook_is_refused(monkeypatch, tmp_path):
+    attention = transformers.models.olmo.modeling_olmo.OlmoAttention
+    forward = attention.forward
+    monkeypatch.setattr(attention, "forward", lambda *a, **k: forward(*a, **k, novelty=2))
+    with pytest.raises(kerf.KerfError, match="OlmoAttention passes novelty"):
+        kerf.compile(config_file(tmp_path, small_config("olmo")))
+
+
+def test_a_repositorys_code_is_never_run(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("bloom"), tmp_path / "model")
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    edit_json(folder / "config.json", auto_map={"AutoConfig": "own.C", "AutoModelForCausalLM": "own.M"})
+    assert kerf.compile(folder)["blocks"] and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [(lambda t, name: t.pop(name), "experts"), (lambda t, name: t.update({name: t[name][:5]}), "shape")],
+    ids=["missing", "misshapen"],
+)  # fmt: skip
+@pytest.mark.parametrize("expert", [0, 7])
+def test_a_damaged_expert_is_named(change, words, expert, checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("glm4-moe"), tmp_path / "model")
+    edit_weights(folder, lambda t: change(t, f"model.layers.1.mlp.experts.{expert}.up_proj.weight"))
+    with pytest.raises(kerf.KerfError, match=words):
+        kerf.compile(folder, tmp_path / "bundle")
+
+
+def test_without_pytorch_only_the_export_is_refused(checkpoint):
+    program = "import sys; sys.modules['torch'] = None; import kerf.cli; sys.exit(kerf.cli.main())"
+
+    def compile_model(name):
+        command = [sys.executable, "-c", program, "compile", checkpoint(name)]
+        return subprocess.run(command, capture_output=True, text=True, cwd=Path(kerf.__path__[0]).parent)
+
+    assert compile_model("mistral").returncode == 0
+    refused = compile_model("bloom")
+    assert refused.returncode == 1 and "pip install 'kerf[torch]'" in refused.stderr
+    assert "kerf compile" in refusal("kerf-compile", checkpoint("bloom"))
