@@ -5,7 +5,11 @@
 
 #include "support/Output.h"
 
+#include "mlir/Support/DebugStringHelper.h"
+#include "llvm/ADT/StringExtras.h"
+
 #include <malloc.h>
+#include <set>
 
 using namespace kerf;
 
@@ -46,6 +50,14 @@ void addSearchOptions(Command &command, SearchOptions &options) {
 }
 
 #undef KERF_OPTION
+
+/// Its text and its place, without the numbers in a module's path.
+std::string inAnyLayer(mlir::Diagnostic &diagnostic) {
+  auto named = diagnostic.getLocation()->findInstanceOf<mlir::NameLoc>();
+  std::string place = named ? named.getName().str() : mlir::debugString(diagnostic.getLocation());
+  std::erase_if(place, [&](char letter) { return named && llvm::isDigit(letter); });
+  return place + diagnostic.str();
+}
 
 } // namespace
 
@@ -95,10 +107,16 @@ int main(int argc, char **argv) {
     registerDialects(registry);
     mlir::MLIRContext context(registry);
     context.printOpOnDiagnostic(false);
+    std::set<std::string> remarks;
+    int64_t repeats = 0;
     context.getDiagEngine().registerHandler([&](mlir::Diagnostic &diagnostic) {
+      bool isRemark = diagnostic.getSeverity() == mlir::DiagnosticSeverity::Remark;
       // For an output head, the simple shard is the split by vocabulary, and needs no remark.
-      if (diagnostic.getSeverity() != mlir::DiagnosticSeverity::Remark ||
-          !diagnostic.str().ends_with("'func.return'"))
+      if (isRemark && diagnostic.str().ends_with("'func.return'"))
+        return;
+      if (isRemark && !remarks.insert(inAnyLayer(diagnostic)).second)
+        ++repeats;
+      else
         report(command, diagnostic);
     });
     std::array files{std::pair(planFile, &CompileResult::planJson),
@@ -108,6 +126,8 @@ int main(int argc, char **argv) {
       if (!file.empty())
         checkWritable(file);
     std::optional<CompileResult> result = compile(options, context);
+    if (repeats > 0)
+      command.report("remark", cat("the same holds ", repeats, " more time(s), in other layers"));
     if (!result)
       return kExitRefused;
     for (const auto &[file, content] : files)

@@ -85,7 +85,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--revision", metavar="REV", help="a branch, tag or commit on the hub")
         command.add_argument(
             "--frontend", type=str.lower, choices=frontends.NAMES, default="auto",
-            help="one of Kerf's importers, or the export of transformers' code (default: the first that can)",
+            help="default: an importer if one can, else the export of transformers' code",
         )  # fmt: skip
         return command
 

@@ -17,10 +17,11 @@ def run_compiler(
     flags: Sequence[str | Path] = (), weights: Path | None = None,
 ) -> None:  # fmt: skip
     own = [flag for flag in options.flags if not flag.startswith("--dtype=")]
+    own += ["-o", str(bundle)] if bundle else []
     with compiler_input(
         model, frontend, options.dtype, weights, makes_bundle=bool(bundle)
     ) as given:
-        run_tool("kerf-compile", [*given, *own, *flags, *(["-o", bundle] if bundle else [])])
+        run_tool("kerf-compile", [*given, *own, *flags])
 
 
 def compile(
@@ -37,8 +38,8 @@ def compile(
 ) -> dict[str, Any]:
     """Shards and verifies a model, writes `bundle` if that is given, and returns the plan.
 
-    `model` is a name on the hub, a folder, a config or model IR. The options are kerf-compile's, with
-    its defaults. `frontend` is "importer", "export", or "auto" for an importer where there is one.
+    `model` is a name on the hub, a folder, a config or model IR. The options are kerf-compile's,
+    with its defaults. `frontend` is "importer", "export", or "auto" for an importer if one can.
     """
     options = CompileOptions(planning)
     path = hub.resolve(

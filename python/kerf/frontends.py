@@ -1,4 +1,4 @@
-"""Chooses how a model becomes IR: by one of Kerf's importers, or by exporting transformers' code."""
+"""Chooses how a model becomes IR: by an importer, or by exporting transformers' code."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -2,7 +2,8 @@
 
 usage: architectures.py [--write docs/models.md] [MODEL_TYPE ...]
 
-It fails if one gives a wrong result, or has an op that CI's sample lacks. `--write` puts the outcome into the page's list.
+It fails if one gives a wrong result, or has an op that CI's sample lacks. `--write` puts the
+outcome into the page's list.
 """
 
 import argparse
@@ -26,7 +27,10 @@ import kerf
 from kerf.frontends import export_ir
 
 # Together they have every op that any architecture has.
-SAMPLE = ["olmo"]
+SAMPLE = [
+    "apertus", "dory", "flint", "gemma2", "gemma3n_text", "gpt_oss", "llama4_text", "longcat_flash",
+    "ministral3", "mpt", "olmo",
+]  # fmt: skip
 LAYERS = 4
 # The first pattern that matches a key of the default config gives its number.
 SIZES = {
@@ -44,11 +48,14 @@ SIZES = {
     r".*intermediate_size.*|ffn_dim|ffn_hidden_size|dff": 88,
     r"(moe_)?num(_local)?_experts|n_routed_experts": 8,
     r"num_experts_per_tok(en)?|moe_top_?k|moe_k|zero_expert_num|num_kv_shared_layers": 2,
-    r"n_shared_experts|n_group|topk_group|num_expert_group|first_k_dense_replace|num_dense_layers": 1,
+    r"n_shared_experts|n_group|topk_group|num_expert_group": 1,
+    r"first_k_dense_replace|num_dense_layers": 1,
 }
 # Where those rules give no valid config, or leave out a kind of layer that real checkpoints have.
 SETTINGS = {
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 900.0, "clip_qkv": 4.0}},
+    # It divides its parameters by this, which would make the random ones huge.
+    "dory": {"initializer_range": 1.0},
     "gemma4_text": {"global_head_dim": 32},
     "gemma4_unified_text": {"global_head_dim": 32},
     "gpt_neo": {"attention_types": [[["global", "local"], LAYERS // 2]]},
@@ -56,17 +63,21 @@ SETTINGS = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8, "n_groups": 2},
+    # transformers zeroes the padding token's row after it has loaded this model.
+    "youtu": {"pad_token_id": None},
 }
-SETTINGS_OF_OPS = r"\b(?:alibi|chunked|interleaved|sinks|soft_cap|stacked|transposed|values|window)\b"
+SETTINGS_OF_OPS = (
+    r"\b(?:alibi|chunked|interleaved|sinks|soft_cap|stacked|transposed|values|window)\b"
+)
 WORKS, UNTRIED = "Work", "Not tried, since transformers does not run them at this size"
 # From a part of Kerf's message to the reason that the page gives.
 REASONS = {
-    r"indices to its hook": "attention to keys that an indexer picks",
+    r"indexer|with indices": "attention to keys that an indexer picks",
     r"see later ones": "tokens see later ones",
-    r"conv1d|convolution|across tokens": "tokens are mixed outside attention",
-    r"to its hook|with a mask": "a setting of attention or experts that Kerf lacks",
-    r"torch.export cannot trace": "`torch.export` cannot trace them for every length",
-    r"": "ops that Kerf lacks",
+    r"across tokens": "convolutions, recurrent layers or other ops that mix tokens",
+    r"request's length|depends on values": "code that changes with the length or the values",
+    r"does not know|with a mask": "a setting of attention or experts that Kerf lacks",
+    r"": "other ops that Kerf lacks",
 }
 
 
@@ -152,9 +163,9 @@ def write_list(page, outcomes):
     for heading in sorted(outcomes, key=lambda own: (own != WORKS, own == UNTRIED, own)):
         text = f"- **{heading}** ({len(outcomes[heading])}): {', '.join(outcomes[heading])}"
         lines += textwrap.wrap(text, 100, subsequent_indent="  ", break_on_hyphens=False)
-    start, end = "<!-- architectures -->\n", "\n<!-- end -->"
+    start, end = "<!-- architectures -->", "<!-- end -->"
     before, rest = page.read_text().split(start)
-    page.write_text(before + start + "\n".join(lines) + rest[rest.index(end) :])
+    page.write_text("\n".join([before + start, *lines, rest[rest.index(end) :]]))
 
 
 def complete_sample(ops):
@@ -173,7 +184,9 @@ def main():
     arguments = parser.parse_args()
     kinds, outcomes, ops = arguments.kinds or decoders(), defaultdict(list), {}
     with get_context("spawn").Pool(min(len(os.sched_getaffinity(0)), 8)) as pool:
-        for kind, (heading, detail, ops[kind]) in zip(kinds, pool.imap(attempt, kinds), strict=True):
+        for kind, (heading, detail, ops[kind]) in zip(
+            kinds, pool.imap(attempt, kinds), strict=True
+        ):
             print(f"{kind}: {heading or 'WRONG'}: {' '.join(detail.split())[:200]}", flush=True)
             outcomes[heading].append(kind)
     if None in outcomes:

@@ -122,7 +122,7 @@ GROUPED = dict(SMALL, hidden_size=48, num_attention_heads=6, num_key_value_heads
 EXPORTED = {
     # Sinks; experts that are transposed, interleaved and biased.
     "gpt-oss": dict(
-        GROUPED, model_type="gpt_oss", num_local_experts=5, num_experts_per_tok=2, sliding_window=7,
+        GROUPED, model_type="gpt_oss", num_local_experts=6, num_experts_per_tok=4, sliding_window=7,
         max_position_embeddings=512,
         rope_parameters={"rope_type": "yarn", "rope_theta": 300.0, "factor": 8.0,
                          "original_max_position_embeddings": 64},
@@ -131,8 +131,9 @@ EXPORTED = {
     "bloom": dict(model_type="bloom", vocab_size=83, hidden_size=48, n_head=6, n_layer=2),
     # Chunks, complex rotary pairs, a layer without positions, and experts with no hook.
     "llama4": dict(
-        GROUPED, model_type="llama4_text", intermediate_size_mlp=70, num_local_experts=4,
-        attention_chunk_size=12, no_rope_layers=[1, 0], floor_scale=8, max_position_embeddings=512,
+        GROUPED, model_type="llama4_text", intermediate_size_mlp=70, num_local_experts=5,
+        num_experts_per_tok=3, attention_chunk_size=12, no_rope_layers=[1, 0], floor_scale=8,
+        max_position_embeddings=512,
     ),
     # A router with sigmoids, groups and a bias, and a shared expert.
     "glm4-moe": dict(
@@ -233,3 +234,7 @@ def cases_of(model):
         return FEW_CASES + EXPERT_CASES + COMBINED_CASES + MESH_CASES
     own = CASES if model in PLAIN else FEW_CASES + EXPERT_CASES * (model in WITH_EXPERTS)
     return own + COMBINED_CASES + MESH_CASES * (model in MESH_MODELS)
+
+
+def cases_on_gpu(model):
+    return FEW_CASES + COMBINED_CASES if model in EXPORTED else cases_of(model)

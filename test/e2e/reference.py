@@ -41,7 +41,7 @@ def save_checkpoint(config, folder, **saving):
             # Values that all three types hold, so that one reference serves each of them.
             tensor.copy_(noise.bfloat16().half())
         for name, tensor in model.named_buffers():
-            # Such as a router's bias. Below zero, its scores would tie with the groups that it masks.
+            # Such as a router's bias. Below zero, its scores would tie with masked groups.
             if tensor.is_floating_point() and name in model.state_dict():
                 tensor.copy_((tensor + torch.rand_like(tensor) / 4).bfloat16().half())
     model.save_pretrained(folder, **saving)

@@ -67,8 +67,11 @@ def test_every_op_that_an_export_has(kind, tmp_path, bundle):
 )
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
 def test_every_axis(target, name, case, checkpoint, exported, bundle):
-    flags = ["--weights", checkpoint(name), *case.compile_arguments(target)]
-    check(checkpoint(name), bundle(exported(name, case.dtype), *flags), case)
+    flags = case.compile_arguments(target)
+    # On IR, that option would also narrow what the model computes in f32.
+    flags = [word for word in flags if word not in ("--dtype", case.dtype)]
+    compiled = bundle(exported(name, case.dtype), "--weights", checkpoint(name), *flags)
+    check(checkpoint(name), compiled, case)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -96,9 +99,8 @@ def test_the_export_reaches_the_importers_kernels(name, checkpoint, exported, tm
 @pytest.mark.parametrize(
     "config",
     [MODELS["llama-biased"] | {"hidden_act": "relu2"},
-     MODELS["falcon-one-kv"] | {"alibi": True},
      MODELS["mistral"] | {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}],
-    ids=["activation", "alibi", "dynamic"],
+    ids=["activation", "dynamic"],
 )  # fmt: skip
 def test_a_setting_that_an_importer_refuses_goes_to_the_export(config, tmp_path):
     folder = saved(tmp_path, config)
@@ -106,6 +108,22 @@ def test_a_setting_that_an_importer_refuses_goes_to_the_export(config, tmp_path)
         kerf.compile(folder, frontend="importer")
     kerf.compile(folder, tmp_path / "bundle", mesh={"tp": 3})
     check(folder, tmp_path / "bundle")
+
+
+def test_a_model_that_takes_images_is_its_language_model(tmp_path):
+    """The prompts have the image token, for which the model looks up its padding token."""
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    config = dict(model_type="gemma4", text_config=small_config("gemma4_text"), vision_config=sizes)
+    folder = saved(tmp_path, config | {"image_token_id": 7, "video_token_id": 100})
+    plan = kerf.compile(folder, tmp_path / "bundle", mesh={"tp": 3})
+    assert plan["blocks"][0]["strategy"] == "vocabulary"
+    check(folder, tmp_path / "bundle", Case(3, longest_prompt=300))
+
+
+def test_a_remark_stands_once_for_all_layers(tmp_path, capfd):
+    kerf.compile(config_file(tmp_path, small_config("dory")), mesh={"tp": 2})
+    remarks = capfd.readouterr().err
+    assert remarks.count("q_proj: this linear") == 1 and "in other layers" in remarks
 
 
 def test_a_packed_export_needs_no_checkpoint_and_merges_back(checkpoint, tmp_path):
@@ -124,7 +142,9 @@ def test_a_packed_export_needs_no_checkpoint_and_merges_back(checkpoint, tmp_pat
 def test_traces_agree_across_meshes(name, checkpoint, exported, bundle, tmp_path):
     for ranks in (1, 3):
         compiled = bundle(exported(name), "--weights", checkpoint(name), f"--mesh=tp={ranks}")
-        call("kerf-run", compiled, "--tokens=5,9,3", "--generate=2", "--trace", tmp_path / f"{ranks}")
+        call(
+            "kerf-run", compiled, "--tokens=5,9,3", "--generate=2", "--trace", tmp_path / f"{ranks}"
+        )
     call("kerf-diff", tmp_path / "1", tmp_path / "3")
 
 
@@ -181,16 +201,20 @@ def test_layers_that_share_a_cache_hold_it_once(tmp_path):
 
 @pytest.mark.parametrize(
     ("config", "words"),
-    [(lambda: small_config("lfm2"), r"aten\.conv.*: in model\.layers\.0\.conv"),
+    [(lambda: small_config("lfm2"), r"aten\.conv1d.*: in model\.layers\.0\.conv"),
      (lambda: small_config("gemma3_text", use_bidirectional_attention=True), "see later ones"),
+     (lambda: {"model_type": "paligemma"}, "see later ones"),
      (lambda: small_config("llama", is_causal=False), "see later ones"),
-     (lambda: small_config("deepseek_v32"), "passes indices to its hook"),
+     (lambda: small_config("qwen3_next"), r"conv1d across tokens: in model.layers.0.linear_attn"),
+     (lambda: small_config("rwkv"), r"request's length.*: in rwkv\.blocks\.0"),
+     (lambda: small_config("dbrx"), r"depends on values: in transformer\.blocks\.0\.ffn\.experts"),
+     (lambda: MODELS["falcon-one-kv"] | {"alibi": True}, "attention with a mask or bias other"),
      (lambda: {"model_type": "t5"}, "an encoder and a decoder; run it with kerf.shard"),
      (lambda: {"model_type": "vit"}, "no causal language model"),
      (lambda: {"model_type": "new", "auto_map": {}}, "never runs the code in a model repository"),
      (lambda: small_config("olmo", hidden_size="wide"), "hidden_size"),
      (lambda: small_config("olmo", num_hidden_layers=10**6), "the limit is 4096"),
-     (lambda: small_config("olmo", quantization_config={"quant_method": "awq"}), "'awq'")],
+     (lambda: small_config("olmo", quantization_config={"quant_method": "awq"}), 'is "awq"')],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )  # fmt: skip
 def test_refusals_name_the_cause(config, words, tmp_path):
@@ -203,20 +227,23 @@ def test_an_unknown_argument_of_a_hook_is_refused(monkeypatch, tmp_path):
     attention = transformers.models.olmo.modeling_olmo.OlmoAttention
     forward = attention.forward
     monkeypatch.setattr(attention, "forward", lambda *a, **k: forward(*a, **k, novelty=2))
-    with pytest.raises(kerf.KerfError, match="OlmoAttention passes novelty"):
+    with pytest.raises(kerf.KerfError, match="with novelty.*: in model.layers.0.self_attn"):
         kerf.compile(config_file(tmp_path, small_config("olmo")))
 
 
 def test_a_repositorys_code_is_never_run(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint("bloom"), tmp_path / "model")
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    edit_json(folder / "config.json", auto_map={"AutoConfig": "own.C", "AutoModelForCausalLM": "own.M"})
+    edit_json(
+        folder / "config.json", auto_map={"AutoConfig": "own.C", "AutoModelForCausalLM": "own.M"}
+    )
     assert kerf.compile(folder)["blocks"] and not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize(
     ("change", "words"),
-    [(lambda t, name: t.pop(name), "experts"), (lambda t, name: t.update({name: t[name][:5]}), "shape")],
+    [(lambda t, name: t.pop(name), "experts"),
+     (lambda t, name: t.update({name: t[name][:5]}), "shape")],
     ids=["missing", "misshapen"],
 )  # fmt: skip
 @pytest.mark.parametrize("expert", [0, 7])
@@ -232,7 +259,9 @@ def test_without_pytorch_only_the_export_is_refused(checkpoint):
 
     def compile_model(name):
         command = [sys.executable, "-c", program, "compile", checkpoint(name)]
-        return subprocess.run(command, capture_output=True, text=True, cwd=Path(kerf.__path__[0]).parent)
+        return subprocess.run(
+            command, capture_output=True, text=True, cwd=Path(kerf.__path__[0]).parent
+        )
 
     assert compile_model("mistral").returncode == 0
     refused = compile_model("bloom")

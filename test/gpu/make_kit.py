@@ -4,6 +4,7 @@ usage: make_kit.py BUILD
 """
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -15,13 +16,14 @@ TEST = Path(__file__).resolve().parents[1]
 sys.path += [str(TEST / "e2e"), str(TEST / "bench")]
 
 import torch  # noqa: E402
-from cases import MODELS, cases_of  # noqa: E402
+from cases import EXPORTED, MODELS, cases_on_gpu  # noqa: E402
 from modules import EXAMPLES  # noqa: E402
 from safetensors.torch import save_file  # noqa: E402
 from test_pytorch_ops import GROUPS, Applying  # noqa: E402
 from workloads import LLAMA_8B  # noqa: E402
 
 import kerf  # noqa: E402
+from kerf import cli  # noqa: E402
 
 LIMIT = 60_000_000
 # What any Linux has, and what comes with CUDA.
@@ -53,8 +55,11 @@ def compile_bundle(build, config, arguments, bundle):
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
         json.dump(config, file)
         file.flush()
-        command = [build / "bin/kerf-compile", file.name, *arguments, "-o", bundle]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        command = [file.name, *arguments, "-o", str(bundle)]
+        if config in EXPORTED.values():
+            assert cli.main(["compile", *command]) == 0
+        else:
+            subprocess.run([build / "bin/kerf-compile", *command], check=True, capture_output=True)
     (bundle / "plan.json").unlink()  # kerf-run does not read it.
 
 
@@ -83,6 +88,7 @@ def save_graphs(build, folder):
 
 
 def main(build):
+    os.environ["KERF_BIN"] = str(build.resolve() / "bin")
     if not (build / "lib/libkerf_cuda.so").exists():
         sys.exit("The CUDA back end was not built: it needs nvcc and NCCL.")
     kit = build / "gpu-kit"
@@ -92,8 +98,8 @@ def main(build):
     for name in ("run", "bench", "diff", "conformance"):
         copy_with_libraries(build / f"bin/kerf-{name}", kit / "bin", kit / "lib")
     copy_mpi(kit)
-    for model, config in MODELS.items():
-        for case in cases_of(model):
+    for model, config in (MODELS | EXPORTED).items():
+        for case in cases_on_gpu(model):
             bundle = kit / "bundles" / model / case.name()
             compile_bundle(build, config, case.compile_arguments("cuda"), bundle)
         compile_bundle(build, config, ["--dtype", "f32"], kit / "bundles" / model / "cpu")

@@ -28,7 +28,7 @@ _COPIES = (
 )
 # The oldest models mask with -10,000, which the softmax also turns into exactly 0.
 _MASKED = -9000
-_SEES_LATER = "in which tokens see later ones, so that it cannot generate; run it with kerf.shard"
+_SEES_LATER = "in which tokens see later ones"
 
 # From a length and a query's position to what is added to its scores, as [heads or 1, keys].
 Bias = Callable[[int, int], torch.Tensor]
@@ -118,8 +118,9 @@ class Masks:
             def products(row: Row) -> Any:
                 own = torch.full((), value, dtype=torch.float64)
                 if aten_name(product) == "baddbmm":
-                    beta, alpha = (product.kwargs.get(key, 1) for key in ("beta", "alpha"))
-                    own = own * alpha + (row(product.args[0]) * beta if beta != 0 else 0)
+                    factors: Any = product.kwargs
+                    beta, alpha = factors.get("beta", 1), factors.get("alpha", 1)
+                    own = own * alpha + (row(product.all_input_nodes[0]) * beta if beta != 0 else 0)
                 return own.expand(*row.whole.shape(product)[:-2], 1, length)
 
             row: torch.Tensor = Row(self._run(length), query, {product: products})(scores)

@@ -112,7 +112,8 @@ class Run:
         return self.known.widened.get(value, value) if isinstance(value, torch.dtype) else value
 
     def _compute(self, node: Node) -> Any:
-        name, example = aten_name(node), node.meta.get("val")
+        name = aten_name(node)
+        example: Any = node.meta.get("val")
         if node in self.known.tables:
             return self.known.tables[node]
         if is_scalar(node):
@@ -134,7 +135,8 @@ class Run:
         """`rows` replaces the last size but one, in an op that states its result's shape."""
         if aten_name(node) == "type_as":
             return value_of(node.all_input_nodes[0]).to(self._widen(node.meta["val"].dtype))
-        args, kwargs = map_aggregate(map_arg((node.args, node.kwargs), value_of), self._widen)  # type: ignore[misc]
+        given: Any = map_aggregate(map_arg((node.args, node.kwargs), value_of), self._widen)
+        args, kwargs = given
         if rows and aten_name(node) in _RESHAPES:
             args = [args[0], [*args[1][:-2], rows, args[1][-1]]]
         target: Any = (
@@ -183,4 +185,6 @@ class Row:
             ):
                 raise UnsupportedError(f"whose scores or mask go through aten.{name}")
         value = self.whole(node)
-        return value.narrow(-2, self._query, 1) if last - 1 in dims and value.shape[-2] > 1 else value
+        return (
+            value.narrow(-2, self._query, 1) if last - 1 in dims and value.shape[-2] > 1 else value
+        )

@@ -10,6 +10,7 @@ from kerf import hub
 from kerf.errors import KerfError
 from kerf.files import read_object
 from kerf.language import model, ops
+from kerf.language.refusals import explaining
 from kerf.language.translation import LanguageTranslation
 from kerf.language.weights import Checkpoint, Quantization, Weights
 
@@ -63,14 +64,14 @@ def export_model(path: Path, weights: Path | None, dtype: str | None) -> str:
     checkpoint = Checkpoint(weights) if weights else None
     chosen, context = _choose_dtype(dtype, settings, checkpoint), model.context_length(config)
     module = model.build(config, chosen)
-    with model.explaining("transformers cannot name the model's weights"):
+    with explaining("transformers cannot name the model's weights"):
         sources = Weights(module, checkpoint, quantization)
     program = model.trace(module, context, ops.TABLE)
     ends = ", ".join(map(str, _end_tokens(config, path if path.is_dir() else None)))
     attributes = (
         f"kerf.context_length = {context}, kerf.eos_tokens = array<i32{': ' * bool(ends)}{ends}>"
     )
-    with model.explaining("Kerf cannot follow the model's code"):
+    with explaining("Kerf cannot follow the model's code"):
         return LanguageTranslation(program, sources, chosen, context).text(
             f" attributes {{{attributes}}}"
         )

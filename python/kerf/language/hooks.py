@@ -8,14 +8,14 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.moe import ExpertsInterface
 from transformers.masking_utils import eager_mask
 
-from kerf.errors import KerfError
+from kerf.pytorch.builder import UnsupportedError
 
 NAME = "kerf"
 # Arguments that models hand down to every attention, and that say nothing of its result. The mask
-# has the window and the causality, as it has for transformers' own eager attention.
+# has the window, as it has for transformers' own eager attention.
 _IGNORED = {
-    "is_causal", "output_attentions", "output_hidden_states", "output_router_logits",
-    "position_ids", "sliding_window", "use_cache",
+    "output_attentions", "output_hidden_states", "output_router_logits", "position_ids",
+    "sliding_window", "use_cache",
 }  # fmt: skip
 
 
@@ -43,12 +43,9 @@ leave = _marker("leave", "(Tensor input, str layer)", lambda x, _: x.shape)
 repeat = _marker("repeat", "(Tensor input, str earlier, str layer)", lambda x, *_: x.shape)
 
 
-def _refuse_unknown(module: torch.nn.Module, given: dict[str, Any]) -> None:
+def _refuse_unknown(hook: str, given: dict[str, Any]) -> None:
     if unknown := sorted(name for name, value in given.items() if value is not None):
-        raise KerfError(
-            f"{type(module).__name__} passes {', '.join(unknown)} to its hook, and Kerf does not "
-            "know what that means; a later Kerf may"
-        )
+        raise UnsupportedError(f"{hook} with {', '.join(unknown)}, which Kerf does not know")
 
 
 def _attend(
@@ -62,10 +59,14 @@ def _attend(
     dropout: float = 0,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
+    # Such a model may get a causal mask here, and another when it is given a prompt's segments.
+    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        raise UnsupportedError("attention in which tokens see later ones")
     others = {name: each for name, each in others.items() if name not in _IGNORED}
-    _refuse_unknown(module, others | {"dropout": dropout or None})
+    _refuse_unknown("attention", others | {"dropout": dropout or None})
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     result = attention(query, key, value, attention_mask, s_aux, scale, softcap or 0.0)
     return result.transpose(1, 2).contiguous(), None
@@ -74,7 +75,7 @@ def _attend(
 def _run_experts(
     self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **others: Any
 ) -> Tensor:
-    _refuse_unknown(self, others | {"has_post_expert_norm": self.has_post_expert_norm or None})
+    _refuse_unknown("experts", others | {"has_post_expert_norm": self.has_post_expert_norm or None})
     name = "gate_up_proj" if self.has_gate else "up_proj"
     weight = getattr(self, name)
     chosen = gates(top_k_weights.to(hidden_states.dtype), top_k_index, weight.shape[0])

@@ -1,12 +1,10 @@
 """Builds a model from its config, with no memory for the weights, and exports it."""
 
-import io
-import logging
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -15,6 +13,7 @@ from torch.export import Dim, ExportedProgram
 from kerf.errors import KerfError
 from kerf.language import hooks
 from kerf.language.quirks import apply_quirks
+from kerf.language.refusals import EarlyRefusals, explaining
 from kerf.language.repeats import Repeats
 from kerf.pytorch.export import decompose
 from kerf.pytorch.stored import compute_buffer
@@ -25,40 +24,13 @@ PREFIX = "inner."
 _DEFAULT_CONTEXT, _MAX_LAYERS = 4096, 4096
 
 
-@contextmanager
-def explaining(what: str) -> Iterator[None]:
-    """transformers' code may raise anything, and it prints advice that is not for Kerf's users."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
-            yield
-    except KerfError:
-        raise
-    except Exception as error:
-        summary = " ".join(str(error).split()[:50])
-        raise KerfError(f"{what}{_module_in(error)}: {type(error).__name__}: {summary}") from error
-    finally:
-        logging.disable(disabled)
-
-
-def _module_in(error: Exception) -> str:
-    frame, name = error.__traceback__, ""
-    while frame:
-        own = frame.tb_frame.f_locals.get("self")
-        if isinstance(own, torch.nn.Module) and type(own).__module__.startswith("transformers"):
-            name = f", in {type(own).__name__}"
-        frame = frame.tb_next
-    return name
-
-
 def read_config(settings: Mapping[str, Any], origin: Path) -> Any:
     kind = settings.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
-        own_code = "auto_map" in settings
+        hint = "Kerf never runs the code in a model repository"
         raise KerfError(
             f"{origin}: model_type is {kind!r}, which transformers {transformers.__version__} does "
-            f"not have; {'Kerf never runs the code in a model repository' if own_code else 'upgrade it'}"
+            f"not have; {hint if 'auto_map' in settings else 'upgrade it'}"
         )
     with explaining(f"{origin} is no config that transformers accepts"):
         plain = {key: value for key, value in settings.items() if key != "quantization_config"}
@@ -84,8 +56,18 @@ def context_length(config: Any) -> int:
     return min(length, 2**31 - 1)
 
 
+def _build_part(from_config: Any, text: Any, config: Any, **settings: Any) -> Any:
+    """A tower for images or sound never runs, so the packages that it needs may be missing."""
+    try:
+        return from_config(config, **settings)
+    except ImportError:
+        if config.model_type == text.model_type:
+            raise
+        return torch.nn.Module()
+
+
 def build(config: Any, dtype: torch.dtype) -> Any:
-    """On the meta device. A model that also takes images is its language model when it gets none."""
+    """On the meta device. A model that also takes images is its language model without them."""
     takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if not takes_images and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise KerfError(f"{config.model_type} is no causal language model; run it with kerf.shard")
@@ -94,7 +76,12 @@ def build(config: Any, dtype: torch.dtype) -> Any:
         if takes_images
         else transformers.AutoModelForCausalLM
     )
-    with explaining(f"transformers cannot build this {config.model_type}"), torch.device("meta"):
+    part_of = partial(_build_part, transformers.AutoModel.from_config, config.get_text_config())
+    with (
+        explaining(f"transformers cannot build this {config.model_type}"),
+        torch.device("meta"),
+        mock.patch.object(transformers.AutoModel, "from_config", part_of),
+    ):
         model = factory.from_config(
             config, dtype=dtype, attn_implementation="eager", experts_implementation="eager",
             trust_remote_code=False,
@@ -133,12 +120,13 @@ def _move_to_cpu(model: Any) -> None:
 
 
 class _Logits(torch.nn.Module):
-    def __init__(self, inner: torch.nn.Module) -> None:
+    def __init__(self, inner: torch.nn.Module, longest: int) -> None:
         super().__init__()
-        self.inner = inner
+        self.inner, self.longest = inner, longest
 
     def forward(self, ids: torch.Tensor) -> Any:
-        return self.inner(input_ids=ids, use_cache=False, return_dict=True).logits
+        with EarlyRefusals(ids.shape[1], self.longest):
+            return self.inner(input_ids=ids, use_cache=False, return_dict=True).logits
 
 
 def trace(model: Any, context: int, translators: Mapping[str, Translator]) -> ExportedProgram:
@@ -146,11 +134,15 @@ def trace(model: Any, context: int, translators: Mapping[str, Translator]) -> Ex
     # A table that is as long as the context may be cut only to less.
     length = Dim("tokens", min=2, max=max(context - 1, 3))
     ids = torch.zeros(1, min(7, length.max), dtype=torch.int64)
-    with explaining("torch.export cannot trace the model for every length"), torch.no_grad():
+    with explaining("torch.export cannot trace the model", model), torch.no_grad():
         _move_to_cpu(model)
         apply_quirks(model)
         Repeats(model)
-        program = torch.export.export(_Logits(model), (ids,), dynamic_shapes=[{1: length}])
+        program = torch.export.export(
+            _Logits(model, length.max), (ids,), dynamic_shapes=[{1: length}]
+        )
         program = decompose(program, translators)
         # Regions without gradients or autocast are graphs of their own until it is traced again.
-        return program.run_decompositions({}) if program.graph.find_nodes(op="get_attr") else program
+        return (
+            program.run_decompositions({}) if program.graph.find_nodes(op="get_attr") else program
+        )

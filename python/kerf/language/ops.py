@@ -10,7 +10,16 @@ from kerf.language.attention import Mask
 from kerf.language.rotary import Rotation
 from kerf.language.tokens import TokenBuilder
 from kerf.pytorch import walk  # noqa: F401 (it fills the table)
-from kerf.pytorch.builder import FLOATS, UnsupportedError, Value, f32, is_static, names, spliced, types
+from kerf.pytorch.builder import (
+    FLOATS,
+    UnsupportedError,
+    Value,
+    f32,
+    is_static,
+    names,
+    spliced,
+    types,
+)
 from kerf.pytorch.reshaping import reshape
 from kerf.pytorch.table import TRANSLATORS, Call, translates
 
@@ -112,6 +121,14 @@ def _slice_scatter(b: TokenBuilder, c: Call) -> Any:
     return b.concat([*before, b.convert(c.src, c.result_dtype), *after], dim)
 
 
+@translates("index_put", TABLE)
+def _index_put(b: TokenBuilder, c: Call) -> Value:
+    mask, *others = c.indices
+    if others or c.accumulate or c.values.rank or (mask.dtype, mask.shape) != ("i1", c.x.shape):
+        raise UnsupportedError("other than of one number by a mask")
+    return b.map("select", c.result_dtype, mask, c.values, c.x)
+
+
 @translates("tensor_split", TABLE)
 def _tensor_split(b: TokenBuilder, c: Call) -> list[Value]:
     return b.split(c.x, c.dim % c.x.rank, [shape[c.dim] for shape in c.shapes])
@@ -123,7 +140,8 @@ def experts(
     count, width = weight.shape[0], weight.shape[1 + transposed]
     per_expert = (count,) * (op == "dispatch")
     operands = [b.rows(x, *x.shape[gates.rank - 1 :]), weight, b.rows(gates, count)]
-    text = f"{op} {names(operands[:2])} by {operands[2].name}{' transposed' * transposed} : ({types(operands)}) -> $result"
+    text = f"{op} {names(operands[:2])} by {operands[2].name}{' transposed' * transposed}"
+    text += f" : ({types(operands)}) -> $result"
     rows = b.plain.emit(text, (b.length, *per_expert, width), x.dtype)
     return b.wrap(rows, (*gates.shape[:-1], *per_expert, width))
 
@@ -205,8 +223,8 @@ def attend(
     settings += [f"window = {mask.window}"] * bool(mask.window) + ["chunked"] * mask.is_chunked
     settings += [f"soft_cap = {f32(cap)} : f32"] * bool(cap)
     text = (
-        f"attention {names(operands)} causal %positions{f' with {names(per_head)}' * bool(per_head)} "
-        f"{{{', '.join(settings)}}} : {types([query, key, b.arguments[1], *per_head])}"
+        f"attention {names(operands)} causal %positions {'with ' * bool(per_head)}{names(per_head)}"
+        f" {{{', '.join(settings)}}} : {types([query, key, b.arguments[1], *per_head])}"
     )
     result = b.wrap(b.plain.emit(text, query.shape, dtype), (*shape[:-1], size))
     return b.narrow(result, len(shape) - 1, 0, shape[-1])

@@ -28,10 +28,11 @@ class _Number:
         return getattr(kind(first), method)(*rest)
 
 
-for _name in (
+_METHODS = (
     "add radd sub rsub mul rmul truediv rtruediv floordiv rfloordiv mod rmod pow rpow neg "
     "eq ne lt le gt ge bool hash index int float format str repr"
-).split():
+)
+for _name in _METHODS.split():
     setattr(_Number, f"__{_name}__", lambda self, *rest, _m=f"__{_name}__": self.use(_m, *rest))
 
 
@@ -43,7 +44,7 @@ def _summary(value: Any) -> Any:
         return tuple(map(_summary, value))
     if isinstance(value, dict):
         return _summary(list(value.items()))
-    if torch.is_tensor(value):
+    if torch.is_tensor(value) and not value.is_meta:
         return (
             value.shape,
             value.dtype,

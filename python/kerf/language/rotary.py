@@ -106,7 +106,9 @@ class Rotations:
         """Ever larger sets of linear ops around `start` that have one input and one result."""
         region, order = {start}, self._order.__getitem__
         while True:
-            sources = {each for node in region for each in self._known.unknown_inputs(node)} - region
+            sources = {
+                each for node in region for each in self._known.unknown_inputs(node)
+            } - region
             results = {node for node in region if not region.issuperset(self._users(node))}
             readers = sorted(
                 {user for node in results for user in self._users(node)} - region, key=order

@@ -1,12 +1,14 @@
 """Writes the ops of one request as ops on a batch of single tokens, which come first.
 
-A tensor of the model, such as [1, heads, tokens, size], is held as [tokens, heads, size]. An op that
-would move anything from one token to another is refused, so the batch may be ragged, and cut anywhere.
+A tensor of the model, such as [1, heads, tokens, size], is held as [tokens, heads, size]. An op
+that would move anything from one token to another is refused, so the batch may be ragged, and cut
+anywhere.
 """
 
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import accumulate
 from typing import Any, NoReturn
 
@@ -28,7 +30,6 @@ from kerf.pytorch.builder import (
 )
 from kerf.pytorch.reshaping import reshape
 
-_MIXES = "across tokens; only attention may mix them, so run this model with kerf.shard"
 _LARGEST_TABLE = 1 << 26
 
 
@@ -43,6 +44,8 @@ class PerToken(Value):
     source: Value | None = None
     # The function's argument that it is, plus a number.
     ids: tuple[Value, int] | None = None
+    # If it is other ids but for some tokens: which those are, their number, and the other ids.
+    replaced: tuple[Value, int, "PerToken"] | None = None
     # If it is a concatenation: each part, by its dimension and its first index there.
     parts: dict[tuple[int, int], Value] = field(default_factory=dict, compare=False)
 
@@ -52,15 +55,20 @@ class Table(Value):
     values: torch.Tensor = field(compare=False)
 
 
+@dataclass(frozen=True)
+class Integer(Value):
+    number: int
+
+
 def _mixes() -> NoReturn:
-    raise UnsupportedError(_MIXES)
+    raise UnsupportedError("across tokens")
 
 
 class TokenBuilder(Builder):
     """`length` is the export's symbol for the number of tokens. `plain` writes the ops."""
 
-    def __init__(self, length: Any) -> None:
-        self.plain, self.length = Builder(), length
+    def __init__(self, length: Any, vocabulary: int) -> None:
+        self.plain, self.length, self._vocabulary = Builder(), length, vocabulary
         self.arguments = [Value(name, (length,), "i32") for name in ("%tokens", "%positions")]
         self._tables = 0
         self.plain.location = quoted("ids")
@@ -165,7 +173,8 @@ class TokenBuilder(Builder):
     def tensor(self, operand: Any) -> Value:
         if isinstance(operand, sympy.Basic) and operand.free_symbols:
             raise UnsupportedError("of the request's length, which a token may not depend on")
-        return self.plain.tensor(operand)
+        x = self.plain.tensor(operand)
+        return Integer(x.name, x.shape, x.dtype, operand) if type(operand) is int else x
 
     def require(self, condition: Any, message: str) -> None:
         """The export has shown the conditions on the length, and the runtime checks each index."""
@@ -181,9 +190,11 @@ class TokenBuilder(Builder):
         # A map repeats its operands by itself.
         sources = [x.source or x if isinstance(x, PerToken) else x for x in values]
         values = sources if common_shape(*(x.shape for x in sources)) == shape else values
-        return self.on_rows(values, [shape], [], lambda *xs: self.plain.map(function, dtype, *xs))[
-            0
-        ]
+        (result,) = self.on_rows(values, [shape], [], partial(self.plain.map, function, dtype))
+        match function, values, result:
+            case "select", [mask, Integer(number=number), PerToken() as ids], PerToken() as own:
+                return replace(own, replaced=(mask, number, ids)) if ids.shape == shape else own
+        return result
 
     def broadcast(self, x: Value, shape: Shape) -> Value:
         def repeat(own: Value) -> Value:
@@ -249,6 +260,12 @@ class TokenBuilder(Builder):
         return reshape(self, self.matmul(left, right), shape)
 
     def embedding(self, table: Value, ids: Value) -> Value:
+        if isinstance(ids, PerToken) and ids.replaced and table.shape[0] >= self._vocabulary:
+            # A lookup of the tokens themselves can be split by the vocabulary.
+            mask, number, others = ids.replaced
+            if others.ids == self.tokens.ids and 0 <= number < table.shape[0]:
+                row, mask = self.narrow(table, 0, number, 1), reshape(self, mask, (*mask.shape, 1))
+                return self.map("select", table.dtype, mask, row, self.embedding(table, others))
         if not isinstance(ids, PerToken) or ids.ids is None or ids.ids[1] < 0:
             return self.gather(table, 0, [ids])
         argument, offset = ids.ids
@@ -270,7 +287,7 @@ class TokenBuilder(Builder):
         return self.on_rows([x], [shape], [dim - x.rank], lambda *a: self.plain.reduce(kind, *a))[0]
 
     def _copied_by_map(self, x: Value) -> Value:
-        """A broadcast keeps its copies on one rank. A product with ones can be split, as by heads."""
+        """A broadcast keeps its copies on one rank, but a product with ones can be split."""
         if not isinstance(x, PerToken) or x.source is None or x.dtype not in FLOATS:
             return x
         own = (1,) * (x.rank - x.source.rank) + x.source.shape
@@ -303,8 +320,8 @@ class TokenBuilder(Builder):
         def take(own: Value, at: Value, place: int) -> Value:
             rank = max(own.rank, at.rank)
             result = common_shape(spliced(own.shape, place - rank + own.rank, [1]), at.shape)
-            text = f"take_along {own.name} at {at.name} dim {place} : ({own.type}, {at.type}) -> $result"
-            return self.plain.emit(text, result, own.dtype)
+            text = f"take_along {own.name} at {at.name} dim {place} : ({own.type}, {at.type})"
+            return self.plain.emit(f"{text} -> $result", result, own.dtype)
 
         return self.on_rows([x, indices], [shape], [dim - x.rank], take)[0]
 
@@ -363,7 +380,7 @@ class TokenBuilder(Builder):
 
 
 @reshape.register
-def _reshape(b: TokenBuilder, x: Value, sizes: Iterable[Size]) -> Value:  # type: ignore[misc]
+def _reshape(b: TokenBuilder, x: Value, sizes: Iterable[Size]) -> Value:
     shape = tuple(map(simplified, sizes))
     old, new = b._token_dim(x.shape), b._token_dim(shape)
     if shape == x.shape or not isinstance(x, PerToken) or old is None or new is None:

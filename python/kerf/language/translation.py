@@ -15,6 +15,7 @@ from kerf.language import hooks, ops
 from kerf.language.attention import Masks, WrittenOut, find_written_out
 from kerf.language.evaluation import Known, Run, shape_of, token_dims
 from kerf.language.model import PREFIX
+from kerf.language.refusals import refusal
 from kerf.language.rotary import Rotation, Rotations
 from kerf.language.tokens import TokenBuilder
 from kerf.language.weights import Weights
@@ -59,9 +60,9 @@ class LanguageTranslation(Walk):
                 self._stored[node] = str(spec.target)
             elif node.users:
                 tables[node] = self._table_named(program, str(spec.target))
-        self._b = TokenBuilder(shape_of(self._ids)[1])
-        super().__init__(self._b, ops.TABLE)
         outputs: Any = self._graph.output_node().args[0]
+        self._b = TokenBuilder(shape_of(self._ids)[1], shape_of(outputs[-1])[-1])
+        super().__init__(self._b, ops.TABLE)
         for node, spec in zip(outputs, signature.output_specs, strict=True):
             if spec.kind == OutputKind.USER_OUTPUT:
                 self._logits: Node = node
@@ -83,7 +84,8 @@ class LanguageTranslation(Walk):
         )
         if not torch.is_tensor(table) or table.is_meta:
             raise KerfError(
-                f"{name.removeprefix(PREFIX)} is neither saved with the weights nor computed from the config"
+                f"{name.removeprefix(PREFIX)} is neither saved with the weights nor computed from "
+                "the config"
             )
         return table
 
@@ -98,7 +100,7 @@ class LanguageTranslation(Walk):
                 map_arg(self._recipes[node].inputs, needed.add)
         self._translate_all([node for node in self._graph.nodes if node in self._recipes])
         if self._refused:
-            raise KerfError("Kerf cannot serve these ops of the model:" + self._list_refused())
+            raise refusal(self._list_refused())
         logits, b = self._values[self._logits], self._b
         arguments = ", ".join(f"{own.name}: {own.type}" for own in b.arguments)
         return b.plain.module(arguments, [b.rows(logits, logits.shape[-1])], attributes)
@@ -137,6 +139,8 @@ class LanguageTranslation(Walk):
             return _Recipe([], lambda: reshape(b, b.positions_from(start), shape_of(node)))
         if node in self._known and is_scalar(node):
             return _Recipe([], partial(self._translate, node, (), {}))
+        if aten_name(node) == "type_as":
+            return _Recipe([node.args[0]], lambda x: b.convert(x, describe(node.meta["val"])[1]))
         if node in self._rotations:
             source, rotation = self._rotations[node]
             return _Recipe([source], partial(self._rotate, node, rotation))
@@ -169,7 +173,7 @@ class LanguageTranslation(Walk):
         return _Recipe([node.args, node.kwargs], partial(self._translate, node))
 
     def _is_constant(self, node: Node) -> bool:
-        """A tensor of a static shape may still follow from the length, as its largest position does."""
+        """A static shape is not enough: the last position also follows from the length."""
         short, long = (Run(self._known, length)(node) for length in (2, max(self._context, 2)))
         return bool(torch.equal(short, long))
 

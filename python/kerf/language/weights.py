@@ -1,9 +1,9 @@
 """Which stored tensors make up each weight of a model, by transformers' own mapping of names."""
 
+import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -66,16 +66,18 @@ class Checkpoint:
 class Quantization:
     """A config's `quantization_config`, if it is FP8 with a scale for each block."""
 
-    def __init__(self, settings: Mapping[str, Any], origin: Path) -> None:
+    def __init__(self, settings: Any, origin: Path) -> None:
+        settings = settings if isinstance(settings, dict) else {"quant_method": settings}
         block = settings.get("weight_block_size", [128, 128])
         is_block = isinstance(block, list) and [type(size) for size in block] == [int, int]
-        if (
-            settings.get("quant_method") != "fp8"
-            or settings.get("fmt", "e4m3") != "e4m3"
-            or not is_block
-        ):
+        holds = {
+            "quant_method": settings.get("quant_method") == "fp8",
+            "fmt": settings.get("fmt", "e4m3") in ("e4m3", "float8_e4m3fn"),
+            "weight_block_size": is_block,
+        }
+        if key := next((key for key in holds if not holds[key]), None):
             raise KerfError(
-                f"{origin}: the weights are quantised by {settings.get('quant_method')!r}, and the "
+                f"{origin}: quantization_config.{key} is {json.dumps(settings.get(key))}, and the "
                 "only quantisation that Kerf runs is fp8: e4m3 with a scale for each block. Use "
                 "the model's 16-bit checkpoint"
             )
@@ -116,7 +118,7 @@ class Weights:
             name: tuple(tensor.shape)
             for name, tensor in loading.revert_weight_conversion(model, dict(state)).items()
         }  # fmt: skip
-        # By the name of its first result: a conversion, and the stored names for each of its inputs.
+        # By the name of its first result: a conversion, and each of its inputs' stored names.
         self._inputs: dict[str, dict[str | None, list[str]]] = defaultdict(dict)
         self._converters: dict[str, tuple[Any, list[str]]] = {}
         self._map_names(model)
@@ -153,7 +155,8 @@ class Weights:
             result = self._convert(b, name, dtype)
             if result.shape != shape:
                 raise KerfError(
-                    f"the checkpoint gives {name} the shape {list(result.shape)}, but the model needs {list(shape)}"
+                    f"the checkpoint gives {name} the shape {list(result.shape)}, but the model "
+                    f"needs {list(shape)}"
                 )
             return result
         if name not in self._inputs:

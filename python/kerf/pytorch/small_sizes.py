@@ -70,7 +70,8 @@ def find_unlike_sizes(
         program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
     )
     traced = [node.meta.get("val") for node, spec in specs if spec.kind == InputKind.USER_INPUT]
-    sizes = [n for x in traced if torch.is_tensor(x) for n in x.shape if not isinstance(n, int)]
+    sizes: list[Any] = [n for x in traced if torch.is_tensor(x) for n in x.shape]
+    sizes = [n for n in sizes if not isinstance(n, int)]
     symbols = sorted({symbol for n in sizes for symbol in n.node.expr.free_symbols}, key=str)
     examples, structure = pytree.tree_flatten((args, kwargs))
     if not symbols:

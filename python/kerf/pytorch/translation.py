@@ -18,7 +18,8 @@ from kerf.pytorch.walk import DTYPES, Walk, describe, stand_in
 class Translation(Walk):
     """`text` is model IR, and `weights` has the tensors that it names.
 
-    The IR requires `conditions` of the export's sizes. `find_names` gives the names under which a tensor of the module is stored.
+    The IR requires `conditions` of the export's sizes. `find_names` gives the names under which a
+    tensor of the module is stored.
     """
 
     def __init__(

@@ -19,6 +19,8 @@ DTYPES = {
     torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16",
     torch.int64: "i64", torch.int32: "i32", torch.bool: "i1",
 }  # fmt: skip
+# An error names so many modules for each op.
+_NAMED = 4
 _SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
 
 
@@ -72,10 +74,12 @@ class Walk:
         self._refused: dict[str, dict[str, None]] = defaultdict(dict)
 
     def _list_refused(self) -> str:
-        return "".join(
-            f"\n  {reason}: in {', '.join(place or 'the module itself' for place in places)}"
-            for reason, places in self._refused.items()
-        )
+        lines = ""
+        for reason, places in self._refused.items():
+            names = [place or "the module itself" for place in places]
+            more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+            lines += f"\n  {reason}: in {', '.join(names[:_NAMED])}{more}"
+        return lines
 
     def _walk(self, module: GraphModule, inputs: list[Any]) -> list[Any]:
         module.graph.eliminate_dead_code()
@@ -99,6 +103,7 @@ class Walk:
             source: Any = node.args[0] if node.target is operator.getitem else node
             name = aten_name(source)
             label = f"aten.{name}" if name else getattr(source.target, "__name__", source.target)
+            label = str(label).removesuffix(".default")
             self._refused[f"{label} {reason}".strip()][path] = None
             return stand_in(node.meta.get("val"))
 

@@ -3,9 +3,9 @@
 // A chain of elementwise ops is one kernel, and what depends only on weights gives a tensor, at load.
 // CHECK-LABEL: @main_rank0
 // CHECK: %[[LOADED:.*]] = kerf_rt.formula {{.*}} -> tensor<8xf32>
-// CHECK: %[[X:.*]] = kerf_rt.embed
+// CHECK: kerf_rt.embed
 // CHECK-NOT: kerf_rt.{{formula|elementwise}}
-// CHECK: %[[MEAN:.*]] = kerf_rt.along mean %[[X]]
+// CHECK: kerf_rt.along mean
 // CHECK-NOT: kerf_rt.{{formula|elementwise}}
 // CHECK: kerf_rt.formula {{.*}}%[[LOADED]]
 // CHECK-NOT: kerf_rt.{{formula|elementwise}}

@@ -13,7 +13,7 @@
 func.func @joined(%x: !x) -> (!y, !y) {
   %gate = kerf.weight "gate" : !w
   %up = kerf.weight "up" : !w
-  %both = kerf.concat %gate, %up dim 0 : (!w, !w) -> tensor<8x8xf32>
+  %both = kerf.concat %gate, %up dim 0 : !w, !w -> tensor<8x8xf32>
   %0 = kerf.linear %x, %both : (!x, tensor<8x8xf32>) -> !x
   %1:2 = kerf.split %0 dim 1 : !x -> !y, !y
   return %1#0, %1#1 : !y, !y
