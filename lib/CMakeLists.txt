@@ -4,8 +4,8 @@ target_include_directories(KerfRanges PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_
 
 kerf_layer(KerfDialect Dialect USES format support
   SOURCES Kerf/Attrs.cpp Kerf/Bytecode.cpp Kerf/Dialect.cpp Kerf/ExpertOps.cpp Kerf/Folders.cpp
-          Kerf/MeshOps.cpp Kerf/Ops.cpp Kerf/ResultTypes.cpp Kerf/Rules.cpp Kerf/ShardingRule.cpp
-          Kerf/TensorOps.cpp Kerf/TensorRules.cpp Runtime/Runtime.cpp)
+          Kerf/MeshOps.cpp Kerf/Ops.cpp Kerf/RecurrentOps.cpp Kerf/ResultTypes.cpp Kerf/Rules.cpp
+          Kerf/ShardingRule.cpp Kerf/TensorOps.cpp Kerf/TensorRules.cpp Runtime/Runtime.cpp)
 add_dependencies(KerfDialect KerfGenerated)
 target_include_directories(KerfDialect SYSTEM PUBLIC $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>)
 target_link_libraries(KerfDialect PUBLIC KerfRanges Kerf::MLIR)

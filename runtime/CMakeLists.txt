@@ -50,8 +50,8 @@ kerf_layer(KerfComm comm USES hal support
   SOURCES ThreadGroup.cpp)
 kerf_layer(KerfCpu cpu USES hal support
   SOURCES Attention.cpp Background.cpp CpuDevice.cpp DenseAttention.cpp Experts.cpp Formula.cpp
-          Host.cpp Linear.cpp Movement.cpp Panels.cpp Rotary.cpp Rowwise.cpp Sample.cpp Tensors.cpp
-          ThreadPool.cpp)
+          Host.cpp Linear.cpp Movement.cpp Panels.cpp Recurrent.cpp Rotary.cpp Rowwise.cpp Sample.cpp
+          Tensors.cpp ThreadPool.cpp)
 # Highway includes each kernel's file again for every instruction set.
 set_target_properties(KerfCpu PROPERTIES UNITY_BUILD OFF)
 # SSSE3 adds nothing over the portable code, and the kernels assume vectors of a fixed size.

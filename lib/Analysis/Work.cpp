@@ -148,6 +148,11 @@ private:
     if (auto sequence = dyn_cast<SequenceOpInterface>(op)) {
       SequenceState state = sequence.getState();
       double tokens = elementsOf(sequence.getPositions().getType());
+      if (state.kind == SequenceState::Kind::Slot) {
+        own.slotBytes = static_cast<double>(state.bytes);
+        (own.cut.empty() ? own.flops.whole : own.flops.cut) = static_cast<double>(state.flops);
+        return;
+      }
       own.keyFlops = tokens * static_cast<double>(state.flops);
       own.keyBytes = tokens * static_cast<double>(state.bytes);
       own.window = state.window;

@@ -50,7 +50,7 @@ private:
   /// The verifier would have refused most of these, but it can be turned off.
   LogicalResult checkShares(Operation *op) {
     bool isContextParallel = mesh[MeshAxis::Cp] > 1;
-    if (isa<AttentionOp>(op) && isContextParallel)
+    if (isa<SequenceOpInterface>(op) && !isa<PartialAttentionOp>(op) && isContextParallel)
       return op->emitOpError("has no kernel where the cache is split along cp");
     for (Value result : op->getResults())
       if (TokenShare share = shares.lookup(result); share.sequenceShard
@@ -230,6 +230,39 @@ private:
     buffers[op.getLogMass()] = kernel.getLogSumExp();
   }
 
+  /// Of a matrix with a row for each channel: f32, with the channels of one column after another.
+  Value byColumns(Value matrix) {
+    ArrayRef<int64_t> shape = shapeOf(matrix);
+    Formula copy({shape[1], shape[0]});
+    Value rows = vector(matrix, builder.getF32Type());
+    copy.read(rows, {.strides = {1, shape[1]}});
+    return copy.emit(packs.builder, matrix.getLoc(), rows.getType());
+  }
+
+  Value lowerOp(CausalConvOp op) {
+    Value weight = byColumns(op.getWeight());
+    Value bias = op.getBias() ? vector(op.getBias(), builder.getF32Type()) : nullptr;
+    return rt::ConvolutionOp::create(builder, typeOf(op), buffers[op.getInput()], weight, bias,
+                                     static_cast<uint32_t>(shapeOf(op.getWeight()).back()),
+                                     op.getDilation());
+  }
+
+  Value lowerOp(LinearAttentionOp op) {
+    return rt::RecurrenceOp::create(
+        builder, typeOf(op), arrayOf(op.getValue()), arrayOf(op.getKey()), arrayOf(op.getQuery()),
+        arrayOf(op.getDecay()), arrayOf(op.getGain()), /*rates=*/Value(),
+        shapeOf(op.getKey()).back(), shapeOf(op).back(), op.getEffectiveGroupSize(),
+        op.getHeadOffset(), op.getDelta());
+  }
+
+  Value lowerOp(SelectiveScanOp op) {
+    Value step = arrayOf(op.getStep());
+    return rt::RecurrenceOp::create(
+        builder, typeOf(op), arrayOf(op.getInput()), arrayOf(op.getKey()), arrayOf(op.getQuery()),
+        step, step, byColumns(op.getRates()), shapeOf(op.getKey()).back(), /*value_size=*/1,
+        /*group_size=*/shapeOf(op).back(), /*head_offset=*/0, /*delta=*/false);
+  }
+
   /// A step has only its replica's requests, and the ids of each share.
   Value lowerOp(ShareOp op) {
     Value input = buffers.lookup(op.getInput());
@@ -314,7 +347,8 @@ private:
     TypeSwitch<Operation *>(any)
         .Case<LinearOp, EmbeddingOp, RmsNormOp, LayerNormOp, RotaryOp, AttentionOp, AddOp, MulOp,
               ActivationOp, ScaleOp, ReshapeOp, SliceOp, ConcatOp, SumSquaresOp, RmsScaleOp,
-              RouteOp, DispatchOp, CombineOp, ShareOp>([&](auto op) {
+              RouteOp, DispatchOp, CombineOp, ShareOp, CausalConvOp, LinearAttentionOp,
+              SelectiveScanOp>([&](auto op) {
           Value buffer = lowerOp(op);
           buffers[op.getResult()] = buffer;
         })

@@ -268,12 +268,6 @@ private:
 
 /// Runs the first passes on a copy. Where collectives go does not depend on the number of ranks.
 std::optional<ModelWork> findWork(func::FuncOp original, const ShardingOptions &options) {
-  for (SequenceOpInterface op : original.getOps<SequenceOpInterface>()) {
-    if (op.getState().kind != SequenceState::Kind::Pages) {
-      op.emitOpError("keeps a kind of state that the cost model cannot count; give a mesh");
-      return std::nullopt;
-    }
-  }
   MLIRContext *context = original.getContext();
   ScopedDiagnosticHandler withoutRemarks(context, [](Diagnostic &diagnostic) {
     return success(diagnostic.getSeverity() == DiagnosticSeverity::Remark);

@@ -293,12 +293,14 @@ std::vector<CostModel::Span> CostModel::timelineOf(const Layout &layout, bool of
   return spans;
 }
 
+/// There is one slot more than there are requests.
 double CostModel::cacheBytes(Footprint size, const Mesh &mesh) const {
   int64_t page = kPageTokens * mesh[MeshAxis::Cp];
   int64_t tokens = roundUp(problem.workload.prompt + problem.workload.generate, page);
-  return static_cast<double>(requestsOf(mesh)) / mesh[MeshAxis::Cp] *
-         (size.cache * static_cast<double>(tokens) +
-          size.windowCache * static_cast<double>(std::min(tokens, roundUp(window, page) + page)));
+  return size.slots + static_cast<double>(requestsOf(mesh)) / mesh[MeshAxis::Cp] *
+                          (size.slots + size.cache * static_cast<double>(tokens) +
+                           size.windowCache *
+                               static_cast<double>(std::min(tokens, roundUp(window, page) + page)));
 }
 
 std::vector<int64_t> CostModel::layerBytes(const Mesh &mesh) const {
@@ -352,9 +354,10 @@ MemoryUse CostModel::memoryOf(const Layout &layout, std::vector<RankMemory> *ran
     if (ranks)
       ranks->push_back(own);
 
-    double free = own.capacity - own.weights - own.arena - fixedReserve;
+    double free = own.capacity - own.weights - own.arena - fixedReserve - size.slots;
     double room = std::min(free * cacheShare, free - leastLeft) * mesh[MeshAxis::Cp] /
-                  static_cast<double>(requestsOf(mesh));
+                      static_cast<double>(requestsOf(mesh)) -
+                  size.slots;
     double inWindows = size.windowCache * static_cast<double>(window);
     double tokens = room / (size.cache + size.windowCache + 1e-9);
     if (tokens > static_cast<double>(window))

@@ -54,6 +54,8 @@ double Roofline::compute(const OpWork &op, double part, double cachePart,
     }
   }
   double bytes = weights + rows * op.elements.at(part) * activationBytes;
+  // A state is read and written, in f32.
+  bytes += 2 * step.requests * op.slotBytes * cachePart;
   if (op.keyFlops > 0) {
     double last = op.window ? std::min(step.length, static_cast<double>(op.window)) : step.length;
     double keys =
@@ -63,7 +65,8 @@ double Roofline::compute(const OpWork &op, double part, double cachePart,
   }
   return chanceOf(op) *
          (speed.launchSeconds +
-          std::max(flops / (isF32 ? speed.flopsF32 : speed.flops), bytes / speed.bytesPerSecond));
+          std::max(flops / (isF32 || op.slotBytes > 0 ? speed.flopsF32 : speed.flops),
+                   bytes / speed.bytesPerSecond));
 }
 
 Link Roofline::linkAlong(MeshAxis axis) const {

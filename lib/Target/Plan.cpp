@@ -94,6 +94,22 @@ std::string dump(const OrderedJson &json) {
   return json.dump(-1, ' ', false, OrderedJson::error_handler_t::replace);
 }
 
+void addState(Plan::Rank &rank, func::FuncOp function, int contextShards) {
+  for (SequenceOpInterface op : function.getOps<SequenceOpInterface>()) {
+    SequenceState state = op.getState();
+    if (state.kind == SequenceState::Kind::Slot) {
+      rank.stateBytesPerRequest += state.bytes;
+    } else if (!state.isShared) {
+      rank.kvBytesPerToken += state.bytes;
+      rank.growingBytesPerToken += state.window ? 0 : state.bytes;
+      rank.stateBytesPerRequest += state.bytes * std::min<int64_t>(state.window, INT32_MAX);
+    }
+  }
+  for (int64_t *bytes :
+       {&rank.kvBytesPerToken, &rank.growingBytesPerToken, &rank.stateBytesPerRequest})
+    *bytes = ceilDiv(*bytes, contextShards);
+}
+
 /// Calls `print` with the entry of each stored tensor. A model may have tens of thousands of
 /// experts' tensors, so each rank's part is formatted only once.
 void printEntries(StringRef name, const Plan::Weight &weight,
@@ -186,18 +202,15 @@ Plan::Plan(func::FuncOp original) {
   int64_t most = -1;
   for (auto [rank, function] : llvm::enumerate(functions)) {
     addWeights(*this, function, rank);
-    int64_t cached = 0, count = 0;
+    addState(ranks[rank], function, mesh[MeshAxis::Cp]);
+    int64_t count = 0;
     std::map<StringRef, int64_t> own;
     for (Operation &op : function.getOps()) {
-      if (auto sequence = dyn_cast<SequenceOpInterface>(op))
-        if (SequenceState state = sequence.getState(); state.kind == SequenceState::Kind::Pages)
-          cached += state.isShared ? 0 : state.bytes;
       if (isa<CollectiveOpInterface, SendOp, ReceiveOp>(op)) {
         ++own[op.getName().stripDialect()];
         ++count;
       }
     }
-    ranks[rank].kvBytesPerToken = ceilDiv(cached, mesh[MeshAxis::Cp]);
     if (count > std::exchange(most, std::max(most, count)))
       collectives = {own.begin(), own.end()};
   }
@@ -225,7 +238,10 @@ std::string Plan::toJson() const {
                  [&](const std::string &entry) { out << separator << "\n    " << entry; });
   out << "\n  },\n  \"collectives\": " << dump(collectives) << ",\n  \"ranks\": [";
   lines(ranks, [](const Rank &rank) {
-    return dump({{"weight_bytes", rank.weightBytes}, {"kv_bytes_per_token", rank.kvBytesPerToken}});
+    return dump({{"weight_bytes", rank.weightBytes},
+                 {"kv_bytes_per_token", rank.kvBytesPerToken},
+                 {"growing_bytes_per_token", rank.growingBytesPerToken},
+                 {"state_bytes_per_request", rank.stateBytesPerRequest}});
   });
   out << "\n  ]\n}\n";
   return text;

@@ -100,6 +100,13 @@ std::string Plan::toTable() const {
   for (auto [row, rank] : llvm::zip(llvm::drop_begin(shares), ranks))
     llvm::append_range(row, Row{formatBytes(rank.weightBytes), formatBytes(rank.kvBytesPerToken)});
 
+  if (llvm::any_of(ranks, [](const Rank &rank) { return rank.stateBytesPerRequest > 0; })) {
+    llvm::append_range(shares[0], Row{"without windows", "state per request"});
+    for (auto [row, rank] : llvm::zip(llvm::drop_begin(shares), ranks))
+      llvm::append_range(
+          row, Row{formatBytes(rank.growingBytesPerToken), formatBytes(rank.stateBytesPerRequest)});
+  }
+
   // Hundreds of replicas would push everything else off the screen.
   size_t inOne = mesh.stride(MeshAxis::Dp);
   bool hidesReplicas = ranks.size() > std::max<size_t>(inOne, 32);

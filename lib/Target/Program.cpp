@@ -79,10 +79,11 @@ public:
                 rt::AllGatherOp, rt::ReduceScatterOp, rt::SumSquaresOp, rt::RouteOp, rt::ExpertsOp,
                 rt::ShareOp, rt::IdsOp, rt::FormulaOp, rt::AlongOp, rt::AttentionMergeOp,
                 rt::GatherRowsOp, rt::ScatterRowsOp, rt::GatherWeightOp, rt::SendOp, rt::ReceiveOp,
-                rt::AwaitOp, rt::LocalArgmaxOp>([&](auto kernel) {
-            if (begin(kernel))
-              write(kernel);
-          })
+                rt::AwaitOp, rt::LocalArgmaxOp, rt::ConvolutionOp, rt::RecurrenceOp>(
+              [&](auto kernel) {
+                if (begin(kernel))
+                  write(kernel);
+              })
           .Default([&](Operation *) { isKnown = false; });
       if (!isKnown)
         return op.emitOpError("has no instruction in a bundle");
@@ -311,6 +312,21 @@ private:
   void write(rt::AttentionMergeOp op) {
     add(fb::CreateAttentionMerge(out, view(op.getInput()), view(op.getLogSumExps()),
                                  value(op.getHeadSizeAttr()), view(op), parameter(op.getSinks())));
+  }
+
+  void write(rt::ConvolutionOp op) {
+    int weight = parameter(op.getWeight());
+    add(fb::CreateConvolution(out, view(op.getInput()), weight, parameter(op.getBias()),
+                              static_cast<int>(op.getTaps()), static_cast<int>(op.getDilation()),
+                              view(op)));
+  }
+
+  void write(rt::RecurrenceOp op) {
+    add(fb::CreateRecurrence(out, view(op.getValue()), view(op.getKey()), view(op.getQuery()),
+                             view(op.getDecay()), view(op.getGain()), parameter(op.getRates()),
+                             value(op.getKeySizeAttr()), value(op.getValueSizeAttr()),
+                             value(op.getGroupSizeAttr()), value(op.getHeadOffsetAttr()),
+                             op.getDelta(), view(op)));
   }
 
   void write(rt::IdsOp op) {

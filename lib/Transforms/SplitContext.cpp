@@ -53,7 +53,8 @@ struct SplitContextPass : impl::SplitContextPassBase<SplitContextPass> {
     auto add = [&](func::FuncOp original, ArrayRef<func::FuncOp> ranks) -> LogicalResult {
       for (SequenceOpInterface op : original.getOps<SequenceOpInterface>())
         if (!isa<AttentionOp>(*op))
-          return op.emitOpError("keeps state that cannot be split along cp; use tp or pp");
+          return op.emitOpError("keeps state that cannot be split along cp, since each token needs "
+                                "what the one before it left; use tp or pp");
       return addOuterAxis(ranks, MeshAxis::Cp, static_cast<int>(cp), splitContext);
     };
     if (failed(forEachModel(getOperation(), MeshAxis::Cp, cp, add)))

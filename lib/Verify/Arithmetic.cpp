@@ -38,15 +38,15 @@ public:
         if (!operand->hasAllTerms())
           return "reads " + describeMissingTerms(original, *operand);
     // The others have attributes that say where a rank's part lies.
-    if (!isa<EmbeddingOp, AttentionOp, PartialAttentionOp, SdpaOp>(local) &&
+    if (!isa<EmbeddingOp, AttentionOp, PartialAttentionOp, SdpaOp, LinearAttentionOp>(local) &&
         !local->getName().compareOpProperties(local->getPropertiesStorage(),
                                               counterpart->getPropertiesStorage()))
       return otherAttributes();
     Outcome outcome =
         TypeSwitch<Operation *, Outcome>(local)
             .Case<LinearOp, EmbeddingOp, RotaryOp, AttentionOp, SdpaOp, ScaleOp, ReshapeOp,
-                  ConcatOp, DispatchOp, CombineOp, PartialAttentionOp>(
-                [&](auto op) { return apply(op); })
+                  ConcatOp, DispatchOp, CombineOp, PartialAttentionOp, CausalConvOp,
+                  LinearAttentionOp, SelectiveScanOp>([&](auto op) { return apply(op); })
             .Case<RmsNormOp, LayerNormOp>([&](Operation *) {
               return isWhole(0, -1) ? aligned() : cut("normalises over", 0, -1, "feature");
             })
@@ -217,6 +217,35 @@ private:
     return withHeadsChecked(op, whole, result(box(0)));
   }
 
+  /// For an op with a slot. Each of `splitDims` is the dimension of an operand that must be split
+  /// as the first operand's second is, or kNeededWhole. All other dimensions must be whole.
+  Outcome recurrent(ArrayRef<int> splitDims) const {
+    for (auto [operand, own] : llvm::enumerate(splitDims.take_front(operands.size()))) {
+      for (int rank = static_cast<int>(box(operand).size()); int dim : llvm::seq(rank)) {
+        if (dim == own && box(operand)[dim] != box(0)[1])
+          return unmatched(0, operand);
+        if (dim != own && (dim != 1 || own != kCheckedElsewhere) && !isWhole(operand, dim - rank))
+          return cut(cat("reads, in dimension ", dim, ","), operand, dim - rank, "element");
+      }
+    }
+    return result(box(0));
+  }
+
+  Outcome apply(CausalConvOp) const { return recurrent({1, kNeededWhole, 0, 0}); }
+
+  Outcome apply(SelectiveScanOp) const {
+    return recurrent({1, 1, 0, kNeededWhole, kNeededWhole, kNeededWhole});
+  }
+
+  Outcome apply(LinearAttentionOp op) const {
+    auto whole = cast<LinearAttentionOp>(counterpart);
+    if (op.getDelta() != whole.getDelta())
+      return otherAttributes();
+    Outcome outcome = recurrent({1, kCheckedElsewhere, kCheckedElsewhere, 1, 1, kNeededWhole});
+    return outcome.holdings.empty() ? outcome
+                                    : withHeadsChecked(op, whole, outcome.holdings.front());
+  }
+
   Outcome apply(SdpaOp op) const {
     auto whole = cast<SdpaOp>(counterpart);
     if (op.getScaleAttr() != whole.getScaleAttr() || op.getCausal() != whole.getCausal() ||
@@ -300,8 +329,8 @@ bool isArithmetic(Operation *op) {
   return isa<LinearOp, EmbeddingOp, RmsNormOp, LayerNormOp, RotaryOp, AttentionOp, AddOp, MulOp,
              ActivationOp, ScaleOp, ReshapeOp, ConcatOp, MapOp, ReduceOp, CumsumOp, SoftmaxOp,
              MatmulOp, RotateOp, SdpaOp, TransposeOp, BroadcastOp, FlattenOp, UnflattenOp, GatherOp,
-             RouteOp, DispatchOp, CombineOp, PartialAttentionOp, TopKOp, ScatterOp, TakeAlongOp>(
-      op);
+             RouteOp, DispatchOp, CombineOp, PartialAttentionOp, TopKOp, ScatterOp, TakeAlongOp,
+             CausalConvOp, LinearAttentionOp, SelectiveScanOp>(op);
 }
 
 Outcome applyToParts(const Original &original, Operation *local, Operation *counterpart,

@@ -96,7 +96,8 @@ std::string Tokens::run(Operation *op) {
   for (Value operand : llvm::make_filter_range(op->getOperands(), hasTokens))
     if (of(operand) != axes)
       return cat("pairs ", describe(of(operand)), " with ", describe(axes));
-  if (isa<AttentionOp>(op) ? axes == only(MeshAxis::Dp) : treatsTokensOneByOne(op))
+  bool keepsRequestsApart = isa<AttentionOp, CausalConvOp, LinearAttentionOp, SelectiveScanOp>(op);
+  if (keepsRequestsApart ? axes == only(MeshAxis::Dp) : treatsTokensOneByOne(op))
     return "";
   return cat("reads ", describe(axes), ", but does not treat them one by one");
 }

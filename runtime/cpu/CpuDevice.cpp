@@ -86,6 +86,8 @@ public:
       floats = cpu::kTileQueries * (cpu::kMostBlockKeys + roundUp(attention->headSize, 32));
     else if (const auto *rotary = std::get_if<Rotary>(&kernel))
       floats = rotary->headSize;
+    else if (const auto *recurrence = std::get_if<Recurrence>(&kernel))
+      floats = paddedState(recurrence->keySize);
     else if (const auto *sample = std::get_if<Sample>(&kernel))
       floats = 2 * sample->logits.width;
     else if (const auto *experts = std::get_if<Experts>(&kernel))

@@ -76,6 +76,8 @@ void run(const Elementwise &kernel, const StepView &step, Context &context);
 void run(const Rotary &kernel, const StepView &step, Context &context);
 void run(const Attention &kernel, const StepView &step, Context &context);
 void run(const AttentionMerge &kernel, const StepView &step, Context &context);
+void run(const Convolution &kernel, const StepView &step, Context &context);
+void run(const Recurrence &kernel, const StepView &step, Context &context);
 void run(const Copy &kernel, const StepView &step, Context &context);
 void run(const Sample &kernel, const StepView &step, Context &context);
 void run(const LocalArgmax &kernel, const StepView &step, Context &context);

@@ -107,6 +107,8 @@ public:
     int64_t bytes = 0;
     if (const auto *attention = std::get_if<Attention>(&kernel)) {
       bytes = prepareAttention(*attention, limits, context);
+    } else if (const auto *recurrence = std::get_if<Recurrence>(&kernel)) {
+      checkRecurrence(*recurrence);
     } else if (const auto *experts = std::get_if<Experts>(&kernel)) {
       bytes = scratchFor(*experts, limits.rows);
     } else if (const auto *sample = std::get_if<Sample>(&kernel)) {

@@ -22,6 +22,8 @@ void launch(const Elementwise &kernel, const StepView &step, const Context &cont
 void launch(const Rotary &kernel, const StepView &step, const Context &context);
 void launch(const Attention &kernel, const StepView &step, const Context &context);
 void launch(const AttentionMerge &kernel, const StepView &step, const Context &context);
+void launch(const Convolution &kernel, const StepView &step, const Context &context);
+void launch(const Recurrence &kernel, const StepView &step, const Context &context);
 void launch(const Copy &kernel, const StepView &step, const Context &context);
 void launch(const Sample &kernel, const StepView &step, const Context &context);
 void launch(const LocalArgmax &kernel, const StepView &step, const Context &context);
@@ -54,6 +56,9 @@ void launchSum(const std::byte *in, int terms, int64_t pitch, int64_t count, DTy
 
 /// Checks that the kernels can run this attention, and returns the scratch memory that they need.
 int64_t prepareAttention(const Attention &kernel, const StepLimits &limits, const Context &context);
+
+/// Throws if the kernel cannot run it.
+void checkRecurrence(const Recurrence &kernel);
 
 /// A matrix is row-major. Its rows are padded to 64 bytes and their number to a multiple of 8, so
 /// that an uneven shard keeps the alignment that tensor cores need. Its scales have as many rows.

@@ -53,7 +53,8 @@ public:
                 fb::Copy, fb::AllReduce, fb::AllGather, fb::ReduceScatter, fb::Probe,
                 fb::SumSquares, fb::Route, fb::Experts, fb::AttentionMerge, fb::GatherRows,
                 fb::ScatterRows, fb::Send, fb::Receive, fb::GatherWeight, fb::Await,
-                fb::LocalArgmax, fb::Formula, fb::Along>(*instruction);
+                fb::LocalArgmax, fb::Formula, fb::Along, fb::Convolution, fb::Recurrence>(
+            *instruction);
       ends.push_back(bound.instructions.size());
     }
     bound.logits = view(program.logits());
@@ -110,8 +111,8 @@ private:
     return end ? &bound.instructions[end - 1] : nullptr;
   }
 
-  const float *perHead(int index, int64_t heads) const {
-    return reinterpret_cast<const float *>(vector(index, heads, DType::F32));
+  const float *floats(int index, int64_t count) const {
+    return reinterpret_cast<const float *>(vector(index, count, DType::F32));
   }
 
   View rowsOf(fb::Rows rows) {
@@ -321,7 +322,7 @@ private:
     kernel.contextShard = contextShard();
     kernel.logSumExps = statistic(op.log_sum_exps(), out, out.width / size);
     kernel.isChunked = op.chunked();
-    kernel.slopes = perHead(op.slopes(), out.width / size);
+    kernel.slopes = floats(op.slopes(), out.width / size);
     if (!isShard && !reuses)
       return kernel;
     if (!reuses) {
@@ -355,7 +356,59 @@ private:
                           op.head_size(),
                           contextShard(),
                           out,
-                          perHead(op.sinks(), heads)};
+                          floats(op.sinks(), heads)};
+  }
+
+  /// The result of a kernel with a slot.
+  View ofWholeRequests(const fb::View *stored) {
+    View out = view(stored);
+    require(!out.outputs && out.share == Share::Whole && mesh[MeshAxis::Cp] == 1 && out.width > 0,
+            "a recurrent layer needs all tokens");
+    return out;
+  }
+
+  Kernel bind(const fb::Convolution &op) {
+    View out = ofWholeRequests(op.out());
+    require(op.weight() >= 0 && op.taps() > 0 && op.dilation() > 0 &&
+                op.taps() <= kMaxStepTokens / op.dilation(),
+            "a convolution has bad taps");
+    return Convolution{.in = like(op.in(), out),
+                       .weight = floats(op.weight(), op.taps() * out.width),
+                       .bias = floats(op.bias(), out.width),
+                       .taps = op.taps(),
+                       .dilation = op.dilation(),
+                       .out = out};
+  }
+
+  Kernel bind(const fb::Recurrence &op) {
+    constexpr int64_t kMostState = 1 << 30;
+    View out = ofWholeRequests(op.out());
+    auto ofAnyType = [&](const fb::View *stored, int64_t width) {
+      View rows = out;
+      rows.type = typeOf(stored->type());
+      require(device.computesIn(rows.type), "an instruction's buffers do not match");
+      return like(stored, rows, width);
+    };
+    View key = ofAnyType(op.key(), op.key()->width());
+    int64_t size = divisor(op.key_size(), key), heads = out.width / divisor(op.value_size(), out);
+    require(isExtent(size) && size * out.width <= kMostState && isExtent(op.head_offset()) &&
+                isExtent(op.group_size()) &&
+                heads + op.head_offset() <= key.width / size * op.group_size() &&
+                (op.rates() < 0 || (heads == out.width && key.width == size && !op.is_delta())),
+            "a recurrence's heads do not match their keys");
+    bool isByFeature = op.rates() < 0 && op.decay()->width() > heads;
+    return Recurrence{.value = like(op.value(), out),
+                      .key = key,
+                      .query = ofAnyType(op.query(), key.width),
+                      .decay = ofAnyType(op.decay(), isByFeature ? heads * size : heads),
+                      .gain = ofAnyType(op.gain(), heads),
+                      .keySize = size,
+                      .valueSize = op.value_size(),
+                      .groupSize = op.group_size(),
+                      .headOffset = op.head_offset(),
+                      .isDelta = op.is_delta(),
+                      .rates = floats(op.rates(), size * heads),
+                      .out = out};
   }
 
   Kernel bind(const fb::Copy &op) {

@@ -14,11 +14,13 @@ namespace {
 constexpr int64_t kRowsToSplit = 128;
 
 /// That which it keeps itself.
-std::optional<PagedState> stateIn(const Instruction &instruction) {
+std::optional<KernelState> stateIn(const Instruction &instruction) {
   return instruction.stateOwner ? std::nullopt : findState(std::get_if<Kernel>(&instruction.work));
 }
 
-size_t poolOf(const PagedState &state, int32_t window) {
+size_t poolOf(const KernelState &state, int32_t window) {
+  if (state.isSlot)
+    return kSlotPool;
   return state.window > 0 && state.window <= window ? kWindowPool : kFullPool;
 }
 
@@ -70,7 +72,7 @@ Executor::Executor(std::vector<BoundProgram> copies, const StepLimits &limits, c
 int32_t Executor::windowBelow(int32_t context) const {
   int32_t widest = 0;
   for (const Instruction &instruction : microBatches.front().program.instructions)
-    if (std::optional<PagedState> state = stateIn(instruction); state && state->window < context)
+    if (std::optional<KernelState> state = stateIn(instruction); state && state->window < context)
       widest = std::max(widest, static_cast<int32_t>(state->window));
   return widest;
 }
@@ -78,8 +80,8 @@ int32_t Executor::windowBelow(int32_t context) const {
 PerPool Executor::pageBytes(int32_t window) const {
   PerPool bytes{};
   for (const Instruction &instruction : microBatches.front().program.instructions)
-    if (std::optional<PagedState> state = stateIn(instruction); state && !state->borrowsPages)
-      bytes[poolOf(*state, window)] += state->pageBytes;
+    if (std::optional<KernelState> state = stateIn(instruction); state && !state->borrowsPages)
+      bytes[poolOf(*state, window)] += state->bytes;
   return bytes;
 }
 
@@ -95,8 +97,8 @@ void Executor::allocateCache(PerPool pages, int32_t window) {
   pooledWindow = window;
   PerPool bytes = pageBytes(window);
   for (int64_t &count : pages)
-    ++count; // The scratch page.
-  std::byte *start = device.allocate(pages[0] * bytes[0] + pages[1] * bytes[1]);
+    ++count; // The scratch page or slot.
+  std::byte *start = device.allocate(bytesOf(pages, bytes));
   for (MicroBatch &batch : microBatches) {
     std::byte *next = start;
     std::vector<std::byte *> places;
@@ -104,10 +106,10 @@ void Executor::allocateCache(PerPool pages, int32_t window) {
       places.push_back(next);
       if (instruction.stateOwner)
         placeState(std::get<Kernel>(instruction.work), places[*instruction.stateOwner]);
-      if (std::optional<PagedState> state = stateIn(instruction)) {
+      if (std::optional<KernelState> state = stateIn(instruction)) {
         placeState(std::get<Kernel>(instruction.work), next);
         if (!state->borrowsPages)
-          next += pages[poolOf(*state, window)] * state->pageBytes;
+          next += pages[poolOf(*state, window)] * state->bytes;
       }
     }
   }
@@ -303,7 +305,7 @@ void Executor::launch(const Kernel &kernel, const LocalStep &step) {
   if (step.count(out) == 0)
     return;
   StepView own = step.view(out.share);
-  if (std::optional<PagedState> state = findState(&kernel);
+  if (std::optional<KernelState> state = findState(&kernel);
       state && poolOf(*state, pooledWindow) == kWindowPool)
     own.firstPages = own.firstWindowPages;
   if (const auto *copy = std::get_if<Copy>(&kernel); copy && copy->in.share != out.share)

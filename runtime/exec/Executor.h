@@ -18,7 +18,7 @@ public:
 
   /// The widest window below `context`, or 0. The layers that have one get pages of their own.
   int32_t windowBelow(int32_t context) const;
-  /// The bytes of one page, over all layers.
+  /// The bytes of one page or slot, over all layers.
   PerPool pageBytes(int32_t window) const;
   bool communicatesAlong(MeshAxis axis) const;
   /// Whether this is the rank that picks its replica's tokens.

@@ -17,7 +17,7 @@ int rankOfRun(int32_t row, int32_t rows, int ranks) {
 LocalStep::LocalStep(const StepLimits &limits, const Mesh &mesh, int rank, bool isSequenceParallel,
                      Device &device)
     : mesh(mesh), rank(rank), isSequenceParallel(isSequenceParallel), device(device) {
-  constexpr int64_t kArraysOfPart = 12;
+  constexpr int64_t kArraysOfPart = 13;
   words.reserve(limits.words() + std::ssize(parts) * kArraysOfPart * limits.rows);
   copy = reinterpret_cast<int32_t *>(
       device.allocate(static_cast<int64_t>(words.capacity()) * kWordBytes));
@@ -43,7 +43,7 @@ void LocalStep::place(Part &part, const StepView &step, int32_t begin) {
   view.rows = static_cast<int32_t>(part.rows[0].numbers.size());
   view.outputs = static_cast<int32_t>(part.outputRows.size());
   for (auto array : {&StepView::tokens, &StepView::positions, &StepView::lengths,
-                     &StepView::firstPages, &StepView::firstWindowPages}) {
+                     &StepView::firstPages, &StepView::firstWindowPages, &StepView::stateSlots}) {
     view.*array = copy + words.size();
     for (int32_t row : part.rows[0].numbers)
       words.push_back((step.*array)[begin + row]);

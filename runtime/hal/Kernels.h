@@ -205,6 +205,45 @@ struct AttentionMerge {
   const float *sinks = nullptr;
 };
 
+/// The floats that a slot has for a row of `width`. Kernels may use whole vectors there.
+inline int64_t paddedState(int64_t width) { return roundUp(width, 16); }
+
+// The next two keep a slot of `slotBytes()` for each request, laid out as the device likes. At a
+// request's position 0, its slot may hold anything.
+
+/// A sum over each channel's `taps` last inputs, `dilation` tokens apart.
+struct Convolution {
+  View in;
+  /// As [tap][channel], from the earliest tap on. `bias` may be null.
+  const float *weight = nullptr, *bias = nullptr;
+  int32_t taps = 1, dilation = 1;
+  std::byte *cache = nullptr;
+  View out;
+
+  /// The earlier tokens that it needs.
+  int64_t reach() const { return int64_t{taps - 1} * dilation; }
+  int64_t slotBytes() const { return reach() * paddedState(out.width) * sizeOf(DType::F32); }
+};
+
+/// As kerf.linear_attention. On CUDA, its operands may have any types.
+struct Recurrence {
+  /// `decay` has a logarithm for each head, or for each head and feature of the key.
+  View value, key, query, decay, gain;
+  int64_t keySize = 1, valueSize = 1, groupSize = 1, headOffset = 0;
+  bool isDelta = false;
+  /// If present, the factors of the heads' decays, as [feature][head]. Each head then has one
+  /// column, all have one key, and it is no delta rule.
+  const float *rates = nullptr;
+  std::byte *cache = nullptr;
+  View out;
+
+  bool decaysByFeature() const { return decay.width > gain.width; }
+  int64_t slotBytes() const {
+    return keySize * sizeOf(DType::F32) *
+           (rates ? paddedState(out.width) : out.width / valueSize * paddedState(valueSize));
+  }
+};
+
 /// From a view of tokens to a view of outputs, it picks the step's output rows.
 struct Copy {
   View in, out;
@@ -229,7 +268,8 @@ struct LocalArgmax {
   View out;
 };
 
-using Kernel = std::variant<Embed, Linear, Norm, Elementwise, Rotary, Attention, Copy, Sample,
-                            SumSquares, Route, Experts, AttentionMerge, LocalArgmax>;
+using Kernel =
+    std::variant<Embed, Linear, Norm, Elementwise, Rotary, Attention, Copy, Sample, SumSquares,
+                 Route, Experts, AttentionMerge, LocalArgmax, Convolution, Recurrence>;
 
 } // namespace kerf::runtime

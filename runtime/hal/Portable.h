@@ -16,6 +16,11 @@
 
 namespace kerf::runtime::portable {
 
+/// A step has `singles + chunks` requests.
+KERF_PORTABLE Chunk rowsOfRequest(const StepView &step, int request) {
+  return request < step.singles ? Chunk{request, 1} : step.chunkList[request - step.singles];
+}
+
 KERF_PORTABLE const Adjustment *adjustmentsOf(const Sampling &how, const StepView &step) {
   return reinterpret_cast<const Adjustment *>(step.pages + how.firstAdjustment);
 }

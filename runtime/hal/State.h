@@ -9,17 +9,26 @@
 
 namespace kerf::runtime {
 
-struct PagedState {
-  /// Of one page, which holds kPageTokens tokens.
-  int64_t pageBytes = 0;
+struct KernelState {
+  /// Of one page, which holds kPageTokens tokens, or of one slot.
+  int64_t bytes = 0;
   /// Only so many of the latest tokens are read. 0 is no limit.
   int64_t window = 0;
   /// Whether it only writes to the pages of the next kernel that has some.
   bool borrowsPages = false;
+  bool isSlot = false;
 };
 
-inline std::optional<PagedState> stateOf(const Attention &kernel) {
-  return PagedState{kernel.pageBytes(), kernel.window, kernel.phase == Attention::Phase::Append};
+inline std::optional<KernelState> stateOf(const Attention &kernel) {
+  return KernelState{kernel.pageBytes(), kernel.window, kernel.phase == Attention::Phase::Append};
+}
+
+inline std::optional<KernelState> stateOf(const Convolution &kernel) {
+  return KernelState{.bytes = kernel.slotBytes(), .isSlot = true};
+}
+
+inline std::optional<KernelState> stateOf(const Recurrence &kernel) {
+  return KernelState{.bytes = kernel.slotBytes(), .isSlot = true};
 }
 
 template <typename Kind, typename... Kinds>
@@ -30,10 +39,10 @@ template <typename Kind>
 concept Stateless = OneOf<Kind, AttentionMerge, Copy, Elementwise, Embed, Experts, Linear,
                           LocalArgmax, Norm, Rotary, Route, Sample, SumSquares>;
 
-std::optional<PagedState> stateOf(const Stateless auto &) { return std::nullopt; }
+std::optional<KernelState> stateOf(const Stateless auto &) { return std::nullopt; }
 
 /// Null has none.
-inline std::optional<PagedState> findState(const Kernel *kernel) {
+inline std::optional<KernelState> findState(const Kernel *kernel) {
   return kernel ? std::visit([](const auto &any) { return stateOf(any); }, *kernel) : std::nullopt;
 }
 

@@ -33,6 +33,7 @@ StepView viewStep(const StepWords &words, const int32_t *copy) {
   take(cursor, step.lengths, step.rows);
   take(cursor, step.firstPages, step.rows);
   take(cursor, step.firstWindowPages, step.rows);
+  take(cursor, step.stateSlots, step.rows);
   take(cursor, step.outputRows, step.outputs);
   take(cursor, step.sampling, step.outputs);
   take(cursor, step.chunkList, step.chunks);
@@ -41,13 +42,14 @@ StepView viewStep(const StepWords &words, const int32_t *copy) {
 }
 
 int64_t StepLimits::words() const {
-  return kWords<StepCounts> + 5 * rows + (1 + kWords<Sampling>)*outputs +
+  return kWords<StepCounts> + 6 * rows + (1 + kWords<Sampling>)*outputs +
          (kWords<Chunk> + 2 * requestPages) * requests + kWords<Adjustment> * adjustments;
 }
 
 StepBuilder::StepBuilder(const StepLimits &limits)
     : pageTokens(limits.pageTokens), maxAdjustments(limits.adjustments) {
-  for (auto *perRow : {&tokens, &positions, &lengths, &firstPages, &firstWindowPages, &outputRows})
+  for (auto *perRow :
+       {&tokens, &positions, &lengths, &firstPages, &firstWindowPages, &stateSlots, &outputRows})
     perRow->reserve(limits.rows);
   sampling.reserve(limits.outputs);
   chunks.reserve(limits.requests);
@@ -58,8 +60,8 @@ StepBuilder::StepBuilder(const StepLimits &limits)
 void StepBuilder::clear() {
   sizes = {};
   adjustmentCount = slots = 0;
-  for (auto *list :
-       {&tokens, &positions, &lengths, &firstPages, &firstWindowPages, &outputRows, &pages})
+  for (auto *list : {&tokens, &positions, &lengths, &firstPages, &firstWindowPages, &stateSlots,
+                     &outputRows, &pages})
     list->clear();
   sampling.clear();
   chunks.clear();
@@ -67,7 +69,7 @@ void StepBuilder::clear() {
 
 int32_t StepBuilder::add(std::span<const int32_t> newTokens, int32_t position,
                          std::span<const int32_t> requestPages, int32_t later,
-                         std::span<const int32_t> windowPages) {
+                         std::span<const int32_t> windowPages, int32_t stateSlot) {
   int32_t firstRow = sizes.rows;
   auto count = static_cast<int32_t>(newTokens.size());
   if (count == 1 && chunks.empty()) {
@@ -78,6 +80,7 @@ int32_t StepBuilder::add(std::span<const int32_t> newTokens, int32_t position,
     sizes.longestChunk = std::max(sizes.longestChunk, count);
   }
   lengths.insert(lengths.end(), count, position + count + later);
+  stateSlots.insert(stateSlots.end(), count, stateSlot);
   for (int32_t token : newTokens) {
     tokens.push_back(token);
     positions.push_back(position++);
@@ -117,7 +120,7 @@ void StepBuilder::write(StepWords &words) const {
   words.clear();
   append<StepCounts>(words, {&sizes, 1});
   for (const auto *list :
-       {&tokens, &positions, &lengths, &firstPages, &firstWindowPages, &outputRows})
+       {&tokens, &positions, &lengths, &firstPages, &firstWindowPages, &stateSlots, &outputRows})
     append<int32_t>(words, *list);
   append<Sampling>(words, sampling);
   append<Chunk>(words, chunks);

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <numeric>
 #include <span>
 #include <vector>
 
@@ -10,14 +11,18 @@ namespace kerf::runtime {
 
 /// Tokens in a page of one rank's KV cache.
 constexpr int kPageTokens = 16;
-/// No request has this page.
+/// No request has this page, or the slot of this number.
 constexpr int32_t kScratchPage = 0;
 constexpr int32_t kMaxStepTokens = 1 << 16;
 
-/// The cache has two pools of pages: for the layers that attend to everything, and for those with a
-/// window, whose pages come free behind it.
-using PerPool = std::array<int64_t, 2>;
-constexpr size_t kFullPool = 0, kWindowPool = 1;
+/// The cache has three pools. Two are of pages: for the layers that attend to everything, and for
+/// those with a window, whose pages come free behind it. The third has a slot for each request.
+using PerPool = std::array<int64_t, 3>;
+constexpr size_t kFullPool = 0, kWindowPool = 1, kSlotPool = 2;
+
+inline int64_t bytesOf(const PerPool &counts, const PerPool &bytesOfEach) {
+  return std::inner_product(counts.begin(), counts.end(), bytesOfEach.begin(), int64_t{0});
+}
 
 /// What changes one token's logit before sampling.
 struct Adjustment {
@@ -79,6 +84,8 @@ struct StepView : StepCounts {
   const int32_t *firstPages = nullptr;
   /// The same for the layers that attend to a window, whose pages are others.
   const int32_t *firstWindowPages = nullptr;
+  /// For each row, the slot that has its request's recurrent state.
+  const int32_t *stateSlots = nullptr;
   const int32_t *outputRows = nullptr;
   const Sampling *sampling = nullptr;
   const Chunk *chunkList = nullptr;
@@ -115,7 +122,8 @@ public:
   /// Adds a request's `tokens` from `position` on, and returns the first one's row. Requests with
   /// one token come first. `later` more of its tokens are known already.
   int32_t add(std::span<const int32_t> tokens, int32_t position, std::span<const int32_t> pages,
-              int32_t later = 0, std::span<const int32_t> windowPages = {});
+              int32_t later = 0, std::span<const int32_t> windowPages = {},
+              int32_t stateSlot = kScratchPage);
   void addOutput(int32_t row, Sampling sampling, std::span<const Adjustment> adjustments = {});
   int64_t adjustmentsLeft() const { return maxAdjustments - adjustmentCount; }
   void keepLogits() { sizes.keepsLogits = 1; }
@@ -129,7 +137,8 @@ private:
   int64_t maxAdjustments, adjustmentCount = 0;
   int32_t slots = 0;
   StepCounts sizes;
-  std::vector<int32_t> tokens, positions, lengths, firstPages, firstWindowPages, outputRows, pages;
+  std::vector<int32_t> tokens, positions, lengths, firstPages, firstWindowPages, stateSlots,
+      outputRows, pages;
   std::vector<Sampling> sampling;
   std::vector<Chunk> chunks;
 };

@@ -10,36 +10,43 @@ constexpr int64_t kLeastKeptForNccl = 256 << 20;
 PerPool wantedPages(const SchedulerLimits &limits) {
   const StepLimits &step = limits.step;
   int64_t full = std::min<int64_t>(step.requests * step.requestPages, INT32_MAX - 1);
-  return {full, std::min(full, step.requests * (limits.windowPages() + 1) +
-                                   ceilDiv(step.rows, step.pageTokens))};
+  return {full,
+          std::min(full, step.requests * (limits.windowPages() + 1) +
+                             ceilDiv(step.rows, step.pageTokens)),
+          step.requests};
 }
 
 } // namespace
 
 PerPool affordablePages(const EngineOptions &options, const SchedulerLimits &limits, Target target,
                         bool hasPeers, MemoryInfo memory, PerPool pageBytes) {
-  auto [full, windowed] = pageBytes;
-  auto bytesOf = [&](PerPool pages) { return pages[0] * pageBytes[0] + pages[1] * pageBytes[1]; };
+  auto [full, windowed, slot] = pageBytes;
   // A GPU keeps a tenth for graphs and libraries; a host keeps half for everything else on it.
   int64_t share = memory.free / memory.sharers;
   int64_t kept = std::max(share / 10, hasPeers ? kLeastKeptForNccl : 0);
   int64_t spare = target == Target::Cuda ? share - kept : share / 2;
-  int64_t budget = options.kvMemory ? options.kvMemory : spare - full - windowed;
-  PerPool pages = wantedPages(limits), least{1, 1};
+  int64_t budget = options.kvMemory ? options.kvMemory : spare - full - windowed - slot;
+  PerPool pages = wantedPages(limits), least{1, 1, 1};
   if (options.maxContext)
-    least = {limits.step.requestPages, limits.windowPages()};
-  if (full + windowed > 0 && bytesOf(least) > budget)
+    least = {limits.step.requestPages, limits.windowPages(), 1};
+  int64_t needed = bytesOf(least, pageBytes);
+  if (needed > std::max<int64_t>(budget, 0))
     fail(ErrorCode::OutOfMemory, "a KV cache for ", least[0] * limits.step.pageTokens,
-         " tokens needs ", formatBytes(bytesOf(least)), " of memory, and there is room for ",
+         " tokens needs ", formatBytes(needed), " of memory, and there is room for ",
          formatBytes(std::max<int64_t>(budget, 0)), "; raise --kv-memory or lower --max-context");
+  // Slots take at most half of the rest, where there are pages too.
+  if (slot > 0)
+    pages[kSlotPool] =
+        std::min(pages[kSlotPool], 1 + (budget - needed) / (full + windowed > 0 ? 2 : 1) / slot);
+  budget -= pages[kSlotPool] * slot;
   // Short requests need as many pages of each kind. What the windows cannot use goes to the others.
   if (windowed > 0)
     pages[kWindowPool] = std::min({pages[kWindowPool], budget / (full + windowed),
                                    (budget - least[kFullPool] * full) / windowed});
   if (full > 0)
     pages[kFullPool] = std::min(pages[kFullPool], (budget - pages[kWindowPool] * windowed) / full);
-  if (bytesOf(pages) > share)
-    fail(ErrorCode::OutOfMemory, "a KV cache of ", formatBytes(bytesOf(pages)),
+  if (bytesOf(pages, pageBytes) > share)
+    fail(ErrorCode::OutOfMemory, "a KV cache of ", formatBytes(bytesOf(pages, pageBytes)),
          " does not fit the ", formatBytes(share), " of memory that is free; lower --kv-memory");
   return pages;
 }
@@ -47,7 +54,8 @@ PerPool affordablePages(const EngineOptions &options, const SchedulerLimits &lim
 void setPages(SchedulerLimits &limits, PerPool pages) {
   auto tokensIfWindowsNeed = [&](int64_t windowPages) {
     bool suffices = limits.window == 0 || pages[kWindowPool] >= windowPages;
-    return (suffices ? pages[kFullPool] : std::ranges::min(pages)) * limits.step.pageTokens;
+    return std::min(pages[kFullPool], pages[suffices ? kFullPool : kWindowPool]) *
+           limits.step.pageTokens;
   };
   limits.pages = pages;
   limits.cachedTokens = tokensIfWindowsNeed(wantedPages(limits)[kWindowPool]);

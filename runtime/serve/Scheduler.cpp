@@ -101,7 +101,8 @@ int32_t Scheduler::Pool::take() {
 
 Scheduler::Scheduler(SchedulerLimits given)
     : limits(std::move(given)), builder(limits.step),
-      pools{{{limits.pages[kFullPool]}, {limits.pages[kWindowPool]}}}, steps(limits.depth) {
+      pools{{{limits.pages[kFullPool]}, {limits.pages[kWindowPool]}, {limits.pages[kSlotPool]}}},
+      steps(limits.depth) {
   for (std::vector<Part> &parts : steps)
     parts.reserve(limits.step.requests);
 }
@@ -142,7 +143,9 @@ void Scheduler::admit() {
       kept[pool] += std::ssize(entry.pages[pool]) < most[pool];
   };
   std::ranges::for_each(running, keepFor);
-  while (!waiting.empty() && std::ssize(running) < limits.step.requests) {
+  Pool &slots = pools[kSlotPool];
+  while (!waiting.empty() && std::ssize(running) < limits.step.requests &&
+         (slots.size == 0 || slots.free() > 0)) {
     Entry &entry = waiting.front();
     PerPool needed = pagesFor(entry.unfed());
     for (size_t pool : {kFullPool, kWindowPool})
@@ -153,6 +156,7 @@ void Scheduler::admit() {
       while (std::ssize(entry.pages[pool]) < needed[pool])
         entry.pages[pool].push_back(pools[pool].take());
     }
+    entry.stateSlot = slots.size > 0 ? slots.take() : kScratchPage;
     keepFor(entry);
     entry.isWaiting = false;
     running.splice(running.end(), waiting, waiting.begin());
@@ -248,7 +252,7 @@ void Scheduler::addToStep(Entries::iterator entry, int32_t room, std::vector<Par
     return;
   int32_t end =
       rows + builder.add(entry->request->tokens().subspan(fed, rows), fed, entry->pages[kFullPool],
-                         unfed - rows, entry->pages[kWindowPool]);
+                         unfed - rows, entry->pages[kWindowPool], entry->stateSlot);
   int32_t outputs =
       options.keepLogits ? std::clamp(fed + rows - entry->fedBefore, 0, rows) : rows == unfed;
   parts.push_back({entry, builder.counts().outputs, outputs, rows == unfed});
@@ -309,6 +313,8 @@ void Scheduler::releasePages(Entry &entry) {
                      std::back_inserter(pools[pool].returned), kScratchPage);
     entry.pages[pool].clear();
   }
+  if (entry.stateSlot != kScratchPage)
+    pools[kSlotPool].returned.push_back(std::exchange(entry.stateSlot, kScratchPage));
   entry.passed = 0;
 }
 

@@ -15,7 +15,7 @@ namespace kerf::runtime {
 struct SchedulerLimits {
   StepLimits step;
   int32_t maxContext = 0;
-  /// Not counting the scratch pages.
+  /// Not counting the scratch pages. With no slots, requests need none.
   PerPool pages{};
   /// The widest of the layers that use the second pool; 0 if none does.
   int32_t window = 0;
@@ -79,6 +79,7 @@ private:
     /// Null once it has ended, while steps with its tokens are still under way.
     std::shared_ptr<Request> request;
     std::array<std::vector<int32_t>, 2> pages;
+    int32_t stateSlot = kScratchPage;
     /// The leading pages of the second pool, which it has given back.
     int64_t passed = 0;
     /// Tokens that are in the cache, or on their way.
@@ -117,7 +118,7 @@ private:
 
   SchedulerLimits limits;
   StepBuilder builder;
-  std::array<Pool, 2> pools;
+  std::array<Pool, 3> pools;
   Entries waiting, running;
   std::unordered_map<const Request *, Entries::iterator> entries;
   std::shared_ptr<Cancellations> cancellations = std::make_shared<Cancellations>();

@@ -31,6 +31,7 @@ public:
     values.push_back(norm(dice.chance(0.3) ? add(x, embed(positions, 16)) : x));
 
     using G = GraphBuilder;
+    bool isRecurrent = isLanguageModel && dice.chance(0.3);
     for (int64_t steps = dice.between(3, 14); steps > 0; --steps) {
       auto step = dice.pick({&G::anyLinear, &G::anyLinear, &G::activation, &G::combine, &G::combine,
                              &G::anyReshape, &G::split, &G::concat, &G::slice, &G::norm, &G::bias,
@@ -39,6 +40,8 @@ public:
       if (kind == GraphKind::Graph && dice.chance(0.5))
         step = dice.pick({&G::transpose, &G::map, &G::along, &G::gather, &G::broadcast, &G::matmul,
                           &G::sdpa, &G::sdpa, &G::perHead, &G::perHead});
+      else if (isRecurrent && dice.chance(0.3))
+        step = dice.pick({&G::convolve, &G::linearAttention, &G::linearAttention, &G::scan});
       else if (dice.chance(0.25))
         step = dice.pick({&G::transpose, &G::map, &G::map, &G::along, &G::gather, &G::broadcast,
                           &G::matmul, &G::perHead});
@@ -227,6 +230,43 @@ private:
     if (dice.chance(0.1))
       return y;
     return make<CombineOp>(type({12}), y, matrices(12, shapeOf(y).back()), gates, transposed);
+  }
+
+  Value convolve(Value input) {
+    Value x = flat(input);
+    int64_t channels = shapeOf(x).back();
+    Value taps = weight({channels, dice.between(1, 4)});
+    Value bias = dice.chance(0.5) ? vector({channels}) : nullptr;
+    return make<CausalConvOp>(x.getType(), x, positions, taps, bias,
+                              static_cast<uint32_t>(dice.between(1, 2)));
+  }
+
+  /// From 0 to `most`, so that a state stays small.
+  Value bounded(Value x, const Features &features, float most) {
+    Value y = reshape(linear(x, llvm::product_of(features)), features);
+    return make<ScaleOp>(make<ActivationOp>(Activation::Sigmoid, y), APFloat(most));
+  }
+
+  Value linearAttention(Value input) {
+    Value x = flat(input);
+    int64_t keys = dice.between(1, 3), heads = keys * dice.between(1, 3), size = dice.between(1, 3);
+    Value value = reshape(convolve(linear(x, 2 * heads)), {heads, 2});
+    Value key = bounded(x, {keys, size}, 0.7F);
+    Value query = reshape(linear(x, keys * size), {keys, size});
+    Value decay = bounded(x, dice.chance(0.3) ? Features{heads, size} : Features{heads}, -1);
+    Value gain = bounded(x, {heads}, 1);
+    Value y = make<LinearAttentionOp>(value.getType(), value, key, query, decay, gain, positions,
+                                      dice.chance(0.5), IntegerAttr(), 0);
+    return dice.chance(0.7) ? linear(flat(y), shapeOf(x).back()) : y;
+  }
+
+  Value scan(Value input) {
+    int64_t channels = dice.between(1, 20), size = dice.between(1, 4);
+    Value x = convolve(linear(flat(input), channels));
+    Value step = bounded(linear(x, 2), {channels}, 0.3F);
+    Value rates = weight({channels, size}), key = linear(x, size), query = linear(x, size);
+    Value y = make<SelectiveScanOp>(x.getType(), x, step, rates, key, query, positions);
+    return dice.chance(0.7) ? linear(y, 12) : y;
   }
 
   Value parallelBranches(Value x) {

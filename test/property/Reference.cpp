@@ -157,7 +157,7 @@ public:
               CumsumOp, DimOp, DispatchOp, EmbeddingOp, FlattenOp, GatherOp, IotaOp, LayerNormOp,
               LinearOp, MapOp, MatmulOp, MulOp, ReduceOp, ReshapeOp, RmsNormOp, RotaryOp, RotateOp,
               RouteOp, ScaleOp, ScatterOp, SdpaOp, SliceOp, SoftmaxOp, TakeAlongOp, TopKOp,
-              TransposeOp, UnflattenOp, WeightOp>(
+              TransposeOp, UnflattenOp, WeightOp, CausalConvOp, LinearAttentionOp, SelectiveScanOp>(
             [&](auto op) { known[op.getResult()] = compute(op); })
         .Case([&](SplitOp op) { split(op); })
         .Case([&](RequireOp op) {
@@ -342,6 +342,60 @@ private:
       scores = softmax(scores);
       return sumOver(
           seen, [&](int64_t back) { return scores[back] * at(of(op.getValue()), keyAt(back)); });
+    });
+  }
+
+  /// The first row of the request that has `row`.
+  int64_t startOf(SequenceOpInterface op, int64_t row) const {
+    return row - static_cast<int64_t>(at(of(op.getPositions()), row));
+  }
+
+  Tensor compute(CausalConvOp op) const {
+    int64_t taps = shapeOf(op.getWeight()).back();
+    return tabulate(of(op.getInput()).shape, [&](Place place) {
+      return (op.getBias() ? at(of(op.getBias()), place[1]) : 0) + sumOver(taps, [&](int64_t tap) {
+               int64_t row = place[0] - (taps - 1 - tap) * op.getDilation();
+               return row < startOf(op, place[0]) ? 0
+                                                  : at(of(op.getWeight()), {place[1], tap}) *
+                                                        at(of(op.getInput()), {row, place[1]});
+             });
+    });
+  }
+
+  Tensor compute(LinearAttentionOp op) const {
+    const Tensor &decay = of(op.getDecay());
+    int64_t size = shapeOf(op.getKey()).back();
+    return tabulate(of(op.getValue()).shape, [&](Place place) {
+      int64_t head = place[1], read = kvHeadOf(op, head);
+      std::vector<double> state(size);
+      auto recall = [&](Value by, int64_t row) {
+        return sumOver(size, [&](int64_t i) { return at(of(by), {row, read, i}) * state[i]; });
+      };
+      for (int64_t row = startOf(op, place[0]); row <= place[0]; ++row) {
+        for (int64_t i : llvm::seq(size))
+          state[i] *= std::exp(decay.shape.size() == 3 ? at(decay, {row, head, i})
+                                                       : at(decay, {row, head}));
+        double update = at(of(op.getValue()), {row, head, place[2]}) -
+                        (op.getDelta() ? recall(op.getKey(), row) : 0);
+        for (int64_t i : llvm::seq(size))
+          state[i] +=
+              at(of(op.getKey()), {row, read, i}) * at(of(op.getGain()), {row, head}) * update;
+      }
+      return recall(op.getQuery(), place[0]);
+    });
+  }
+
+  Tensor compute(SelectiveScanOp op) const {
+    return tabulate(of(op.getInput()).shape, [&](Place place) {
+      return sumOver(shapeOf(op.getKey()).back(), [&](int64_t i) {
+        double state = 0;
+        for (int64_t row = startOf(op, place[0]); row <= place[0]; ++row) {
+          double step = at(of(op.getStep()), {row, place[1]});
+          state = std::exp(step * at(of(op.getRates()), {place[1], i})) * state +
+                  step * at(of(op.getInput()), {row, place[1]}) * at(of(op.getKey()), {row, i});
+        }
+        return state * at(of(op.getQuery()), {place[0], i});
+      });
     });
   }
 

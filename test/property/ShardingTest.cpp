@@ -149,7 +149,9 @@ public:
 private:
   void drawMesh() {
     sharding.tp = dice.pick({1, 2, 2, 3});
-    sharding.cp = dice.pick({1, 1, 2, 3});
+    bool hasSlots = llvm::any_of(mainOf(*graph).getOps(),
+                                 llvm::IsaPred<CausalConvOp, LinearAttentionOp, SelectiveScanOp>);
+    sharding.cp = hasSlots ? 1 : dice.pick({1, 1, 2, 3});
     sharding.pp = dice.pick({1, 2, 3});
     sharding.dp = sharding.tp * sharding.cp * sharding.pp > 8 ? 1 : dice.pick({1, 2});
     sharding.sequenceParallel = dice.chance(0.5);

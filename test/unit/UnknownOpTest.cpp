@@ -157,19 +157,20 @@ TEST_F(UnknownOp, IsNotVerifiedOnAPartOfItsFeaturesOrRequests) {
   EXPECT_PRED2(says, shard({.dp = 2}), "'test.scan'");
 }
 
-TEST_F(UnknownOp, HasItsPagesCountedAndItsSlotRefused) {
-  func::FuncOp model = parse(kModel, "pages");
-  std::optional<ModelWork> work = findWork(model, {});
-  ASSERT_TRUE(work) << errors;
-  double bytes = 0;
-  for (const auto &layer : work->layers)
-    for (const OpWork &op : work->kinds[layer.kind].ops)
-      bytes += op.keyBytes;
-  EXPECT_EQ(bytes, 64);
-  ASSERT_EQ(shard({.tp = 2}), "");
-  EXPECT_EQ(Plan(model).ranks[1].kvBytesPerToken, 64);
-  EXPECT_FALSE(findWork(parse(kModel), {}));
-  EXPECT_PRED2(says, errors, "the cost model cannot count");
+TEST_F(UnknownOp, HasItsPagesOrItsSlotCounted) {
+  for (bool hasPages : {true, false}) {
+    func::FuncOp model = parse(kModel, hasPages ? "pages" : "");
+    std::optional<ModelWork> work = findWork(model, {});
+    ASSERT_TRUE(work) << errors;
+    double bytes = 0;
+    for (const auto &layer : work->layers)
+      for (const OpWork &op : work->kinds[layer.kind].ops)
+        bytes += hasPages ? op.keyBytes : op.slotBytes;
+    EXPECT_EQ(bytes, 64);
+    ASSERT_EQ(shard({.tp = 2}), "");
+    EXPECT_EQ(Plan(model).ranks[1].kvBytesPerToken, hasPages ? 64 : 0);
+    EXPECT_EQ(Plan(model).ranks[1].stateBytesPerRequest, hasPages ? 0 : 64);
+  }
 }
 
 TEST_F(UnknownOp, GoesIntoNoBundle) {

@@ -15,7 +15,8 @@ struct RankLoad {
 
 /// In bytes. The cache is that of one token, in layers without and with a window.
 struct Footprint {
-  double weights = 0, cache = 0, windowCache = 0;
+  /// The caches are for each token, and the slots for each request.
+  double weights = 0, cache = 0, windowCache = 0, slots = 0;
 };
 
 /// The most elements that are alive at once, for each row of the kinds of OpWork::Rows.

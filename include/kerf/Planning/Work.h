@@ -38,6 +38,8 @@ struct OpWork {
   /// Of an attention: the flops and bytes for each key, and the most keys; 0 for no limit.
   double keyFlops = 0, keyBytes = 0;
   int64_t window = 0;
+  /// Of a recurrent op: the state of one request.
+  double slotBytes = 0;
   /// Whether the keys are in the cache of an earlier op.
   bool sharesCache = false;
   /// Of expert weights: its matrices, those that a row chooses, and whether they are assigned

@@ -25,6 +25,8 @@ struct Plan {
   struct Rank {
     int64_t weightBytes = 0;
     int64_t kvBytesPerToken = 0;
+    /// The part of that for layers with no window; and what full windows and slots take.
+    int64_t growingBytesPerToken = 0, stateBytesPerRequest = 0;
   };
 
   /// The plan and the programs grow with each stored tensor on each rank, so there is a limit.

@@ -11,7 +11,7 @@ from transformers.masking_utils import eager_mask
 from kerf.pytorch.builder import UnsupportedError
 
 NAME = "kerf"
-# Arguments that models hand down to every attention, and that say nothing of its result. The mask
+# Arguments that models hand down to every layer, and that say nothing of its result. The mask
 # has the window, as it has for transformers' own eager attention.
 _IGNORED = {
     "output_attentions", "output_hidden_states", "output_router_logits", "position_ids",
@@ -37,14 +37,22 @@ gates = _marker(
 _EXPERTS = "(Tensor input, Tensor weight, Tensor gates, bool transposed)"
 dispatch = _marker("dispatch", _EXPERTS, lambda _, w, g, flips: (*g.shape, w.shape[1 + flips]))
 combine = _marker("combine", _EXPERTS, lambda _, w, g, flips: (*g.shape[:-1], w.shape[1 + flips]))
+causal_conv, linear_attention, scan = (
+    _marker(name, schema, lambda x, *_: x.shape)
+    for name, schema in {
+        "causal_conv": "(Tensor input, Tensor weight, Tensor? bias, int dilation)",
+        "linear_attention": "(Tensor v, Tensor k, Tensor q, Tensor decay, Tensor gain, bool delta)",
+        "scan": "(Tensor input, Tensor step, Tensor rates, Tensor key, Tensor query)",
+    }.items()
+)
 # These give their operand as it is, and the result of a layer that is like an earlier one.
 enter = _marker("enter", "(Tensor input, str layer)", lambda x, _: x.shape)
 leave = _marker("leave", "(Tensor input, str layer)", lambda x, _: x.shape)
 repeat = _marker("repeat", "(Tensor input, str earlier, str layer)", lambda x, *_: x.shape)
 
 
-def _refuse_unknown(hook: str, given: dict[str, Any]) -> None:
-    if unknown := sorted(name for name, value in given.items() if value is not None):
+def refuse_unknown(hook: str, given: dict[str, Any]) -> None:
+    if unknown := sorted(name for name in given.keys() - _IGNORED if given[name] is not None):
         raise UnsupportedError(f"{hook} with {', '.join(unknown)}, which Kerf does not know")
 
 
@@ -65,8 +73,7 @@ def _attend(
     # Such a model may get a causal mask here, and another when it is given a prompt's segments.
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         raise UnsupportedError("attention in which tokens see later ones")
-    others = {name: each for name, each in others.items() if name not in _IGNORED}
-    _refuse_unknown("attention", others | {"dropout": dropout or None})
+    refuse_unknown("attention", others | {"dropout": dropout or None})
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     result = attention(query, key, value, attention_mask, s_aux, scale, softcap or 0.0)
     return result.transpose(1, 2).contiguous(), None
@@ -75,7 +82,7 @@ def _attend(
 def _run_experts(
     self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **others: Any
 ) -> Tensor:
-    _refuse_unknown("experts", others | {"has_post_expert_norm": self.has_post_expert_norm or None})
+    refuse_unknown("experts", others | {"has_post_expert_norm": self.has_post_expert_norm or None})
     name = "gate_up_proj" if self.has_gate else "up_proj"
     weight = getattr(self, name)
     chosen = gates(top_k_weights.to(hidden_states.dtype), top_k_index, weight.shape[0])

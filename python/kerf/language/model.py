@@ -13,6 +13,7 @@ from torch.export import Dim, ExportedProgram
 from kerf.errors import KerfError
 from kerf.language import hooks
 from kerf.language.quirks import apply_quirks
+from kerf.language.recurrent import marking_recurrences
 from kerf.language.refusals import EarlyRefusals, explaining
 from kerf.language.repeats import Repeats
 from kerf.pytorch.export import decompose
@@ -134,7 +135,8 @@ def trace(model: Any, context: int, translators: Mapping[str, Translator]) -> Ex
     # A table that is as long as the context may be cut only to less.
     length = Dim("tokens", min=2, max=max(context - 1, 3))
     ids = torch.zeros(1, min(7, length.max), dtype=torch.int64)
-    with explaining("torch.export cannot trace the model", model), torch.no_grad():
+    explained = explaining("torch.export cannot trace the model", model)
+    with explained, torch.no_grad(), marking_recurrences(model):
         _move_to_cpu(model)
         apply_quirks(model)
         Repeats(model)

@@ -130,8 +130,12 @@ def _index_put(b: TokenBuilder, c: Call) -> Value:
 
 
 @translates("tensor_split", TABLE)
-def _tensor_split(b: TokenBuilder, c: Call) -> list[Value]:
-    return b.split(c.x, c.dim % c.x.rank, [shape[c.dim] for shape in c.shapes])
+def _tensor_split(b: TokenBuilder, c: Call) -> list[Any]:
+    sizes = [shape[c.dim] for shape in c.shapes]
+    # Code for speculative decoding cuts off the last tokens, of which there are none here.
+    if sizes == [b.length, 0]:
+        return [c.x, None]
+    return b.split(c.x, c.dim % c.x.rank, sizes)
 
 
 def experts(
@@ -144,6 +148,35 @@ def experts(
     text += f" : ({types(operands)}) -> $result"
     rows = b.plain.emit(text, (b.length, *per_expert, width), x.dtype)
     return b.wrap(rows, (*gates.shape[:-1], *per_expert, width))
+
+
+def _tokens_first(b: TokenBuilder, operands: list[Value]) -> list[Value]:
+    """Of operands that are [1, tokens, ...]."""
+    if any(x.shape[:2] != (1, b.length) for x in operands):
+        raise UnsupportedError("along another dimension than the tokens")
+    return [b.rows(x, *x.shape[2:]) for x in operands]
+
+
+def convolve(b: TokenBuilder, x: Value, weight: Value, bias: Value | None, dilation: int) -> Value:
+    (rows,), stored = _tokens_first(b, [x]), [weight, *filter(None, [bias])]
+    text = f"causal_conv {names([rows, *stored])} at %positions {{dilation = {dilation} : i32}}"
+    text += f" : {types([rows, b.arguments[1], *stored])}"
+    return b.wrap(b.plain.emit(text, rows.shape, x.dtype), x.shape)
+
+
+def attend_linearly(b: TokenBuilder, *arguments: Any) -> Value:
+    *operands, is_delta = arguments
+    *heads, decay, gain = rows = _tokens_first(b, operands)
+    text = f"linear_attention {names(heads)} decay {decay.name} gain {gain.name} at %positions"
+    text += f" {{{'delta' * is_delta}}} : {types([*rows, b.arguments[1]])}"
+    return b.wrap(b.plain.emit(text, rows[0].shape, rows[0].dtype), operands[0].shape)
+
+
+def scan(b: TokenBuilder, x: Value, step: Value, rates: Value, key: Value, query: Value) -> Value:
+    rows = _tokens_first(b, [x, step, key, query])
+    rows.insert(2, rates)
+    text = f"selective_scan {names(rows)} at %positions : {types([*rows, b.arguments[1]])}"
+    return b.wrap(b.plain.emit(text, rows[0].shape, x.dtype), x.shape)
 
 
 def _floats(numbers: Iterable[float]) -> str:

@@ -19,8 +19,8 @@ from kerf.pytorch.builder import UnsupportedError
 def refusal(ops: str) -> KerfError:
     """`ops` has a line for each, which starts with a line break."""
     return KerfError(
-        f"Kerf cannot serve this model, because of:{ops}\nIt serves decoders in which only causal "
-        "attention mixes the tokens; docs/models.md lists them. For an encoder, use kerf.shard"
+        f"Kerf cannot serve this model, because of:{ops}\nIt serves decoders with causal attention, "
+        "Mamba or the delta rule; docs/models.md lists them. For an encoder, use kerf.shard"
     )
 
 

@@ -239,6 +239,9 @@ class TokenBuilder(Builder):
     def matmul(self, left: Value, right: Value) -> Value:
         if right.rank == 2 and self._token_dim(right.shape) is None:
             return self.linear(left, self.plain.transpose(right, [1, 0]))
+        if left.rank == 2 and self._token_dim(left.shape) is None and right.rank > 1:
+            flip = [*range(right.rank - 2), right.rank - 1, right.rank - 2]
+            return self.transpose(self.linear(self.transpose(right, flip), left), flip)
         shape = (*common_shape(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
         if not is_static(left.shape[-1]):
             _mixes()
@@ -303,6 +306,8 @@ class TokenBuilder(Builder):
     def concat(self, parts: Sequence[Value], dim: int) -> Value:
         shape = spliced(parts[0].shape, dim, [sum(part.shape[dim] for part in parts)])
         parts = [part for part in parts if part.shape[dim] != 0] or parts
+        if len(parts) == 1:
+            return parts[0]
         (result,) = self.on_rows(
             [self._copied_by_map(part) for part in parts],
             [shape],

@@ -139,11 +139,11 @@ class LanguageTranslation(Walk):
             return _Recipe([], lambda: reshape(b, b.positions_from(start), shape_of(node)))
         if node in self._known and is_scalar(node):
             return _Recipe([], partial(self._translate, node, (), {}))
-        if aten_name(node) == "type_as":
-            return _Recipe([node.args[0]], lambda x: b.convert(x, describe(node.meta["val"])[1]))
         if node in self._rotations:
             source, rotation = self._rotations[node]
             return _Recipe([source], partial(self._rotate, node, rotation))
+        if aten_name(node) == "type_as":
+            return _Recipe([node.args[0]], lambda x: b.convert(x, describe(node.meta["val"])[1]))
         if written := self._attentions.get(node):
             return _Recipe(
                 [*written.product.args[-2:], written.value],
@@ -164,6 +164,9 @@ class LanguageTranslation(Walk):
         marked: dict[Any, Callable[..., Any]] = {
             hooks.enter: lambda x, _: x,
             hooks.leave: lambda x, _: x,
+            hooks.causal_conv: partial(ops.convolve, b),
+            hooks.linear_attention: partial(ops.attend_linearly, b),
+            hooks.scan: partial(ops.scan, b),
             hooks.gates: partial(ops.scatter, b),
             hooks.dispatch: partial(ops.experts, b, "dispatch"),
             hooks.combine: partial(ops.experts, b, "combine"),

@@ -1,6 +1,5 @@
 """A module's weights in a folder of safetensors, under the names that they have there."""
 
-import copy
 import json
 import sys
 import warnings
@@ -8,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -60,17 +60,20 @@ def compute_buffer(module: Any, name: str) -> torch.Tensor | None:
     model = next(filter(_is_of_transformers, reversed(owners)), None)
     if model is None or own not in module.get_submodule(path)._buffers:
         return None
-    results = []
-    for filling in (0, 1):  # They differ afterwards if nothing wrote the buffer.
-        twin = copy.copy(module.get_submodule(path))
-        twin._buffers = {
-            key: buffer if buffer is None else torch.full_like(buffer, filling, device="cpu")
-            for key, buffer in twin._buffers.items()
-        }
-        with torch.no_grad(), torch.device("cpu"):
-            model._init_weights(twin)
-        results.append(twin._buffers[own])
-    return results[0] if torch.equal(*results) else None
+    holder = module.get_submodule(path)
+    for owner in reversed(owners):  # A few are computed for a module further out.
+        results = []
+        for filling in (0, 1):  # They differ afterwards if nothing wrote the buffer.
+            filled = {
+                key: buffer if buffer is None else torch.full_like(buffer, filling, device="cpu")
+                for key, buffer in holder._buffers.items()
+            }
+            with torch.no_grad(), torch.device("cpu"), mock.patch.dict(holder._buffers, filled):
+                model._init_weights(owner)
+                results.append(holder._buffers[own])
+        if torch.equal(*results):
+            return results[0]  # type: ignore[no-any-return]
+    return None
 
 
 class StoredWeights:

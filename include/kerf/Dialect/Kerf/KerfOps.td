@@ -187,9 +187,9 @@ def Kerf_RotaryOp : Kerf_ShardableOp<"rotary", [Kerf_ReadsIds, AllTypesMatch<["i
 }
 
 // For an op whose heads are in dimension `dim`, counted from the end.
-class Kerf_HeadAccessors<int dim> {
+class Kerf_HeadAccessors<int dim, string heads = "Query"> {
   string text = "static constexpr int kHeadDim = " # dim # ";" # [{
-    int64_t getHeads() { return getQuery().getType().getShape().end()[kHeadDim]; }
+    int64_t getHeads() { return get}] # heads # [{().getType().getShape().end()[kHeadDim]; }
     int64_t getKvHeads() { return getKey().getType().getShape().end()[kHeadDim]; }
     /// `group_size`, or its default.
     int64_t getEffectiveGroupSize() {
@@ -405,6 +405,7 @@ def Kerf_ReduceScatterOp : Kerf_CountedCollectiveOp<"reduce_scatter"> {
 
 include "kerf/Dialect/Kerf/KerfExpertOps.td"
 include "kerf/Dialect/Kerf/KerfMeshOps.td"
+include "kerf/Dialect/Kerf/KerfRecurrentOps.td"
 include "kerf/Dialect/Kerf/KerfTensorOps.td"
 
 #endif // KERF_OPS_TD

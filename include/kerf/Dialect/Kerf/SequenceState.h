@@ -18,7 +18,7 @@ struct SequenceState {
   int64_t bytes;
   /// The state is split over the ranks as this operand is.
   unsigned operand;
-  /// The arithmetic of one new token for each earlier one that it reads from the pages.
+  /// The arithmetic of one new token: with pages, for each earlier token that it reads.
   int64_t flops = 0;
   /// Only so many of the latest tokens are read. 0 is no limit.
   int64_t window = 0;

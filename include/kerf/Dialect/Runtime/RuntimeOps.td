@@ -230,6 +230,31 @@ def Runtime_RotaryOp : Runtime_Op<"rotary", [Pure]> {
   let example = [{%y = kerf_rt.rotary %x {head_size = 4, frequencies = array<f32: 1.0, 0.01>, rotary_scale = 1.0 : f32} : (!x) -> !x}];
 }
 
+def Runtime_ConvolutionOp : Runtime_Op<"convolution"> {
+  let summary = "`kerf.causal_conv`, with each request's last inputs in a slot";
+  let details = [{
+    `weight` has the channels of one tap after another. It and `bias` are of f32.
+  }];
+  let arguments = (ins Runtime_Buffer:$input, Runtime_Parameter:$weight,
+                       Optional<Runtime_Parameter>:$bias, I32Attr:$taps, I32Attr:$dilation);
+  let results = (outs Runtime_Buffer:$result);
+  let example = [{%y = kerf_rt.convolution %x, %w {taps = 8 : i32, dilation = 1 : i32} : (!x, !w) -> !x}];
+}
+
+def Runtime_RecurrenceOp : Runtime_Op<"recurrence"> {
+  let summary = "`kerf.linear_attention`, with each request's state in a slot";
+  let details = [{
+    With `rates`, it is `kerf.selective_scan`: each head has one column, and its decay is multiplied
+    by a rate for each of the key's features. They have the heads of one feature after another.
+  }];
+  let arguments = (ins Runtime_Buffer:$value, Runtime_Buffer:$key, Runtime_Buffer:$query,
+                       Runtime_Buffer:$decay, Runtime_Buffer:$gain, Optional<Runtime_Parameter>:$rates,
+                       I64Attr:$key_size, I64Attr:$value_size, I64Attr:$group_size,
+                       I64Attr:$head_offset, UnitAttr:$delta);
+  let results = (outs Runtime_Buffer:$result);
+  let example = [{%y = kerf_rt.recurrence %wide, %x, %x, %one, %one {key_size = 8, value_size = 16, group_size = 1, head_offset = 0} : (!wide, !x, !x, !one, !one) -> !wide}];
+}
+
 def Runtime_AttentionOp : Runtime_Op<"attention"> {
   let summary = "Appends keys and values to a cache, and attends to that";
   let details = [{
