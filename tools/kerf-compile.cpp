@@ -72,12 +72,15 @@ int main(int argc, char **argv) {
                   "kerf-compile ./Qwen2.5-7B --mesh tp=8 --target cuda -o qwen.bundle\n"
                   "  kerf-compile ./Qwen2.5-7B --devices 3 --hardware rtx4090");
   CompileOptions options;
-  std::string model, bundle, weights, target = "cpu", dtype;
+  std::string model, bundle, weights, exportedFrom, target = "cpu", dtype;
   command.add_option("MODEL", model, "A Hugging Face folder, a config (.json), or model IR")
       ->required();
   auto *output = command.add_option("-o", bundle, "Write the bundle to this folder");
   output->type_name("BUNDLE");
   command.add_flag("--pack", options.pack, "Put each rank's weights in the bundle")->needs(output);
+  command.add_option("--exported-from", exportedFrom, "For --pack of IR: its folder or config")
+      ->type_name("PATH")
+      ->check(CLI::ExistingPath);
   command.add_option("--weights", weights, "The checkpoint, if MODEL is a config or IR")
       ->type_name("DIR")
       ->needs(output);
@@ -99,6 +102,7 @@ int main(int argc, char **argv) {
     options.model = model;
     options.bundle = bundle;
     options.weights = weights;
+    options.exportedFrom = exportedFrom;
     options.predicts = !choiceFile.empty() || !reportFile.empty();
     options.progress = ProgressMeter("packing");
     options.target = parseTarget(target).value_or(Target::Cpu);

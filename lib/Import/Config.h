@@ -55,6 +55,13 @@ public:
     fail(ErrorCode::InvalidFile, origin, ": ", prefix, key, " is ", spelling(key), why...);
   }
 
+  /// For a setting that is valid, and that transformers' own code may serve.
+  /// python/kerf/frontends.py knows such an error by its ending.
+  template <typename... Parts>
+  [[noreturn]] void leaveToExport(const std::string &key, const Parts &...why) const {
+    refuse(key, why..., "; `kerf compile` can try the export");
+  }
+
 private:
   std::string spelling(const std::string &key) const;
 

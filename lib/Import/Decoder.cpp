@@ -39,8 +39,9 @@ void Decoder::readWindows(std::optional<int64_t> window, llvm::function_ref<bool
   for (int64_t layer = 0; layer < layers; ++layer) {
     bool hasWindow = types.empty() ? slides(layer) : types[layer] == "sliding_attention";
     if (!types.empty() && (hasWindow ? !window : types[layer] != "full_attention"))
-      config.refuse("layer_types", ", but layer ", layer, " cannot be ", types[layer],
-                    ": Kerf implements full_attention and, given a window, sliding_attention");
+      config.leaveToExport(
+          "layer_types", ", but layer ", layer, " cannot be ", types[layer],
+          ": Kerf implements full_attention and, given a window, sliding_attention");
     windows[layer] = hasWindow ? window : std::nullopt;
   }
 }

@@ -56,8 +56,7 @@ const Family &readFamily(const Config &config) {
     if (config.text("model_type", "") == family.modelType)
       return family;
   auto names = llvm::map_range(families(), [](const Family &f) { return StringRef(f.modelType); });
-  config.refuse("model_type", ", and Kerf imports ", llvm::join(names, ", "),
-                ". For any other decoder of transformers, use `kerf compile`");
+  config.leaveToExport("model_type", ", and Kerf imports ", llvm::join(names, ", "));
 }
 
 /// Settings that transformers honours in every family.
@@ -65,7 +64,7 @@ void refuseUnimplemented(const Config &config) {
   if (!config.flag("is_causal", true))
     config.refuse("is_causal", ", and Kerf imports only causal models");
   if (config.isSet("per_layer_config"))
-    config.refuse("per_layer_config", ", which Kerf does not implement");
+    config.leaveToExport("per_layer_config", ", which Kerf does not implement");
   std::string file = config.text("transformers_weights", "model.safetensors");
   if (file != "model.safetensors" && file != "model.safetensors.index.json")
     config.refuse("transformers_weights", ", and Kerf reads only model.safetensors or its index");
@@ -81,7 +80,8 @@ void readQuantization(const Config &config, Storage &storage, MLIRContext *conte
     method.refuse("quant_method", ", as in old checkpoints of bitsandbytes", hint);
   if (method.text("quant_method", "") != "fp8")
     method.refuse("quant_method", hint);
-  if (method.text("fmt", "e4m3") != "e4m3")
+  if (std::string format = method.text("fmt", "e4m3");
+      format != "e4m3" && format != "float8_e4m3fn")
     method.refuse("fmt", hint);
   std::vector<int64_t> block{128, 128};
   if (method.has("weight_block_size"))

@@ -234,7 +234,8 @@ Activation readActivation(const Config &config, const std::string &key,
       {"tanh", Activation::Tanh}};
   auto found = known.find(config.text(key, fallback));
   if (found == known.end())
-    config.refuse(key, ", and Kerf implements ", llvm::join(llvm::make_first_range(known), ", "));
+    config.leaveToExport(key, ", and Kerf implements ",
+                         llvm::join(llvm::make_first_range(known), ", "));
   return found->second;
 }
 

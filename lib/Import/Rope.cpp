@@ -60,7 +60,7 @@ private:
     if (!style.shareKey) {
       // With the default encoding, transformers ignores the key.
       if (type != "default" && owner.number(key, 1) != 1)
-        owner.refuse(key, ", but this family turns whole heads");
+        owner.leaveToExport(key, ", but this family turns whole heads");
       return headSize;
     }
     key = rope.isSet(key) ? key : style.shareKey;
@@ -101,7 +101,7 @@ private:
       return readLlama3();
     if (type == "yarn")
       return readYarn();
-    rope.refuse(typeKey, ", and Kerf implements default, linear, llama3, longrope and yarn");
+    rope.leaveToExport(typeKey, ", and Kerf implements default, linear, llama3, longrope and yarn");
   }
 
   /// Slows the long waves by `factor`, keeps the short ones, and blends those between.

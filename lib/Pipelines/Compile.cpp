@@ -209,11 +209,12 @@ Manifest::Source findSource(const fs::path &folder) {
 }
 
 PackedFiles packWeights(const CompileOptions &options, PackingJob job, const fs::path &staged) {
-  if (fs::is_directory(options.model))
-    for (const auto &[name, path] : findCompanions(options.model))
+  const fs::path &model = options.exportedFrom.empty() ? options.model : options.exportedFrom;
+  if (fs::is_directory(model))
+    for (const auto &[name, path] : findCompanions(model))
       job.copies[name] = path;
-  else if (isConfig(options.model))
-    job.copies["config.json"] = options.model;
+  else if (isConfig(model))
+    job.copies["config.json"] = model;
   return pack(job, staged);
 }
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from kerf import __version__, frontends, hub, planning
+from kerf import __version__, frontends, planning
 from kerf.engine import RequestOptions, load
 from kerf.errors import KerfError
 from kerf.files import parse_json, read_text, replacing
@@ -138,13 +138,14 @@ def _parser() -> argparse.ArgumentParser:
         help="default: standard output",
     )
     add("--dtype", default=None, metavar="f32|bf16|f16", help="default: the checkpoint's")
+    add("--weights", type=Path, default=None, metavar="DIR", help="has the names, for a config")
     return parser
 
 
 def _compile(options: argparse.Namespace, rest: list[str]) -> int:
     makes_bundle = any(word.startswith("-o") for word in rest)
     revision = getattr(options, "revision", None)
-    model = hub.resolve(options.model, with_weights=makes_bundle, revision=revision)
+    model = frontends.resolve(options.model, options.weights, revision, makes_bundle=makes_bundle)
     with frontends.compiler_input(
         model, options.frontend, options.dtype, options.weights, makes_bundle=makes_bundle
     ) as given:
@@ -153,10 +154,11 @@ def _compile(options: argparse.Namespace, rest: list[str]) -> int:
 
 def _export(options: argparse.Namespace) -> int:
     # The names of the weights are the checkpoint's, so they are fetched too.
-    model = hub.resolve(
-        options.model, with_weights=True, revision=getattr(options, "revision", None)
-    )
-    text = frontends.export_ir(model, options.frontend, options.dtype) or run_tool(
+    revision = getattr(options, "revision", None)
+    model = frontends.resolve(options.model, options.weights, revision, makes_bundle=True)
+    if frontends.is_ir(model):
+        raise KerfError(f"{model} is neither a folder nor a config; kerf-compile reads IR as it is")
+    text = frontends.export_ir(model, options.frontend, options.dtype, options.weights) or run_tool(
         "kerf-translate",
         ["--import-hf", model.absolute(), *[f"--dtype={options.dtype}"] * bool(options.dtype)],
     )

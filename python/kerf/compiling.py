@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
-from kerf import hub
 from kerf.files import read_object, scratch_folder
-from kerf.frontends import compiler_input
+from kerf.frontends import compiler_input, resolve
 from kerf.options import CompileOptions, Planning
 from kerf.tools import run_tool
 
@@ -42,15 +41,13 @@ def compile(
     with its defaults. `frontend` is "importer", "export", or "auto" for an importer if one can.
     """
     options = CompileOptions(planning)
-    path = hub.resolve(
-        model, with_weights=bundle is not None and weights is None, revision=revision
+    destination, stored = (
+        None if own is None else Path(own).absolute() for own in (bundle, weights)
     )
+    path = resolve(os.fspath(model), stored, revision, makes_bundle=bundle is not None)
     flags = ["--pack"] * pack + ["--no-verify"] * (not verify)
     flags += [f"--choice-json={os.fspath(choice_json)}"] if choice_json else []
     with scratch_folder() as scratch:
         flags.append(f"--plan-json={scratch / 'plan.json'}")
-        destination, stored = (
-            None if own is None else Path(own).absolute() for own in (bundle, weights)
-        )
         run_compiler(path, options, frontend, destination, flags, stored)
         return read_object(scratch / "plan.json")

@@ -12,6 +12,8 @@ from kerf.tools import run_tool
 
 NAMES = ("auto", "importer", "export")
 _NEEDS_TORCH = "needs PyTorch, which only compiling uses: pip install 'kerf[torch]'"
+# How an importer ends its refusal of a setting that is valid.
+_LEFT_TO_EXPORT = "; `kerf compile` can try the export"
 
 
 def is_ir(model: Path) -> bool:
@@ -19,13 +21,15 @@ def is_ir(model: Path) -> bool:
 
 
 def _own_weights(model: Path) -> Path | None:
-    is_listed = model.is_dir() and (
-        any(model.glob("*.safetensors")) or (model / hub.INDEX).exists()
-    )
-    return model if is_listed else None
+    """Also in formats that kerf-compile will refuse."""
+    suffixes = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5"}
+    files = model.iterdir() if model.is_dir() else ()
+    has_some = any(file.suffix in suffixes and file.stem != "training_args" for file in files)
+    return model if has_some or (model / hub.INDEX).exists() else None
 
 
 def _refusal_of_importers(model: Path) -> KerfError | None:
+    """None also for a config that is not valid, which kerf-compile will say."""
     config = model / "config.json" if model.is_dir() else model
     try:
         # Without a config, kerf-compile says best what the folder is.
@@ -34,7 +38,7 @@ def _refusal_of_importers(model: Path) -> KerfError | None:
                 "kerf-translate", ["--import-hf", config.absolute(), "--dtype=f32"], remarks=False
             )
     except KerfError as error:
-        return error
+        return error if str(error).endswith(_LEFT_TO_EXPORT) else None
     return None
 
 
@@ -42,7 +46,7 @@ def export_ir(
     model: Path, frontend: str, dtype: str | None, weights: Path | None = None
 ) -> str | None:
     """The exported model, or None if kerf-compile is to read `model` itself."""
-    if (frontend := frontend.lower()) not in NAMES:
+    if (frontend := str(frontend).lower()) not in NAMES:
         raise KerfError(f"the frontend {frontend!r} is not one of {', '.join(NAMES)}")
     if is_ir(model) or frontend == "importer":
         return None
@@ -60,11 +64,21 @@ def export_ir(
         if refusal is None or ("model_type is" in str(refusal) and find_spec("torch")):
             raise
         raise KerfError(
-            f"{refusal}\nThe export cannot take it either: {error}", diagnostics=refusal.diagnostics
+            f"{str(refusal).removesuffix(_LEFT_TO_EXPORT)}\nNor can it be exported: {error}",
+            diagnostics=refusal.diagnostics,
         ) from error
-    return run_tool(
-        "kerf-opt", ["--kerf-raise", "--mlir-print-debuginfo", "--mlir-print-local-scope"], text
-    )
+    try:
+        flags = ["--kerf-raise", "--mlir-print-debuginfo", "--mlir-print-local-scope"]
+        return run_tool("kerf-opt", flags, text)
+    except KerfError as error:
+        cause = str(error).partition("\n")[0].rpartition("error: ")[2]
+        raise KerfError(f"{model} describes no valid model: {cause}") from error
+
+
+def resolve(model: str, weights: Path | None, revision: str | None, *, makes_bundle: bool) -> Path:
+    """Of a model on the hub, it fetches the weights only if a bundle needs those."""
+    path = hub.resolve(model, with_weights=makes_bundle and not weights, revision=revision)
+    return path / "config.json" if weights and hub.is_name(model) else path
 
 
 @contextmanager
@@ -87,4 +101,8 @@ def compiler_input(
         # A report takes its title from this name.
         file = scratch / f"{model.resolve().name}.mlir"
         file.write_text(text, "utf-8")
-        yield [file, *[f"--weights={weights}"] * bool(weights)]
+        yield [
+            file,
+            f"--exported-from={model.absolute()}",
+            *[f"--weights={weights}"] * bool(weights),
+        ]

@@ -74,7 +74,7 @@ WORKS, UNTRIED = "Work", "Not tried, since transformers does not run them at thi
 REASONS = {
     r"indexer|with indices": "attention to keys that an indexer picks",
     r"see later ones": "tokens see later ones",
-    r"across tokens": "convolutions, recurrent layers or other ops that mix tokens",
+    r"across tokens": "other ops that mix tokens",
     r"request's length|depends on values": "code that changes with the length or the values",
     r"does not know|with a mask": "a setting of attention or experts that Kerf lacks",
     r"": "other ops that Kerf lacks",
@@ -147,6 +147,8 @@ def attempt(kind):
         try:
             file.write_text(text := export_ir(folder, "export", "f32"))
             kerf.compile(file, bundle, weights=folder, mesh={"tp": 3})
+            # The export of a model in 16 bits has other ops.
+            kerf.compile(folder, Path(scratch, "narrow"), frontend="export", dtype="bf16")
         except kerf.KerfError as error:
             reason = next(words for part, words in REASONS.items() if re.search(part, str(error)))
             return f"Refused: {reason}", str(error), set()

@@ -142,6 +142,28 @@ EXPORTED = {
     ),
 }  # fmt: skip
 
+# These have slots too, and so cannot be split along cp.
+RECURRENT = {
+    # The gated delta rule, with two value heads on each key head.
+    "qwen3.5": dict(
+        GROUPED, model_type="qwen3_5_text", layer_types=["linear_attention", "full_attention"],
+        linear_num_key_heads=3, linear_num_value_heads=6, linear_key_head_dim=20,
+        linear_value_head_dim=12, max_position_embeddings=512,
+    ),
+    # No attention at all. One group, whose norm needs an all-reduced statistic.
+    "mamba2": dict(
+        model_type="mamba2", vocab_size=83, hidden_size=40, num_hidden_layers=2, num_heads=5,
+        head_dim=16, n_groups=1, state_size=9, chunk_size=16,
+    ),
+    # Mamba 1, beside attention and experts.
+    "jamba": dict(
+        SMALL, model_type="jamba", hidden_size=36, num_attention_heads=4, num_key_value_heads=2,
+        attn_layer_period=2, attn_layer_offset=1, num_experts=4, num_experts_per_tok=3,
+        mamba_d_state=5, max_position_embeddings=512,
+    ),
+}  # fmt: skip
+EXPORTED |= RECURRENT
+
 
 @dataclass(frozen=True)
 class Case:
@@ -229,7 +251,16 @@ MESH_CASES = [
 ]
 
 
+SLOT_CASES = [
+    Case(2, pp=2, compile_flags=(SEQUENCE, OVERLAP), run_flags=SHORT_STEPS),
+    Case(2, dp=2, compile_flags=(SHARD,), mpi=True),
+    Case(3, compile_flags=("--split", "2,5,1"), run_flags=("--max-batch", "1")),
+]
+
+
 def cases_of(model):
+    if model in RECURRENT:
+        return FEW_CASES + SLOT_CASES
     if model in EXPORTED:
         return FEW_CASES + EXPERT_CASES + COMBINED_CASES + MESH_CASES
     own = CASES if model in PLAIN else FEW_CASES + EXPERT_CASES * (model in WITH_EXPERTS)
@@ -237,4 +268,5 @@ def cases_of(model):
 
 
 def cases_on_gpu(model):
-    return FEW_CASES + COMBINED_CASES if model in EXPORTED else cases_of(model)
+    is_cut_short = model in EXPORTED and model not in RECURRENT
+    return FEW_CASES + COMBINED_CASES if is_cut_short else cases_of(model)

@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 
 import kerf
 from kerf import cli
+from kerf.frontends import export_ir
 
 THREE = Case(3, run_flags=SHORT_STEPS)
 
@@ -120,6 +121,57 @@ def test_a_model_that_takes_images_is_its_language_model(tmp_path):
     check(folder, tmp_path / "bundle", Case(3, longest_prompt=300))
 
 
+@pytest.mark.parametrize("kind", ["deepseek_v2", "phimoe"])
+def test_rotary_encodings_are_found_in_16_bits(kind, tmp_path):
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 20, "rope_theta": 50.0}
+    rope |= dict.fromkeys(["short_factor", "long_factor"], [1.5] * 8)
+    rope |= dict.fromkeys(["short_mscale", "long_mscale"], 1.25)
+    settings = {"rope_parameters": rope} if kind == "phimoe" else {}
+    folder = saved(tmp_path, small_config(kind, **settings))
+    assert "kerf.rotary" in export_ir(folder, "export", "bf16")
+    kerf.compile(folder, tmp_path / "bundle", mesh={"tp": 3})
+    check(folder, tmp_path / "bundle")
+
+
+def test_a_bundle_that_ties_its_head_takes_either_name_and_refuses_two_tensors(tmp_path):
+    folder = saved(tmp_path, small_config("granite", tie_word_embeddings=True))
+    kerf.compile(folder, tmp_path / "bundle")
+    folder = shutil.copytree(folder, tmp_path / "other")
+    command = ["kerf-run", tmp_path / "bundle", "--tokens=3,4,5", "--weights", folder]
+    want, table = call(*command).stdout, "model.embed_tokens.weight"
+    edit_weights(folder, lambda t: t.update({"lm_head.weight": t.pop(table)}))
+    assert call(*command).stdout == want
+    edit_weights(folder, lambda t: t.update({table: -t["lm_head.weight"]}))
+    assert "different values" in refusal(*command)
+    (tmp_path / "tied.mlir").write_text(export_ir(tmp_path / "model", "export", None))
+    flags = ["--weights", folder, "-o", tmp_path / "bundle"]
+    assert "different values" in refusal("kerf-compile", tmp_path / "tied.mlir", *flags)
+
+
+def test_a_packed_bundle_has_the_config_that_it_was_exported_from(checkpoint, tmp_path):
+    folder = checkpoint("bloom")
+    config = json.loads((folder / "config.json").read_text()) | {"layer_norm_epsilon": 0.5}
+    kerf.compile(config_file(tmp_path, config), tmp_path / "bundle", weights=folder, pack=True)
+    assert json.loads((tmp_path / "bundle/config.json").read_text()) == config
+
+
+def test_a_config_that_is_not_valid_does_not_go_to_the_export(tmp_path):
+    with pytest.raises(kerf.KerfError, match="rms_norm_eps is -1"):
+        kerf.compile(config_file(tmp_path, MODELS["mistral"] | {"rms_norm_eps": -1}))
+
+
+@pytest.mark.filterwarnings("ignore:the weights in")
+@pytest.mark.parametrize(
+    ("name", "words"), [("pytorch_model.bin", "save_pretrained"), ("model.safetensors", "git lfs")]
+)
+def test_weights_that_cannot_be_read_stop_only_a_bundle(name, words, tmp_path):
+    config_file(tmp_path, EXPORTED["bloom"])
+    (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert kerf.compile(tmp_path)["blocks"]
+    with pytest.raises(kerf.KerfError, match=words):
+        kerf.compile(tmp_path, tmp_path / "bundle")
+
+
 def test_a_remark_stands_once_for_all_layers(tmp_path, capfd):
     kerf.compile(config_file(tmp_path, small_config("dory")), mesh={"tp": 2})
     remarks = capfd.readouterr().err
@@ -201,14 +253,15 @@ def test_layers_that_share_a_cache_hold_it_once(tmp_path):
 
 @pytest.mark.parametrize(
     ("config", "words"),
-    [(lambda: small_config("lfm2"), r"aten\.conv1d.*: in model\.layers\.0\.conv"),
+    [(lambda: small_config("zaya"), "aten.conv1d across tokens: in model.layers.0.self_attn"),
      (lambda: small_config("gemma3_text", use_bidirectional_attention=True), "see later ones"),
      (lambda: {"model_type": "paligemma"}, "see later ones"),
      (lambda: small_config("llama", is_causal=False), "see later ones"),
-     (lambda: small_config("qwen3_next"), r"conv1d across tokens: in model.layers.0.linear_attn"),
      (lambda: small_config("rwkv"), r"request's length.*: in rwkv\.blocks\.0"),
      (lambda: small_config("dbrx"), r"depends on values: in transformer\.blocks\.0\.ffn\.experts"),
-     (lambda: MODELS["falcon-one-kv"] | {"alibi": True}, "attention with a mask or bias other"),
+     (lambda: MODELS["falcon-one-kv"] | {"alibi": True}, "give that type as --dtype"),
+     (lambda: small_config("olmo", num_key_value_heads=3), "no multiple of its 3 key/value heads"),
+     (lambda: small_config("olmo", rope_scaling={"type": "linear", "factor": 1e999}), "context"),
      (lambda: {"model_type": "t5"}, "an encoder and a decoder; run it with kerf.shard"),
      (lambda: {"model_type": "vit"}, "no causal language model"),
      (lambda: {"model_type": "new", "auto_map": {}}, "never runs the code in a model repository"),

@@ -32,6 +32,8 @@ struct CompileOptions {
   SearchOptions search;
   /// Whether to make `choiceJson` and `report` even for a plan that is given.
   bool predicts = false;
+  /// If `model` is IR: the folder or config that it was made from, which a packed bundle copies.
+  std::filesystem::path exportedFrom;
 };
 
 struct CompileResult {

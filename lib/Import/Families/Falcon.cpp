@@ -12,7 +12,7 @@ void describeFalcon(const Config &config, ModelBuilder &model) {
   bool isNew = config.flag("new_decoder_architecture", false), isParallel = isOn("parallel_attn");
   bool bias = config.flag("bias", false);
   if (config.flag("alibi", false))
-    config.refuse("alibi", ", and Kerf implements only rotary positions for this family");
+    config.leaveToExport("alibi", ", and Kerf implements only rotary positions for this family");
   if (isNew && !isParallel)
     config.refuse("parallel_attn", ", but new_decoder_architecture needs it");
   bool hasTwoNorms = isNew && config.size("num_ln_in_parallel_attn", 2, 2) == 2;

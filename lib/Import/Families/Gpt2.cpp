@@ -23,7 +23,7 @@ void describeGpt2(const Config &config, ModelBuilder &model) {
   bool scalesByLayer = config.flag("scale_attn_by_inverse_layer_idx", false);
   Activation activation = readActivation(config, "activation_function", "gelu_new");
   if (config.flag("add_cross_attention", false))
-    config.refuse("add_cross_attention", ", and Kerf imports decoder-only models");
+    config.leaveToExport("add_cross_attention", ", and Kerf imports decoder-only models");
 
   auto linear = [&](const std::string &path, Value input, int64_t outputs) {
     return model.linear(path, input, outputs, /*hasBias=*/true, /*transposed=*/true);

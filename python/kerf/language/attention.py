@@ -60,7 +60,7 @@ def _read_row(bias: Bias, slopes: torch.Tensor, length: int, query: int) -> tupl
     first = int(is_masked[0, :query].sum())
     slack = 1e-6 * (1 + own.abs() + slopes[:, None].abs() * (query - first))
     if not (is_masked[:, :first].all() and (rest[:, first : query + 1].abs() <= slack).all()):
-        raise UnsupportedError("with a mask or bias other than a window, chunks and ALiBi")
+        raise UnsupportedError("with a mask or bias other than a window, chunks and exact ALiBi")
     return first, bool(own.any())
 
 

@@ -1,10 +1,12 @@
 """From a model's folder or config to its IR."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 
 from kerf import hub
 from kerf.errors import KerfError
@@ -46,6 +48,15 @@ def _end_tokens(config: Any, folder: Path | None) -> list[int]:
     return sorted({id for id in ids if id >= 0})
 
 
+def _open(weights: Path) -> Checkpoint | None:
+    """A plan needs no weights, and for a bundle kerf-compile says best what is wrong with them."""
+    try:
+        return Checkpoint(weights)
+    except (OSError, SafetensorError) as error:
+        warnings.warn(f"the weights in {weights} cannot be read: {error}", stacklevel=1)
+        return None
+
+
 def export_model(path: Path, weights: Path | None, dtype: str | None) -> str:
     """`path` is a folder or a config. The names of the weights are those in `weights`, if given."""
     origin = path / "config.json" if path.is_dir() else path
@@ -61,8 +72,10 @@ def export_model(path: Path, weights: Path | None, dtype: str | None) -> str:
         )
     quantization = settings.get("quantization_config")
     quantization = Quantization(quantization, origin) if quantization else None
-    checkpoint = Checkpoint(weights) if weights else None
-    chosen, context = _choose_dtype(dtype, settings, checkpoint), model.context_length(config)
+    checkpoint = _open(weights) if weights else None
+    chosen = _choose_dtype(dtype, settings, checkpoint)
+    with explaining(f"{origin} gives no context length"):
+        context = model.context_length(config)
     module = model.build(config, chosen)
     with explaining("transformers cannot name the model's weights"):
         sources = Weights(module, checkpoint, quantization)

@@ -22,8 +22,22 @@ def _llama4_experts(self: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     return self.shared_expert(tokens) + routed, logits
 
 
+def _phimoe_rotary(self: Any, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+    """It chooses its scale with an `if` on the last position, which no export can follow."""
+    settings = self.config.rope_parameters
+    frequencies, scale = self.rope_init_fn(self.config)
+    if settings["rope_type"] != "default":
+        is_long = position_ids.max() >= settings["original_max_position_embeddings"]
+        scale = torch.where(is_long, settings["long_mscale"], settings["short_mscale"])
+    angles = (position_ids[..., None].float() * frequencies).repeat(1, 1, 2)
+    return (angles.cos() * scale).to(x.dtype), (angles.sin() * scale).to(x.dtype)
+
+
 # By the name of the class, what takes the place of its forward.
-_FORWARDS: dict[str, Callable[..., Any]] = {"Llama4TextMoe": _llama4_experts}
+_FORWARDS: dict[str, Callable[..., Any]] = {
+    "Llama4TextMoe": _llama4_experts,
+    "PhimoeRotaryEmbedding": _phimoe_rotary,
+}
 
 
 def apply_quirks(model: torch.nn.Module) -> None:

@@ -1,4 +1,4 @@
-"""Marks convolutions and recurrences, in place of the functions for which transformers takes kernels.
+"""Marks convolutions and recurrences, in place of the functions that transformers has kernels for.
 
 Each has the signature of the function that it replaces, and leaves all that treats a token by
 itself to ordinary ops.
@@ -18,11 +18,17 @@ from transformers.activations import ACT2FN
 from kerf.language import hooks
 
 
+def _refuse_unknown(op: str, given: dict[str, Any], gives_state: bool = False) -> None:
+    # A layer of a hybrid model also gets the rotary tables that its attention layers need.
+    settings = given | {"position_embeddings": None, "a final state": gives_state or None}
+    hooks.refuse_unknown(op, settings)
+
+
 def _convolve(
     hidden_states: Tensor, weight: Tensor, bias: Tensor | None = None,
     activation: str | None = None, dilation: int = 1, **others: Any,
 ) -> Tensor:  # fmt: skip
-    hooks.refuse_unknown("a convolution", others)
+    _refuse_unknown("a convolution", others)
     result: Tensor = hooks.causal_conv(hidden_states.transpose(1, 2), weight, bias, dilation)
     return (ACT2FN[activation](result) if activation else result).transpose(1, 2)
 
@@ -37,7 +43,7 @@ def _delta_rule(
     query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, chunk_size: int = 0,
     *, use_qk_l2norm_in_kernel: bool = False, output_final_state: bool = False, **others: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
-    hooks.refuse_unknown("the delta rule", others | {"a final state": output_final_state or None})
+    _refuse_unknown("the delta rule", others, output_final_state)
     scale = query.shape[-1] ** -0.5
     if use_qk_l2norm_in_kernel:
         query, key = _unit(query, scale), _unit(key, 1)
@@ -57,7 +63,7 @@ def _mamba2_scan(
     dt_limit: tuple[float, float] = (0, torch.inf), return_final_states: bool = False,
     **others: Any,
 ) -> Tensor:  # fmt: skip
-    hooks.refuse_unknown("a scan", others | {"a final state": return_final_states or None})
+    _refuse_unknown("a scan", others, return_final_states)
     dt = _steps(dt, dt_bias, dt_softplus)
     if not dt_softplus or tuple(dt_limit) != (0, torch.inf):
         dt = dt.clamp(*dt_limit)
@@ -72,7 +78,7 @@ def _mamba_scan(
     use_mambapy: bool = False, use_associative_scan: bool = False, **others: Any,
 ) -> Tensor:  # fmt: skip
     """The tokens are the last dimension. The options for other algorithms change no result."""
-    hooks.refuse_unknown("a scan", others | {"a final state": return_last_state or None})
+    _refuse_unknown("a scan", others, return_last_state)
     x, dt, key, query = (own.transpose(1, 2) for own in (x, dt, key, query))
     result: Tensor = hooks.scan(x, _steps(dt, delta_bias, delta_softplus), rates, key, query)
     result = result if D is None else result + x * D

@@ -16,12 +16,18 @@ from kerf.errors import KerfError
 from kerf.pytorch.builder import UnsupportedError
 
 
+# From a part of the reason to the nearest thing that works.
+_ADVICE = {
+    "see later ones": "kerf.shard runs such a model as an encoder, with no cache",
+    "mask or bias": "If the model rounds its ALiBi to 16 bits, give that type as --dtype",
+    "": "docs/models.md lists the architectures that work",
+}
+
+
 def refusal(ops: str) -> KerfError:
     """`ops` has a line for each, which starts with a line break."""
-    return KerfError(
-        f"Kerf cannot serve this model, because of:{ops}\nIt serves decoders with causal attention, "
-        "Mamba or the delta rule; docs/models.md lists them. For an encoder, use kerf.shard"
-    )
+    advice = next(text for part, text in _ADVICE.items() if part in ops)
+    return KerfError(f"Kerf cannot serve this model, because of:{ops}\n{advice}")
 
 
 def _module_in(error: Exception, model: torch.nn.Module | None) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -30,17 +30,11 @@ class Checkpoint:
         self._files: dict[str, Path] = {}
         hub.refuse_adapter(folder, str(folder))
         for file in hub.weight_files(folder):
-            try:
-                with safe_open(folder / file, "pt") as content:
-                    for name in content.keys():  # noqa: SIM118 (it is no mapping)
-                        header = content.get_slice(name)
-                        self.shapes[name], self.types[name] = (
-                            tuple(header.get_shape()),
-                            header.get_dtype(),
-                        )
-                        self._files[name] = folder / file
-            except (OSError, SafetensorError) as error:
-                raise KerfError(f"{folder / file} cannot be read: {error}") from error
+            with safe_open(folder / file, "pt") as content:
+                for name in content.keys():  # noqa: SIM118 (it is no mapping)
+                    header = content.get_slice(name)
+                    self.shapes[name] = tuple(header.get_shape())
+                    self.types[name], self._files[name] = header.get_dtype(), folder / file
 
     def main_type(self) -> str:
         """The type of floats that most elements are stored in."""
@@ -104,6 +98,7 @@ class Weights:
     ) -> None:
         self._checkpoint, self._quantization = checkpoint, quantization
         self._state = state = model.state_dict(keep_vars=True)
+        self._saved_names = partial(loading.revert_weight_conversion, model)
         self._tied: dict[int, list[str]] = defaultdict(list)
         for name, tensor in state.items():
             self._tied[id(tensor)].append(name)
@@ -116,7 +111,7 @@ class Weights:
         }
         self._shapes = checkpoint.shapes if checkpoint else {
             name: tuple(tensor.shape)
-            for name, tensor in loading.revert_weight_conversion(model, dict(state)).items()
+            for name, tensor in self._saved_names(dict(state)).items()
         }  # fmt: skip
         # By the name of its first result: a conversion, and each of its inputs' stored names.
         self._inputs: dict[str, dict[str | None, list[str]]] = defaultdict(dict)
@@ -168,6 +163,10 @@ class Weights:
             self._checkpoint.are_equal(names[0], own) for own in names[1:]
         ):
             names = self._inputs[name][None][-1:]
+        elif len(tied) > 1:
+            # The weights that are given at load may have it under another name, or under both.
+            others = [saved for own in tied for saved in self._saved_names({own: self._state[own]})]
+            names = list(dict.fromkeys([*names, *others, *tied]))
         return self._read(b, name, names, shape, dtype)
 
     def _is_quantized(self, name: str, stored: str) -> bool:

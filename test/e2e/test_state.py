@@ -1,0 +1,74 @@
+"""Recurrent state: what the plan says of it, and that requests never see each other's."""
+
+import json
+
+import pytest
+import reference
+from cases import MODELS, RECURRENT
+from conftest import call, plan_of, refusal
+
+import kerf
+
+PROMPTS = [
+    [3 + (7 * request + token) % 80 for token in range(5 + 9 * request)] for request in range(5)
+]
+
+
+@pytest.fixture(scope="module", params=["cpu", "cuda"])
+def hybrid(request, checkpoint, tmp_path_factory):
+    """A bundle with slots and pages, and its plan."""
+    folder = tmp_path_factory.mktemp("hybrid") / "bundle"
+    return folder, kerf.compile(checkpoint("qwen3.5"), folder, mesh={"tp": 2}, target=request.param)
+
+
+@pytest.mark.parametrize("memory", ["1G", "60K"])
+def test_a_request_has_its_own_state_whatever_memory_there_is(memory, hybrid):
+    """The small cache has few slots, and so few pages that requests are preempted."""
+
+    def generate(prompts, *flags):
+        flags = [*reference.token_flags(prompts), "--generate=60", "--ignore-eos", *flags]
+        return reference.parse_lines(call("kerf-run", hybrid[0], *flags).stdout)
+
+    alone = [generate([prompt])[0] for prompt in PROMPTS]
+    assert generate(PROMPTS, "--kv-memory", memory, "--step-tokens=16") == alone
+
+
+def test_a_cancelled_request_leaves_nothing_in_its_slot(hybrid):
+    with kerf.load(hybrid[0], max_batch=1) as engine:
+        want = engine.generate_ids(PROMPTS[:1], max_new_tokens=9, ignore_eos=True)
+        other = engine.submit(PROMPTS[3], max_new_tokens=400, ignore_eos=True)
+        other.wait(tokens=3)
+        other.cancel()
+        assert engine.generate_ids(PROMPTS[:1], max_new_tokens=9, ignore_eos=True) == want
+
+
+def test_a_cache_without_room_for_one_slot_is_refused(hybrid):
+    assert "raise --kv-memory" in refusal("kerf-run", hybrid[0], "--tokens=1", "--kv-memory=4K")
+
+
+def test_the_plan_counts_each_ranks_slot(hybrid):
+    # Three of the value heads, two of the key heads, and the convolution's last three inputs.
+    floats = 3 * 20 * 12 + 3 * (2 * 2 * 20 + 3 * 12)
+    for rank in hybrid[1]["ranks"]:
+        assert rank["state_bytes_per_request"] == 4 * floats
+        assert rank["growing_bytes_per_token"] == rank["kv_bytes_per_token"] == 4 * 2 * 16
+    assert hybrid[1]["collectives"] == {"all_gather": 1, "all_reduce": 5}
+
+
+def test_a_windows_cache_stops_growing(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(MODELS["gemma2"]))
+    (rank,) = plan_of(tmp_path / "config.json", tmp_path, "--dtype=f32")["ranks"]
+    layer = 4 * 2 * 2 * 16
+    assert rank["kv_bytes_per_token"] == 2 * layer
+    assert (rank["growing_bytes_per_token"], rank["state_bytes_per_request"]) == (layer, 5 * layer)
+
+
+def test_the_planner_counts_slots_and_leaves_cp_out(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(RECURRENT["mamba2"]))
+    with pytest.raises(kerf.KerfError, match="cannot be split along cp, since each token needs"):
+        kerf.compile(tmp_path, mesh={"cp": 2})
+    plan = kerf.compile(tmp_path, devices=2, hardware="h100", batch=6, choice_json=tmp_path / "c")
+    choice = json.loads((tmp_path / "c").read_text())
+    assert all("cp" not in each["mesh"] for each in choice["plans"])
+    slots = 1 + 6 // plan["mesh"].get("dp", 1)
+    assert choice["ranks"][0]["cache_bytes"] == slots * plan["ranks"][0]["state_bytes_per_request"]
