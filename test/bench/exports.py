@@ -17,7 +17,7 @@ from workloads import SMOLLM2, TINYLLAMA
 
 import kerf
 
-ROUNDS = 9
+ROUNDS = 21
 EXPERTS = SMOLLM2 | dict(
     hidden_size=1024, num_hidden_layers=8, num_attention_heads=16, num_key_value_heads=4,
     head_dim=64, moe_intermediate_size=384,
@@ -44,7 +44,7 @@ PAIRS = {
 def main(tools, scratch):
     def rates(frontend):
         command = [tools / "kerf-bench", scratch / frontend, "--random-weights", "--json"]
-        flags = ["--threads=2", "--prompt=128", "--generate=16", "--repeat=1"]
+        flags = ["--threads=2", "--prompt=128", "--generate=24", "--repeat=2"]
         return json.loads(subprocess.check_output([*command, *flags]))
 
     os.environ["KERF_BIN"] = str(tools)

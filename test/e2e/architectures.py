@@ -28,8 +28,8 @@ from kerf.frontends import export_ir
 
 # Together they have every op that any architecture has.
 SAMPLE = [
-    "apertus", "dory", "flint", "gemma2", "gemma3n_text", "gpt_oss", "llama4_text", "longcat_flash",
-    "ministral3", "mpt", "olmo",
+    "apertus", "bamba", "dory", "falcon_mamba", "flint", "gemma2", "gemma3n_text", "gpt_oss",
+    "kimi_linear", "llama4_text", "longcat_flash", "ministral3", "mpt", "olmo", "qwen3_next",
 ]  # fmt: skip
 LAYERS = 4
 # The first pattern that matches a key of the default config gives its number.

@@ -276,6 +276,15 @@ def test_refusals_name_the_cause(config, words, tmp_path):
     assert not (tmp_path / "bundle").exists()
 
 
+def test_each_kind_of_layer_is_traced_once(monkeypatch, tmp_path):
+    layer, calls = transformers.models.gemma2.modeling_gemma2.Gemma2DecoderLayer, []
+    forward = layer.forward
+    monkeypatch.setattr(layer, "forward", lambda *a, **k: calls.append(1) or forward(*a, **k))
+    file = config_file(tmp_path, MODELS["gemma2"] | {"num_hidden_layers": 9})
+    assert export_ir(file, "export", None).count("kerf.attention") == 9
+    assert len(calls) == 2, "one with a window, and one without"
+
+
 def test_an_unknown_argument_of_a_hook_is_refused(monkeypatch, tmp_path):
     attention = transformers.models.olmo.modeling_olmo.OlmoAttention
     forward = attention.forward

@@ -36,7 +36,8 @@ def _convolve(
 def _unit(x: Tensor, length: float) -> Tensor:
     """An L2 norm, written as the RMS norm that has a tuned kernel."""
     size = x.shape[-1]
-    return functional.rms_norm(x, (size,), eps=1e-6 / size) * (length * size**-0.5)
+    factor: float = length * size**-0.5
+    return functional.rms_norm(x, (size,), eps=1e-6 / size) * factor
 
 
 def _delta_rule(

@@ -15,7 +15,6 @@ from torch.overrides import TorchFunctionMode
 from kerf.errors import KerfError
 from kerf.pytorch.builder import UnsupportedError
 
-
 # From a part of the reason to the nearest thing that works.
 _ADVICE = {
     "see later ones": "kerf.shard runs such a model as an encoder, with no cache",
@@ -77,8 +76,9 @@ class EarlyRefusals(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         for guard in self._guards[self._checked :]:
             if any(guard.expr.subs(self._symbol, n) is sympy.false for n in self._lengths):
-                source = getattr(guard.sloc.framework_loc, "line", None)
-                example = f" (`{source}`)" if source else ""
+                frame = guard.sloc.framework_loc
+                is_own = "transformers" in getattr(frame, "filename", "")
+                example = f" (`{frame.line}`)" if is_own else ""
                 raise UnsupportedError(f"code that changes with the request's length{example}")
         self._checked = len(self._guards)
         return result

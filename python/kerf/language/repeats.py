@@ -50,6 +50,9 @@ def _summary(value: Any) -> Any:
             value.dtype,
             value.detach().flatten().view(torch.uint8).numpy().tobytes(),
         )
+    # Each layer has copies of its own of the functions that a kernel may replace.
+    if isinstance(value, nn.Module) and not value.state_dict():
+        return _kind_of(value)
     return "number" if isinstance(value, _Number) else id(value)
 
 

@@ -48,54 +48,72 @@ __global__ void __launch_bounds__(kSlotThreads)
     slot[(start + row) % reach * width + channel] = elementOf(op.in, rows.firstRow + row, channel);
 }
 
+using Features = Floats<kFeaturesOfLane>;
+
+/// The first `count` elements from `from` on, `stride` apart, and then zeros.
+template <typename T>
+__device__ Features loadFeatures(const T *from, int count, int64_t stride = 1) {
+  Features features;
+#pragma unroll
+  for (int j = 0; j < kFeaturesOfLane; ++j)
+    features.at[j] = j < count ? widen(from[j * stride]) : 0;
+  return features;
+}
+
+__device__ Features loadFeatures(const View &view, int64_t row, int64_t column, int count) {
+  return view.type == DType::F32    ? loadFeatures(rowOf<float>(view, row) + column, count)
+         : view.type == DType::BF16 ? loadFeatures(rowOf<Bf16>(view, row) + column, count)
+                                    : loadFeatures(rowOf<F16>(view, row) + column, count);
+}
+
 /// Each column of a state is a recurrence of its own. `lanes` neighbouring threads hold it in their
 /// registers while all of the request's tokens go by.
-__global__ void __launch_bounds__(kSlotThreads)
+__global__ void __launch_bounds__(kSlotThreads, 1)
     recur(Recurrence op, StepView step, int64_t slotBytes, int lanes, bool decaysByFeature) {
   ptx::awaitPredecessor();
   Chunk rows = portable::rowsOfRequest(step, static_cast<int>(blockIdx.x));
   int64_t wanted = (blockIdx.y * kSlotThreads + threadIndex()) / lanes, width = op.out.width;
+  int first = threadIndex() % lanes * kFeaturesOfLane;
   // Threads past the end hold no features, but take part in the shuffles.
-  int size = wanted < width ? static_cast<int>(op.keySize) : 0, lane = threadIndex() % lanes;
+  int count = wanted < width ? static_cast<int>(op.keySize) - first : 0;
   int64_t column = wanted < width ? wanted : 0, head = column / op.valueSize;
-  int64_t keyStart = (head + op.headOffset) / op.groupSize * op.keySize;
+  int64_t keyStart = (head + op.headOffset) / op.groupSize * op.keySize + first;
   float *kept = reinterpret_cast<float *>(op.cache + step.stateSlots[rows.firstRow] * slotBytes) +
-                column * op.keySize;
-  auto forEachFeature = [&](const auto &body) {
+                column * op.keySize + first;
+  Features state = loadFeatures(kept, step.positions[rows.firstRow] > 0 ? count : 0);
+  auto recall = [&](const Features &by) {
+    float sum = 0;
 #pragma unroll
     for (int j = 0; j < kFeaturesOfLane; ++j)
-      if (lane + j * lanes < size)
-        body(j, lane + j * lanes);
-  };
-  auto overLanes = [&](float term) {
+      sum += by.at[j] * state.at[j];
     for (int distance = lanes / 2; distance > 0; distance /= 2)
-      term += __shfl_xor_sync(kAllLanes, term, distance);
-    return term;
+      sum += __shfl_xor_sync(kAllLanes, sum, distance);
+    return sum;
   };
 
-  float state[kFeaturesOfLane] = {}, key[kFeaturesOfLane] = {};
-  if (step.positions[rows.firstRow] > 0)
-    forEachFeature([&](int j, int i) { state[j] = kept[i]; });
+  Features rates =
+      op.rates ? loadFeatures(op.rates + first * width + column, count, width) : Features{};
   for (int row = rows.firstRow; row < rows.firstRow + rows.rows; ++row) {
-    float ofHead = elementOf(op.decay, row, head), decay = expf(ofHead), recalled = 0, result = 0;
-    forEachFeature([&](int j, int i) {
-      key[j] = elementOf(op.key, row, keyStart + i);
-      state[j] *= op.rates          ? expf(ofHead * op.rates[i * width + column])
-                  : decaysByFeature ? expf(elementOf(op.decay, row, head * size + i))
-                                    : decay;
-      recalled += key[j] * state[j];
-    });
-    float update = elementOf(op.value, row, column) - (op.isDelta ? overLanes(recalled) : 0);
+    float ofHead = decaysByFeature ? 1 : elementOf(op.decay, row, head), decay = expf(ofHead);
+    if (decaysByFeature)
+      rates = loadFeatures(op.decay, row, head * op.keySize + first, count);
+#pragma unroll
+    for (int j = 0; j < kFeaturesOfLane; ++j)
+      state.at[j] *= op.rates || decaysByFeature ? expf(ofHead * rates.at[j]) : decay;
+    Features key = loadFeatures(op.key, row, keyStart, count);
+    float update = elementOf(op.value, row, column) - (op.isDelta ? recall(key) : 0);
     update *= elementOf(op.gain, row, head);
-    forEachFeature([&](int j, int i) {
-      state[j] += key[j] * update;
-      result += elementOf(op.query, row, keyStart + i) * state[j];
-    });
-    result = overLanes(result);
-    if (lane == 0 && size > 0)
+#pragma unroll
+    for (int j = 0; j < kFeaturesOfLane; ++j)
+      state.at[j] += key.at[j] * update;
+    float result = recall(loadFeatures(op.query, row, keyStart, count));
+    if (first == 0 && count > 0)
       setElement(op.out, row, column, result);
   }
-  forEachFeature([&](int j, int i) { kept[i] = state[j]; });
+#pragma unroll
+  for (int j = 0; j < kFeaturesOfLane; ++j)
+    if (j < count)
+      kept[j] = state.at[j];
 }
 
 } // namespace
