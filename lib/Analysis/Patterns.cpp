@@ -223,6 +223,9 @@ private:
     for (auto [axis, stride] : llvm::zip(queries.axes, queries.strides)) {
       block.kind = BlockKind::Attention;
       facts[axis].heads = graph.size(axes[axis]) * stride;
+      // Its gates have one feature for each head, which says nothing of a head's size.
+      if (auto recurrent = dyn_cast<LinearAttentionOp>(ruled.op))
+        facts[axis].unitSize = stride * shapeOf(recurrent).back();
     }
     for (auto [axis, stride] : llvm::zip(keys.axes, keys.strides))
       facts[axis].kvHeads = graph.size(axes[axis]) * stride;

@@ -73,7 +73,8 @@ void addNotes(PlanReport &planReport, const Problem &problem) {
   if (hardware.isThisMachine && hardware.host && !hardware.host->memory)
     planReport.notes.emplace_back(
         "these devices share this machine's CPU; for GPUs, add --hardware");
-  if (int64_t requests = ceilDiv(problem.workload.batch, mesh[MeshAxis::Dp]); requests > 64)
+  if (int64_t requests = ceilDiv(problem.workload.batch, mesh[MeshAxis::Dp]);
+      requests > 64 || problem.works.front().hasSlots())
     planReport.notes.push_back(cat("run it with --max-batch ", requests));
   if (!chosen.memory.fits())
     planReport.notes.push_back("on this hardware it " + whyItLost(problem, chosen, chosen));

@@ -55,15 +55,13 @@ std::vector<Mesh> Search::meshes() const {
   const Problem &problem = costs.problem;
   const ModelWork &work = problem.works.front();
   int64_t devices = problem.hardware.size(), outer = work.isLanguageModel() ? devices : 1;
-  bool hasSlots = std::ranges::any_of(work.kinds, [](const LayerWork &kind) {
-    return std::ranges::any_of(kind.ops, [](const OpWork &op) { return op.slotBytes > 0; });
-  });
   // A context shard has at least a page of each request, a stage a layer, and a replica a request.
-  std::array<int64_t, 4> most{
-      mostTp,
-      std::min(hasSlots ? 1 : outer, (problem.workload.prompt + problem.workload.generate) / 16),
-      std::min(outer, std::ssize(work.layers) - 2),
-      problem.shardWeights ? outer : std::min(outer, problem.workload.batch)};
+  std::array<int64_t, 4> most{mostTp,
+                              std::min(work.hasSlots() ? 1 : outer,
+                                       (problem.workload.prompt + problem.workload.generate) / 16),
+                              std::min(outer, std::ssize(work.layers) - 2),
+                              problem.shardWeights ? outer
+                                                   : std::min(outer, problem.workload.batch)};
   std::vector<Mesh> all{Mesh()};
   for (MeshAxis axis : kMeshAxes) {
     int given = constraints.mesh[axis];

@@ -20,14 +20,16 @@ std::string formatRun(Range run) {
 } // namespace
 
 std::string describeWork(BlockAttr block) {
-  int64_t heads = 0, kvHeads = 0, features = 0;
+  int64_t heads = 0, kvHeads = 0, features = 0, headSize = 0;
   for (AxisAttr axis : block.getAxes()) {
+    if (heads == 0 && axis.getHeads())
+      headSize = axis.getUnits() * axis.getUnitSize() / axis.getHeads();
     heads += axis.getHeads();
     kvHeads += axis.getKvHeads();
     features += axis.getHeads() || axis.getKvHeads() ? 0 : axis.getUnits() * axis.getUnitSize();
   }
   if (heads)
-    return cat(heads, " heads of ", getMinLocalSize(block), " on ", kvHeads, " kv",
+    return cat(heads, " heads of ", headSize, " on ", kvHeads, " kv",
                features ? cat(", ", features, " features") : "");
   if (block.getKind() == BlockKind::Moe)
     return cat(features, block.getStrategy() == Strategy::ExpertParallel
@@ -100,12 +102,17 @@ std::string Plan::toTable() const {
   for (auto [row, rank] : llvm::zip(llvm::drop_begin(shares), ranks))
     llvm::append_range(row, Row{formatBytes(rank.weightBytes), formatBytes(rank.kvBytesPerToken)});
 
-  if (llvm::any_of(ranks, [](const Rank &rank) { return rank.stateBytesPerRequest > 0; })) {
-    llvm::append_range(shares[0], Row{"without windows", "state per request"});
+  auto addBytes = [&](const char *heading, int64_t Rank::*bytes, auto saysMore) {
+    if (llvm::none_of(ranks, saysMore))
+      return;
+    shares[0].emplace_back(heading);
     for (auto [row, rank] : llvm::zip(llvm::drop_begin(shares), ranks))
-      llvm::append_range(
-          row, Row{formatBytes(rank.growingBytesPerToken), formatBytes(rank.stateBytesPerRequest)});
-  }
+      row.push_back(formatBytes(rank.*bytes));
+  };
+  addBytes("past the windows", &Rank::growingBytesPerToken,
+           [](const Rank &rank) { return rank.growingBytesPerToken < rank.kvBytesPerToken; });
+  addBytes("state per request", &Rank::stateBytesPerRequest,
+           [](const Rank &rank) { return rank.stateBytesPerRequest > 0; });
 
   // Hundreds of replicas would push everything else off the screen.
   size_t inOne = mesh.stride(MeshAxis::Dp);

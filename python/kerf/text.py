@@ -48,15 +48,15 @@ def _load(folder: Path, name: str | None) -> Any:
     )
 
 
-def _require_unicode(value: object) -> str:
+def _require_unicode(value: object, what: str = "the prompt") -> str:
     """Returns all of its text."""
     text = json.dumps(value, ensure_ascii=False, default=str)
     try:
         text.encode()
     except UnicodeEncodeError as error:
+        before = text[max(error.start - 20, 0) : error.start].rpartition('"')[2]
         raise KerfError(
-            f"the prompt is not valid UTF-8: it has {error.object[error.start]!a} after "
-            f"{error.object[max(error.start - 20, 0) : error.start]!a}"
+            f"{what} is not valid UTF-8: it has {text[error.start]!a} after {before!a}"
         ) from None
     return text
 
@@ -150,6 +150,7 @@ class Tokenizer:
 
     def stream(self, after: Sequence[int] = (), stop: Sequence[str] = ()) -> TextStream:
         """For the text that follows the tokens `after`."""
+        _require_unicode(stop, "a stop string")
         return TextStream(self._backend, after, stop)
 
     def decode(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:

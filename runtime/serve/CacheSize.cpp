@@ -30,14 +30,19 @@ PerPool affordablePages(const EngineOptions &options, const SchedulerLimits &lim
   if (options.maxContext)
     least = {limits.step.requestPages, limits.windowPages(), 1};
   int64_t needed = bytesOf(least, pageBytes);
+  if (int64_t room = std::max<int64_t>(budget, 0); slot > room)
+    fail(ErrorCode::OutOfMemory, "the recurrent state of one request needs ", formatBytes(slot),
+         " of memory, and there is room for ", formatBytes(room), "; raise --kv-memory");
   if (needed > std::max<int64_t>(budget, 0))
     fail(ErrorCode::OutOfMemory, "a KV cache for ", least[0] * limits.step.pageTokens,
          " tokens needs ", formatBytes(needed), " of memory, and there is room for ",
          formatBytes(std::max<int64_t>(budget, 0)), "; raise --kv-memory or lower --max-context");
-  // Slots take at most half of the rest, where there are pages too.
-  if (slot > 0)
-    pages[kSlotPool] =
-        std::min(pages[kSlotPool], 1 + (budget - needed) / (full + windowed > 0 ? 2 : 1) / slot);
+  // Beside pages, slots take at most half of the rest, unless they are for a batch that was asked
+  // for. The planner counts on that exception.
+  int64_t rest = budget - needed;
+  bool isGranted = options.maxBatch && (pages[kSlotPool] - 1) * slot <= rest;
+  if (slot > 0 && !isGranted)
+    pages[kSlotPool] = std::min(pages[kSlotPool], 1 + rest / (full + windowed > 0 ? 2 : 1) / slot);
   budget -= pages[kSlotPool] * slot;
   // Short requests need as many pages of each kind. What the windows cannot use goes to the others.
   if (windowed > 0)

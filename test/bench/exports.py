@@ -1,6 +1,6 @@
 """Exported models at tp=2, each beside the nearest model that has an importer.
 
-usage: exports.py BIN
+usage: exports.py BIN [START_OF_A_NAME [ROUNDS]]
 
 A shared machine's speed drifts, so each ratio is of runs that follow each other.
 """
@@ -41,7 +41,7 @@ PAIRS = {
 }  # fmt: skip
 
 
-def main(tools, scratch):
+def main(scratch, tools, wanted="", count=ROUNDS):
     def rates(frontend):
         command = [tools / "kerf-bench", scratch / frontend, "--random-weights", "--json"]
         flags = ["--threads=2", "--prompt=128", "--generate=24", "--repeat=2"]
@@ -50,12 +50,14 @@ def main(tools, scratch):
     os.environ["KERF_BIN"] = str(tools)
     frontends, file = ["export", "importer"], scratch / "config.json"
     for name, configs in PAIRS.items():
+        if not name.startswith(wanted):
+            continue
         for frontend, config in zip(frontends, configs, strict=True):
             file.write_text(json.dumps(config))
             kerf.compile(file, scratch / frontend, frontend=frontend, mesh={"tp": 2})
         rounds = [
             {frontend: rates(frontend) for frontend in frontends[:: (-1) ** turn]}
-            for turn in range(ROUNDS)
+            for turn in range(int(count))
         ]
         for phase in ("prefill", "decode"):
             key = f"{phase}_tokens_per_s"
@@ -65,4 +67,4 @@ def main(tools, scratch):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        main(Path(sys.argv[1]), Path(folder))
+        main(Path(folder), Path(sys.argv[1]), *sys.argv[2:])

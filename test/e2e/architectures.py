@@ -51,20 +51,32 @@ SIZES = {
     r"n_shared_experts|n_group|topk_group|num_expert_group": 1,
     r"first_k_dense_replace|num_dense_layers": 1,
 }
+HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
+ZAMBA = {
+    "layers_block_type": ["linear_attention", "hybrid"] * 2, "num_key_value_heads": 4,
+    "attention_head_dim": 32, "attention_hidden_size": 128, "kv_channels": 32,
+}  # fmt: skip
 # Where those rules give no valid config, or leave out a kind of layer that real checkpoints have.
 SETTINGS = {
+    "bamba": {"attn_layer_indices": [1]},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 900.0, "clip_qkv": 4.0}},
     # It divides its parameters by this, which would make the random ones huge.
     "dory": {"initializer_range": 1.0},
     "gemma4_text": {"global_head_dim": 32},
     "gemma4_unified_text": {"global_head_dim": 32},
     "gpt_neo": {"attention_types": [[["global", "local"], LAYERS // 2]]},
+    "granitemoehybrid": HYBRID,
+    "jamba": {"attn_layer_period": 4, "attn_layer_offset": 2},
+    "kimi_linear": HYBRID,
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm3": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8, "n_groups": 2},
     # transformers zeroes the padding token's row after it has loaded this model.
     "youtu": {"pad_token_id": None},
+    "zamba": ZAMBA,
+    "zamba2": ZAMBA,
 }
 SETTINGS_OF_OPS = (
     r"\b(?:alibi|chunked|interleaved|sinks|soft_cap|stacked|transposed|values|window)\b"

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from functools import cache
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 import reference
@@ -276,13 +277,21 @@ def test_refusals_name_the_cause(config, words, tmp_path):
     assert not (tmp_path / "bundle").exists()
 
 
-def test_each_kind_of_layer_is_traced_once(monkeypatch, tmp_path):
-    layer, calls = transformers.models.gemma2.modeling_gemma2.Gemma2DecoderLayer, []
+@pytest.mark.parametrize(
+    ("layer", "config"),
+    [("gemma2.modeling_gemma2.Gemma2DecoderLayer", MODELS["gemma2"]),
+     ("qwen3_5.modeling_qwen3_5.Qwen3_5DecoderLayer",
+      EXPORTED["qwen3.5"] | {"layer_types": ["linear_attention", "full_attention"] * 3})],
+    ids=["windows", "hybrid"],
+)  # fmt: skip
+def test_each_kind_of_layer_is_traced_once(layer, config, monkeypatch, tmp_path):
+    folder, calls = saved(tmp_path, config | {"num_hidden_layers": 6}), []
+    layer = resolve_name(f"transformers.models.{layer}")
     forward = layer.forward
     monkeypatch.setattr(layer, "forward", lambda *a, **k: calls.append(1) or forward(*a, **k))
-    file = config_file(tmp_path, MODELS["gemma2"] | {"num_hidden_layers": 9})
-    assert export_ir(file, "export", None).count("kerf.attention") == 9
-    assert len(calls) == 2, "one with a window, and one without"
+    kerf.compile(folder, tmp_path / "bundle", frontend="export", mesh={"tp": 3})
+    assert len(calls) == 2
+    check(folder, tmp_path / "bundle")
 
 
 def test_an_unknown_argument_of_a_hook_is_refused(monkeypatch, tmp_path):

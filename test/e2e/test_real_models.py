@@ -59,6 +59,8 @@ def test_text_through_python(name):
         assert engine.plan["mesh"] == {"tp": 2}
         with pytest.raises(kerf.KerfError, match="outside the range of ids"):
             engine.generate_ids([[2**32 + 1]])
+        with pytest.raises(kerf.KerfError, match="a stop string is not valid UTF-8"):
+            engine.generate([PROMPT], stop=["\udcff"])
         with pytest.raises(TypeError, match="list of prompts"):
             engine.generate(PROMPT)
     with pytest.raises(kerf.KerfError, match="closed"):

@@ -8,6 +8,7 @@ from cases import MODELS, RECURRENT
 from conftest import call, plan_of, refusal
 
 import kerf
+from kerf import cli
 
 PROMPTS = [
     [3 + (7 * request + token) % 80 for token in range(5 + 9 * request)] for request in range(5)
@@ -72,3 +73,22 @@ def test_the_planner_counts_slots_and_leaves_cp_out(tmp_path):
     assert all("cp" not in each["mesh"] for each in choice["plans"])
     slots = 1 + 6 // plan["mesh"].get("dp", 1)
     assert choice["ranks"][0]["cache_bytes"] == slots * plan["ranks"][0]["state_bytes_per_request"]
+
+
+def test_the_engine_gives_the_batch_that_the_planner_counted(tmp_path):
+    # The engine rounds smaller heads up to these, which real models have.
+    sizes = {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    reference.save_checkpoint(RECURRENT["qwen3.5"] | sizes, tmp_path / "model")
+    options = {"mesh": {"tp": 1}, "hardware": "h100", "batch": 6, "prompt": 8, "generate": 8}
+    kerf.compile(tmp_path / "model", tmp_path / "b", choice_json=tmp_path / "c", **options)
+    choice = json.loads((tmp_path / "c").read_text())
+    assert "run it with --max-batch 6" in choice["notes"]
+    flags = [*["--tokens=1,2"] * 6, "--generate=1", "--max-batch=6", "--trace", tmp_path / "trace"]
+    call("kerf-run", tmp_path / "b", *flags, "--kv-memory", choice["ranks"][0]["cache_bytes"])
+    assert len((tmp_path / "trace/steps.jsonl").read_text().splitlines()) == 1
+
+
+def test_the_table_has_the_size_of_recurrent_heads(checkpoint, capfd):
+    assert cli.main(["compile", str(checkpoint("mamba2")), "--mesh=tp=2"]) == 0
+    table = capfd.readouterr().out
+    assert "5 heads of 16 on 1 kv" in table and "state per request" in table

@@ -3,6 +3,8 @@
 
 #include "kerf/Planning/Assigner.h"
 
+#include <algorithm>
+
 namespace kerf {
 
 /// A quantity of which every rank has `whole`, and its own part of `cut`.
@@ -81,6 +83,11 @@ struct ModelWork {
   int64_t contextLength = 0;
 
   bool isLanguageModel() const { return layers.size() > 1; }
+  bool hasSlots() const {
+    return std::ranges::any_of(kinds, [](const LayerWork &kind) {
+      return std::ranges::any_of(kind.ops, [](const OpWork &op) { return op.slotBytes > 0; });
+    });
+  }
 };
 
 } // namespace kerf

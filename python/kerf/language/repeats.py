@@ -1,6 +1,7 @@
 """Traces each kind of layer once. A later layer of that kind becomes one op, which names both."""
 
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -42,6 +43,8 @@ def _summary(value: Any) -> Any:
         return repr(value)
     if isinstance(value, list | tuple):
         return tuple(map(_summary, value))
+    if isinstance(value, partial):
+        return _summary([value.func, value.args, value.keywords])
     if isinstance(value, dict):
         return _summary(list(value.items()))
     if torch.is_tensor(value) and not value.is_meta:
@@ -76,13 +79,15 @@ def _stacks(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.ModuleL
             yield from _stacks(child, f"{path}{name}.")
 
 
-def _numbers_of(layer: nn.Module, number: int) -> set[tuple[str, str]]:
-    return {
-        (path, name)
-        for path, module in layer.named_modules()
-        for name, value in vars(module).items()
-        if type(value) is int and value == number
-    }
+def _own_numbers(layers: nn.ModuleList) -> dict[tuple[str, str], list[int]]:
+    """The attributes that are the layer's number in each of the several layers that have them."""
+    found: dict[tuple[str, str], dict[int, int]] = defaultdict(dict)
+    for number, layer in enumerate(layers):
+        for path, module in layer.named_modules():
+            for name, value in vars(module).items():
+                if type(value) is int:
+                    found[path, name][number] = value
+    return {key: [*own] for key, own in found.items() if len(own) > 1 and [*own] == [*own.values()]}
 
 
 class Repeats:
@@ -97,10 +102,11 @@ class Repeats:
         for path, layers in _stacks(model):
             if len(layers) < 2 or len(set(map(id, layers))) < len(layers):
                 continue
-            shared = set.intersection(*map(_numbers_of, layers, range(len(layers))))
+            for (owner, name), numbers in _own_numbers(layers).items():
+                for number in numbers:
+                    stand_in = _Number(number, self._note_use)
+                    setattr(layers[number].get_submodule(owner), name, stand_in)
             for number, layer in enumerate(layers):
-                for owner, name in shared:
-                    setattr(layer.get_submodule(owner), name, _Number(number, self._note_use))
                 own: Any = layer
                 own.forward = partial(
                     self._call, f"{path}.{number}", _kind_of(layer), layer.forward
