@@ -104,6 +104,9 @@ def main(build):
             compile_bundle(build, config, case.compile_arguments("cuda"), bundle)
         compile_bundle(build, config, ["--dtype", "f32"], kit / "bundles" / model / "cpu")
     compile_bundle(build, LLAMA_8B, ["--target", "cuda"], kit / "bundles/llama-8b")
+    # They are much alike, and so shrink to little.
+    shutil.make_archive(kit / "bundles", "xztar", kit / "bundles")
+    shutil.rmtree(kit / "bundles")
     save_graphs(build, kit / "graphs")
     size = sum(file.stat().st_size for file in kit.rglob("*") if file.is_file())
     print(f"{kit}: {size / 1e6:.1f} MB. Copy it and test/ to the GPU machine; run test/gpu/run.")
