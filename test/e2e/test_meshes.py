@@ -47,7 +47,7 @@ def test_each_axis_divides_what_it_should(config, tmp_path):
     [whole] = plan_of(config, tmp_path)["ranks"]
     weights, cached = whole["weight_bytes"], whole["kv_bytes_per_token"]
     assert plan_of(config, tmp_path, "--mesh", "dp=2")["ranks"] == [whole] * 2
-    shard = whole | {"kv_bytes_per_token": cached // 4}
+    shard = whole | dict.fromkeys(["kv_bytes_per_token", "growing_bytes_per_token"], cached // 4)
     assert plan_of(config, tmp_path, "--mesh", "cp=4")["ranks"] == [shard] * 4
     shards = plan_of(config, tmp_path, "--mesh", "dp=2", SHARD)["ranks"]
     vectors = 15 * 128 * 4
