@@ -29,14 +29,14 @@ PerPool affordablePages(const EngineOptions &options, const SchedulerLimits &lim
   PerPool pages = wantedPages(limits), least{1, 1, 1};
   if (options.maxContext)
     least = {limits.step.requestPages, limits.windowPages(), 1};
-  int64_t needed = bytesOf(least, pageBytes);
-  if (int64_t room = std::max<int64_t>(budget, 0); slot > room)
+  int64_t needed = bytesOf(least, pageBytes), room = std::max<int64_t>(budget, 0);
+  if (slot > room)
     fail(ErrorCode::OutOfMemory, "the recurrent state of one request needs ", formatBytes(slot),
          " of memory, and there is room for ", formatBytes(room), "; raise --kv-memory");
-  if (needed > std::max<int64_t>(budget, 0))
+  if (needed > room)
     fail(ErrorCode::OutOfMemory, "a KV cache for ", least[0] * limits.step.pageTokens,
          " tokens needs ", formatBytes(needed), " of memory, and there is room for ",
-         formatBytes(std::max<int64_t>(budget, 0)), "; raise --kv-memory or lower --max-context");
+         formatBytes(room), "; raise --kv-memory or lower --max-context");
   // Beside pages, slots take at most half of the rest, unless they are for a batch that was asked
   // for. The planner counts on that exception.
   int64_t rest = budget - needed;

@@ -98,6 +98,7 @@ void listScoring(auto &file, auto &op) {
   file.optional(op.sinks);
 }
 
+/// Stored files have its window and soft cap in the other order than those of kerf.attention.
 void listPartialAttention(auto &&file, auto &op) {
   file.optional(op.group_size);
   file.optional(op.head_offset);

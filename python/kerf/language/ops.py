@@ -28,15 +28,9 @@ TABLE = dict(TRANSLATORS)
 del TABLE["scaled_dot_product_attention"]
 
 
-def _swap_last(b: TokenBuilder, x: Value, dim: int) -> Value:
-    order = list(range(x.rank))
-    order[dim], order[-1] = order[-1], order[dim]
-    return x if order[-1] == x.rank - 1 else b.transpose(x, order)
-
-
 def _best(b: TokenBuilder, x: Value, dim: int, count: int, *, largest: bool) -> list[Value]:
     """The values, and their indices."""
-    x = _swap_last(b, x, dim)
+    x = b.swap_last(x, dim)
     scores = b.convert(x, x.dtype if x.dtype in FLOATS else "f32")
     scores = scores if largest else b.map("neg", scores.dtype, scores)
 
@@ -45,7 +39,7 @@ def _best(b: TokenBuilder, x: Value, dim: int, count: int, *, largest: bool) -> 
         return b.plain.emit(text, (*own.shape[:-1], count), "i64")
 
     (indices,) = b.on_rows([scores], [(*x.shape[:-1], count)], [-1], write)
-    return [_swap_last(b, own, dim) for own in (b.take_along(x, x.rank - 1, indices), indices)]
+    return [b.swap_last(own, dim) for own in (b.take_along(x, x.rank - 1, indices), indices)]
 
 
 @translates("topk", TABLE)
@@ -89,11 +83,11 @@ def _scatter(b: TokenBuilder, c: Call) -> Value:
     dim = _require_alike(c, c.x, *filter(None, [c.src]))
     if c.reduce is not None:
         raise UnsupportedError("with a reduction")
-    indices = _swap_last(b, c.index, dim)
+    indices = b.swap_last(c.index, dim)
 
     def spread(values: Value) -> Value:
         values = b.broadcast(b.convert(values, "f32"), c.index.shape)
-        return _swap_last(b, scatter(b, _swap_last(b, values, dim), indices, c.x.shape[dim]), dim)
+        return b.swap_last(scatter(b, b.swap_last(values, dim), indices, c.x.shape[dim]), dim)
 
     new = spread(b.narrow(c.src, dim, 0, c.index.shape[dim])) if c.src else c.value
     if c.op == "scatter_add":

@@ -225,6 +225,11 @@ class TokenBuilder(Builder):
         rows = own or (x.rows if isinstance(x, PerToken) else self.rows(x, *sizes))
         return self.wrap(rows, shape, getattr(x, "outer", 1))
 
+    def swap_last(self, x: Value, dim: int = -2) -> Value:
+        order = list(range(x.rank))
+        order[dim], order[-1] = order[-1], order[dim]
+        return x if order[-1] == x.rank - 1 else self.transpose(x, order)
+
     def activation(self, name: str, x: Value) -> Value:
         return self.on_rows([x], [x.shape], [], lambda own: self.plain.activation(name, own))[0]
 
@@ -240,8 +245,7 @@ class TokenBuilder(Builder):
         if right.rank == 2 and self._token_dim(right.shape) is None:
             return self.linear(left, self.plain.transpose(right, [1, 0]))
         if left.rank == 2 and self._token_dim(left.shape) is None and right.rank > 1:
-            flip = [*range(right.rank - 2), right.rank - 1, right.rank - 2]
-            return self.transpose(self.linear(self.transpose(right, flip), left), flip)
+            return self.swap_last(self.linear(self.swap_last(right), left))
         shape = (*common_shape(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
         if not is_static(left.shape[-1]):
             _mixes()
@@ -251,13 +255,10 @@ class TokenBuilder(Builder):
             )[0]
         # The tokens are the rows or the columns, and so get a dimension of their own.
         if is_static(shape[-2]):
-            flip = [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
             left, right = (
                 reshape(self, x, (1,) * (len(shape) - x.rank) + x.shape) for x in (left, right)
             )
-            return self.transpose(
-                self.matmul(self.transpose(right, flip), self.transpose(left, flip)), flip
-            )
+            return self.swap_last(self.matmul(self.swap_last(right), self.swap_last(left)))
         left = reshape(self, left, spliced(left.shape, left.rank - 1, [1], 0))
         right = reshape(self, right, spliced(right.shape, right.rank - 2, [1], 0))
         return reshape(self, self.matmul(left, right), shape)

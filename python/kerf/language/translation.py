@@ -208,8 +208,7 @@ class LanguageTranslation(Walk):
     def _attend_as_written(
         self, written: WrittenOut, query: Value, keys: Value, value: Value
     ) -> Value:
-        b, last = self._b, keys.rank - 1
-        key = b.transpose(keys, [*range(last - 1), last, last - 1])
+        b, key = self._b, self._b.swap_last(keys)
         heads = [(1,) * (5 - x.rank) + x.shape[:-2] for x in (query, key)]
         shared = max((dim + 1 for dim, size in enumerate(heads[1]) if size != 1), default=0)
         if heads[0][:shared] != heads[1][:shared]:

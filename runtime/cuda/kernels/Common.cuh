@@ -39,6 +39,26 @@ __device__ inline T narrow(float value) {
     return static_cast<T>(packPair<T>(value, 0) & 0xffff);
 }
 
+/// For floats whose type is known only at run time.
+struct Memory {
+  __device__ static float load(const std::byte *data, ScalarType type, int64_t offset) {
+    if (type == ScalarType::F32)
+      return reinterpret_cast<const float *>(data)[offset];
+    uint16_t bits = reinterpret_cast<const uint16_t *>(data)[offset];
+    return type == ScalarType::BF16 ? widen(static_cast<Bf16>(bits))
+                                    : widen(static_cast<F16>(bits));
+  }
+
+  __device__ static void store(std::byte *data, ScalarType type, int64_t offset, float value) {
+    if (type == ScalarType::F32)
+      reinterpret_cast<float *>(data)[offset] = value;
+    else if (type == ScalarType::BF16)
+      reinterpret_cast<Bf16 *>(data)[offset] = narrow<Bf16>(value);
+    else
+      reinterpret_cast<F16 *>(data)[offset] = narrow<F16>(value);
+  }
+};
+
 /// `V` elements in registers. `V` is 1, or as many as fill 16 bytes.
 template <int V>
 struct Floats {

@@ -9,18 +9,11 @@ constexpr int kSlotThreads = 128, kTileRows = 32, kFeaturesOfLane = 16;
 
 /// The operands of a recurrence may each have another type.
 __device__ float elementOf(const View &view, int64_t row, int64_t column) {
-  return view.type == DType::F32    ? rowOf<float>(view, row)[column]
-         : view.type == DType::BF16 ? widen(rowOf<Bf16>(view, row)[column])
-                                    : widen(rowOf<F16>(view, row)[column]);
+  return Memory::load(view.data, static_cast<ScalarType>(view.type), row * view.stride + column);
 }
 
 __device__ void setElement(const View &view, int64_t row, int64_t column, float value) {
-  if (view.type == DType::F32)
-    rowOf<float>(view, row)[column] = value;
-  else if (view.type == DType::BF16)
-    rowOf<Bf16>(view, row)[column] = narrow<Bf16>(value);
-  else
-    rowOf<F16>(view, row)[column] = narrow<F16>(value);
+  Memory::store(view.data, static_cast<ScalarType>(view.type), row * view.stride + column, value);
 }
 
 /// One thread for each channel and tile of rows. The first tile of a request is the only one that

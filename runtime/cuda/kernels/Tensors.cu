@@ -10,25 +10,6 @@ constexpr int64_t kMaxBlocks = 1 << 20;
 /// Keeps a warp's totals under the 48 KiB of shared memory that need no permission.
 constexpr int64_t kMaxWidth = 8192;
 
-struct Memory {
-  __device__ static float load(const std::byte *data, ScalarType type, int64_t offset) {
-    if (type == ScalarType::F32)
-      return reinterpret_cast<const float *>(data)[offset];
-    uint16_t bits = reinterpret_cast<const uint16_t *>(data)[offset];
-    return type == ScalarType::BF16 ? widen(static_cast<Bf16>(bits))
-                                    : widen(static_cast<F16>(bits));
-  }
-
-  __device__ static void store(std::byte *data, ScalarType type, int64_t offset, float value) {
-    if (type == ScalarType::F32)
-      reinterpret_cast<float *>(data)[offset] = value;
-    else if (type == ScalarType::BF16)
-      reinterpret_cast<Bf16 *>(data)[offset] = narrow<Bf16>(value);
-    else
-      reinterpret_cast<F16 *>(data)[offset] = narrow<F16>(value);
-  }
-};
-
 template <typename AnyKernel>
 __global__ void __launch_bounds__(kThreads, 1) atEachPlace(AnyKernel op, int64_t count) {
   ptx::awaitPredecessor();
