@@ -3,7 +3,8 @@ add_library(KerfRanges STATIC Planning/Ranges.cpp)
 target_include_directories(KerfRanges PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 
 kerf_layer(KerfDialect Dialect USES format support
-  SOURCES Kerf/Attrs.cpp Kerf/Bytecode.cpp Kerf/Dialect.cpp Kerf/ExpertOps.cpp Kerf/Folders.cpp
+  SOURCES Kerf/AttentionOps.cpp Kerf/Attrs.cpp Kerf/Bytecode.cpp Kerf/Dialect.cpp
+          Kerf/ExpertOps.cpp Kerf/Folders.cpp
           Kerf/MeshOps.cpp Kerf/Ops.cpp Kerf/RecurrentOps.cpp Kerf/ResultTypes.cpp Kerf/Rules.cpp
           Kerf/ShardingRule.cpp Kerf/TensorOps.cpp Kerf/TensorRules.cpp Runtime/Runtime.cpp)
 add_dependencies(KerfDialect KerfGenerated)
@@ -21,21 +22,22 @@ kerf_layer(KerfImport Import USES Dialect format support
           Families/GptNeox.cpp Families/Llama.cpp Families/Olmo2.cpp Families/Phi3.cpp
           Families/Qwen.cpp HuggingFace.cpp ModelBuilder.cpp Rope.cpp)
 kerf_layer(KerfRaise Raise USES Dialect format support
-  SOURCES Attention.cpp Layers.cpp Norms.cpp Raise.cpp Shapes.cpp Weights.cpp)
+  SOURCES Attention.cpp Latents.cpp Layers.cpp Norms.cpp Raise.cpp Shapes.cpp Weights.cpp)
 # The verifier is worth having because it shares nothing with the planner.
 kerf_layer(KerfVerify Verify USES Dialect format support
   SOURCES Alignment.cpp Arithmetic.cpp Collectives.cpp Holdings.cpp Indices.cpp Interpreter.cpp
           Original.cpp SplitNorms.cpp Tokens.cpp)
 kerf_layer(KerfAnalysis Analysis USES Dialect Planning format support
-  SOURCES AxisGraph.cpp Blocks.cpp FunctionAxes.cpp Layers.cpp Patterns.cpp Shares.cpp Work.cpp)
+  SOURCES AxisGraph.cpp Blocks.cpp FunctionAxes.cpp Layers.cpp Patterns.cpp PerExpert.cpp Shares.cpp
+          Work.cpp)
 kerf_layer(KerfTransforms Transforms USES Analysis Dialect Planning Raise Verify format support
   SOURCES DetectPatterns.cpp ExtractRank.cpp InsertCollectives.cpp OuterAxis.cpp Overlap.cpp
           Partition.cpp Plan.cpp PrintRules.cpp Raise.cpp ReadTpPlan.cpp Replicate.cpp SetDType.cpp
-          SplitContext.cpp SplitStages.cpp VerifySharding.cpp)
+          ShardExperts.cpp SplitContext.cpp SplitStages.cpp VerifySharding.cpp)
 kerf_layer(KerfConversion Conversion USES Analysis Dialect Verify format support
   SOURCES AddProbes.cpp ChosenExperts.cpp Formula.cpp FuseKernels.cpp LowerCollectives.cpp
-          LowerPrimitives.cpp LowerToRuntime.cpp Lowering.cpp MergeLinears.cpp PlanArena.cpp
-          SelectOutputs.cpp SplitSampling.cpp)
+          LowerPrimitives.cpp LowerSequenceOps.cpp LowerToRuntime.cpp Lowering.cpp MergeLinears.cpp
+          PlanArena.cpp SelectOutputs.cpp SplitSampling.cpp)
 kerf_layer(KerfTarget Target USES Analysis Dialect Import Planning format support
   SOURCES Graph.cpp Manifest.cpp Packing.cpp Parameters.cpp Plan.cpp PlanTable.cpp Program.cpp
           Report.cpp)

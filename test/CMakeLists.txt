@@ -13,7 +13,7 @@ add_subdirectory(soak)
 
 kerf_test_program(kerf-conformance
   SOURCES conformance/AttentionTest.cpp conformance/CollectivesTest.cpp conformance/ExpertsTest.cpp
-          conformance/RecurrentTest.cpp
+          conformance/RecurrentTest.cpp conformance/SelectKeysTest.cpp
           conformance/Harness.cpp conformance/RowKernelsTest.cpp conformance/SampleTest.cpp
           conformance/TensorKernelsTest.cpp
   LIBRARIES KerfCApi)

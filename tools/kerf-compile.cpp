@@ -104,6 +104,8 @@ int main(int argc, char **argv) {
     options.weights = weights;
     options.exportedFrom = exportedFrom;
     options.predicts = !choiceFile.empty() || !reportFile.empty();
+    if (!choiceFile.empty())
+      options.onRefusal = [&](const std::string &json) { writeFile(choiceFile, {json}); };
     options.progress = ProgressMeter("packing");
     options.target = parseTarget(target).value_or(Target::Cpu);
     options.dtype = parseDType(dtype);

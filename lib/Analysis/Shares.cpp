@@ -24,6 +24,8 @@ DenseMap<Value, TokenShare> findShares(func::FuncOp function) {
       axis = cast<CollectiveOpInterface>(op).getAxis();
     if (axis == "cp" || axis == "tp")
       (axis == "cp" ? share.contextShard : share.sequenceShard) = !isa<AllGatherOp>(op);
+    else if (axis == "dp")
+      share.allReplicas = isa<AllGatherOp>(op);
     for (Value result : op.getResults())
       if (share != TokenShare())
         shares[result] = share;

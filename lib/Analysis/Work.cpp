@@ -33,6 +33,18 @@ void add(Amount &amount, Attribute layout, double value) {
   (isa<SplitAttr>(layout) ? amount.cut : amount.whole) += value;
 }
 
+/// What a dispatch or a combine exchanges for each token, if replicas share out the experts.
+double findTravelling(Operation *op) {
+  if (isa<CombineOp>(op))
+    return elementsOf(op->getResult(0).getType());
+  auto isEarlier = [&](Operation *user) {
+    return isa<DispatchOp>(user) && user->isBeforeInBlock(op);
+  };
+  if (llvm::any_of(op->getOperand(2).getUsers(), isEarlier))
+    return 0;
+  return elementsOf(op->getOperand(0).getType()) + elementsOf(op->getOperand(2).getType());
+}
+
 class WorkReader {
 public:
   WorkReader(func::FuncOp function, std::vector<BlockShape> blocks) : function(function) {
@@ -105,7 +117,8 @@ private:
     if (!kept) {
       // A split norm is made after detection. Its share is that of the op that feeds it.
       if (auto feeder = placeInLayer.find(op->getOperand(0));
-          feeder != placeInLayer.end() && isa<RmsScaleOp, SumSquaresOp>(op)) {
+          feeder != placeInLayer.end() &&
+          isa<RmsScaleOp, SumSquaresOp, GroupScaleOp, GroupSquaresOp>(op)) {
         own.block = layer.ops[feeder->second].block;
         own.cut = cutOf(feeder->first.getDefiningOp(),
                         feeder->first.getDefiningOp()->getNumOperands(), own.block + *firstBlock);
@@ -157,6 +170,13 @@ private:
       own.keyBytes = tokens * static_cast<double>(state.bytes);
       own.window = state.window;
       own.sharesCache = state.isShared;
+      own.mostKeys = state.mostRead;
+      own.selectsKeys = rule.chooses;
+      return;
+    }
+    if (auto linear = dyn_cast<HeadLinearOp>(op)) {
+      (own.cut.empty() ? own.flops.whole : own.flops.cut) =
+          2 * elementsOf(linear.getInput().getType()) * static_cast<double>(shapeOf(linear).back());
       return;
     }
     own.isLookup = rule.contraction() && !rule.flowsIn(*rule.contraction());
@@ -170,6 +190,7 @@ private:
     if (rule.experts) {
       own.experts = rule.factors[*rule.experts].size;
       own.chosen = getMostChosen(op->getOperand(2));
+      own.travelling = findTravelling(op);
       flops *= static_cast<double>(own.chosen) / static_cast<double>(own.experts);
     }
     (own.cut.empty() ? own.flops.whole : own.flops.cut) = flops;

@@ -1,6 +1,6 @@
-#include "ChosenExperts.h"
 #include "Lowering.h"
 
+#include "kerf/Analysis/PerExpert.h"
 #include "kerf/Conversion/Passes.h"
 #include "kerf/Dialect/Runtime/Runtime.h"
 #include "kerf/Verify/Holdings.h"
@@ -81,7 +81,7 @@ std::pair<int64_t, SmallVector<int64_t>> findCuts(ArrayRef<const Site *> sites) 
 StringRef kindOf(Operation *op) {
   if (isa<RmsScaleOp, PartialAttentionOp>(op))
     return isa<RmsScaleOp>(op) ? "rms_norm" : "attention";
-  return op->getName().stripDialect();
+  return isa<GroupScaleOp>(op) ? "group_norm" : op->getName().stripDialect();
 }
 
 /// Where a result can first be read: after its merge, and after its await.
@@ -230,7 +230,7 @@ private:
     int64_t place = places.lookup(counterpart);
     StringRef kind = kindOf(op);
     SmallVector<Value> operands(op->getOperands());
-    if (isa<RmsScaleOp>(op)) // The original has no value for the squares.
+    if (isa<RmsScaleOp, GroupScaleOp>(op)) // The original has no value for the squares.
       operands.erase(operands.begin() + 1);
     for (auto [index, value] : llvm::enumerate(operands))
       addSite({place, kind, Side::Operand, index}, recorded(value),

@@ -1,29 +1,11 @@
 #include "ChosenExperts.h"
 
-#include "kerf/Dialect/Runtime/Runtime.h"
-
-#include "llvm/ADT/TypeSwitch.h"
+#include "kerf/Analysis/PerExpert.h"
 
 using namespace mlir;
 
 namespace kerf {
 namespace {
-
-constexpr uint64_t kExpertDim = 1, kFeatureDim = 2;
-
-/// No collective is one of these: each rank decides for itself, and they must agree on its size.
-bool treatsExpertsAlike(Operation *any) {
-  return TypeSwitch<Operation *, bool>(any)
-      .Case<ActivationOp, ScaleOp, AddOp, MulOp, RmsNormOp, LayerNormOp>([](auto) { return true; })
-      .Case([](MapOp op) { return op.getType().getRank() > static_cast<int64_t>(kFeatureDim); })
-      .Case([](ReshapeOp op) {
-        return op.getType().getRank() > static_cast<int64_t>(kFeatureDim) &&
-               shapeOf(op)[kExpertDim] == shapeOf(op.getInput())[kExpertDim];
-      })
-      .Case<SliceOp, SplitOp, ConcatOp, ReduceOp>(
-          [](auto op) { return op.getDim() >= kFeatureDim; })
-      .Default(false);
-}
 
 /// Whether `operand`, which is repeated to the shape of `result`, differs from expert to expert.
 bool variesByExpert(Value operand, Value result) {
@@ -74,31 +56,6 @@ private:
 };
 
 } // namespace
-
-llvm::SetVector<Value> findPerExpert(Value gates) {
-  llvm::SetVector<Value> values;
-  for (Operation *user : gates.getUsers())
-    if (auto dispatch = dyn_cast<DispatchOp>(user); dispatch && dispatch.getGates() == gates)
-      values.insert(dispatch);
-  for (size_t next = 0; next != values.size(); ++next) {
-    for (Operation *user : values[next].getUsers()) {
-      auto combine = dyn_cast<CombineOp>(user);
-      if (isa<rt::ProbeOp>(user) || (combine && combine.getGates() == gates))
-        continue;
-      if (!treatsExpertsAlike(user) ||
-          (!isa<ReshapeOp>(user) &&
-           shapeOf(user->getResult(0)).size() != shapeOf(values[next]).size()))
-        return {};
-      values.insert_range(user->getResults());
-    }
-  }
-  auto isPerExpert = [&](Value operand) { return values.contains(operand); };
-  for (Value value : values)
-    if (auto concat = value.getDefiningOp<ConcatOp>();
-        concat && !llvm::all_of(concat.getParts(), isPerExpert))
-      return {};
-  return values;
-}
 
 DenseSet<Value> keepChosenExperts(func::FuncOp function, DenseMap<Value, TokenShare> &shares) {
   DenseSet<Value> seen, changed;

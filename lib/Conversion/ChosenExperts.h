@@ -5,10 +5,6 @@
 
 namespace kerf {
 
-/// All that follows from the dispatches by `gates`, if no op but a combine by the same gates tells
-/// one expert from another. Else nothing.
-llvm::SetVector<mlir::Value> findPerExpert(mlir::Value gates);
-
 /// Where at most k gates are not 0, gives those values of `[tokens, experts, n]` the type `[tokens,
 /// k, n]`, and picks the chosen experts' parts of what they are combined with. The ops then no
 /// longer verify, so this is for the lowering alone. Returns the values that it changed.

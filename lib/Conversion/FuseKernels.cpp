@@ -77,6 +77,7 @@ void fuseRotary(rt::AttentionOp attention) {
   auto key = attention.getKey().getDefiningOp<rt::RotaryOp>();
   // Along cp, the keys have other rows than the queries.
   if (!query || !key || attention.getFrequencies() || attention.getReuses() ||
+      attention.getLatent() || attention.getValueSize() != attention.getHeadSize() ||
       query.getType().getShare() != key.getType().getShare() ||
       query.getProperties() != key.getProperties() ||
       query.getHeadSize() != attention.getHeadSize())

@@ -32,7 +32,8 @@ public:
     }
     auto collective = dyn_cast<CollectiveOpInterface>(any);
     bool isOfWeight = isGatheredWeight(any->getResult(0));
-    if (collective && !isOfWeight && collective.getAxis() != "tp" && collective.getAxis() != "cp")
+    if (collective && !isOfWeight && collective.getAxis() != "tp" && collective.getAxis() != "cp" &&
+        !(collective.getAxis() == "dp" && movesTokens(any)))
       return any->emitOpError() << "has no kernel along " << collective.getAxis();
     Value started =
         isOfWeight ? gatherWeight(cast<AllGatherOp>(any))
@@ -133,10 +134,9 @@ private:
     SmallVector<int64_t> heads(all.mesh[MeshAxis::Cp], all.typeOf(op.getLogMass()).getWidth());
     Value expSums = gatherColumns(all.buffers[op.getLogMass()], heads, op.getAxis());
     Type whole = all.typeOf(op.getInput());
-    Value sinks = op.getInput().getDefiningOp<PartialAttentionOp>().getSinkScores();
-    Value terms = rt::AttentionMergeOp::create(
-        builder, whole, all.buffers[op.getInput()], expSums,
-        sinks ? all.vector(sinks, builder.getF32Type()) : nullptr, shapeOf(op).back());
+    Value sinks = all.floatsOf(op.getInput().getDefiningOp<PartialAttentionOp>().getSinkScores());
+    Value terms = rt::AttentionMergeOp::create(builder, whole, all.buffers[op.getInput()], expSums,
+                                               sinks, shapeOf(op).back());
     return rt::ScatterRowsOp::create(builder, all.typeOf(op), whole, terms).getResult();
   }
 

@@ -1,10 +1,14 @@
 #include "ChosenExperts.h"
+#include "Formula.h"
 #include "LowerPrimitives.h"
+#include "LowerSequenceOps.h"
 
 #include "kerf/Conversion/Passes.h"
 
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/TypeSwitch.h"
+
+#include <map>
 
 using namespace mlir;
 
@@ -58,6 +62,13 @@ private:
                                                         : share.contextShard && !isContextParallel)
         return op->emitOpError(
             "has no kernel for a share of the tokens that the mesh does not cut");
+    if (isa<ShareOp>(op) && shareOf(op->getOperand(0)) == rt::Share::AllReplicas)
+      return emitError(
+          op->getLoc(),
+          "for a bundle, the tokens of all replicas can be shared out only by a reduce-scatter");
+    if (needsAllTokens(op) && op->getNumResults() > 0 &&
+        shareOf(op->getResult(0)) == rt::Share::AllReplicas)
+      return op->emitOpError("has no kernel for the tokens of other replicas");
     if (op->getNumResults() == 0 || isa<ShareOp, CollectiveOpInterface, PartialAttentionOp>(op))
       return success();
     for (Value operand : op->getOperands())
@@ -79,11 +90,11 @@ private:
           !((isPrimitive || isa<ReshapeOp>(op)) && cast<ShapedType>(type).hasStaticShape()))
         return op->emitOpError() << "has no kernel for " << type << ": a bundle computes only "
                                  << "values whose first dimension, alone, is dynamic";
-    Value matrix =
-        TypeSwitch<Operation *, Value>(op)
-            .Case<LinearOp, DispatchOp, CombineOp>([](auto product) { return product.getWeight(); })
-            .Case([](EmbeddingOp lookup) { return lookup.getTable(); })
-            .Default(Value());
+    Value matrix = TypeSwitch<Operation *, Value>(op)
+                       .Case<LinearOp, DispatchOp, CombineOp, HeadLinearOp>(
+                           [](auto product) { return product.getWeight(); })
+                       .Case([](EmbeddingOp lookup) { return lookup.getTable(); })
+                       .Default(Value());
     if (matrix && !matrix.getDefiningOp<WeightOp>() && !isGatheredWeight(matrix))
       return op->emitOpError("has no kernel for a matrix that is not directly a kerf.weight");
     if (auto lookup = dyn_cast<EmbeddingOp>(op); lookup && !getArgument(lookup.getIds()))
@@ -113,7 +124,11 @@ private:
   /// `make` gets the type of one's result, and a function that gives that row of an operand.
   template <typename Make>
   Value forEachRow(Value result, Value rows, const Make &make) {
-    int64_t count = RowGeometry(rows, shapeOf(rows).size() - 1).outer;
+    return forEachRow(result, RowGeometry(rows, shapeOf(rows).size() - 1).outer, make);
+  }
+
+  template <typename Make>
+  Value forEachRow(Value result, int64_t count, const Make &make) {
     rt::BufferType type = typeOf(result);
     SmallVector<Value> parts;
     for (int64_t index : llvm::seq(count))
@@ -163,6 +178,84 @@ private:
     });
   }
 
+  template <typename GroupOp>
+  Value unweightedNorm(GroupOp op, Value input, int64_t size, Value squares = nullptr) {
+    return rt::NormOp::create(builder, input.getType(), Type(), input, Value(), squares,
+                              ValueRange(), size, op.getEpsilon(),
+                              /*centered=*/false, /*plus_one=*/false, squares ? op.getSize() : 0)
+        .getResult();
+  }
+  Value lowerOp(GroupNormOp op) {
+    return unweightedNorm(op, buffers[op.getInput()], op.getSizeAttr().getInt());
+  }
+
+  /// For each group of which `row` has some features, the view of those.
+  template <typename GroupOp>
+  std::map<int64_t, Value> viewGroups(GroupOp op, Value row) {
+    int64_t size = op.getSizeAttr().getInt(), column = 0;
+    std::map<int64_t, int64_t> widths;
+    for (Range range : op.getFeatures().getRanges())
+      for (int64_t group = range.begin / size; group * size < range.end; ++group)
+        widths[group] +=
+            std::min(range.end, (group + 1) * size) - std::max(range.begin, group * size);
+    std::map<int64_t, Value> views;
+    for (auto [group, width] : widths)
+      views[group] = view(row, std::exchange(column, column + width), width);
+    return views;
+  }
+
+  Value lowerOp(GroupSquaresOp op) {
+    return forEachRow(op, op, [&](rt::BufferType type, auto rowOf) {
+      SmallVector<Value> parts;
+      int64_t done = 0;
+      auto skipTo = [&](int64_t group) {
+        if (group == done)
+          return;
+        Formula zeros(group - done);
+        zeros.number(builder.getF32FloatAttr(0));
+        parts.push_back(zeros.emit(builder, op.getLoc(), type.withWidth(group - done)));
+      };
+      for (auto [group, features] : viewGroups(op, rowOf(op.getInput()))) {
+        skipTo(group);
+        parts.push_back(rt::SumSquaresOp::create(builder, type.withWidth(1), features));
+        done = group + 1;
+      }
+      skipTo(type.getWidth());
+      return join(type, parts);
+    });
+  }
+
+  Value lowerOp(GroupScaleOp op) {
+    return forEachRow(op, op, [&](rt::BufferType type, auto rowOf) {
+      SmallVector<Value> parts;
+      Value squares = rowOf(op.getSquares());
+      for (auto [group, features] : viewGroups(op, rowOf(op.getInput())))
+        parts.push_back(unweightedNorm(op, features,
+                                       cast<rt::BufferType>(features.getType()).getWidth(),
+                                       view(squares, group, 1)));
+      return join(type, parts);
+    });
+  }
+
+  Value lowerOp(HeadLinearOp op) {
+    Ranges rows;
+    for (int64_t head : llvm::seq(op.getHeads())) {
+      int64_t first = head * op.getOwnedRows() + static_cast<int64_t>(op.getFirstRow());
+      appendRange(rows, {first, first + op.getUsedRows()});
+    }
+    OwningOpRef<WeightOp> weight = op.getWeight().getDefiningOp<WeightOp>().clone();
+    weight->narrow(0, rows);
+    Value stack = packs.create(
+        *weight,
+        weight->getType().clone({op.getHeads(), shapeOf(op).back(), shapeOf(op.getInput()).back()}),
+        op.getTransposed(), weight->getQuantization().has_value());
+    int64_t count = RowGeometry(op, shapeOf(op).size() - 2).outer;
+    return forEachRow(op, count, [&](Type type, auto rowOf) {
+      return rt::ExpertsOp::create(builder, type, rowOf(op.getInput()), stack, /*gates=*/Value(),
+                                   op.getHeads(), /*combines=*/false);
+    });
+  }
+
   Value lowerOp(RouteOp op) {
     return forEachRow(op, op, [&](Type type, auto rowOf) {
       return rt::RouteOp::create(builder, type, rowOf(op.getInput()), op.getTopK(),
@@ -185,82 +278,6 @@ private:
     return rt::RotaryOp::create(builder, typeOf(op), buffers[op.getInput()], shapeOf(op).back(),
                                 op.getFrequencies(), op.getScale(), op.getLongFrequenciesAttr(),
                                 op.getLongAfterAttr(), op.getInterleaved());
-  }
-
-  template <typename CausalAttention>
-  rt::AttentionOp attend(CausalAttention op, bool givesLogSumExps) {
-    rt::BufferType type = typeOf(op.getResult());
-    SmallVector<Type> types{type};
-    if (givesLogSumExps)
-      types.push_back(rt::BufferType::get(builder.getContext(), op.getHeads(), builder.getF32Type(),
-                                          /*outputs=*/false, type.getShare()));
-    SmallVector<Value> operands{buffers[op.getQuery()], buffers[op.getKey()],
-                                buffers[op.getValue()]};
-    if (op.getAlibi())
-      operands.push_back(vector(op.getSlopes(), builder.getF32Type()));
-    auto kernel = rt::AttentionOp::create(builder, types, operands, ArrayRef<NamedAttribute>());
-    kernel.setHeadSize(op.getHeadSize());
-    kernel.setGroupSize(op.getEffectiveGroupSize());
-    kernel.setHeadOffset(op.getHeadOffset());
-    kernel.setWindow(op.getWindow().value_or(0));
-    kernel.setChunked(op.getChunked());
-    kernel.setScale(APFloat(op.getEffectiveScale()));
-    kernel.setSoftCapAttr(op.getSoftCapAttr());
-    kernel.setCacheType(op.getKey().getType().getElementType());
-    if (rt::AttentionOp owner = attentions.lookup(op.getCacheOwner())) {
-      owner.setCache(owner.getCache().value_or(attentions.size()));
-      kernel.setCache(owner.getCache());
-      kernel.setReuses(true);
-    }
-    return attentions[op] = kernel;
-  }
-
-  Value lowerOp(AttentionOp op) {
-    rt::AttentionOp kernel = attend(op, /*givesLogSumExps=*/op.getSinks());
-    if (!op.getSinks())
-      return kernel.getResult();
-    return rt::AttentionMergeOp::create(
-        builder, typeOf(op), kernel.getResult(), kernel.getLogSumExp(),
-        vector(op.getSinkScores(), builder.getF32Type()), op.getHeadSize());
-  }
-
-  void lowerPartial(PartialAttentionOp op) {
-    rt::AttentionOp kernel = attend(op, /*givesLogSumExps=*/true);
-    buffers[op.getResult()] = kernel.getResult();
-    buffers[op.getLogMass()] = kernel.getLogSumExp();
-  }
-
-  /// Of a matrix with a row for each channel: f32, with the channels of one column after another.
-  Value byColumns(Value matrix) {
-    ArrayRef<int64_t> shape = shapeOf(matrix);
-    Formula copy({shape[1], shape[0]});
-    Value rows = vector(matrix, builder.getF32Type());
-    copy.read(rows, {.strides = {1, shape[1]}});
-    return copy.emit(packs.builder, matrix.getLoc(), rows.getType());
-  }
-
-  Value lowerOp(CausalConvOp op) {
-    Value weight = byColumns(op.getWeight());
-    Value bias = op.getBias() ? vector(op.getBias(), builder.getF32Type()) : nullptr;
-    return rt::ConvolutionOp::create(builder, typeOf(op), buffers[op.getInput()], weight, bias,
-                                     static_cast<uint32_t>(shapeOf(op.getWeight()).back()),
-                                     op.getDilation());
-  }
-
-  Value lowerOp(LinearAttentionOp op) {
-    return rt::RecurrenceOp::create(
-        builder, typeOf(op), arrayOf(op.getValue()), arrayOf(op.getKey()), arrayOf(op.getQuery()),
-        arrayOf(op.getDecay()), arrayOf(op.getGain()), /*rates=*/Value(),
-        shapeOf(op.getKey()).back(), shapeOf(op).back(), op.getEffectiveGroupSize(),
-        op.getHeadOffset(), op.getDelta());
-  }
-
-  Value lowerOp(SelectiveScanOp op) {
-    Value step = arrayOf(op.getStep());
-    return rt::RecurrenceOp::create(
-        builder, typeOf(op), arrayOf(op.getInput()), arrayOf(op.getKey()), arrayOf(op.getQuery()),
-        step, step, byColumns(op.getRates()), shapeOf(op.getKey()).back(), /*value_size=*/1,
-        /*group_size=*/shapeOf(op).back(), /*head_offset=*/0, /*delta=*/false);
   }
 
   /// A step has only its replica's requests, and the ids of each share.
@@ -321,7 +338,8 @@ private:
   void lowerProbe(rt::ProbeOp probe) {
     Value value = probe.getValue();
     bool hasColumns = isPerToken(value.getType()) && isa<FloatType>(getElementTypeOrSelf(value));
-    if (chosenOnly.contains(value) || !(hasColumns || isStored(value) || getArgument(value)))
+    if (chosenOnly.contains(value) || shareOf(value) == rt::Share::AllReplicas ||
+        !(hasColumns || isStored(value) || getArgument(value)))
       return;
     probe->remove();
     builder.insert(probe);
@@ -343,17 +361,18 @@ private:
   LogicalResult lower(Operation *any) {
     if (isa<CollectiveOpInterface, SendOp, ReceiveOp, AwaitOp>(any))
       return lowerCollective(*this, any);
+    if (isa<SequenceOpInterface>(any))
+      return sequenceOps.lower(any);
     bool known = true;
     TypeSwitch<Operation *>(any)
-        .Case<LinearOp, EmbeddingOp, RmsNormOp, LayerNormOp, RotaryOp, AttentionOp, AddOp, MulOp,
-              ActivationOp, ScaleOp, ReshapeOp, SliceOp, ConcatOp, SumSquaresOp, RmsScaleOp,
-              RouteOp, DispatchOp, CombineOp, ShareOp, CausalConvOp, LinearAttentionOp,
-              SelectiveScanOp>([&](auto op) {
-          Value buffer = lowerOp(op);
-          buffers[op.getResult()] = buffer;
-        })
+        .Case<LinearOp, EmbeddingOp, RmsNormOp, LayerNormOp, RotaryOp, AddOp, MulOp, ActivationOp,
+              ScaleOp, ReshapeOp, SliceOp, ConcatOp, SumSquaresOp, RmsScaleOp, RouteOp, DispatchOp,
+              CombineOp, ShareOp, HeadLinearOp, GroupNormOp, GroupSquaresOp, GroupScaleOp>(
+            [&](auto op) {
+              Value buffer = lowerOp(op);
+              buffers[op.getResult()] = buffer;
+            })
         .Case([&](SplitOp op) { lowerSplit(op); })
-        .Case([&](PartialAttentionOp op) { lowerPartial(op); })
         .Case([&](rt::ProbeOp op) { lowerProbe(op); })
         .Case([&](func::ReturnOp op) {
           func::ReturnOp::create(
@@ -364,7 +383,7 @@ private:
   }
 
   DenseSet<Value> chosenOnly;
-  DenseMap<Operation *, rt::AttentionOp> attentions;
+  SequenceOps sequenceOps{*this};
 };
 
 struct LowerToRuntimePass : impl::LowerToRuntimePassBase<LowerToRuntimePass> {

@@ -47,9 +47,10 @@ Type Lowering::elementOf(Value value) {
 
 rt::Share Lowering::shareOf(Value value) const {
   TokenShare share = shares.lookup(value);
-  return share.sequenceShard  ? rt::Share::SequenceShard
-         : share.contextShard ? rt::Share::ContextShard
-                              : rt::Share::Whole;
+  return share.allReplicas     ? rt::Share::AllReplicas
+         : share.sequenceShard ? rt::Share::SequenceShard
+         : share.contextShard  ? rt::Share::ContextShard
+                               : rt::Share::Whole;
 }
 
 rt::BufferType Lowering::typeOf(Value value) {
@@ -86,6 +87,19 @@ Value Lowering::vector(Value value, Type element) {
   Formula copy(size);
   copy.read(computed, {.strides = {1}});
   return copy.emit(packs.builder, value.getLoc(), type);
+}
+
+Value Lowering::floatsOf(Value value) {
+  if (!value || !isPerToken(value.getType()))
+    return value ? vector(value, builder.getF32Type()) : nullptr;
+  rt::BufferType type = typeOf(value);
+  if (type.getElementType().isF32())
+    return arrayOf(value);
+  Formula copy(type.getWidth());
+  copy.read(arrayOf(value), {.strides = {1}});
+  return copy.emit(builder, value.getLoc(),
+                   rt::BufferType::get(type.getContext(), type.getWidth(), builder.getF32Type(),
+                                       false, type.getShare()));
 }
 
 OpBuilder &Lowering::builderFor(Type result) {

@@ -44,6 +44,8 @@ public:
   mlir::Value arrayOf(mlir::Value value);
   /// Of a value without tokens.
   mlir::Value vector(mlir::Value value, mlir::Type element);
+  /// The buffer or vector, in f32. Null stays null.
+  mlir::Value floatsOf(mlir::Value value);
   /// An op that gives a vector runs at load.
   mlir::OpBuilder &builderFor(mlir::Type result);
 

@@ -44,6 +44,12 @@ bool ownsBuffer(Value value) {
          !isa<rt::ViewOp, rt::AwaitOp>(value.getDefiningOp());
 }
 
+/// For each row that one replica's step may have.
+int64_t bytesOf(Value buffer, int replicas) {
+  auto type = cast<rt::BufferType>(buffer.getType());
+  return rt::getRowBytes(type) * (type.getShare() == rt::Share::AllReplicas ? replicas : 1);
+}
+
 /// These collectives send whole rows, padding included, so each rank must have the same stride.
 void copyViewsBeforeCollectives(func::FuncOp function) {
   for (Operation &op : function.getOps()) {
@@ -132,6 +138,7 @@ struct PlanArenaPass : impl::PlanArenaPassBase<PlanArenaPass> {
 
     std::vector<Event> events = findEvents(function);
     StringAttr offsetsName = builder.getStringAttr(rt::kOffsets);
+    int replicas = getMesh(function).value_or(Mesh())[MeshAxis::Dp];
     SmallVector<int64_t> sizes;
     std::array<int64_t, 2> ends{};
     for (bool traced : {false, true}) {
@@ -144,8 +151,8 @@ struct PlanArenaPass : impl::PlanArenaPassBase<PlanArenaPass> {
         if (!born.empty() && rt::isTraced(op) == traced) {
           SmallVector<int64_t, 2> offsets;
           for (Value result : born)
-            placed[result] = offsets.emplace_back(
-                arenaOf(result).allocate(rt::getRowBytes(cast<rt::BufferType>(result.getType()))));
+            placed[result] =
+                offsets.emplace_back(arenaOf(result).allocate(bytesOf(result, replicas)));
           op->setDiscardableAttr(offsetsName, builder.getDenseI64ArrayAttr(offsets));
         }
         for (Value buffer : dead)

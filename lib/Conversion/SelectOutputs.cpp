@@ -27,6 +27,18 @@ bool needsAllRows(Operation &op) {
   return !op.hasTrait<rt::RowWise>() && !isa<func::ReturnOp>(op);
 }
 
+/// A rank cannot pick the outputs of other replicas, so work that has begun on their tokens goes on
+/// with all of them.
+Operation *afterOtherReplicas(Operation *last) {
+  for (Operation *op = last->getNextNode(); op; op = op->getNextNode())
+    for (Value operand : op->getOperands())
+      if (auto type = dyn_cast<rt::BufferType>(operand.getType());
+          type && type.getShare() == rt::Share::AllReplicas &&
+          !last->isBeforeInBlock(operand.getDefiningOp()))
+        last = op;
+  return last;
+}
+
 struct SelectOutputsPass : impl::SelectOutputsPassBase<SelectOutputsPass> {
   void runOnOperation() override {
     func::FuncOp function = getOperation();
@@ -34,9 +46,10 @@ struct SelectOutputsPass : impl::SelectOutputsPassBase<SelectOutputsPass> {
       return;
     Block &body = function.front();
     auto backwards = llvm::reverse(body);
-    auto last = llvm::find_if(backwards, needsAllRows);
-    if (last == backwards.end())
+    auto found = llvm::find_if(backwards, needsAllRows);
+    if (found == backwards.end())
       return;
+    Operation *last = afterOtherReplicas(&*found);
 
     OpBuilder builder(&getContext());
     DenseMap<Value, Value> selected;

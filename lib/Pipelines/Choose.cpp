@@ -32,6 +32,10 @@ std::optional<std::vector<ModelWork>> findWorks(func::FuncOp function, const Sha
       works.push_back(std::move(*work));
     }
   }
+  if (searches && hasExperts && !given.shardExperts && !given.shardWeights &&
+      isLanguageModel(function))
+    for (size_t index : llvm::seq(works.size()))
+      works.emplace_back(ModelWork(works[index])).shardExperts = true;
   return works;
 }
 
@@ -163,13 +167,6 @@ void shrinkBatch(CostModel &costs, const Constraints &limits, bool searches) {
     batch /= 2;
 }
 
-std::string quoteForShell(StringRef word) {
-  if (llvm::all_of(word,
-                   [](char any) { return llvm::isAlnum(any) || StringRef("+-./_").contains(any); }))
-    return word.str();
-  return "'" + llvm::join(llvm::split(word, '\''), R"('\'')") + "'";
-}
-
 std::optional<Choice> findChoice(func::FuncOp function, const ShardingOptions &given,
                                  const SearchOptions &search, Target target) {
   bool hasMesh = given.tp != 1 || given.cp != 1 || given.pp != 1 || given.dp != 1 ||
@@ -214,6 +211,7 @@ std::optional<Choice> findChoice(func::FuncOp function, const ShardingOptions &g
   chosen.wholeGroups = layout.wholeGroups;
   chosen.sequenceParallel = choice.planReport.sequenceParallel;
   chosen.expertParallel = choice.planReport.expertParallel;
+  chosen.shardExperts = choice.planReport.shardExperts;
   if (!given.tpPlan.empty()) {
     for (PlanReport::Entry &entry : choice.planReport.entries)
       entry.options += " --tp-plan " + quoteForShell(given.tpPlan);
@@ -266,6 +264,13 @@ private:
 
 } // namespace
 
+std::string quoteForShell(StringRef word) {
+  if (llvm::all_of(word,
+                   [](char any) { return llvm::isAlnum(any) || StringRef("+-./_").contains(any); }))
+    return word.str();
+  return "'" + llvm::join(llvm::split(word, '\''), R"('\'')") + "'";
+}
+
 /// Runs the first passes on a copy. Where collectives go does not depend on the number of ranks.
 std::optional<ModelWork> findWork(func::FuncOp original, const ShardingOptions &options) {
   MLIRContext *context = original.getContext();
@@ -293,6 +298,7 @@ std::optional<ModelWork> findWork(func::FuncOp original, const ShardingOptions &
   ModelWork work = readWork(cast<func::FuncOp>(function->getNextNode()), std::move(blocks));
   work.sequenceParallel = options.sequenceParallel;
   work.expertParallel = options.expertParallel;
+  work.shardExperts = options.shardExperts;
   if (isLanguageModel(original))
     work.stageCosts = Layers(original).costs;
   if (auto length = original->getAttrOfType<IntegerAttr>(attr::kContextLength))
@@ -301,10 +307,18 @@ std::optional<ModelWork> findWork(func::FuncOp original, const ShardingOptions &
 }
 
 std::optional<Choice> choosePlan(func::FuncOp function, const ShardingOptions &given,
-                                 const SearchOptions &search, Target target) {
+                                 const SearchOptions &search, Target target,
+                                 const RefusalHandler &onRefusal) {
   std::optional<Choice> choice;
-  (void)diagnoseExceptions(function.getContext(),
-                           [&] { choice = findChoice(function, given, search, target); });
+  (void)diagnoseExceptions(function.getContext(), [&] {
+    try {
+      choice = findChoice(function, given, search, target);
+    } catch (const NoPlanFits &refusal) {
+      if (onRefusal)
+        onRefusal(refusal.json);
+      throw;
+    }
+  });
   return choice;
 }
 

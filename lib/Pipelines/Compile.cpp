@@ -112,7 +112,7 @@ LogicalResult shard(const CompileOptions &options, ModuleOp module, func::FuncOp
       failed(runPasses(module, [](PassManager &pm) { pm.addPass(createInlinerPass()); })))
     return failure();
   if (needsChoice(options)) {
-    choice = choosePlan(entry, options.sharding, options.search, options.target);
+    choice = choosePlan(entry, options.sharding, options.search, options.target, options.onRefusal);
     if (!choice)
       return failure();
     if (choice->isForGpus && options.target == Target::Cpu && !options.bundle.empty())
@@ -163,13 +163,17 @@ LogicalResult checkRowsAgree(ArrayRef<func::FuncOp> ranks, const Mesh &mesh) {
   return success();
 }
 
-/// Two halves of a prefill would each gather the weights.
+/// Two halves of a prefill would each gather the weights, and replicas halve different steps.
 bool canRunInHalves(ArrayRef<func::FuncOp> ranks) {
   std::atomic<bool> awaits = false, gathers = false;
   parallelForEach(ranks.front()->getContext(), ranks, [&](func::FuncOp rank) {
     for (Operation &op : rank.front()) {
-      if (isa<rt::AwaitOp, rt::GatherWeightOp>(op))
-        (isa<rt::AwaitOp>(op) ? awaits : gathers) = true;
+      auto rows = dyn_cast<rt::GatherRowsOp>(op);
+      if (isa<rt::AwaitOp>(op))
+        awaits = true;
+      else if (isa<rt::GatherWeightOp>(op) ||
+               (rows && rows.getResult().getType().getShare() == rt::Share::AllReplicas))
+        gathers = true;
     }
   });
   return awaits && !gathers;
@@ -206,6 +210,23 @@ Manifest::Source findSource(const fs::path &folder) {
   if (folder.parent_path().filename() != "snapshots" || !repository.consume_front("models--"))
     return {};
   return {llvm::join(llvm::split(repository, "--"), "/"), folder.filename().string()};
+}
+
+/// Its name on the hub, or that of its file or folder.
+std::string findModelName(const CompileOptions &options) {
+  const fs::path &model = options.exportedFrom.empty() ? options.model : options.exportedFrom;
+  fs::path path = fs::absolute(model / "").lexically_normal().parent_path();
+  std::string repository =
+      findSource(fs::is_directory(path) ? path : path.parent_path()).repository;
+  return repository.empty() ? path.filename().string() : repository;
+}
+
+std::string commandFor(const std::string &model, const CompileOptions &options,
+                       const Choice &choice) {
+  return cat("kerf compile ", quoteForShell(model), " ", choice.planReport.entries.front().options,
+             options.dtype ? cat(" --dtype ", nameOf(*options.dtype)) : "",
+             choice.isForGpus || options.target == Target::Cuda ? " --target cuda" : "",
+             " -o model.bundle");
 }
 
 PackedFiles packWeights(const CompileOptions &options, PackingJob job, const fs::path &staged) {
@@ -315,8 +336,8 @@ std::optional<CompileResult> runCompiler(const CompileOptions &options, MLIRCont
   if (choice) {
     result.choiceText = choice->planReport.toText();
     result.choiceJson = choice->planReport.toJson();
-    fs::path name = fs::absolute(options.model / "").lexically_normal().parent_path();
-    result.report = makeReport(name.filename().string(), plan, choice->planReport);
+    std::string name = findModelName(options);
+    result.report = makeReport(name, plan, choice->planReport, commandFor(name, options, *choice));
   }
   if (!options.bundle.empty() &&
       failed(writeBundle(options, *module, entry, *weights, plan, result.planJson, fault)))

@@ -71,8 +71,9 @@ void buildAutoShardPipeline(OpPassManager &modulePasses, const ShardingOptions &
     modulePasses.addPass(createSplitContextPass({options.cp}));
   if (options.pp != 1 || !options.stages.empty())
     modulePasses.addPass(createSplitStagesPass({options.pp, llvm::to_vector(options.stages)}));
-  if (options.dp != 1 || options.pp != 1 || options.shardWeights)
-    modulePasses.addPass(createReplicatePass({options.dp, options.shardWeights}));
+  if (options.dp != 1 || options.pp != 1 || options.shardWeights || options.shardExperts)
+    modulePasses.addPass(
+        createReplicatePass({options.dp, options.shardWeights, options.shardExperts}));
   if (options.overlap)
     modulePasses.addPass(createOverlapPass());
 }

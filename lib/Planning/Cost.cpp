@@ -19,6 +19,8 @@ constexpr double kGpuCacheShare = 0.9;
 /// And leaves at least this much to NCCL.
 constexpr double kLeastForNccl = 256 << 20;
 constexpr int64_t kDefaultBatch = 64, kPageTokens = 16;
+/// Of one replica, since each needs a token of the step.
+constexpr double kMostRequests = 1 << 16;
 
 using Seat = std::pair<const RankLoad *, const Speed *>;
 
@@ -37,6 +39,24 @@ Speed fastestOf(const Hardware &hardware, int ranks, double busy) {
 /// A context shard that has none of a step's tokens waits for the others.
 double busyRanks(const Mesh &mesh, double inFlight, double rows) {
   return mesh.ranks() * inFlight / mesh[MeshAxis::Pp] * std::min(rows / mesh[MeshAxis::Cp], 1.0);
+}
+
+/// The first replicas have one expert more, and all have room for the tokens of all.
+void shareOutExperts(RankMemory &rank, const ModelWork &work, double expertBytes, const Mesh &mesh,
+                     double bytesOfColumn) {
+  int replicas = mesh[MeshAxis::Dp];
+  double held = 0, columns = 0;
+  for (const LayerWork &kind : work.kinds) {
+    for (const OpWork &op : kind.ops) {
+      if (op.experts == 0)
+        continue;
+      int64_t own = op.assignsExperts ? ceilDiv(op.experts, mesh[MeshAxis::Tp]) : op.experts;
+      held = std::max(held, static_cast<double>(ceilDiv(own, replicas)) / static_cast<double>(own));
+      columns = std::max(columns, op.alive.at(op.assignsExperts ? 1 : 1.0 / mesh[MeshAxis::Tp]));
+    }
+  }
+  rank.weights -= expertBytes * (1 - held);
+  rank.arena += columns * replicas * bytesOfColumn;
 }
 
 } // namespace
@@ -293,14 +313,17 @@ std::vector<CostModel::Span> CostModel::timelineOf(const Layout &layout, bool of
   return spans;
 }
 
-/// There is one slot more than there are requests.
-double CostModel::cacheBytes(Footprint size, const Mesh &mesh) const {
+double CostModel::requestBytes(Footprint size, const Mesh &mesh) const {
   int64_t page = kPageTokens * mesh[MeshAxis::Cp];
   int64_t tokens = roundUp(problem.workload.prompt + problem.workload.generate, page);
-  return size.slots + static_cast<double>(requestsOf(mesh)) / mesh[MeshAxis::Cp] *
-                          (size.slots + size.cache * static_cast<double>(tokens) +
-                           size.windowCache *
-                               static_cast<double>(std::min(tokens, roundUp(window, page) + page)));
+  return (size.slots + size.cache * static_cast<double>(tokens) +
+          size.windowCache * static_cast<double>(std::min(tokens, roundUp(window, page) + page))) /
+         mesh[MeshAxis::Cp];
+}
+
+/// There is one slot more than there are requests.
+double CostModel::cacheBytes(Footprint size, const Mesh &mesh) const {
+  return size.slots + static_cast<double>(requestsOf(mesh)) * requestBytes(size, mesh);
 }
 
 std::vector<int64_t> CostModel::layerBytes(const Mesh &mesh) const {
@@ -316,6 +339,8 @@ std::vector<int64_t> CostModel::layerBytes(const Mesh &mesh) const {
 
 double CostModel::leastLoad(const Mesh &mesh) const {
   double capacity = 0, stored = total.weights / (problem.shardWeights ? mesh[MeshAxis::Dp] : 1);
+  if (std::ranges::any_of(problem.works, &ModelWork::shardExperts))
+    stored -= total.experts * (1 - 1.0 / mesh[MeshAxis::Dp]);
   for (int device : problem.hardware.place(mesh.ranks()))
     capacity += static_cast<double>(problem.hardware.capacityOf(device, mesh.ranks()));
   return (stored + cacheBytes(total, mesh)) * mesh[MeshAxis::Cp] * mesh[MeshAxis::Dp] / capacity;
@@ -330,6 +355,7 @@ MemoryUse CostModel::memoryOf(const Layout &layout, std::vector<RankMemory> *ran
   double cacheShare = hardware.host ? 1 : kGpuCacheShare;
   double elementBytes = hardware.host ? 4 : static_cast<double>(work.elementBytes);
   double longest = work.contextLength ? static_cast<double>(work.contextLength) : INT32_MAX;
+  double requests = kMostRequests;
   MemoryUse use;
   for (int rank = 0; rank < mesh.ranks(); ++rank) {
     int place = mesh.indexOf(rank, MeshAxis::Tp), stage = mesh.indexOf(rank, MeshAxis::Pp);
@@ -343,9 +369,12 @@ MemoryUse CostModel::memoryOf(const Layout &layout, std::vector<RankMemory> *ran
       own.arena +=
           rankLoads.footprintOf(place, 0, 2).weights + rankLoads.footprintOf(place, 1, 2).weights;
     }
+    if (work.shardExperts && mesh[MeshAxis::Dp] > 1)
+      shareOutExperts(own, work, size.experts, mesh, stepTokens() * elementBytes);
     double fixedReserve = hardware.host ? kHostReserve : kGpuReserve;
-    bool usesNccl = !hardware.host && (mesh.ranks() > mesh[MeshAxis::Dp] ||
-                                       (problem.shardWeights && mesh.ranks() > 1));
+    bool usesNccl =
+        !hardware.host && (mesh.ranks() > mesh[MeshAxis::Dp] ||
+                           ((problem.shardWeights || work.shardExperts) && mesh.ranks() > 1));
     double leastLeft = usesNccl ? kLeastForNccl : 0;
     own.reserve = fixedReserve + std::max(own.cache * (1 / cacheShare - 1), leastLeft);
     own.capacity = static_cast<double>(hardware.capacityOf(own.device, mesh.ranks()));
@@ -355,9 +384,9 @@ MemoryUse CostModel::memoryOf(const Layout &layout, std::vector<RankMemory> *ran
       ranks->push_back(own);
 
     double free = own.capacity - own.weights - own.arena - fixedReserve - size.slots;
-    double room = std::min(free * cacheShare, free - leastLeft) * mesh[MeshAxis::Cp] /
-                      static_cast<double>(requestsOf(mesh)) -
-                  size.slots;
+    free = std::min(free * cacheShare, free - leastLeft);
+    requests = std::clamp(free / (requestBytes(size, mesh) + 1e-9), 0.0, requests);
+    double room = free * mesh[MeshAxis::Cp] / static_cast<double>(requestsOf(mesh)) - size.slots;
     double inWindows = size.windowCache * static_cast<double>(window);
     double tokens = room / (size.cache + size.windowCache + 1e-9);
     if (tokens > static_cast<double>(window))
@@ -365,6 +394,8 @@ MemoryUse CostModel::memoryOf(const Layout &layout, std::vector<RankMemory> *ran
     longest = std::clamp(tokens, 0.0, longest);
   }
   use.longestContext = static_cast<int64_t>(longest);
+  use.mostRequests =
+      work.isLanguageModel() ? static_cast<int64_t>(requests) * mesh[MeshAxis::Dp] : 0;
   return use;
 }
 

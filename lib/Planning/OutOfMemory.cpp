@@ -123,16 +123,17 @@ std::string explainOutOfMemory(const Problem &problem, const Constraints &constr
   const RankMemory &rank = closest.memory.peak;
   const Hardware &hardware = problem.hardware;
   bool isGiven = std::ranges::min(constraints.mesh.sizes) > 0;
-  std::string text =
-      cat(isGiven ? "the plan does not fit" : "no plan fits",
-          " in memory.\n  hardware: ", hardware.describe(),
-          "\n  workload: ", describe(problem.workload),
-          isGiven ? "\n  plan: " : "\n  closest: ", optionsOf(problem, closest.layout), "\n  rank ",
-          rank.rank, " needs ", formatEstimate(rank.needed()), " and has ",
-          formatEstimate(rank.capacity), ", so it is ",
-          formatEstimate(rank.needed() - rank.capacity), " short: ", formatEstimate(rank.weights),
-          " of weights, ", formatEstimate(rank.cache), " of KV cache, ", formatEstimate(rank.arena),
-          " of activations and ", formatEstimate(rank.reserve), " in reserve\nWhat would fit:");
+  std::string text = cat(
+      isGiven ? "the plan does not fit" : "no plan fits",
+      " in memory.\n  hardware: ", hardware.describe(),
+      "\n  workload: ", describe(problem.workload),
+      isGiven ? "\n  plan: " : "\n  closest: ", optionsOf(problem, closest.layout), "\n  rank ",
+      rank.rank, " needs ", formatEstimate(rank.needed()), " and has ",
+      formatEstimate(rank.capacity), ", so it is ", formatEstimate(rank.needed() - rank.capacity),
+      " short: ", formatEstimate(rank.weights), " of weights, ", formatEstimate(rank.cache),
+      problem.works.front().hasSlots() ? " of KV cache and recurrent state, " : " of KV cache, ",
+      formatEstimate(rank.arena), " of activations and ", formatEstimate(rank.reserve),
+      " in reserve\nWhat would fit:");
   Retry retry{constraints, searches};
   for (const std::string &remedy :
        {moreDevices(problem, constraints), moreMemory(problem, closest, retry),

@@ -89,7 +89,35 @@ nlohmann::ordered_json jsonOf(const PlanReport::Entry &entry) {
           {"per_token_s", entry.times.perToken},
           {"tokens_per_s", entry.times.throughput},
           {"longest_context", entry.memory.longestContext},
+          {"most_requests", entry.memory.mostRequests},
           {"reason", entry.reason}};
+}
+
+/// Whole groups are slower where they are not chosen, but no key/value head is then cached twice.
+void offerWholeGroups(PlanReport &planReport, Search &search, const Problem &problem) {
+  constexpr double kLeastGain = 1.2;
+  const Outcome &chosen = planReport.entries.front();
+  std::optional<Outcome> other = search.withWholeGroups(chosen);
+  if (!other || !other->memory.fits())
+    return;
+  auto ratio = [&](int64_t MemoryUse::*count) {
+    return static_cast<double>(other->memory.*count) /
+           static_cast<double>(std::max<int64_t>(chosen.memory.*count, 1));
+  };
+  double gain = std::max(ratio(&MemoryUse::longestContext), ratio(&MemoryUse::mostRequests));
+  if (gain >= kLeastGain && gain > other->times.objective / chosen.times.objective)
+    planReport.entries.insert(
+        planReport.entries.begin() + 1,
+        {*other, optionsOf(problem, other->layout),
+         cat(compare(*other, chosen), ", but room for ", formatNumber(gain), " times the tokens")});
+}
+
+[[noreturn]] void refuse(CostModel &costs, const Constraints &constraints, bool searches,
+                         const Outcome &closest) {
+  PlanReport planReport(costs, closest);
+  planReport.entries.front().reason = whyItLost(costs.problem, closest, closest);
+  planReport.refusal = explainOutOfMemory(costs.problem, constraints, searches, closest);
+  throw NoPlanFits(planReport.refusal, planReport.toJson());
 }
 
 } // namespace
@@ -113,6 +141,7 @@ std::string optionsOf(const Problem &problem, const Layout &layout) {
              layout.wholeGroups ? " --whole-groups" : "",
              work.sequenceParallel ? " --sequence-parallel" : "",
              work.expertParallel ? " --expert-parallel" : "",
+             work.shardExperts ? " --shard-experts" : "",
              problem.shardWeights ? " --shard-weights" : "", problem.overlap ? " --overlap" : "",
              problem.minLocalSize > 1 ? cat(" --min-local-size ", problem.minLocalSize) : "");
 }
@@ -121,6 +150,7 @@ PlanReport::PlanReport(CostModel &costs, const Outcome &outcome)
     : hardware(costs.problem.hardware.describe()), workload(costs.problem.workload),
       sequenceParallel(costs.problem.works[outcome.layout.work].sequenceParallel),
       expertParallel(costs.problem.works[outcome.layout.work].expertParallel),
+      shardExperts(costs.problem.works[outcome.layout.work].shardExperts),
       entries{{outcome, optionsOf(costs.problem, outcome.layout), ""}},
       prefillTimeline(costs.timelineOf(outcome.layout, true)) {
   if (workload.generate > 0)
@@ -135,8 +165,7 @@ PlanReport PlanReport::search(CostModel &costs, const Constraints &constraints) 
   std::vector<Mesh> meshes = search.meshes();
   std::vector<Outcome> best = search.best(meshes, kShown);
   if (best.empty())
-    fail(ErrorCode::OutOfMemory,
-         explainOutOfMemory(problem, constraints, /*searches=*/true, search.closest(meshes)));
+    refuse(costs, constraints, /*searches=*/true, search.closest(meshes));
   PlanReport planReport(costs, best.front());
   auto add = [&](const Outcome &loser) {
     if (std::ranges::none_of(planReport.entries, [&](const Entry &entry) {
@@ -164,15 +193,18 @@ PlanReport PlanReport::search(CostModel &costs, const Constraints &constraints) 
             : cat("fewer devices are faster: it uses ", used, ", and the best plan on all ",
                   devices, " takes ", how));
   }
+  offerWholeGroups(planReport, search, problem);
   return planReport;
 }
 
 PlanReport PlanReport::forMesh(CostModel &costs, const Constraints &constraints, bool mustFit) {
-  Outcome outcome = Search(costs, constraints).byCapacity(constraints.mesh);
+  Search search(costs, constraints);
+  Outcome outcome = search.byCapacity(constraints.mesh);
   if (mustFit && !outcome.memory.fits())
-    fail(ErrorCode::OutOfMemory,
-         explainOutOfMemory(costs.problem, constraints, /*searches=*/false, outcome));
-  return {costs, outcome};
+    refuse(costs, constraints, /*searches=*/false, outcome);
+  PlanReport planReport(costs, outcome);
+  offerWholeGroups(planReport, search, costs.problem);
+  return planReport;
 }
 
 void PlanReport::compareWith(CostModel &other, const std::string &name) {
@@ -183,9 +215,20 @@ void PlanReport::compareWith(CostModel &other, const std::string &name) {
                                        name + ": " + compare(outcome, entries.front())});
 }
 
+std::vector<std::string> PlanReport::summarize() const {
+  const auto &[layout, use, times] = static_cast<const Outcome &>(entries.front());
+  if (workload.generate == 0 || !use.fits())
+    return {};
+  return {cat("fits: ", use.mostRequests, " request(s) of ", workload.prompt + workload.generate,
+              " tokens at once, or ", workload.batch, " of up to ", use.longestContext, " tokens"),
+          cat("speed: the first token in ", formatSeconds(times.firstToken), ", then ",
+              formatNumber(1 / times.perToken), " tokens/s for each of ", workload.batch,
+              " request(s)")};
+}
+
 std::vector<TableRow> PlanReport::toRows() const {
-  std::vector<TableRow> rows{
-      {"options", "first token", "per token", "tokens/s", "memory", "context", "verdict"}};
+  std::vector<TableRow> rows{{"options", "first token", "per token", "tokens/s", "memory",
+                              "context", "requests", "verdict"}};
   for (const Entry &entry : entries) {
     auto figure = [&](const std::string &text, bool decodes) {
       return decodes && workload.generate == 0 ? "-" : text;
@@ -195,6 +238,7 @@ std::vector<TableRow> PlanReport::toRows() const {
                     figure(formatNumber(entry.times.throughput), true),
                     cat(std::lround(100 * entry.memory.peak.load()), "%"),
                     figure(cat(entry.memory.longestContext), true),
+                    figure(cat(entry.memory.mostRequests), true),
                     entry.reason.empty() ? "chosen" : entry.reason});
   }
   return rows;
@@ -203,6 +247,8 @@ std::vector<TableRow> PlanReport::toRows() const {
 std::string PlanReport::toText() const {
   std::string text = cat("hardware: ", hardware, "\nworkload: ", describe(workload),
                          "\nchosen: ", entries.front().options, "\n");
+  for (const std::string &line : summarize())
+    text += line + "\n";
   for (const std::string &note : notes)
     text += note + "\n";
   return text + "\n" + alignColumns(toRows());
@@ -218,6 +264,8 @@ std::string PlanReport::toJson() const {
         {"batch", workload.batch},
         {"objective", workload.objective == Objective::Latency ? "latency" : "throughput"}}},
       {"notes", notes}};
+  if (!refusal.empty())
+    json["refusal"] = refusal;
   for (const Entry &entry : entries)
     json["plans"].push_back(jsonOf(entry));
   for (const RankMemory &rank : memory)

@@ -28,6 +28,7 @@ Footprint footprintOf(const ModelWork &work, const RankLoad &rankLoad) {
   Footprint sum;
   for (size_t index = 0; const OpWork &op : work.kinds[rankLoad.kind].ops) {
     sum.weights += op.weightBytes.at(rankLoad.parts[index]);
+    sum.experts += op.experts > 0 ? op.weightBytes.at(rankLoad.parts[index]) : 0;
     sum.slots += op.slotBytes * rankLoad.cacheParts[index];
     (op.window ? sum.windowCache : sum.cache) +=
         (op.sharesCache ? 0 : op.keyBytes) * rankLoad.cacheParts[index++];
@@ -82,7 +83,8 @@ RankLoads::RankLoads(const ModelWork &work, const AssignmentOptions &options)
       const auto &[size, peak] = sizes[ids.back()];
       Footprint sum = before[rank].back();
       before[rank].push_back({sum.weights + size.weights, sum.cache + size.cache,
-                              sum.windowCache + size.windowCache, sum.slots + size.slots});
+                              sum.windowCache + size.windowCache, sum.slots + size.slots,
+                              sum.experts + size.experts});
       std::ranges::transform(peaks[rank], peak, peaks[rank].begin(), std::ranges::max);
     }
     std::vector<int> &some = distinct.emplace_back(ids);
@@ -94,7 +96,8 @@ RankLoads::RankLoads(const ModelWork &work, const AssignmentOptions &options)
 Footprint RankLoads::footprintOf(int rank, int first, int end) const {
   const Footprint &from = before[rank][first], &to = before[rank][end];
   Footprint size{to.weights - from.weights, to.cache - from.cache,
-                 to.windowCache - from.windowCache, to.slots - from.slots};
+                 to.windowCache - from.windowCache, to.slots - from.slots,
+                 to.experts - from.experts};
   for (auto [earlier, layer, op] : work.ties)
     if (first <= earlier && layer < end)
       size.weights -= work.kinds[work.layers[layer].kind].ops[op].weightBytes.at(

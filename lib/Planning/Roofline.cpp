@@ -21,7 +21,8 @@ double peak(double mean, double variance, int ranks) {
 Roofline::Roofline(const ModelWork &work, const Hardware &hardware, const Mesh &mesh,
                    StepShape step)
     : hardware(hardware), mesh(mesh), step(step), isF32(work.elementBytes == 4),
-      activationBytes(hardware.host ? 4 : static_cast<double>(work.elementBytes)) {}
+      activationBytes(hardware.host ? 4 : static_cast<double>(work.elementBytes)),
+      sharers(work.shardExperts ? mesh[MeshAxis::Dp] : 1) {}
 
 /// Most chunks of a long prompt have no output, and skip the head.
 double Roofline::chanceOf(const OpWork &op) const {
@@ -43,21 +44,24 @@ double Roofline::compute(const OpWork &op, double part, double cachePart,
   double weights = op.isLookup ? 0 : op.weightBytes.at(part);
   if (op.experts > 0) {
     auto experts = static_cast<double>(op.experts), chosen = static_cast<double>(op.chosen);
-    double read = 1 - std::pow(1 - chosen / experts, rows);
-    weights *= read;
+    double allRows = rows * sharers, read = 1 - std::pow(1 - chosen / experts, allRows);
+    weights *= read / sharers;
     // Whole experts are chosen unevenly, and all wait for the rank that got the most.
-    if (double mean = experts * part * read, uses = rows * chosen * part;
-        op.assignsExperts && part > 0) {
-      int ranks = mesh[MeshAxis::Tp];
-      weights *= std::min(peak(mean, mean * (1 - read) * (1 - part), ranks), rows * chosen) / mean;
-      flops *= peak(uses, uses * (1 - part), ranks) / uses;
+    int ranks = (op.assignsExperts ? mesh[MeshAxis::Tp] : 1) * sharers;
+    double held = (op.assignsExperts ? part : 1) / sharers;
+    if (double mean = experts * held * read, uses = allRows * chosen * held;
+        ranks > 1 && part > 0) {
+      weights *=
+          std::min(peak(mean, mean * (1 - read) * (1 - held), ranks), allRows * chosen) / mean;
+      flops *= peak(uses, uses * (1 - held), ranks) / uses;
     }
   }
   double bytes = weights + rows * op.elements.at(part) * activationBytes;
   // A state is read and written, in f32.
   bytes += 2 * step.requests * op.slotBytes * cachePart;
   if (op.keyFlops > 0) {
-    double last = op.window ? std::min(step.length, static_cast<double>(op.window)) : step.length;
+    int64_t most = op.mostKeys ? op.mostKeys : op.window;
+    double last = most ? std::min(step.length, static_cast<double>(most)) : step.length;
     double keys =
         (step.isPrefill ? last - last * last / (2 * step.length) : last) / mesh[MeshAxis::Cp];
     flops = step.rows * keys * op.keyFlops * part / kAttentionShare;
@@ -95,6 +99,9 @@ double Roofline::transfer(const OpWork &op) const {
   if (op.transfer != Transfer::None)
     return chanceOf(op) *
            collective(op.transfer, MeshAxis::Tp, rowsOf(op) * op.elements.whole * activationBytes);
+  if (op.travelling > 0 && sharers > 1)
+    return chanceOf(op) * collective(Transfer::AllGather, MeshAxis::Dp,
+                                     rowsOf(op) * sharers * op.travelling * activationBytes);
   if (op.keyFlops == 0)
     return 0;
   // The queries go out and the results come back, with a small exchange of log-sum-exps between.

@@ -28,6 +28,15 @@ std::vector<int64_t> toSplit(const std::vector<double> &values) {
   return split;
 }
 
+/// Whether the options that `work` adds to the `given` ones change anything on `mesh`.
+bool suits(const ModelWork &work, const ModelWork &given, const Mesh &mesh) {
+  bool needsTp = work.sequenceParallel != given.sequenceParallel ||
+                 work.expertParallel != given.expertParallel;
+  return (!needsTp || mesh[MeshAxis::Tp] > 1) &&
+         (work.shardExperts == given.shardExperts ||
+          (mesh[MeshAxis::Dp] > 1 && mesh[MeshAxis::Cp] == 1));
+}
+
 template <typename Bound>
 std::vector<std::pair<double, Mesh>> sortedBy(const std::vector<Mesh> &meshes, Bound bound) {
   std::vector<std::pair<double, Mesh>> sorted;
@@ -56,12 +65,12 @@ std::vector<Mesh> Search::meshes() const {
   const ModelWork &work = problem.works.front();
   int64_t devices = problem.hardware.size(), outer = work.isLanguageModel() ? devices : 1;
   // A context shard has at least a page of each request, a stage a layer, and a replica a request.
-  std::array<int64_t, 4> most{mostTp,
-                              std::min(work.hasSlots() ? 1 : outer,
-                                       (problem.workload.prompt + problem.workload.generate) / 16),
-                              std::min(outer, std::ssize(work.layers) - 2),
-                              problem.shardWeights ? outer
-                                                   : std::min(outer, problem.workload.batch)};
+  std::array<int64_t, 4> most{
+      mostTp,
+      std::min(work.allowsContextParallelism() && !work.shardExperts ? outer : 1,
+               (problem.workload.prompt + problem.workload.generate) / 16),
+      std::min(outer, std::ssize(work.layers) - 2),
+      problem.shardWeights ? outer : std::min(outer, problem.workload.batch)};
   std::vector<Mesh> all{Mesh()};
   for (MeshAxis axis : kMeshAxes) {
     int given = constraints.mesh[axis];
@@ -141,7 +150,9 @@ std::vector<Layout> Search::layoutsOf(const Mesh &mesh) {
       add(balanced(plain, balance));
   }
   for (Layout layout : balances) {
-    for (; layout.work < (isSplit ? std::ssize(costs.problem.works) : 1); ++layout.work) {
+    for (; layout.work < std::ssize(costs.problem.works); ++layout.work) {
+      if (!suits(costs.problem.works[layout.work], costs.problem.works.front(), mesh))
+        continue;
       layouts.push_back(layout);
       if (isSplit && hasGroups && !layout.wholeGroups)
         layouts.emplace_back(layout).wholeGroups = true;
@@ -157,8 +168,8 @@ Outcome Search::evaluate(const Layout &layout) {
 double Search::scoreOf(const Outcome &outcome) const {
   const Layout &layout = outcome.layout;
   const ModelWork &work = costs.problem.works[layout.work];
-  int options =
-      work.sequenceParallel + work.expertParallel + layout.wholeGroups + !layout.split.empty();
+  int options = work.sequenceParallel + work.expertParallel + work.shardExperts +
+                layout.wholeGroups + !layout.split.empty();
   return outcome.times.objective * (1 + 0.001 * (options + std::log2(layout.mesh.ranks())));
 }
 
@@ -209,6 +220,14 @@ bool Search::fits(bool searches) {
            std::ranges::any_of(layoutsOf(mesh),
                                [&](const Layout &layout) { return costs.memoryOf(layout).fits(); });
   });
+}
+
+std::optional<Outcome> Search::withWholeGroups(const Outcome &outcome) {
+  if (!hasGroups || outcome.layout.wholeGroups || outcome.layout.mesh[MeshAxis::Tp] == 1)
+    return std::nullopt;
+  Layout layout = outcome.layout;
+  layout.wholeGroups = true;
+  return evaluate(layout);
 }
 
 Outcome Search::byCapacity(const Mesh &mesh) {

@@ -106,6 +106,10 @@ std::pair<Value, FloatAttr> combine(OpBuilder &builder, ArrayRef<Scores::Mask> m
 }
 
 LogicalResult raiseAttention(MatmulOp op, PatternRewriter &rewriter) {
+  // Within each token of a language model, it stays primitive ops, which have kernels there.
+  if (auto function = op->getParentOfType<func::FuncOp>();
+      function && isLanguageModel(function) && isPerToken(op.getType()))
+    return failure();
   auto softmax = beforeConversions(op.getLhs()).getDefiningOp<SoftmaxOp>();
   if (!softmax)
     return failure();

@@ -131,6 +131,33 @@ LogicalResult normAfterReshape(ReshapeOp op, PatternRewriter &rewriter) {
   return success();
 }
 
+/// The size of the heads of the recurrent op that `value` comes from, element by element, or 0.
+int64_t findRecurrentHeadSize(Value value, int depth = 12) {
+  Operation *op = value.getDefiningOp();
+  if (isa_and_present<LinearAttentionOp>(op))
+    return shapeOf(value).back();
+  if (depth > 0 && isa_and_present<MapOp, AddOp, MulOp, ReshapeOp>(op))
+    for (Value operand : op->getOperands())
+      if (int64_t size = findRecurrentHeadSize(operand, depth - 1))
+        return size;
+  return 0;
+}
+
+/// As a dimension of their own, groups of several heads could only be assigned whole.
+LogicalResult raiseGroupNorm(ReshapeOp op, PatternRewriter &rewriter) {
+  auto norm = op.getInput().getDefiningOp<RmsNormOp>();
+  if (!norm || !norm->hasOneUse() || !norm.getAffine().empty() ||
+      shapeOf(op).back() <= shapeOf(norm).back())
+    return failure();
+  int64_t size = shapeOf(norm).back(), headSize = findRecurrentHeadSize(norm.getInput());
+  if (headSize == 0 || headSize >= size || shapeOf(op).back() % size != 0)
+    return failure();
+  rewriter.replaceOp(op, GroupNormOp::create(rewriter, norm.getLoc(),
+                                             reshape(rewriter, norm.getInput(), shapeOf(op)), size,
+                                             norm.getEpsilon()));
+  return success();
+}
+
 template <typename NormOp>
 void addPatternsOf(RewritePatternSet &patterns) {
   patterns.add(absorbOne<NormOp>).add(normInOwnType<NormOp>).add(normAfterReshape<NormOp>);
@@ -139,7 +166,7 @@ void addPatternsOf(RewritePatternSet &patterns) {
 } // namespace
 
 void addNormPatterns(RewritePatternSet &patterns) {
-  patterns.add(raiseRmsNorm).add(raiseLayerNorm);
+  patterns.add(raiseRmsNorm).add(raiseLayerNorm).add(raiseGroupNorm);
   addPatternsOf<RmsNormOp>(patterns);
   addPatternsOf<LayerNormOp>(patterns);
 }

@@ -17,6 +17,7 @@ void addWeightPatterns(mlir::RewritePatternSet &patterns);
 void addNormPatterns(mlir::RewritePatternSet &patterns);
 void addLayerPatterns(mlir::RewritePatternSet &patterns);
 void addAttentionPatterns(mlir::RewritePatternSet &patterns);
+void addLatentPatterns(mlir::RewritePatternSet &patterns);
 /// Make splits, additions and products of what is left. The others would not match after these.
 void addFinalPatterns(mlir::RewritePatternSet &patterns);
 
@@ -56,6 +57,11 @@ inline mlir::Value beforeConversions(mlir::Value value) {
   return convert && isFloat(value) && isFloat(convert.getOperand(0))
              ? beforeConversions(convert.getOperand(0))
              : value;
+}
+
+inline mlir::Value beforeReshapes(mlir::Value value) {
+  auto reshape = value.getDefiningOp<ReshapeOp>();
+  return reshape ? beforeReshapes(reshape.getInput()) : value;
 }
 
 inline mlir::RankedTensorType withShape(mlir::Value value, llvm::ArrayRef<int64_t> shape) {

@@ -37,8 +37,10 @@ void raiseIdioms(Operation *root, bool explains) {
       raising::addLayerPatterns(patterns);
       raising::addAttentionPatterns(patterns);
     }
-    if (stage == Final)
+    if (stage == Final) {
       raising::addFinalPatterns(patterns);
+      raising::addLatentPatterns(patterns);
+    }
     FrozenRewritePatternSet frozen(std::move(patterns));
     auto config = GreedyRewriteConfig().setUseTopDownTraversal().enableConstantCSE(false);
     // Not converging would only leave some idioms as they are.

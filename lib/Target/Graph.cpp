@@ -294,7 +294,10 @@ std::optional<std::string> whyNotRunnable(Operation *op) {
                " of expert weights that are not directly a kerf.weight");
   if (isa<RotaryOp>(op) && cast<RotaryOp>(op).getLongAfter())
     return "kerf.rotary with long frequencies, outside a language model";
-  for (const char *setting : {"interleaved", "chunked", "alibi", "sinks"})
+  if (auto attention = dyn_cast<AttentionOp>(op);
+      attention && attention.getValueSize() != attention.getHeadSize())
+    return "kerf.attention with values of another size than its keys, outside a language model";
+  for (const char *setting : {"interleaved", "chunked", "alibi", "sinks", "relative", "sparse"})
     if (op->getInherentAttr(setting).value_or(nullptr))
       return cat(op->getName().getStringRef().str(), " with '", setting,
                  "', outside a language model");

@@ -71,7 +71,7 @@ Selection traceStack(WeightOp weight) {
   return {
       weight,
       {flatten(weight.getFullShape().drop_back(), [&](size_t dim) { return weight.getHeld(dim); }),
-       weight.getHeld(2)}};
+       weight.getHeld(shapeOf(weight).size() - 1)}};
 }
 
 /// A piece as the format has it: some rows and columns, perhaps of the transposed tensor.
@@ -81,23 +81,21 @@ struct Part {
   bool transposed;
 };
 
-/// Each transposed expert is a part of its own, since its columns start where its matrix does.
-SmallVector<Part, 1> partsOf(const Piece &piece, size_t dims) {
+/// Each transposed matrix of a stack is a part of its own, since its columns start where its matrix
+/// does.
+SmallVector<Part, 1> partsOf(const Piece &piece, ArrayRef<int64_t> shape) {
   auto [stored, firstRow, transposed] = piece;
+  size_t dims = shape.size();
   if (dims < 3)
     return {{dims == 2 ? traceMatrix(stored).value() : traceVector(stored), firstRow, transposed}};
   auto weight = stored.getDefiningOp<WeightOp>();
+  Selection all = traceStack(weight);
   if (!transposed)
-    return {{traceStack(weight), firstRow, false}};
+    return {{all, firstRow, false}};
   SmallVector<Part, 1> parts;
-  for (Range experts : weight.getHeld(0)) {
-    for (int64_t expert : llvm::seq(experts.begin, experts.end)) {
-      Ranges rows = flatten(weight.getFullShape().drop_back(), [&](size_t dim) {
-        return dim == 0 ? Ranges{{expert, expert + 1}} : weight.getHeld(dim);
-      });
-      parts.push_back({{weight, {rows, weight.getHeld(2)}}, firstRow, true});
-      firstRow += shapeOf(weight)[2];
-    }
+  for (int64_t index : llvm::seq(shape[0])) {
+    Ranges rows = compose(all.held[0], Ranges{{index * shape[2], (index + 1) * shape[2]}});
+    parts.push_back({{weight, {rows, all.held[1]}}, firstRow + index * shape[1], true});
   }
   return parts;
 }
@@ -131,7 +129,7 @@ flatbuffers::Offset<fb::Parameter> writeParameter(flatbuffers::FlatBufferBuilder
   std::vector<flatbuffers::Offset<fb::Piece>> written;
   SmallVector<Part, 1> parts;
   for (const Piece &piece : pieces)
-    parts.append(partsOf(piece, sizes.size()));
+    parts.append(partsOf(piece, sizes));
   for (auto &[selection, firstRow, transposed] : parts) {
     auto &[weight, held] = selection;
     auto values = writeValues(out, weight);

@@ -79,11 +79,11 @@ public:
                 rt::AllGatherOp, rt::ReduceScatterOp, rt::SumSquaresOp, rt::RouteOp, rt::ExpertsOp,
                 rt::ShareOp, rt::IdsOp, rt::FormulaOp, rt::AlongOp, rt::AttentionMergeOp,
                 rt::GatherRowsOp, rt::ScatterRowsOp, rt::GatherWeightOp, rt::SendOp, rt::ReceiveOp,
-                rt::AwaitOp, rt::LocalArgmaxOp, rt::ConvolutionOp, rt::RecurrenceOp>(
-              [&](auto kernel) {
-                if (begin(kernel))
-                  write(kernel);
-              })
+                rt::AwaitOp, rt::LocalArgmaxOp, rt::ConvolutionOp, rt::RecurrenceOp,
+                rt::SelectKeysOp>([&](auto kernel) {
+            if (begin(kernel))
+              write(kernel);
+          })
           .Default([&](Operation *) { isKnown = false; });
       if (!isKnown)
         return op.emitOpError("has no instruction in a bundle");
@@ -300,18 +300,28 @@ private:
     if (op.getCacheAttr())
       cacheOwners.try_emplace(op.getCacheAttr(), instructions.size());
     int slopes = parameter(op.getSlopes());
-    add(fb::CreateAttention(out, view(op.getQuery()), view(op.getKey()), view(op.getValue()),
-                            value(op.getHeadSizeAttr()), value(op.getGroupSizeAttr()),
-                            value(op.getHeadOffsetAttr()), value(op.getWindowAttr()),
-                            op.getScale().convertToFloat(), rotation(op),
-                            elementTypeOf(op.getCacheType()), view(op.getResult()),
-                            op.getSoftCap().value_or(APFloat(0.0F)).convertToFloat(),
-                            view(op.getLogSumExp()), op.getChunked(), slopes, owner));
+    add(fb::CreateAttention(
+        out, view(op.getQuery()), view(op.getKey()), view(op.getValue()),
+        value(op.getHeadSizeAttr()), value(op.getGroupSizeAttr()), value(op.getHeadOffsetAttr()),
+        value(op.getWindowAttr()), op.getScale().convertToFloat(), rotation(op),
+        elementTypeOf(op.getCacheType()), view(op.getResult()),
+        op.getSoftCap().value_or(APFloat(0.0F)).convertToFloat(), view(op.getLogSumExp()),
+        op.getChunked(), slopes, owner, value(op.getValueSizeAttr()), op.getLatent(),
+        view(op.getRelativeBias()), view(op.getSelection())));
+  }
+
+  void write(rt::SelectKeysOp op) {
+    add(fb::CreateSelectKeys(out, view(op.getQuery()), view(op.getKey()), view(op.getWeights()),
+                             static_cast<int>(op.getGroupSize()), elementTypeOf(op.getCacheType()),
+                             view(op)));
   }
 
   void write(rt::AttentionMergeOp op) {
-    add(fb::CreateAttentionMerge(out, view(op.getInput()), view(op.getLogSumExps()),
-                                 value(op.getHeadSizeAttr()), view(op), parameter(op.getSinks())));
+    Value sinks = op.getSinks();
+    bool isBuffer = sinks && isa<rt::BufferType>(sinks.getType());
+    add(fb::CreateAttentionMerge(
+        out, view(op.getInput()), view(op.getLogSumExps()), value(op.getHeadSizeAttr()), view(op),
+        isBuffer ? -1 : parameter(sinks), isBuffer ? view(sinks) : nullptr));
   }
 
   void write(rt::ConvolutionOp op) {

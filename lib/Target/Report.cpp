@@ -5,6 +5,8 @@
 #include "support/Numbers.h"
 #include "support/Units.h"
 
+#include "llvm/ADT/StringExtras.h"
+
 namespace kerf {
 namespace {
 
@@ -173,13 +175,19 @@ std::string explain(BlockAttr block) {
 
 } // namespace
 
-std::string makeReport(const std::string &model, const Plan &plan, const PlanReport &planReport) {
+std::string makeReport(const std::string &model, const Plan &plan, const PlanReport &planReport,
+                       const std::string &command) {
   std::ostringstream out;
   size_t ranks = plan.mesh[MeshAxis::Tp];
   out << "<!DOCTYPE html>\n<html lang='en'>\n<meta charset='utf-8'>\n"
          "<meta name='viewport' content='width=device-width'>\n<title>Kerf's plan for "
       << escape(model) << "</title>\n<style>" << kStyle << "</style>\n<h1>" << escape(model)
-      << "</h1>\n<p><code>" << escape(planReport.entries.front().options)
+      << "</h1>\n";
+  for (std::string line : planReport.summarize()) {
+    line.front() = llvm::toUpper(line.front());
+    out << "<p><b>" << escape(line) << ".</b></p>\n";
+  }
+  out << "<p><code>" << escape(command.empty() ? planReport.entries.front().options : command)
       << "</code></p>\n<p>Hardware: " << escape(planReport.hardware)
       << ". Workload: " << describe(planReport.workload) << ".</p>\n";
   for (const std::string &note : planReport.notes)
@@ -206,7 +214,8 @@ std::string makeReport(const std::string &model, const Plan &plan, const PlanRep
   addTimeline(out, "decoding", planReport.decodeTimeline, ranks);
   out << "<h2>Alternatives</h2>\n";
   addTable(out, planReport.toRows());
-  if (planReport.entries.size() == 1)
+  if (llvm::all_of(planReport.entries,
+                   [&](const Outcome &entry) { return entry.layout.mesh == plan.mesh; }))
     out << "<p>The mesh was given. <code>--devices</code> compares others.</p>\n";
   out << "<h2>Blocks</h2>\n";
   addTable(out, blocks);

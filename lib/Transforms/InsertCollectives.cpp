@@ -60,6 +60,33 @@ void poolNorms(func::FuncOp function) {
   }
 }
 
+/// The same for norms of groups, unless the ranks have whole groups.
+void poolGroupNorms(func::FuncOp function) {
+  for (GroupNormOp norm : llvm::make_early_inc_range(function.getOps<GroupNormOp>())) {
+    size_t last = norm.getType().getRank() - 1;
+    int64_t size = norm.getSizeAttr().getInt(), width = shapeOf(norm).back();
+    auto split = dyn_cast<SplitAttr>(getLayout(norm.getResult()));
+    auto hasWholeGroups = [&](RangesAttr share) {
+      return llvm::all_of(share.getRanges(), [&](Range range) {
+        return range.begin % size == 0 && range.end % size == 0;
+      });
+    };
+    if (!split || split.getDim() != last || llvm::all_of(split.getRanks(), hasWholeGroups))
+      continue;
+    OpBuilder builder(norm);
+    auto all = RangesAttr::get(norm.getContext(), Range{0, width});
+    auto squares = GroupSquaresOp::create(
+        builder, norm.getLoc(), resized(norm, last, width / size).clone(builder.getF32Type()),
+        norm.getInput(), all, size);
+    auto scale = GroupScaleOp::create(builder, norm.getLoc(), norm.getInput(), squares, all, size,
+                                      norm.getEpsilon());
+    setLayouts(squares, {split, PartialAttr::get(norm.getContext())});
+    setLayouts(scale, {split, ReplicatedAttr::get(norm.getContext()), split});
+    norm.replaceAllUsesWith(scale.getResult());
+    norm.erase();
+  }
+}
+
 /// Gives a run of the tokens to each op that would otherwise repeat a sum's work on every rank.
 void balanceTokens(func::FuncOp function) {
   Attribute balanced = BalancedAttr::get(function.getContext());
@@ -172,6 +199,7 @@ LogicalResult insertCollectives(func::FuncOp original, bool sequenceParallel) {
   });
 
   poolNorms(function);
+  poolGroupNorms(function);
   addBeforeReducing(function);
   if (sequenceParallel && getRankCount(function) > 1 && isLanguageModel(original))
     balanceTokens(function);

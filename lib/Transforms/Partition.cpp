@@ -49,8 +49,8 @@ private:
   void localize(Operation *global, Operation *local) {
     for (auto [result, whole] : llvm::zip(local->getResults(), global->getResults()))
       result.setType(localType(whole));
-    if (isa<SumSquaresOp>(local))
-      countOnce(local->getOpOperand(0), getLayout(global->getOpOperand(0)));
+    if (isa<SumSquaresOp, GroupSquaresOp, GroupScaleOp>(local))
+      localizeNorm(local, dyn_cast<SplitAttr>(getLayout(global->getOpOperand(0))));
     auto shardable = dyn_cast<ShardableOpInterface>(local);
     if (!shardable)
       return;
@@ -63,11 +63,22 @@ private:
     leaveOutTerms(local);
   }
 
-  /// Of the indices that several ranks hold, only the first of them adds to a sum.
-  void countOnce(OpOperand &terms, Attribute layout) {
-    auto split = dyn_cast<SplitAttr>(layout);
+  /// For either half of a split norm.
+  void localizeNorm(Operation *half, SplitAttr split) {
     if (!split)
       return;
+    RangesAttr held = split.getRanks()[rank];
+    if (!isa<GroupScaleOp>(half))
+      held = countOnce(half->getOpOperand(0), split);
+    if (auto squares = dyn_cast<GroupSquaresOp>(half))
+      squares.setFeaturesAttr(held);
+    else if (auto scale = dyn_cast<GroupScaleOp>(half))
+      scale.setFeaturesAttr(held);
+  }
+
+  /// Of the indices that several ranks hold, only the first of them adds to a sum. Returns those
+  /// that are left.
+  RangesAttr countOnce(OpOperand &terms, SplitAttr split) {
     Ranges earlier;
     for (RangesAttr share : split.getRanks().take_front(rank))
       earlier = unite(earlier, share.getRanges());
@@ -76,6 +87,7 @@ private:
     builder.setInsertionPoint(terms.getOwner());
     if (totalSize(fresh) < own.size())
       terms.set(slice(terms.get(), split.getDim(), RangesAttr::get(builder.getContext(), fresh)));
+    return RangesAttr::get(builder.getContext(), compose(own.getRanges(), fresh));
   }
 
   void replaceReshard(Operation *reshard, Attribute layout) {

@@ -1,4 +1,5 @@
 #include "OuterAxis.h"
+#include "ShardExperts.h"
 
 #include "kerf/Analysis/Layers.h"
 #include "kerf/Planning/Assignment.h"
@@ -113,10 +114,14 @@ struct ReplicatePass : impl::ReplicatePassBase<ReplicatePass> {
       if (shardWeights && !getLayer(last.front().getTerminator()))
         return emitError(original.getLoc())
                << "shard-weights needs --kerf-find-layers before --kerf-insert-collectives";
+      if (shardExperts && failed(checkShardExperts(original, ranks)))
+        return failure();
       return addOuterAxis(ranks, MeshAxis::Dp, static_cast<int>(dp),
                           [&](func::FuncOp rank, int replica) {
                             if (shardWeights)
                               WeightSharder(rank, replica, static_cast<int>(dp)).run();
+                            if (shardExperts)
+                              kerf::shardExperts(rank, replica, static_cast<int>(dp));
                             shareArguments(rank, MeshAxis::Dp);
                           });
     };
@@ -124,10 +129,22 @@ struct ReplicatePass : impl::ReplicatePassBase<ReplicatePass> {
       signalPassFailure();
       return;
     }
-    if (shardWeights && dp == 1)
+    if ((shardWeights || shardExperts) && dp == 1)
       emitRemark(getOperation().getLoc())
-          << "shard-weights is ignored, since it needs more than one replica along dp";
+          << (shardWeights ? "shard-weights" : "shard-experts")
+          << " is ignored, since it needs more than one replica along dp";
     getOperation().walk([](Operation *op) { op->removeDiscardableAttr(attr::kLayer); });
+  }
+
+  LogicalResult checkShardExperts(func::FuncOp original, ArrayRef<func::FuncOp> ranks) {
+    if (shardWeights || getMesh(ranks.front()).value_or(Mesh())[MeshAxis::Cp] > 1)
+      return emitError(original.getLoc())
+             << "shard-experts cannot be combined with " << (shardWeights ? "shard-weights" : "cp")
+             << "; leave out one";
+    if (original.getOps<DispatchOp>().empty())
+      emitRemark(original.getLoc()) << "shard-experts is ignored, since the model has no experts";
+    return success(llvm::all_of(
+        ranks, [](func::FuncOp rank) { return succeeded(checkExpertsCanBeSharded(rank)); }));
   }
 };
 

@@ -65,6 +65,7 @@ struct SetDTypePass : impl::SetDTypePassBase<SetDTypePass> {
       op.getResult().setType(cast<RankedTensorType>(op.getValue().getType()));
     });
     getOperation().walk([](SumSquaresOp op) { keepF32(op); });
+    getOperation().walk([](GroupSquaresOp op) { keepF32(op); });
     getOperation().walk([](PartialAttentionOp op) { keepF32(op.getLogMass()); });
   }
 };

@@ -24,7 +24,8 @@ void attendInParts(AttentionOp op) {
   while (auto share = positions.getDefiningOp<ShareOp>())
     positions = share.getInput();
   SmallVector<Value> operands{queries, op.getKey(), op.getValue(), positions};
-  llvm::append_range(operands, op.getPerHead());
+  for (Value extra : op.getExtras())
+    operands.push_back(isPerToken(extra.getType()) ? gatherContext(builder, extra) : extra);
   std::array<Type, 2> types{op.getType(),
                             RankedTensorType::get(shapeOf(op).drop_back(), builder.getF32Type())};
   auto settings = cast_if_present<DictionaryAttr>(op->getPropertiesAsAttribute());
@@ -52,9 +53,13 @@ struct SplitContextPass : impl::SplitContextPassBase<SplitContextPass> {
   void runOnOperation() override {
     auto add = [&](func::FuncOp original, ArrayRef<func::FuncOp> ranks) -> LogicalResult {
       for (SequenceOpInterface op : original.getOps<SequenceOpInterface>())
-        if (!isa<AttentionOp>(*op))
-          return op.emitOpError("keeps state that cannot be split along cp, since each token needs "
-                                "what the one before it left; use tp or pp");
+        if (auto attention = dyn_cast<AttentionOp>(*op); !attention || attention.getSparse())
+          return op.emitOpError()
+                 << "keeps state that cannot be split along cp, since each token needs "
+                 << (op.getState().kind == SequenceState::Kind::Slot
+                         ? "what the one before it left"
+                         : "all earlier keys in one place")
+                 << "; use tp or pp";
       return addOuterAxis(ranks, MeshAxis::Cp, static_cast<int>(cp), splitContext);
     };
     if (failed(forEachModel(getOperation(), MeshAxis::Cp, cp, add)))

@@ -68,9 +68,9 @@ void keepLayers(func::FuncOp function, int64_t first, int64_t end) {
   }
   auto builder = OpBuilder::atBlockBegin(&body);
   for (Value value : arriving) {
-    auto [contextShard, run] = shares.lookup(value);
-    value.replaceAllUsesWith(
-        ReceiveOp::create(builder, value.getLoc(), value.getType(), contextShard, run));
+    TokenShare share = shares.lookup(value);
+    value.replaceAllUsesWith(ReceiveOp::create(builder, value.getLoc(), value.getType(),
+                                               share.contextShard, share.sequenceShard));
   }
   for (Operation *op : others)
     if (op->use_empty())

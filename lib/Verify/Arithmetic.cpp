@@ -46,7 +46,8 @@ public:
         TypeSwitch<Operation *, Outcome>(local)
             .Case<LinearOp, EmbeddingOp, RotaryOp, AttentionOp, SdpaOp, ScaleOp, ReshapeOp,
                   ConcatOp, DispatchOp, CombineOp, PartialAttentionOp, CausalConvOp,
-                  LinearAttentionOp, SelectiveScanOp>([&](auto op) { return apply(op); })
+                  LinearAttentionOp, SelectiveScanOp, HeadLinearOp, GroupNormOp>(
+                [&](auto op) { return apply(op); })
             .Case<RmsNormOp, LayerNormOp>([&](Operation *) {
               return isWhole(0, -1) ? aligned() : cut("normalises over", 0, -1, "feature");
             })
@@ -209,12 +210,44 @@ private:
     if (op.getEffectiveScale() != whole.getEffectiveScale() ||
         op.getWindow() != whole.getWindow() || op.getSoftCapAttr() != whole.getSoftCapAttr() ||
         op.getChunked() != whole.getChunked() || op.getAlibi() != whole.getAlibi() ||
-        op.getSinks() != whole.getSinks())
+        op.getSinks() != whole.getSinks() || op.getRelative() != whole.getRelative() ||
+        op.getSparse() != whole.getSparse())
       return otherAttributes();
-    for (size_t perHead : llvm::seq(kPositions + 1, operands.size()))
-      if (indices(perHead, -1) != indices(0, -2))
-        return unmatched(0, perHead);
-    return withHeadsChecked(op, whole, result(box(0)));
+    for (size_t extra : llvm::seq(kPositions + 1, operands.size())) {
+      bool isSelection = op.getSparse() && extra + 1 == operands.size();
+      bool hasRows = isSelection || (op.getRelative() && extra + 1 == operands.size());
+      if (hasRows && !isWhole(extra, -1))
+        return cut("attends with", extra, -1, "element");
+      ArrayRef<Indices> own = ArrayRef(box(extra)).drop_back(hasRows);
+      if (own != ArrayRef(box(0)).drop_back(1 + isSelection).take_back(own.size()))
+        return unmatched(0, extra);
+    }
+    Holding held = result(box(0));
+    held.box.back() = {0, whole.getValueSize()};
+    return withHeadsChecked(op, whole, held);
+  }
+
+  Outcome apply(HeadLinearOp) const {
+    auto whole = cast<HeadLinearOp>(counterpart);
+    for (size_t operand : {0, 1})
+      if (!isWhole(operand, -1))
+        return cut("multiplies", operand, -1, "feature");
+    Indices rows;
+    for (auto [begin, end] : indices(0, -2).runs())
+      rows.append(begin * whole.getOwnedRows(), end * whole.getOwnedRows());
+    if (box(1)[0] != rows)
+      return unmatched(0, 1);
+    Holding held = result(box(0));
+    held.box.back() = {0, shapeOf(whole).back()};
+    return held;
+  }
+
+  Outcome apply(GroupNormOp op) const {
+    for (auto [begin, end] : indices(0, -1).runs())
+      if (begin % op.getSize() != 0 || end % op.getSize() != 0)
+        return cat("normalises over ", counted("feature", indices(0, -1)), " of ",
+                   getValueName(operands[0]->of), ", which are no whole groups of ", op.getSize());
+    return result(box(0));
   }
 
   /// For an op with a slot. Each of `splitDims` is the dimension of an operand that must be split
@@ -330,7 +363,8 @@ bool isArithmetic(Operation *op) {
              ActivationOp, ScaleOp, ReshapeOp, ConcatOp, MapOp, ReduceOp, CumsumOp, SoftmaxOp,
              MatmulOp, RotateOp, SdpaOp, TransposeOp, BroadcastOp, FlattenOp, UnflattenOp, GatherOp,
              RouteOp, DispatchOp, CombineOp, PartialAttentionOp, TopKOp, ScatterOp, TakeAlongOp,
-             CausalConvOp, LinearAttentionOp, SelectiveScanOp>(op);
+             CausalConvOp, LinearAttentionOp, SelectiveScanOp, HeadLinearOp, GroupNormOp,
+             SelectKeysOp>(op);
 }
 
 Outcome applyToParts(const Original &original, Operation *local, Operation *counterpart,

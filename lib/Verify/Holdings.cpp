@@ -16,7 +16,7 @@ std::optional<Fault> checkOriginal(func::FuncOp original) {
   original.walk([&](Operation *op) {
     if (meetsOthers(op) || isa<ShareOp>(op))
       fault = {op, "is in a function for one device, where it has no ranks to meet"};
-    if (isa<SumSquaresOp, RmsScaleOp>(op))
+    if (isa<SumSquaresOp, RmsScaleOp, GroupSquaresOp, GroupScaleOp>(op))
       fault = {op, "is half of a split norm, and a function for one device has kerf.rms_norm"};
   });
   return fault;

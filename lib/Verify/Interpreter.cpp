@@ -273,7 +273,8 @@ void Interpreter::run(Operation *op, size_t rank, size_t &effects) {
     blame(*cause);
   } else if (isa<ShareOp, AwaitOp>(op)) {
     copy(op->getOperand(0), op->getResult(0));
-  } else if (!isArithmetic(op) && !isa<WeightOp, SliceOp, SplitOp, SumSquaresOp, RmsScaleOp>(op)) {
+  } else if (!isArithmetic(op) && !isa<WeightOp, SliceOp, SplitOp, SumSquaresOp, RmsScaleOp,
+                                       GroupSquaresOp, GroupScaleOp>(op)) {
     runForeign(op, rank, effects);
   } else if (std::optional<size_t> cause = causeOf(op->getOperands())) {
     poison(op->getResults(), *cause);
@@ -286,12 +287,14 @@ void Interpreter::run(Operation *op, size_t rank, size_t &effects) {
       assign(part, select(split.getInput(), split.getDim(), {begin, end}));
     }
   } else {
-    Outcome outcome = TypeSwitch<Operation *, Outcome>(op)
-                          .Case([&](WeightOp weight) { return readWeight(weight); })
-                          .Case([&](AddOp sum) { return add(sum); })
-                          .Case([&](SumSquaresOp squares) { return sumSquares(*this, squares); })
-                          .Case([&](RmsScaleOp scale) { return scaleByRms(*this, scale); })
-                          .Default([&](Operation *) { return matchCounterparts(op); });
+    Outcome outcome =
+        TypeSwitch<Operation *, Outcome>(op)
+            .Case([&](WeightOp weight) { return readWeight(weight); })
+            .Case([&](AddOp sum) { return add(sum); })
+            .Case<SumSquaresOp, GroupSquaresOp>(
+                [&](auto squares) { return sumSquares(*this, squares); })
+            .Case<RmsScaleOp, GroupScaleOp>([&](auto scale) { return scaleByRms(*this, scale); })
+            .Default([&](Operation *) { return matchCounterparts(op); });
     if (outcome.holdings.empty() && isa<AddOp>(op)) {
       deepen(op->getOperands());
       outcome = add(cast<AddOp>(op));

@@ -59,14 +59,20 @@ std::string getValueName(Value original) {
 
 Original::Original(func::FuncOp function, Block &statistics) : body(function.front()) {
   Builder builder(function);
+  auto addSquares = [&](Value input, int64_t groups) {
+    if (squaresOf(input, groups))
+      return;
+    Value sum = statistics.addArgument(
+        resized(input, shapeOf(input).size() - 1, groups),
+        NameLoc::get(builder.getStringAttr("the squares of " + getValueName(input))));
+    squares[{input, groups}] = sum;
+    termCounts[sum] = shapeOf(input).back();
+  };
   for (Operation &op : body.without_terminator()) {
-    if (Value input = isa<RmsNormOp>(op) ? op.getOperand(0) : Value(); input && !squaresOf(input)) {
-      Value sum = statistics.addArgument(
-          resized(input, shapeOf(input).size() - 1, 1),
-          NameLoc::get(builder.getStringAttr("the squares of " + getValueName(input))));
-      squares[input] = sum;
-      termCounts[sum] = shapeOf(input).back();
-    }
+    if (isa<RmsNormOp>(op))
+      addSquares(op.getOperand(0), 1);
+    else if (auto norm = dyn_cast<GroupNormOp>(op))
+      addSquares(norm.getInput(), shapeOf(norm).back() / norm.getSizeAttr().getInt());
     if (int64_t count = countTerms(&op); count != 1 && count <= kMaxTerms)
       termCounts[op.getResult(0)] = count;
     if (auto weight = dyn_cast<WeightOp>(op))

@@ -24,8 +24,10 @@ public:
   /// It adds the sums of squares to `statistics`.
   Original(mlir::func::FuncOp function, mlir::Block &statistics);
 
-  /// The sum of the squares of `value`, if an RMS norm reads that. Else null.
-  mlir::Value squaresOf(mlir::Value value) const { return squares.lookup(value); }
+  /// The sums of the squares of so many groups of `value`, if a norm needs those. Else null.
+  mlir::Value squaresOf(mlir::Value value, int64_t groups = 1) const {
+    return squares.lookup({value, groups});
+  }
 
   /// All terms of the elements `box`, or of all elements.
   Holding part(mlir::Value value, Box box) const;
@@ -61,7 +63,7 @@ private:
 
   mlir::Block &body;
   llvm::DenseMap<mlir::Value, int64_t> termCounts;
-  llvm::DenseMap<mlir::Value, mlir::Value> squares;
+  llvm::DenseMap<std::pair<mlir::Value, int64_t>, mlir::Value> squares;
   llvm::DenseMap<mlir::StringAttr, llvm::SmallVector<mlir::Operation *, 1>> weights;
   llvm::SmallVector<mlir::Operation *> constantOps, effectOps;
 };

@@ -11,4 +11,8 @@ Outcome sumSquares(const Interpreter &interpreter, SumSquaresOp op);
 /// Given all terms of that sum, any features can be scaled.
 Outcome scaleByRms(const Interpreter &interpreter, RmsScaleOp op);
 
+/// The same for a norm of groups, whose halves must know which features they have.
+Outcome sumSquares(const Interpreter &interpreter, GroupSquaresOp op);
+Outcome scaleByRms(const Interpreter &interpreter, GroupScaleOp op);
+
 } // namespace kerf::verifier

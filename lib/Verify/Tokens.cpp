@@ -20,7 +20,8 @@ bool treatsTokensOneByOne(Operation *op) {
     if (hasTokens(value) && !isPerToken(value.getType()))
       return false;
   if (isa<LinearOp, EmbeddingOp, RotaryOp, ReshapeOp, SliceOp, SplitOp, DispatchOp, CombineOp,
-          SumSquaresOp, RmsScaleOp, AwaitOp>(op))
+          SumSquaresOp, RmsScaleOp, AwaitOp, HeadLinearOp, GroupNormOp, GroupSquaresOp,
+          GroupScaleOp>(op))
     return true;
   if (isa<RmsNormOp, LayerNormOp>(op) || !isArithmetic(op) || isa<AttentionOp, SdpaOp>(op))
     return isa<RmsNormOp, LayerNormOp>(op);
@@ -73,6 +74,9 @@ std::string Tokens::runPartial(PartialAttentionOp op) {
   set(op->getResults(), queries);
   if ((queries & ~only(MeshAxis::Dp)).any() || of(op.getPositions()) != queries)
     return "needs the queries and positions of whole requests";
+  for (Value extra : llvm::make_filter_range(op.getExtras(), hasTokens))
+    if (of(extra) != queries)
+      return cat("pairs ", describe(of(extra)), " with ", describe(queries));
   for (Value operand : {op.getKey(), op.getValue()})
     if (of(operand) != keys)
       return cat("attends to ", describe(of(operand)), ", but needs ", describe(keys));
@@ -96,7 +100,8 @@ std::string Tokens::run(Operation *op) {
   for (Value operand : llvm::make_filter_range(op->getOperands(), hasTokens))
     if (of(operand) != axes)
       return cat("pairs ", describe(of(operand)), " with ", describe(axes));
-  bool keepsRequestsApart = isa<AttentionOp, CausalConvOp, LinearAttentionOp, SelectiveScanOp>(op);
+  bool keepsRequestsApart =
+      isa<AttentionOp, CausalConvOp, LinearAttentionOp, SelectiveScanOp, SelectKeysOp>(op);
   if (keepsRequestsApart ? axes == only(MeshAxis::Dp) : treatsTokensOneByOne(op))
     return "";
   return cat("reads ", describe(axes), ", but does not treat them one by one");

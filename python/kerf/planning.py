@@ -16,6 +16,7 @@ class PlanningOptions(TypedDict, total=False):
     split: Sequence[int] | None
     whole_groups: bool
     tp_plan: str | os.PathLike[str] | None
+    shard_experts: bool
     devices: int | None
     nodes: int | None
     hardware: str | os.PathLike[str] | None
@@ -38,6 +39,7 @@ FLAGS = {
     "split": "N,N,...",
     "whole-groups": "",
     "tp-plan": "FILE",
+    "shard-experts": "",
     "devices": "N",
     "nodes": "N",
     "hardware": "NAME|FILE",

@@ -5,13 +5,12 @@
 #define HWY_TARGET_INCLUDE "cpu/Attention.cpp"
 #include <hwy/foreach_target.h>
 
-#include "cpu/Simd-inl.h"
+#include "cpu/Softmax-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kerf::runtime::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr float kMasked = -INFINITY;
 /// Short, so that fetching one block overlaps with the work on another, even in a short context.
 constexpr int64_t kBlockKeys = kLanes < 16 ? kMostBlockKeys / 2 : kMostBlockKeys;
 constexpr int64_t kBlockPages = kBlockKeys / kPageTokens;
@@ -23,20 +22,6 @@ static_assert(kBlockKeys % (4 * kLanes) == 0 && kBlockKeys % kPageTokens == 0 &&
 struct Task {
   Chunk tokens;
   int64_t kvHead;
-};
-
-/// The slots of the cache that a token sees.
-struct Slots {
-  int64_t begin, end;
-
-  static Slots of(const Attention &kernel, int64_t position) {
-    auto before = [&](int64_t end) {
-      return ceilDiv(end - kernel.contextShard.index, kernel.contextShard.count);
-    };
-    int64_t first = kernel.isChunked ? position / kernel.window * kernel.window
-                                     : std::max<int64_t>(position + 1 - kernel.window, 0);
-    return {kernel.window ? before(first) : 0, before(position + 1)};
-  }
 };
 
 template <size_t Bytes>
@@ -54,25 +39,19 @@ public:
   QueryTile(const Attention &kernel, const StepView &step, const Task &task, const Task &following,
             int64_t firstHead, int64_t heads, int64_t first, float *scratch)
       : kernel(kernel), step(step), task(task), following(following), size(kernel.headSize),
-        stride(roundUp(size, 2 * kLanes)), scores(scratch),
+        valueSize(kernel.valueSize), stride(roundUp(valueSize, 2 * kLanes)), scores(scratch),
         totals(scratch + kTileQueries * kBlockKeys) {
     for (int i = 0; i < Count; ++i) {
       int64_t token = task.tokens.firstRow + (first + i) / heads;
       int64_t head = firstHead + (first + i) % heads;
-      queries[i] = rowOf(kernel.out, token) + head * size;
-      logSumExps[i] = kernel.logSumExps ? rowOf(kernel.logSumExps, token) + head : nullptr;
-      slots[i] = Slots::of(kernel, step.positions[token]);
-      slopes[i] = kernel.slopes ? kernel.slopes[head] : 0;
-      positions[i] = step.positions[token];
-      peaks[i] = kMasked;
-      expSums[i] = splat(0);
+      queries[i] = queryOf(kernel, token, head);
+      softmax[i].start(kernel, step, token, head, Slots::of(kernel, step.positions[token]));
     }
     std::fill_n(totals, Count * stride, 0);
   }
 
-  /// Replaces each query by its result.
   void run() {
-    int64_t begin = slots.front().begin, end = slots.back().end;
+    int64_t begin = softmax.front().slots.begin, end = softmax.back().slots.end;
     for (int64_t block = begin / kBlockKeys * kBlockKeys; block < end; block += kBlockKeys) {
       int64_t first = std::max(block, begin) / kPageTokens * kPageTokens;
       int64_t last = std::min(block + kBlockKeys, end), skipped = std::max(first, begin) - first;
@@ -82,23 +61,15 @@ public:
       for (int64_t key = 0; key < last - first; key += kWidth * kLanes)
         score(key);
       for (int i = 0; i < Count; ++i)
-        weigh(i, first, last);
+        softmax[i].weigh(scores + i * kBlockKeys, first, last);
       int64_t feature = 0;
-      for (; feature + kWidth * kLanes <= size; feature += kWidth * kLanes)
+      for (; feature + kWidth * kLanes <= valueSize; feature += kWidth * kLanes)
         accumulate<kWidth>(feature, skipped, last - first);
-      for (; feature < size; feature += 2 * kLanes)
+      for (; feature < valueSize; feature += 2 * kLanes)
         accumulate<2>(feature, skipped, last - first);
     }
-    for (int i = 0; i < Count; ++i) {
-      float *own = totals + i * stride, expSum = sumOf(expSums[i]);
-      for (int64_t feature = 0; kIsPaired && feature < size; feature += 2 * kLanes)
-        hn::StoreInterleaved2(load(own + feature), load(own + feature + kLanes), Floats(),
-                              own + feature);
-      for (int64_t feature = 0; feature < size; feature += kLanes)
-        storeFirst(load(own + feature) / splat(expSum), queries[i] + feature, size - feature);
-      if (kernel.logSumExps)
-        *logSumExps[i] = peaks[i] + std::log(expSum);
-    }
+    for (int i = 0; i < Count; ++i)
+      softmax[i].finish(totals + i * stride, kIsPaired);
   }
 
 private:
@@ -113,9 +84,9 @@ private:
       return reinterpret_cast<const T *>(
           cachedKeys(kernel, step, owner.tokens.firstRow, owner.kvHead, slot));
     };
-    bool isLast = last == slots.back().end;
+    bool isLast = last == softmax.back().slots.end;
     Slots next = isLast ? Slots::of(kernel, step.positions[following.tokens.firstRow])
-                        : Slots{last, slots.back().end};
+                        : Slots{last, softmax.back().slots.end};
     for (int64_t page = 0; page < kBlockPages; ++page) {
       int64_t slot = page * kPageTokens;
       pages[page] = first + slot < last ? pageOf(task, first + slot) : pages[0];
@@ -180,41 +151,6 @@ private:
     }
   }
 
-  /// Turns a query's scores into weights, and rescales what it has summed so far.
-  void weigh(int i, int64_t first, int64_t last) {
-    float *own = scores + i * kBlockKeys;
-    int64_t count = roundUp(last - first, kLanes);
-    for (int64_t key = 0; key < count && kernel.softCap != 0; key += kLanes)
-      store(tanh(load(own + key) * splat(1 / kernel.softCap)) * splat(kernel.softCap), own + key);
-    for (int64_t key = 0; key < count && kernel.slopes; key += kLanes) {
-      auto [shard, shards] = kernel.contextShard;
-      Vec distances =
-          hn::MulAdd(hn::Iota(Floats(), 0), splat(static_cast<float>(shards)),
-                     splat(static_cast<float>((first + key) * shards + shard - positions[i])));
-      store(hn::MulAdd(distances, splat(slopes[i]), load(own + key)), own + key);
-    }
-    std::fill(own, own + std::clamp<int64_t>(slots[i].begin - first, 0, count), kMasked);
-    std::fill(own + std::clamp<int64_t>(slots[i].end - first, 0, count), own + count, kMasked);
-    Vec highest = splat(peaks[i]), expSum = splat(0);
-    for (int64_t key = 0; key < count; key += kLanes)
-      highest = hn::Max(highest, load(own + key));
-    // A new peak is rare, so the weights need not wait for it to be found.
-    float peak = peaks[i];
-    decays[i] = 1;
-    if (!hn::AllTrue(Floats(), highest == splat(peak))) {
-      peak = hn::GetLane(hn::MaxOfLanes(Floats(), highest));
-      decays[i] = std::exp(peaks[i] - peak);
-    }
-    float shift = peak == kMasked ? 0 : peak; // None of its keys has come yet.
-    for (int64_t key = 0; key < count; key += kLanes) {
-      Vec weights = exp(load(own + key) - splat(shift));
-      store(weights, own + key);
-      expSum += weights;
-    }
-    expSums[i] = hn::MulAdd(expSums[i], splat(decays[i]), expSum);
-    peaks[i] = peak;
-  }
-
   /// `Width` vectors of features, for the block's keys [key, last). Lanes past the head's end sum
   /// its neighbours, and are never read.
   template <int Width>
@@ -224,16 +160,16 @@ private:
     for (int i = 0; i < Count; ++i) {
 #pragma GCC unroll 4
       for (int v = 0; v < Width; ++v)
-        sums[i][v] = load(totals + i * stride + feature + v * kLanes) * splat(decays[i]);
+        sums[i][v] = load(totals + i * stride + feature + v * kLanes) * splat(softmax[i].decay);
     }
     while (key < last) {
       const T *values =
-          pages[key / kPageTokens] + (kPageTokens + key % kPageTokens) * size + feature;
+          pages[key / kPageTokens] + kPageTokens * size + key % kPageTokens * valueSize + feature;
       // The passes over the features fetch a page's values in the order of their addresses.
       const T *next = ahead[key / kPageTokens] + kPageTokens * (size + feature);
 #pragma GCC unroll 1
       for (int64_t end = std::min(last, roundUp(key + 1, kPageTokens)); key < end;
-           ++key, values += size, next += Width * kLanes) {
+           ++key, values += valueSize, next += Width * kLanes) {
         prefetch<Width * kLanes * sizeof(T)>(next);
         std::array<Vec, Width> features;
 #pragma GCC unroll 4
@@ -259,22 +195,16 @@ private:
   const Attention &kernel;
   const StepView &step;
   Task task, following;
-  int64_t size, stride;
+  int64_t size, valueSize, stride;
   float *scores, *totals;
   std::array<const T *, kBlockPages> pages, ahead;
-  std::array<float *, Count> queries, logSumExps;
-  std::array<Slots, Count> slots;
-  std::array<int32_t, Count> positions;
-  std::array<float, Count> slopes, peaks, decays{};
-  std::array<Vec, Count> expSums;
+  std::array<const float *, Count> queries;
+  std::array<RunningSoftmax, Count> softmax;
 };
 
 void attend(const Attention &kernel, const StepView &step, const Task &task, const Task &following,
             float *scratch) {
-  int64_t start = task.kvHead * kernel.groupSize - kernel.headOffset;
-  int64_t firstHead = std::max<int64_t>(start, 0);
-  int64_t heads =
-      std::min(start + kernel.groupSize, kernel.out.width / kernel.headSize) - firstHead;
+  auto [firstHead, heads] = Readers::of(kernel, task.kvHead);
   int64_t queries = task.tokens.rows * heads;
   for (int64_t first = 0; first < queries; first += kTileQueries)
     withElement(kernel.cacheType, [&]<typename T>(T *) {
@@ -285,11 +215,7 @@ void attend(const Attention &kernel, const StepView &step, const Task &task, con
 }
 
 void runAttention(const Attention &kernel, const StepView &step, Context &context) {
-  if (kernel.phase != Attention::Phase::Attend)
-    appendToCache(kernel, step, context);
-  if (kernel.phase == Attention::Phase::Append)
-    return;
-  int64_t kvHeads = kernel.key.width / kernel.headSize;
+  int64_t kvHeads = kernel.kvHeads();
   int64_t singles = step.singles * kvHeads;
   auto single = [&](int64_t index) {
     return Task{{static_cast<int32_t>(index / kvHeads), 1}, index % kvHeads};
@@ -321,7 +247,14 @@ namespace kerf::runtime::cpu {
 HWY_EXPORT(runAttention);
 
 void run(const Attention &kernel, const StepView &step, Context &context) {
-  HWY_DYNAMIC_DISPATCH(runAttention)(kernel, step, context);
+  if (kernel.phase != Attention::Phase::Attend)
+    appendToCache(kernel, step, context);
+  if (kernel.phase == Attention::Phase::Append)
+    return;
+  if (cachesRows(kernel))
+    attendToRows(kernel, step, context);
+  else
+    HWY_DYNAMIC_DISPATCH(runAttention)(kernel, step, context);
 }
 
 void run(const AttentionMerge &kernel, const StepView &step, Context &context) {
@@ -330,7 +263,7 @@ void run(const AttentionMerge &kernel, const StepView &step, Context &context) {
     for (int64_t head = 0; head < heads; ++head) {
       const float *logSumExps = rowOf(kernel.logSumExps, row) + head;
       float own = logSumExps[kernel.contextShard.index * heads];
-      float all = kernel.sinks ? std::exp(kernel.sinks[head] - own) : 0;
+      float all = kernel.sinks ? std::exp(rowOf(kernel.sinks, row)[head] - own) : 0;
       for (int64_t contextShard = 0; contextShard < kernel.contextShard.count; ++contextShard)
         all += std::exp(logSumExps[contextShard * heads] - own);
       const float *in = rowOf(kernel.in, row) + head * size;

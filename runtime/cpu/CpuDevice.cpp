@@ -83,11 +83,14 @@ public:
   void prepare(const Kernel &kernel, const StepLimits &limits) override {
     int64_t floats = 0;
     if (const auto *attention = std::get_if<Attention>(&kernel))
-      floats = cpu::kTileQueries * (cpu::kMostBlockKeys + roundUp(attention->headSize, 32));
+      floats = cpu::kRowHeads * (cpu::kMostBlockKeys + roundUp(attention->headSize, 32) +
+                                 roundUp(attention->valueSize, 32));
+    else if (const auto *selection = std::get_if<SelectKeys>(&kernel))
+      floats = prepareSelection(*selection, limits);
     else if (const auto *rotary = std::get_if<Rotary>(&kernel))
       floats = rotary->headSize;
     else if (const auto *recurrence = std::get_if<Recurrence>(&kernel))
-      floats = paddedState(recurrence->keySize);
+      floats = cpu::kChunkArrays * paddedState(recurrence->keySize);
     else if (const auto *sample = std::get_if<Sample>(&kernel))
       floats = 2 * sample->logits.width;
     else if (const auto *experts = std::get_if<Experts>(&kernel))
@@ -132,6 +135,16 @@ private:
       isF32 &= kernel.logits.type == DType::F32;
     if (!isF32)
       fail(ErrorCode::InvalidFile, "the program has 16-bit activations, so it is not for the CPU");
+  }
+
+  /// Returns the scratch memory that a thread needs besides.
+  int64_t prepareSelection(const SelectKeys &kernel, const StepLimits &limits) {
+    if (int64_t keys = roundUp(limits.requestPages * kPageTokens, cpu::kMostBlockKeys);
+        keys > context.mostScores) {
+      context.scores = allocateFloats(2 * keys * pool.size());
+      context.mostScores = keys;
+    }
+    return kernel.weights.width * (cpu::kMostBlockKeys + roundUp(kernel.key.width, 32));
   }
 
   std::byte *loadPanels(const Matrix &matrix, const RowReader &read) {

@@ -33,7 +33,7 @@ void forEachChoice(const Experts &kernel, int64_t rows, const Visit &visit) {
   int64_t experts = kernel.weight.count;
   for (int64_t row = 0; row < rows; ++row)
     for (int64_t expert = 0, taken = 0; expert < experts && taken < kernel.slots; ++expert)
-      if (rowOf(kernel.gates, row)[expert] != 0)
+      if (!kernel.gates || rowOf(kernel.gates, row)[expert] != 0)
         visit(expert, row * kernel.slots + (kernel.slots == experts ? expert : taken++));
 }
 
@@ -64,7 +64,7 @@ void runExpert(const Experts &kernel, int64_t expert, std::span<const int64_t> a
   View out{reinterpret_cast<std::byte *>(rowOf(in, count)), strideOf(width), width};
   context.pool.forEachRow(count, depth, [&](int64_t index) {
     auto [row, slot] = std::div(assignments[index], kernel.slots);
-    std::copy_n(rowOf(kernel.in, row) + (kernel.combines ? slot * depth : 0), depth,
+    std::copy_n(rowOf(kernel.in, row) + (kernel.hasInputSlots() ? slot * depth : 0), depth,
                 rowOf(in, index));
   });
   run(Linear{in, matrixOf(kernel.weight, expert), nullptr, out},
@@ -72,11 +72,12 @@ void runExpert(const Experts &kernel, int64_t expert, std::span<const int64_t> a
   context.pool.forEachRow(count, width, [&](int64_t index) {
     auto [row, slot] = std::div(assignments[index], kernel.slots);
     const float *product = rowOf(out, index);
-    float *result = rowOf(kernel.out, row), gate = rowOf(kernel.gates, row)[expert];
+    float *result = rowOf(kernel.out, row);
     if (!kernel.combines) {
       std::copy_n(product, width, result + slot * width);
       return;
     }
+    float gate = rowOf(kernel.gates, row)[expert];
     for (int64_t column = 0; column < width; ++column)
       result[column] += gate * product[column];
   });

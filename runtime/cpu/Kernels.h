@@ -40,6 +40,12 @@ constexpr int64_t kDecodedFloats = kPanelBytes / sizeof(float);
 /// Attention works on this many queries of one key/value head at once, and at most this many keys.
 constexpr int64_t kTileQueries = 6;
 constexpr int64_t kMostBlockKeys = 128;
+/// With a cache of rows, it works on up to this many heads of one token.
+constexpr int64_t kRowHeads = 16;
+
+/// A recurrence takes a prompt in chunks of this many tokens, and needs so many arrays of a key's
+/// size.
+constexpr int kChunkTokens = 4, kChunkArrays = 3 * kChunkTokens + 1;
 
 /// Scratch memory for kernels, which CpuDevice::prepare sizes.
 struct Context {
@@ -52,6 +58,9 @@ struct Context {
   /// For Experts: a block of rows on their way into a matmul and out of it, and its assignments.
   std::vector<float> expertRows;
   std::vector<int64_t> expertStarts, assignments;
+  /// For SelectKeys: two arrays of `mostScores` for each thread.
+  float *scores = nullptr;
+  int64_t mostScores = 0;
 
   float *scratchOf(int thread) const { return perThread + thread * perThreadFloats; }
 };
@@ -75,6 +84,7 @@ void run(const Norm &kernel, const StepView &step, Context &context);
 void run(const Elementwise &kernel, const StepView &step, Context &context);
 void run(const Rotary &kernel, const StepView &step, Context &context);
 void run(const Attention &kernel, const StepView &step, Context &context);
+void run(const SelectKeys &kernel, const StepView &step, Context &context);
 void run(const AttentionMerge &kernel, const StepView &step, Context &context);
 void run(const Convolution &kernel, const StepView &step, Context &context);
 void run(const Recurrence &kernel, const StepView &step, Context &context);
@@ -85,17 +95,28 @@ void run(const SumSquares &kernel, const StepView &step, Context &context);
 void run(const Route &kernel, const StepView &step, Context &context);
 void run(const Experts &kernel, const StepView &step, Context &context);
 
-/// The first half of an attention: writes the rotated queries to `out`, and fills the cache. For
-/// each page and head, that holds the keys as [feature][slot], then the values as [slot][feature].
-/// In bf16, the keys' features come in pairs, as a matrix's columns do.
+/// A latent serves as keys and as values, and selected keys are read one by one. Such a cache has
+/// its keys as [slot][feature].
+inline bool cachesRows(const Attention &kernel) { return kernel.isLatent || kernel.selection; }
+
+/// The first half of an attention: writes any rotated queries to `out`, and fills the cache. For
+/// each page and head, that holds the keys as [feature][slot] or as rows, then the values as
+/// [slot][feature]. In the first form, the features of bf16 come in pairs, as a matrix's columns
+/// do.
 void appendToCache(const Attention &kernel, const StepView &step, Context &context);
+/// The second half, for a cache of rows.
+void attendToRows(const Attention &kernel, const StepView &step, Context &context);
+
+inline const float *queryOf(const Attention &kernel, int64_t row, int64_t head) {
+  return rowOf(kernel.rotation.pairs ? kernel.out : kernel.query, row) + head * kernel.headSize;
+}
 
 /// The keys of `head` in the page that holds slot `position` of a row's request. Its values follow.
 inline std::byte *cachedKeys(const Attention &kernel, const StepView &step, int64_t row,
                              int64_t head, int64_t position) {
   int64_t page = step.pages[step.firstPages[row] + position / kPageTokens];
   return kernel.cache + page * kernel.pageBytes() +
-         head * 2 * kPageTokens * kernel.headSize * sizeOf(kernel.cacheType);
+         head * kPageTokens * (kernel.headSize + kernel.valueSize) * sizeOf(kernel.cacheType);
 }
 
 } // namespace kerf::runtime::cpu

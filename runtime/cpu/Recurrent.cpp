@@ -1,5 +1,5 @@
-// The kernels that keep a slot. A request's tokens go through a block of its state one after
-// another, while that block stays in the first-level cache.
+// The kernels that keep a slot. A request's tokens go through a block of its state, singly or in
+// chunks, while that block stays in the first-level cache.
 #include "cpu/Kernels.h"
 #include "hal/Portable.h"
 
@@ -87,6 +87,127 @@ void attendLinearly(const Recurrence &op, int64_t row, int64_t head, int64_t col
     storeFirst(result[v], out + column + v * kLanes, op.valueSize - column - v * kLanes);
 }
 
+/// kChunkTokens tokens of one head. What each reads of the state before the chunk does not depend
+/// on the others, so they share one pass over the state to read it, and one to update it.
+template <bool IsDelta>
+class RecurrenceChunk {
+public:
+  RecurrenceChunk(const Recurrence &op, int64_t row, int64_t head, float *scratch)
+      : op(op), row(row), head(head), pitch(paddedState(op.keySize)), scratch(scratch) {
+    int64_t size = op.keySize, keyStart = (head + op.headOffset) / op.groupSize * size;
+    std::array<float, kChunkTokens> ofHead{};
+    for (int t = 0; t < kChunkTokens && !op.decaysByFeature(); ++t)
+      ofHead[t] = std::exp(rowOf(op.decay, row + t)[head]);
+    std::array<std::array<Vec, kChunkTokens>, kChunkTokens> sums;
+    for (auto &own : sums)
+      own.fill(splat(0));
+    for (int64_t i = 0; i < size; i += kLanes) {
+      Vec total = splat(1);
+      std::array<Vec, kChunkTokens> written;
+#pragma GCC unroll 4
+      for (int t = 0; t < kChunkTokens; ++t) {
+        Vec key = loadFirst(rowOf(op.key, row + t) + keyStart + i, size - i);
+        Vec query = loadFirst(rowOf(op.query, row + t) + keyStart + i, size - i);
+        Vec decay = op.decaysByFeature()
+                        ? exp(loadFirst(rowOf(op.decay, row + t) + head * size + i, size - i))
+                        : splat(ofHead[t]);
+        total *= decay;
+        store(query * total, array(kQueries + t) + i);
+        store(key * total, array(kKeys + t) + i);
+        written[t] = key;
+#pragma GCC unroll 4
+        for (int s = 0; s <= t; ++s) {
+          if (s < t)
+            written[s] *= decay;
+          if (s < t && IsDelta)
+            sums[s][t] = hn::MulAdd(key, written[s], sums[s][t]);
+          sums[t][s] = hn::MulAdd(query, written[s], sums[t][s]);
+        }
+      }
+      store(total, array(kTotal) + i);
+      for (int s = 0; s < kChunkTokens; ++s)
+        store(written[s], array(kWritten + s) + i);
+    }
+    for (int t = 0; t < kChunkTokens; ++t)
+      std::ranges::transform(sums[t], overlaps[t].begin(), sumOf);
+  }
+
+  /// For `Count` vectors of the value from `column` on, whose rows in `state` are `stride` apart.
+  template <int Count>
+  HWY_NOINLINE void run(int64_t column, float *state, int64_t stride) const {
+    std::array<std::array<Vec, Count>, kChunkTokens> results, updates;
+    for (int t = 0; t < kChunkTokens; ++t) {
+      results[t].fill(splat(0));
+      updates[t].fill(splat(0));
+    }
+    for (int64_t i = 0; i < op.keySize; ++i) {
+#pragma GCC unroll 4
+      for (int v = 0; v < Count; ++v) {
+        Vec old = load(state + i * stride + v * kLanes);
+#pragma GCC unroll 4
+        for (int t = 0; t < kChunkTokens; ++t) {
+          results[t][v] = hn::MulAdd(splat(array(kQueries + t)[i]), old, results[t][v]);
+          if (IsDelta)
+            updates[t][v] = hn::MulAdd(splat(array(kKeys + t)[i]), old, updates[t][v]);
+        }
+      }
+    }
+#pragma GCC unroll 4
+    for (int t = 0; t < kChunkTokens; ++t) {
+#pragma GCC unroll 4
+      for (int v = 0; v < Count; ++v) {
+        int64_t left = op.valueSize - column - v * kLanes, place = (head + 1) * op.valueSize - left;
+        Vec update = loadFirst(rowOf(op.value, row + t) + place, left) - updates[t][v];
+        for (int s = 0; s < t && IsDelta; ++s)
+          update = hn::NegMulAdd(splat(overlaps[s][t]), updates[s][v], update);
+        updates[t][v] = update * splat(rowOf(op.gain, row + t)[head]);
+        for (int s = 0; s <= t; ++s)
+          results[t][v] = hn::MulAdd(splat(overlaps[t][s]), updates[s][v], results[t][v]);
+        storeFirst(results[t][v], rowOf(op.out, row + t) + place, left);
+      }
+    }
+    for (int64_t i = 0, size = op.keySize; i < size; ++i) {
+      std::array<Vec, Count> next;
+#pragma GCC unroll 4
+      for (int v = 0; v < Count; ++v) {
+        next[v] = load(state + i * stride + v * kLanes) * splat(array(kTotal)[i]);
+#pragma GCC unroll 4
+        for (int s = 0; s < kChunkTokens; ++s)
+          next[v] = hn::MulAdd(splat(array(kWritten + s)[i]), updates[s][v], next[v]);
+      }
+#pragma GCC unroll 4
+      for (int v = 0; v < Count; ++v)
+        store(next[v], state + i * stride + v * kLanes);
+    }
+  }
+
+private:
+  // The queries and the keys as they meet the state before the chunk, the keys as they are left in
+  // the state after it, and the decay over all of it.
+  static constexpr int kQueries = 0, kKeys = kChunkTokens, kWritten = 2 * kChunkTokens,
+                       kTotal = 3 * kChunkTokens;
+
+  float *array(int number) const { return scratch + number * pitch; }
+
+  const Recurrence &op;
+  int64_t row, head, pitch;
+  float *scratch;
+  /// What token t reads of the key of token s: with its query at [t][s], and with its key at
+  /// [s][t].
+  std::array<std::array<float, kChunkTokens>, kChunkTokens> overlaps;
+};
+
+template <bool IsDelta>
+void attendToChunk(const Recurrence &op, int64_t row, int64_t head, int64_t column, int64_t vectors,
+                   float *state, float *scratch) {
+  constexpr int kTogether = (kHas32Registers ? 4 : 2) / (1 + IsDelta);
+  RecurrenceChunk<IsDelta> chunk(op, row, head, scratch);
+  for (int64_t first = 0; first < vectors; first += kTogether)
+    withCount<kTogether>(vectors - first, [&](auto count) {
+      chunk.template run<count>(column + first * kLanes, state + first * kLanes, vectors * kLanes);
+    });
+}
+
 /// For one vector of channels from `column` on.
 void scan(const Recurrence &op, int64_t row, int64_t column, float *state) {
   int64_t left = op.out.width - column;
@@ -122,7 +243,11 @@ void runRecurrence(const Recurrence &op, const StepView &step, Context &context)
     float *state = slot + (head * paddedState(width) + column) * op.keySize;
     if (step.positions[rows.firstRow] == 0)
       std::fill_n(state, vectors * kLanes * op.keySize, 0);
-    for (int64_t row = rows.firstRow; row < rows.firstRow + rows.rows; ++row) {
+    int64_t row = rows.firstRow, end = row + rows.rows;
+    for (; !op.rates && row + kChunkTokens <= end; row += kChunkTokens)
+      (op.isDelta ? attendToChunk<true> : attendToChunk<false>)(op, row, head, column, vectors,
+                                                                state, context.scratchOf(thread));
+    for (; row < end; ++row) {
       if (op.rates)
         scan(op, row, column, state);
       else

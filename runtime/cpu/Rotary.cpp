@@ -47,15 +47,25 @@ private:
 
 /// `Together` features of a key lie side by side, but for those that are left over.
 template <typename T, auto Narrow, int Together>
-void storeHead(const float *key, const float *value, int64_t size, int64_t slot, std::byte *page) {
-  T *keys = reinterpret_cast<T *>(page), *values = keys + (kPageTokens + slot) * size;
+void storeHead(const Attention &kernel, const float *key, const float *value, int64_t slot,
+               std::byte *page) {
+  int64_t size = kernel.headSize;
+  T *keys = reinterpret_cast<T *>(page);
+  auto storeRow = [&](const float *row, int64_t count, T *rows) {
+    std::transform(row, row + count, rows + slot * count, [](float each) { return Narrow(each); });
+  };
+  if (!kernel.isLatent)
+    storeRow(value, kernel.valueSize, keys + kPageTokens * size);
+  if (cachesRows(kernel)) {
+    storeRow(key, size, keys);
+    return;
+  }
   int64_t feature = 0;
   for (; feature + Together <= size; feature += Together)
     for (int part = 0; part < Together; ++part)
       keys[feature * kPageTokens + slot * Together + part] = Narrow(key[feature + part]);
   for (; feature < size; ++feature)
     keys[feature * kPageTokens + slot] = Narrow(key[feature]);
-  std::transform(value, value + size, values, [](float each) { return Narrow(each); });
 }
 
 float keep(float value) { return value; }
@@ -80,11 +90,12 @@ void appendToCache(const Attention &kernel, const StepView &step, Context &conte
     for (int64_t row = part * kPageTokens; row < end; ++row) {
       int32_t position = step.positions[row] / kernel.contextShard.count;
       Angles angles(kernel.rotation, step, row, key + size);
-      angles.turn(rowOf(kernel.query, row), rowOf(kernel.out, row), kernel.out.width, size);
+      if (kernel.rotation.pairs)
+        angles.turn(rowOf(kernel.query, row), rowOf(kernel.out, row), kernel.out.width, size);
       for (int64_t head = 0; head < kernel.key.width / size; ++head) {
         angles.turn(rowOf(kernel.key, row) + head * size, key, size, size);
         kStores[static_cast<size_t>(kernel.cacheType)](
-            key, rowOf(kernel.value, row) + head * size, size, position % kPageTokens,
+            kernel, key, rowOf(kernel.value, row) + head * kernel.valueSize, position % kPageTokens,
             cachedKeys(kernel, step, row, head, position));
       }
     }

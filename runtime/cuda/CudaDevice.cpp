@@ -29,6 +29,8 @@ bool hasOneType(const Kernel &kernel) {
     return linear->weight.type == linear->in.type;
   if (const auto *experts = std::get_if<Experts>(&kernel))
     return experts->weight.type == experts->in.type;
+  if (const auto *selection = std::get_if<SelectKeys>(&kernel))
+    return selection->cacheType == selection->key.type;
   const auto *attention = std::get_if<Attention>(&kernel);
   return !attention || attention->cacheType == attention->out.type;
 }
@@ -107,6 +109,8 @@ public:
     int64_t bytes = 0;
     if (const auto *attention = std::get_if<Attention>(&kernel)) {
       bytes = prepareAttention(*attention, limits, context);
+    } else if (const auto *selection = std::get_if<SelectKeys>(&kernel)) {
+      bytes = scratchFor(*selection, limits, context);
     } else if (const auto *recurrence = std::get_if<Recurrence>(&kernel)) {
       checkRecurrence(*recurrence);
     } else if (const auto *experts = std::get_if<Experts>(&kernel)) {

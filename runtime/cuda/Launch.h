@@ -14,6 +14,8 @@ struct Context {
   bool overlapsLaunches = false;
   /// As large as `prepareAttention` and `scratchFor` ask.
   float *scratch = nullptr;
+  /// For SelectKeys: the most keys that a request has.
+  int64_t mostKeys = 0;
 };
 
 void launch(const Embed &kernel, const StepView &step, const Context &context);
@@ -22,6 +24,7 @@ void launch(const Elementwise &kernel, const StepView &step, const Context &cont
 void launch(const Rotary &kernel, const StepView &step, const Context &context);
 void launch(const Attention &kernel, const StepView &step, const Context &context);
 void launch(const AttentionMerge &kernel, const StepView &step, const Context &context);
+void launch(const SelectKeys &kernel, const StepView &step, const Context &context);
 void launch(const Convolution &kernel, const StepView &step, const Context &context);
 void launch(const Recurrence &kernel, const StepView &step, const Context &context);
 void launch(const Copy &kernel, const StepView &step, const Context &context);
@@ -44,6 +47,8 @@ constexpr int64_t kFewRows = 8;
 void launchDecode(const Matrix &from, int64_t firstRow, const Matrix &to, const Context &context);
 
 int64_t scratchFor(const Experts &kernel, int64_t rows);
+/// It also sets `mostKeys`.
+int64_t scratchFor(const SelectKeys &kernel, const StepLimits &limits, Context &context);
 int64_t scratchFor(const Sample &kernel, int64_t requests);
 
 /// Whether the kernels' code for the current GPU waits for the kernel before it. That depends on

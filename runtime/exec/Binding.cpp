@@ -53,8 +53,8 @@ public:
                 fb::Copy, fb::AllReduce, fb::AllGather, fb::ReduceScatter, fb::Probe,
                 fb::SumSquares, fb::Route, fb::Experts, fb::AttentionMerge, fb::GatherRows,
                 fb::ScatterRows, fb::Send, fb::Receive, fb::GatherWeight, fb::Await,
-                fb::LocalArgmax, fb::Formula, fb::Along, fb::Convolution, fb::Recurrence>(
-            *instruction);
+                fb::LocalArgmax, fb::Formula, fb::Along, fb::Convolution, fb::Recurrence,
+                fb::SelectKeys>(*instruction);
       ends.push_back(bound.instructions.size());
     }
     bound.logits = view(program.logits());
@@ -119,7 +119,7 @@ private:
     auto share = static_cast<Share>(static_cast<int>(rows) / 2);
     require(rows <= fb::Rows::MAX && (share != Share::ContextShard || mesh[MeshAxis::Cp] > 1),
             "a buffer has unknown rows");
-    bound.isSequenceParallel |= share == Share::SequenceShard;
+    bound.shares.set(static_cast<size_t>(share));
     return {.outputs = static_cast<int>(rows) % 2 == 1, .share = share};
   }
 
@@ -135,12 +135,13 @@ private:
     View rows = rowsOf(stored->rows());
     bool outputs = rows.outputs;
     DType type = typeOf(stored->type());
+    int64_t copies = rows.share == Share::AllReplicas ? mesh[MeshAxis::Dp] : 1;
     require(isExtent(stored->offset()) && isExtent(stored->stride()) &&
                 isExtent(stored->column()) && isExtent(stored->width()) &&
                 stored->column() + stored->width() <= stored->stride() &&
                 stored->offset() % kRowAlignment == 0 &&
                 stored->stride() == strideFor(stored->stride(), type) &&
-                stored->offset() + stored->stride() * sizeOf(type) <= rowBytes[outputs],
+                stored->offset() + stored->stride() * sizeOf(type) * copies <= rowBytes[outputs],
             "a buffer lies outside its arena");
     return {arenas[outputs] + stored->offset() * capacity[outputs] +
                 stored->column() * sizeOf(type),
@@ -176,6 +177,10 @@ private:
     return values.data;
   }
 
+  static bool hasIds(const View &buffer) {
+    return !buffer.outputs && buffer.share != Share::AllReplicas;
+  }
+
   static int64_t divisor(int64_t size, const View &view) {
     require(size > 0 && view.width % size == 0, "a size does not divide its buffer");
     return size;
@@ -198,7 +203,7 @@ private:
   Kernel bind(const fb::Embed &op) {
     Embed kernel{parameters.get(op.table(), true), op.ids() == fb::Ids::Positions, op.first_row(),
                  view(op.out())};
-    require(kernel.table.columns == kernel.out.width && !kernel.out.outputs &&
+    require(kernel.table.columns == kernel.out.width && hasIds(kernel.out) &&
                 isExtent(kernel.firstRow) && kernel.table.count == 1 && !kernel.table.isQuantized(),
             "a table does not match its buffer");
     return kernel;
@@ -260,12 +265,14 @@ private:
     require(op.slots() >= 0 && op.slots() <= weight.count &&
                 out.width == weight.rows * (op.combines() ? 1 : op.slots()),
             "expert weights do not match their buffers");
-    return Experts{like(op.in(), out, weight.columns * (op.combines() ? op.slots() : 1)),
-                   like(op.gates(), out, weight.count),
-                   weight,
-                   op.slots(),
-                   op.combines(),
-                   out};
+    require(op.gates() || (op.slots() == weight.count && !op.combines()), "experts have no gates");
+    return Experts{
+        like(op.in(), out, weight.columns * (op.combines() || !op.gates() ? op.slots() : 1)),
+        like(op.gates(), out, weight.count),
+        weight,
+        op.slots(),
+        op.combines(),
+        out};
   }
 
   Kernel bind(const fb::Elementwise &op) {
@@ -288,7 +295,7 @@ private:
 
   Kernel bind(const fb::Rotary &op) {
     View out = view(op.out());
-    require(!out.outputs, "a rotation needs all tokens");
+    require(hasIds(out), "a rotation needs all tokens");
     return Rotary{like(op.in(), out), divisor(op.head_size(), out),
                   rotation(op.rotation(), op.head_size()), out};
   }
@@ -301,28 +308,41 @@ private:
     require(out.share == Share::Whole && (!isShard || op.log_sum_exps()) &&
                 !((isShard || reuses) && op.rotation()),
             "an attention does not match the mesh");
-    int64_t size = divisor(divisor(op.head_size(), out), key);
+    int64_t size = divisor(op.head_size(), key), kvHeads = key.width / size;
+    int64_t valueSize = divisor(op.value_size() ? op.value_size() : size, out),
+            heads = out.width / valueSize;
     require(!out.outputs && isExtent(op.window()) && (op.window() > 0 || !op.chunked()) &&
-                isExtent(op.head_offset()) && isExtent(op.group_size()) &&
-                out.width / size + op.head_offset() <= key.width / size * op.group_size(),
+                isExtent(op.head_offset()) && isExtent(op.group_size()) && isExtent(size) &&
+                isExtent(valueSize) && heads + op.head_offset() <= kvHeads * op.group_size(),
             "query heads do not match their key/value heads");
-    Attention kernel{like(op.query(), out),
-                     key,
-                     like(op.value(), key),
-                     size,
-                     op.group_size(),
-                     op.head_offset(),
-                     op.window(),
-                     op.scale(),
-                     rotation(op.rotation(), size),
-                     nullptr,
-                     typeOf(op.cache_type()),
-                     out,
-                     op.soft_cap()};
-    kernel.contextShard = contextShard();
-    kernel.logSumExps = statistic(op.log_sum_exps(), out, out.width / size);
-    kernel.isChunked = op.chunked();
-    kernel.slopes = floats(op.slopes(), out.width / size);
+    require((!op.rotation() || (size == valueSize && !op.is_latent())) &&
+                (!op.is_latent() || (kvHeads == 1 && valueSize <= size)) &&
+                (!op.selection() ||
+                 !(isShard || op.window() || op.slopes() >= 0 || op.relative_bias())),
+            "an attention has settings that do not go together");
+    Attention kernel{.query = like(op.query(), out, heads * size),
+                     .key = key,
+                     .value = like(op.value(), key, kvHeads * valueSize),
+                     .headSize = size,
+                     .groupSize = op.group_size(),
+                     .headOffset = op.head_offset(),
+                     .window = op.window(),
+                     .scale = op.scale(),
+                     .rotation = rotation(op.rotation(), size),
+                     .cacheType = typeOf(op.cache_type()),
+                     .out = out,
+                     .softCap = op.soft_cap(),
+                     .contextShard = contextShard(),
+                     .logSumExps = statistic(op.log_sum_exps(), out, heads),
+                     .isChunked = op.chunked(),
+                     .slopes = floats(op.slopes(), heads),
+                     .valueSize = valueSize,
+                     .isLatent = op.is_latent(),
+                     .selection = positions(op.selection(), out)};
+    if (const fb::View *bias = op.relative_bias()) {
+      kernel.relativeBias = statistic(bias, out, bias->width());
+      divisor(heads, kernel.relativeBias);
+    }
     if (!isShard && !reuses)
       return kernel;
     if (!reuses) {
@@ -331,10 +351,31 @@ private:
       append.query = append.out = {key.data, 0, 0, key.type, false, key.share};
       add(append);
     }
-    add(Copy{kernel.query, out});
     kernel.phase = Attention::Phase::Attend;
     if (reuses)
       stateOwner = findCacheOwner(op.cache_owner(), kernel);
+    return kernel;
+  }
+
+  /// Integers, with the rows of `other`.
+  View positions(const fb::View *stored, const View &other) {
+    require(!stored || (stored->column() == 0 && stored->width() > 0 && stored->width() % 2 == 0),
+            "a selection holds no integers");
+    return stored ? statistic(stored, other, stored->width()) : View();
+  }
+
+  Kernel bind(const fb::SelectKeys &op) {
+    View query = ofWholeRequests(op.query()), key = like(op.key(), query, op.key()->width());
+    SelectKeys kernel{.query = query,
+                      .key = key,
+                      .weights =
+                          statistic(op.weights(), query, query.width / divisor(key.width, query)),
+                      .groupSize = op.group_size(),
+                      .cacheType = typeOf(op.cache_type()),
+                      .out = positions(op.out(), query)};
+    require(device.computesIn(query.type) && op.group_size() > 0 && kernel.groupsWanted() > 0 &&
+                (kernel.places() + 1) % op.group_size() == 0,
+            "a selection does not match its groups");
     return kernel;
   }
 
@@ -343,7 +384,9 @@ private:
     const auto *kernel =
         owner ? std::get_if<Attention>(std::get_if<Kernel>(&owner->work)) : nullptr;
     require(kernel && !owner->stateOwner && kernel->pageBytes() == reader.pageBytes() &&
-                kernel->key.width == reader.key.width && kernel->window == reader.window,
+                kernel->key.width == reader.key.width && kernel->window == reader.window &&
+                kernel->headSize == reader.headSize && kernel->isLatent == reader.isLatent &&
+                !kernel->selection == !reader.selection,
             "an attention does not match the cache that it reads");
     return owner - bound.instructions.data();
   }
@@ -351,19 +394,22 @@ private:
   Kernel bind(const fb::AttentionMerge &op) {
     View out = view(op.out());
     int64_t heads = out.width / divisor(op.head_size(), out);
+    View sinks = statistic(op.token_sinks(), out, heads);
+    if (op.sinks() >= 0)
+      sinks = {const_cast<std::byte *>(vector(op.sinks(), heads, DType::F32)), 0, heads};
     return AttentionMerge{like(op.in(), out),
                           statistic(op.log_sum_exps(), out, heads * contextShard().count),
                           op.head_size(),
                           contextShard(),
                           out,
-                          floats(op.sinks(), heads)};
+                          sinks};
   }
 
-  /// The result of a kernel with a slot.
+  /// A buffer of a kernel whose state cannot be split along cp.
   View ofWholeRequests(const fb::View *stored) {
     View out = view(stored);
     require(!out.outputs && out.share == Share::Whole && mesh[MeshAxis::Cp] == 1 && out.width > 0,
-            "a recurrent layer needs all tokens");
+            "a layer with state needs all tokens");
     return out;
   }
 
@@ -413,6 +459,8 @@ private:
 
   Kernel bind(const fb::Copy &op) {
     View out = view(op.out()), in = view(op.in()), rows = out;
+    require(out.share != Share::AllReplicas || (in.share == out.share && in.outputs == out.outputs),
+            "a copy picks rows of other replicas");
     if (in.share == out.share)
       rows.outputs &= in.outputs;
     else
@@ -468,8 +516,15 @@ private:
 
   template <typename Table>
   Collective byRows(Collective::Kind kind, const Table &op, const fb::View *all, View part) {
+    if (View ofAll = view(all); ofAll.share == Share::AllReplicas) {
+      require(part.share == Share::Whole && !op.staging(), "a collective does not match the mesh");
+      part.share = ofAll.share;
+      like(all, part);
+      return {kind, MeshAxis::Dp, whole(op.in()), whole(op.out())};
+    }
     bool isContextShard = part.share == Share::ContextShard;
-    require(part.share != Share::Whole && isContextShard == (op.staging() != nullptr),
+    require((isContextShard || part.share == Share::SequenceShard) &&
+                isContextShard == (op.staging() != nullptr),
             "a collective does not match the mesh");
     part.share = parentOf(part.share);
     like(all, part);
@@ -528,7 +583,8 @@ private:
       parameters.weights.check(*weight);
       elements = weight->rows() * weight->columns() * std::abs(weight->matrices());
     }
-    require(op.role() <= fb::Role::MAX && countHeld(*op.part(), !weight) == elements,
+    require(op.role() <= fb::Role::MAX && buffer.share != Share::AllReplicas &&
+                countHeld(*op.part(), !weight) == elements,
             "a probe does not match its tensor");
     if (weight && elements > 0) {
       size_t rowDims = rowDimsOf(*weight);

@@ -4,6 +4,8 @@
 #include "exec/StridedWork.h"
 #include "format/Mesh.h"
 
+#include <bitset>
+
 namespace kerf::fb {
 struct Probe;
 } // namespace kerf::fb
@@ -68,7 +70,8 @@ struct BoundProgram {
   View logits;
   /// Null if greedy steps compute the logits too.
   View candidates;
-  bool isSequenceParallel = false;
+  /// A bit for each Share that a buffer has.
+  std::bitset<4> shares;
   /// If present, a word on the device: 0, or one more than an instruction that met a bad index.
   std::byte *fault = nullptr;
 };

@@ -12,7 +12,7 @@ const View &commonSide(const Collective &collective) {
 
 const LocalStep::Rows &ownRows(const Collective &collective, const LocalStep &step) {
   const View &own = collective.kind == Kind::GatherRows ? collective.in : collective.out;
-  return step.rows(own.share, own.outputs);
+  return step.rows(collective.axis == MeshAxis::Dp ? Share::AllReplicas : own.share, own.outputs);
 }
 
 bool hasWork(const Collective &collective, const LocalStep &step) {

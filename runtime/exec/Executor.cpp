@@ -35,6 +35,14 @@ const View &resultOf(const Kernel &kernel) {
       kernel);
 }
 
+StepLimits limitsOf(const View &result, StepLimits limits) {
+  if (result.share == Share::AllReplicas) {
+    limits.rows *= limits.replicas;
+    limits.outputs *= limits.replicas;
+  }
+  return limits;
+}
+
 /// The ranks' tokens ascend, so a tie goes to the lowest, as in Sample.
 int32_t globalArgmax(std::span<const float> candidates) {
   size_t best = 0;
@@ -54,17 +62,17 @@ Executor::Executor(std::vector<BoundProgram> copies, const StepLimits &limits, c
       samples(mesh.isLast(group.rank, MeshAxis::Pp) &&
               group.rank % mesh.stride(MeshAxis::Pp) == 0) {
   for (BoundProgram &program : copies) {
-    LocalStep step(limits, mesh, group.rank, program.isSequenceParallel, device);
+    LocalStep step(limits, mesh, group.rank, program.shares, device);
     Sample sample{program.logits,
                   reinterpret_cast<int32_t *>(device.allocate(limits.outputs * kWordBytes))};
     microBatches.push_back({std::move(program), std::move(step), sample});
   }
   for (const Instruction &instruction : microBatches.front().program.instructions)
     if (const auto *kernel = std::get_if<Kernel>(&instruction.work))
-      device.prepare(*kernel, limits);
+      device.prepare(*kernel, limitsOf(resultOf(*kernel), limits));
   if (samples)
     device.prepare(microBatches.front().sample, limits);
-  gathersWeights = communicatesAlong(MeshAxis::Dp);
+  servesOtherReplicas = communicatesAlong(MeshAxis::Dp);
   outcome.reserve(2 + limits.outputs);
   hostCandidates.resize(limits.outputs * microBatches.front().program.candidates.stride);
 }
@@ -121,10 +129,12 @@ void Executor::warmUp(int32_t context) {
   std::vector<int32_t> zeros(std::min<int64_t>({kRows, limits.rows, context}));
   StepBuilder builder(limits);
   builder.addOutput(builder.add(zeros, 0, {&kScratchPage, 1}), {});
-  StepWords words;
-  builder.write(words);
+  std::vector<StepWords> round(limits.replicas);
+  for (StepWords &words : round)
+    builder.write(words);
+  appendReplicaCounts(round);
   NamedRange range(device, kStartUpRange);
-  run(words, [] {});
+  run(round.front(), [] {});
 }
 
 void Executor::capture(std::span<const int32_t> batchSizes, bool greedy) {
@@ -165,8 +175,8 @@ void Executor::run(const StepWords &words, const std::function<void()> &relay) {
   }
   select(words, microBatches.size() > 1 && step.chunks > 0 &&
                     step.rows >= std::clamp<int64_t>(limits.rows / 2, 2, kRowsToSplit));
-  // A replica without requests still has weights that the others need.
-  if (step.rows > 0 || gathersWeights) {
+  // A replica without requests still has weights or experts that the others need.
+  if (step.rows > 0 || servesOtherReplicas) {
     for (MicroBatch &batch : active)
       batch.step.upload();
     bool isDecode = step.chunks == 0 && step.outputs == step.rows;

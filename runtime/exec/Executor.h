@@ -69,7 +69,7 @@ private:
   ProcessGroup &group;
   Device &device;
   bool samples;
-  bool gathersWeights = false, hasGreedy = false;
+  bool servesOtherReplicas = false, hasGreedy = false;
   int32_t pooledWindow = 0;
   Tracer *tracer = nullptr;
   std::vector<MicroBatch> microBatches;

@@ -14,9 +14,9 @@ int rankOfRun(int32_t row, int32_t rows, int ranks) {
 
 } // namespace
 
-LocalStep::LocalStep(const StepLimits &limits, const Mesh &mesh, int rank, bool isSequenceParallel,
+LocalStep::LocalStep(const StepLimits &limits, const Mesh &mesh, int rank, std::bitset<4> shares,
                      Device &device)
-    : mesh(mesh), rank(rank), isSequenceParallel(isSequenceParallel), device(device) {
+    : mesh(mesh), rank(rank), shares(shares), device(device) {
   constexpr int64_t kArraysOfPart = 13;
   words.reserve(limits.words() + std::ssize(parts) * kArraysOfPart * limits.rows);
   copy = reinterpret_cast<int32_t *>(
@@ -119,9 +119,21 @@ void LocalStep::cut(Part &part, const Part &parent, MeshAxis axis, const RankOf 
         std::ranges::lower_bound(own, parent.outputRows[output]) - own.begin()));
 }
 
+void LocalStep::countReplicas(const StepWords &step, Part &part) const {
+  int replicas = mesh[MeshAxis::Dp];
+  for (bool outputs : {false, true}) {
+    std::vector<int64_t> &counts = part.rows[outputs].counts;
+    counts.resize(replicas);
+    for (int replica = 0; replica < replicas; ++replica)
+      counts[replica] = countOfReplica(step, replica, replicas, outputs);
+    (outputs ? part.view.outputs : part.view.rows) =
+        static_cast<int32_t>(std::reduce(counts.begin(), counts.end()));
+  }
+}
+
 void LocalStep::select(const StepWords &all, int32_t begin, int32_t end) {
   StepView step = viewStep(all, all.data());
-  auto &[whole, contextShard, run] = parts;
+  auto &[whole, contextShard, run, allReplicas] = parts;
   words.clear();
   selectWhole(step, begin, end);
   int contextShards = mesh[MeshAxis::Cp];
@@ -130,7 +142,9 @@ void LocalStep::select(const StepWords &all, int32_t begin, int32_t end) {
         [&](int32_t row) { return step.positions[begin + row] % contextShards; });
     place(contextShard, step, begin);
   }
-  if (isSequenceParallel) {
+  if (shares[static_cast<size_t>(Share::AllReplicas)])
+    countReplicas(all, allReplicas);
+  if (shares[static_cast<size_t>(Share::SequenceShard)]) {
     const Part &parent = contextShards > 1 ? contextShard : whole;
     cut(run, parent, MeshAxis::Tp,
         [&](int32_t row) { return rankOfRun(row, parent.view.rows, mesh[MeshAxis::Tp]); });

@@ -4,6 +4,8 @@
 #include "format/Mesh.h"
 #include "hal/Device.h"
 
+#include <bitset>
+
 namespace kerf::runtime {
 
 constexpr int64_t kWordBytes = sizeof(int32_t);
@@ -22,7 +24,8 @@ public:
     const int32_t *picksOnDevice = nullptr, *byRankOnDevice = nullptr, *placesOnDevice = nullptr;
   };
 
-  LocalStep(const StepLimits &limits, const Mesh &mesh, int rank, bool isSequenceParallel,
+  /// `shares` has a bit for each Share that the program uses.
+  LocalStep(const StepLimits &limits, const Mesh &mesh, int rank, std::bitset<4> shares,
             Device &device);
 
   /// Takes the rows [begin, end) of `step`, without allocating. It touches no device memory.
@@ -44,6 +47,7 @@ private:
   };
 
   void selectWhole(const StepView &step, int32_t begin, int32_t end);
+  void countReplicas(const StepWords &step, Part &part) const;
   template <typename RankOf>
   void cut(Part &part, const Part &parent, MeshAxis axis, const RankOf &rankOf);
   void place(Part &part, const StepView &step, int32_t begin);
@@ -53,9 +57,9 @@ private:
 
   Mesh mesh;
   int rank;
-  bool isSequenceParallel;
+  std::bitset<4> shares;
   Device &device;
-  std::array<Part, 3> parts;
+  std::array<Part, 4> parts;
   std::vector<Chunk> chunks;
   std::vector<int64_t> nextPlaces;
   StepWords words;

@@ -57,7 +57,8 @@ public:
       own.tensor.data = buffer.data + stored.offset() * sizeOf(own.tensor.type);
     own.tensor.strides[0] = buffer.stride / columns;
     if (stored.reads_ids()) {
-      requireIntact(work.rows && !work.rows.outputs, "ids are read without their tokens");
+      requireIntact(work.rows && !work.rows.outputs && work.rows.share != Share::AllReplicas,
+                    "ids are read without their tokens");
       work.ids = stored.ids() == fb::Ids::Positions ? &StepView::positions : &StepView::tokens;
       own.tensor = {.type = ScalarType::I32, .strides = {1}};
     }

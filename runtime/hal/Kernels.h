@@ -110,7 +110,7 @@ struct Route {
 /// Matmuls with those matrices of the experts whose gate is not 0. The side that is per expert has
 /// `slots` groups of columns in a row. With as many slots as experts, each expert has its own, and
 /// an unchosen one's result is zeros. With fewer, a row's chosen experts take them in order, and
-/// the others may hold anything.
+/// the others may hold anything. Without gates, both sides have a slot for each matrix.
 struct Experts {
   View in, gates;
   Matrix weight;
@@ -119,6 +119,8 @@ struct Experts {
   /// `out` has the slots.
   bool combines = false;
   View out;
+
+  bool hasInputSlots() const { return combines || !gates; }
 };
 
 enum class Function : uint8_t { Identity, Silu, Gelu, GeluTanh, Relu, Tanh, Sigmoid };
@@ -162,7 +164,7 @@ struct ContextShard {
 /// Rotates queries and keys, appends keys and values to the cache, and attends to it.
 struct Attention {
   /// A context shard's keys have other rows than its queries, so it takes two launches. The first
-  /// has no query heads. The second finds its queries in `out`.
+  /// has no query heads.
   enum class Phase : uint8_t { Both, Append, Attend };
 
   View query, key, value;
@@ -172,6 +174,7 @@ struct Attention {
   /// 0 for no limit.
   int64_t window = 0;
   float scale = 1;
+  /// It needs values of the keys' size, since the rotated queries wait in `out`.
   Rotation rotation;
   /// Pages of `pageBytes()`, each laid out as the device likes. A slot that its request has not
   /// written may hold anything.
@@ -189,8 +192,36 @@ struct Attention {
   bool isChunked = false;
   /// If present, a score falls by its head's slope for each position that the key lies back.
   const float *slopes = nullptr;
+  int64_t valueSize = headSize;
+  /// Whether there is one key/value head, whose values are the first features of its keys.
+  bool isLatent = false;
+  /// If present, f32 for each head and each of some distances, to add to the score of the key that
+  /// lies so far back.
+  View relativeBias;
+  /// If present, the result of a SelectKeys. A token then attends only to those positions, and
+  /// there is no window, slope, bias or context shard.
+  View selection;
 
-  int64_t pageBytes() const { return key.width * sizeOf(cacheType) * 2 * kPageTokens; }
+  int64_t heads() const { return out.width / valueSize; }
+  int64_t kvHeads() const { return key.width / headSize; }
+  int64_t pageBytes() const {
+    return (key.width + (isLatent ? 0 : value.width)) * sizeOf(cacheType) * kPageTokens;
+  }
+};
+
+/// Appends keys to a cache, and picks positions as kerf.select_keys does.
+struct SelectKeys {
+  /// The weights are f32.
+  View query, key, weights;
+  int32_t groupSize = 1;
+  std::byte *cache = nullptr;
+  DType cacheType = DType::F32;
+  /// Of int64_t, each in two columns of f32.
+  View out;
+
+  int64_t places() const { return out.width / 2; }
+  int64_t groupsWanted() const { return (places() + 1) / groupSize - 1; }
+  int64_t pageBytes() const { return key.width * sizeOf(cacheType) * kPageTokens; }
 };
 
 /// Multiplies each head of a partial attention by this rank's part of the whole
@@ -201,8 +232,9 @@ struct AttentionMerge {
   int64_t headSize = 0;
   ContextShard contextShard;
   View out;
-  /// If present, one more score for each head, which has no value.
-  const float *sinks = nullptr;
+  /// If present, one more score for each head, which has no value. It is f32, with a stride of 0 if
+  /// all tokens have the same.
+  View sinks;
 };
 
 /// The floats that a slot has for a row of `width`. Kernels may use whole vectors there.
@@ -270,6 +302,6 @@ struct LocalArgmax {
 
 using Kernel =
     std::variant<Embed, Linear, Norm, Elementwise, Rotary, Attention, Copy, Sample, SumSquares,
-                 Route, Experts, AttentionMerge, LocalArgmax, Convolution, Recurrence>;
+                 Route, Experts, AttentionMerge, LocalArgmax, Convolution, Recurrence, SelectKeys>;
 
 } // namespace kerf::runtime

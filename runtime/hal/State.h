@@ -23,6 +23,10 @@ inline std::optional<KernelState> stateOf(const Attention &kernel) {
   return KernelState{kernel.pageBytes(), kernel.window, kernel.phase == Attention::Phase::Append};
 }
 
+inline std::optional<KernelState> stateOf(const SelectKeys &kernel) {
+  return KernelState{kernel.pageBytes()};
+}
+
 inline std::optional<KernelState> stateOf(const Convolution &kernel) {
   return KernelState{.bytes = kernel.slotBytes(), .isSlot = true};
 }

@@ -41,9 +41,23 @@ StepView viewStep(const StepWords &words, const int32_t *copy) {
   return step;
 }
 
+void appendReplicaCounts(std::span<StepWords> round) {
+  for (StepWords &words : round) {
+    for (const StepWords &other : round) {
+      StepCounts counts = viewStep(other, other.data());
+      words.insert(words.end(), {counts.rows, counts.outputs});
+    }
+  }
+}
+
+int32_t countOfReplica(const StepWords &words, int replica, int replicas, bool outputs) {
+  return words.end()[2 * (replica - replicas) + outputs];
+}
+
 int64_t StepLimits::words() const {
   return kWords<StepCounts> + 6 * rows + (1 + kWords<Sampling>)*outputs +
-         (kWords<Chunk> + 2 * requestPages) * requests + kWords<Adjustment> * adjustments;
+         (kWords<Chunk> + 2 * requestPages) * requests + kWords<Adjustment> * adjustments +
+         2 * replicas;
 }
 
 StepBuilder::StepBuilder(const StepLimits &limits)

@@ -52,8 +52,9 @@ struct Sampling {
 constexpr int32_t kNotFinite = -1;
 
 /// Which of a step's tokens a rank works on. A context shard has those whose position falls to the
-/// rank along cp, and a sequence shard is the rank's part, along tp, of its context shard.
-enum class Share : uint8_t { Whole, ContextShard, SequenceShard };
+/// rank along cp, and a sequence shard is the rank's part, along tp, of its context shard. Of the
+/// tokens of all replicas, a rank knows only the counts.
+enum class Share : uint8_t { Whole, ContextShard, SequenceShard, AllReplicas };
 
 /// Consecutive tokens of one request.
 struct Chunk {
@@ -99,6 +100,11 @@ using StepWords = std::vector<int32_t>;
 /// Views a copy of `words` that lies at `copy`.
 StepView viewStep(const StepWords &words, const int32_t *copy);
 
+/// Ends each step of a round with the rows and the outputs of every replica.
+void appendReplicaCounts(std::span<StepWords> round);
+/// Of such a step.
+int32_t countOfReplica(const StepWords &words, int replica, int replicas, bool outputs);
+
 struct StepLimits {
   int64_t rows = 0;
   int64_t outputs = 0;
@@ -109,6 +115,7 @@ struct StepLimits {
   int32_t pageTokens = kPageTokens;
   /// Over all outputs.
   int64_t adjustments = 0;
+  int64_t replicas = 1;
 
   int64_t words() const;
 };

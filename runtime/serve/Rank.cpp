@@ -47,7 +47,8 @@ SchedulerLimits chooseLimits(const Manifest &manifest, const EngineOptions &opti
   // CUDA graph.
   return {.step = {rows, options.keepLogits ? rows : batch, batch, ceilDiv(context, pageTokens),
                    pageTokens,
-                   std::clamp(kStepAdjustments, manifest.vocabSize, batch * manifest.vocabSize)},
+                   std::clamp(kStepAdjustments, manifest.vocabSize, batch * manifest.vocabSize),
+                   manifest.mesh[MeshAxis::Dp]},
           .maxContext = static_cast<int32_t>(context),
           .vocabSize = static_cast<int32_t>(manifest.vocabSize),
           .eosTokens = manifest.eosTokens,

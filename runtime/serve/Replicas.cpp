@@ -46,6 +46,7 @@ bool Replicas::start() {
   if (!hasRows)
     return false;
   isResting = false;
+  appendReplicaCounts(steps);
   group.state->timeout = rank.timeoutSeconds;
   for (size_t replica = 0; replica < steps.size(); ++replica)
     tell(replica, steps[replica]);

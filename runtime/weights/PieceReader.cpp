@@ -85,7 +85,8 @@ WeightSpec specOf(const fb::Piece &piece) {
 
 std::pair<int64_t, int64_t> storedExtent(const fb::Parameter &parameter, const fb::Piece &piece) {
   Shape shape(piece.shape()->begin(), piece.shape()->end());
-  int64_t elements = countElements(shape), rowDims = parameter.matrices() < 0 ? 1 : 2;
+  int64_t elements = countElements(shape),
+          rowDims = parameter.matrices() < 0 || shape.size() == 2 ? 1 : 2;
   if (!parameter.is_matrix())
     return {elements, 1};
   if (std::ssize(shape) <= rowDims)

@@ -37,7 +37,7 @@ int64_t allRows(const fb::Parameter &parameter) {
 void checkPiece(const fb::Parameter &parameter, const fb::Piece &piece) {
   auto [rows, columns] = storedExtent(parameter, piece);
   int64_t dims = std::ssize(*piece.shape());
-  bool isPlainMatrix = dims == (parameter.matrices() < 0 ? 2 : 3);
+  bool isPlainMatrix = dims == 2 || (dims == 3 && parameter.matrices() >= 0);
   if (piece.transposed())
     std::swap(rows, columns);
   int64_t height = sizeInside(*piece.rows(), rows);

@@ -1,6 +1,8 @@
 """One engine with one model, which runs each workload that it reads and prints its rates.
 
-usage: contestants.py kerf BUNDLE THREADS | transformers FOLDER DTYPE THREADS | llama GGUF THREADS
+usage: contestants.py kerf BUNDLE THREADS [random]
+       contestants.py transformers FOLDER|CONFIG.json DTYPE THREADS
+       contestants.py llama GGUF THREADS
 
 A line of input is [prompt, generate, batch]. A line of output is [prefill, decode], in tokens/s.
 """
@@ -35,10 +37,11 @@ def time_steps(work, step):
     return prompt / (middle - start), generate / (time.perf_counter() - middle)
 
 
-def run_kerf(bundle, threads):
+def run_kerf(bundle, threads, weights="stored"):
     import kerf
 
-    with kerf.load(bundle, threads=int(threads), max_batch=16) as engine:
+    options = {"threads": int(threads), "max_batch": 16, "random_weights": weights == "random"}
+    with kerf.load(bundle, **options) as engine:
         if engine.rank != 0:
             engine.serve()
             return
@@ -61,9 +64,11 @@ def run_transformers(folder, dtype, threads):
 
     torch.set_num_threads(int(threads))
     is_split = "RANK" in os.environ
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=getattr(torch, dtype), **{"tp_plan": "auto"} if is_split else {}
-    )
+    factory, dtype = transformers.AutoModelForCausalLM, getattr(torch, dtype)
+    if folder.endswith(".json"):
+        model = factory.from_config(transformers.AutoConfig.from_pretrained(folder), dtype=dtype).eval()
+    else:
+        model = factory.from_pretrained(folder, dtype=dtype, **{"tp_plan": "auto"} if is_split else {})
     cache = None
 
     @torch.no_grad()

@@ -1,5 +1,6 @@
 #include "Harness.h"
 
+#include <bit>
 #include <cmath>
 #include <numeric>
 
@@ -80,6 +81,10 @@ struct Heads {
   bool isChunked = false;
   /// Each later head's is half of the one before, and so is each later sink.
   float slope = 0, sink = 0;
+  int64_t valueSize = size;
+  bool isLatent = false;
+  /// The distances that have a bias, and the entries of a selection.
+  int64_t reach = 0, selected = 0;
 
   std::vector<float> halving(float first) const {
     std::vector<float> numbers(queries);
@@ -93,6 +98,14 @@ struct Heads {
   }
 };
 
+/// What one token brings beside its query.
+struct Extras {
+  Values bias;
+  std::vector<int64_t> selection;
+
+  bool sees(int64_t key) const { return selection.empty() || std::ranges::count(selection, key); }
+};
+
 /// One request's cache, kept plainly.
 struct History {
   std::vector<int32_t> pages;
@@ -100,24 +113,29 @@ struct History {
 
   /// The terms of the keys in `context shard`.
   Values attend(const Heads &heads, const Values &query, double scale,
-                ContextShard contextShard = {}) const {
-    Values result(query.size());
+                ContextShard contextShard = {}, const Extras &extras = {}) const {
+    Values result(heads.queries * heads.valueSize);
     int64_t end = std::ssize(keys), begin = heads.window ? std::max(end - heads.window, 0L) : 0;
     begin = heads.isChunked ? (end - 1) / heads.window * heads.window : begin;
     std::vector<float> slopes = heads.halving(heads.slope), sinks = heads.halving(heads.sink);
     for (int64_t head = 0; head < heads.queries; ++head) {
-      int64_t own = head * heads.size, read = (head + heads.offset) / heads.groupSize * heads.size;
+      int64_t own = head * heads.size, read = (head + heads.offset) / heads.groupSize;
       Values weights;
-      for (int64_t key = begin; key < end; ++key)
+      for (int64_t key = begin, back = end - 1 - begin; key < end; ++key, --back) {
+        double score =
+            heads.capped(scale * std::inner_product(&query[own], &query[own] + heads.size,
+                                                    &keys[key][read * heads.size], 0.0));
+        score += back < heads.reach ? extras.bias[head * heads.reach + back] : 0;
         weights.push_back(
-            std::exp(heads.capped(scale * std::inner_product(&query[own], &query[own] + heads.size,
-                                                             &keys[key][read], 0.0)) -
-                     slopes[head] * static_cast<double>(end - 1 - key)));
+            extras.sees(key) ? std::exp(score - slopes[head] * static_cast<double>(back)) : 0);
+      }
       double expSum = std::reduce(weights.begin(), weights.end(),
                                   heads.sink != 0 ? std::exp(double{sinks[head]}) : 0);
       for (int64_t key = begin; key < end; ++key)
-        for (int64_t i = 0; i < heads.size && key % contextShard.count == contextShard.index; ++i)
-          result[own + i] += weights[key - begin] / expSum * values[key][read + i];
+        for (int64_t i = 0; i < heads.valueSize && key % contextShard.count == contextShard.index;
+             ++i)
+          result[head * heads.valueSize + i] +=
+              weights[key - begin] / expSum * values[key][read * heads.valueSize + i];
     }
     return result;
   }
@@ -142,12 +160,108 @@ Values withoutTies(DType type, Values x, const Heads &heads, int64_t position) {
   return x;
 }
 
-TEST_P(KernelTest, AttentionEqualsTheDefinitionOverRaggedSteps) {
+class AttentionTest : public KernelTest {
+protected:
+  void checkRaggedSteps(const Heads &heads);
+
+  /// Its selection ends early now and then.
+  Extras drawExtras(const Heads &heads, int64_t position) {
+    Extras extras{draw(heads.queries * heads.reach, DType::F32)};
+    std::vector<int64_t> all(position + 1);
+    std::iota(all.begin(), all.end(), 0);
+    std::ranges::sample(all, std::back_inserter(extras.selection),
+                        position % 5 ? heads.selected : (heads.selected + 2) / 3, random);
+    extras.selection.resize(heads.selected, -1);
+    return extras;
+  }
+
+  View floatRows(const std::vector<float> &numbers, int64_t rows) {
+    int64_t width = std::ssize(numbers) / rows;
+    return width ? View{reinterpret_cast<std::byte *>(const_cast<float *>(uploaded(numbers))),
+                        width, width}
+                 : View();
+  }
+};
+
+void AttentionTest::checkRaggedSteps(const Heads &heads) {
   constexpr int kRequests = 3, kPagesEach = 20;
   // For each step, (request, tokens): chunks that end inside pages, decodes beside prefills, and a
   // context that spans several blocks and splits.
   const std::vector<std::vector<std::pair<int, int>>> steps{
       {{2, 1}, {0, 37}, {1, 5}}, {{1, 1}, {2, 1}, {0, 230}}, {{0, 1}, {1, 1}, {2, 1}}, {{0, 1}}};
+  SCOPED_TRACE(cat(heads.queries, " heads of ", heads.size));
+  int64_t width = heads.queries * heads.size, kvWidth = heads.kv * heads.size;
+  int64_t valueWidth = heads.kv * heads.valueSize, outWidth = heads.queries * heads.valueSize;
+  std::vector<float> frequencies = frequenciesFor(heads.pairs);
+  Attention kernel{.key = {.width = kvWidth},
+                   .value = {.width = valueWidth},
+                   .headSize = heads.size,
+                   .groupSize = heads.groupSize,
+                   .headOffset = heads.offset,
+                   .window = heads.window,
+                   .scale = 0.7F / std::sqrt(static_cast<float>(heads.size)),
+                   .rotation = rotation(frequencies, kRotaryScale),
+                   .cacheType = dtype,
+                   .softCap = heads.softCap,
+                   .isChunked = heads.isChunked,
+                   .slopes = heads.slope != 0 ? uploaded(heads.halving(heads.slope)) : nullptr,
+                   .valueSize = heads.valueSize,
+                   .isLatent = heads.isLatent};
+  // The cache starts as NaN, and a request's pages are scattered.
+  Buffer cache(*device, dtype, 1, kernel.pageBytes() / sizeOf(dtype) * kRequests * kPagesEach);
+  kernel.cache = cache.view.data;
+  std::array<History, kRequests> requests;
+  for (int page = kRequests * kPagesEach; page-- > 0;)
+    requests.at(page % kRequests).pages.push_back(page);
+
+  for (const auto &parts : steps) {
+    StepBuilder step(kLimits);
+    Values queries, keys, values, want;
+    std::vector<float> biases, selections;
+    for (auto [index, count] : parts) {
+      History &request = requests.at(index);
+      step.add(std::vector<int32_t>(count), static_cast<int32_t>(request.keys.size()),
+               request.pages);
+      for (int token = 0; token < count; ++token) {
+        int64_t position = std::ssize(request.keys);
+        Values query = withoutTies(activations, draw(width, activations), heads, position);
+        Values key = withoutTies(dtype, draw(kvWidth, activations), heads, position);
+        append(queries, query);
+        append(keys, key);
+        append(values,
+               request.values.emplace_back(
+                   heads.isLatent ? roundedTo(dtype, {key.begin(), key.begin() + valueWidth})
+                                  : draw(valueWidth, dtype)));
+        request.keys.push_back(roundedTo(dtype, rotated(key, heads.size, frequencies, position)));
+        query = roundedTo(activations, rotated(query, heads.size, frequencies, position));
+        Extras extras = drawExtras(heads, position);
+        biases.insert(biases.end(), extras.bias.begin(), extras.bias.end());
+        for (int64_t entry : extras.selection)
+          std::ranges::copy(std::bit_cast<std::array<float, 2>>(entry),
+                            std::back_inserter(selections));
+        append(want, request.attend(heads, query, kernel.scale, {}, extras));
+      }
+    }
+    int64_t rows = step.counts().rows;
+    Buffer out(*device, activations, rows, outWidth);
+    kernel.relativeBias = floatRows(biases, rows);
+    kernel.selection = floatRows(selections, rows);
+    kernel.query = filled(queries, rows, width).view;
+    kernel.key = filled(keys, rows, kvWidth, 8).view;
+    kernel.value = filled(values, rows, valueWidth).view;
+    kernel.out = out.view;
+    run(kernel, step);
+    // Row by row: an early token's result is much larger than a late one's.
+    Values got = out.read();
+    for (int64_t at = 0; at < rows * outWidth; at += outWidth)
+      ASSERT_TRUE(
+          isClose({&got[at], &got[at] + outWidth}, {&want[at], &want[at] + outWidth}, dtype))
+          << "row " << at / outWidth << " of " << rows;
+  }
+  cache.read();
+}
+
+TEST_P(AttentionTest, EqualsTheDefinitionOverRaggedSteps) {
   for (Heads heads :
        std::vector<Heads>{{2, 2, 1, 0, 16, 8, 0},                 // no groups
                           {4, 2, 3, 2, 64, 32, 0},                // a rank across two groups
@@ -160,78 +274,73 @@ TEST_P(KernelTest, AttentionEqualsTheDefinitionOverRaggedSteps) {
                           {4, 2, 2, 0, 64, 0, 0, 0, false, 0.25}, // ALiBi
                           {3, 3, 1, 0, 10, 0, 7, 0, true, 0.5},   // both
                           {3, 1, 3, 0, 10, 5, 0, 2}}) {           // an odd number of pairs; a cap
-    SCOPED_TRACE(cat(heads.queries, " heads of ", heads.size));
-    int64_t width = heads.queries * heads.size, kvWidth = heads.kv * heads.size;
-    std::vector<float> frequencies = frequenciesFor(heads.pairs);
-    Attention kernel{.key = {.width = kvWidth},
-                     .headSize = heads.size,
-                     .groupSize = heads.groupSize,
-                     .headOffset = heads.offset,
-                     .window = heads.window,
-                     .scale = 0.7F / std::sqrt(static_cast<float>(heads.size)),
-                     .rotation = rotation(frequencies, kRotaryScale),
-                     .cacheType = dtype,
-                     .softCap = heads.softCap,
-                     .isChunked = heads.isChunked,
-                     .slopes = heads.slope != 0 ? uploaded(heads.halving(heads.slope)) : nullptr};
-    // The cache starts as NaN, and a request's pages are scattered.
-    Buffer cache(*device, dtype, 1, kernel.pageBytes() / sizeOf(dtype) * kRequests * kPagesEach);
-    kernel.cache = cache.view.data;
-    std::array<History, kRequests> requests;
-    for (int page = kRequests * kPagesEach; page-- > 0;)
-      requests.at(page % kRequests).pages.push_back(page);
-
-    for (const auto &parts : steps) {
-      StepBuilder step(kLimits);
-      Values queries, keys, values, want;
-      for (auto [index, count] : parts) {
-        History &request = requests.at(index);
-        step.add(std::vector<int32_t>(count), static_cast<int32_t>(request.keys.size()),
-                 request.pages);
-        for (int token = 0; token < count; ++token) {
-          int64_t position = std::ssize(request.keys);
-          Values query = withoutTies(activations, draw(width, activations), heads, position);
-          Values key = withoutTies(dtype, draw(kvWidth, activations), heads, position);
-          append(queries, query);
-          append(keys, key);
-          append(values, request.values.emplace_back(draw(kvWidth, dtype)));
-          request.keys.push_back(roundedTo(dtype, rotated(key, heads.size, frequencies, position)));
-          query = roundedTo(activations, rotated(query, heads.size, frequencies, position));
-          append(want, request.attend(heads, query, kernel.scale));
-        }
-      }
-      int64_t rows = step.counts().rows;
-      Buffer out(*device, activations, rows, width);
-      kernel.query = filled(queries, rows, width).view;
-      kernel.key = filled(keys, rows, kvWidth, 8).view;
-      kernel.value = filled(values, rows, kvWidth).view;
-      kernel.out = out.view;
-      run(kernel, step);
-      // Row by row: an early token's result is much larger than a late one's.
-      Values got = out.read();
-      for (int64_t at = 0; at < rows * width; at += width)
-        ASSERT_TRUE(isClose({&got[at], &got[at] + width}, {&want[at], &want[at] + width}, dtype))
-            << "row " << at / width << " of " << rows;
-    }
-    cache.read();
+    checkRaggedSteps(heads);
   }
 }
 
-TEST_P(KernelTest, EachContextShardGivesItsTermsOfTheAttention) {
+TEST_P(AttentionTest, ValuesMayHaveAnotherSizeThanKeys) {
+  for (auto [size, valueSize] : {std::pair(48, 32), {16, 72}, {7, 12}})
+    checkRaggedSteps(
+        {.queries = 3, .kv = 2, .groupSize = 2, .offset = 1, .size = size, .valueSize = valueSize});
+}
+
+TEST_P(AttentionTest, ALatentServesAsKeysAndValues) {
+  for (auto [queries, size, valueSize, window] :
+       {std::array{2, 576, 512, 0}, {19, 264, 136, 50}, {5, 40, 32, 0}, {3, 13, 9, 0}})
+    checkRaggedSteps({.queries = queries,
+                      .kv = 1,
+                      .groupSize = 32,
+                      .offset = 7,
+                      .size = size,
+                      .window = window,
+                      .valueSize = valueSize,
+                      .isLatent = true});
+}
+
+TEST_P(AttentionTest, OnlySelectedKeysAreRead) {
+  checkRaggedSteps({.queries = 3,
+                    .kv = 1,
+                    .groupSize = 3,
+                    .size = 144,
+                    .valueSize = 136,
+                    .isLatent = true,
+                    .selected = 150});
+  checkRaggedSteps({.queries = 5,
+                    .kv = 2,
+                    .groupSize = 3,
+                    .offset = 1,
+                    .size = 24,
+                    .pairs = 4,
+                    .selected = 140});
+  checkRaggedSteps(
+      {.queries = 2, .kv = 1, .groupSize = 2, .size = 9, .valueSize = 5, .selected = 3});
+}
+
+TEST_P(AttentionTest, ARelativeBiasIsAddedByDistance) {
+  checkRaggedSteps({.queries = 4, .kv = 2, .groupSize = 2, .size = 32, .reach = 70});
+  checkRaggedSteps(
+      {.queries = 3, .kv = 1, .groupSize = 3, .size = 10, .window = 9, .slope = 0.5, .reach = 9});
+}
+
+TEST_P(AttentionTest, EachContextShardGivesItsTermsOfTheAttention) {
   constexpr int32_t kContextShards = 3, kPages = 4;
-  for (Heads heads : std::vector<Heads>{{4, 2, 2, 0, 16, 0, 0},
-                                        {3, 1, 3, 0, 10, 0, 2, 2},
-                                        {4, 2, 2, 0, 16, 0, 40, 0, true, 0.25, 3}}) {
+  for (Heads heads :
+       std::vector<Heads>{{4, 2, 2, 0, 16, 0, 0},
+                          {3, 1, 3, 0, 10, 0, 2, 2},
+                          {4, 2, 2, 0, 16, 0, 40, 0, true, 0.25, 3},
+                          {.queries = 3, .kv = 1, .groupSize = 3, .size = 264, .isLatent = true}}) {
     int64_t width = heads.queries * heads.size, kvWidth = heads.kv * heads.size;
     Attention kernel{.key = {.width = kvWidth},
+                     .value = {.width = kvWidth},
                      .headSize = heads.size,
                      .groupSize = heads.groupSize,
                      .window = heads.window,
-                     .scale = 0.2F,
+                     .scale = 0.8F / std::sqrt(static_cast<float>(heads.size)),
                      .cacheType = dtype,
                      .softCap = heads.softCap,
                      .isChunked = heads.isChunked,
-                     .slopes = heads.slope != 0 ? uploaded(heads.halving(heads.slope)) : nullptr};
+                     .slopes = heads.slope != 0 ? uploaded(heads.halving(heads.slope)) : nullptr,
+                     .isLatent = heads.isLatent};
     Buffer caches(*device, dtype, kContextShards, kernel.pageBytes() / sizeOf(dtype) * kPages);
     StepLimits limits = kLimits;
     limits.pageTokens *= kContextShards;
@@ -244,7 +353,7 @@ TEST_P(KernelTest, EachContextShardGivesItsTermsOfTheAttention) {
       for (int32_t row = 0; row < rows; ++row) {
         Values query = draw(width, activations);
         request.keys.push_back(draw(kvWidth, dtype));
-        request.values.push_back(draw(kvWidth, dtype));
+        request.values.push_back(heads.isLatent ? request.keys.back() : draw(kvWidth, dtype));
         append(queries, query);
         for (int32_t contextShard = 0; contextShard < kContextShards; ++contextShard)
           append(terms.at(contextShard),
@@ -272,7 +381,8 @@ TEST_P(KernelTest, EachContextShardGivesItsTermsOfTheAttention) {
         kernel.phase = Attention::Phase::Append;
         if (own.counts().rows > 0)
           run(kernel, own);
-        kernel.out = partials.emplace_back(filled(queries, rows, width).view);
+        kernel.query = filled(queries, rows, width).view;
+        kernel.out = partials.emplace_back(Buffer(*device, activations, rows, width).view);
         kernel.logSumExps = expSums.view;
         kernel.logSumExps.data += contextShard * heads.queries * sizeOf(DType::F32);
         kernel.phase = Attention::Phase::Attend;
@@ -280,12 +390,14 @@ TEST_P(KernelTest, EachContextShardGivesItsTermsOfTheAttention) {
       }
       for (int32_t contextShard = 0; contextShard < kContextShards; ++contextShard) {
         Buffer out(*device, activations, rows, width);
+        View sinks = heads.sink != 0 ? floatRows(heads.halving(heads.sink), 1) : View();
+        sinks.stride = 0;
         run(AttentionMerge{partials[contextShard],
                            expSums.view,
                            heads.size,
                            {contextShard, kContextShards},
                            out.view,
-                           heads.sink != 0 ? uploaded(heads.halving(heads.sink)) : nullptr},
+                           sinks},
             step);
         Values got = out.read(), &want = terms.at(contextShard);
         for (int64_t at = 0; at < rows * width; at += width)
@@ -295,6 +407,8 @@ TEST_P(KernelTest, EachContextShardGivesItsTermsOfTheAttention) {
     }
   }
 }
+
+INSTANTIATE_TEST_SUITE_P(, AttentionTest, ::testing::ValuesIn(allTargets()), label);
 
 } // namespace
 } // namespace kerf::runtime::testing

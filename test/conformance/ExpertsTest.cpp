@@ -132,5 +132,25 @@ TEST_P(KernelTest, ExpertsComputeOnlyWhatWasChosen) {
   }
 }
 
+TEST_P(KernelTest, WithoutGatesEachHeadHasItsOwnMatrix) {
+  for (auto [rows, heads, inputs, outputs, span] :
+       {std::array<int64_t, 5>{1, 3, 64, 24, 0}, {200, 2, 21, 37, 0}, {11, 4, 40, 9, 16}}) {
+    Values w = draw(heads * outputs * inputs, dtype, 0.2),
+           x = draw(rows * heads * inputs, productInputs()), want;
+    Matrix stack = span ? quantized({nullptr, outputs, inputs, dtype, heads, {nullptr, span, 5}}, w)
+                        : matrix(w, outputs, inputs, heads);
+    for (int64_t at = 0; at < rows * heads; ++at)
+      for (int64_t out = 0; out < outputs; ++out)
+        want.push_back(dot(x, at * inputs, w, (at % heads * outputs + out) * inputs, inputs));
+    Buffer out(*device, activations, rows, heads * outputs);
+    run(Experts{.in = filled(x, rows, heads * inputs, 3).view,
+                .weight = stack,
+                .slots = heads,
+                .out = out.view},
+        rows);
+    EXPECT_TRUE(isClose(out.read(), want, activations)) << rows;
+  }
+}
+
 } // namespace
 } // namespace kerf::runtime::testing

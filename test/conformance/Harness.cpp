@@ -90,7 +90,7 @@ Values Buffer::read(int64_t spare) const {
   return dense;
 }
 
-static std::vector<Target> allTargets() {
+std::vector<Target> allTargets() {
   std::vector<Target> targets;
   for (int64_t set : onCuda() ? std::vector<int64_t>{0} : hwy::SupportedAndGeneratedTargets())
     for (DType dtype : {DType::F32, DType::BF16, DType::F16})
@@ -98,7 +98,7 @@ static std::vector<Target> allTargets() {
   return targets;
 }
 
-static std::string label(const ::testing::TestParamInfo<Target> &info) {
+std::string label(const ::testing::TestParamInfo<Target> &info) {
   return cat(onCuda() ? "cuda" : hwy::TargetName(info.param.instructionSet), "_",
              nameOf(info.param.dtype));
 }

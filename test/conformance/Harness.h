@@ -45,6 +45,9 @@ struct Target {
   int64_t instructionSet;
 };
 
+std::vector<Target> allTargets();
+std::string label(const ::testing::TestParamInfo<Target> &info);
+
 class KernelTest : public ::testing::TestWithParam<Target> {
 protected:
   KernelTest();

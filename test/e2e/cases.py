@@ -118,6 +118,12 @@ WITH_EXPERTS = {
 MODELS = PLAIN | INTRICATE | WITH_EXPERTS
 
 GROUPED = dict(SMALL, hidden_size=48, num_attention_heads=6, num_key_value_heads=2, head_dim=16)
+LATENT = dict(
+    SMALL, hidden_size=48, num_attention_heads=5, num_key_value_heads=5, q_lora_rank=20,
+    kv_lora_rank=24, qk_nope_head_dim=12, qk_rope_head_dim=8, v_head_dim=10, n_routed_experts=7,
+    moe_intermediate_size=37, num_experts_per_tok=4, n_group=1, topk_group=1,
+    first_k_dense_replace=1, max_position_embeddings=512,
+)  # fmt: skip
 # These have no importer.
 EXPORTED = {
     # Sinks; experts that are transposed, interleaved and biased.
@@ -140,6 +146,11 @@ EXPORTED = {
         GROUPED, model_type="glm4_moe", moe_intermediate_size=37, n_routed_experts=8, n_group=2,
         num_experts_per_tok=3, use_qk_norm=True, max_position_embeddings=512,
     ),
+    # Latent attention, whose values have another size than its keys.
+    "deepseek-v3": dict(LATENT, model_type="deepseek_v3"),
+    "deepseek-v2-fp8": dict(
+        LATENT, model_type="deepseek_v2", q_lora_rank=None, quantization_config=FP8,
+    ),
 }  # fmt: skip
 
 # These have slots too, and so cannot be split along cp.
@@ -155,6 +166,19 @@ RECURRENT = {
         model_type="mamba2", vocab_size=83, hidden_size=40, num_hidden_layers=2, num_heads=5,
         head_dim=16, n_groups=1, state_size=9, chunk_size=16,
     ),
+    # Two groups of three heads, which most meshes cut, beside attention.
+    "nemotron-h": dict(
+        GROUPED, model_type="nemotron_h", layers_block_type=["linear_attention", "full_attention"],
+        mamba_num_heads=6, mamba_head_dim=8, n_groups=2, ssm_state_size=9, chunk_size=16,
+        max_position_embeddings=512,
+    ),
+    # Short convolutions, a bias by distance, and sinks for each token.
+    "inkling2": dict(
+        GROUPED, model_type="inkling2_text", unpadded_vocab_size=83, swa_num_attention_heads=4,
+        swa_num_key_value_heads=2, swa_head_dim=16, sliding_window_size=7, rel_extent=11,
+        layer_types=["hybrid_sliding", "hybrid"], moe_intermediate_size=24, n_routed_experts=4,
+        num_experts_per_tok=3, n_layers_per_attn_res_block=2, max_position_embeddings=512,
+    ),
     # Mamba 1, beside attention and experts.
     "jamba": dict(
         SMALL, model_type="jamba", hidden_size=36, num_attention_heads=4, num_key_value_heads=2,
@@ -162,7 +186,23 @@ RECURRENT = {
         mamba_d_state=5, max_position_embeddings=512,
     ),
 }  # fmt: skip
-EXPORTED |= RECURRENT
+
+# An indexer picks their keys, so cp is refused too. With few heads, many scores would tie at 0.
+SPARSE = {
+    # The second layer reads the first one's selection.
+    "glm-dsa": dict(
+        LATENT, model_type="glm_moe_dsa", index_topk=9, index_head_dim=16, index_n_heads=24,
+        num_hidden_layers=3, indexer_types=["full", "shared", "full"],
+    ),
+    # It picks groups of three tokens, by their mean.
+    "qwen4": dict(
+        GROUPED, model_type="qwen4_text", layer_types=["linear_attention", "indexed_attention"],
+        linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=16,
+        linear_value_head_dim=16, indexer_budget=12, indexer_compress_ratio=3, indexer_n_heads=24,
+        indexer_head_dim=16, max_position_embeddings=512,
+    ),
+}  # fmt: skip
+EXPORTED |= RECURRENT | SPARSE
 
 
 @dataclass(frozen=True)
@@ -224,6 +264,9 @@ EXPERT_CASES = [
     Case(8, compile_flags=("--expert-parallel",)),
     Case(3, "f16", compile_flags=("--expert-parallel",)),
     Case(3, compile_flags=("--simple-shard",)),
+    Case(1, dp=3, compile_flags=("--shard-experts",), run_flags=("--step-tokens", "16")),
+    Case(2, "bf16", dp=2, compile_flags=("--shard-experts", "--sequence-parallel"), mpi=True),
+    Case(2, pp=2, dp=2, compile_flags=("--shard-experts", "--expert-parallel", "--overlap")),
 ]
 
 SEQUENCE, SHARD, OVERLAP = "--sequence-parallel", "--shard-weights", "--overlap"
@@ -259,6 +302,9 @@ SLOT_CASES = [
 
 
 def cases_of(model):
+    if model in SPARSE:
+        # In 16 bits, rounding changes which keys are picked.
+        return [case for case in FEW_CASES + SLOT_CASES if case.dtype == "f32"]
     if model in RECURRENT:
         return FEW_CASES + SLOT_CASES
     if model in EXPORTED:
@@ -268,5 +314,5 @@ def cases_of(model):
 
 
 def cases_on_gpu(model):
-    is_cut_short = model in EXPORTED and model not in RECURRENT
+    is_cut_short = model in EXPORTED and model not in RECURRENT | SPARSE
     return FEW_CASES + COMBINED_CASES if is_cut_short else cases_of(model)

@@ -275,7 +275,8 @@ bool scatterWithoutSum(func::FuncOp original, Dice &dice) {
   auto wanted = [](Operation *op) { return movesTokens(op) && isa<ReduceScatterOp>(op); };
   return change(original, dice, 1, wanted, [](Operation *op) {
     OpBuilder builder(op);
-    op->replaceAllUsesWith(ShareOp::create(builder, op->getLoc(), op->getOperand(0), "tp"));
+    op->replaceAllUsesWith(ShareOp::create(builder, op->getLoc(), op->getOperand(0),
+                                           cast<ReduceScatterOp>(op).getAxis()));
     op->erase();
   });
 }
@@ -289,9 +290,10 @@ bool forgetMerge(func::FuncOp original, Dice &dice) {
     Value queries = contextShard(op.getQuery());
     SmallVector<Value> operands{queries, op.getKey(), op.getValue(),
                                 contextShard(op.getPositions())};
-    llvm::append_range(operands, op.getPerHead());
-    merge->replaceAllUsesWith(
-        AttentionOp::create(builder, op.getLoc(), queries.getType(), operands, op->getAttrs()));
+    for (Value extra : op.getExtras())
+      operands.push_back(isPerToken(extra.getType()) ? contextShard(extra) : extra);
+    merge->replaceAllUsesWith(AttentionOp::create(builder, op.getLoc(), op.getResult().getType(),
+                                                  operands, op->getAttrs()));
     merge->erase();
     op.erase();
   });
@@ -330,6 +332,67 @@ bool shiftShard(func::FuncOp original, Dice &dice) {
   });
 }
 
+/// Shifts the slice that some operand of a wanted op is.
+bool shiftOperand(func::FuncOp original, Dice &dice, Filter wanted) {
+  auto feeds = [&](Operation *op) {
+    return (isSlicedWeight(op) || isa<SliceOp>(op)) && llvm::any_of(op->getUsers(), wanted);
+  };
+  return change(original, dice, 0, feeds, [&](Operation *op) {
+    editSlice(op, [&](RangesAttr ranges, int64_t size) { return shifted(ranges, size, dice); });
+  });
+}
+
+bool shiftHeadRows(func::FuncOp original, Dice &dice) {
+  if (dice.chance(0.5))
+    return shiftOperand(original, dice, llvm::IsaPred<HeadLinearOp>);
+  return change(original, dice, 0.3, llvm::IsaPred<HeadLinearOp>,
+                [&](Operation *op) { cast<HeadLinearOp>(op).setFirstRow(dice.between(0, 2)); });
+}
+
+/// A replica takes its experts, or their gates, for others.
+bool shiftReplicasExperts(func::FuncOp original, Dice &dice) {
+  return shiftOperand(original, dice, [](Operation *op) {
+    return isa<CombineOp>(op) && llvm::any_of(op->getUsers(), [](Operation *user) {
+             return isa<ReduceScatterOp>(user) && cast<ReduceScatterOp>(user).getAxis() == "dp";
+           });
+  });
+}
+
+/// A rank counts its features to other groups of a norm.
+bool shiftGroups(func::FuncOp original, Dice &dice) {
+  return change(original, dice, 0, llvm::IsaPred<GroupSquaresOp, GroupScaleOp>, [&](Operation *op) {
+    op->setAttr("features", shifted(op->getAttrOfType<RangesAttr>("features"), 24, dice));
+  });
+}
+
+/// A rank attends to all keys, or forgets its bias.
+bool dropExtra(func::FuncOp original, Dice &dice) {
+  auto wanted = [](Operation *op) {
+    return isa<AttentionOp>(op) && (op->hasAttr("sparse") || op->hasAttr("relative"));
+  };
+  return change(original, dice, 0.3, wanted, [](Operation *op) {
+    auto attention = cast<AttentionOp>(op);
+    op->eraseOperand(op->getNumOperands() - 1);
+    attention.setSparse(false);
+    attention.setRelative(false);
+  });
+}
+
+/// An indexer gets the weights of its heads in another order.
+bool mistakeIndexerHeads(func::FuncOp original, Dice &dice) {
+  auto wanted = [](Operation *op) {
+    return isa<SelectKeysOp>(op) && shapeOf(op->getOperand(2)).back() > 1;
+  };
+  return change(original, dice, 0.3, wanted, [](Operation *op) {
+    OpBuilder builder(op);
+    Value weights = op->getOperand(2);
+    std::array<Type, 2> types{resized(weights, 1, 1),
+                              resized(weights, 1, shapeOf(weights).back() - 1)};
+    auto parts = SplitOp::create(builder, op->getLoc(), types, weights, 1).getParts();
+    op->setOperand(2, ConcatOp::create(builder, op->getLoc(), ValueRange{parts[1], parts[0]}, 1));
+  });
+}
+
 constexpr FaultKind kKinds[] = {
     {"a collective dropped", dropCollective},
     {"a collective doubled", doubleCollective},
@@ -357,6 +420,11 @@ constexpr FaultKind kKinds[] = {
     {"a send dropped", dropSend},
     {"an axis mistaken", mistakeAxis},
     {"a replica's shard shifted", shiftShard},
+    {"a replica's experts shifted", shiftReplicasExperts},
+    {"a head's rows shifted", shiftHeadRows},
+    {"a norm's groups shifted", shiftGroups},
+    {"a selection or bias dropped", dropExtra},
+    {"an indexer's heads mistaken", mistakeIndexerHeads},
 };
 
 } // namespace

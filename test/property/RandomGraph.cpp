@@ -42,6 +42,8 @@ public:
                           &G::sdpa, &G::sdpa, &G::perHead, &G::perHead});
       else if (isRecurrent && dice.chance(0.3))
         step = dice.pick({&G::convolve, &G::linearAttention, &G::linearAttention, &G::scan});
+      else if (isLanguageModel && dice.chance(0.15))
+        step = dice.pick({&G::latentAttention, &G::latentAttention, &G::headLinear, &G::groupNorm});
       else if (dice.chance(0.25))
         step = dice.pick({&G::transpose, &G::map, &G::map, &G::along, &G::gather, &G::broadcast,
                           &G::matmul, &G::perHead});
@@ -257,7 +259,25 @@ private:
     Value gain = bounded(x, {heads}, 1);
     Value y = make<LinearAttentionOp>(value.getType(), value, key, query, decay, gain, positions,
                                       dice.chance(0.5), IntegerAttr(), 0);
+    y = dice.chance(0.3) ? flat(norm(reshape(y, {keys, 2 * heads / keys}))) : y;
     return dice.chance(0.7) ? linear(flat(y), shapeOf(x).back()) : y;
+  }
+
+  Value groupNorm(Value x) {
+    int64_t size = dice.between(2, 6);
+    Value wide = linear(linear(x, 5), size * dice.between(1, 4));
+    Value normed = make<GroupNormOp>(wide, size, APFloat(0.1F));
+    // A second pair of linears makes the split worth its statistic.
+    return linear(binary(normed, linear(x, shapeOf(wide).back())), 12);
+  }
+
+  Value headLinear(Value x) {
+    int64_t heads = dice.between(1, 5), owned = dice.between(3, 5);
+    bool transposed = dice.chance(0.5);
+    Value y = reshape(linear(flat(x), heads * 3), {heads, 3});
+    Value rows = weight({heads * owned, transposed ? 2 : 3});
+    y = make<HeadLinearOp>(type({heads, 2}), y, rows, dice.between(0, owned - 3), transposed);
+    return linear(flat(y), 12);
   }
 
   Value scan(Value input) {
@@ -298,16 +318,53 @@ private:
             make<RotaryOp>(heads.getType(), heads, positions, builder.getDenseF32ArrayAttr({0.5}),
                            FloatAttr(), nullptr, nullptr, flag(0.3));
     }
-    IntegerAttr window = dice.chance(0.3) ? builder.getI64IntegerAttr(2) : nullptr;
-    UnitAttr chunked = flag(window ? 0.4 : 0), alibi = flag(0.2), sinks = flag(0.2);
-    SmallVector<Value> perHead;
-    for (UnitAttr has : {alibi, sinks})
-      if (has)
-        perHead.push_back(weight({kv * group}));
-    Value y = make<AttentionOp>(qkv[0].getType(), qkv[0], qkv[1], qkv[2], positions, perHead,
-                                FloatAttr(), window, IntegerAttr(), IntegerAttr(),
-                                dice.chance(0.2) ? builder.getF32FloatAttr(0.5) : nullptr, chunked,
-                                alibi, sinks);
+    if (flag(0.2))
+      qkv[2] = linear(qkv[2], 3);
+    return attend(x, qkv, shapeOf(qkv[2]).back());
+  }
+
+  /// Either as models write it, for raising to find, or with the latent as key and value.
+  Value latentAttention(Value input) {
+    Value x = flat(input);
+    int64_t heads = dice.between(1, 5);
+    Value query = reshape(linear(x, heads * 5), {heads, 5}), latent = norm(linear(x, 3));
+    Value shared = reshape(linear(x, 2), {1, 2});
+    if (dice.chance(0.6)) {
+      Value both = join(reshape(latent, {1, 3}), shared, 2);
+      return attend(x, {query, both, both}, 3);
+    }
+    Value wide = make<LinearOp>(latent, weight({heads * 7, 3}), Value());
+    SmallVector<Value> own = parts(reshape(wide, {heads, 7}), 2, {3, 4});
+    Value copies = make<BroadcastOp>(type({heads, 2}), shared, ValueRange());
+    return attend(x, {query, join(own[0], copies, 2), own[1]}, 4);
+  }
+
+  Value selectKeys(Value x) {
+    int64_t heads = dice.between(1, 3), group = dice.between(1, 3);
+    Value query = reshape(linear(x, heads * 3), {heads, 3}), key = linear(x, 3),
+          weights = linear(x, heads);
+    return make<SelectKeysOp>(type({dice.between(2, 4) * group - 1}).clone(builder.getI64Type()),
+                              query, key, weights, positions, group);
+  }
+
+  Value attend(Value x, ArrayRef<Value> qkv, int64_t valueSize) {
+    int64_t heads = shapeOf(qkv[0])[1];
+    AttentionOp::Properties settings;
+    settings.sparse = flag(0.15);
+    settings.window = !settings.sparse && dice.chance(0.3) ? builder.getI64IntegerAttr(2) : nullptr;
+    settings.chunked = flag(settings.window ? 0.4 : 0);
+    settings.soft_cap = dice.chance(0.2) ? builder.getF32FloatAttr(0.5) : nullptr;
+    auto operands = llvm::to_vector(qkv);
+    operands.push_back(positions);
+    if (settings.alibi = flag(settings.sparse ? 0 : 0.2); settings.alibi)
+      operands.push_back(weight({heads}));
+    if (settings.sinks = flag(0.3); settings.sinks)
+      operands.push_back(dice.chance(0.5) ? weight({heads}) : linear(x, heads));
+    if (settings.relative = flag(settings.sparse ? 0 : 0.2); settings.relative)
+      operands.push_back(reshape(linear(x, heads * 3), {heads, 3}));
+    if (settings.sparse)
+      operands.push_back(selectKeys(x));
+    Value y = make<AttentionOp>(TypeRange(type({heads, valueSize})), operands, settings);
     return dice.chance(0.6) ? linear(flat(y), shapeOf(x).back()) : y;
   }
 

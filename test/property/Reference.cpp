@@ -157,7 +157,8 @@ public:
               CumsumOp, DimOp, DispatchOp, EmbeddingOp, FlattenOp, GatherOp, IotaOp, LayerNormOp,
               LinearOp, MapOp, MatmulOp, MulOp, ReduceOp, ReshapeOp, RmsNormOp, RotaryOp, RotateOp,
               RouteOp, ScaleOp, ScatterOp, SdpaOp, SliceOp, SoftmaxOp, TakeAlongOp, TopKOp,
-              TransposeOp, UnflattenOp, WeightOp, CausalConvOp, LinearAttentionOp, SelectiveScanOp>(
+              TransposeOp, UnflattenOp, WeightOp, CausalConvOp, LinearAttentionOp, SelectiveScanOp,
+              GroupNormOp, HeadLinearOp, SelectKeysOp>(
             [&](auto op) { known[op.getResult()] = compute(op); })
         .Case([&](SplitOp op) { split(op); })
         .Case([&](RequireOp op) {
@@ -321,11 +322,12 @@ private:
 
   Tensor compute(AttentionOp op) const {
     double scale = op.getScale() ? toDouble(*op.getScale()) : 1 / std::sqrt(op.getHeadSize());
-    return tabulate(of(op.getQuery()).shape, [&](Place place) {
-      auto seen = static_cast<int64_t>(at(of(op.getPositions()), place.drop_back(2))) + 1;
+    return tabulate(withLast(of(op.getQuery()).shape, op.getValueSize()), [&](Place place) {
+      double position = at(of(op.getPositions()), place.drop_back(2));
+      auto seen = static_cast<int64_t>(position) + 1;
       auto window = static_cast<int64_t>(op.getWindow().value_or(seen));
       seen = op.getChunked() ? (seen - 1) % window + 1 : std::min(seen, window);
-      auto ofHead = [&](Value numbers) { return at(of(numbers), place.end()[-2]); };
+      auto ofHead = [&](Value numbers) { return at(of(numbers), place.drop_back()); };
       auto keyAt = [&](int64_t back) {
         return plus(place.drop_back(3),
                     {place.end()[-3] - back, kvHeadOf(op, place.end()[-2]), place.back()});
@@ -336,6 +338,12 @@ private:
         double cap = op.getSoftCap() ? toDouble(*op.getSoftCap()) : 0;
         scores.push_back((cap != 0 ? cap * std::tanh(score / cap) : score) -
                          (op.getAlibi() ? ofHead(op.getSlopes()) * static_cast<double>(back) : 0));
+        if (Value bias = op.getRelativeBias(); bias && back < shapeOf(bias).back())
+          scores.back() += at(of(bias), withLast(place, back));
+        if (op.getSparse() &&
+            !llvm::is_contained(along(of(op.getSelection()), place.drop_back(), place.size() - 2),
+                                position - static_cast<double>(back)))
+          scores.back() = -INFINITY;
       }
       if (op.getSinks())
         scores.push_back(ofHead(op.getSinkScores()));
@@ -348,6 +356,53 @@ private:
   /// The first row of the request that has `row`.
   int64_t startOf(SequenceOpInterface op, int64_t row) const {
     return row - static_cast<int64_t>(at(of(op.getPositions()), row));
+  }
+
+  Tensor compute(SelectKeysOp op) const {
+    int64_t size = op.getGroupSize(), places = shapeOf(op).back();
+    return tabulate({of(op.getKey()).shape[0], places}, [&](Place place) {
+      int64_t row = place[0], start = startOf(op, row), groups = (row - start + 1) / size;
+      std::vector<std::pair<double, int64_t>> order;
+      for (int64_t group : llvm::seq(groups))
+        order.emplace_back(
+            sumOver(shapeOf(op.getWeights()).back(),
+                    [&](int64_t head) {
+                      double product = dot(op.getQuery(), {row, head, 0}, op.getKey(),
+                                           {start + (group + 1) * size - 1, 0});
+                      return -at(of(op.getWeights()), {row, head}) * std::max(product, 0.0);
+                    }),
+            group);
+      llvm::sort(order);
+      order.resize(std::min(groups, (places + 1) / size - 1));
+      auto picked = llvm::filter_to_vector(llvm::seq(row - start + 1), [&](int64_t position) {
+        return position / size == groups ||
+               llvm::is_contained(llvm::make_second_range(order), position / size);
+      });
+      return place[1] < std::ssize(picked) ? static_cast<double>(picked[place[1]]) : -1;
+    });
+  }
+
+  Tensor compute(HeadLinearOp op) const {
+    const Tensor &x = of(op.getInput()), &w = of(op.getWeight());
+    return tabulate(withLast(x.shape, shapeOf(op).back()), [&](Place place) {
+      int64_t first = place.end()[-2] * op.getOwnedRows() + static_cast<int64_t>(op.getFirstRow());
+      return sumOver(x.shape.back(), [&](int64_t in) {
+        return at(x, withLast(place, in)) * (op.getTransposed()
+                                                 ? at(w, {first + in, place.back()})
+                                                 : at(w, {first + place.back(), in}));
+      });
+    });
+  }
+
+  Tensor compute(GroupNormOp op) const {
+    const Tensor &x = of(op.getInput());
+    int64_t size = op.getSizeAttr().getInt();
+    return tabulate(x.shape, [&](Place place) {
+      double squares = sumOver(size, [&](int64_t i) {
+        return std::pow(at(x, withLast(place, place.back() / size * size + i)), 2);
+      });
+      return at(x, place) / std::sqrt(squares / size + toDouble(op.getEpsilon()));
+    });
   }
 
   Tensor compute(CausalConvOp op) const {

@@ -89,6 +89,8 @@ public:
         sharding.split.push_back(dice.pick({1, 1, 2, 3, 9}));
     if (dice.chance(0.15))
       drawPins();
+    if (sharding.dp > 1 && sharding.cp == 1 && dice.chance(0.6))
+      shardExpertsIfPossible();
   }
   Case(const Case &) = delete;
   Case &operator=(const Case &) = delete;
@@ -149,14 +151,27 @@ public:
 private:
   void drawMesh() {
     sharding.tp = dice.pick({1, 2, 2, 3});
-    bool hasSlots = llvm::any_of(mainOf(*graph).getOps(),
-                                 llvm::IsaPred<CausalConvOp, LinearAttentionOp, SelectiveScanOp>);
-    sharding.cp = hasSlots ? 1 : dice.pick({1, 1, 2, 3});
+    bool refusesCp =
+        llvm::any_of(mainOf(*graph).getOps(),
+                     llvm::IsaPred<CausalConvOp, LinearAttentionOp, SelectiveScanOp, SelectKeysOp>);
+    sharding.cp = refusesCp ? 1 : dice.pick({1, 1, 2, 3});
     sharding.pp = dice.pick({1, 2, 3});
-    sharding.dp = sharding.tp * sharding.cp * sharding.pp > 8 ? 1 : dice.pick({1, 2});
+    sharding.dp = sharding.tp * sharding.cp * sharding.pp > 8 ? 1 : dice.pick({1, 2, 2, 3});
     sharding.sequenceParallel = dice.chance(0.5);
     sharding.shardWeights = dice.chance(0.6);
     sharding.overlap = dice.chance(0.4);
+  }
+
+  /// Some random experts are mixed with each other, and so are refused.
+  void shardExpertsIfPossible() {
+    sharding.shardExperts = true;
+    sharding.shardWeights = false;
+    OwningOpRef<ModuleOp> trial = graph->clone();
+    PassManager passes(&context);
+    buildAutoShardPipeline(passes, sharding);
+    sharding.shardExperts =
+        succeeded(passes.run(*trial)) || !errors.starts_with("shard-experts needs");
+    errors.clear();
   }
 
   void drawPins() {
@@ -234,7 +249,7 @@ void tryFault(Case &random, ModuleOp sharded, const FaultKind &kind, Tally &tall
     random.errors += refusal.what();
   }
   // A correct order of collectives may still be one that lowering refuses.
-  if (!fault && random.errors.starts_with("for a bundle, ranks "))
+  if (!fault && random.errors.starts_with("for a bundle, "))
     return;
   bool isHarmless = got && relativeError(*got, random.expected()) <= kTolerance;
   EXPECT_TRUE(fault || isHarmless) << kind.name << " was accepted\n"

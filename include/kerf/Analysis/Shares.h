@@ -5,9 +5,9 @@
 
 namespace kerf {
 
-/// Whether they are a share along cp, and along tp.
+/// Whether they are a share along cp, and along tp, or instead the tokens of all replicas.
 struct TokenShare {
-  bool contextShard = false, sequenceShard = false;
+  bool contextShard = false, sequenceShard = false, allReplicas = false;
   bool operator==(const TokenShare &) const = default;
 };
 

@@ -34,6 +34,8 @@ struct CompileOptions {
   bool predicts = false;
   /// If `model` is IR: the folder or config that it was made from, which a packed bundle copies.
   std::filesystem::path exportedFrom;
+  /// If no plan fits, this gets what `choiceJson` would have said of the closest one.
+  std::function<void(const std::string &)> onRefusal;
 };
 
 struct CompileResult {

@@ -62,6 +62,8 @@ struct MemoryUse {
   RankMemory peak;
   /// With the workload's batch, and within the model's own limit.
   int64_t longestContext = 0;
+  /// Of the workload's length, over all replicas.
+  int64_t mostRequests = 0;
 
   bool fits() const { return peak.load() <= 1; }
 };
@@ -126,6 +128,7 @@ private:
   Phase prefillOf(const Mesh &mesh, int64_t requests) const;
   Phase decodeOf(const Mesh &mesh) const;
   int64_t requestsOf(const Mesh &mesh) const;
+  double requestBytes(Footprint size, const Mesh &mesh) const;
   double cacheBytes(Footprint size, const Mesh &mesh) const;
   double stepTokens() const;
   Times combine(const Mesh &mesh, const StageTimer &timer) const;

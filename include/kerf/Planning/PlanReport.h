@@ -4,6 +4,7 @@
 #include "kerf/Planning/Search.h"
 
 #include "support/Columns.h"
+#include "support/Error.h"
 #include "support/Numbers.h"
 
 #include <cmath>
@@ -11,6 +12,14 @@
 namespace kerf {
 
 constexpr int kChoiceVersion = 1;
+
+/// No plan fits. `json` is the report of the closest one, with the message.
+struct NoPlanFits : Error {
+  NoPlanFits(const std::string &message, std::string json)
+      : Error(ErrorCode::OutOfMemory, message), json(std::move(json)) {}
+
+  std::string json;
+};
 
 struct PlanReport {
   struct Entry : Outcome {
@@ -23,7 +32,7 @@ struct PlanReport {
   /// Of the layout alone.
   PlanReport(CostModel &costs, const Outcome &outcome);
 
-  /// The best that fits. If none does, it throws an Error that says what would.
+  /// The best that fits. If none does, it throws a NoPlanFits that says what would.
   static PlanReport search(CostModel &costs, const Constraints &constraints);
   /// For a mesh that is given. With `mustFit`, it throws as `search` does.
   static PlanReport forMesh(CostModel &costs, const Constraints &constraints, bool mustFit);
@@ -31,6 +40,8 @@ struct PlanReport {
   /// Adds the same layout of another problem, for comparison.
   void compareWith(CostModel &other, const std::string &name);
 
+  /// What fits and how fast it is, as sentences.
+  std::vector<std::string> summarize() const;
   /// A heading, then a row for each entry.
   std::vector<TableRow> toRows() const;
   std::string toText() const;
@@ -39,10 +50,12 @@ struct PlanReport {
 
   std::string hardware;
   Workload workload;
-  bool sequenceParallel, expertParallel;
+  bool sequenceParallel, expertParallel, shardExperts;
   /// The choice first.
   std::vector<Entry> entries;
   std::vector<std::string> notes;
+  /// Empty if the choice fits, or need not.
+  std::string refusal;
   std::vector<RankMemory> memory;
   std::vector<CostModel::Span> prefillTimeline, decodeTimeline;
 };

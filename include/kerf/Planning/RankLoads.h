@@ -17,6 +17,8 @@ struct RankLoad {
 struct Footprint {
   /// The caches are for each token, and the slots for each request.
   double weights = 0, cache = 0, windowCache = 0, slots = 0;
+  /// The part of `weights` that is the experts'.
+  double experts = 0;
 };
 
 /// The most elements that are alive at once, for each row of the kinds of OpWork::Rows.

@@ -23,7 +23,7 @@ public:
 
   /// For a rank that has `part` of the op and `cachePart` of its cache. 0 for a collective.
   double compute(const OpWork &op, double part, double cachePart, const Speed &speed) const;
-  /// Of a collective along tp, or of those along cp that an attention needs.
+  /// Of a collective along tp, or of those that attention needs along cp and experts along dp.
   double transfer(const OpWork &op) const;
   /// Of handing so many elements of each token to the next stage.
   double send(double elements) const;
@@ -39,6 +39,8 @@ private:
   StepShape step;
   bool isF32;
   double activationBytes;
+  /// The replicas that share out the experts, or 1.
+  int sharers;
 };
 
 } // namespace kerf

@@ -38,6 +38,8 @@ public:
   Outcome byCapacity(const Mesh &mesh);
   /// Whether a search finds a plan that fits or, without one, whether the given mesh does.
   bool fits(bool searches);
+  /// Nothing if the layout has that option already, or no groups to keep whole.
+  std::optional<Outcome> withWholeGroups(const Outcome &outcome);
   Outcome evaluate(const Layout &layout);
 
 private:

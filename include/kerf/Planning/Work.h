@@ -40,6 +40,9 @@ struct OpWork {
   /// Of an attention: the flops and bytes for each key, and the most keys; 0 for no limit.
   double keyFlops = 0, keyBytes = 0;
   int64_t window = 0;
+  /// Of sparse attention: how many keys it reads. The op that picks those `selectsKeys`.
+  int64_t mostKeys = 0;
+  bool selectsKeys = false;
   /// Of a recurrent op: the state of one request.
   double slotBytes = 0;
   /// Whether the keys are in the cache of an earlier op.
@@ -48,6 +51,8 @@ struct OpWork {
   /// whole.
   int64_t experts = 0, chosen = 0;
   bool assignsExperts = false;
+  /// The elements of a token that it exchanges with other replicas, if they share out the experts.
+  double travelling = 0;
 
   bool operator==(const OpWork &) const = default;
 };
@@ -70,7 +75,7 @@ struct ModelWork {
   };
 
   /// The options that it was detected with.
-  bool sequenceParallel = false, expertParallel = false;
+  bool sequenceParallel = false, expertParallel = false, shardExperts = false;
   std::vector<BlockShape> blocks;
   std::vector<LayerWork> kinds;
   /// The embedding, each layer and the head. A graph that is no language model has one in all.
@@ -84,9 +89,14 @@ struct ModelWork {
 
   bool isLanguageModel() const { return layers.size() > 1; }
   bool hasSlots() const {
-    return std::ranges::any_of(kinds, [](const LayerWork &kind) {
-      return std::ranges::any_of(kind.ops, [](const OpWork &op) { return op.slotBytes > 0; });
-    });
+    return hasOp([](const OpWork &op) { return op.slotBytes > 0; });
+  }
+  bool allowsContextParallelism() const {
+    return !hasOp([](const OpWork &op) { return op.slotBytes > 0 || op.selectsKeys; });
+  }
+  bool hasOp(bool (*holds)(const OpWork &)) const {
+    return std::ranges::any_of(
+        kinds, [&](const LayerWork &kind) { return std::ranges::any_of(kind.ops, holds); });
   }
 };
 

@@ -7,6 +7,7 @@
 namespace kerf {
 
 /// One file of HTML, without scripts or links.
-std::string makeReport(const std::string &model, const Plan &plan, const PlanReport &planReport);
+std::string makeReport(const std::string &model, const Plan &plan, const PlanReport &planReport,
+                       const std::string &command = "");
 
 } // namespace kerf

@@ -40,6 +40,8 @@ def SequenceParallel : Switch<"sequenceParallel", "sequence-parallel",
   "Split the tokens of norms and residuals over the tensor-parallel ranks">;
 def ShardWeights : Switch<"shardWeights", "shard-weights",
   "Store each matrix once over the data-parallel replicas, as FSDP does">;
+def ShardExperts : Switch<"shardExperts", "shard-experts",
+  "Split the experts over the data-parallel replicas, which each keep their own attention">;
 def Overlap : Switch<"overlap", "overlap", "Overlap collectives with computation">;
 def Split : Counts<"split", "split", "The share of each tensor-parallel rank (default: equal)">;
 def WholeGroups : Switch<"wholeGroups", "whole-groups",
@@ -64,7 +66,8 @@ def Objective : Text<"objective", "objective", "GOAL", "What to choose for (defa
 // In the order of the members of the C++ structs, so a new one goes last.
 def ShardingOptions {
   list<Option> members = [Tp, MinLocalSize, SimpleShard, ExpertParallel, Cp, Pp, Dp, Stages,
-                          SequenceParallel, ShardWeights, Overlap, Split, WholeGroups, TpPlan];
+                          SequenceParallel, ShardWeights, Overlap, Split, WholeGroups, TpPlan,
+                          ShardExperts];
 }
 def SearchOptions {
   list<Option> members = [Devices, Nodes, Hardware, Memory, Prompt, Generate, Batch, Objective];

@@ -120,8 +120,11 @@ def ReplicatePass : Pass<"kerf-replicate", "::mlir::ModuleOp"> {
   let description = [{
     With `shard-weights`, a replica keeps only its part of each matrix. A layer's all-gathers start
     where the layer before it does, and each is awaited at its first use.
+
+    With `shard-experts`, it keeps only some of the experts instead. Their inputs are all-gathered
+    from all replicas, and their results reduce-scattered.
   }];
-  let options = [Dp, ShardWeights];
+  let options = [Dp, ShardWeights, ShardExperts];
   let dependentDialects = ["::kerf::KerfDialect"];
 }
 

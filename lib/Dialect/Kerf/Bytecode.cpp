@@ -96,6 +96,8 @@ void listScoring(auto &file, auto &op) {
   file.optional(op.chunked);
   file.optional(op.alibi);
   file.optional(op.sinks);
+  file.optional(op.relative);
+  file.optional(op.sparse);
 }
 
 /// Stored files have its window and soft cap in the other order than those of kerf.attention.

@@ -4,16 +4,6 @@
 using namespace mlir;
 
 namespace kerf {
-namespace {
-
-LogicalResult expectPerToken(Operation *op, Value value) {
-  if (isPerToken(value.getType()))
-    return success();
-  return op->emitOpError() << "expects a tensor whose first dimension, alone, is dynamic, not "
-                           << value.getType();
-}
-
-} // namespace
 
 bool isPerToken(Type type) {
   auto tensor = dyn_cast<RankedTensorType>(type);
@@ -48,7 +38,8 @@ bool isTokenwise(Operation *op) {
   auto shardable = dyn_cast<ShardableOpInterface>(op);
   // A rotation may need a request's length, which a step gives for each token.
   if (!shardable || isa<RotaryOp>(op))
-    return isa<RotaryOp, SumSquaresOp, RmsScaleOp, CollectiveOpInterface>(op);
+    return isa<RotaryOp, SumSquaresOp, RmsScaleOp, GroupSquaresOp, GroupScaleOp,
+               CollectiveOpInterface>(op);
   ShardingRule rule = shardable.getShardingRule();
   const Term &tokens = rule.results.front().dims.front();
   return tokens.kind == Term::Kind::Factor &&
@@ -63,22 +54,6 @@ LogicalResult ShareOp::verify() {
   if (!llvm::is_contained({"dp", "cp", "tp"}, getAxis()))
     return emitOpError("expects the axis dp, cp or tp");
   return expectPerToken(*this, getInput());
-}
-
-float PartialAttentionOp::getEffectiveScale() { return scaleOf(*this); }
-
-SequenceState PartialAttentionOp::getState() { return kvCacheOf(*this); }
-
-Operation *PartialAttentionOp::getCacheOwner() { return cacheOwnerOf(*this); }
-
-LogicalResult PartialAttentionOp::verify() {
-  if (failed(verifyAttention(*this)) || failed(expectPerToken(*this, getQuery())) ||
-      failed(expectShape(*this, "the log-sum-exp", getLogMass(), shapeOf(getQuery()).drop_back())))
-    return failure();
-  if (!getResult().hasOneUse() || !getLogMass().hasOneUse() ||
-      !isa<MergeAttentionOp>(*getResult().user_begin()))
-    return emitOpError("expects one kerf.merge_attention, and nothing else, to read its results");
-  return success();
 }
 
 LogicalResult MergeAttentionOp::verify() {

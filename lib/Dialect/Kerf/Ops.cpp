@@ -60,18 +60,25 @@ void printOneOrTwoTypes(OpAsmPrinter &printer, Operation *, Type first, Type sec
     printer << ", " << second;
 }
 
+ParseResult parseValueTypes(OpAsmParser &parser, Type query, Type key, Type &value, Type &result) {
+  value = key;
+  result = query;
+  return failure(
+      succeeded(parser.parseOptionalKeyword("values")) &&
+      (parser.parseType(value) || parser.parseKeyword("gives") || parser.parseType(result)));
+}
+
+void printValueTypes(OpAsmPrinter &printer, Operation *, Type query, Type key, Type value,
+                     Type result) {
+  if (value != key || result != query)
+    printer << " values " << value << " gives " << result;
+}
+
 LogicalResult expectStaticDim(Operation *op, Value value, uint64_t dim) {
   if (dim < shapeOf(value).size() && ShapedType::isStatic(shapeOf(value)[dim]))
     return success();
   return op->emitOpError() << "expects dim " << static_cast<int64_t>(dim)
                            << " to be a static dimension of " << value.getType();
-}
-
-LogicalResult expectMatrix(Operation *op, StringRef what, Value value) {
-  if (shapeOf(value).size() == 2)
-    return success();
-  return op->emitOpError() << "expects " << what << " to be a matrix, but it is "
-                           << value.getType();
 }
 
 LogicalResult expectInside(Operation *op, RangesAttr ranges, int64_t size) {
@@ -81,14 +88,33 @@ LogicalResult expectInside(Operation *op, RangesAttr ranges, int64_t size) {
                            << " in a dimension of size " << size;
 }
 
+LogicalResult expectEpsilon(Operation *op, const APFloat &epsilon) {
+  if (epsilon.isFinite() && !epsilon.isNegative())
+    return success();
+  return op->emitOpError("expects epsilon to be finite and not negative");
+}
+
+template <typename GroupOp>
+LogicalResult verifyGroups(GroupOp op, Value squares) {
+  if (failed(expectFeatures(op, "the input", op.getInput(), 1, 1)) ||
+      failed(expectFeatures(op, "the squares", squares, 1, 1)) ||
+      failed(expectShape(op, "the input", op.getInput(),
+                         join(shapeOf(squares).drop_back(), op.getFeatures().size()))))
+    return failure();
+  if (std::cmp_greater(llvm::divideCeil(op.getFeatures().limit(), op.getSize()),
+                       shapeOf(squares).back()))
+    return op.emitOpError() << "has features beyond its " << shapeOf(squares).back() << " groups";
+  return success();
+}
+
 template <typename NormOp>
 LogicalResult verifyNorm(NormOp op) {
   if (failed(expectFeatures(op, "the input", op.getInput(), 1, 1)))
     return failure();
   if (op.getAffine().size() > 2)
     return op.emitOpError("takes at most a weight and a bias");
-  if (!op.getEpsilon().isFinite() || op.getEpsilon().isNegative())
-    return op.emitOpError("expects epsilon to be finite and not negative");
+  if (failed(expectEpsilon(op, op.getEpsilon())))
+    return failure();
   if (op.getPlusOne() && op.getAffine().empty())
     return op.emitOpError("has no weight to add 1 to");
   for (Value affine : op.getAffine())
@@ -202,6 +228,29 @@ LogicalResult expectDim(Operation *op, Value value, uint64_t dim) {
                            << " to be a dimension of " << value.getType();
 }
 
+LogicalResult expectTokensOf(SequenceOpInterface op, StringRef what, Value value, size_t features) {
+  ArrayRef<int64_t> tokens = shapeOf(op.getPositions());
+  if (tokens.size() != 1)
+    return op.emitOpError("expects the positions to have one dimension");
+  return success(
+      succeeded(expectFeatures(op, what, value, 1 + features, features)) &&
+      succeeded(expectShape(op, what, value, join(tokens, shapeOf(value).take_back(features)))));
+}
+
+LogicalResult expectMatrix(Operation *op, StringRef what, Value value) {
+  if (shapeOf(value).size() == 2)
+    return success();
+  return op->emitOpError() << "expects " << what << " to be a matrix, but it is "
+                           << value.getType();
+}
+
+LogicalResult expectPerToken(Operation *op, Value value) {
+  if (isPerToken(value.getType()))
+    return success();
+  return op->emitOpError() << "expects a tensor whose first dimension, alone, is dynamic, not "
+                           << value.getType();
+}
+
 bool isStored(Value value) {
   while (isa_and_present<ReshapeOp, SliceOp>(value.getDefiningOp()))
     value = value.getDefiningOp()->getOperand(0);
@@ -304,6 +353,22 @@ LogicalResult RmsScaleOp::verify() {
   return success(succeeded(verifyNorm(*this)) && succeeded(expectSquares(*this, getSquares())));
 }
 
+LogicalResult GroupNormOp::verify() {
+  if (failed(expectFeatures(*this, "the input", getInput(), 1, 1)))
+    return failure();
+  if (shapeOf(*this).back() % getSize() != 0)
+    return emitOpError() << "has " << shapeOf(*this).back() << " features, which is no multiple of "
+                         << getSize();
+  return expectEpsilon(*this, getEpsilon());
+}
+
+LogicalResult GroupSquaresOp::verify() { return verifyGroups(*this, getResult()); }
+
+LogicalResult GroupScaleOp::verify() {
+  return success(succeeded(verifyGroups(*this, getSquares())) &&
+                 succeeded(expectEpsilon(*this, getEpsilon())));
+}
+
 LogicalResult RotaryOp::verify() {
   if (failed(expectFeatures(*this, "the input", getInput(), 2, 2)) ||
       failed(expectShape(*this, "the positions", getPositions(), shapeOf(getInput()).drop_back(2))))
@@ -317,14 +382,6 @@ LogicalResult RotaryOp::verify() {
     return emitOpError("expects as many long frequencies as others, and a length for them");
   return success();
 }
-
-float AttentionOp::getEffectiveScale() { return scaleOf(*this); }
-
-SequenceState AttentionOp::getState() { return kvCacheOf(*this); }
-
-Operation *AttentionOp::getCacheOwner() { return cacheOwnerOf(*this); }
-
-LogicalResult AttentionOp::verify() { return verifyAttention(*this); }
 
 LogicalResult AddOp::verify() { return verifyBinary(*this); }
 

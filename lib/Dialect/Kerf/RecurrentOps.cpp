@@ -10,16 +10,6 @@ using namespace rules;
 
 namespace {
 
-/// Checks that `value` has the tokens, and then `features` static dimensions.
-LogicalResult expectTokensOf(SequenceOpInterface op, StringRef what, Value value, size_t features) {
-  ArrayRef<int64_t> tokens = shapeOf(op.getPositions());
-  if (tokens.size() != 1)
-    return op.emitOpError("expects the positions to have one dimension");
-  return success(
-      succeeded(expectFeatures(op, what, value, 1 + features, features)) &&
-      succeeded(expectShape(op, what, value, join(tokens, shapeOf(value).take_back(features)))));
-}
-
 /// Of so many numbers, which are split as the first operand is.
 SequenceState slotOf(int64_t elements, int64_t flops) {
   return {.kind = SequenceState::Kind::Slot, .bytes = 4 * elements, .operand = 0, .flops = flops};

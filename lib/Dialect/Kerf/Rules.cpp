@@ -136,6 +136,8 @@ ShardingRule RmsNormOp::getShardingRule() { return normRule(*this, FactorKind::P
 
 ShardingRule LayerNormOp::getShardingRule() { return normRule(*this, FactorKind::Whole); }
 
+ShardingRule GroupNormOp::getShardingRule() { return normRule(*this, FactorKind::Pooled); }
+
 ShardingRule RotaryOp::getShardingRule() {
   ShardingRule rule;
   Dims leading = addFactors(rule, shapeOf(getPositions()),
@@ -145,24 +147,6 @@ ShardingRule RotaryOp::getShardingRule() {
   rule.operands = {tensor(leading, {head, size}), tensor(leading)};
   rule.results = {tensor(leading, {head, size})};
   return rule;
-}
-
-ShardingRule AttentionOp::getShardingRule() {
-  ShardingRule rule;
-  Dims tokens = addFactors(rule, shapeOf(getPositions()));
-  rule.factors.back().kind = FactorKind::Whole;
-  auto [head, kvHead] = addHeads(rule, *this);
-  Term size = rule.add(getHeadSize(), FactorKind::Whole);
-  TensorRule query = tensor(tokens, {head, size}), key = tensor(tokens, {kvHead, size});
-  rule.operands = {query, key, key, tensor(tokens)};
-  rule.operands.resize(getNumOperands(), parameter({head}));
-  rule.results = {query};
-  return rule;
-}
-
-void AttentionOp::localize(Operation *original,
-                           function_ref<int64_t(unsigned, unsigned)> firstIndex) {
-  localizeHeads(*this, original, firstIndex);
 }
 
 ShardingRule AddOp::getShardingRule() {

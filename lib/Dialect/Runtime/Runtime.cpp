@@ -45,7 +45,7 @@ Type BufferType::parse(AsmParser &parser) {
     outputs |= word == "outputs";
     share = symbolizeShare(word).value_or(share);
     if (word != "outputs" && !symbolizeShare(word)) {
-      parser.emitError(parser.getNameLoc(), "expected 'outputs', 'stripe' or 'run'");
+      parser.emitError(parser.getNameLoc(), "expected 'outputs', 'stripe', 'run' or 'replicas'");
       return {};
     }
   }

@@ -165,3 +165,37 @@ def find_written_out(softmax: Node, known: Known) -> WrittenOut | None:
     if not is_whole or result.args[0] is not weights or dim not in (-1, rank - 1):
         return None
     return WrittenOut(product, scores, result.args[1], result)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class RelativeBias:
+    """A query adds `table[distance]`, times its `factors`, to the score of a key that near."""
+
+    table: Node
+    factors: list[Node]
+
+
+def find_relative_bias(bias: Any, known: Known, context: int) -> RelativeBias | None:
+    factors = []
+    while aten_name(bias) in ("to", "_to_copy", "mul") and len(known.unknown_inputs(bias)) == 1:
+        (source,) = known.unknown_inputs(bias)
+        factors += [own for own in bias.args[:2] if own is not source and aten_name(bias) == "mul"]
+        bias = source
+    gather = bias
+    while aten_name(gather) != "gather" and len(inputs := known.unknown_inputs(gather)) == 1:
+        gather = inputs[0]
+    if aten_name(gather) != "gather" or any(isinstance(own, Node) and shape_of(own)[-1:] not in ([], [1]) for own in factors):
+        return None
+    table, dim, index = gather.args
+    if dim not in (-1, 3) or index not in known or token_dims(table) != [2] or len(shape_of(table)) != 4:
+        return None
+    reach, length = shape_of(table)[-1], max(context, 2)
+    run = Run(known, length)
+    for query in {0, 1, min(reach, length - 1), length // 2, length - 1}:
+        distances = query - torch.arange(query + 1)
+        for sign in (1.0, -1000.0):
+            marks = {gather: lambda row, sign=sign: sign * (1 + row(index)).double()}
+            got = Row(run, query, marks)(bias)[..., : query + 1]
+            if not (got == torch.where(distances < reach, sign * (1 + distances).double(), 0)).all():
+                return None
+    return RelativeBias(table, factors)

@@ -19,17 +19,24 @@ _IGNORED = {
 }  # fmt: skip
 
 
-def _marker(name: str, schema: str, shape_of: Any) -> Any:
+def _marker(name: str, schema: str, shape_of: Any, dtype: torch.dtype | None = None) -> Any:
     """An op that is only ever traced. `shape_of` gives its result's shape from its arguments."""
     torch.library.define(f"{NAME}::{name}", f"{schema} -> Tensor")
-    torch.library.register_fake(f"{NAME}::{name}")(lambda *args: args[0].new_empty(shape_of(*args)))
+    torch.library.register_fake(f"{NAME}::{name}")(lambda *args: args[0].new_empty(shape_of(*args), dtype=dtype))
     return getattr(getattr(torch.ops, NAME), name).default
 
 
 attention = _marker(
     "attention",
-    "(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? sinks, float scale, float cap)",
+    "(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? sinks, Tensor? bias, "
+    "Tensor? selection, float scale, float cap)",
     lambda query, _, value, *rest: (*query.shape[:-1], value.shape[-1]),
+)
+select_keys = _marker(
+    "select_keys",
+    "(Tensor scores, int places, int group_size)",
+    lambda scores, places, _: (*scores.shape[:-1], places),
+    torch.int64,
 )
 gates = _marker(
     "gates", "(Tensor weights, Tensor indices, int experts)", lambda x, _, n: (*x.shape[:-1], n)
@@ -51,6 +58,11 @@ leave = _marker("leave", "(Tensor input, str layer)", lambda x, _: x.shape)
 repeat = _marker("repeat", "(Tensor input, str earlier, str layer)", lambda x, *_: x.shape)
 
 
+def delayed(x: Tensor, by: int) -> Tensor:
+    """Of [1, tokens, channels]: what each token had `by` positions earlier, or zeros."""
+    return causal_conv(x, torch.eye(2, dtype=x.dtype)[0].expand(x.shape[-1], 2), None, by) if by else x
+
+
 def refuse_unknown(hook: str, given: dict[str, Any]) -> None:
     if unknown := sorted(name for name in given.keys() - _IGNORED if given[name] is not None):
         raise UnsupportedError(f"{hook} with {', '.join(unknown)}, which Kerf does not know")
@@ -67,15 +79,25 @@ def _attend(
     dropout: float = 0,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    # Such a model may get a causal mask here, and another when it is given a prompt's segments.
-    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
-        raise UnsupportedError("attention in which tokens see later ones")
     refuse_unknown("attention", others | {"dropout": dropout or None})
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    result = attention(query, key, value, attention_mask, s_aux, scale, softcap or 0.0)
+    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        settings = (attention_mask, softcap, s_aux, sinks, position_bias, indices)
+        # Such a model may get a causal mask here, and another when it is given a prompt's segments.
+        if isinstance(key.shape[-2], torch.SymInt) or any(own is not None for own in settings):
+            raise UnsupportedError("attention in which tokens see later ones")
+        # The keys are no tokens, but for example one token's states in earlier layers.
+        return ((query @ key.mT * scale).softmax(-1) @ value).transpose(1, 2), None
+    if s_aux is not None and sinks is not None:
+        raise UnsupportedError("attention with two kinds of sinks")
+    extras = (sinks if s_aux is None else s_aux, position_bias, indices)
+    result = attention(query, key, value, attention_mask, *extras, scale, softcap or 0.0)
     return result.transpose(1, 2).contiguous(), None
 
 

@@ -1,6 +1,8 @@
 """Builds a model from its config, with no memory for the weights, and exports it."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,9 +13,8 @@ import transformers
 from torch.export import Dim, ExportedProgram
 
 from kerf.errors import KerfError
-from kerf.language import hooks
+from kerf.language import hooks, indexer, recurrent
 from kerf.language.quirks import apply_quirks
-from kerf.language.recurrent import marking_recurrences
 from kerf.language.refusals import EarlyRefusals, explaining
 from kerf.language.repeats import Repeats
 from kerf.pytorch.export import decompose
@@ -130,13 +131,24 @@ class _Logits(torch.nn.Module):
             return self.inner(input_ids=ids, use_cache=False, return_dict=True).logits
 
 
+@contextmanager
+def _marking_state(model: torch.nn.Module) -> Iterator[None]:
+    """Replaces those functions of the model's code that mix tokens outside its attention."""
+    with ExitStack() as stack:
+        for code in {sys.modules[type(part).__module__] for part in model.modules()}:
+            marks = recurrent.FUNCTIONS | indexer.functions_for(code)
+            for name in marks.keys() & vars(code).keys():
+                stack.enter_context(mock.patch.object(code, name, marks[name]))
+        yield
+
+
 def trace(model: Any, context: int, translators: Mapping[str, Translator]) -> ExportedProgram:
     """Of one request of any length, with no cache. It uses the model up."""
     # A table that is as long as the context may be cut only to less.
     length = Dim("tokens", min=2, max=max(context - 1, 3))
     ids = torch.zeros(1, min(7, length.max), dtype=torch.int64)
     explained = explaining("torch.export cannot trace the model", model)
-    with explained, torch.no_grad(), marking_recurrences(model):
+    with explained, torch.no_grad(), _marking_state(model):
         _move_to_cpu(model)
         apply_quirks(model)
         Repeats(model)

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from kerf.language.attention import Mask
 from kerf.language.rotary import Rotation
-from kerf.language.tokens import TokenBuilder
+from kerf.language.tokens import Deinterleaved, TokenBuilder
 from kerf.pytorch import walk  # noqa: F401 (it fills the table)
 from kerf.pytorch.builder import (
     FLOATS,
@@ -136,6 +136,11 @@ def experts(
     b: TokenBuilder, op: str, x: Value, weight: Value, gates: Value, transposed: bool
 ) -> Value:
     count, width = weight.shape[0], weight.shape[1 + transposed]
+    if isinstance(weight, Deinterleaved) and op == "dispatch" and weight.dim == 1 + transposed:
+        # A matmul reads its weight as it is stored, so the results are reordered instead.
+        both = experts(b, op, x, weight.stored, gates, transposed)
+        last = both.rank - 1
+        return b.concat([b.narrow(both, last, start, width // 2, 2) for start in (0, 1)], last)
     per_expert = (count,) * (op == "dispatch")
     operands = [b.rows(x, *x.shape[gates.rank - 1 :]), weight, b.rows(gates, count)]
     text = f"{op} {names(operands[:2])} by {operands[2].name}{' transposed' * transposed}"
@@ -212,14 +217,45 @@ def rotate(b: TokenBuilder, x: Value, rotation: Rotation) -> Value:
     )
 
 
-def attend(
-    b: TokenBuilder,
-    operands: list[Value],
-    mask: Mask,
-    scale: float,
-    cap: float = 0,
-    sinks: Value | None = None,
-) -> Value:
+def select_keys(b: TokenBuilder, places: int, group_size: int, query: Value, key: Value, weights: Value | None) -> Value:
+    heads, size = query.shape[-2:]
+    weights = weights or b.broadcast(b.convert(1.0, "f32"), (b.length, heads))
+    operands = [b.rows(b.convert(query, key.dtype), heads, size), b.rows(key, size), b.rows(weights, heads)]
+    text = f"select_keys {names(operands[:2])} by {operands[2].name} at %positions"
+    text += f" {{group_size = {group_size} : i32}} : ({types([*operands, b.arguments[1]])}) -> $result"
+    return b.wrap(b.plain.emit(text, (b.length, places), "i64"), (1, b.length, places))
+
+
+class Scoring(NamedTuple):
+    """`sinks` have a number for each head, or for each head and token. `bias` is by distance."""
+
+    mask: Mask
+    scale: float
+    cap: float = 0
+    sinks: Value | None = None
+    bias: Value | None = None
+    selection: Value | None = None
+
+
+def _extras_of(b: TokenBuilder, scoring: Scoring, heads: int) -> dict[str, Value]:
+    mask, _, cap, sinks, bias, selection = scoring
+    if ((mask.slopes or bias) and cap) or (mask.is_shifted and sinks):
+        raise UnsupportedError("with a bias beside a soft cap or sinks")
+    if selection and bias:
+        raise UnsupportedError("with a bias beside an indexer")
+    extras = {}
+    if mask.slopes:
+        extras["alibi"] = b.table(torch.tensor(mask.slopes).expand(heads), "f32")
+    if sinks:
+        extras["sinks"] = b.rows(sinks, heads) if b.length in sinks.shape else reshape(b, sinks, (heads,))
+    if bias:
+        extras["relative"] = _heads_of(b, b.broadcast(bias, (1, heads, *bias.shape[2:])))
+    if selection:
+        extras["sparse"] = b.rows(selection, selection.shape[-1])
+    return extras
+
+
+def attend(b: TokenBuilder, operands: list[Value], scoring: Scoring) -> Value:
     """The query, key and value are [..., tokens, size], with their heads before the tokens."""
     shape, dtype = (*operands[0].shape[:-1], operands[2].shape[-1]), operands[2].dtype
     if (
@@ -227,31 +263,15 @@ def attend(
         or operands[1].shape[:-1] != operands[2].shape[:-1]
     ):
         raise UnsupportedError("to other keys than one for each token")
-    if (mask.slopes and cap) or (mask.is_shifted and sinks):
-        raise UnsupportedError("with a bias beside a soft cap or sinks")
-    # The kernels take one size for keys and values, and zeros change no product.
-    size = max(x.shape[-1] for x in operands)
-    for index, x in enumerate(operands):
-        zeros = (
-            b.broadcast(b.convert(0.0, dtype), (*x.shape[:-1], size - x.shape[-1]))
-            if x.shape[-1] < size
-            else None
-        )
-        x = b.convert(x, dtype)
-        operands[index] = _heads_of(b, b.concat([x, zeros], x.rank - 1) if zeros else x)
-    query, key, _ = operands
-    heads, settings, per_head = query.shape[1], [f"scale = {f32(scale)} : f32"], []
-    if mask.slopes:
-        settings.append("alibi")
-        per_head.append(b.table(torch.tensor(mask.slopes).expand(heads), "f32"))
-    if sinks:
-        settings.append("sinks")
-        per_head.append(reshape(b, sinks, (heads,)))
+    query, key, value = operands = [_heads_of(b, b.convert(x, dtype)) for x in operands]
+    extras, mask = _extras_of(b, scoring, query.shape[1]), scoring.mask
+    settings = [f"scale = {f32(scoring.scale)} : f32", *extras]
     settings += [f"window = {mask.window}"] * bool(mask.window) + ["chunked"] * mask.is_chunked
-    settings += [f"soft_cap = {f32(cap)} : f32"] * bool(cap)
+    settings += [f"soft_cap = {f32(scoring.cap)} : f32"] * bool(scoring.cap)
+    more = list(extras.values())
     text = (
-        f"attention {names(operands)} causal %positions {'with ' * bool(per_head)}{names(per_head)}"
-        f" {{{', '.join(settings)}}} : {types([query, key, b.arguments[1], *per_head])}"
+        f"attention {names(operands)} causal %positions {'with ' * bool(more)}{names(more)}"
+        f" {{{', '.join(settings)}}} : {types([query, key, b.arguments[1], *more])}"
+        f" values {value.type} gives $result"
     )
-    result = b.wrap(b.plain.emit(text, query.shape, dtype), (*shape[:-1], size))
-    return b.narrow(result, len(shape) - 1, 0, shape[-1])
+    return b.wrap(b.plain.emit(text, (*query.shape[:-1], shape[-1]), dtype), shape)

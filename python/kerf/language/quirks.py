@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from kerf.language import hooks
+from kerf.pytorch.builder import Builder, Shape, Value
+from kerf.pytorch.reshaping import reshape
 
 
 def _llama4_experts(self: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
@@ -33,10 +35,39 @@ def _phimoe_rotary(self: Any, x: Tensor, position_ids: Tensor) -> tuple[Tensor, 
     return (angles.cos() * scale).to(x.dtype), (angles.sin() * scale).to(x.dtype)
 
 
+def _minimax_lightning(self: Any, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
+    """It has no hook, and loops over blocks of tokens."""
+    heads = self.act_fn(self.qkv_proj(hidden_states)).unflatten(-1, (self.num_attention_heads, -1))
+    query, key, value = heads.split(self.head_dim, dim=-1)
+    gain = torch.ones(heads.shape[:-1])
+    mixed = hooks.linear_attention(value, key, query, -self.slope_rate.flatten() * gain, gain, False)
+    gate = self.output_gate(hidden_states).sigmoid()
+    return self.out_proj(gate * self.norm(mixed.flatten(-2))), None
+
+
 # By the name of the class, what takes the place of its forward.
 _FORWARDS: dict[str, Callable[..., Any]] = {
     "Llama4TextMoe": _llama4_experts,
+    "MiniMaxLightningAttention": _minimax_lightning,
     "PhimoeRotaryEmbedding": _phimoe_rotary,
+}
+
+
+def _first_rows(b: Builder, shape: Shape, stored: Value) -> Value:
+    return b.narrow(stored, 0, 0, min(stored.shape[0], shape[0]))
+
+
+def _inkling_queries(b: Builder, shape: Shape, outer: Value, inner: Value) -> Value:
+    outer, inner = (reshape(b, own, (shape[0], 2, shape[2])) for own in (outer, inner))
+    return b.concat([b.narrow(outer, 1, 0, 1), inner, b.narrow(outer, 1, 1, 1)], 1)
+
+
+# Steps of loading that a model defines for itself. By the name of the class: the number of stored
+# tensors, and what makes a weight of some shape from them.
+CONVERSIONS: dict[str, tuple[int, Callable[..., Value]]] = {
+    "Inkling2LoopDequantizeExperts": (1, lambda b, shape, unquantised: unquantised),
+    "Inkling2LoopMergeMessageQueries": (2, _inkling_queries),
+    "Inkling2UnpadVocab": (1, _first_rows),
 }
 
 

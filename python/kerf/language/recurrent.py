@@ -4,11 +4,8 @@ Each has the signature of the function that it replaces, and leaves all that tre
 itself to ordinary ops.
 """
 
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from functools import reduce
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -31,6 +28,18 @@ def _convolve(
     _refuse_unknown("a convolution", others)
     result: Tensor = hooks.causal_conv(hidden_states.transpose(1, 2), weight, bias, dilation)
     return (ACT2FN[activation](result) if activation else result).transpose(1, 2)
+
+
+def _convolve_dynamically(x: Tensor, static_weight: Tensor, dynamic_weights: Tensor, **others: Any) -> Any:
+    """Each token adds its own number, for each head, to each tap's weights."""
+    _refuse_unknown("a convolution", others)
+    heads, tokens = dynamic_weights.shape[2], x.transpose(1, 2)
+    terms = (
+        hooks.delayed(tokens, by).unflatten(-1, (heads, -1))
+        * (static_weight[by].float().view(heads, -1) + dynamic_weights[..., by, None].float())
+        for by in range(len(static_weight))
+    )
+    return reduce(torch.add, terms).flatten(-2)
 
 
 def _unit(x: Tensor, length: float) -> Tensor:
@@ -86,19 +95,11 @@ def _mamba_scan(
     return (result if z is None else result * functional.silu(z.transpose(1, 2))).transpose(1, 2)
 
 
-_FUNCTIONS = {
+FUNCTIONS = {
     "causal_conv1d_fn": _convolve,
+    "dynamic_causal_conv1d_fn": _convolve_dynamically,
     "torch_chunk_gated_delta_rule": _delta_rule,
     "chunk_kimi_delta_attention": _delta_rule,
     "mamba2_chunk_scan": _mamba2_scan,
     "mamba_selective_scan": _mamba_scan,
 }
-
-
-@contextmanager
-def marking_recurrences(model: torch.nn.Module) -> Iterator[None]:
-    with ExitStack() as stack:
-        for code in {sys.modules[type(part).__module__] for part in model.modules()}:
-            for name in _FUNCTIONS.keys() & vars(code).keys():
-                stack.enter_context(mock.patch.object(code, name, _FUNCTIONS[name]))
-        yield

@@ -60,6 +60,14 @@ class Integer(Value):
     number: int
 
 
+@dataclass(frozen=True)
+class Deinterleaved(Value):
+    """The even indices of `stored` along `dim`, and then the odd ones."""
+
+    stored: Value
+    dim: int
+
+
 def _mixes() -> NoReturn:
     raise UnsupportedError("across tokens")
 

@@ -12,8 +12,9 @@ from torch.fx.node import map_arg
 
 from kerf.errors import KerfError
 from kerf.language import hooks, ops
-from kerf.language.attention import Masks, WrittenOut, find_written_out
+from kerf.language.attention import Mask, Masks, WrittenOut, find_relative_bias, find_written_out
 from kerf.language.evaluation import Known, Run, shape_of, token_dims
+from kerf.language.indexer import find_indexer
 from kerf.language.model import PREFIX
 from kerf.language.refusals import refusal
 from kerf.language.rotary import Rotation, Rotations
@@ -29,6 +30,13 @@ class _Recipe(NamedTuple):
 
     inputs: list[Any]
     write: Callable[..., Any]
+
+
+def _refused(reason: str) -> _Recipe:
+    def refuse() -> None:
+        raise UnsupportedError(reason)
+
+    return _Recipe([], refuse)
 
 
 class _Layer(NamedTuple):
@@ -150,8 +158,9 @@ class LanguageTranslation(Walk):
                 partial(self._attend_as_written, written),
             )
         if node.target is hooks.attention:
-            query, key, value, mask, sinks, scale, cap = node.args
-            return _Recipe([[query, key, value], sinks], partial(self._attend, mask, scale, cap))
+            return self._attention_recipe(*node.args)
+        if node.target is hooks.select_keys:
+            return self._indexer_recipe(*node.args)
         if node.target is hooks.repeat:
             leave = next(
                 n
@@ -200,10 +209,27 @@ class LanguageTranslation(Walk):
     def _rotate(self, node: Node, rotation: Rotation, x: Value) -> Value:
         return self._b.convert(ops.rotate(self._b, x, rotation), describe(node.meta["val"])[1])
 
-    def _attend(
-        self, mask: Any, scale: Any, cap: Any, operands: list[Value], sinks: Value | None
-    ) -> Value:
-        return ops.attend(self._b, list(operands), self._masks.of_hook(mask), scale, cap, sinks)
+    def _attention_recipe(self, *arguments: Any) -> _Recipe:
+        *operands, mask, sinks, bias, selection, scale, cap = arguments
+        relative = bias and find_relative_bias(bias, self._known, self._context)
+        if bias and not relative:
+            return _refused("with a position bias other than a table for each distance")
+        if selection and (mask or selection.target is not hooks.select_keys):
+            return _refused("with indices that come from an indexer that Kerf does not know")
+
+        def write(heads: list[Value], sinks: Any, selection: Any, table: Any = None, *factors: Any) -> Value:
+            for factor in factors:
+                table = self._b.map("mul", "f32", table, factor)
+            form = Mask() if selection else self._masks.of_hook(mask)
+            return ops.attend(self._b, list(heads), ops.Scoring(form, scale, cap, sinks, table, selection))
+
+        return _Recipe([operands, sinks, selection, *([relative.table, *relative.factors] if relative else [])], write)
+
+    def _indexer_recipe(self, *arguments: Any) -> _Recipe:
+        scores, places, group_size = arguments
+        if not (found := find_indexer(scores)):
+            return _refused("of an indexer whose scores are no weighted sum of rectified products")
+        return _Recipe([found.query, found.key, found.weights], partial(ops.select_keys, self._b, places, group_size))
 
     def _attend_as_written(
         self, written: WrittenOut, query: Value, keys: Value, value: Value
@@ -217,7 +243,7 @@ class LanguageTranslation(Walk):
             )
         scale, mask = self._masks.of_scores(written.product, written.scores)
         value = reshape(b, value, (*key.shape[:-1], value.shape[-1]))
-        return reshape(b, ops.attend(b, [query, key, value], mask, scale), shape_of(written.result))
+        return reshape(b, ops.attend(b, [query, key, value], ops.Scoring(mask, scale)), shape_of(written.result))
 
     def _repeat(self, x: Value, leave: Node, path: str) -> Value:
         nodes, node = [], leave

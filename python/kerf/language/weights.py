@@ -15,7 +15,10 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from kerf import hub
 from kerf.errors import KerfError
-from kerf.pytorch.builder import Builder, UnsupportedError, Value, quoted
+from kerf.language.quirks import CONVERSIONS
+from kerf.language.tokens import Deinterleaved
+from kerf.pytorch.builder import Builder, UnsupportedError, Value, quoted, spliced
+from kerf.pytorch.reshaping import reshape
 
 _SCALES = "_scale_inv"
 
@@ -79,6 +82,13 @@ class Quantization:
         self.skipped = (
             settings.get("modules_to_not_convert") or settings.get("ignored_layers") or []
         )
+
+
+def _deinterleave(b: Builder, stored: Value, dim: int) -> Value:
+    pairs = reshape(b, stored, spliced(stored.shape, dim, [stored.shape[dim] // 2, 2]))
+    order = [*range(dim), dim + 1, dim, *range(dim + 2, pairs.rank)]
+    result = reshape(b, b.transpose(pairs, order), stored.shape)
+    return Deinterleaved(result.name, result.shape, result.dtype, stored, dim)
 
 
 def _stack_name(names: list[str]) -> str:
@@ -219,6 +229,10 @@ class Weights:
             elif kind in (loading.Chunk, loading.Split) and len(parts) == 1 and step is steps[-1]:
                 sizes = [self._state[own].shape[step.dim] for own in results]
                 parts = b.split(x, step.dim % x.rank, sizes)
+            elif kind is loading.Interleave and len(parts) == 1 and x.rank == 3 and not step.inverse:
+                parts = [_deinterleave(b, x, step.dim % x.rank)]
+            elif (own := CONVERSIONS.get(kind.__name__)) and len(parts) == own[0]:
+                parts = [own[1](b, tuple(self._state[name].shape), *parts)]
             else:
                 raise UnsupportedError(f"of a weight that transformers makes by {kind.__name__}")
         return parts[results.index(name)]

@@ -1,5 +1,6 @@
 // Attention's launch sequence, the merge of split keys, and the kernel for what tensor cores
-// cannot take: f32, which would lose bits there, and odd head sizes.
+// cannot take: f32, which would lose bits there, odd head sizes, and selected keys that are no
+// latent.
 #include "cuda/kernels/Attention.cuh"
 
 namespace kerf::runtime::cuda {
@@ -24,7 +25,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   Run heads = geometry.readersOf(kvHead), keys = geometry.keysOf(step.positions[row], split);
   heads.begin += static_cast<int>(blockIdx.y) / geometry.kvHeads * capacity;
   Cache<T> cache(op, step, row);
-  int count = min(heads.size(), capacity), size = cache.size, items = count * size;
+  int count = min(heads.size(), capacity), keySize = cache.size, size = cache.valueSize,
+      items = count * size;
   if (keys.size() <= 0 && row >= step.singles && thread < count)
     writeLogSumExp(op, row, heads.begin + thread, 0, 0);
   if (count <= 0 || keys.size() <= 0)
@@ -34,12 +36,12 @@ __global__ void __launch_bounds__(kThreads, 1)
   __shared__ float peaks[kDecodeQueries], expSums[kDecodeQueries], decays[kDecodeQueries];
   __shared__ const T *values[kThreads];
   auto *queries = static_cast<float *>(ptx::dynamicShared());
-  float *totals = queries + items;
-  T *out = rowOf<T>(op.out, row) + heads.begin * op.headSize;
-  for (int item = thread; item < items; item += kThreads) {
-    queries[item] = widen(out[item]);
+  float *totals = queries + count * keySize;
+  T *out = rowOf<T>(op.out, row) + heads.begin * op.valueSize;
+  for (int item = thread; item < count * keySize; item += kThreads)
+    queries[item] = widen(queryOf<T>(op, row, heads.begin)[item]);
+  for (int item = thread; item < items; item += kThreads)
     totals[item] = 0;
-  }
   if (thread < count) {
     peaks[thread] = -INFINITY;
     expSums[thread] = 0;
@@ -49,24 +51,27 @@ __global__ void __launch_bounds__(kThreads, 1)
     int present = min(keys.size(), kThreads);
     __syncthreads();
     if (thread < present) {
-      const T *key = cache.key(kvHead, keys.begin + thread);
-      values[thread] = key + cache.half;
+      int slot = slotOf(op, row, step.positions[row], keys.begin + thread);
+      const T *key = cache.key(kvHead, max(slot, 0));
+      values[thread] = cache.value(kvHead, max(slot, 0));
       float scores[kDecodeQueries] = {};
-      for (int feature = 0; feature < size; feature += V) {
+      for (int feature = 0; feature < keySize; feature += V) {
         Floats<V> part = load<V>(key + feature);
 #pragma unroll
         for (int query = 0; query < kDecodeQueries; ++query)
           for (int i = 0; i < V && query < count; ++i)
-            scores[query] += part.at[i] * queries[query * size + feature + i];
+            scores[query] += part.at[i] * queries[query * keySize + feature + i];
       }
 #pragma unroll
       for (int query = 0; query < kDecodeQueries; ++query)
         weights[query][thread] = op.softCap == 0 ? scores[query] * (op.scale * kLog2E)
                                                  : tanhf(scores[query] * (op.scale / op.softCap)) *
                                                        (op.softCap * kLog2E);
-      for (int query = 0; query < count && op.slopes; ++query)
-        weights[query][thread] += op.slopes[heads.begin + query] * kLog2E *
-                                  geometry.distance(step.positions[row], keys.begin + thread);
+      for (int query = 0; query < count && (op.slopes || geometry.reach); ++query)
+        weights[query][thread] +=
+            geometry.biasOf(op, row, heads.begin + query, step.positions[row], slot) * kLog2E;
+      for (int query = 0; query < count && slot < 0; ++query)
+        weights[query][thread] = -INFINITY;
     }
     __syncthreads();
     for (int query = thread / kWarp; query < count; query += kThreads / kWarp) {
@@ -74,12 +79,13 @@ __global__ void __launch_bounds__(kThreads, 1)
       for (int key = thread % kWarp; key < present; key += kWarp)
         peak = fmaxf(peak, weights[query][key]);
       peak = reduceWarp(peak, Max());
+      float shift = peak == -INFINITY ? 0 : peak; // A selection may have ended.
       for (int key = thread % kWarp; key < present; key += kWarp)
-        expSum += weights[query][key] = exp2f(weights[query][key] - peak);
+        expSum += weights[query][key] = exp2f(weights[query][key] - shift);
       expSum = reduceWarp(expSum, Sum());
       __syncwarp();
       if (thread % kWarp == 0) {
-        decays[query] = exp2f(before - peak);
+        decays[query] = exp2f(before - shift);
         expSums[query] = expSums[query] * decays[query] + expSum;
         peaks[query] = peak;
       }
@@ -122,7 +128,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 template <typename T>
 __global__ void mergeSplits(Attention op, Geometry geometry, StepView step, float *scratch) {
   int row = static_cast<int>(blockIdx.x), head = static_cast<int>(blockIdx.y);
-  int position = step.positions[row], size = static_cast<int>(op.headSize);
+  int position = step.positions[row], size = static_cast<int>(op.valueSize);
   int keys = geometry.keysOf(position).size();
   int used = keys > 0 ? (keys - 1) / geometry.splitLength(position) + 1 : 0;
   int lane = threadIndex() % kWarp;
@@ -143,15 +149,15 @@ __global__ void mergeSplits(Attention op, Geometry geometry, StepView step, floa
       total +=
           __shfl_sync(kAllLanes, weight, split) * (feature < size ? partial(split)[feature] : 0);
     if (feature < size)
-      rowOf<T>(op.out, row)[head * op.headSize + feature] = narrow<T>(total);
+      rowOf<T>(op.out, row)[head * op.valueSize + feature] = narrow<T>(total);
   }
 }
 
 /// Enough splits to give each multiprocessor two blocks.
 Geometry geometryOf(const Attention &kernel, int64_t singles, const Context &context) {
-  auto heads = static_cast<int>(kernel.out.width / kernel.headSize);
-  auto kvHeads = static_cast<int>(kernel.key.width / kernel.headSize);
-  int64_t splits = singles ? ceilDiv(2 * int64_t{context.multiprocessors}, singles * kvHeads) : 1;
+  auto heads = static_cast<int>(kernel.heads()), kvHeads = static_cast<int>(kernel.kvHeads());
+  int64_t blocks = singles * (kernel.isLatent ? ceilDiv(heads, kDecodeQueries) : kvHeads);
+  int64_t splits = singles ? ceilDiv(2 * int64_t{context.multiprocessors}, blocks) : 1;
   return {heads,
           kvHeads,
           static_cast<int>(kernel.groupSize),
@@ -159,38 +165,46 @@ Geometry geometryOf(const Attention &kernel, int64_t singles, const Context &con
           static_cast<int>(kernel.window),
           static_cast<int>(std::min<int64_t>(splits, kMaxSplits)),
           kernel.contextShard,
-          kernel.isChunked};
+          kernel.isChunked,
+          static_cast<int>(kernel.selection.width / 2),
+          static_cast<int>(kernel.relativeBias.width / heads)};
 }
 
 void startPlainly(const Attention &kernel, const Geometry &geometry, const StepView &step,
                   int firstRow, int rows, const Context &context) {
   DType type = kernel.out.type;
-  int capacity = std::min({queriesInBlock(kernel.headSize), geometry.groupSize, geometry.heads});
+  int capacity = std::min({queriesInBlock(std::max(kernel.headSize, kernel.valueSize)),
+                           geometry.groupSize, geometry.heads});
   int64_t tiles = ceilDiv(std::min(geometry.groupSize, geometry.heads), capacity);
   if (rows > 0)
-    dispatch(type, isAligned(type, {}, {kernel.headSize}), [&](auto element, auto v) {
-      start(attendPlainly<decltype(element), v>,
-            gridOf(rows, geometry.kvHeads * tiles, geometry.splits), kThreads,
-            2 * sizeof(float) * capacity * kernel.headSize, context, kernel, geometry, step,
-            context.scratch, firstRow, capacity);
-    });
+    dispatch(type, isAligned(type, {}, {kernel.headSize, kernel.valueSize}),
+             [&](auto element, auto v) {
+               start(attendPlainly<decltype(element), v>,
+                     gridOf(rows, geometry.kvHeads * tiles, geometry.splits), kThreads,
+                     sizeof(float) * capacity * (kernel.headSize + kernel.valueSize), context,
+                     kernel, geometry, step, context.scratch, firstRow, capacity);
+             });
 }
 
 } // namespace
 
 int64_t prepareAttention(const Attention &kernel, const StepLimits &limits,
                          const Context &context) {
-  if (kernel.headSize > kMaxHeadSize)
+  if (int64_t size = std::max(kernel.headSize, kernel.valueSize); size > kMaxHeadSize)
     fail(ErrorCode::InvalidArgument, "the CUDA back end takes heads of up to ", kMaxHeadSize,
-         " features, not ", kernel.headSize);
+         " features, not ", size);
+  if (kernel.phase == Attention::Phase::Append)
+    return 0;
   if (fitsTensorCores(kernel))
     prepareTensorCores(kernel);
+  else if (fitsLatentKernel(kernel))
+    prepareLatentKernel(kernel);
   int64_t partials = 0;
   for (int64_t singles = 1; singles <= limits.requests; ++singles) {
     Geometry geometry = geometryOf(kernel, singles, context);
     partials = std::max(partials, singles * geometry.heads * geometry.splits);
   }
-  return partials * (kernel.headSize + 2) * sizeOf(DType::F32);
+  return partials * (kernel.valueSize + 2) * sizeOf(DType::F32);
 }
 
 void launch(const Attention &kernel, const StepView &step, const Context &context) {
@@ -202,14 +216,15 @@ void launch(const Attention &kernel, const StepView &step, const Context &contex
   if (fitsTensorCores(kernel)) {
     attendOnTensorCores(kernel, geometry, step, context);
   } else {
-    startPlainly(kernel, geometryOf(kernel, 0, context), step, step.singles,
-                 step.rows - step.singles, context);
-    startPlainly(kernel, geometry, step, 0, step.singles, context);
+    auto *attend = fitsLatentKernel(kernel) ? attendToLatent : startPlainly;
+    attend(kernel, geometryOf(kernel, 0, context), step, step.singles, step.rows - step.singles,
+           context);
+    attend(kernel, geometry, step, 0, step.singles, context);
   }
   if (step.singles > 0)
     dispatch(kernel.out.type, false, [&](auto element, auto) {
       start(mergeSplits<decltype(element)>, gridOf(step.singles, geometry.heads),
-            threadsFor(kernel.headSize, 256), 0, context, kernel, geometry, step, context.scratch);
+            threadsFor(kernel.valueSize, 256), 0, context, kernel, geometry, step, context.scratch);
     });
 }
 

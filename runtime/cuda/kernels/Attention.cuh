@@ -5,24 +5,47 @@
 
 namespace kerf::runtime::cuda {
 
-/// A page holds keys as [head][slot][feature], then values in the same way.
+/// A page holds keys as [head][slot][feature], then values in the same way, unless they are a
+/// latent's.
 template <typename T>
 struct Cache {
   __device__ Cache(const Attention &op, const StepView &step, int row)
       : data(reinterpret_cast<T *>(op.cache)), pages(step.pages + step.firstPages[row]),
-        size(static_cast<int>(op.headSize)), half(static_cast<int>(op.key.width) * kPageTokens) {}
+        size(static_cast<int>(op.headSize)), valueSize(static_cast<int>(op.valueSize)),
+        keyElements(static_cast<int>(op.key.width) * kPageTokens),
+        valueElements(op.isLatent ? 0 : static_cast<int>(op.value.width) * kPageTokens) {}
 
-  __device__ T *key(int head, int position) const {
-    auto at = static_cast<unsigned>(position);
-    return data + int64_t{pages[at / kPageTokens]} * (2 * int64_t{half}) +
-           int64_t{head * kPageTokens + static_cast<int>(at % kPageTokens)} * size;
+  __device__ T *key(int head, int position) const { return rowIn(data, head, position, size); }
+  __device__ T *value(int head, int position) const {
+    return valueElements ? rowIn(data + keyElements, head, position, valueSize)
+                         : key(head, position);
   }
-  __device__ T *value(int head, int position) const { return key(head, position) + half; }
 
   T *data;
   const int32_t *pages;
-  int size, half;
+  int size, valueSize, keyElements, valueElements;
+
+private:
+  __device__ T *rowIn(T *start, int head, int position, int width) const {
+    auto at = static_cast<unsigned>(position);
+    return start + int64_t{pages[at / kPageTokens]} * (keyElements + valueElements) +
+           int64_t{head * kPageTokens + static_cast<int>(at % kPageTokens)} * width;
+  }
 };
+
+/// Rotated queries wait in `out`.
+template <typename T>
+__device__ inline const T *queryOf(const Attention &op, int row, int head) {
+  return (op.rotation.pairs ? rowOf<T>(op.out, row) : rowOf<T>(op.query, row)) + head * op.headSize;
+}
+
+/// The slot of the cache that is a row's key number `index`, or -1 if its selection has none there.
+__device__ inline int slotOf(const Attention &op, int row, int position, int index) {
+  if (!op.selection.data)
+    return index;
+  int64_t slot = reinterpret_cast<const int64_t *>(rowOf<float>(op.selection, row))[index];
+  return slot >= 0 && slot <= position ? static_cast<int>(slot) : -1;
+}
 
 struct Run {
   int begin, end;
@@ -37,10 +60,15 @@ struct Geometry {
   int splits;
   ContextShard contextShard;
   bool isChunked;
+  /// The entries of a selection, and the distances of a relative bias. Each is 0 for none.
+  int selected, reach;
 
-  /// From a query's position to that of the key in `slot`.
-  __device__ float distance(int position, int slot) const {
-    return static_cast<float>(slot * contextShard.count + contextShard.index - position);
+  /// What the slope and the relative bias add to a score.
+  __device__ float biasOf(const Attention &op, int row, int head, int position, int slot) const {
+    int back = position - slot * contextShard.count - contextShard.index;
+    float bias =
+        back >= 0 && back < reach ? rowOf<float>(op.relativeBias, row)[head * reach + back] : 0;
+    return op.slopes ? bias - op.slopes[head] * static_cast<float>(back) : bias;
   }
 
   /// The query heads that read a key/value head.
@@ -49,8 +77,11 @@ struct Geometry {
     return {max(start, 0), min(start + groupSize, heads)};
   }
 
-  /// The slots of the cache that a query sees. In a context shard there may be none.
+  /// The slots of the cache that a query sees, or the entries of its selection. In a context shard
+  /// there may be none.
   __device__ Run keysOf(int position) const {
+    if (selected)
+      return {0, min(selected, position + 1)};
     Run keys{window ? max(position + 1 - window, 0) : 0, position + 1};
     if (isChunked)
       keys.begin = position / window * window;
@@ -90,8 +121,13 @@ __device__ inline void writeLogSumExp(const Attention &op, int row, int head, fl
 /// The queries that one block of either decode kernel takes.
 constexpr int kDecodeQueries = 16;
 
-/// Writes the rotated queries to `out`, and fills the cache.
+/// Writes any rotated queries to `out`, and fills the cache.
 void appendToCache(const Attention &kernel, const StepView &step, const Context &context);
+
+inline bool hasAlignedHeads(const Attention &kernel) {
+  return isAligned(kernel.out.type, {kernel.rotation.pairs ? kernel.out : kernel.query, kernel.out},
+                   {kernel.headSize, kernel.valueSize});
+}
 
 /// The tensor-core kernels take 16-bit heads of up to 256 features, a multiple of 8.
 bool fitsTensorCores(const Attention &kernel);
@@ -99,5 +135,12 @@ void prepareTensorCores(const Attention &kernel);
 /// Leaves the singles' partial results in scratch memory, and the chunks' results in `out`.
 void attendOnTensorCores(const Attention &kernel, const Geometry &geometry, const StepView &step,
                          const Context &context);
+
+/// The kernel for latents takes 16 bits, keys of up to 576 features and values of up to 512.
+bool fitsLatentKernel(const Attention &kernel);
+void prepareLatentKernel(const Attention &kernel);
+/// For `rows` rows from `firstRow` on. Singles leave partial results, as above.
+void attendToLatent(const Attention &kernel, const Geometry &geometry, const StepView &step,
+                    int firstRow, int rows, const Context &context);
 
 } // namespace kerf::runtime::cuda

@@ -167,6 +167,13 @@ void start(void (*kernel)(Parameters...), dim3 grid, unsigned threads, size_t sh
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "a kernel launch");
 }
 
+template <typename Entry>
+void allowSharedMemory(Entry kernel, size_t bytes) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             static_cast<int>(bytes)),
+        "cudaFuncSetAttribute");
+}
+
 /// Whether all of `views`, and all `sizes` in elements, allow 16-byte accesses.
 inline bool isAligned(DType type, std::initializer_list<View> views,
                       std::initializer_list<int64_t> sizes = {}) {

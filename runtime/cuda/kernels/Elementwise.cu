@@ -85,7 +85,9 @@ __global__ void mergeAttention(AttentionMerge op) {
     int size = static_cast<int>(op.headSize), heads = static_cast<int>(op.out.width) / size;
     const float *logSumExps = rowOf<float>(op.logSumExps, row) + static_cast<int>(column) / size;
     float own = logSumExps[int64_t{op.contextShard.index} * heads];
-    float all = op.sinks ? expf(op.sinks[static_cast<int>(column) / size] - own) : 0;
+    float all = op.sinks.data
+                    ? expf(rowOf<float>(op.sinks, row)[static_cast<int>(column) / size] - own)
+                    : 0;
     for (int64_t contextShard = 0; contextShard < op.contextShard.count; ++contextShard)
       all += expf(logSumExps[contextShard * heads] - own);
     Floats<V> values = load<V>(rowOf<T>(op.in, row) + column);

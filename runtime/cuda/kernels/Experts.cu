@@ -131,6 +131,11 @@ int64_t scratchFor(const Experts &kernel, int64_t rows) {
 void launch(const Experts &kernel, const StepView &step, const Context &context) {
   const Matrix &weight = kernel.weight;
   auto rows = static_cast<int>(kernel.out.rows(step)), slots = static_cast<int>(kernel.slots);
+  if (!kernel.gates) {
+    launchGrouped({kernel.in, weight.columns}, weight, {.capacity = rows, .slots = slots},
+                  {kernel.out, weight.rows}, context);
+    return;
+  }
   std::array starts = layOut(kernel, rows);
   auto *words = reinterpret_cast<int32_t *>(context.scratch);
   Scratch scratch{words, words + starts[1], words + starts[2], context.scratch + starts[3]};

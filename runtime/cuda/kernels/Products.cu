@@ -105,8 +105,8 @@ struct Product {
   /// Where the columns of the matrix's assignment number `index` start.
   template <typename T>
   __device__ T *startOf(const Slotted &side, int index) const {
-    int at =
-        groups.counts ? groups.assignments[int64_t{matrix()} * groups.capacity + index] : index;
+    int at = groups.counts ? groups.assignments[int64_t{matrix()} * groups.capacity + index]
+                           : index * groups.slots + matrix();
     return rowOf<T>(side.view, at / groups.slots) + at % groups.slots * side.slotStride;
   }
 

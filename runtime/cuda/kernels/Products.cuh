@@ -7,7 +7,7 @@ namespace kerf::runtime::cuda {
 
 /// For each matrix of the experts, the *assignments* that it multiplies: row * slots + slot.
 struct Groups {
-  /// Null for one matrix that takes all `capacity` rows.
+  /// Null if each matrix takes all `capacity` rows, in the slot of its own number.
   const int32_t *counts = nullptr;
   /// `capacity` apart.
   const int32_t *assignments = nullptr;

@@ -30,36 +30,36 @@ public:
 
   __device__ int itemsInHead() const { return (size - pairs) / V; }
 
-  __device__ void move(const T *in, T *out, int item, bool rotates) const {
+  __device__ void move(const T *in, T *out, int item) const {
     int feature = item * V;
     if (feature >= pairs) {
       store(load<V>(in + pairs + feature), out + pairs + feature);
       return;
     }
     if (isInterleaved) {
-      moveNeighbours(in + 2 * feature, out + 2 * feature, feature, rotates);
+      moveNeighbours(in + 2 * feature, out + 2 * feature, feature);
       return;
     }
     Floats<V> x = load<V>(in + feature), y = load<V>(in + pairs + feature);
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       float cosine = cosines[feature + i], sine = sines[feature + i], old = x.at[i];
-      x.at[i] = rotates ? old * cosine - y.at[i] * sine : old;
-      y.at[i] = rotates ? y.at[i] * cosine + old * sine : y.at[i];
+      x.at[i] = old * cosine - y.at[i] * sine;
+      y.at[i] = y.at[i] * cosine + old * sine;
     }
     store(x, out + feature);
     store(y, out + pairs + feature);
   }
 
 private:
-  __device__ void moveNeighbours(const T *in, T *out, int firstPair, bool rotates) const {
+  __device__ void moveNeighbours(const T *in, T *out, int firstPair) const {
     Floats<V> parts[] = {load<V>(in), load<V>(in + V)};
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       float &x = parts[2 * i / V].at[2 * i % V], &y = parts[(2 * i + 1) / V].at[(2 * i + 1) % V];
       float cosine = cosines[firstPair + i], sine = sines[firstPair + i], old = x;
-      x = rotates ? old * cosine - y * sine : old;
-      y = rotates ? y * cosine + old * sine : y;
+      x = old * cosine - y * sine;
+      y = y * cosine + old * sine;
     }
     store(parts[0], out);
     store(parts[1], out + V);
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kThreads) rotary(Rotary op, StepView step, int
   for (int item = threadIndex(); item < heads * mover.itemsInHead(); item += threadCount()) {
     int64_t column = item / mover.itemsInHead() * op.headSize;
     mover.move(rowOf<T>(op.in, blockIdx.x) + column, rowOf<T>(op.out, blockIdx.x) + column,
-               item % mover.itemsInHead(), true);
+               item % mover.itemsInHead());
   }
 }
 
@@ -87,20 +87,24 @@ __global__ void __launch_bounds__(kThreads)
   // A step's arrays are uploaded before its first kernel, so the angles need not wait.
   int row = static_cast<int>(blockIdx.x), position = step.positions[row] / op.contextShard.count;
   Cache<T> cache(op, step, row);
-  T *keys = cache.key(0, position);
+  T *keys = cache.key(0, position), *values = cache.value(0, position);
   HeadMover<T, V> mover(op.rotation, step, op.headSize);
   ptx::awaitPredecessor();
-  for (int item = threadIndex(); item < (heads + 2 * kvHeads) * mover.itemsInHead();
+  int rotated = (heads + kvHeads) * mover.itemsInHead();
+  for (int item = threadIndex(); item < rotated + cache.valueElements / kPageTokens / V;
        item += threadCount()) {
-    int head = item / mover.itemsInHead(), kvHead = head - heads;
-    const T *in = rowOf<T>(op.query, row) + head * op.headSize;
-    T *out = rowOf<T>(op.out, row) + head * op.headSize;
-    if (kvHead >= 0) { // The values follow the keys in a page as they do in this count.
-      in = kvHead < kvHeads ? rowOf<T>(op.key, row) + kvHead * op.headSize
-                            : rowOf<T>(op.value, row) + (kvHead - kvHeads) * op.headSize;
-      out = keys + kvHead * op.headSize * kPageTokens;
+    if (int column = (item - rotated) * V; column >= 0) {
+      store(load<V>(rowOf<T>(op.value, row) + column),
+            values + column / cache.valueSize * op.valueSize * kPageTokens +
+                column % cache.valueSize);
+      continue;
     }
-    mover.move(in, out, item % mover.itemsInHead(), kvHead < kvHeads);
+    int head = item / mover.itemsInHead(), kvHead = head - heads;
+    const T *in = kvHead < 0 ? rowOf<T>(op.query, row) + head * op.headSize
+                             : rowOf<T>(op.key, row) + kvHead * op.headSize;
+    T *out = kvHead < 0 ? rowOf<T>(op.out, row) + head * op.headSize
+                        : keys + kvHead * op.headSize * kPageTokens;
+    mover.move(in, out, item % mover.itemsInHead());
   }
 }
 
@@ -120,11 +124,12 @@ void launch(const Rotary &kernel, const StepView &step, const Context &context) 
 
 void appendToCache(const Attention &kernel, const StepView &step, const Context &context) {
   const View &out = kernel.out;
-  auto heads = static_cast<int>(out.width / kernel.headSize);
-  auto kvHeads = static_cast<int>(kernel.key.width / kernel.headSize);
-  int64_t elements = (heads + 2 * kvHeads) * (kernel.headSize - kernel.rotation.pairs);
+  auto heads = static_cast<int>(kernel.rotation.pairs ? kernel.heads() : 0),
+       kvHeads = static_cast<int>(kernel.kvHeads());
+  int64_t elements =
+      (heads + kvHeads) * (kernel.headSize - kernel.rotation.pairs) + kernel.value.width;
   bool aligned = isAligned(out.type, {kernel.query, kernel.key, kernel.value, out},
-                           {kernel.headSize, kernel.rotation.pairs});
+                           {kernel.headSize, kernel.valueSize, kernel.rotation.pairs});
   dispatch(out.type, aligned, [&](auto element, auto v) {
     start(append<decltype(element), v>, gridOf(step.rows), threadsFor(elements / v, kThreads),
           tableBytes(kernel.rotation), context, kernel, step, heads, kvHeads);

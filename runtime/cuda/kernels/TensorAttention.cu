@@ -12,6 +12,8 @@ constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarp;
 constexpr int kTileKeys = 64;
 constexpr int kPrefillQueries = kWarps * 16;
+/// Wider heads leave no registers for slopes or a relative bias.
+constexpr int kWidestWithBias = 128;
 
 /// `D` is the head size, rounded up; the features past it are zeros.
 template <typename T, int D, bool Decode>
@@ -39,9 +41,10 @@ public:
   }
 
   __device__ void attend(Run keys) {
-    fetch(queryTile, kQueries, count, [&](int query) { return queryAt(query); });
-    fetchKeys(keyTile(), keys, 0);
-    fetchKeys(valueTile(), keys, cache.half);
+    fetch(queryTile, kQueries, count, cache.size,
+          [&](int query) { return cuda::queryOf<T>(op, tokenOf(query), headOf(query)); });
+    fetchKeys</*Values=*/false>(keys);
+    fetchKeys</*Values=*/true>(keys);
     // Between these, every query of the tile sees every key.
     Run unmasked{geometry.keysOf(positionOf(count - 1)).begin,
                  min(geometry.keysOf(positionOf(0)).end, keys.end)};
@@ -51,36 +54,35 @@ public:
       awaitTile();
       score(scores);
       __syncthreads();
-      fetchKeys(keyTile(), next, 0);
-      if (op.slopes)
-        addSlopes(scores, keys);
+      fetchKeys</*Values=*/false>(next);
+      if (D <= kWidestWithBias && (op.slopes || geometry.reach))
+        addBias(scores, keys);
       if (keys.begin < unmasked.begin || next.begin > unmasked.end)
         mask(scores, keys);
       weigh(scores);
       awaitTile();
       accumulate(scores);
       __syncthreads();
-      fetchKeys(valueTile(), next, cache.half);
+      fetchKeys</*Values=*/true>(next);
     }
 #pragma unroll
     for (float &expSum : expSums)
       expSum = reduceWarp<4>(expSum, Sum());
   }
 
-  /// Replaces the queries by their results.
   __device__ void writeResults() const {
 #pragma unroll
     for (size_t half = 0; half < 2; ++half) {
       if (queryOf(half) >= count)
         continue;
-      T *out = queryAt(queryOf(half));
+      T *out = rowOf<T>(op.out, tokenOf(queryOf(half))) + headOf(queryOf(half)) * op.valueSize;
       float scale = 1 / expSums[half];
-      if (int query = first + queryOf(half); op.logSumExps.data && lane() % 4 == 0)
-        writeLogSumExp(op, firstRow + query / readers.size(),
-                       readers.begin + query % readers.size(), peaks[half], expSums[half]);
+      if (op.logSumExps.data && lane() % 4 == 0)
+        writeLogSumExp(op, tokenOf(queryOf(half)), headOf(queryOf(half)), peaks[half],
+                       expSums[half]);
 #pragma unroll
       for (int block = 0; block < D / 8; ++block)
-        if (int feature = block * 8 + lane() % 4 * 2; feature < cache.size)
+        if (int feature = block * 8 + lane() % 4 * 2; feature < cache.valueSize)
           *reinterpret_cast<uint32_t *>(out + feature) =
               packPair<T>(totals[block][2 * half] * scale, totals[block][2 * half + 1] * scale);
     }
@@ -114,13 +116,13 @@ public:
         total += weight * entry(owner, query)[feature];
         expSum += weight * entry(owner, query)[D + 1];
       }
-      float *out =
-          geometry.partial(scratch, cache.size, firstRow, readers.begin + first + query, split);
-      if (feature < cache.size)
+      float *out = geometry.partial(scratch, cache.valueSize, firstRow,
+                                    readers.begin + first + query, split);
+      if (feature < cache.valueSize)
         out[feature] = total;
       if (feature == 0) {
-        out[cache.size] = peak;
-        out[cache.size + 1] = expSum;
+        out[cache.valueSize] = peak;
+        out[cache.valueSize + 1] = expSum;
       }
     }
   }
@@ -142,31 +144,35 @@ private:
   __device__ T *valueTile() const { return at(queryTile, kQueries + kTileKeys, 0); }
   __device__ static T *at(T *tile, int row, int feature) { return tile + (row * kPitch + feature); }
 
-  __device__ T *queryAt(int query) const {
-    int token = (first + query) / readers.size(), head = (first + query) % readers.size();
-    return rowOf<T>(op.out, firstRow + token) + (readers.begin + head) * op.headSize;
+  __device__ int tokenOf(int query) const { return firstRow + (first + query) / readers.size(); }
+  __device__ int headOf(int query) const {
+    return readers.begin + (first + query) % readers.size();
   }
 
   /// Starts copying `valid` rows. The rest are zeros, since a stale NaN would survive a weight of
   /// 0.
   template <typename Source>
-  __device__ void fetch(T *tile, int rows, int valid, const Source &source) const {
+  __device__ void fetch(T *tile, int rows, int valid, int size, const Source &source) const {
     constexpr int kVectors = D / 8;
     int feature = threadIndex() % kVectors * 8;
 #pragma unroll
     for (int base = 0; base < rows; base += kThreads / kVectors) {
       int row = base + threadIndex() / kVectors;
-      bool exists = row < valid && feature < cache.size;
+      bool exists = row < valid && feature < size;
       if (row < rows)
         ptx::copyAsync(at(tile, row, feature), exists ? source(row) + feature : cache.data, exists);
     }
   }
 
   /// Always commits a group, so that `awaitTile` can count them.
-  __device__ void fetchKeys(T *tile, Run keys, int offset) const {
+  template <bool Values>
+  __device__ void fetchKeys(Run keys) const {
     if (keys.begin < keys.end)
-      fetch(tile, kTileKeys, keys.size(),
-            [&](int row) { return cache.key(kvHead, keys.begin + row) + offset; });
+      fetch(Values ? valueTile() : keyTile(), kTileKeys, keys.size(),
+            Values ? cache.valueSize : cache.size, [&](int row) {
+              return Values ? cache.value(kvHead, keys.begin + row)
+                            : cache.key(kvHead, keys.begin + row);
+            });
     ptx::commitCopies();
   }
 
@@ -209,15 +215,15 @@ private:
     }
   }
 
-  __device__ void addSlopes(float (&scores)[kWarpKeys / 8][4], Run keys) const {
+  __device__ void addBias(float (&scores)[kWarpKeys / 8][4], Run keys) const {
 #pragma unroll
     for (size_t half = 0; half < 2; ++half) {
-      float slope = op.slopes[readers.begin + (first + queryOf(half)) % readers.size()] * kLog2E;
-      int position = positionOf(queryOf(half));
+      int query = min(queryOf(half), count - 1), row = tokenOf(query), head = headOf(query),
+          position = positionOf(query);
 #pragma unroll
       for (int i = 0; i < kWarpKeys / 4; ++i)
         scores[i / 2][2 * half + i % 2] +=
-            slope * geometry.distance(position, keys.begin + keyOf(i));
+            geometry.biasOf(op, row, head, position, keys.begin + keyOf(i)) * kLog2E;
     }
   }
 
@@ -329,26 +335,21 @@ void withShape(const Attention &kernel, const Body &body) {
     else
       body(F16(), size);
   };
-  if (kernel.headSize <= 64)
+  int64_t widest = std::max(kernel.headSize, kernel.valueSize);
+  if (widest <= 64)
     withType(std::integral_constant<int, 64>());
-  else if (kernel.headSize <= 128)
+  else if (widest <= 128)
     withType(std::integral_constant<int, 128>());
   else
     withType(std::integral_constant<int, 256>());
 }
 
-template <typename Entry>
-void allowSharedMemory(Entry kernel, size_t bytes) {
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             static_cast<int>(bytes)),
-        "cudaFuncSetAttribute");
-}
-
 } // namespace
 
 bool fitsTensorCores(const Attention &kernel) {
-  return kernel.out.type != DType::F32 && kernel.headSize <= 256 &&
-         isAligned(kernel.out.type, {kernel.out}, {kernel.headSize});
+  int widest = kernel.slopes || kernel.relativeBias ? kWidestWithBias : 256;
+  return kernel.out.type != DType::F32 && std::max(kernel.headSize, kernel.valueSize) <= widest &&
+         !kernel.selection && hasAlignedHeads(kernel);
 }
 
 void prepareTensorCores(const Attention &kernel) {

@@ -456,7 +456,7 @@ func.func @f(%q: tensor<?x2x4xf32>, %p: tensor<?xi32>) {
 // -----
 
 func.func @f(%q: tensor<?x2x4xf32>, %p: tensor<?xi32>) {
-  // expected-error @below {{one vector for each of}}
+  // expected-error @below {{one operand for each of}}
   %0 = kerf.attention %q, %q, %q causal %p {sinks} : tensor<?x2x4xf32>, tensor<?x2x4xf32>, tensor<?xi32>
   return
 }
@@ -464,7 +464,7 @@ func.func @f(%q: tensor<?x2x4xf32>, %p: tensor<?xi32>) {
 // -----
 
 func.func @f(%q: tensor<?x2x4xf32>, %p: tensor<?xi32>, %s: tensor<3xf32>) {
-  // expected-error @below {{the slopes and sinks}}
+  // expected-error @below {{expects the slopes to be}}
   %0 = kerf.attention %q, %q, %q causal %p with %s {alibi} : tensor<?x2x4xf32>, tensor<?x2x4xf32>, tensor<?xi32>, tensor<3xf32>
   return
 }
@@ -474,5 +474,69 @@ func.func @f(%q: tensor<?x2x4xf32>, %p: tensor<?xi32>, %s: tensor<3xf32>) {
 func.func @f() {
   // expected-error @below {{plain floats of the stored shape}}
   %0 = kerf.weight "t" {values = dense<1.0> : tensor<3xf32>} : tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @main(%q: tensor<?x2x8xf32>, %k: tensor<?x1x8xf32>, %v: tensor<?x1x6xf32>, %p: tensor<?xi32>) {
+  // expected-error @below {{expects the result to be 'tensor<?x2x6xf32>'}}
+  %y = kerf.attention %q, %k, %v causal %p : tensor<?x2x8xf32>, tensor<?x1x8xf32>, tensor<?xi32> values tensor<?x1x6xf32> gives tensor<?x2x4xf32>
+  return
+}
+
+// -----
+
+func.func @main(%q: tensor<?x2x8xf32>, %k: tensor<?x1x8xf32>, %v: tensor<?x1x6xf32>, %p: tensor<?xi32>) {
+  // expected-error @below {{expects the result to be 'tensor<?x2x8xf32>'}}
+  %y = kerf.attention %q, %k, %k causal %p : tensor<?x2x8xf32>, tensor<?x1x8xf32>, tensor<?xi32> values tensor<?x1x8xf32> gives tensor<?x2x9xf32>
+  return
+}
+
+// -----
+
+func.func @main(%q: tensor<?x2x8xf32>, %k: tensor<?x1x8xf32>, %v: tensor<?x1x6xf32>, %p: tensor<?xi32>, %s: tensor<?x4xi64>) {
+  // expected-error @below {{is sparse, and so can have no window}}
+  %y = kerf.attention %q, %k, %k causal %p with %s {sparse, window = 2} : tensor<?x2x8xf32>, tensor<?x1x8xf32>, tensor<?xi32>, tensor<?x4xi64>
+  return
+}
+
+// -----
+
+func.func @main(%q: tensor<?x2x8xf32>, %k: tensor<?x1x8xf32>, %v: tensor<?x1x6xf32>, %p: tensor<?xi32>, %b: tensor<?x1x4xf32>) {
+  // expected-error @below {{expects the relative bias to be 'tensor<?x2x4xf32>'}}
+  %y = kerf.attention %q, %k, %k causal %p with %b {relative} : tensor<?x2x8xf32>, tensor<?x1x8xf32>, tensor<?xi32>, tensor<?x1x4xf32>
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<?x2x8xf32>, %w: tensor<10x8xf32>) {
+  // expected-error @below {{reads past the 5 rows that a head owns}}
+  %y = kerf.head_linear %x, %w {first_row = 3} : (tensor<?x2x8xf32>, tensor<10x8xf32>) -> tensor<?x2x3xf32>
+  return
+}
+
+// -----
+
+func.func @main(%q: tensor<?x2x8xf32>, %k: tensor<?x8xf32>, %w: tensor<?x2xf32>, %p: tensor<?xi32>) {
+  // expected-error @below {{one or more groups of 4, and 3 more positions}}
+  %y = kerf.select_keys %q, %k by %w at %p {group_size = 4 : i32} : (tensor<?x2x8xf32>, tensor<?x8xf32>, tensor<?x2xf32>, tensor<?xi32>) -> tensor<?x8xi64>
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<?x8xf32>) {
+  // expected-error @below {{has 8 features, which is no multiple of 3}}
+  %y = kerf.group_norm %x size 3 epsilon 1.0e-6 : tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<?x8xf32>) {
+  // expected-error @below {{has features beyond its 2 groups}}
+  %y = kerf.group_squares %x [1:9] size 4 : tensor<?x8xf32> -> tensor<?x2xf32>
   return
 }

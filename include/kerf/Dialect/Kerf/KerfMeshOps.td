@@ -10,7 +10,7 @@ def Kerf_ShareOp : Kerf_Op<"share", [Pure, SameOperandsAndResultType]> {
     | `cp` | a *context-parallel shard*: the tokens whose position, modulo the ranks, is its index |
     | `tp` | a *sequence-parallel shard*: consecutive tokens, and one more on the first ranks |
 
-    Shares nest in that order. An op on a share of the tokens gives that share of its result.
+    Shares nest in that order, and a collective without counts undoes or makes one. An op on a share of the tokens gives that share of its result.
   }];
   let arguments = (ins Kerf_AnyTensor:$input, StrAttr:$axis);
   let results = (outs Kerf_AnyTensor:$result);
@@ -19,8 +19,7 @@ def Kerf_ShareOp : Kerf_Op<"share", [Pure, SameOperandsAndResultType]> {
 }
 
 def Kerf_PartialAttentionOp : Kerf_Op<"partial_attention", [Pure, Kerf_SequenceOpInterface,
-    AllTypesMatch<["query", "result"]>, AllTypesMatch<["key", "value"]>,
-    AllElementTypesMatch<["query", "key"]>]> {
+    AllElementTypesMatch<["query", "key", "value", "result"]>]> {
   let summary = "`kerf.attention` of all tokens to this rank's context-parallel shard of them";
   let details = [{
     `key` and `value` are shares along `cp`. For each head, `log_mass` is the log-sum-exp
@@ -30,8 +29,10 @@ def Kerf_PartialAttentionOp : Kerf_Op<"partial_attention", [Pure, Kerf_SequenceO
   let useCustomPropertiesEncoding = 1;
   let results = (outs Kerf_Tensor:$result, RankedTensorOf<[F32]>:$log_mass);
   let assemblyFormat = [{
-    $query `,` $key `,` $value `causal` $positions (`with` $per_head^)? attr-dict `:` type($query)
-    `,` type($key) `,` type($positions) (`,` type($per_head)^)? `->` type($log_mass)
+    $query `,` $key `,` $value `causal` $positions (`with` $extras^)? attr-dict `:` type($query)
+    `,` type($key) `,` type($positions) (`,` type($extras)^)? ``
+    custom<ValueTypes>(ref(type($query)), ref(type($key)), type($value), type($result))
+    `->` type($log_mass)
   }];
   let extraClassDeclaration = Kerf_AttentionOp.extraClassDeclaration;
   let example = [{%o, %lse = kerf.partial_attention %q, %k, %v causal %positions : tensor<?x4x8xf32>, tensor<?x2x8xf32>, tensor<?xi32> -> tensor<?x4xf32>

@@ -104,7 +104,7 @@ def Kerf_EmbeddingOp : Kerf_ShardableOp<"embedding",
 }
 
 //===----------------------------------------------------------------------===//
-// Norms and attention
+// Norms and rotary encoding
 //===----------------------------------------------------------------------===//
 
 class Kerf_NormOp<string mnemonic> : Kerf_ShardableOp<mnemonic,
@@ -161,6 +161,45 @@ def Kerf_RmsScaleOp : Kerf_Op<"rms_scale", [Pure, AllTypesMatch<["input", "resul
   let example = [{%y = kerf.rms_scale %x, %squares size 16 epsilon 1.0e-6 : (tensor<?x8xf32>, tensor<?x1xf32>) -> tensor<?x8xf32>}];
 }
 
+def Kerf_GroupNormOp : Kerf_ShardableOp<"group_norm", [SameOperandsAndResultType]> {
+  let summary = "`kerf.rms_norm` of each `size` consecutive features";
+  let details = [{
+    Unlike a norm of reshaped features, it may be split anywhere, also inside a group.
+  }];
+  let arguments = (ins Kerf_Tensor:$input, ConfinedAttr<I64Attr, [IntPositive]>:$size,
+                       F32Attr:$epsilon);
+  let results = (outs Kerf_Tensor:$result);
+  let assemblyFormat = "$input `size` $size `epsilon` $epsilon attr-dict `:` type($input)";
+  let example = [{%y = kerf.group_norm %x size 4 epsilon 1.0e-6 : tensor<?x8xf32>}];
+}
+
+def Kerf_GroupSquaresOp : Kerf_Op<"group_squares", [Pure]> {
+  let summary = "For each group of `size` features, the sum of the squares of those in `input`";
+  let details = [{
+    Sharding makes this and `kerf.group_scale` of a `kerf.group_norm` that is split inside a group.
+    `features` says which ones `input` has.
+  }];
+  let arguments = (ins Kerf_Tensor:$input, Kerf_RangesAttr:$features,
+                       ConfinedAttr<I64Attr, [IntPositive]>:$size);
+  let results = (outs RankedTensorOf<[F32]>:$result);
+  let assemblyFormat = [{
+    $input ` ` `` $features `size` $size attr-dict `:` type($input) `->` type($result)
+  }];
+  let example = [{%y = kerf.group_squares %x [2:10] size 4 : tensor<?x8xf32> -> tensor<?x4xf32>}];
+}
+
+def Kerf_GroupScaleOp : Kerf_Op<"group_scale", [Pure, AllTypesMatch<["input", "result"]>]> {
+  let summary = "`kerf.group_norm` of some `features`, given each group's sum of squares";
+  let arguments = (ins Kerf_Tensor:$input, RankedTensorOf<[F32]>:$squares, Kerf_RangesAttr:$features,
+                       ConfinedAttr<I64Attr, [IntPositive]>:$size, F32Attr:$epsilon);
+  let results = (outs Kerf_Tensor:$result);
+  let assemblyFormat = [{
+    $input ` ` `` $features `,` $squares `size` $size `epsilon` $epsilon attr-dict `:` type($input)
+    `,` type($squares)
+  }];
+  let example = [{%y = kerf.group_scale %x [2:10], %gates size 4 epsilon 1.0e-6 : tensor<?x8xf32>, tensor<?x4xf32>}];
+}
+
 def Kerf_RotaryOp : Kerf_ShardableOp<"rotary", [Kerf_ReadsIds, AllTypesMatch<["input", "result"]>]> {
   let summary = "Rotary position encoding";
   let details = [{
@@ -184,67 +223,6 @@ def Kerf_RotaryOp : Kerf_ShardableOp<"rotary", [Kerf_ReadsIds, AllTypesMatch<["i
     type($input) `,` type($positions)
   }];
   let example = [{%y = kerf.rotary %q at %positions frequencies [1.0, 0.1, 0.01, 0.001] : tensor<?x4x8xf32>, tensor<?xi32>}];
-}
-
-// For an op whose heads are in dimension `dim`, counted from the end.
-class Kerf_HeadAccessors<int dim, string heads = "Query"> {
-  string text = "static constexpr int kHeadDim = " # dim # ";" # [{
-    int64_t getHeads() { return get}] # heads # [{().getType().getShape().end()[kHeadDim]; }
-    int64_t getKvHeads() { return getKey().getType().getShape().end()[kHeadDim]; }
-    /// `group_size`, or its default.
-    int64_t getEffectiveGroupSize() {
-      return getGroupSize().value_or(getHeads() && getKvHeads() ? getHeads() / getKvHeads() : 1);
-    }
-  }];
-}
-
-def Kerf_AttentionOp : Kerf_ShardableOp<"attention", [
-    AllTypesMatch<["query", "result"]>, AllTypesMatch<["key", "value"]>,
-    AllElementTypesMatch<["query", "key"]>, Kerf_SequenceOpInterface], ["localize"]> {
-  let summary = "Causal grouped-query attention over a ragged batch";
-  let details = [{
-    `query` is `[..., tokens, heads, size]`, `key` and `value` are `[..., tokens, kv_heads, size]`,
-    and `positions` is `[..., tokens]`. A request's tokens are adjacent and count up from position
-    0. Each attends to itself and the earlier ones of its request, the last `window` at most.
-    Scores are multiplied by `scale`, by default `1 / sqrt(size)`. With a `soft_cap` c, a score s
-    then becomes `c * tanh(s / c)`. If `chunked`, the window starts at a multiple of its size.
-
-    `per_head` has a vector with a number for each query head, for each of these that is set:
-
-    - `alibi`: a score then falls by that number for each position that its key lies back.
-    - `sinks`: the number is one more score in the softmax, whose value is zero.
-
-    Attentions with the same key, value and window share one cache.
-
-    Query head `h` reads key/value head `(h + head_offset) / group_size`, which must exist. A model
-    leaves both out: `heads` is then a multiple of `kv_heads`, and `group_size` their quotient.
-  }];
-  let arguments = (ins Kerf_Tensor:$query, Kerf_Tensor:$key, Kerf_Tensor:$value,
-                       Kerf_Ids:$positions, Variadic<Kerf_StaticTensor>:$per_head,
-                       OptionalAttr<F32Attr>:$scale,
-                       OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$window,
-                       OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$group_size,
-                       DefaultValuedAttr<ConfinedAttr<I64Attr, [IntNonNegative]>, "0">:$head_offset,
-                       OptionalAttr<F32Attr>:$soft_cap, UnitAttr:$chunked, UnitAttr:$alibi,
-                       UnitAttr:$sinks);
-  let useCustomPropertiesEncoding = 1;
-  let results = (outs Kerf_Tensor:$result);
-  let assemblyFormat = [{
-    $query `,` $key `,` $value `causal` $positions (`with` $per_head^)? attr-dict `:` type($query)
-    `,` type($key) `,` type($positions) (`,` type($per_head)^)?
-  }];
-  let extraClassDeclaration = Kerf_HeadAccessors<-2>.text # [{
-    int64_t getHeadSize() { return getQuery().getType().getShape().back(); }
-    /// `scale`, or its default.
-    float getEffectiveScale();
-    SequenceState getState();
-    /// Each is null if it has none.
-    ::mlir::Value getSlopes() { return getAlibi() ? getPerHead().front() : nullptr; }
-    ::mlir::Value getSinkScores() { return getSinks() ? getPerHead().back() : nullptr; }
-    /// The first op of its block whose cache it can read. That may be itself.
-    ::mlir::Operation *getCacheOwner();
-  }];
-  let example = [{%y = kerf.attention %q, %k, %v causal %positions {window = 4096} : tensor<?x4x8xf32>, tensor<?x2x8xf32>, tensor<?xi32>}];
 }
 
 //===----------------------------------------------------------------------===//
@@ -403,6 +381,7 @@ def Kerf_ReduceScatterOp : Kerf_CountedCollectiveOp<"reduce_scatter"> {
   let example = [{%y = kerf.reduce_scatter %x dim 1 counts [5, 3] : tensor<?x8xf32> -> tensor<?x5xf32>}];
 }
 
+include "kerf/Dialect/Kerf/KerfAttentionOps.td"
 include "kerf/Dialect/Kerf/KerfExpertOps.td"
 include "kerf/Dialect/Kerf/KerfMeshOps.td"
 include "kerf/Dialect/Kerf/KerfRecurrentOps.td"

@@ -24,6 +24,8 @@ struct SequenceState {
   int64_t window = 0;
   /// Whether it reads the state of an earlier op, and so needs no memory for it.
   bool isShared = false;
+  /// It reads only so many of the tokens that it keeps. 0 is no limit.
+  int64_t mostRead = 0;
 };
 
 } // namespace kerf

@@ -11,7 +11,7 @@ def Runtime_Role : I32EnumAttr<"Role", "what a tensor is to an op", [
 
 def Runtime_Share : I32EnumAttr<"Share", "which tokens a buffer has", [
     I32EnumAttrCase<"Whole", 0, "whole">, I32EnumAttrCase<"ContextShard", 1, "stripe">,
-    I32EnumAttrCase<"SequenceShard", 2, "run">]> {
+    I32EnumAttrCase<"SequenceShard", 2, "run">, I32EnumAttrCase<"AllReplicas", 3, "replicas">]> {
   let cppNamespace = "::kerf::rt";
 }
 

@@ -29,7 +29,7 @@ def Runtime_Buffer : TypeDef<Runtime_Dialect, "Buffer"> {
   let description = [{
     `!kerf_rt.buffer<576 x f32>` has 576 columns, of floats or of i64. With `, outputs` it has a row only for each token
     whose logits are wanted. With `, stripe` it has only its context-parallel shard of them, and
-    with `, run` only its sequence-parallel shard.
+    with `, run` only its sequence-parallel shard. With `, replicas` it has the tokens of all replicas.
   }];
   let parameters = (ins "int64_t":$width, "::mlir::Type":$elementType, "bool":$outputs,
                         "::kerf::rt::Share":$share);
@@ -166,10 +166,11 @@ def Runtime_ExpertsOp : Runtime_Op<"experts", [Pure, RowWise]> {
   let summary = "`kerf.dispatch`, or `kerf.combine` if it `combines`, with rows grouped by expert";
   let details = [{
     The side that is per expert has room for `slots` of them in a row. If those are fewer than the
-    experts, they hold the row's chosen ones in order.
+    experts, they hold the row's chosen ones in order. Without `gates` it is `kerf.head_linear`: both
+    sides have a slot for each matrix.
   }];
-  let arguments = (ins Runtime_Buffer:$input, Runtime_Parameter:$weight, Runtime_Buffer:$gates,
-                       I64Attr:$slots, UnitAttr:$combines);
+  let arguments = (ins Runtime_Buffer:$input, Runtime_Parameter:$weight,
+                       Optional<Runtime_Buffer>:$gates, I64Attr:$slots, UnitAttr:$combines);
   let results = (outs Runtime_Buffer:$result);
   let example = [{%y = kerf_rt.experts %x, %experts, %x {slots = 2} : (!x, tensor<8x8x8xf32>, !x) -> !wide}];
 }
@@ -255,17 +256,19 @@ def Runtime_RecurrenceOp : Runtime_Op<"recurrence"> {
   let example = [{%y = kerf_rt.recurrence %wide, %x, %x, %one, %one {key_size = 8, value_size = 16, group_size = 1, head_offset = 0} : (!wide, !x, !x, !one, !one) -> !wide}];
 }
 
-def Runtime_AttentionOp : Runtime_Op<"attention"> {
+def Runtime_AttentionOp : Runtime_Op<"attention", [AttrSizedOperandSegments]> {
   let summary = "Appends keys and values to a cache, and attends to that";
   let details = [{
     With `frequencies`, it first applies `kerf.rotary` to the queries and keys. A `window` of 0 is
-    no limit. If it `reuses`, it only reads the cache of the earlier op with the same `cache`.
+    no limit. If it `reuses`, it only reads the cache of the earlier op with the same `cache`. If
+    `latent`, the values are the first columns of the keys, and are not cached.
 
     Along cp, the keys and values are a context-parallel shard, as in `kerf.partial_attention`. Then,
     and for sinks, it also gives each head's log-sum-exp.
   }];
   let arguments = (ins Runtime_Buffer:$query, Runtime_Buffer:$key, Runtime_Buffer:$value,
-                       Optional<Runtime_Parameter>:$slopes,
+                       Optional<Runtime_Parameter>:$slopes, Optional<Runtime_Buffer>:$relative_bias,
+                       Optional<Runtime_Buffer>:$selection, I64Attr:$value_size, UnitAttr:$latent,
                        I64Attr:$head_size, I64Attr:$group_size, I64Attr:$head_offset,
                        I64Attr:$window, F32Attr:$scale, TypeAttr:$cache_type,
                        OptionalAttr<DenseF32ArrayAttr>:$frequencies,
@@ -275,7 +278,19 @@ def Runtime_AttentionOp : Runtime_Op<"attention"> {
                        OptionalAttr<F32Attr>:$soft_cap, UnitAttr:$chunked,
                        OptionalAttr<I64Attr>:$cache, UnitAttr:$reuses);
   let results = (outs Runtime_Buffer:$result, Optional<Runtime_Buffer>:$log_sum_exp);
-  let example = [{%y = kerf_rt.attention %wide, %x, %x {head_size = 8, group_size = 2, head_offset = 0, window = 0, scale = 0.35 : f32, cache_type = bf16} : (!wide, !x, !x) -> !wide}];
+  let assemblyFormat = [{
+    $query `,` $key `,` $value (`slopes` $slopes^)? (`plus` $relative_bias^)? (`only` $selection^)?
+    attr-dict `:` functional-type(operands, results)
+  }];
+  let example = [{%y = kerf_rt.attention %wide, %x, %x {head_size = 8, value_size = 8, group_size = 2, head_offset = 0, window = 0, scale = 0.35 : f32, cache_type = bf16} : (!wide, !x, !x) -> !wide}];
+}
+
+def Runtime_SelectKeysOp : Runtime_Op<"select_keys"> {
+  let summary = "`kerf.select_keys`, which appends its keys to a cache";
+  let arguments = (ins Runtime_Buffer:$query, Runtime_Buffer:$key, Runtime_Buffer:$weights,
+                       I32Attr:$group_size, TypeAttr:$cache_type);
+  let results = (outs Runtime_Buffer:$result);
+  let example = [{%y = kerf_rt.select_keys %x, %x, %one {group_size = 1 : i32, cache_type = bf16} : (!x, !x, !one) -> !kerf_rt.buffer<64 x i64>}];
 }
 
 def Runtime_AttentionMergeOp : Runtime_Op<"reweigh", [Pure, RowWise]> {
@@ -284,7 +299,7 @@ def Runtime_AttentionMergeOp : Runtime_Op<"reweigh", [Pure, RowWise]> {
     The softmax is over the log-sum-exps of all context-parallel ranks, and the sink.
   }];
   let arguments = (ins Runtime_Buffer:$input, Runtime_Buffer:$log_sum_exps,
-                       Optional<Runtime_Parameter>:$sinks, I64Attr:$head_size);
+                       Optional<Runtime_Array>:$sinks, I64Attr:$head_size);
   let results = (outs Runtime_Buffer:$result);
   let example = [{%y = kerf_rt.reweigh %x, %one {head_size = 8} : (!x, !one) -> !x}];
 }

@@ -1,0 +1,133 @@
+#include "ShardExperts.h"
+
+#include "kerf/Analysis/PerExpert.h"
+#include "kerf/Planning/Assignment.h"
+
+#include "mlir/IR/TypeUtilities.h"
+
+using namespace mlir;
+
+namespace kerf {
+namespace {
+
+/// The ops from the dispatches by some gates to the combines by them.
+struct Mixture {
+  explicit Mixture(Value gates) : gates(gates), values(findPerExpert(gates)) {
+    for (Value value : values)
+      ops.insert(value.getDefiningOp());
+    for (Value value : values)
+      ops.insert_range(llvm::make_filter_range(value.getUsers(), llvm::IsaPred<CombineOp>));
+  }
+
+  Value gates;
+  llvm::SetVector<Value> values;
+  llvm::SetVector<Operation *> ops;
+};
+
+SmallVector<Mixture, 0> findMixtures(func::FuncOp function) {
+  llvm::SetVector<Value> gates;
+  for (DispatchOp dispatch : function.getOps<DispatchOp>())
+    gates.insert(dispatch.getGates());
+  return SmallVector<Mixture, 0>(gates.begin(), gates.end());
+}
+
+class MixtureSharder {
+public:
+  MixtureSharder(const Mixture &mixture, Range experts)
+      : mixture(mixture), experts(experts), builder(mixture.gates.getContext()) {}
+
+  void run() {
+    SmallVector<Operation *> ops(mixture.ops.getArrayRef());
+    llvm::sort(ops,
+               [](Operation *first, Operation *second) { return first->isBeforeInBlock(second); });
+    for (Operation *op : ops) {
+      builder.setInsertionPoint(op);
+      for (OpOperand &operand : op->getOpOperands())
+        if (!mixture.values.contains(operand.get()))
+          operand.set(partOf(operand.get(), expertDimOf(operand)));
+      if (auto combine = dyn_cast<CombineOp>(op))
+        scatter(combine);
+    }
+    for (Value value : mixture.values)
+      value.setType(resized(value, kExpertDim, experts.size()));
+  }
+
+private:
+  static constexpr int64_t kNone = -1;
+
+  static int64_t expertDimOf(OpOperand &operand) {
+    Operation *op = operand.getOwner();
+    if (isa<DispatchOp, CombineOp>(op))
+      return std::array<int64_t, 3>{isa<CombineOp>(op) ? int64_t{kExpertDim} : kNone, 0,
+                                    kExpertDim}[operand.getOperandNumber()];
+    Value result = op->getResult(0);
+    ArrayRef<int64_t> own = shapeOf(operand.get());
+    int64_t dim = std::ssize(own) - std::ssize(shapeOf(result)) + int64_t{kExpertDim};
+    return dim >= 0 && own[dim] == shapeOf(result)[kExpertDim] ? dim : kNone;
+  }
+
+  /// With the tokens of all replicas, and this one's experts along `dim`.
+  Value partOf(Value value, int64_t dim) {
+    if (Value known = parts.lookup({value, dim}))
+      return known;
+    Value part = value;
+    if (dim != kNone)
+      part = slice(partOf(value, kNone), dim);
+    else if (isPerToken(value.getType()))
+      part = AllGatherOp::create(builder, value.getLoc(), value.getType(), value,
+                                 nameOf(MeshAxis::Dp), 0, ArrayRef<int64_t>());
+    return parts[{value, dim}] = part;
+  }
+
+  Value slice(Value whole, int64_t dim) {
+    Ranges own;
+    appendRange(own, experts);
+    auto weight = whole.getDefiningOp<WeightOp>();
+    if (!weight)
+      return SliceOp::create(builder, whole.getLoc(), whole, dim,
+                             RangesAttr::get(builder.getContext(), own));
+    auto part = cast<WeightOp>(builder.clone(*weight));
+    part.narrow(dim, own);
+    return part;
+  }
+
+  void scatter(CombineOp terms) {
+    builder.setInsertionPointAfter(terms);
+    auto sum = ReduceScatterOp::create(builder, terms.getLoc(), terms.getType(), terms,
+                                       nameOf(MeshAxis::Dp), 0, ArrayRef<int64_t>());
+    terms.getResult().replaceAllUsesExcept(sum, sum);
+  }
+
+  const Mixture &mixture;
+  Range experts;
+  OpBuilder builder;
+  DenseMap<std::pair<Value, int64_t>, Value> parts;
+};
+
+} // namespace
+
+LogicalResult checkExpertsCanBeSharded(func::FuncOp rank) {
+  for (const Mixture &mixture : findMixtures(rank)) {
+    auto canTravel = [&](Value operand) {
+      return mixture.values.contains(operand) || !isPerToken(operand.getType()) ||
+             isa<FloatType>(getElementTypeOrSelf(operand));
+    };
+    if (mixture.ops.empty() || shapeOf(mixture.gates).size() != 2 ||
+        !llvm::all_of(mixture.ops,
+                      [&](Operation *op) { return llvm::all_of(op->getOperands(), canTravel); }))
+      return emitError(mixture.gates.getLoc())
+             << "shard-experts needs experts that each work alone on a token's floats, from their "
+                "dispatch to their combine, and those with these gates do not";
+  }
+  return success();
+}
+
+void shardExperts(func::FuncOp rank, int replica, int replicas) {
+  for (const Mixture &mixture : findMixtures(rank))
+    MixtureSharder(mixture, assignEvenly(shapeOf(mixture.gates).back(), replicas)[replica]).run();
+  for (WeightOp weight : llvm::make_early_inc_range(rank.getOps<WeightOp>()))
+    if (weight->use_empty())
+      weight.erase();
+}
+
+} // namespace kerf
