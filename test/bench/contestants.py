@@ -1,6 +1,6 @@
 """One engine with one model, which runs each workload that it reads and prints its rates.
 
-usage: contestants.py kerf BUNDLE THREADS [random]
+usage: contestants.py kerf BUNDLE THREADS
        contestants.py transformers FOLDER|CONFIG.json DTYPE THREADS
        contestants.py llama GGUF THREADS
 
@@ -37,11 +37,10 @@ def time_steps(work, step):
     return prompt / (middle - start), generate / (time.perf_counter() - middle)
 
 
-def run_kerf(bundle, threads, weights="stored"):
+def run_kerf(bundle, threads):
     import kerf
 
-    options = {"threads": int(threads), "max_batch": 16, "random_weights": weights == "random"}
-    with kerf.load(bundle, **options) as engine:
+    with kerf.load(bundle, threads=int(threads), max_batch=16) as engine:
         if engine.rank != 0:
             engine.serve()
             return

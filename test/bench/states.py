@@ -6,9 +6,9 @@ usage: states.py BIN [START_OF_A_NAME [decode|prefill|length ...]]
 import json
 import math
 import os
+import subprocess
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
 
 from cpu import CONTESTANT, ROUNDS, SLOW_ROUNDS, report, started
@@ -64,25 +64,29 @@ class Contest:
         self.tools, self.config, self.file = tools, config, scratch / "config.json"
         self.file.write_text(json.dumps(config))
         self.plan = kerf.compile(self.file, scratch / "bundle", mesh={"tp": 2})
-        self.kerf = partial(started, *CONTESTANT, "kerf", scratch / "bundle", 2, "random")
+
+    def rates(self, prompt, generate, repeat=2):
+        command = [self.tools / "kerf-bench", self.file.with_name("bundle"), "--random-weights"]
+        flags = ["--threads=2", f"--prompt={prompt}", f"--generate={generate}", f"--repeat={repeat}"]
+        figures = json.loads(subprocess.check_output([*command, *flags, "--json"]))
+        return figures["prefill_tokens_per_s"], figures["decode_tokens_per_s"]
 
     def decode(self):
         work = decode_bytes(self.config, self.plan)
-        with started(self.tools / "kerf-cpu-limits", 2) as probe, self.kerf() as own:
-            rounds = [(probe(), own(PROMPT, GENERATE)[1], probe()) for _ in range(ROUNDS)]
+        with started(self.tools / "kerf-cpu-limits", 2) as probe:
+            rounds = [(probe(), self.rates(PROMPT, GENERATE)[1], probe()) for _ in range(ROUNDS)]
         shares = [2 * rate * work / (a["bytes_per_s"] + b["bytes_per_s"]) for a, rate, b in rounds]
         report("decode, of the read bandwidth", shares, ".0%")
 
     def prefill(self):
         for dtype in ("bfloat16", "float32"):
-            with self.kerf() as own, started(*CONTESTANT, "transformers", self.file, dtype, 2) as peer:
+            with started(*CONTESTANT, "transformers", self.file, dtype, 2) as peer:
                 for prompt in (128, 512):
-                    ratios = [own(prompt, 1)[0] / peer(prompt, 1)[0] for _ in range(SLOW_ROUNDS)]
+                    ratios = [self.rates(prompt, 2)[0] / peer(prompt, 1)[0] for _ in range(SLOW_ROUNDS)]
                     report(f"prefill of {prompt}, over transformers in {dtype}", ratios)
 
     def length(self):
-        with self.kerf() as own:
-            ratios = [own(100, 128)[1] / own(8000, 128)[1] for _ in range(SLOW_ROUNDS)]
+        ratios = [self.rates(100, 128)[1] / self.rates(8000, 128, 1)[1] for _ in range(SLOW_ROUNDS)]
         report("time of a step after 8,000 tokens, over that after 100", ratios)
 
 
