@@ -4,8 +4,8 @@ target_include_directories(KerfRanges PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_
 
 kerf_layer(KerfDialect Dialect USES format support
   SOURCES Kerf/AttentionOps.cpp Kerf/Attrs.cpp Kerf/Bytecode.cpp Kerf/Dialect.cpp
-          Kerf/ExpertOps.cpp Kerf/Folders.cpp
-          Kerf/MeshOps.cpp Kerf/Ops.cpp Kerf/RecurrentOps.cpp Kerf/ResultTypes.cpp Kerf/Rules.cpp
+          Kerf/ExpertOps.cpp Kerf/Folders.cpp Kerf/MeshOps.cpp Kerf/Ops.cpp Kerf/Quantization.cpp
+          Kerf/RecurrentOps.cpp Kerf/ResultTypes.cpp Kerf/Rules.cpp
           Kerf/ShardingRule.cpp Kerf/TensorOps.cpp Kerf/TensorRules.cpp Runtime/Runtime.cpp)
 add_dependencies(KerfDialect KerfGenerated)
 target_include_directories(KerfDialect SYSTEM PUBLIC $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>)
@@ -20,7 +20,7 @@ target_link_libraries(KerfPlanning PUBLIC KerfRanges)
 kerf_layer(KerfImport Import USES Dialect format support
   SOURCES Config.cpp Decoder.cpp Families/Falcon.cpp Families/Gemma.cpp Families/Gpt2.cpp
           Families/GptNeox.cpp Families/Llama.cpp Families/Olmo2.cpp Families/Phi3.cpp
-          Families/Qwen.cpp HuggingFace.cpp ModelBuilder.cpp Rope.cpp)
+          Families/Qwen.cpp HuggingFace.cpp ModelBuilder.cpp QuantizationConfig.cpp Rope.cpp)
 kerf_layer(KerfRaise Raise USES Dialect format support
   SOURCES Attention.cpp Latents.cpp Layers.cpp Norms.cpp Raise.cpp Shapes.cpp Weights.cpp)
 # The verifier is worth having because it shares nothing with the planner.
@@ -32,8 +32,8 @@ kerf_layer(KerfAnalysis Analysis USES Dialect Planning format support
           Work.cpp)
 kerf_layer(KerfTransforms Transforms USES Analysis Dialect Planning Raise Verify format support
   SOURCES DetectPatterns.cpp ExtractRank.cpp InsertCollectives.cpp OuterAxis.cpp Overlap.cpp
-          Partition.cpp Plan.cpp PrintRules.cpp Raise.cpp ReadTpPlan.cpp Replicate.cpp SetDType.cpp
-          ShardExperts.cpp SplitContext.cpp SplitStages.cpp VerifySharding.cpp)
+          Partition.cpp Plan.cpp PrintRules.cpp Quantize.cpp Raise.cpp ReadTpPlan.cpp Replicate.cpp
+          SetDType.cpp ShardExperts.cpp SplitContext.cpp SplitStages.cpp VerifySharding.cpp)
 kerf_layer(KerfConversion Conversion USES Analysis Dialect Verify format support
   SOURCES AddProbes.cpp ChosenExperts.cpp Formula.cpp FuseKernels.cpp LowerCollectives.cpp
           LowerPrimitives.cpp LowerSequenceOps.cpp LowerToRuntime.cpp Lowering.cpp MergeLinears.cpp
@@ -50,8 +50,10 @@ foreach(name ${mlir_layers})
   # Most of a compile's time goes into MLIR's own library, so -O3 would only slow the build.
   target_compile_options(Kerf${name} PRIVATE $<$<CONFIG:Release>:-O2>)
 endforeach()
-# Both dialects' generated code is large, and they have ops of the same names.
-set_source_files_properties(Dialect/Runtime/Runtime.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# Both dialects' generated code is large, and they have ops of the same names. The checkpoint's
+# headers overload functions that other files of the dialect pass by name.
+set_source_files_properties(Dialect/Runtime/Runtime.cpp Dialect/Kerf/Quantization.cpp
+                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 if(SKBUILD)
   return()

@@ -27,8 +27,8 @@ target_include_directories(KerfSupport PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_
 target_link_libraries(KerfSupport PUBLIC $<BUILD_INTERFACE:Threads::Threads>)
 
 kerf_layer(KerfFormat format USES support
-  SOURCES Box.cpp Bundle.cpp Checkpoint.cpp DType.cpp HostTensor.cpp Json.cpp Merging.cpp Packed.cpp
-          Packing.cpp Safetensors.cpp Unread.cpp)
+  SOURCES Box.cpp Bundle.cpp Checkpoint.cpp CodeBlock.cpp DType.cpp Encoding.cpp HostTensor.cpp Json.cpp
+          Merging.cpp Packed.cpp Packing.cpp Quantize.cpp Safetensors.cpp Unread.cpp)
 set(schemas ${CMAKE_CURRENT_SOURCE_DIR}/format/Graph.fbs ${CMAKE_CURRENT_SOURCE_DIR}/format/Program.fbs)
 set(generated format/Graph_generated.h format/Program_generated.h)
 find_program(KERF_FLATC flatc REQUIRED)
@@ -49,10 +49,9 @@ target_link_libraries(KerfHal PRIVATE ${CMAKE_DL_LIBS})
 kerf_layer(KerfComm comm USES hal support
   SOURCES ThreadGroup.cpp)
 kerf_layer(KerfCpu cpu USES hal support
-  SOURCES Attention.cpp Background.cpp CpuDevice.cpp DenseAttention.cpp Experts.cpp Formula.cpp
-          Host.cpp Linear.cpp Movement.cpp Panels.cpp Recurrent.cpp Rotary.cpp RowAttention.cpp
-          Rowwise.cpp Sample.cpp SelectKeys.cpp
-          Tensors.cpp ThreadPool.cpp)
+  SOURCES Attention.cpp Background.cpp CodedLinear.cpp CpuDevice.cpp DenseAttention.cpp Experts.cpp
+          Formula.cpp Host.cpp Linear.cpp Movement.cpp Panels.cpp Recurrent.cpp Rotary.cpp
+          RowAttention.cpp Rowwise.cpp Sample.cpp SelectKeys.cpp Tensors.cpp ThreadPool.cpp)
 # Highway includes each kernel's file again for every instruction set.
 set_target_properties(KerfCpu PROPERTIES UNITY_BUILD OFF)
 # SSSE3 adds nothing over the portable code, and the kernels assume vectors of a fixed size.
@@ -66,7 +65,7 @@ endif()
 kerf_check_includes(cuda hal support)
 
 kerf_layer(KerfWeights weights USES hal format support
-  SOURCES Parameters.cpp PieceReader.cpp Weights.cpp)
+  SOURCES Arrangement.cpp CodedRows.cpp Parameters.cpp PieceReader.cpp RandomWeights.cpp Weights.cpp)
 kerf_layer(KerfTrace trace USES hal format support
   SOURCES Summary.cpp TraceFolder.cpp)
 kerf_layer(KerfExec exec USES trace weights cpu comm hal format support

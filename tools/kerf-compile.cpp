@@ -88,6 +88,8 @@ int main(int argc, char **argv) {
       ->transform(oneOf({"cpu", "cuda"}));
   command.add_option("--dtype", dtype, "The weights' and cache's type (default: the model's)")
       ->check(anyDType());
+  command.add_option("--quantize", options.quantize, "Quantise the weights as they load or pack")
+      ->transform(oneOf({"int4", "fp8"}));
   command.add_flag("!--no-verify", options.verify,
                    "Do not check that the sharding computes the model");
   std::string planFile, choiceFile, reportFile;

@@ -1,10 +1,31 @@
 #include "Diagnostics.h"
 
 #include "kerf/Import/HuggingFace.h"
+#include "kerf/Import/Weights.h"
 
 #include "support/Output.h"
 
+#include "mlir/Parser/Parser.h"
+
 using namespace kerf;
+
+namespace {
+
+/// The export knows only the weights' names and shapes.
+mlir::OwningOpRef<mlir::ModuleOp> finishExport(const std::string &model, const std::string &weights,
+                                               mlir::MLIRContext &context) {
+  context.loadDialect<KerfDialect, mlir::func::FuncDialect>();
+  auto module = mlir::parseSourceFile<mlir::ModuleOp>("-", &context);
+  std::optional<Checkpoint> checkpoint;
+  if (!weights.empty())
+    checkpoint.emplace(weights);
+  if (module)
+    for (auto function : module->getOps<mlir::func::FuncOp>())
+      markQuantized(function, model, checkpoint ? &*checkpoint : nullptr);
+  return module;
+}
+
+} // namespace
 
 int main(int argc, char **argv) {
   Command command("kerf-translate", "Translates a checkpoint into model IR.",
@@ -17,11 +38,19 @@ int main(int argc, char **argv) {
       ->type_name("FILE");
   command.add_option("--dtype", dtype, "The tensors' type (default: the checkpoint's)")
       ->check(anyDType());
+  bool isExported = false;
+  std::string weights;
+  auto *exported = command.add_flag(
+      "--exported", isExported, "Take MODEL's IR from standard input, and add its quantisation");
+  command.add_option("--weights", weights, "The checkpoint that says which weights are quantised")
+      ->type_name("DIR")
+      ->needs(exported);
 
   return command.run(argc, argv, [&] {
     mlir::MLIRContext context(mlir::MLIRContext::Threading::DISABLED);
     context.getDiagEngine().registerHandler([&](mlir::Diagnostic &d) { report(command, d); });
-    auto module = importHuggingFace(model, {.dtype = parseDType(dtype)}, &context);
+    auto module = isExported ? finishExport(model, weights, context)
+                             : importHuggingFace(model, {.dtype = parseDType(dtype)}, &context);
     if (!module)
       return kExitRefused;
     std::string text;

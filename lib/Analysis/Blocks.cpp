@@ -1,4 +1,5 @@
 #include "kerf/Analysis/Blocks.h"
+#include "kerf/Dialect/Kerf/Quantization.h"
 
 using namespace mlir;
 
@@ -12,6 +13,15 @@ const void *weightBehind(Value value) {
     return weight.getNameAttr().getAsOpaquePointer();
   Operation *op = value.getDefiningOp();
   return !op || op->getNumOperands() == 0 ? value.getAsOpaquePointer() : nullptr;
+}
+
+int64_t scaleGroupAlong(Value value, size_t dim) {
+  std::optional<Encoding> encoding = encodingOf(value.getDefiningOp<WeightOp>());
+  size_t fromLast = shapeOf(value).size() - 1 - dim;
+  if (!encoding || encoding->isReordered || fromLast > 1)
+    return 1;
+  int64_t size = encoding->block[(fromLast == 0) != encoding->isTransposed];
+  return size == kWholeSide ? 1 : size;
 }
 
 } // namespace
@@ -40,6 +50,10 @@ std::vector<BlockShape> findBlockShapes(func::FuncOp function) {
       continue;
     for (auto [operand, cut] : llvm::zip(op.getOperands(), cuts)) {
       const void *weight = isa<CutAttr>(cut) ? weightBehind(operand) : nullptr;
+      if (weight)
+        shapes[block.getInt()].scaleGroup =
+            std::max(shapes[block.getInt()].scaleGroup,
+                     scaleGroupAlong(operand, cast<CutAttr>(cut).getDim()));
       int64_t first = firstReader.try_emplace(weight, block.getInt()).first->second;
       if (weight && first != block.getInt())
         shapes[first].rotates = shapes[block.getInt()].rotates = false;

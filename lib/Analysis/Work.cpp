@@ -2,6 +2,7 @@
 
 #include "kerf/Analysis/Blocks.h"
 #include "kerf/Analysis/Layers.h"
+#include "kerf/Dialect/Kerf/Quantization.h"
 
 #include "llvm/ADT/MapVector.h"
 
@@ -144,11 +145,8 @@ private:
     double bytes = type.getElementTypeBitWidth() / 8.0;
     if (type.getRank() > 1 && isa<FloatType>(type.getElementType()))
       work.elementBytes = type.getElementTypeBitWidth() / 8;
-    // Each row of codes has a scale for each block of its columns.
-    if (BlockScaledAttr blocks = weight ? weight.getQuantizationAttr() : nullptr) {
-      own.isQuantized = true;
-      bytes = 1 + 4 / static_cast<double>(blocks.getColumns());
-    }
+    if (std::optional<Encoding> encoding = encodingOf(weight))
+      bytes = encoding->bytesPerWeight();
     add(own.weightBytes, getLayout(operand), bytes * elementsOf(type));
     auto here = static_cast<int>(work.layers.size());
     auto [first, isNew] =

@@ -248,7 +248,7 @@ private:
     Value stack = packs.create(
         *weight,
         weight->getType().clone({op.getHeads(), shapeOf(op).back(), shapeOf(op.getInput()).back()}),
-        op.getTransposed(), weight->getQuantization().has_value());
+        op.getTransposed(), keepsCodes(*weight, op.getTransposed()));
     int64_t count = RowGeometry(op, shapeOf(op).size() - 2).outer;
     return forEachRow(op, count, [&](Type type, auto rowOf) {
       return rt::ExpertsOp::create(builder, type, rowOf(op.getInput()), stack, /*gates=*/Value(),

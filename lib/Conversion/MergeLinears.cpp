@@ -62,9 +62,12 @@ void merge(MutableArrayRef<rt::LinearOp> group) {
     linear.erase();
 }
 
+/// Equal where the rows can be in one matrix. Each reordered weight has an order of its own.
 Attribute quantizationOf(rt::LinearOp linear) {
   auto pack = linear.getWeight().getDefiningOp<rt::PackOp>();
   auto weight = pack.getQuantized() ? pack.getWeights()[0].getDefiningOp<WeightOp>() : nullptr;
+  if (weight && weight.getQuantizationAttr().getReordered())
+    return weight.getNameAttr();
   return weight ? weight.getQuantizationAttr() : nullptr;
 }
 

@@ -1,6 +1,7 @@
 // The weights of a function that is being lowered, in a block of their own.
 #pragma once
 
+#include "kerf/Dialect/Kerf/Quantization.h"
 #include "kerf/Dialect/Runtime/Runtime.h"
 
 #include "mlir/IR/IRMapping.h"
@@ -33,8 +34,7 @@ public:
     llvm::SmallVector<int64_t> shape(shapeOf(weight));
     if (transposed)
       std::swap(shape.end()[-2], shape.back());
-    return get(weight, weight.getType().clone(shape), transposed,
-               weight.getQuantization().has_value());
+    return get(weight, weight.getType().clone(shape), transposed, keepsCodes(weight, transposed));
   }
 
   mlir::Block block;

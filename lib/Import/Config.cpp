@@ -11,6 +11,13 @@ bool Config::isSet(const std::string &key) const {
   return has(key) && !json[key].is_null() && json[key] != Json::object();
 }
 
+std::vector<std::string> Config::keys() const {
+  std::vector<std::string> all;
+  for (const auto &[key, value] : json.items())
+    all.push_back(key);
+  return all;
+}
+
 std::string Config::spelling(const std::string &key) const {
   return has(key) ? json[key].dump(-1, ' ', /*ensure_ascii=*/true).substr(0, 80) : "missing";
 }

@@ -25,6 +25,11 @@ public:
   bool isSet(const std::string &key) const;
   /// For the keys where null means "none", and only absence means the default.
   bool isNull(const std::string &key) const { return has(key) && json[key].is_null(); }
+  /// For a key whose values have several types.
+  bool is(const std::string &key, const Json &value) const {
+    return has(key) && json[key] == value;
+  }
+  std::vector<std::string> keys() const;
   /// The first of two names for one setting, unless only the second is set.
   const char *either(const char *key, const char *other) const {
     return !isSet(key) && isSet(other) ? other : key;

@@ -87,15 +87,15 @@ Value Decoder::mixture(const std::string &path, Value input, const Experts &expe
   Value gates = model.route(path + ".gate", input, count, topK, normalize);
   auto dispatch = [&](int64_t part) {
     WeightOp stack =
-        isFused ? model.matrix(all + "gate_up_proj", {count, 2 * width, hidden})
-                : model.matrix(cat(all, "{}.", names[part], ".weight"), {count, width, hidden});
+        isFused ? model.weight(all + "gate_up_proj", {count, 2 * width, hidden})
+                : model.weight(cat(all, "{}.", names[part], ".weight"), {count, width, hidden});
     if (isFused)
       stack.narrow(1, Range{part * width, (part + 1) * width});
     return model.dispatch(all + names[part], input, stack, gates);
   };
   Value gate = dispatch(0), up = dispatch(1);
   Value gated = model.mul(all + "gated", model.activation(all + "act_fn", activation, gate), up);
-  Value down = model.matrix(isFused ? all + "down_proj" : cat(all, "{}.", names[2], ".weight"),
+  Value down = model.weight(isFused ? all + "down_proj" : cat(all, "{}.", names[2], ".weight"),
                             {count, hidden, width});
   return model.combine(all + names[2], gated, down, gates);
 }

@@ -1,6 +1,7 @@
 #include "kerf/Import/HuggingFace.h"
 
 #include "Families/Families.h"
+#include "QuantizationConfig.h"
 
 #include "kerf/Dialect/Diagnostics.h"
 #include "kerf/Dialect/Kerf/ElementType.h"
@@ -70,29 +71,6 @@ void refuseUnimplemented(const Config &config) {
     config.refuse("transformers_weights", ", and Kerf reads only model.safetensors or its index");
 }
 
-void readQuantization(const Config &config, Storage &storage, MLIRContext *context) {
-  if (!config.isSet("quantization_config"))
-    return;
-  Config method = config.section("quantization_config");
-  const char *hint =
-      ", and the only quantisation that Kerf runs is fp8: e4m3 with a scale for each block";
-  if (!method.isSet("quant_method") && (method.has("load_in_4bit") || method.has("load_in_8bit")))
-    method.refuse("quant_method", ", as in old checkpoints of bitsandbytes", hint);
-  if (method.text("quant_method", "") != "fp8")
-    method.refuse("quant_method", hint);
-  if (std::string format = method.text("fmt", "e4m3");
-      format != "e4m3" && format != "float8_e4m3fn")
-    method.refuse("fmt", hint);
-  std::vector<int64_t> block{128, 128};
-  if (method.has("weight_block_size"))
-    block = method.integers("weight_block_size", 1, Config::kMaxSize);
-  if (block.size() != 2)
-    method.refuse("weight_block_size", hint);
-  storage.quantization = BlockScaledAttr::get(context, Float8E4M3FNType::get(context), block[0],
-                                              block[1], StringAttr::get(context, "_scale_inv"));
-  storage.unquantized = method.texts(method.either("modules_to_not_convert", "ignored_layers"));
-}
-
 DType readDType(const Config &config, const Checkpoint *checkpoint) {
   const char *key = config.either("dtype", "torch_dtype");
   std::string name = config.text(key, "auto");
@@ -135,14 +113,14 @@ OwningOpRef<ModuleOp> importOrThrow(const fs::path &model, const ImportOptions &
   if (isFolder && !isListed(model / "config.json"))
     refuseAdapter(model);
   Config config(isFolder ? model / "config.json" : model);
-  const Family &family = readFamily(config);
   // A model that also takes images keeps some settings with its text model's.
   Config common = config.over(config.section("text_config"));
+  QuantizationConfig quantization(common, model);
+  const Family &family = readFamily(config);
   refuseUnimplemented(common);
   Storage storage{nullptr, family.prefix, family.storedPrefixes, family.headNames};
   if (storage.storedPrefixes.empty())
     storage.storedPrefixes = {family.prefix, ""};
-  readQuantization(common, storage, context);
   std::unique_ptr<Checkpoint> checkpoint;
   if (isFolder && Checkpoint::hasWeights(model))
     checkWeights(options, context, [&] { checkpoint = std::make_unique<Checkpoint>(model); });
@@ -158,6 +136,7 @@ OwningOpRef<ModuleOp> importOrThrow(const fs::path &model, const ImportOptions &
                                        builder.getFunctionType({ids, ids}, {}));
   ModelBuilder description(function, toElementType(dtype, context), std::move(storage));
   family.describe(config, description);
+  quantization.apply(function, checkpoint.get());
   function->setAttr(attr::kEosTokens,
                     builder.getDenseI32ArrayAttr(readEosTokens(common, family, model)));
   if (checkpoint)
@@ -182,6 +161,11 @@ void checkUnread(func::FuncOp function, const Checkpoint &checkpoint) {
   if (std::string names = describeUnread(checkpoint, read); !names.empty())
     emitWarning(UnknownLoc::get(function.getContext()))
         << "the model does not use these tensors of the checkpoint: " << names;
+}
+
+void markQuantized(func::FuncOp function, const fs::path &model, const Checkpoint *checkpoint) {
+  Config config(fs::is_directory(model) ? model / "config.json" : model);
+  QuantizationConfig(config.over(config.section("text_config")), model).apply(function, checkpoint);
 }
 
 OwningOpRef<ModuleOp> importHuggingFace(const fs::path &model, const ImportOptions &options,

@@ -41,7 +41,7 @@ std::vector<std::string> ModelBuilder::spellings(const std::string &name) const 
 const StoredTensor *ModelBuilder::find(std::vector<std::string> names) const {
   for (std::string &name : names)
     name = nameInStack(name, 0);
-  return storage.checkpoint ? storage.checkpoint->find(names) : nullptr;
+  return storage.checkpoint ? storage.checkpoint->findWeight(names) : nullptr;
 }
 
 bool ModelBuilder::isStored(const std::string &name) const {
@@ -61,27 +61,8 @@ WeightOp ModelBuilder::weightOf(std::vector<std::string> names, ArrayRef<int64_t
   return weight;
 }
 
-WeightOp ModelBuilder::quantize(WeightOp weight, bool byDefault) {
-  if (!storage.quantization)
-    return weight;
-  std::string path = "." + weight.getName().str();
-  auto isLeftOut = [&](const std::string &module) {
-    return StringRef(path).contains("." + module + ".");
-  };
-  const StoredTensor *stored = find(weight.getNames());
-  auto hasScales = [&] { return find({stored->name + storage.quantization.getSuffix().str()}); };
-  if (stored ? stored->typeName == kStoredE4m3 || hasScales()
-             : byDefault && llvm::none_of(storage.unquantized, isLeftOut))
-    weight.setQuantizationAttr(storage.quantization);
-  return weight;
-}
-
 WeightOp ModelBuilder::weight(const std::string &name, ArrayRef<int64_t> shape) {
   return weightOf(spellings(name), shape);
-}
-
-WeightOp ModelBuilder::matrix(const std::string &name, ArrayRef<int64_t> shape) {
-  return quantize(weight(name, shape), /*byDefault=*/true);
 }
 
 Value ModelBuilder::embed(const std::string &path, Value table, Value ids) {
@@ -91,7 +72,7 @@ Value ModelBuilder::embed(const std::string &path, Value table, Value ids) {
 Value ModelBuilder::linear(const std::string &path, Value input, int64_t outputs, bool hasBias,
                            bool transposed) {
   std::array shape{outputs, widthOf(input)};
-  Value weights = matrix(path + ".weight", {shape[transposed], shape[!transposed]});
+  Value weights = weight(path + ".weight", {shape[transposed], shape[!transposed]});
   Value bias = hasBias ? weight(path + ".bias", outputs) : Value();
   return LinearOp::create(builder, named(path), perToken(outputs), input, weights, bias,
                           transposed);
@@ -103,7 +84,7 @@ Value ModelBuilder::linearPart(const std::string &path, const std::string &part,
     whole.narrow(0, rows);
     return whole;
   };
-  Value weights = narrowed(matrix(path + ".weight", {outputs, widthOf(input)}));
+  Value weights = narrowed(weight(path + ".weight", {outputs, widthOf(input)}));
   Value bias = hasBias ? narrowed(weight(path + ".bias", outputs)) : nullptr;
   return LinearOp::create(builder, named(path + "." + part), perToken(totalSize(rows)), input,
                           weights, bias);
@@ -144,8 +125,7 @@ ValueRange ModelBuilder::split(const std::string &path, Value input, ArrayRef<in
 
 Value ModelBuilder::route(const std::string &path, Value input, int64_t experts, int64_t topK,
                           bool normalize) {
-  Value weights =
-      quantize(weight(path + ".weight", {experts, widthOf(input)}), /*byDefault=*/false);
+  Value weights = weight(path + ".weight", {experts, widthOf(input)});
   Value logits = LinearOp::create(builder, named(path), perToken(experts), input, weights, Value());
   return RouteOp::create(builder, named(path + ".route"), logits, topK, normalize);
 }
@@ -200,7 +180,7 @@ Value ModelBuilder::embedTokens(const std::string &path, int64_t vocabSize, int6
   if (tied)
     llvm::append_range(names, storage.headNames);
   vocabulary = vocabSize;
-  Value table = quantize(weightOf(names, {vocabSize, hidden}), /*byDefault=*/false);
+  Value table = weightOf(names, {vocabSize, hidden});
   tiedTable = tied ? table : nullptr;
   return embed(path, table, tokens());
 }
@@ -208,8 +188,7 @@ Value ModelBuilder::embedTokens(const std::string &path, int64_t vocabSize, int6
 void ModelBuilder::finish(Value hidden, int64_t contextLength, std::optional<double> softCap) {
   Value table = tiedTable;
   if (!table)
-    table =
-        quantize(weightOf(storage.headNames, {vocabulary, widthOf(hidden)}), /*byDefault=*/false);
+    table = weightOf(storage.headNames, {vocabulary, widthOf(hidden)});
   Value logits =
       LinearOp::create(builder, named("lm_head"), perToken(vocabulary), hidden, table, Value());
   if (softCap) {

@@ -18,9 +18,6 @@ struct Storage {
   std::string prefix;
   std::vector<std::string> storedPrefixes;
   std::vector<std::string> headNames;
-  /// For FP8: the blocks, and the modules that the config leaves unquantised.
-  BlockScaledAttr quantization;
-  std::vector<std::string> unquantized;
 };
 
 class ModelBuilder {
@@ -32,9 +29,8 @@ public:
   mlir::Value positions() { return function.getArgument(1); }
 
   bool isStored(const std::string &name) const;
+  /// With "{}" in its name, it is stacked.
   WeightOp weight(const std::string &name, llvm::ArrayRef<int64_t> shape);
-  /// A weight that may be quantised. With "{}" in its name, it is stacked.
-  WeightOp matrix(const std::string &name, llvm::ArrayRef<int64_t> shape);
 
   mlir::Value embed(const std::string &path, mlir::Value table, mlir::Value ids);
   mlir::Value linear(const std::string &path, mlir::Value input, int64_t outputs, bool hasBias,
@@ -84,8 +80,6 @@ private:
   std::vector<std::string> spellings(const std::string &name) const;
   const StoredTensor *find(std::vector<std::string> names) const;
   WeightOp weightOf(std::vector<std::string> names, llvm::ArrayRef<int64_t> shape);
-  /// Where there is no checkpoint to say, `byDefault` does.
-  WeightOp quantize(WeightOp weight, bool byDefault);
 
   mlir::func::FuncOp function;
   mlir::FloatType element;

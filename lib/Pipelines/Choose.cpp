@@ -39,49 +39,29 @@ std::optional<std::vector<ModelWork>> findWorks(func::FuncOp function, const Sha
   return works;
 }
 
-/// As in a published FP8 checkpoint: all matrices but the embedding's, the head's and the routers'.
-bool quantizeMatrices(func::FuncOp function) {
-  MLIRContext *context = function.getContext();
-  auto blocks = BlockScaledAttr::get(context, Float8E4M3FNType::get(context), 128, 128,
-                                     StringAttr::get(context, "_scale_inv"));
-  Operation *head = nullptr;
-  for (LinearOp linear : function.getOps<LinearOp>())
-    head = linear;
-  auto staysWide = [&](Operation *user) {
-    return !isa<LinearOp, DispatchOp, CombineOp>(user) || user == head ||
-           llvm::any_of(user->getUsers(), llvm::IsaPred<RouteOp>);
-  };
-  bool changed = false;
-  for (WeightOp weight : getCheckpointWeights(function)) {
-    if (shapeOf(weight).size() < 2 || weight.getQuantizationAttr() ||
-        llvm::any_of(weight->getUsers(), staysWide))
-      continue;
-    weight.setQuantizationAttr(blocks);
-    changed = true;
-  }
-  return changed;
-}
-
 std::vector<NarrowerModel> findNarrower(func::FuncOp original, const ShardingOptions &given,
                                         bool searches, bool isF32) {
   ScopedDiagnosticHandler quiet(original.getContext(), [](Diagnostic &) { return success(); });
-  OwningOpRef<ModuleOp> module = ModuleOp::create(original.getLoc());
-  func::FuncOp function = original.clone();
-  module->push_back(function);
   std::vector<NarrowerModel> models;
-  auto add = [&](const char *remedy) {
-    if (std::optional<std::vector<ModelWork>> works = findWorks(function, given, searches))
-      models.push_back({remedy, std::move(*works)});
-  };
-  if (isF32) {
+  for (std::string codes : {"", "fp8", "int4"}) {
+    OwningOpRef<ModuleOp> module = ModuleOp::create(original.getLoc());
+    func::FuncOp function = original.clone();
+    module->push_back(function);
     PassManager passes(original.getContext());
-    passes.addPass(createSetDTypePass({"bf16"}));
-    if (failed(passes.run(*module)))
-      return models;
-    add("--dtype bf16");
+    SmallVector<std::string> flags;
+    if (isF32) {
+      passes.addPass(createSetDTypePass({"bf16"}));
+      flags.push_back("--dtype bf16");
+    }
+    if (!codes.empty()) {
+      passes.addPass(createQuantizePass({codes}));
+      flags.push_back("--quantize " + codes);
+    }
+    if (flags.empty() || failed(passes.run(*module)))
+      continue;
+    if (std::optional<std::vector<ModelWork>> works = findWorks(function, given, searches))
+      models.push_back({llvm::join(flags, " "), std::move(*works)});
   }
-  if (isLanguageModel(function) && quantizeMatrices(function))
-    add(isF32 ? "a checkpoint in FP8, with --dtype bf16" : "a checkpoint in FP8");
   return models;
 }
 

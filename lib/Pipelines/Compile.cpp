@@ -13,7 +13,7 @@
 #include "kerf/Transforms/Passes.h"
 #include "kerf/Verify/Holdings.h"
 
-#include "format/Checkpoint.h"
+#include "format/Quantize.h"
 #include "support/Error.h"
 #include "support/Units.h"
 
@@ -225,6 +225,7 @@ std::string commandFor(const std::string &model, const CompileOptions &options,
                        const Choice &choice) {
   return cat("kerf compile ", quoteForShell(model), " ", choice.planReport.entries.front().options,
              options.dtype ? cat(" --dtype ", nameOf(*options.dtype)) : "",
+             options.quantize.empty() ? "" : " --quantize " + options.quantize,
              choice.isForGpus || options.target == Target::Cuda ? " --target cuda" : "",
              " -o model.bundle");
 }
@@ -239,14 +240,46 @@ PackedFiles packWeights(const CompileOptions &options, PackingJob job, const fs:
   return pack(job, staged);
 }
 
+/// The weights that a bundle is checked against, and packs.
+class BundledWeights {
+public:
+  BundledWeights(const CompileOptions &options, ModuleOp module, func::FuncOp entry, fs::path given)
+      : folder(std::move(given)) {
+    if (options.bundle.empty() || (!options.pack && options.weights.empty()))
+      return;
+    checkWeights(entry, stored.emplace(folder));
+    if (!options.weights.empty() && isLanguageModel(entry))
+      checkUnread(entry, *stored);
+    if (options.pack && !(quantization = describeQuantization(entry)).empty())
+      quantizeNow(module, entry, *stored);
+  }
+
+  const Checkpoint &toPack() const { return codes ? *codes : stored.value(); }
+
+  const fs::path folder;
+  /// As in PackingJob.
+  std::string quantization;
+
+private:
+  /// From here on, the model has codes as if it had come with them.
+  void quantizeNow(ModuleOp module, func::FuncOp entry, const Checkpoint &floats) {
+    auto specs = llvm::map_to_vector<0>(getCheckpointWeights(entry), specOf);
+    codes = quantized(floats, specs);
+    module.walk([](WeightOp weight) {
+      if (std::optional<Encoding> encoding = encodingOf(weight)) {
+        encoding->isFromFloats = false;
+        setEncoding(weight, *encoding);
+      }
+    });
+  }
+
+  std::optional<Checkpoint> stored, codes;
+};
+
 LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::FuncOp entry,
-                          const fs::path &weights, const Plan &plan, const std::string &planJson,
-                          const std::string &fault) {
-  std::optional<Checkpoint> checkpoint;
-  if (options.pack || !options.weights.empty())
-    checkWeights(entry, checkpoint.emplace(weights));
-  if (!options.weights.empty() && isLanguageModel(entry))
-    checkUnread(entry, *checkpoint);
+                          const BundledWeights &bundled, const Plan &plan,
+                          const std::string &planJson, const std::string &fault) {
+  const fs::path &weights = bundled.folder;
   SmallVector<func::FuncOp> ranks = getRankFunctions(entry);
   for (auto function : llvm::make_early_inc_range(module.getOps<func::FuncOp>()))
     if (getRank(function) && function->getAttr(attr::kOriginal) != SymbolRefAttr::get(entry))
@@ -284,16 +317,16 @@ LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::
     return failure();
   Bundle::Packer pack;
   if (options.pack) {
-    FailureOr<std::map<std::string, Holders>> holders = findHolders(plan, *checkpoint);
+    FailureOr<std::map<std::string, Holders>> holders = findHolders(plan, bundled.toPack());
     if (failed(holders))
       return failure();
     if (std::vector<std::string> left = findUnpacked(weights); !left.empty())
       emitRemark(UnknownLoc::get(module.getContext())) << "not packed: " << llvm::join(left, ", ");
     pack = [&, holders = std::move(*holders)](const fs::path &staged) {
-      return packWeights(
-          options,
-          {*checkpoint, plan.mesh.ranks(), holders, findCompanions(weights), options.progress},
-          staged);
+      return packWeights(options,
+                         {bundled.toPack(), plan.mesh.ranks(), holders, findCompanions(weights),
+                          options.progress, bundled.quantization},
+                         staged);
     };
   }
   Bundle::write(options.bundle, manifest, programs, planJson, pack);
@@ -307,6 +340,10 @@ std::optional<CompileResult> runCompiler(const CompileOptions &options, MLIRCont
   if (failed(loaded))
     return std::nullopt;
   OwningOpRef<ModuleOp> &module = *loaded;
+  if (!options.quantize.empty() && failed(runPasses(*module, [&](PassManager &pm) {
+        pm.addPass(createQuantizePass({options.quantize}));
+      })))
+    return std::nullopt;
   FailureOr<fs::path> weights = findWeights(&context, options);
   if (failed(weights))
     return std::nullopt;
@@ -331,6 +368,7 @@ std::optional<CompileResult> runCompiler(const CompileOptions &options, MLIRCont
   };
   if (failed(runUnchecked(*module, verifyAndProbe)) || failed(Plan::checkSize(entry)))
     return std::nullopt;
+  BundledWeights bundled(options, *module, entry, *weights);
   Plan plan(entry);
   CompileResult result{plan.toTable(), plan.toJson()};
   if (choice) {
@@ -340,7 +378,7 @@ std::optional<CompileResult> runCompiler(const CompileOptions &options, MLIRCont
     result.report = makeReport(name, plan, choice->planReport, commandFor(name, options, *choice));
   }
   if (!options.bundle.empty() &&
-      failed(writeBundle(options, *module, entry, *weights, plan, result.planJson, fault)))
+      failed(writeBundle(options, *module, entry, bundled, plan, result.planJson, fault)))
     return std::nullopt;
   return result;
 }

@@ -30,7 +30,8 @@ std::optional<std::string> checkSplit(std::span<const int64_t> split, int64_t ra
 struct Assigner::Leader : BlockShape::Axis {
   Leader(const BlockShape &block, int index, int64_t minLocalSize)
       : Axis(block.axes[index]), isExperts(block.assignsExperts && !hasQueryHeads),
-        least(isExperts ? 1 : ceilDiv(minLocalSize, unitSize)) {
+        least(isExperts ? 1 : ceilDiv(minLocalSize, unitSize)),
+        unitsToScale(block.scaleGroup / std::gcd(block.scaleGroup, unitSize)) {
     // Of several followers, the one with the most heads costs the most to replicate.
     int64_t groups = 0;
     for (const Axis &follower : block.axes)
@@ -39,7 +40,7 @@ struct Assigner::Leader : BlockShape::Axis {
   }
 
   bool isExperts;
-  int64_t least, groupSize;
+  int64_t least, unitsToScale, groupSize;
 };
 
 Assigner::Assigner(AssignmentOptions given) : options(std::move(given)) {
@@ -50,8 +51,21 @@ Assigner::Assigner(AssignmentOptions given) : options(std::move(given)) {
 Assignment Assigner::assignEqually(const Leader &axis) const {
   if (axis.isExperts)
     return assignEvenly(axis.units, options.ranks);
-  if (!axis.hasQueryHeads)
-    return assignAligned(axis.units, axis.unitSize, options.ranks, axis.least);
+  if (!axis.hasQueryHeads) {
+    Assignment aligned = assignAligned(axis.units, axis.unitSize, options.ranks, axis.least);
+    // A cut at the edge of a group of quantised weights spares both ranks its scales.
+    Assignment atEdges = scaled(assignEvenly(ceilDiv(axis.units, axis.unitsToScale), options.ranks),
+                                axis.unitsToScale, axis.units);
+    auto largest = [](const Assignment &runs) {
+      return std::ranges::max(runs, {}, &Range::size).size();
+    };
+    bool isAligned =
+        axis.unitsToScale % alignmentFor(axis.units / options.ranks, axis.unitSize) == 0;
+    return axis.unitsToScale > 1 && isAligned && largest(atEdges) <= largest(aligned) &&
+                   everyShareIsEnough(atEdges, axis.least)
+               ? atEdges
+               : aligned;
+  }
   if (options.wholeGroups && axis.groupSize > 1)
     return assignWholeGroups(axis.units, axis.groupSize, std::vector<int64_t>(options.ranks, 1),
                              axis.least);

@@ -3,6 +3,7 @@
 
 #include "kerf/Analysis/Shares.h"
 
+#include "kerf/Dialect/Kerf/Quantization.h"
 #include "kerf/Target/Program.h"
 
 #include "format/Graph_generated.h"
@@ -125,7 +126,7 @@ private:
       SmallVector<int64_t> shape(shapeOf(inputs[1]));
       std::swap(shape.end()[-2], shape.end()[transposed - 2]);
       fields.parameter = parameter({inputs[1], 0, transposed}, shape,
-                                   weight && weight.getQuantization() && !isa<EmbeddingOp>(op));
+                                   keepsCodes(weight, transposed) && !isa<EmbeddingOp>(op));
       inputs.erase(inputs.begin() + 1);
     }
     fields.inputs = inputs;

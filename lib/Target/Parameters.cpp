@@ -1,4 +1,5 @@
 #include "Parameters.h"
+#include "kerf/Dialect/Kerf/Quantization.h"
 
 using namespace mlir;
 
@@ -93,6 +94,8 @@ SmallVector<Part, 1> partsOf(const Piece &piece, ArrayRef<int64_t> shape) {
   if (!transposed)
     return {{all, firstRow, false}};
   SmallVector<Part, 1> parts;
+  if (shape[0] == 0 && shapeOf(weight).size() == 3) // It still says how the others are laid out.
+    parts.push_back({{weight, {weight.getHeld(1), {}}}, firstRow, true});
   for (int64_t index : llvm::seq(shape[0])) {
     Ranges rows = compose(all.held[0], Ranges{{index * shape[2], (index + 1) * shape[2]}});
     parts.push_back({{weight, {rows, all.held[1]}}, firstRow + index * shape[1], true});
@@ -138,9 +141,12 @@ flatbuffers::Offset<fb::Parameter> writeParameter(flatbuffers::FlatBufferBuilder
     auto rows = writeRanges(out, held[transposed]);
     auto columns = writeRanges(out, held[!transposed]);
     flatbuffers::Offset<fb::Quantization> quantization;
-    if (BlockScaledAttr blocks = weight.getQuantizationAttr())
-      quantization = fb::CreateQuantization(out, blocks.getRows(), blocks.getColumns(),
-                                            out.CreateSharedString(blocks.getSuffix().str()));
+    if (std::optional<Encoding> own = encodingOf(weight))
+      quantization = fb::CreateQuantization(
+          out, own->block[0], own->block[1], out.CreateSharedString(own->suffix),
+          static_cast<fb::CodeType>(own->codes), static_cast<fb::Layout>(own->layout),
+          static_cast<fb::ScaleType>(own->scales), own->hasZeros, own->isReordered,
+          own->isTransposed, own->isFromFloats);
     written.push_back(fb::CreatePiece(out, names, shape, rows, columns, transposed, firstRow,
                                       weight.getStacked(), quantization, values));
   }

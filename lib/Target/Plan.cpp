@@ -1,6 +1,7 @@
 #include "kerf/Target/Plan.h"
 
 #include "kerf/Dialect/Diagnostics.h"
+#include "kerf/Import/Weights.h"
 
 #include "format/Checkpoint.h"
 #include "format/Json.h"
@@ -18,13 +19,16 @@ using OrderedJson = nlohmann::ordered_json;
 int64_t elementBytes(RankedTensorType type) { return type.getElementTypeBitWidth() / 8; }
 
 /// Records that a rank holds `held` of a stored tensor, and returns the number of those elements.
-int64_t addTensor(Plan &plan, WeightOp op, const std::string &suffix, const Shape &shape,
-                  size_t rank, std::vector<Ranges> held) {
+int64_t addTensor(Plan &plan, WeightOp op, const Field *field, const Shape &shape, size_t rank,
+                  std::vector<Ranges> held) {
   Plan::Weight &weight =
-      plan.weights[suffix.empty() ? op.getNameAttr()
-                                  : StringAttr::get(op.getContext(), op.getName() + suffix)];
-  if (weight.names.empty())
-    weight = {op.getNames(), suffix, shape, op.getStacked(), {plan.ranks.size(), std::nullopt}};
+      plan.weights[field ? StringAttr::get(op.getContext(), field->nameFor(op.getName().str()))
+                         : op.getNameAttr()];
+  if (weight.names.empty()) {
+    weight = {op.getNames(), shape, op.getStacked(), {plan.ranks.size(), std::nullopt}};
+    for (std::string &name : weight.names)
+      name = field ? field->nameFor(name) : name;
+  }
   int64_t elements = 1;
   for (const Ranges &ranges : held)
     elements *= totalSize(ranges);
@@ -36,11 +40,33 @@ int64_t addTensor(Plan &plan, WeightOp op, const std::string &suffix, const Shap
   return elements;
 }
 
-Ranges blocksTouched(const Ranges &ranges, int64_t size) {
-  Ranges blocks;
-  for (Range range : ranges)
-    appendRange(blocks, {range.begin / size, ceilDiv(range.end, size)});
-  return blocks;
+/// Returns the bytes of the rank's part of each stored tensor.
+int64_t addCodes(Plan &plan, WeightOp op, const Encoding &encoding, size_t rank,
+                 const std::vector<Ranges> &held) {
+  Shape shape = op.getFullShape();
+  if (encoding.isFromFloats)
+    return std::llround(static_cast<double>(addTensor(plan, op, nullptr, shape, rank, held)) *
+                        encoding.bytesPerWeight());
+  int64_t bytes = 0;
+  for (const Field &field : fieldsOf(encoding)) {
+    Box box = toBox(held);
+    // Any input may be in any group.
+    if (encoding.isReordered &&
+        (field.role == Field::Role::Scales || field.role == Field::Role::Zeros))
+      box.end()[-1 - encoding.isTransposed] = {{0, encoding.sidesOf(shape)[1]}};
+    std::vector<Ranges> touched;
+    for (const auto &runs : field.boxFor(encoding, box)) {
+      touched.emplace_back();
+      for (auto [begin, end] : runs)
+        touched.back().push_back({begin, end});
+    }
+    // A rank with no part of the weight has none of its scales either.
+    if (op.getType().getNumElements() == 0)
+      touched = {{}};
+    bytes += addTensor(plan, op, &field, field.shapeFor(encoding, shape), rank, touched) *
+             bytesOfElement(field.type);
+  }
+  return bytes;
 }
 
 void addWeights(Plan &plan, func::FuncOp function, size_t rank) {
@@ -56,16 +82,10 @@ void addWeights(Plan &plan, func::FuncOp function, size_t rank) {
     std::vector<Ranges> held;
     for (unsigned dim : llvm::seq<unsigned>(op.getType().getRank()))
       held.push_back(op.getHeld(dim));
-    BlockScaledAttr blocks = op.getQuantizationAttr();
-    bytes += addTensor(plan, op, "", op.getFullShape(), rank, held) *
-             (blocks ? 1 : elementBytes(op.getType()));
-    if (!blocks)
-      continue;
-    BlockScaling scaling{blocks.getRows(), blocks.getColumns(), blocks.getSuffix().str()};
-    held.end()[-2] = blocksTouched(held.end()[-2], scaling.rows);
-    held.back() = blocksTouched(held.back(), scaling.columns);
-    bytes += addTensor(plan, op, scaling.suffix, scaling.blocksOf(op.getFullShape()), rank, held) *
-             sizeOf(DType::F32);
+    std::optional<Encoding> encoding = encodingOf(op);
+    bytes += encoding ? addCodes(plan, op, *encoding, rank, held)
+                      : addTensor(plan, op, nullptr, op.getFullShape(), rank, held) *
+                            elementBytes(op.getType());
   }
 }
 
@@ -141,6 +161,16 @@ void printEntries(StringRef name, const Plan::Weight &weight,
 }
 
 } // namespace
+
+Box toBox(const std::vector<Ranges> &held) {
+  Box box;
+  for (const Ranges &ranges : held) {
+    box.emplace_back();
+    for (Range range : ranges)
+      box.back().push_back({range.begin, range.end});
+  }
+  return box;
+}
 
 BlockShare::BlockShare(BlockAttr block, size_t rank) {
   auto share = [&](size_t axis, int64_t total) {

@@ -13,6 +13,7 @@ using namespace mlir;
 namespace kerf {
 
 #define GEN_PASS_DEF_REPLICATEPASS
+#include "kerf/Dialect/Kerf/Quantization.h"
 #include "kerf/Transforms/Passes.h.inc"
 
 namespace {
@@ -35,6 +36,9 @@ std::optional<std::pair<OpOperand *, Matrix>> findMatrix(Operation *op) {
   OpOperand &operand = op->getOpOperand(isa<EmbeddingOp>(op) ? 0 : 1);
   auto weight = operand.get().getDefiningOp<WeightOp>();
   if (!weight || weight.getType().getNumElements() == 0)
+    return std::nullopt;
+  // Its layout depends on its table of groups, which a replica with no part of it would not read.
+  if (std::optional<Encoding> encoding = encodingOf(weight); encoding && encoding->isReordered)
     return std::nullopt;
   auto linear = dyn_cast<LinearOp>(op);
   return {{&operand,

@@ -94,6 +94,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--mesh", type=_mesh, metavar="tp=N", help="the ranks along each axis (default: tp=1)")
     add("--target", type=str.lower, choices=("cpu", "cuda"), help="default: cuda, given the GPUs")
     add("--dtype", metavar="f32|bf16|f16", help="default: the checkpoint's")
+    add("--quantize", metavar="int4|fp8", help="quantise the weights as they load")
     for flag, metavar in planning.FLAGS.items():
         if metavar:
             kind = {"N": int, "N,N,...": _ids}.get(metavar, str)

@@ -58,7 +58,8 @@ def export_ir(
             raise KerfError(f"exporting transformers' own code {_NEEDS_TORCH}")
         from kerf.language.exporter import export_model
 
-        text = export_model(model, _own_weights(model) or weights, dtype)
+        weights = _own_weights(model) or weights
+        text, has_weights = export_model(model, weights, dtype)
     except KerfError as error:
         # An importer that knows the family names the setting in the way.
         if refusal is None or ("model_type is" in str(refusal) and find_spec("torch")):
@@ -69,10 +70,12 @@ def export_ir(
         ) from error
     try:
         flags = ["--kerf-raise", "--mlir-print-debuginfo", "--mlir-print-local-scope"]
-        return run_tool("kerf-opt", flags, text)
+        text = run_tool("kerf-opt", flags, text)
     except KerfError as error:
         cause = str(error).partition("\n")[0].rpartition("error: ")[2]
         raise KerfError(f"{model} describes no valid model: {cause}") from error
+    stored = [f"--weights={weights}"] * has_weights
+    return run_tool("kerf-translate", [f"--import-hf={model}", "--exported", *stored], text)
 
 
 def resolve(model: str, weights: Path | None, revision: str | None, *, makes_bundle: bool) -> Path:

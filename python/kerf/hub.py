@@ -16,7 +16,8 @@ from kerf.errors import KerfError
 from kerf.files import read_object
 
 SINGLE, INDEX, ADAPTER = "model.safetensors", "model.safetensors.index.json", "adapter_config.json"
-_CONFIGS = ["config.json", "generation_config.json", ADAPTER]
+_QUANTIZATION = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
+_CONFIGS = ["config.json", "generation_config.json", ADAPTER, *_QUANTIZATION]
 # How long the hub may stay silent, with and without a copy in the cache.
 _SECONDS_IF_CACHED, _SECONDS = 5, 60
 

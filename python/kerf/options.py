@@ -18,6 +18,7 @@ class Planning(PlanningOptions, total=False):
     mesh: Mapping[str, int] | None
     target: str | None
     dtype: str | None
+    quantize: str | None
     report: str | os.PathLike[str] | None
 
 

@@ -30,7 +30,7 @@ bool hasFastBf16() {
   const char *setting = std::getenv("KERF_CPU_BF16");
   return !(setting && std::string_view(setting) == "0") &&
          (hwy::SupportedTargets() & HWY_TARGETS & HWY_AVX3) && __builtin_cpu_is("amd") &&
-         __builtin_cpu_supports("avx512bf16");
+         __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
 #else
   return false;
 #endif
@@ -58,18 +58,15 @@ public:
     return bytes > kSlabBytes / 256 ? blocks.emplace_back(bytes).data() : carve(bytes);
   }
 
-  Matrix loadMatrix(Matrix matrix, const RowReader &elements, const RowReader &scales) override {
-    matrix.data = loadPanels(matrix, elements);
-    if (matrix.isQuantized())
-      matrix.scales.data = reinterpret_cast<float *>(loadPanels(
-          {nullptr, matrix.rows, matrix.scalesInRow(), DType::F32, matrix.count}, scales));
+  Matrix loadMatrix(Matrix matrix, const RowReader &read) override {
+    matrix.data = carve(bytesOf(matrix) + kSlack);
+    if (bytesOf(matrix) > 0)
+      loadPanels(matrix, read);
     return matrix;
   }
 
-  std::array<int64_t, 2> bytesOf(const Matrix &matrix) const override {
-    int64_t rows = matrix.count * cpu::paddedRows(matrix);
-    return {rows * cpu::paddedColumns(matrix) * matrix.elementBytes(),
-            rows * matrix.scalesInRow() * sizeOf(DType::F32)};
+  int64_t bytesOf(const Matrix &matrix) const override {
+    return matrix.count * cpu::matrixBytes(matrix);
   }
 
   void upload(std::byte *to, const void *from, int64_t bytes) override {
@@ -98,7 +95,7 @@ public:
     std::visit(
         [&]<typename AnyKernel>(const AnyKernel &any) {
           requireF32(any);
-          if constexpr (requires { any.weight.scales; })
+          if constexpr (requires { any.weight.coding; })
             floats = any.weight.isQuantized() ? cpu::kDecodedFloats : 0;
         },
         kernel);
@@ -116,7 +113,7 @@ public:
 
   void expect(const Matrix &weight) override {
     if (pool.size() == 1)
-      group.state->prefetch = {weight.data, bytesOf(weight)[0]};
+      group.state->prefetch = {weight.data, bytesOf(weight)};
   }
 
   Communicator &connect(ProcessGroup &ranks, bool) override { return ranks; }
@@ -147,23 +144,27 @@ private:
     return kernel.weights.width * (cpu::kMostBlockKeys + roundUp(kernel.key.width, 32));
   }
 
-  std::byte *loadPanels(const Matrix &matrix, const RowReader &read) {
-    int64_t stride = cpu::paddedColumns(matrix);
-    int64_t rowBytes = stride * matrix.elementBytes(),
-            panels = ceilDiv(matrix.rows, cpu::kPanelRows);
-    std::byte *data = carve(matrix.count * cpu::paddedRows(matrix) * rowBytes + kSlack);
+  void loadPanels(const Matrix &matrix, const RowReader &read) {
+    bool isCoded = matrix.isQuantized();
+    int64_t stride = isCoded ? matrix.coding.recordBytes() : cpu::paddedColumns(matrix);
+    int64_t rowBytes = stride * (isCoded ? 1 : sizeOf(matrix.type));
+    // A panel at a time, so that its rows are still in the cache when they are reordered. A file
+    // may have codes by inputs, though, and then takes a read for each.
+    int64_t height = cpu::kPanelRows * (isCoded ? 32 : 1), tasks = ceilDiv(matrix.rows, height);
     std::vector<std::vector<std::byte>> buffers(pool.size());
     std::vector<std::exception_ptr> errors(pool.size());
-    // A panel at a time, so that its rows are still in the cache when they are reordered.
-    pool.forEach(rowBytes ? matrix.count * panels : 0, [&](int64_t panel, int thread) {
+    pool.forEach(matrix.count * tasks, [&](int64_t task, int thread) {
       try {
-        int64_t index = panel / panels, first = panel % panels * cpu::kPanelRows;
-        int64_t count = std::min(cpu::kPanelRows, matrix.rows - first);
+        int64_t index = task / tasks, first = task % tasks * height;
+        int64_t count = std::min(height, matrix.rows - first);
         std::vector<std::byte> &dense = buffers[thread];
-        dense.resize(cpu::kPanelRows * rowBytes);
+        dense.resize(roundUp(count, cpu::kPanelRows) * rowBytes);
         read(index * matrix.rows + first, count, dense.data(), stride);
         std::fill(dense.begin() + count * rowBytes, dense.end(), std::byte{0});
-        cpu::packPanel(matrix, dense.data(), data + panel * cpu::kPanelRows * rowBytes);
+        for (int64_t row = 0; row < count; row += cpu::kPanelRows)
+          cpu::packPanel(matrix, dense.data() + row * rowBytes,
+                         matrix.data + index * cpu::matrixBytes(matrix) +
+                             (first + row) / cpu::kPanelRows * cpu::panelBytes(matrix));
       } catch (...) {
         errors[thread] = std::current_exception();
       }
@@ -171,7 +172,6 @@ private:
     for (const std::exception_ptr &error : errors)
       if (error)
         std::rethrow_exception(error);
-    return data;
   }
 
   float *allocateFloats(int64_t count) {

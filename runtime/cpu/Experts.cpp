@@ -49,8 +49,9 @@ void groupByExpert(const Experts &kernel, int64_t rows, Context &context) {
 }
 
 Matrix matrixOf(Matrix stack, int64_t expert) {
-  stack.data += expert * paddedRows(stack) * paddedColumns(stack) * stack.elementBytes();
-  stack.scales.data += expert * paddedRows(stack) * stack.scalesInRow();
+  stack.data += expert * matrixBytes(stack);
+  if (stack.coding.order)
+    stack.coding.order += expert * stack.coding.orderStride;
   stack.count = 1;
   return stack;
 }

@@ -15,26 +15,42 @@ namespace kerf::runtime::cpu {
 constexpr int64_t kPanelRows = 32;
 
 /// In bf16, two neighbouring columns count as one, whose elements are 32-bit words.
-inline int64_t columnsPerWord(const Matrix &matrix) {
-  return matrix.type == DType::BF16 && !matrix.isQuantized() ? 2 : 1;
-}
+inline int64_t columnsPerWord(const Matrix &matrix) { return matrix.type == DType::BF16 ? 2 : 1; }
 inline int64_t paddedColumns(const Matrix &matrix) {
   return roundUp(matrix.columns, columnsPerWord(matrix));
 }
 
-/// The rows that one matrix of the experts takes up. Scales are in panels too.
-inline int64_t paddedRows(const Matrix &matrix) { return roundUp(matrix.rows, kPanelRows); }
+/// A quantised panel has its rows' factors, and then for each group their scales, their zero points
+/// and their codes. Those come in words of a run of four bits, or of a pair of eight.
+inline int64_t startOf(const Coding &coding, int64_t group) {
+  return std::clamp<int64_t>(group * coding.span - coding.offset, 0, coding.depth);
+}
+inline int64_t headerBytes(const Coding &coding) {
+  return kPanelRows * (sizeOf(coding.scales) + coding.hasZeros);
+}
+inline int64_t bytesBefore(const Coding &coding, int64_t group) {
+  return (coding.hasFactor ? 4 * kPanelRows : 0) + group * headerBytes(coding) +
+         startOf(coding, group) * kPanelRows * bitsOf(coding.codes) / 8;
+}
+
+inline int64_t panelBytes(const Matrix &matrix) {
+  return matrix.isQuantized() ? bytesBefore(matrix.coding, matrix.coding.groups())
+                              : kPanelRows * paddedColumns(matrix) * sizeOf(matrix.type);
+}
+/// Of one matrix of the experts.
+inline int64_t matrixBytes(const Matrix &matrix) {
+  return ceilDiv(matrix.rows, kPanelRows) * panelBytes(matrix);
+}
 
 /// A matmul works on blocks of this much of its input, which stay in the last-level cache.
 constexpr int64_t kBlockRows = 192;
 constexpr int64_t kBlockDepth = 2048;
-/// A block is copied in whole cache lines.
-constexpr int64_t kBlockFloats = kBlockRows * (kBlockDepth + 16);
+/// A block is copied in whole cache lines. For codes, a sum for each group follows.
+constexpr int64_t kBlockFloats = kBlockRows * (kBlockDepth + kBlockDepth / 4 + 16);
 /// The most of a panel that is used over and over. It and the next stay in the second-level cache.
 constexpr int64_t kPanelBytes = 192 << 10;
 
-/// For this many rows or more, a quantised panel is decoded once, into a thread's scratch memory.
-constexpr int64_t kRowsToDecode = 24;
+/// For many rows, that much of a quantised panel is decoded once, into a thread's scratch memory.
 constexpr int64_t kDecodedFloats = kPanelBytes / sizeof(float);
 
 /// Attention works on this many queries of one key/value head at once, and at most this many keys.
@@ -69,11 +85,13 @@ inline float *rowOf(const View &view, int64_t row) {
   return reinterpret_cast<float *>(view.data) + row * view.stride;
 }
 
-/// Reorders kPanelRows rows of `matrix`, each of its padded columns, into a panel.
+/// Reorders kPanelRows rows of `matrix`, each a record or its padded columns, into a panel.
 void packPanel(const Matrix &matrix, const std::byte *rows, std::byte *panel);
 
 /// The place of the first of the highest values, or kNotFinite if any is not finite.
 int32_t findBest(std::span<const float> values);
+
+void multiplyByCodes(const Linear &kernel, int64_t rows, Context &context);
 
 /// Sizes the context's buffers for up to `rows` rows.
 void prepare(const Experts &kernel, int64_t rows, Context &context);

@@ -1,7 +1,6 @@
 // Matmuls. Each output is summed in the order of its columns, whatever the tiling, so a
 // token's result does not depend on the batch that it is in.
 #include "cpu/Kernels.h"
-#include "support/Half.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/Linear.cpp"
@@ -20,8 +19,8 @@ constexpr int kStreamingRows = std::max<int>(kTileRows / kStripsInPanel, 1);
 /// the panel that follows it in memory, so the prefetchers never have to start again.
 template <typename T, int Rows>
 void streamPanels(const Tile &tile, int64_t first, int64_t end) {
-  // At the pace of memory, a few sums may spill. Codes need the time, and registers for scales.
-  constexpr int kStrips = std::is_same_v<T, Code> && !kHas32Registers ? 4 : 12;
+  // At the pace of memory, a few sums may spill.
+  constexpr int kStrips = 12;
   constexpr int kStreams = std::clamp<int>(kStrips / (Rows * kStripsInPanel), 1,
                                            kIsPair<T> && kPrefersOneStream ? 1 : 4);
   auto multiply = [&](auto streams, int64_t panel, int64_t gap) {
@@ -33,14 +32,6 @@ void streamPanels(const Tile &tile, int64_t first, int64_t end) {
   if (rest < end)
     withCount<kStreams>(end - rest, [&](auto streams) { multiply(streams, rest, 1); });
 }
-
-/// A block of the input, cut into tiles of nearly equal height.
-struct Block {
-  int64_t firstRow, rows, firstColumn, depth;
-
-  int64_t tiles() const { return ceilDiv(rows, kTileRows); }
-  int64_t startOf(int64_t tile) const { return rows * tile / tiles(); }
-};
 
 /// The words that each row of a block takes up when it is packed.
 template <typename T>
@@ -67,32 +58,9 @@ void packRows(const Linear &kernel, const Block &block, int64_t tile, float *pac
   }
 }
 
-/// The block's columns of a quantised panel, as f32. They are the products that multiplyTile forms.
-void decodePanel(const Matrix &weight, int64_t panel, const Block &block, float *to) {
-  const Scales &scales = weight.scales;
-  const Code *codes =
-      reinterpret_cast<const Code *>(weight.data) + panel * weight.columns * kPanelRows;
-  for (int64_t column = block.firstColumn, end = column + block.depth; column < end;) {
-    int64_t span = (column + scales.offset) / scales.span;
-    const float *factors = scales.data + (panel * weight.scalesInRow() + span) * kPanelRows;
-    for (; column < std::min(end, (span + 1) * scales.span - scales.offset);
-         ++column, to += kPanelRows)
-      for (int64_t row = 0; row < kPanelRows; row += kLanes)
-        store(loadCodes(codes + column * kPanelRows + row) *
-                  (splat(kE4m3OverF16) * load(factors + row)),
-              to + row);
-  }
-}
-
-template <typename T>
-bool decodes(const Block &block) {
-  return std::is_same_v<T, Code> && block.rows >= kRowsToDecode;
-}
-
 /// Passes over a panel once for each tile and strip. Each pass fetches a part of the next panel.
 template <typename T>
-void multiplyPanel(const Linear &kernel, const Block &block, int64_t panel, const float *input,
-                   float *scratch) {
+void multiplyPanel(const Linear &kernel, const Block &block, int64_t panel, const float *input) {
   constexpr int64_t kColumnBytes = kPanelRows * sizeof(T), kLineColumns = kLineWords / kHalves<T>;
   const std::byte *ahead =
       kernel.weight.data +
@@ -100,9 +68,6 @@ void multiplyPanel(const Linear &kernel, const Block &block, int64_t panel, cons
   const std::byte *end = ahead + block.depth * kColumnBytes;
   int64_t fetches =
       ceilDiv(kLineColumns * kColumnBytes / kLineBytes, block.tiles() * kStripsInPanel);
-  float *decoded = decodes<T>(block) ? scratch : nullptr;
-  if (decoded)
-    decodePanel(kernel.weight, panel, block, decoded);
   for (int64_t index = 0; index < block.tiles(); ++index) {
     int64_t start = block.startOf(index);
     for (int64_t strip = panel * kStripsInPanel; strip < (panel + 1) * kStripsInPanel; ++strip) {
@@ -112,15 +77,10 @@ void multiplyPanel(const Linear &kernel, const Block &block, int64_t panel, cons
                 block.firstColumn,
                 block.depth,
                 ahead,
-                ahead < end ? fetches : 0,
-                decoded};
+                ahead < end ? fetches : 0};
       ahead += ceilDiv(block.depth, kLineColumns) * tile.fetches * kLineBytes;
-      withCount<kTileRows>(block.startOf(index + 1) - start, [&](auto rows) {
-        if (decoded)
-          multiplyTile<float, rows, 1, false>(tile, strip, 0);
-        else
-          multiplyTile<T, rows, 1, false>(tile, strip, 0);
-      });
+      withCount<kTileRows>(block.startOf(index + 1) - start,
+                           [&](auto rows) { multiplyTile<T, rows, 1, false>(tile, strip, 0); });
     }
   }
 }
@@ -129,12 +89,7 @@ template <typename T>
 void multiplyBlock(const Linear &kernel, const Block &block, Context &context) {
   context.pool.forEach(
       block.tiles(), [&](int64_t tile, int) { packRows<T>(kernel, block, tile, context.shared); });
-  // A task starts with nothing fetched, so tasks are long. A few for each thread even out the load.
-  int64_t panels = ceilDiv(kernel.out.width, kPanelRows), threads = context.pool.size();
-  int64_t perTask =
-      roundUp(std::max<int64_t>(threads == 1 ? panels : panels / (8 * threads), 1), 4);
-  context.pool.forEach(ceilDiv(panels, perTask), [&](int64_t task, int thread) {
-    int64_t first = task * perTask, end = std::min(panels, first + perTask);
+  forEachPanelRun(kernel, context.pool, [&](int64_t first, int64_t end, int) {
     if (block.rows <= kStreamingRows) {
       Tile tile{kernel, context.shared, block.firstRow, block.firstColumn, block.depth};
       withCount<kStreamingRows>(block.rows,
@@ -142,7 +97,7 @@ void multiplyBlock(const Linear &kernel, const Block &block, Context &context) {
       return;
     }
     for (int64_t panel = first; panel < end; ++panel)
-      multiplyPanel<T>(kernel, block, panel, context.shared, context.scratchOf(thread));
+      multiplyPanel<T>(kernel, block, panel, context.shared);
   });
 }
 
@@ -154,8 +109,7 @@ void multiply(const Linear &kernel, int64_t rows, Context &context) {
     // Each pass loads and stores every sum, so a block is as deep as the caches allow.
     int64_t most = kBlockRows * kBlockDepth / (block.rows * kHalves<T>);
     if (block.rows > kStreamingRows)
-      most =
-          std::min<int64_t>(most, kPanelBytes / (kPanelRows * (decodes<T>(block) ? 4 : sizeof(T))));
+      most = std::min<int64_t>(most, kPanelBytes / (kPanelRows * sizeof(T)));
     // An idle rank has no columns, and writes zeros.
     int64_t passes = std::max<int64_t>(ceilDiv(columns, most), 1);
     for (int64_t pass = 0; pass < passes; ++pass) {
@@ -169,8 +123,7 @@ void multiply(const Linear &kernel, int64_t rows, Context &context) {
 void runLinear(const Linear &kernel, const StepView &step, Context &context) {
   using FastestPair = std::conditional_t<HWY_TARGET == HWY_AVX3, DotPair, Pair>;
   const Matrix &weight = kernel.weight;
-  auto *product = weight.isQuantized()        ? multiply<Code>
-                  : weight.type == DType::F32 ? multiply<float>
+  auto *product = weight.type == DType::F32   ? multiply<float>
                   : weight.type == DType::F16 ? multiply<hwy::float16_t>
                                               : multiply<Pair>;
   if (context.roundsInputs && product == multiply<Pair>)
@@ -188,7 +141,10 @@ namespace kerf::runtime::cpu {
 HWY_EXPORT(runLinear);
 
 void run(const Linear &kernel, const StepView &step, Context &context) {
-  HWY_DYNAMIC_DISPATCH(runLinear)(kernel, step, context);
+  if (kernel.weight.isQuantized())
+    multiplyByCodes(kernel, kernel.out.rows(step), context);
+  else
+    HWY_DYNAMIC_DISPATCH(runLinear)(kernel, step, context);
 }
 
 } // namespace kerf::runtime::cpu

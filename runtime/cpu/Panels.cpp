@@ -1,6 +1,8 @@
 // Reorders a matrix's rows into panels, which is most of the work of loading it.
 #include "cpu/Kernels.h"
 
+#include <cstring>
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/Panels.cpp"
 #include <hwy/foreach_target.h>
@@ -60,9 +62,8 @@ void pack(const std::byte *rows, int64_t columns, std::byte *panel) {
 }
 
 void packWords(const Matrix &matrix, const std::byte *rows, std::byte *panel) {
-  constexpr std::array kPacks{pack<uint8_t>, pack<uint16_t>, pack<uint32_t>};
-  int64_t together = columnsPerWord(matrix);
-  kPacks[matrix.elementBytes() * together / 2](rows, paddedColumns(matrix) / together, panel);
+  int64_t words = paddedColumns(matrix) / columnsPerWord(matrix);
+  (matrix.type == DType::F16 ? pack<uint16_t> : pack<uint32_t>)(rows, words, panel);
 }
 
 } // namespace
@@ -74,8 +75,39 @@ namespace kerf::runtime::cpu {
 
 HWY_EXPORT(packWords);
 
+namespace {
+
+void packRecords(const Coding &coding, const std::byte *records, std::byte *panel) {
+  int64_t stride = coding.recordBytes();
+  auto gather = [&]<int64_t Bytes>(int64_t at, int64_t end) {
+    for (; at < end; at += Bytes)
+      for (int64_t row = 0; row < kPanelRows; ++row, panel += Bytes)
+        std::memcpy(panel, records + row * stride + at, Bytes);
+  };
+  auto take = [&](int64_t at, int64_t bytes, int64_t count) {
+    if (bytes == 4)
+      gather.operator()<4>(at, at + 4 * count);
+    else if (bytes == 2)
+      gather.operator()<2>(at, at + 2 * count);
+    else
+      gather.operator()<1>(at, at + count);
+  };
+  take(coding.factorAt(), 4, coding.hasFactor);
+  for (int64_t group = 0, bits = bitsOf(coding.codes); group < coding.groups(); ++group) {
+    take(coding.scalesAt() + group * sizeOf(coding.scales), sizeOf(coding.scales), 1);
+    take(coding.zerosAt() + group, 1, coding.hasZeros);
+    int64_t first = startOf(coding, group), codes = startOf(coding, group + 1) - first;
+    take(first * bits / 8, bits == 4 ? 4 : 2, codes / (bits == 4 ? 8 : 2));
+  }
+}
+
+} // namespace
+
 void packPanel(const Matrix &matrix, const std::byte *rows, std::byte *panel) {
-  HWY_DYNAMIC_DISPATCH(packWords)(matrix, rows, panel);
+  if (matrix.isQuantized())
+    packRecords(matrix.coding, rows, panel);
+  else
+    HWY_DYNAMIC_DISPATCH(packWords)(matrix, rows, panel);
 }
 
 } // namespace kerf::runtime::cpu

@@ -74,7 +74,7 @@ HWY_NOINLINE void scoreRows(const float *queries, int64_t size, const T *const *
     for (auto &own : sums)
       own.fill(splat(0));
     // What follows a row may be NaN, so the last run leaves it out.
-    auto addRun = [&](int64_t feature, bool isCut) HWY_ATTR {
+    auto addRun = [&](int64_t feature, bool isCut) HWY_ATTR __attribute__((always_inline)) {
 #pragma GCC unroll 2
       for (int half = 0; half < 2; ++half) {
         Vec places = kLoadsPairs<T> ? hn::MulAdd(hn::Iota(Floats(), 0), splat(2), splat(half == 1))

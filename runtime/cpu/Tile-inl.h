@@ -8,7 +8,6 @@
 #endif
 
 #include "cpu/Simd-inl.h"
-#include "support/Half.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kerf::runtime::cpu::HWY_NAMESPACE {
@@ -18,8 +17,6 @@ constexpr int kTileRows = kHas32Registers ? 12 : 6;
 /// A strip is two vectors of a panel: neighbouring rows.
 constexpr int64_t kStripsInPanel = 16 / kLanes;
 
-/// An e4m3 code.
-using Code = int8_t;
 /// Two columns of bf16. The first kind is widened to f32; the second meets an input of such pairs.
 enum class Pair : uint32_t {};
 enum class DotPair : uint32_t {};
@@ -50,14 +47,6 @@ HWY_INLINE Vec roundToPairs(Vec first, [[maybe_unused]] Vec second) {
   return first;
 }
 
-/// The codes' values over kE4m3OverF16. Widening copies the sign to where an f16 has it.
-HWY_INLINE Vec loadCodes(const Code *from) {
-  hn::Rebind<int16_t, Floats> words;
-  auto wide = hn::PromoteTo(words, hn::LoadU(hn::Rebind<Code, Floats>(), from));
-  auto halves = hn::AndNot(hn::Set(words, 0x4000), hn::ShiftLeft<7>(wide));
-  return hn::PromoteTo(Floats(), hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), halves));
-}
-
 /// For a Pair, `half` is which of its columns.
 template <typename T>
 HWY_INLINE Vec loadWeights(const T *from, int half) {
@@ -65,8 +54,6 @@ HWY_INLINE Vec loadWeights(const T *from, int half) {
     return loadHalves(from, half);
   } else if constexpr (std::is_same_v<T, DotPair>) {
     return load(reinterpret_cast<const float *>(from));
-  } else if constexpr (std::is_same_v<T, Code>) {
-    return loadCodes(from);
   } else {
     return load(from);
   }
@@ -76,6 +63,26 @@ template <typename T>
 HWY_INLINE Vec addProduct(Vec x, Vec weights, Vec sum) {
   return std::is_same_v<T, DotPair> ? addPairProducts(x, weights, sum)
                                     : hn::MulAdd(x, weights, sum);
+}
+
+/// A block of the input, cut into tiles of nearly equal height.
+struct Block {
+  int64_t firstRow, rows, firstColumn, depth;
+
+  int64_t tiles() const { return ceilDiv(rows, kTileRows); }
+  int64_t startOf(int64_t tile) const { return rows * tile / tiles(); }
+};
+
+/// Calls `body(first, end, thread)` for runs of the panels. A task starts with nothing fetched, so
+/// tasks are long. A few for each thread even out the load.
+template <typename Body>
+void forEachPanelRun(const Linear &kernel, ThreadPool &pool, const Body &body) {
+  int64_t panels = ceilDiv(kernel.out.width, kPanelRows), threads = pool.size();
+  int64_t perTask =
+      roundUp(std::max<int64_t>(threads == 1 ? panels : panels / (8 * threads), 1), 4);
+  pool.forEach(ceilDiv(panels, perTask), [&](int64_t task, int thread) {
+    body(task * perTask, std::min(panels, (task + 1) * perTask), thread);
+  });
 }
 
 struct Tile {
@@ -88,8 +95,6 @@ struct Tile {
   /// With each line of input, it prefetches `fetches` lines of weights, from `ahead` on.
   const std::byte *ahead;
   int64_t fetches;
-  /// If set, the tile's columns of its one panel, to read in place of the matrix.
-  const float *decoded;
 };
 
 inline int64_t columnsOf(const Matrix &weight) {
@@ -119,8 +124,6 @@ HWY_NOINLINE void multiplyTile(const Tile &tile, int64_t firstStrip, int64_t gap
     int64_t panel = firstStrip / kStripsInPanel + strip / kStripsInPanel * gap;
     weights[strip] = reinterpret_cast<const T *>(kernel.weight.data) +
                      (panel * columnsOf(kernel.weight) + tile.firstColumn) * kPanelRows;
-    if (std::is_same_v<T, float> && tile.decoded)
-      weights[strip] = reinterpret_cast<const T *>(tile.decoded);
     lanes[strip] = (Streams ? strip : firstStrip) % kStripsInPanel * 2 * kLanes;
     outputs[strip] = panel * kPanelRows + lanes[strip];
   }
@@ -138,60 +141,39 @@ HWY_NOINLINE void multiplyTile(const Tile &tile, int64_t firstStrip, int64_t gap
     }
   }
 
-  constexpr bool kIsScaled = std::is_same_v<T, Code>;
   constexpr int64_t kLineColumns = kLineWords / kHalves<T>;
   const float *input = tile.input;
   const std::byte *ahead = tile.ahead;
   for (int64_t at = 0, depth = tile.depth, fetches = tile.fetches; at < depth;) {
-    int64_t stop = depth;
-    std::array<Vec, kVectors> factors;
-    if constexpr (kIsScaled) {
-      const Scales &scales = kernel.weight.scales;
-      int64_t start = tile.firstColumn + scales.offset, span = (start + at) / scales.span;
-      stop = std::min(stop, (span + 1) * scales.span - start);
-#pragma GCC unroll 16
-      for (int v = 0; v < kVectors; ++v) {
-        int64_t panel = outputs[v / 2] / kPanelRows, row = lanes[v / 2] + v % 2 * kLanes;
-        factors[v] =
-            splat(kE4m3OverF16) *
-            load(scales.data + (panel * kernel.weight.scalesInRow() + span) * kPanelRows + row);
-      }
-    }
-    while (at < stop) {
 #pragma GCC unroll 1
-      for (int64_t line = 0; !Streams && line < fetches; ++line, ahead += kLineBytes)
-        __builtin_prefetch(ahead, 0, 2);
-      int64_t lineEnd = (at | (kLineColumns - 1)) + 1;
-      // Unrolled, this loop would spill sums.
+    for (int64_t line = 0; !Streams && line < fetches; ++line, ahead += kLineBytes)
+      __builtin_prefetch(ahead, 0, 2);
+    int64_t lineEnd = (at | (kLineColumns - 1)) + 1;
+    // Unrolled, this loop would spill sums.
 #pragma GCC unroll 1
-      for (int64_t end = std::min(stop, lineEnd); at < end; ++at, input += kHalves<T>) {
+    for (int64_t end = std::min(depth, lineEnd); at < end; ++at, input += kHalves<T>) {
 #pragma GCC unroll 8
-        for (int strip = 0; strip < Strips; ++strip) {
-          const T *column = weights[strip] + at * kPanelRows + lanes[strip];
-          if (Streams && strip % kStripsInPanel == 0)
-            prefetchStream(column);
+      for (int strip = 0; strip < Strips; ++strip) {
+        const T *column = weights[strip] + at * kPanelRows + lanes[strip];
+        if (Streams && strip % kStripsInPanel == 0)
+          prefetchStream(column);
 #pragma GCC unroll 2
-          for (int half = 0; half < kHalves<T>; ++half) {
-            // Loads the pairs anew. To keep them for the second half would spill a sum.
-            if constexpr (kHalves<T> == 2 && Rows * Strips > 4)
-              asm volatile("" : "+r"(column));
-            Vec low = loadWeights(column, half), high = loadWeights(column + kLanes, half);
-            if constexpr (kIsScaled) {
-              low *= factors[2 * strip];
-              high *= factors[2 * strip + 1];
-            }
+        for (int half = 0; half < kHalves<T>; ++half) {
+          // Loads the pairs anew. To keep them for the second half would spill a sum.
+          if constexpr (kHalves<T> == 2 && Rows * Strips > 4)
+            asm volatile("" : "+r"(column));
+          Vec low = loadWeights(column, half), high = loadWeights(column + kLanes, half);
 #pragma GCC unroll 12
-            for (int row = 0; row < Rows; ++row) {
-              Vec x = splat(input[row * kLineWords + half]);
-              sums[row][2 * strip] = addProduct<T>(x, low, sums[row][2 * strip]);
-              sums[row][2 * strip + 1] = addProduct<T>(x, high, sums[row][2 * strip + 1]);
-            }
+          for (int row = 0; row < Rows; ++row) {
+            Vec x = splat(input[row * kLineWords + half]);
+            sums[row][2 * strip] = addProduct<T>(x, low, sums[row][2 * strip]);
+            sums[row][2 * strip + 1] = addProduct<T>(x, high, sums[row][2 * strip + 1]);
           }
         }
       }
-      if (at == lineEnd)
-        input += (Rows - 1) * kLineWords;
     }
+    if (at == lineEnd)
+      input += (Rows - 1) * kLineWords;
   }
 
   // The result is a whole buffer, whose rows are padded to 16 floats.

@@ -40,7 +40,7 @@ bool hasOneType(const Kernel &kernel) {
 Matrix firstSlab(const Matrix &weight) {
   constexpr int64_t kSlabBytes = 32 << 20, kGranule = 256;
   Matrix slab{nullptr, 0, weight.columns, weight.type};
-  int64_t fitting = kSlabBytes / std::max<int64_t>(strideOf(slab) * sizeOf(slab.type), 1);
+  int64_t fitting = kSlabBytes / std::max<int64_t>(rowBytesOf(slab), 1);
   slab.rows = std::min(weight.rows, std::max(fitting / kGranule * kGranule, kGranule));
   return slab;
 }
@@ -66,18 +66,13 @@ public:
     return allocations.emplace_back(allocateOnGpu(bytes)).get();
   }
 
-  Matrix loadMatrix(Matrix matrix, const RowReader &elements, const RowReader &scales) override {
-    matrix.data = loadRows(matrix, strideOf(matrix), matrix.elementBytes(), elements);
-    if (matrix.isQuantized())
-      matrix.scales.data = reinterpret_cast<float *>(
-          loadRows(matrix, matrix.scalesInRow(), sizeOf(DType::F32), scales));
+  Matrix loadMatrix(Matrix matrix, const RowReader &read) override {
+    matrix.data = loadRows(matrix, read);
     return matrix;
   }
 
-  std::array<int64_t, 2> bytesOf(const Matrix &matrix) const override {
-    int64_t rows = matrix.count * paddedRows(matrix);
-    return {rows * strideOf(matrix) * matrix.elementBytes(),
-            rows * matrix.scalesInRow() * sizeOf(DType::F32)};
+  int64_t bytesOf(const Matrix &matrix) const override {
+    return matrix.count * paddedRows(matrix) * rowBytesOf(matrix);
   }
 
   void upload(std::byte *to, const void *from, int64_t bytes) override {
@@ -120,7 +115,7 @@ public:
     } else if (const auto *linear = std::get_if<Linear>(&kernel);
                linear && linear->weight.isQuantized()) {
       Matrix slab = firstSlab(linear->weight);
-      bytes = paddedRows(slab) * strideOf(slab) * sizeOf(slab.type);
+      bytes = bytesOf(slab);
     }
     if (bytes > scratchBytes) {
       context.scratch = reinterpret_cast<float *>(allocate(bytes));
@@ -193,7 +188,7 @@ private:
       launchEmptyLinear(kernel, step, context);
     else if (!kernel.weight.isQuantized())
       gemm.launch(kernel, kernel.out.rows(step), stream.get());
-    else if (kernel.out.rows(step) <= kFewRows)
+    else if (kernel.out.rows(step) <= fewRowsFor(kernel.weight))
       launchFewRows(kernel, kernel.out.rows(step), context);
     else
       runInSlabs(kernel, kernel.out.rows(step));
@@ -211,10 +206,9 @@ private:
     }
   }
 
-  std::byte *loadRows(const Matrix &matrix, int64_t stride, int64_t elementBytes,
-                      const RowReader &read) {
-    int64_t rowBytes = stride * elementBytes, padded = paddedRows(matrix);
-    std::byte *data = allocate(matrix.count * padded * rowBytes);
+  std::byte *loadRows(const Matrix &matrix, const RowReader &read) {
+    int64_t rowBytes = rowBytesOf(matrix), padded = paddedRows(matrix);
+    std::byte *data = allocate(bytesOf(matrix));
     if (rowBytes > Staging::kHalfBytes)
       fail(ErrorCode::InvalidArgument, "a weight with ", matrix.columns,
            " columns is too wide for CUDA");
@@ -223,7 +217,7 @@ private:
       count = std::min(Staging::kHalfBytes / rowBytes, padded - first);
       int64_t real = std::clamp<int64_t>(matrix.rows - first, 0, count);
       std::byte *pinned = staging.take(count * rowBytes);
-      read(at / padded * matrix.rows + first, real, pinned, stride);
+      read(at / padded * matrix.rows + first, real, pinned, strideOf(matrix));
       std::memset(pinned + real * rowBytes, 0, (count - real) * rowBytes);
       copy(data + at * rowBytes, pinned, count * rowBytes, cudaMemcpyHostToDevice);
     }

@@ -38,10 +38,13 @@ void launch(const TensorKernel &kernel, const Context &context);
 /// A linear with no input columns: its bias, or zeros.
 void launchEmptyLinear(const Linear &kernel, const StepView &step, const Context &context);
 
-/// A linear with a quantised matrix, which it decodes in registers. It suits this many rows at
-/// most.
+/// A linear with a quantised matrix, which it decodes in registers.
 void launchFewRows(const Linear &kernel, int64_t rows, const Context &context);
-constexpr int64_t kFewRows = 8;
+/// The most rows that suit that. On tensor cores it reads the codes for each 24 rows, whereas to
+/// decode them for cuBLASLt is to read them, and to write and read 16 bits for each.
+inline int64_t fewRowsFor(const Matrix &matrix) {
+  return matrix.isQuantized() && matrix.type != DType::F32 ? 48 : 8;
+}
 
 /// Fills `to` with the values of the rows of `from`, which is quantised, from `firstRow` on.
 void launchDecode(const Matrix &from, int64_t firstRow, const Matrix &to, const Context &context);
@@ -66,9 +69,13 @@ int64_t prepareAttention(const Attention &kernel, const StepLimits &limits, cons
 void checkRecurrence(const Recurrence &kernel);
 
 /// A matrix is row-major. Its rows are padded to 64 bytes and their number to a multiple of 8, so
-/// that an uneven shard keeps the alignment that tensor cores need. Its scales have as many rows.
+/// that an uneven shard keeps the alignment that tensor cores need. A quantised one has records.
 inline int64_t strideOf(const Matrix &matrix) {
-  return roundUp(matrix.columns, 64 / matrix.elementBytes());
+  return matrix.isQuantized() ? matrix.coding.recordBytes()
+                              : roundUp(matrix.columns, 64 / sizeOf(matrix.type));
+}
+inline int64_t rowBytesOf(const Matrix &matrix) {
+  return strideOf(matrix) * (matrix.isQuantized() ? 1 : sizeOf(matrix.type));
 }
 inline int64_t paddedRows(const Matrix &matrix) { return roundUp(matrix.rows, 8); }
 

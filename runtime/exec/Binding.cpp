@@ -552,16 +552,9 @@ private:
   }
 
   Collective bind(const fb::GatherWeight &op) {
-    std::optional<Collective> last;
-    for (auto &[own, all, words] :
-         parameters.gather(op, mesh.indexOf(rank, MeshAxis::Dp), mesh[MeshAxis::Dp])) {
-      if (last) { // The Await of the next ends this one too.
-        last->isDetached = true;
-        add(*last);
-      }
-      last = {Collective::Kind::GatherWeight, MeshAxis::Dp, {own}, {all}, std::move(words)};
-    }
-    return *last;
+    auto [own, all, words] =
+        parameters.gather(op, mesh.indexOf(rank, MeshAxis::Dp), mesh[MeshAxis::Dp]);
+    return {Collective::Kind::GatherWeight, MeshAxis::Dp, {own}, {all}, std::move(words)};
   }
 
   Await bind(const fb::Await &op) {

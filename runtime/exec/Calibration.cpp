@@ -89,7 +89,7 @@ private:
         std::copy_n(&row[(first + index) % 64 * sizeOf(type)], size * sizeOf(type),
                     to + index * stride * sizeOf(type));
     };
-    return device->loadMatrix({nullptr, size, size, type}, read, nullptr);
+    return device->loadMatrix({nullptr, size, size, type}, read);
   }
 
   Linear makeLinear(int64_t size, DType type) {

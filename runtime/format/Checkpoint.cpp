@@ -41,13 +41,39 @@ bool leavesFolder(const fs::path &name) {
        tensor.typeName, why);
 }
 
-} // namespace
-
-Shape BlockScaling::blocksOf(Shape shape) const {
-  shape.end()[-2] = ceilDiv(shape.end()[-2], rows);
-  shape.back() = ceilDiv(shape.back(), columns);
-  return shape;
+/// Writers differ in which dimensions of 1 they give a scale.
+bool fitsShape(Shape stored, Shape wanted) {
+  if (stored.size() != wanted.size()) {
+    std::erase(stored, 1);
+    std::erase(wanted, 1);
+  }
+  return stored == wanted;
 }
+
+bool fitsType(const StoredTensor &tensor, const Field &field, const Encoding &encoding) {
+  std::optional<ScaleType> scales = parseScaleType(tensor.typeName);
+  if (field.role == Field::Role::Scales)
+    return scales && (scales == ScaleType::E4M3) == encoding.hasFactor() &&
+           (tensor.typeName != "U8" || encoding.scales == ScaleType::E8M0);
+  // Tools that lack FP8 save the codes in a wider type.
+  return tensor.typeName == field.type ||
+         (tensor.dtype && (field.role == Field::Role::Factor || field.type == kStoredE4m3));
+}
+
+/// To leave out a table that scatters the groups would give other results.
+void requireInOrder(const StoredTensor &table, int64_t groupSize) {
+  if (table.typeName != "I32" || table.shape.empty() || table.held)
+    return;
+  std::vector<int32_t> groups(countElements(table.shape));
+  table.read(0, groups.data(), table.bytes);
+  for (int64_t input = 0; input < std::ssize(groups); ++input)
+    if (groups[input] != input % table.shape.back() / groupSize)
+      fail(ErrorCode::InvalidFile, table.file->path().string(), ": ", table.name, " puts input ",
+           input, " in group ", groups[input], ", but the quantisation's settings say that groups ",
+           "are in order; set desc_act or actorder there, and check group_size");
+}
+
+} // namespace
 
 std::string nameInStack(std::string name, int64_t index) {
   size_t place = name.find("{}");
@@ -55,7 +81,8 @@ std::string nameInStack(std::string name, int64_t index) {
 }
 
 bool haveEqualValues(const StoredTensor &first, const StoredTensor &second) {
-  if (first.shape != second.shape || !first.dtype != !second.dtype)
+  if (first.shape != second.shape ||
+      (first.dtype ? !second.dtype : first.typeName != second.typeName))
     return false;
   constexpr int64_t kChunk = 1 << 16;
   std::vector<char> raw(kChunk * sizeof(float));
@@ -100,9 +127,11 @@ Checkpoint::Checkpoint(const fs::path &folder) : folder(folder) {
          " is a bundle and no checkpoint; from a packed one, ", "kerf-merge makes a checkpoint");
   std::set<std::string> others = weightFilesIn(folder);
   fail(ErrorCode::NotFound, folder.string(), " has neither ", kSingleFile, " nor ", kIndexFile,
-       others.empty()
-           ? ""
-           : cat(", only ", *others.begin(), "; transformers' save_pretrained writes them"));
+       others.empty() ? ""
+                      : cat(", only ", *others.begin(),
+                            others.begin()->ends_with(".gguf")
+                                ? cat(", and Kerf does not read GGUF. ", kReadableLayouts)
+                                : "; transformers' save_pretrained writes them"));
 }
 
 Checkpoint::Checkpoint(fs::path folder, const std::vector<StoredTensor> &all)
@@ -171,6 +200,14 @@ const StoredTensor *Checkpoint::find(const std::vector<std::string> &names) cons
   return nullptr;
 }
 
+const StoredTensor *Checkpoint::findWeight(const std::vector<std::string> &names) const {
+  for (const std::string &name : names)
+    for (const std::string &own : namesOfCodes(name))
+      if (auto found = tensors.find(own); found != tensors.end())
+        return &found->second;
+  return nullptr;
+}
+
 const StoredTensor &Checkpoint::requireShape(const std::vector<std::string> &names,
                                              const Shape &shape) const {
   const StoredTensor *tensor = find(names);
@@ -185,13 +222,40 @@ const StoredTensor &Checkpoint::requireShape(const std::vector<std::string> &nam
 
 const StoredTensor &Checkpoint::requireFloats(const std::vector<std::string> &names,
                                               const Shape &shape) const {
-  const StoredTensor &tensor = requireShape(names, shape);
-  if (!tensor.dtype)
-    refuseType(tensor, tensor.typeName == kStoredE4m3
-                           ? ", but the model takes it as unquantised; FP8 needs a "
-                             "quantization_config, and is for the matrices of linears"
-                           : "; Kerf reads F32, BF16 and F16");
-  return tensor;
+  const StoredTensor *any = find(names) ? find(names) : findWeight(names);
+  if (any && !any->dtype)
+    refuseType(*any, any->elementBytes() == 1 || !find(names)
+                         ? ", but the model takes it as unquantised; codes need a "
+                           "quantization_config, and are for the matrices of linears"
+                         : "; Kerf reads F32, BF16 and F16");
+  return requireShape(names, shape);
+}
+
+StoredWeight Checkpoint::requireFields(const std::vector<std::string> &names, const Shape &shape,
+                                       const Encoding &encoding,
+                                       const std::vector<Field> &fields) const {
+  auto isStored = [&](const std::string &name) { return find({fields[0].nameFor(name)}); };
+  auto stored = std::ranges::find_if(names, isStored);
+  const std::string &name = stored == names.end() ? names.at(0) : *stored;
+  StoredWeight result{};
+  for (const Field &field : fields) {
+    const StoredTensor *tensor = find({field.nameFor(name)});
+    if (!tensor && result[0] && result[0]->dtype)
+      refuseType(*result[0], cat(", but the model takes it as ", fields[0].type));
+    if (!tensor)
+      fail(ErrorCode::NotFound, "the checkpoint in ", folder.string(), " has no tensor ",
+           field.nameFor(name), ", which its quantisation needs");
+    if (!fitsType(*tensor, field, encoding))
+      refuseType(*tensor, cat(", but the model takes it as ", field.type));
+    if (Shape wanted = field.shapeFor(encoding, shape); !fitsShape(tensor->shape, wanted))
+      fail(ErrorCode::InvalidFile, tensor->file->path().string(), ": ", tensor->name, " has shape ",
+           formatShape(tensor->shape), ", but the model needs ", formatShape(wanted));
+    result[static_cast<size_t>(field.role)] = tensor;
+  }
+  if (!encoding.isReordered && isInteger(encoding.codes))
+    if (const StoredTensor *table = find({groupsField(encoding).nameFor(name)}))
+      requireInOrder(*table, encoding.block[1]);
+  return result;
 }
 
 const StoredTensor &Checkpoint::requireIntegers(const std::vector<std::string> &names,
@@ -215,26 +279,14 @@ void Checkpoint::requireOneValue(const WeightSpec &weight) const {
 std::vector<StoredWeight> Checkpoint::require(const WeightSpec &weight) const {
   Shape shape(weight.shape.begin() + weight.isStacked, weight.shape.end());
   std::vector<StoredWeight> parts;
+  std::vector<Field> fields = weight.fields();
   for (int64_t index = 0; index < (weight.isStacked ? weight.shape[0] : 1); ++index) {
     std::vector<std::string> names;
     names.reserve(weight.names.size());
     for (const std::string &name : weight.names)
       names.push_back(weight.isStacked ? nameInStack(name, index) : name);
-    if (!weight.scaling) {
-      parts.push_back({&requireFloats(names, shape), nullptr});
-      continue;
-    }
-    const StoredTensor &codes = requireShape(names, shape);
-    std::string scales = codes.name + weight.scaling->suffix;
-    // Tools that lack FP8 save the codes in a wider type, beside their scales.
-    if (codes.typeName != kStoredE4m3 && !(codes.dtype && find({scales})))
-      refuseType(codes, cat(", but the model takes it as ", kStoredE4m3));
-    if (const StoredTensor *one = find({codes.name + "_scale"}); one && !find({scales}))
-      fail(ErrorCode::InvalidFile, one->file->path().string(), ": ", one->name,
-           " is FP8 with a scale for a whole tensor or row; Kerf runs FP8 with one for each block, "
-           "in ",
-           scales);
-    parts.push_back({&codes, &requireFloats({scales}, weight.scaling->blocksOf(shape))});
+    parts.push_back(fields.empty() ? StoredWeight{&requireFloats(names, shape)}
+                                   : requireFields(names, shape, weight.encoding.value(), fields));
   }
   return parts;
 }

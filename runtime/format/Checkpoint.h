@@ -1,19 +1,9 @@
 // The tensors of a Hugging Face folder. The compiler checks them and the runtime reads them.
 #pragma once
 
-#include "format/Safetensors.h"
+#include "format/CodeBlock.h"
 
 namespace kerf {
-
-/// How a tensor of e4m3 codes is scaled: by a factor for each block of its last two dimensions, in
-/// the tensor whose name adds `suffix`.
-struct BlockScaling {
-  int64_t rows = 0, columns = 0;
-  std::string suffix;
-
-  /// The shape of the factors for codes of `shape`.
-  Shape blocksOf(Shape shape) const;
-};
 
 /// What a model asks of a checkpoint for one weight of floats.
 struct WeightSpec {
@@ -22,13 +12,12 @@ struct WeightSpec {
   Shape shape;
   /// Whether each index of the first dimension is a tensor of its own.
   bool isStacked = false;
-  std::optional<BlockScaling> scaling;
-};
+  std::optional<Encoding> encoding;
 
-struct StoredWeight {
-  const StoredTensor *values;
-  /// Null unless `values` are codes.
-  const StoredTensor *scales;
+  /// Empty if the checkpoint has floats for it.
+  std::vector<Field> fields() const {
+    return encoding && !encoding->isFromFloats ? fieldsOf(*encoding) : std::vector<Field>();
+  }
 };
 
 /// The name of one tensor of expert weights: `name` with the index in place of "{}".
@@ -48,11 +37,15 @@ public:
   /// Of tensors that were found in another way.
   Checkpoint(std::filesystem::path folder, const std::vector<StoredTensor> &all);
 
+  const std::filesystem::path &path() const { return folder; }
   const std::map<std::string, StoredTensor> &all() const { return tensors; }
   /// The first of `names` that is stored, or null.
   const StoredTensor *find(const std::vector<std::string> &names) const;
+  /// The same, or the codes that stand for it in any layout.
+  const StoredTensor *findWeight(const std::vector<std::string> &names) const;
 
-  /// The weight's tensor, or those of its stack. Each must be there, with its shape and type.
+  /// The weight's tensors, or those of its stack. Each must be there, with its shape and type.
+  /// Floats have the place of the codes.
   std::vector<StoredWeight> require(const WeightSpec &weight) const;
   /// Refuses if several of the weight's names are stored, with different values.
   void requireOneValue(const WeightSpec &weight) const;
@@ -73,6 +66,8 @@ private:
   const StoredTensor &requireShape(const std::vector<std::string> &names, const Shape &shape) const;
   const StoredTensor &requireFloats(const std::vector<std::string> &names,
                                     const Shape &shape) const;
+  StoredWeight requireFields(const std::vector<std::string> &names, const Shape &shape,
+                             const Encoding &encoding, const std::vector<Field> &fields) const;
 
   std::filesystem::path folder;
   std::map<std::string, StoredTensor> tensors;

@@ -52,6 +52,8 @@ struct PackingJob {
   /// By their names in the bundle.
   std::map<std::string, std::filesystem::path> copies;
   Progress progress;
+  /// Unless it is empty: JSON that the copy of config.json gets as its quantization_config.
+  std::string quantization;
 };
 
 /// Writes the files into `folder`. It reads each tensor once, a part at a time.

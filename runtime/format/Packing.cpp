@@ -21,6 +21,15 @@ Box everything(const Shape &shape) {
   return box;
 }
 
+/// It keeps the rest as it is, since Python's JSON has numbers that others cannot write.
+std::string withQuantization(const std::string &config, const fs::path &origin,
+                             const std::string &settings) {
+  bool isEmpty = parseJsonObject(config, origin.string()).empty();
+  size_t end = config.find_last_not_of(" \t\r\n", config.rfind('}') - 1) + 1;
+  return cat(config.substr(0, end), isEmpty ? "" : ",", "\n  \"quantization_config\": ", settings,
+             "\n}\n");
+}
+
 class Packing {
 public:
   Packing(const PackingJob &job, fs::path folder) : job(job), folder(std::move(folder)) {
@@ -38,6 +47,8 @@ public:
     PackedFiles result;
     for (const auto &[name, source] : job.copies) {
       std::string content = readFile(source, INT32_MAX);
+      if (name == "config.json" && !job.quantization.empty())
+        content = withQuantization(content, source, job.quantization);
       fs::create_directories((folder / name).parent_path());
       OutputFile copy(freshPath(name));
       copy.append(content);

@@ -43,8 +43,7 @@ StoredTensor parseEntry(const std::string &name, const Json &entry,
   auto typeName = entry["dtype"].get<std::string>();
   std::optional<ScalarType> type = parseStoredType(typeName);
   auto dtype = type && isFloat(*type) ? std::optional(static_cast<DType>(*type)) : std::nullopt;
-  if (type || typeName == kStoredE4m3) {
-    int64_t bytes = type ? sizeOf(*type) : 1;
+  if (int64_t bytes = bytesOfElement(typeName)) {
     bool overflow = false;
     for (int64_t size : *shape)
       overflow |= __builtin_mul_overflow(bytes, size, &bytes);
@@ -57,9 +56,10 @@ StoredTensor parseEntry(const std::string &name, const Json &entry,
 
 } // namespace
 
-int64_t StoredTensor::elementBytes() const {
-  std::optional<ScalarType> type = parseStoredType(typeName);
-  return type ? sizeOf(*type) : typeName == kStoredE4m3;
+int64_t bytesOfElement(std::string_view typeName) {
+  if (std::optional<ScalarType> type = parseStoredType(typeName))
+    return sizeOf(*type);
+  return typeName == kStoredE4m3 || typeName == "F8_E8M0" || typeName == "U8" || typeName == "I8";
 }
 
 void StoredTensor::forEachRun(int64_t begin, int64_t end,
@@ -71,6 +71,10 @@ void StoredTensor::forEachRun(int64_t begin, int64_t end,
 }
 
 void StoredTensor::read(int64_t begin, void *to, int64_t count) const {
+  if (compute) {
+    compute(begin, static_cast<std::byte *>(to), count);
+    return;
+  }
   if (!held) {
     file->read(offset + begin, to, count);
     return;

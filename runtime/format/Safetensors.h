@@ -15,6 +15,9 @@ namespace kerf {
 /// The type of FP8 codes, as the files spell it.
 constexpr std::string_view kStoredE4m3 = "F8_E4M3";
 
+/// 0 for a type that Kerf does not know.
+int64_t bytesOfElement(std::string_view typeName);
+
 struct StoredTensor {
   std::string name;
   std::shared_ptr<const File> file;
@@ -29,9 +32,10 @@ struct StoredTensor {
   int64_t bytes = 0;
   /// In a rank's file of a packed bundle: the part of `shape` that is there, if there are bytes.
   std::optional<Box> held;
+  /// If set, it gives the bytes, and the file only has what they are made from.
+  std::function<void(int64_t begin, std::byte *to, int64_t count)> compute;
 
-  /// 0 for a type that Kerf does not know.
-  int64_t elementBytes() const;
+  int64_t elementBytes() const { return bytesOfElement(typeName); }
   int64_t wholeBytes() const { return held ? countElements(shape) * elementBytes() : bytes; }
   /// Visits what the file has of the bytes [begin, end) of the whole tensor.
   void forEachRun(int64_t begin, int64_t end, const std::function<void(ByteRun)> &visit) const;

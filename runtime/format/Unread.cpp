@@ -8,7 +8,24 @@
 namespace kerf {
 namespace {
 
-constexpr std::array<std::string_view, 2> kScaleSuffixes{"_scale_inv", "_scale"};
+constexpr std::array<std::string_view, 4> kScaleSuffixes{"_scale_inv", "_scale", "_scale_2",
+                                                         "_global_scale"};
+
+bool endsWithAny(std::string_view name, std::initializer_list<const char *> endings) {
+  return std::ranges::any_of(endings, [&](const char *ending) { return name.ends_with(ending); });
+}
+
+/// AWQ and SmoothQuant fold most of theirs into weights, and store those that must be applied.
+bool scalesActivations(std::string_view name) {
+  return endsWithAny(name, {".act.scales", ".activation_fn.scales", ".pre_quant_scale"});
+}
+
+/// These serve to quantise activations and the cache, which Kerf keeps wide, or repeat a shape.
+bool isSpare(std::string_view name) {
+  return endsWithAny(name, {".input_scale", ".input_zero_point", ".input_global_scale",
+                            ".input_scale_ub", "activation_scale", ".output_scale", ".k_scale",
+                            ".v_scale", ".kv_scale", ".weight_shape"});
+}
 
 bool isAdapter(std::string_view name) { return name.find(".lora_") != std::string_view::npos; }
 
@@ -19,9 +36,8 @@ bool isClassifier(std::string_view name) {
 
 /// Old versions of transformers saved these masks and tables, which follow from the config.
 bool isDerived(std::string_view name) {
-  return std::ranges::any_of(
-      std::array{"rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bias"},
-      [&](const char *ending) { return name.ends_with(ending); });
+  return endsWithAny(name,
+                     {"rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bias"});
 }
 
 /// The outermost module around `name` of which nothing is read, or `name` itself.
@@ -37,12 +53,15 @@ std::string unreadModuleOf(const std::string &name, const std::set<std::string> 
 } // namespace
 
 void addNamesOf(const WeightSpec &weight, std::set<std::string> &names) {
+  std::vector<Field> fields = weight.fields();
+  if (!fields.empty() && weight.encoding)
+    fields.push_back(groupsField(*weight.encoding));
   for (int64_t index = 0; index < (weight.isStacked ? weight.shape[0] : 1); ++index) {
     for (const std::string &name : weight.names) {
       const std::string &own =
           *names.insert(weight.isStacked ? nameInStack(name, index) : name).first;
-      if (weight.scaling)
-        names.insert(own + weight.scaling->suffix);
+      for (const Field &field : fields)
+        names.insert(field.nameFor(own));
     }
   }
 }
@@ -62,7 +81,8 @@ std::vector<const StoredTensor *> findEssential(const Checkpoint &checkpoint) {
       return name.ends_with(suffix) &&
              checkpoint.all().contains(name.substr(0, name.size() - suffix.size()));
     };
-    if (isAdapter(name) || isClassifier(name) || std::ranges::any_of(kScaleSuffixes, scalesAWeight))
+    if (isAdapter(name) || isClassifier(name) || scalesActivations(name) ||
+        std::ranges::any_of(kScaleSuffixes, scalesAWeight))
       essential.push_back(&tensor);
   }
   return essential;
@@ -76,8 +96,8 @@ void refuseUnread(const StoredTensor &tensor) {
        : isClassifier(tensor.name)
            ? " is the head of a classifier, and Kerf would generate text without it; run a "
              "classifier with kerf.shard"
-           : " holds scales that the model does not apply; FP8 needs a quantization_config with "
-             "a scale for each block, and not a scale for a whole tensor or row");
+           : " holds scales that the model does not apply; a quantised checkpoint needs a "
+             "quantization_config that describes all of them");
 }
 
 std::string describeUnread(const Checkpoint &checkpoint, const std::set<std::string> &read) {
@@ -85,7 +105,7 @@ std::string describeUnread(const Checkpoint &checkpoint, const std::set<std::str
   // Names that differ only in their numbers stand once.
   std::map<std::string, std::set<std::string>> alike;
   for (const auto &[name, tensor] : checkpoint.all()) {
-    if (read.contains(name) || isDerived(name))
+    if (read.contains(name) || isDerived(name) || isSpare(name))
       continue;
     std::string module = unreadModuleOf(name, read), pattern = module;
     std::erase_if(pattern, [](unsigned char letter) { return std::isdigit(letter); });

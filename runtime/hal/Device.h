@@ -21,9 +21,9 @@ struct DeviceOptions {
   int64_t weightBytes = 0;
 };
 
-/// Writes `count` rows of a matrix from `first` on, `stride` elements apart, to host memory.
-/// The rows of expert weights count on from one matrix to the next. Several threads may call it at
-/// once.
+/// Writes `count` rows of a matrix from `first` on, `stride` elements apart, to host memory. Of
+/// a quantised one, they are records, `stride` bytes apart. The rows of expert weights count on
+/// from one matrix to the next. Several threads may call it at once.
 using RowReader = std::function<void(int64_t first, int64_t count, std::byte *to, int64_t stride)>;
 
 struct MemoryInfo {
@@ -47,10 +47,10 @@ public:
 
   /// Memory that lasts as long as the device, aligned for any kernel, with unknown contents.
   virtual std::byte *allocate(int64_t bytes) = 0;
-  /// Fills in the pointers of `matrix`. Only a quantised one reads scales.
-  virtual Matrix loadMatrix(Matrix matrix, const RowReader &elements, const RowReader &scales) = 0;
-  /// What `loadMatrix` fills: the elements, then the scales.
-  virtual std::array<int64_t, 2> bytesOf(const Matrix &matrix) const = 0;
+  /// Fills in the data of `matrix`.
+  virtual Matrix loadMatrix(Matrix matrix, const RowReader &read) = 0;
+  /// What `loadMatrix` fills.
+  virtual int64_t bytesOf(const Matrix &matrix) const = 0;
   /// `from` may be reused as soon as this returns.
   virtual void upload(std::byte *to, const void *from, int64_t bytes) = 0;
   /// Waits for all earlier work, even if `bytes` is 0.

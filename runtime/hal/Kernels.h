@@ -1,7 +1,7 @@
 // What a device computes. All pointers are into its memory, and no result overlaps an operand.
 #pragma once
 
-#include "format/DType.h"
+#include "hal/Matrix.h"
 #include "hal/Step.h"
 #include "support/Numbers.h"
 
@@ -24,32 +24,6 @@ struct View {
   int64_t rows(const StepCounts &step) const { return outputs ? step.outputs : step.rows; }
   explicit operator bool() const { return data != nullptr; }
   bool operator==(const View &) const = default;
-};
-
-/// The factors of a matrix of e4m3 codes, none of which is NaN. Each row has its own, so that any
-/// rows of any weights can be stacked. Column c has number (c + offset) / span.
-struct Scales {
-  float *data = nullptr;
-  /// 0 if the matrix is not quantised.
-  int64_t span = 0;
-  int64_t offset = 0;
-};
-
-/// A weight, in a layout that only its device knows.
-struct Matrix {
-  std::byte *data = nullptr;
-  int64_t rows = 0;
-  int64_t columns = 0;
-  DType type = DType::F32;
-  /// The matrices of the experts.
-  int64_t count = 1;
-  Scales scales;
-
-  bool isQuantized() const { return scales.span > 0; }
-  int64_t elementBytes() const { return isQuantized() ? 1 : sizeOf(type); }
-  int64_t scalesInRow() const {
-    return isQuantized() && columns > 0 ? ceilDiv(columns + scales.offset, scales.span) : 0;
-  }
 };
 
 // A `const std::byte *` below is a vector with the element type of `out`. It may be null.

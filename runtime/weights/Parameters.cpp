@@ -56,8 +56,7 @@ Rotation Parameters::rotation(const fb::Rotation &stored, int64_t headSize) {
           more ? stored.long_after() : INT32_MAX, stored.interleaved()};
 }
 
-std::vector<Parameters::Gathering> Parameters::gather(const fb::GatherWeight &op, int replica,
-                                                      int replicas) {
+Parameters::Gathering Parameters::gather(const fb::GatherWeight &op, int replica, int replicas) {
   const Matrix &shard = get(op.shard(), true);
   requireIntact(op.result() >= 0 && op.result() < std::ssize(loaded) && !loaded[op.result()] &&
                     std::cmp_equal(op.counts()->size(), replicas),
@@ -65,8 +64,7 @@ std::vector<Parameters::Gathering> Parameters::gather(const fb::GatherWeight &op
   const fb::Parameter &result = *program.parameters()->Get(op.result());
   bool isStack = result.matrices() >= 0;
   int64_t Matrix::*cut = isStack ? &Matrix::count : &Matrix::rows;
-  std::vector<Gathering> arrays{{shard.data}, {reinterpret_cast<std::byte *>(shard.scales.data)}};
-  arrays.resize(1 + shard.isQuantized());
+  Gathering gathering{shard.data};
 
   Matrix whole = shard, part = shard;
   whole.*cut = 0;
@@ -75,21 +73,17 @@ std::vector<Parameters::Gathering> Parameters::gather(const fb::GatherWeight &op
                       (isStack || count == 0 || whole.rows % kShardRows == 0),
                   "a weight is cut between its blocks");
     whole.*cut += part.*cut = count;
-    for (size_t array = 0; array < arrays.size(); ++array)
-      arrays[array].words.push_back(whole.*cut <= INT32_MAX ? device.bytesOf(part)[array] / 4 : 0);
+    gathering.words.push_back(whole.*cut <= INT32_MAX ? device.bytesOf(part) / 4 : 0);
   }
   requireIntact(op.counts()->Get(replica) == shard.*cut && whole.rows == result.rows() &&
-                    whole.columns == result.columns() && whole.count == std::abs(result.matrices()),
+                    whole.columns == result.columns() &&
+                    whole.count == std::abs(result.matrices()) && shard.coding.orderStride == 0,
                 "a gathered weight does not match its shards");
-  for (size_t array = 0; array < arrays.size(); ++array) {
-    int64_t bytes = device.bytesOf(whole)[array];
-    std::byte *&memory = slots[{result.slot(), static_cast<int64_t>(array), bytes}];
-    arrays[array].whole = memory = memory ? memory : device.allocate(bytes);
-  }
-  whole.data = arrays.front().whole;
-  whole.scales.data = reinterpret_cast<float *>(arrays.back().whole);
+  int64_t bytes = device.bytesOf(whole);
+  std::byte *&memory = slots[{result.slot(), bytes}];
+  whole.data = gathering.whole = memory = memory ? memory : device.allocate(bytes);
   loaded[op.result()] = whole;
-  return arrays;
+  return gathering;
 }
 
 } // namespace kerf::runtime

@@ -28,13 +28,13 @@ public:
   const Matrix &get(int index, bool isMatrix) const;
   Rotation rotation(const fb::Rotation &stored, int64_t headSize);
 
-  /// One array of a matrix, to be joined from each replica's `words` of four bytes.
+  /// A matrix, to be joined from each replica's `words` of four bytes.
   struct Gathering {
     std::byte *own, *whole;
     std::vector<int64_t> words;
   };
-  /// Finds room for the result, and returns the arrays that make it up.
-  std::vector<Gathering> gather(const fb::GatherWeight &op, int replica, int replicas);
+  /// Finds room for the result.
+  Gathering gather(const fb::GatherWeight &op, int replica, int replicas);
 
   const WeightSource &weights;
 
@@ -44,8 +44,8 @@ private:
   /// One that is gathered is empty until then.
   std::vector<std::optional<Matrix>> loaded;
   std::map<const fb::Rotation *, std::byte *> rotations;
-  /// By number, array and bytes.
-  std::map<std::array<int64_t, 3>, std::byte *> slots;
+  /// By number and bytes.
+  std::map<std::array<int64_t, 2>, std::byte *> slots;
 };
 
 } // namespace kerf::runtime

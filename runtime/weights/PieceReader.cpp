@@ -1,21 +1,12 @@
 #include "weights/PieceReader.h"
 
+#include "format/Quantize.h"
 #include "support/Error.h"
-#include "support/Half.h"
-#include "support/Random.h"
 
-#include <algorithm>
-#include <cmath>
-#include <cstring>
+#include <utility>
 
 namespace kerf::runtime {
 namespace {
-
-constexpr int64_t kPoolElements = 1 << 18;
-/// Uniform with this bound has the deviation that transformers initialises with, 0.02.
-constexpr float kRandomBound = 0.035F;
-/// Random codes lie between 32 and 448, and this gives them about that deviation too.
-constexpr float kRandomScale = 1e-4F;
 
 template <typename T>
 void transpose(const std::byte *from, int64_t rows, int64_t columns, std::byte *to,
@@ -26,60 +17,52 @@ void transpose(const std::byte *from, int64_t rows, int64_t columns, std::byte *
           reinterpret_cast<const T *>(from)[row * columns + column];
 }
 
-[[noreturn]] void refuseDamaged(const StoredTensor &tensor, const char *content) {
-  fail(ErrorCode::InvalidFile, tensor.file->path().string(), ": ", tensor.name, " holds ", content,
-       ", so the file is damaged; download it again");
+/// With the columns of `other` after its own.
+void appendColumns(CodeBlock &block, const CodeBlock &other, int64_t rows) {
+  auto join = [&]<typename T>(std::vector<T> &left, const std::vector<T> &right) {
+    std::vector<T> both;
+    both.reserve(left.size() + right.size());
+    for (int64_t row = 0; row < rows; ++row)
+      for (const std::vector<T> *side : {&std::as_const(left), &right})
+        both.insert(both.end(), side->begin() + row * std::ssize(*side) / rows,
+                    side->begin() + (row + 1) * std::ssize(*side) / rows);
+    left = std::move(both);
+  };
+  join(block.codes, other.codes);
+  join(block.scales, other.scales);
+  join(block.zeros, other.zeros);
+  for (int32_t group : other.groupOf)
+    block.groupOf.push_back(static_cast<int32_t>(block.groups + group));
+  block.groups += other.groups;
 }
 
-/// The kernels decode without a test for NaN.
-void refuseNan(const StoredTensor &tensor, std::span<const uint8_t> codes) {
-  uint8_t largest = 0;
-  for (uint8_t code : codes)
-    largest = std::max<uint8_t>(largest, code & 0x7f);
-  if (isE4m3Nan(largest))
-    refuseDamaged(tensor, "NaN");
-}
-
-void readWidenedCodes(const StoredTensor &tensor, DType type, int64_t offset,
-                      std::span<uint8_t> codes) {
-  std::vector<std::byte> stored(codes.size() * sizeOf(type));
-  std::vector<float> values(codes.size());
-  tensor.read(offset, stored.data(), std::ssize(stored));
-  convert(type, stored.data(), DType::F32, values.data(), std::ssize(values));
-  for (size_t index = 0; index < codes.size(); ++index) {
-    uint16_t half = floatToF16(values[index] / kE4m3OverF16);
-    codes[index] = (half >> 8 & 0x80) | (half >> 7 & 0x7f);
-    if (e4m3ToFloat(codes[index]) != values[index])
-      fail(ErrorCode::InvalidFile, tensor.file->path().string(), ": ", tensor.name,
-           " has scales as if it held FP8 codes, but ", values[index],
-           " is no such code; if the scales have been applied already, remove them");
-  }
+/// A matmul may take blocks of FP8 by either side, which is then the same as another encoding.
+Encoding forMatmul(Encoding encoding, bool isTransposed) {
+  if (encoding.isTransposed == isTransposed)
+    return encoding;
+  if (!encoding.canBeTurned())
+    fail(ErrorCode::InvalidFile, "the bundle is damaged: a weight's groups run along its outputs");
+  std::swap(encoding.block[0], encoding.block[1]);
+  encoding.isTransposed = isTransposed;
+  return encoding;
 }
 
 } // namespace
-
-RandomPools makeRandomPools() {
-  RandomPools pools;
-  std::vector<float> values(kPoolElements);
-  for (int64_t i = 0; i < kPoolElements; ++i) {
-    values[i] = (2 * uniformAt(0, i) - 1) * kRandomBound;
-    pools.back().push_back(
-        static_cast<std::byte>((values[i] < 0) << 7 | (0x60 + randomAt(1, i) % 31)));
-  }
-  for (DType type : {DType::F32, DType::BF16, DType::F16}) {
-    std::vector<std::byte> &pool = pools[static_cast<size_t>(type)];
-    pool.resize(kPoolElements * sizeOf(type));
-    convert(DType::F32, values.data(), type, pool.data(), kPoolElements);
-  }
-  return pools;
-}
 
 WeightSpec specOf(const fb::Piece &piece) {
   WeightSpec spec{{}, {piece.shape()->begin(), piece.shape()->end()}, piece.stacked()};
   for (const flatbuffers::String *name : *piece.names())
     spec.names.push_back(name->str());
   if (const fb::Quantization *stored = piece.quantization())
-    spec.scaling = {stored->block_rows(), stored->block_columns(), stored->suffix()->str()};
+    spec.encoding = {static_cast<CodeType>(stored->codes()),
+                     {stored->block_rows(), stored->block_columns()},
+                     stored->suffix()->str(),
+                     static_cast<Encoding::Layout>(stored->layout()),
+                     static_cast<ScaleType>(stored->scales()),
+                     stored->zeros(),
+                     stored->reordered(),
+                     stored->transposed(),
+                     stored->from_floats()};
   return spec;
 }
 
@@ -96,24 +79,16 @@ std::pair<int64_t, int64_t> storedExtent(const fb::Parameter &parameter, const f
 }
 
 PieceReader::PieceReader(const fb::Parameter &parameter, const fb::Piece &piece,
-                         const Checkpoint *checkpoint, const RandomPools &pools, bool keepsCodes)
-    : piece(piece), pools(pools), spec(specOf(piece)), type(static_cast<DType>(parameter.type())),
-      isMatrix(parameter.is_matrix()), keepsCodes(keepsCodes),
-      elementBytes(keepsCodes ? 1 : sizeOf(type)),
-      storedColumns(storedExtent(parameter, piece).second),
+                         const Checkpoint *checkpoint, const RandomWeights *random)
+    : piece(piece), random(random), spec(specOf(piece)), type(static_cast<DType>(parameter.type())),
+      isMatrix(parameter.is_matrix()), storedColumns(storedExtent(parameter, piece).second),
       tensorElements(countElements({spec.shape.begin() + spec.isStacked, spec.shape.end()})),
       tensors(checkpoint && !piece.values() ? checkpoint->require(spec)
                                             : std::vector<StoredWeight>()) {
-  for (const StoredWeight &tensor : tensors) {
-    if (!tensor.scales)
-      continue;
-    HostTensor factors = readTensor(*tensor.scales).convertedTo(ScalarType::F32);
-    const auto *first = reinterpret_cast<const float *>(factors.bytes.data());
-    const float *last = first + countElements(factors.shape);
-    if (!std::all_of(first, last, [](float factor) { return std::isfinite(factor); }))
-      refuseDamaged(*tensor.scales, "NaN or infinity");
-    scales.insert(scales.end(), first, last);
-  }
+  if (spec.encoding)
+    form.emplace(parameter.quantized() ? forMatmul(*spec.encoding, piece.transposed())
+                                       : *spec.encoding,
+                 spec.shape);
 }
 
 template <typename Visit>
@@ -134,6 +109,7 @@ void PieceReader::forEachBlock(int64_t first, int64_t count, const Visit &visit)
 }
 
 void PieceReader::read(int64_t first, int64_t count, std::byte *to, int64_t stride) const {
+  int64_t elementBytes = sizeOf(type);
   forEachBlock(first, count, [&](Block block, int64_t row, int64_t column) {
     std::byte *corner = to + (row * stride + column) * elementBytes;
     if (!piece.transposed()) {
@@ -142,108 +118,154 @@ void PieceReader::read(int64_t first, int64_t count, std::byte *to, int64_t stri
     }
     std::vector<std::byte> stored(block.rows * block.columns * elementBytes);
     readStored({block.column, block.columns, block.row, block.rows}, stored.data(), block.rows);
-    constexpr std::array kMoves{transpose<uint8_t>, transpose<uint16_t>, transpose<uint32_t>};
-    kMoves[elementBytes / 2](stored.data(), block.columns, block.rows, corner, stride);
+    (elementBytes == 2 ? transpose<uint16_t> : transpose<uint32_t>)(stored.data(), block.columns,
+                                                                    block.rows, corner, stride);
   });
-}
-
-void PieceReader::readScales(const Matrix &matrix, int64_t first, int64_t count, float *to,
-                             int64_t stride) const {
-  const Scales &layout = matrix.scales;
-  forEachBlock(first, count, [&](Block block, int64_t firstRow, int64_t firstColumn) {
-    for (int64_t column = 0; column < block.columns;) {
-      int64_t index = (firstColumn + column + layout.offset) / layout.span;
-      for (int64_t row = 0; row < block.rows; ++row) {
-        std::array place{block.row + row, block.column + column};
-        to[(firstRow + row) * stride + index] =
-            scaleOf(place[piece.transposed()] * storedColumns + place[!piece.transposed()]);
-      }
-      column = (index + 1) * layout.span - layout.offset - firstColumn;
-    }
-  });
-}
-
-float PieceReader::scaleOf(int64_t element) const {
-  if (tensors.empty())
-    return kRandomScale;
-  int64_t rows = spec.shape.end()[-2], columns = spec.shape.back();
-  int64_t matrix = element / columns / rows, row = element / columns % rows;
-  const BlockScaling &block = *spec.scaling;
-  return scales[(matrix * ceilDiv(rows, block.rows) + row / block.rows) *
-                    ceilDiv(columns, block.columns) +
-                element % columns / block.columns];
 }
 
 void PieceReader::readStored(Block block, std::byte *to, int64_t stride) const {
+  if (form && storedColumns == spec.shape.back()) {
+    decode(block, to, stride);
+    return;
+  }
   if (!tensors.empty() && block.columns == storedColumns && stride == storedColumns)
     block = {block.row, 1, 0, block.rows * storedColumns}; // One read serves all the rows.
-  for (int64_t row = block.row; row < block.row + block.rows; ++row, to += stride * elementBytes) {
-    if (const flatbuffers::String *values = piece.values()) {
-      convert(DType::F32, values->data() + (row * storedColumns + block.column) * sizeof(float),
-              type, to, block.columns);
-      continue;
-    }
-    if (tensors.empty()) {
-      inventElements(row, block.column, block.columns, to);
-      continue;
-    }
+  int64_t together = form ? spec.shape.back() : tensorElements;
+  for (int64_t row = block.row; row < block.row + block.rows; ++row, to += stride * sizeOf(type)) {
     int64_t first = row * storedColumns + block.column;
-    for (int64_t done = 0, part = 0; done < block.columns; done += part) {
-      part = std::min(block.columns - done, tensorElements - (first + done) % tensorElements);
-      readElements(first + done, part, to + done * elementBytes);
+    if (const flatbuffers::String *values = piece.values()) {
+      convert(DType::F32, values->data() + first * sizeof(float), type, to, block.columns);
+    } else if (form || !tensors.empty()) {
+      for (int64_t done = 0, part = 0; done < block.columns; done += part) {
+        part = std::min(block.columns - done, together - (first + done) % together);
+        readElements(first + done, part, to + done * sizeOf(type));
+      }
+    } else if (isMatrix) {
+      random->writeRow(spec.names.front(), row, block.column, block.columns, type, to);
+    } else {
+      float value = RandomWeights::vectorElement(spec.names.front(), row);
+      convert(DType::F32, &value, type, to, 1);
     }
   }
 }
 
 void PieceReader::readElements(int64_t first, int64_t count, std::byte *to) const {
-  const StoredTensor &tensor = *tensors[first / tensorElements].values;
-  int64_t size = tensor.dtype ? sizeOf(*tensor.dtype) : 1;
-  int64_t offset = first % tensorElements * size;
-  if (!spec.scaling) {
-    std::vector<std::byte> stored(tensor.dtype == type ? 0 : count * size);
-    tensor.read(offset, stored.empty() ? to : stored.data(), count * size);
-    if (!stored.empty())
-      convert(tensor.dtype.value_or(type), stored.data(), type, to, count);
+  if (form) {
+    decode({first / spec.shape.back(), 1, first % spec.shape.back(), count}, to, count);
     return;
   }
-  std::vector<uint8_t> own(keepsCodes ? 0 : count);
-  std::span codes(keepsCodes ? reinterpret_cast<uint8_t *>(to) : own.data(), count);
-  if (tensor.dtype)
-    readWidenedCodes(tensor, *tensor.dtype, offset, codes);
-  else
-    tensor.read(offset, codes.data(), count);
-  if (keepsCodes)
-    refuseNan(tensor, codes);
-  else
-    decode(own, first, to);
+  const StoredTensor &tensor = *tensors[first / tensorElements].front();
+  int64_t size = tensor.elementBytes();
+  std::vector<std::byte> stored(tensor.dtype == type ? 0 : count * size);
+  tensor.read(first % tensorElements * size, stored.empty() ? to : stored.data(), count * size);
+  if (!stored.empty())
+    convert(tensor.dtype.value_or(type), stored.data(), type, to, count);
 }
 
-void PieceReader::decode(const std::vector<uint8_t> &codes, int64_t first, std::byte *to) const {
-  std::vector<float> values(codes.size());
-  for (int64_t i = 0; i < std::ssize(codes); ++i)
-    values[i] = e4m3ToFloat(codes[i]) * scaleOf(first + i);
-  convert(DType::F32, values.data(), type, to, std::ssize(values));
+void PieceReader::decode(Block block, std::byte *to, int64_t stride) const {
+  int64_t height = spec.shape.end()[-2];
+  bool isTransposed = encoding().isTransposed;
+  for (int64_t done = 0, rows = 0; done < block.rows; done += rows) {
+    auto [matrix, row] = std::div(block.row + done, height);
+    rows = std::min(block.rows - done, height - row);
+    Area area = isTransposed ? Area{matrix, {block.column, row}, {block.columns, rows}}
+                             : Area{matrix, {row, block.column}, {rows, block.columns}};
+    std::vector<float> values = readArea(area).values(encoding().codes);
+    if (isTransposed)
+      transpose<float>(reinterpret_cast<const std::byte *>(std::vector(values).data()),
+                       block.columns, rows, reinterpret_cast<std::byte *>(values.data()),
+                       block.columns);
+    for (int64_t index = 0; index < rows; ++index)
+      convert(DType::F32, &values[index * block.columns], type,
+              to + (done + index) * stride * sizeOf(type), block.columns);
+  }
 }
 
-/// A row is a window into the pool, so that 8 billion weights cost no more than copying them.
-void PieceReader::inventElements(int64_t row, int64_t column, int64_t count, std::byte *to) const {
-  uint64_t seed = fingerprint(spec.names.front());
-  if (!isMatrix) { // Near 1, as a norm's weight is.
-    float value = 0.75F + uniformAt(seed, row) / 2;
-    convert(DType::F32, &value, type, to, 1);
-    return;
+const StoredWeight &PieceReader::locate(Area &area) const {
+  auto [tensor, matrix] =
+      std::div(area.matrix, tensorElements / (spec.shape.end()[-2] * spec.shape.back()));
+  area.matrix = matrix;
+  return tensors[tensor];
+}
+
+CodeBlock PieceReader::readArea(Area area) const {
+  const CodeReader &reader = form.value();
+  const std::string &name = spec.names.front();
+  if (!tensors.empty()) {
+    const StoredWeight &own = locate(area);
+    return encoding().isFromFloats ? quantize(reader, area, floatsOf(*own[0]), own[0]->name)
+                                   : reader.read(own, area);
   }
-  std::vector<uint8_t> codes(spec.scaling && !keepsCodes ? count : 0);
-  std::byte *next = codes.empty() ? to : reinterpret_cast<std::byte *>(codes.data());
-  const std::vector<std::byte> &pool =
-      spec.scaling ? pools.back() : pools[static_cast<size_t>(type)];
-  int64_t size = std::ssize(pool) / kPoolElements;
-  auto start = static_cast<int64_t>((randomAt(seed, row) + column) % kPoolElements);
-  for (int64_t part = 0; count > 0; count -= part, next += part * size, start = 0) {
-    part = std::min(count, kPoolElements - start);
-    std::memcpy(next, &pool[start * size], part * size);
+  auto invent = [&](const Area &part, float *to) {
+    for (int64_t row = 0; row < part.size[0]; ++row)
+      random->writeRow(name, part.matrix * spec.shape.end()[-2] + part.first[0] + row,
+                       part.first[1], part.size[1], DType::F32, to + row * part.size[1]);
+  };
+  return encoding().isFromFloats ? quantize(reader, area, invent, name)
+                                 : random->codes(name, reader, area);
+}
+
+ScaleType PieceReader::scaleType() const {
+  if (tensors.empty() || encoding().isFromFloats)
+    return encoding().scales;
+  auto typeOf = [](const StoredWeight &own) { return parseScaleType(own[1]->typeName); };
+  bool isAlike = std::ranges::count(tensors, typeOf(tensors[0]), typeOf) == std::ssize(tensors);
+  return isAlike ? typeOf(tensors[0]).value_or(ScaleType::F32) : ScaleType::F32;
+}
+
+template <typename Visit>
+void PieceReader::forEachBand(int64_t first, int64_t count, const Visit &visit) const {
+  auto [outputs, inputs] = form.value().sides;
+  std::map<int64_t, std::vector<Area>> bands;
+  forEachBlock(first, count, [&](Block block, int64_t row, int64_t) {
+    // Either the rows or the columns count on from one matrix to the next.
+    if (block.column % inputs + block.columns > inputs)
+      fail(ErrorCode::InvalidFile, "the bundle is damaged: a slice lies outside its weight");
+    for (int64_t done = 0, rows = 0; done < block.rows; done += rows) {
+      auto [matrix, output] = std::div(block.row + done, outputs);
+      rows = std::min(block.rows - done, outputs - output);
+      bands[row + done].push_back(
+          {matrix + block.column / inputs, {output, block.column % inputs}, {rows, block.columns}});
+    }
+  });
+  for (const auto &[row, areas] : bands)
+    visit(areas, row);
+}
+
+void PieceReader::readCodes(int64_t first, int64_t count,
+                            const std::function<void(const CodeBlock &, int64_t)> &visit) const {
+  forEachBand(first, count, [&](const std::vector<Area> &areas, int64_t row) {
+    CodeBlock block = readArea(areas.front());
+    for (const Area &area : std::span(areas).subspan(1))
+      appendColumns(block, readArea(area), area.size[0]);
+    visit(block, row);
+  });
+}
+
+std::vector<std::vector<int32_t>> PieceReader::readGroups(int64_t first, int64_t count) const {
+  std::vector<std::vector<int32_t>> result;
+  auto add = [&](const std::vector<Area> &areas, bool isStored) {
+    std::vector<int32_t> &groups = result.emplace_back();
+    for (Area area : areas) {
+      int32_t start = groups.empty() ? 0 : std::ranges::max(groups) + 1;
+      StoredWeight own = isStored ? locate(area) : StoredWeight();
+      for (int32_t group : form.value().readGroups(own, area))
+        groups.push_back(start + group);
+    }
+  };
+  if (encoding().isReordered) {
+    forEachBand(first, count,
+                [&](const std::vector<Area> &areas, int64_t) { add(areas, !tensors.empty()); });
+    return result;
   }
-  decode(codes, 0, to);
+  // Whatever rows it has, since the replicas' shards of a weight must be laid out alike.
+  std::vector<Area> areas;
+  for (const fb::Range *range : *piece.columns())
+    if (range->end() > range->begin())
+      areas.push_back(
+          {0, {0, range->begin() % form.value().sides[1]}, {1, range->end() - range->begin()}});
+  add(areas, false);
+  return result;
 }
 
 } // namespace kerf::runtime

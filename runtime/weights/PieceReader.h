@@ -3,15 +3,10 @@
 
 #include "format/Checkpoint.h"
 #include "format/Program_generated.h"
-#include "hal/Kernels.h"
-
-#include <array>
+#include "hal/Matrix.h"
+#include "weights/RandomWeights.h"
 
 namespace kerf::runtime {
-
-/// Random numbers in each DType, and then as e4m3 codes.
-using RandomPools = std::array<std::vector<std::byte>, 4>;
-RandomPools makeRandomPools();
 
 WeightSpec specOf(const fb::Piece &piece);
 
@@ -20,16 +15,22 @@ std::pair<int64_t, int64_t> storedExtent(const fb::Parameter &parameter, const f
 
 class PieceReader {
 public:
-  /// The values come from `checkpoint` or, if that is null, from `pools`. With `keepsCodes`, it
-  /// gives a quantised weight's codes instead of its values.
+  /// The values come from `checkpoint` or, if that is null, from `random`.
   PieceReader(const fb::Parameter &parameter, const fb::Piece &piece, const Checkpoint *checkpoint,
-              const RandomPools &pools, bool keepsCodes);
+              const RandomWeights *random);
 
   /// Writes those of the parameter's rows [first, first + count) that this piece fills.
   void read(int64_t first, int64_t count, std::byte *to, int64_t stride) const;
-  /// The same for the scales that `matrix` needs.
-  void readScales(const Matrix &matrix, int64_t first, int64_t count, float *to,
-                  int64_t stride) const;
+
+  // The rest is for a quantised weight.
+
+  const Encoding &encoding() const { return form.value().encoding; }
+  ScaleType scaleType() const;
+  /// Gives the same rows as codes, a block at a time, with each one's place among them.
+  void readCodes(int64_t first, int64_t count,
+                 const std::function<void(const CodeBlock &, int64_t)> &visit) const;
+  /// The group of each column, for each way in which those rows have them.
+  std::vector<std::vector<int32_t>> readGroups(int64_t first, int64_t count) const;
 
 private:
   struct Block {
@@ -40,23 +41,29 @@ private:
   /// it, with its place among those rows.
   template <typename Visit>
   void forEachBlock(int64_t first, int64_t count, const Visit &visit) const;
+  /// Calls `visit(areas, row)` for runs of those rows that lie in one stored matrix, with an area
+  /// for each range of the piece's columns.
+  template <typename Visit>
+  void forEachBand(int64_t first, int64_t count, const Visit &visit) const;
   void readStored(Block block, std::byte *to, int64_t stride) const;
   /// Consecutive elements of one stored tensor. `first` counts through the whole stack.
   void readElements(int64_t first, int64_t count, std::byte *to) const;
-  void inventElements(int64_t row, int64_t column, int64_t count, std::byte *to) const;
-  void decode(const std::vector<uint8_t> &codes, int64_t first, std::byte *to) const;
-  float scaleOf(int64_t element) const;
+  /// Of the weight, with all its matrices one below the other.
+  void decode(Block block, std::byte *to, int64_t stride) const;
+  /// Here `area.matrix` counts through the whole stack.
+  CodeBlock readArea(Area area) const;
+  /// The tensors that have it. It then counts the matrices in those.
+  const StoredWeight &locate(Area &area) const;
 
   const fb::Piece &piece;
-  const RandomPools &pools;
+  const RandomWeights *random;
   WeightSpec spec;
   DType type;
-  bool isMatrix, keepsCodes;
-  int64_t elementBytes, storedColumns, tensorElements;
+  bool isMatrix;
+  int64_t storedColumns, tensorElements;
   /// Empty for made-up values.
   std::vector<StoredWeight> tensors;
-  /// Of all tensors, one after another.
-  std::vector<float> scales;
+  std::optional<CodeReader> form;
 };
 
 } // namespace kerf::runtime

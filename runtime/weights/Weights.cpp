@@ -1,10 +1,9 @@
 #include "weights/Weights.h"
 
 #include "format/Unread.h"
-#include "weights/PieceReader.h"
+#include "weights/CodedRows.h"
 
 #include <cstring>
-#include <numeric>
 
 namespace kerf::runtime {
 namespace {
@@ -52,40 +51,11 @@ void checkPiece(const fb::Parameter &parameter, const fb::Piece &piece) {
                piece.values()->size() % sizeof(float) == 0 &&
                std::cmp_equal(piece.values()->size() / sizeof(float), rows * columns)),
           "a table does not match its values");
-  require(blocks ? dims >= 2 + piece.stacked() && isExtent(blocks->block_rows()) &&
-                       isExtent(blocks->block_columns()) &&
-                       blocks->block_rows() * blocks->block_columns() > 0 &&
-                       (isPlainMatrix || !parameter.quantized())
-                 : !parameter.quantized(),
+  std::optional<Encoding> encoding = blocks ? specOf(piece).encoding : std::nullopt;
+  require(encoding ? dims >= 2 + piece.stacked() && !encoding->check() &&
+                         (isPlainMatrix || !parameter.quantized())
+                   : !parameter.quantized(),
           "a weight does not match its scales");
-}
-
-/// The widest spans of columns within which no piece goes from one block to another. For one run of
-/// columns, those are the blocks themselves.
-Scales layOutScales(const fb::Parameter &parameter) {
-  int64_t span = 0;
-  std::optional<int64_t> firstEdge;
-  auto addEdge = [&](int64_t column) {
-    firstEdge = firstEdge.value_or(column);
-    span = std::gcd(span, column - *firstEdge);
-  };
-  for (const fb::Piece *piece : *parameter.pieces()) {
-    const fb::Quantization &blocks = *piece->quantization();
-    int64_t width = piece->transposed() ? blocks.block_rows() : blocks.block_columns(), column = 0;
-    span = std::gcd(span, width);
-    for (const fb::Range *range : *piece->columns()) {
-      if (column > 0)
-        addEdge(column);
-      // The columns of transposed experts count on from one matrix to the next.
-      int64_t matrixRows = std::max<int64_t>(piece->shape()->Get(piece->shape()->size() - 2), 1);
-      int64_t begin = piece->transposed() ? range->begin() % matrixRows : range->begin();
-      addEdge(column + (width - begin % width) % width);
-      column += range->end() - range->begin();
-    }
-  }
-  // One that is gathered has no pieces, and its shards' scales; this serves for an estimate.
-  span = span > 0 ? span : std::max<int64_t>(parameter.columns(), 1);
-  return {nullptr, span, (span - firstEdge.value_or(0) % span) % span};
 }
 
 /// Checks that the parameter is consistent. The result has no memory yet.
@@ -98,26 +68,21 @@ Matrix shapeOf(const fb::Parameter &parameter) {
           "a parameter has a bad size");
   for (const fb::Piece *piece : *parameter.pieces())
     checkPiece(parameter, *piece);
-  return {nullptr,
-          parameter.rows(),
-          parameter.columns(),
-          static_cast<DType>(parameter.type()),
-          parameter.matrices() < 0 ? 1 : parameter.matrices(),
-          parameter.quantized() ? layOutScales(parameter) : Scales()};
+  return {nullptr, parameter.rows(), parameter.columns(), static_cast<DType>(parameter.type()),
+          parameter.matrices() < 0 ? 1 : parameter.matrices()};
 }
 
 /// The readers of all of a parameter's pieces. Rows that none fills are zeros.
-class Pieces {
-public:
-  Pieces(const fb::Parameter &parameter, const Checkpoint *checkpoint, const RandomPools &pools,
-         bool keepsCodes) {
+struct Pieces {
+  Pieces(const fb::Parameter &parameter, const Checkpoint *checkpoint,
+         const RandomWeights *random) {
     int64_t filled = 0;
     for (const fb::Piece *piece : *parameter.pieces()) {
-      readers.emplace_back(parameter, *piece, checkpoint, pools, keepsCodes);
+      readers.emplace_back(parameter, *piece, checkpoint, random);
       filled += sizeInside(*piece->rows(), INT64_MAX);
     }
     if (filled != allRows(parameter))
-      gapBytes = keepsCodes ? 1 : sizeOf(static_cast<DType>(parameter.type()));
+      gapBytes = sizeOf(static_cast<DType>(parameter.type()));
   }
 
   void operator()(int64_t first, int64_t count, std::byte *to, int64_t stride) const {
@@ -126,26 +91,30 @@ public:
       piece.read(first, count, to, stride);
   }
 
-  RowReader scalesFor(const Matrix &matrix) const {
-    return [this, matrix](int64_t first, int64_t count, std::byte *to, int64_t stride) {
-      std::fill_n(reinterpret_cast<float *>(to), count * stride, 0);
-      for (const PieceReader &piece : readers)
-        piece.readScales(matrix, first, count, reinterpret_cast<float *>(to), stride);
-    };
-  }
-
-private:
   std::vector<PieceReader> readers;
   int64_t gapBytes = 0;
 };
+
+Matrix loadCodes(Matrix matrix, const Pieces &pieces, Device &device) {
+  CodedRows rows(pieces.readers, matrix);
+  if (auto order = std::as_bytes(rows.order()); !order.empty()) {
+    std::byte *copy = device.allocate(std::ssize(order));
+    device.upload(copy, order.data(), std::ssize(order));
+    matrix.coding.order = reinterpret_cast<int32_t *>(copy);
+  }
+  return device.loadMatrix(matrix, std::cref(rows));
+}
 
 } // namespace
 
 void addBytesOf(const fb::Parameter &parameter, int64_t &total) {
   Matrix matrix = shapeOf(parameter);
+  // One that is gathered has no pieces to say how wide its codes are.
+  auto each = static_cast<double>(parameter.quantized() ? 1 : sizeOf(matrix.type));
+  if (parameter.quantized() && parameter.pieces()->size() > 0)
+    each = specOf(*parameter.pieces()->Get(0)).encoding.value().bytesPerWeight();
+  auto rowBytes = static_cast<int64_t>(std::ceil(each * static_cast<double>(matrix.columns)));
   int64_t bytes = 0;
-  int64_t rowBytes =
-      matrix.columns * matrix.elementBytes() + matrix.scalesInRow() * sizeOf(DType::F32);
   require(!__builtin_mul_overflow(allRows(parameter), rowBytes, &bytes) &&
               !__builtin_add_overflow(total, bytes, &total),
           "a parameter has a bad size");
@@ -154,7 +123,7 @@ void addBytesOf(const fb::Parameter &parameter, int64_t &total) {
 WeightSource::WeightSource(Checkpoint stored, bool isForeign)
     : checkpoint(std::make_unique<Checkpoint>(std::move(stored))), isForeign(isForeign) {}
 
-WeightSource::WeightSource() : pools(makeRandomPools()) {}
+WeightSource::WeightSource() : random(std::make_unique<RandomWeights>()) {}
 
 WeightSource::~WeightSource() = default;
 
@@ -205,14 +174,16 @@ HostTensor WeightSource::readIntegers(const fb::Parameter &parameter) const {
 }
 
 RowReader WeightSource::reader(const fb::Parameter &parameter) const {
-  return Pieces(parameter, checkpoint.get(), pools, /*keepsCodes=*/false);
+  return Pieces(parameter, checkpoint.get(), random.get());
 }
 
 Matrix WeightSource::load(const fb::Parameter &parameter, Device &device) const {
   Matrix matrix = shapeOf(parameter);
-  Pieces pieces(parameter, checkpoint.get(), pools, matrix.isQuantized());
+  Pieces pieces(parameter, checkpoint.get(), random.get());
+  if (parameter.quantized())
+    return loadCodes(matrix, pieces, device);
   if (parameter.is_matrix())
-    return device.loadMatrix(matrix, std::cref(pieces), pieces.scalesFor(matrix));
+    return device.loadMatrix(matrix, std::cref(pieces));
 
   // Zeros follow, for a linear that writes past its last column.
   std::vector<std::byte> values(roundUp(matrix.rows + 1, 16) * sizeOf(matrix.type));

@@ -3,7 +3,6 @@
 
 #include "hal/Device.h"
 
-#include <array>
 #include <filesystem>
 #include <mutex>
 #include <set>
@@ -18,6 +17,8 @@ struct Piece;
 } // namespace kerf
 
 namespace kerf::runtime {
+
+class RandomWeights;
 
 /// Checks the sizes, type and slices of `parameter`, and adds its bytes to `total`.
 void addBytesOf(const fb::Parameter &parameter, int64_t &total);
@@ -58,8 +59,8 @@ private:
   mutable std::mutex mutex;
   /// The tied weights whose names have been compared.
   mutable std::set<std::string> compared;
-  /// Without a checkpoint: the RandomPools.
-  std::array<std::vector<std::byte>, 4> pools;
+  /// Without a checkpoint.
+  std::unique_ptr<RandomWeights> random;
 };
 
 } // namespace kerf::runtime

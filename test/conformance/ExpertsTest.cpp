@@ -11,29 +11,63 @@ double dot(const Values &x, int64_t xAt, const Values &w, int64_t wAt, int64_t c
   return std::inner_product(x.begin() + xAt, x.begin() + xAt + count, w.begin() + wAt, 0.0);
 }
 
+std::vector<Coding> allCodings() {
+  return {{CodeType::E4M3, ScaleType::F32},        {CodeType::E4M3, ScaleType::E8M0},
+          {CodeType::Int4, ScaleType::F16, true},  {CodeType::Int4, ScaleType::BF16},
+          {CodeType::Int4, ScaleType::BF16, true}, {CodeType::E2M1, ScaleType::E4M3, false, true},
+          {CodeType::E2M1, ScaleType::E8M0},       {CodeType::Int8, ScaleType::F16, true},
+          {CodeType::Int8, ScaleType::F32}};
+}
+
+Coding withSpan(Coding coding, int64_t span, int64_t offset) {
+  coding.span = span;
+  coding.offset = offset;
+  return coding;
+}
+
 TEST_P(KernelTest, QuantizedLinearEqualsTheDefinition) {
   struct Shape {
     int64_t rows, inputs, outputs, span, offset;
+    bool isScattered = false;
   };
-  // Decode and prefill; a cut inside a block; spans narrower than a vector; several passes; no
-  // columns.
-  for (auto [rows, inputs, outputs, span, offset] : std::vector<Shape>{{1, 384, 70, 128, 0},
-                                                                       {5, 203, 33, 128, 77},
-                                                                       {2, 21, 9, 3, 1},
-                                                                       {13, 100, 40, 16, 15},
-                                                                       {200, 1700, 8, 128, 64},
-                                                                       {3, 0, 8, 128, 5}}) {
-    SCOPED_TRACE(cat(rows, " x ", inputs, " x ", outputs));
-    Values x = draw(rows * inputs, activations), bias = draw(outputs, dtype), w, want;
-    Matrix weight =
-        quantized({.rows = outputs, .columns = inputs, .scales = {nullptr, span, offset}}, w);
-    for (int64_t at = 0; at < rows * outputs; ++at)
-      want.push_back(bias[at % outputs] +
-                     dot(x, at / outputs * inputs, w, at % outputs * inputs, inputs));
-    for (DType type : {activations, DType::F32}) {
+  // Decode and prefill; cuts inside a group and a word; short spans; several passes; no columns.
+  std::vector<Shape> shapes{
+      {1, 384, 170, 128, 0},    {4, 203, 33, 128, 72}, {2, 21, 70, 8, 0},
+      {3, 90, 20, 24, 8, true}, {26, 100, 40, 16, 8},  {50, 60, 9, 32, 0, true},
+      {3, 0, 8, 128, 8},        {1, 3300, 8, 512, 0},  {200, 3300, 8, 128, 64}};
+  for (Coding coding : allCodings()) {
+    for (auto [rows, inputs, outputs, span, offset, isScattered] : shapes) {
+      SCOPED_TRACE(cat(static_cast<int>(coding.codes), ": ", rows, " x ", inputs, " x ", outputs));
+      Values x = draw(rows * inputs, productInputs()), bias = draw(outputs, dtype), w, want;
+      Matrix weight =
+          quantized({.rows = outputs, .columns = inputs, .coding = withSpan(coding, span, offset)},
+                    w, isScattered);
+      for (int64_t at = 0; at < rows * outputs; ++at)
+        want.push_back(bias[at % outputs] +
+                       dot(x, at / outputs * inputs, w, at % outputs * inputs, inputs));
+      DType type = rows % 2 == 0 ? activations : DType::F32;
       Buffer out(*device, type, rows, outputs);
       run(Linear{filled(x, rows, inputs).view, weight, vector(bias, type), out.view}, rows);
       EXPECT_TRUE(isClose(out.read(/*spare=*/15), want, type));
+    }
+  }
+}
+
+TEST_P(KernelTest, AQuantizedRowHasTheSameBitsInAnyBatch) {
+  constexpr int64_t kInputs = 300, kOutputs = 40;
+  int64_t most = onCuda() ? 8 : 30; // cuBLASLt takes over from there.
+  for (Coding coding : allCodings()) {
+    Values x = draw(most * kInputs, activations), w, first;
+    Matrix weight =
+        quantized({.rows = kOutputs, .columns = kInputs, .coding = withSpan(coding, 64, 8)}, w);
+    for (int64_t rows : {int64_t{1}, int64_t{3}, most}) {
+      Buffer out(*device, activations, rows, kOutputs);
+      run(Linear{filled({x.begin(), x.begin() + rows * kInputs}, rows, kInputs).view, weight,
+                 nullptr, out.view},
+          rows);
+      Values got = out.read(/*spare=*/15);
+      got.resize(kOutputs);
+      EXPECT_EQ(got, first = first.empty() ? got : first) << rows;
     }
   }
 }
@@ -92,6 +126,7 @@ TEST_P(KernelTest, ExpertsComputeOnlyWhatWasChosen) {
   for (Mixture shape : std::vector<Mixture>{{1, 40, 4, 64, 24, 0},
                                             {6, 5, 2, 37, 11, 16},
                                             {9, 3, 3, 16, 70, 0},
+                                            {7, 4, 2, 50, 17, 32},
                                             {210, 4, 2, 43, 9, 24},
                                             {3, 4, 2, 0, 8, 0},
                                             {2, 0, 0, 8, 8, 0}}) {
@@ -100,8 +135,9 @@ TEST_P(KernelTest, ExpertsComputeOnlyWhatWasChosen) {
     std::vector<int64_t> owners = choose(shape, random, gates);
     if (experts > 1)
       std::fill_n(w.begin() + outputs * inputs, outputs * inputs, NAN);
+    Coding coding = withSpan(allCodings()[rows % 4], span, 8);
     Matrix stack =
-        span ? quantized({nullptr, outputs, inputs, dtype, experts, {nullptr, span, 5}}, w)
+        span ? quantized({nullptr, outputs, inputs, dtype, experts, coding}, w, experts == 4)
              : matrix(w, outputs, inputs, experts);
     for (bool combines : {false, true}) {
       SCOPED_TRACE(cat(rows, " rows, ", experts, " experts", combines ? ", combining" : ""));
@@ -137,8 +173,9 @@ TEST_P(KernelTest, WithoutGatesEachHeadHasItsOwnMatrix) {
        {std::array<int64_t, 5>{1, 3, 64, 24, 0}, {200, 2, 21, 37, 0}, {11, 4, 40, 9, 16}}) {
     Values w = draw(heads * outputs * inputs, dtype, 0.2),
            x = draw(rows * heads * inputs, productInputs()), want;
-    Matrix stack = span ? quantized({nullptr, outputs, inputs, dtype, heads, {nullptr, span, 5}}, w)
-                        : matrix(w, outputs, inputs, heads);
+    Matrix stack =
+        span ? quantized({nullptr, outputs, inputs, dtype, heads, withSpan({}, span, 8)}, w)
+             : matrix(w, outputs, inputs, heads);
     for (int64_t at = 0; at < rows * heads; ++at)
       for (int64_t out = 0; out < outputs; ++out)
         want.push_back(dot(x, at * inputs, w, (at % heads * outputs + out) * inputs, inputs));

@@ -9,6 +9,7 @@
 #include <hwy/targets.h>
 
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 namespace kerf::runtime::testing {
@@ -136,30 +137,62 @@ Matrix KernelTest::matrix(const Values &values, int64_t rows, int64_t columns, i
                               for (int64_t row = 0; row < count; ++row)
                                 convert(DType::F32, singles.data() + (first + row) * columns, dtype,
                                         to + row * stride * sizeOf(dtype), columns);
-                            },
-                            {});
+                            });
 }
 
-Matrix KernelTest::quantized(Matrix shape, Values &values) {
+Matrix KernelTest::quantized(Matrix shape, Values &values, bool isScattered) {
   shape.type = dtype;
-  int64_t rows = shape.count * shape.rows, spans = shape.scalesInRow();
-  std::vector<uint8_t> codes(rows * shape.columns);
-  std::vector<float> scales(rows * spans);
-  std::ranges::generate(codes, [&] { return random() % 2 * 128 + random() % 127; });
-  std::ranges::generate(scales, [&] { return static_cast<float>(1 + random() % 7) / 1024; });
-  values.clear();
-  for (int64_t i = 0; i < std::ssize(codes); ++i)
-    values.push_back(e4m3ToFloat(codes[i]) *
-                     scales[i / shape.columns * spans +
-                            (i % shape.columns + shape.scales.offset) / shape.scales.span]);
-  auto readerOf = []<typename T>(const std::vector<T> &all, int64_t width) {
-    return [&all, width](int64_t first, int64_t count, std::byte *to, int64_t stride) {
-      for (int64_t row = 0; row < count; ++row)
-        std::copy_n(all.data() + (first + row) * width, width,
-                    reinterpret_cast<T *>(to) + row * stride);
-    };
+  Coding &coding = shape.coding;
+  coding.depth = roundUp(shape.columns * (isScattered ? 5 : 4) / 4, kRunCodes);
+  coding.orderStride = isScattered ? coding.depth : 0;
+  std::vector<int32_t> order(shape.count * coding.depth, -1);
+  for (int64_t index = 0; index < shape.count; ++index) {
+    auto own = std::span(order).subspan(index * coding.depth, coding.depth);
+    std::iota(own.begin(), own.begin() + shape.columns, 0);
+    if (isScattered)
+      std::ranges::shuffle(own, random);
+  }
+  if (isScattered)
+    coding.order = reinterpret_cast<const int32_t *>(
+        uploaded({reinterpret_cast<float *>(order.data()),
+                  reinterpret_cast<float *>(order.data() + order.size())}));
+
+  int64_t rows = shape.count * shape.rows, size = coding.recordBytes();
+  auto anyCode = [&] {
+    auto code = static_cast<uint8_t>(random() % (1 << bitsOf(coding.codes)));
+    return coding.codes == CodeType::E4M3 && isE4m3Nan(code) ? uint8_t{0} : code;
   };
-  return device->loadMatrix(shape, readerOf(codes, shape.columns), readerOf(scales, spans));
+  std::vector<std::byte> records(rows * size);
+  values.assign(rows * shape.columns, 0);
+  for (int64_t row = 0; row < rows && size > 0; ++row) {
+    std::byte *record = &records[row * size];
+    std::vector<uint8_t> codes(coding.depth);
+    std::ranges::generate(codes, anyCode);
+    coding.writeCodes(codes.data(), record);
+    float factor = coding.hasFactor ? std::ldexp(1.0F, -static_cast<int>(random() % 3)) : 1;
+    std::memcpy(record + coding.factorAt(), &factor, coding.hasFactor ? sizeof(float) : 0);
+    for (int64_t group = 0, position = 0; group < coding.groups(); ++group) {
+      int odd = coding.codes == CodeType::Int8 ? 1 : static_cast<int>(1 + random() % 7);
+      uint32_t bits = floatToScale(
+          coding.scales, std::ldexp(static_cast<float>(odd), -7 - static_cast<int>(random() % 3)));
+      std::memcpy(record + coding.scalesAt() + group * sizeOf(coding.scales), &bits,
+                  sizeOf(coding.scales));
+      int zero = coding.hasZeros ? anyCode() : middleOf(coding.codes);
+      if (coding.hasZeros)
+        record[coding.zerosAt() + group] = static_cast<std::byte>(zero);
+      for (; position < std::min((group + 1) * coding.span - coding.offset, coding.depth);
+           ++position)
+        if (int32_t column = order[row / shape.rows * coding.depth + position]; column >= 0)
+          values[row * shape.columns + column] =
+              (meaningOf(coding.codes, codes[position]) - static_cast<float>(zero)) *
+              scaleToFloat(coding.scales, bits) * factor;
+    }
+  }
+  return device->loadMatrix(shape,
+                            [&](int64_t first, int64_t count, std::byte *to, int64_t stride) {
+                              ASSERT_EQ(stride, size);
+                              std::copy_n(&records[first * size], count * size, to);
+                            });
 }
 
 const float *KernelTest::uploaded(const std::vector<float> &numbers) {

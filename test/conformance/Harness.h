@@ -63,8 +63,8 @@ protected:
   const std::byte *vector(const Values &values, DType type);
   Matrix matrix(const Values &values, int64_t rows, int64_t columns, int64_t matrices = 1);
   /// Random codes and scales in the shape of `shape`. It writes their products to `values`, which
-  /// `dtype` holds exactly.
-  Matrix quantized(Matrix shape, Values &values);
+  /// `dtype` holds exactly. Scattered columns have an order, with padding anywhere.
+  Matrix quantized(Matrix shape, Values &values, bool isScattered = false);
   const float *uploaded(const std::vector<float> &numbers);
   Rotation rotation(const std::vector<float> &frequencies, float scale);
 

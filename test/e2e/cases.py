@@ -149,7 +149,7 @@ EXPORTED = {
     # Latent attention, whose values have another size than its keys.
     "deepseek-v3": dict(LATENT, model_type="deepseek_v3"),
     "deepseek-v2-fp8": dict(
-        LATENT, model_type="deepseek_v2", q_lora_rank=None, quantization_config=FP8,
+        LATENT, model_type="deepseek_v2", hidden_size=50, q_lora_rank=None, quantization_config=FP8,
     ),
 }  # fmt: skip
 
@@ -265,7 +265,8 @@ EXPERT_CASES = [
     Case(3, "f16", compile_flags=("--expert-parallel",)),
     Case(3, compile_flags=("--simple-shard",)),
     Case(1, dp=3, compile_flags=("--shard-experts",), run_flags=("--step-tokens", "16")),
-    Case(2, "bf16", dp=2, compile_flags=("--shard-experts", "--sequence-parallel"), mpi=True),
+    Case(2, dp=2, compile_flags=("--shard-experts", "--sequence-parallel"), mpi=True),
+    Case(1, "f16", dp=2, compile_flags=("--shard-experts",)),
     Case(2, pp=2, dp=2, compile_flags=("--shard-experts", "--expert-parallel", "--overlap")),
 ]
 

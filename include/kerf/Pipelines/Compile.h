@@ -36,6 +36,8 @@ struct CompileOptions {
   std::filesystem::path exportedFrom;
   /// If no plan fits, this gets what `choiceJson` would have said of the closest one.
   std::function<void(const std::string &)> onRefusal;
+  /// "int4" or "fp8", to quantise weights of floats as they are loaded or packed.
+  std::string quantize;
 };
 
 struct CompileResult {

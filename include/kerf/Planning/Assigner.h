@@ -27,6 +27,8 @@ struct BlockShape {
   bool assignsExperts = false;
   /// Blocks that share a weight must be assigned alike, or ranks would hold it twice.
   bool rotates = true;
+  /// The features that share a scale, where a cut runs through quantised weights.
+  int64_t scaleGroup = 1;
 
   auto operator<=>(const BlockShape &) const = default;
 };

@@ -36,7 +36,7 @@ struct OpWork {
   Amount flops, weightBytes;
   /// The activations that it reads and writes, and all that are alive then.
   Amount elements, alive;
-  bool isLookup = false, isQuantized = false;
+  bool isLookup = false;
   /// Of an attention: the flops and bytes for each key, and the most keys; 0 for no limit.
   double keyFlops = 0, keyBytes = 0;
   int64_t window = 0;

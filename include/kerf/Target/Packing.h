@@ -19,4 +19,7 @@ std::map<std::string, std::filesystem::path> findCompanions(const std::filesyste
 /// The names of what else is there, other than weights and hidden files.
 std::vector<std::string> findUnpacked(const std::filesystem::path &folder);
 
+/// The quantization_config of the weights that are quantised from floats. Empty if there are none.
+std::string describeQuantization(mlir::func::FuncOp original);
+
 } // namespace kerf

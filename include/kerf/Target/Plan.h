@@ -3,6 +3,8 @@
 
 #include "kerf/Dialect/Kerf/Kerf.h"
 
+#include "format/Box.h"
+
 #include "llvm/ADT/MapVector.h"
 
 #include <map>
@@ -13,9 +15,8 @@ constexpr int kPlanVersion = 1;
 
 struct Plan {
   struct Weight {
-    /// The first that is stored is meant. For scales, that name adds `suffix`.
+    /// The first that is stored is meant.
     std::vector<std::string> names;
-    std::string suffix;
     std::vector<int64_t> shape;
     /// Whether each index of the first dimension is stored under a name of its own.
     bool isStacked = false;
@@ -53,6 +54,8 @@ struct Plan {
   std::map<std::string, int64_t> collectives;
   std::vector<Rank> ranks;
 };
+
+Box toBox(const std::vector<Ranges> &held);
 
 /// What a rank holds of a planned block.
 struct BlockShare {

@@ -18,6 +18,15 @@ def SetDTypePass : Pass<"kerf-set-dtype", "::mlir::ModuleOp"> {
   let options = [Option<"dtype", "dtype", "std::string", [{"f32"}], "f32, bf16 or f16">];
 }
 
+def QuantizePass : Pass<"kerf-quantize", "::mlir::ModuleOp"> {
+  let summary = "Quantise the matrices of linears and experts as they are loaded or packed";
+  let description = [{
+    `int4` has a scale and a zero point for each 64 inputs, and `fp8` a scale for each output. The
+    embedding, the output head, routers, and matrices with very few outputs stay as they are.
+  }];
+  let options = [Option<"to", "to", "std::string", [{"int4"}], "int4 or fp8">];
+}
+
 def RaisePass : Pass<"kerf-raise", "::mlir::ModuleOp"> {
   let summary = "Raise idioms of small ops to norms, rotations, attention, linears and splits";
   let description = [{

@@ -56,15 +56,6 @@ LogicalResult RangesAttr::verify(function_ref<InFlightDiagnostic()> emitError,
   return success();
 }
 
-LogicalResult BlockScaledAttr::verify(function_ref<InFlightDiagnostic()> emitError, Type codes,
-                                      int64_t rows, int64_t columns, StringAttr suffix) {
-  if (!isa<Float8E4M3FNType>(codes))
-    return emitError() << "the codes must be f8E4M3FN, not " << codes;
-  if (std::min(rows, columns) < 1 || std::max(rows, columns) > INT32_MAX || suffix.empty())
-    return emitError() << "a block has positive 32-bit sizes, and its factors a suffix";
-  return success();
-}
-
 LogicalResult AxisAttr::verify(function_ref<InFlightDiagnostic()> emitError, int64_t units,
                                int64_t unitSize, int64_t heads, int64_t kvHeads,
                                std::optional<unsigned>) {

@@ -14,7 +14,7 @@ from kerf.files import read_object
 from kerf.language import model, ops
 from kerf.language.refusals import explaining
 from kerf.language.translation import LanguageTranslation
-from kerf.language.weights import Checkpoint, Quantization, Weights
+from kerf.language.weights import Checkpoint, Weights
 
 _DTYPES = {
     **dict.fromkeys(["f32", "fp32", "float32", "float"], torch.float32),
@@ -57,8 +57,9 @@ def _open(weights: Path) -> Checkpoint | None:
         return None
 
 
-def export_model(path: Path, weights: Path | None, dtype: str | None) -> str:
-    """`path` is a folder or a config. The names of the weights are those in `weights`, if given."""
+def export_model(path: Path, weights: Path | None, dtype: str | None) -> tuple[str, bool]:
+    """`path` is a folder or a config. The names of the weights are those in `weights`, if those are
+    given and can be read, which it also returns."""
     origin = path / "config.json" if path.is_dir() else path
     settings = read_object(origin)
     config = model.read_config(settings, origin)
@@ -70,21 +71,18 @@ def export_model(path: Path, weights: Path | None, dtype: str | None) -> str:
         raise KerfError(
             f"{origin} sets transformers_weights, and Kerf reads only {hub.SINGLE} or its index"
         )
-    quantization = settings.get("quantization_config")
-    quantization = Quantization(quantization, origin) if quantization else None
     checkpoint = _open(weights) if weights else None
     chosen = _choose_dtype(dtype, settings, checkpoint)
     with explaining(f"{origin} gives no context length"):
         context = model.context_length(config)
     module = model.build(config, chosen)
     with explaining("transformers cannot name the model's weights"):
-        sources = Weights(module, checkpoint, quantization)
+        sources = Weights(module, checkpoint)
     program = model.trace(module, context, ops.TABLE)
     ends = ", ".join(map(str, _end_tokens(config, path if path.is_dir() else None)))
     attributes = (
         f"kerf.context_length = {context}, kerf.eos_tokens = array<i32{': ' * bool(ends)}{ends}>"
     )
     with explaining("Kerf cannot follow the model's code"):
-        return LanguageTranslation(program, sources, chosen, context).text(
-            f" attributes {{{attributes}}}"
-        )
+        translation = LanguageTranslation(program, sources, chosen, context)
+        return translation.text(f" attributes {{{attributes}}}"), checkpoint is not None

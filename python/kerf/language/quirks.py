@@ -1,11 +1,12 @@
 """The few modules whose own code cannot be served as it is, each with the reason."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import core_model_loading as loading
 
 from kerf.language import hooks
 from kerf.pytorch.builder import Builder, Shape, Value
@@ -69,6 +70,19 @@ CONVERSIONS: dict[str, tuple[int, Callable[..., Value]]] = {
     "Inkling2LoopMergeMessageQueries": (2, _inkling_queries),
     "Inkling2UnpadVocab": (1, _first_rows),
 }
+
+
+def expert_conversions(model: Any, stored: Iterable[str]) -> list[Any]:
+    """Quantisers take Llama 4's experts apart into linears, which transformers does not join again."""
+    has_them = any(type(own).__name__ == "Llama4TextExperts" for own in model.modules())
+    if not has_them or not any(name.endswith("experts.0.down_proj.weight") for name in stored):
+        return []
+    stack, turn = loading.MergeModulelist(dim=0), loading.Transpose(1, 2)
+    inner = ["experts.*.gate_proj.weight", "experts.*.up_proj.weight"]
+    return [
+        loading.WeightConverter(inner, "experts.gate_up_proj", [stack, loading.Concatenate(1), turn]),
+        loading.WeightConverter("experts.*.down_proj.weight", "experts.down_proj", [stack, turn]),
+    ]
 
 
 def apply_quirks(model: torch.nn.Module) -> None:

@@ -1,6 +1,5 @@
 """Which stored tensors make up each weight of a model, by transformers' own mapping of names."""
 
-import json
 import math
 import re
 from collections import defaultdict
@@ -15,16 +14,24 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from kerf import hub
 from kerf.errors import KerfError
-from kerf.language.quirks import CONVERSIONS
+from kerf.language.quirks import CONVERSIONS, expert_conversions
 from kerf.language.tokens import Deinterleaved
 from kerf.pytorch.builder import Builder, UnsupportedError, Value, quoted, spliced
 from kerf.pytorch.reshaping import reshape
 
-_SCALES = "_scale_inv"
+# The endings under which codes stand for a weight, as in namesOfCodes in Encoding.cpp.
+_CODES = {".qweight": ".weight", "_packed": "", "_blocks": ""}
+# The types that may hold several codes, so that their shapes are not the weights'.
+_PACKING = ("I32", "U8")
+
+
+def _name_of_weight(codes: str) -> str:
+    ending = next((own for own in _CODES if codes.endswith(own)), None)
+    return codes.removesuffix(ending) + _CODES[ending] if ending else codes
 
 
 class Checkpoint:
-    """The shapes and types of a folder's tensors."""
+    """The shapes and types of a folder's tensors. Codes have the name of their weight."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -36,6 +43,8 @@ class Checkpoint:
             with safe_open(folder / file, "pt") as content:
                 for name in content.keys():  # noqa: SIM118 (it is no mapping)
                     header = content.get_slice(name)
+                    if header.get_dtype() in _PACKING:
+                        name = _name_of_weight(name)  # noqa: PLW2901
                     self.shapes[name] = tuple(header.get_shape())
                     self.types[name], self._files[name] = header.get_dtype(), folder / file
 
@@ -60,30 +69,6 @@ class Checkpoint:
             )
 
 
-class Quantization:
-    """A config's `quantization_config`, if it is FP8 with a scale for each block."""
-
-    def __init__(self, settings: Any, origin: Path) -> None:
-        settings = settings if isinstance(settings, dict) else {"quant_method": settings}
-        block = settings.get("weight_block_size", [128, 128])
-        is_block = isinstance(block, list) and [type(size) for size in block] == [int, int]
-        holds = {
-            "quant_method": settings.get("quant_method") == "fp8",
-            "fmt": settings.get("fmt", "e4m3") in ("e4m3", "float8_e4m3fn"),
-            "weight_block_size": is_block,
-        }
-        if key := next((key for key in holds if not holds[key]), None):
-            raise KerfError(
-                f"{origin}: quantization_config.{key} is {json.dumps(settings.get(key))}, and the "
-                "only quantisation that Kerf runs is fp8: e4m3 with a scale for each block. Use "
-                "the model's 16-bit checkpoint"
-            )
-        self.attribute = f'#kerf.block_scaled<f8E4M3FN, {block}, "{_SCALES}">'
-        self.skipped = (
-            settings.get("modules_to_not_convert") or settings.get("ignored_layers") or []
-        )
-
-
 def _deinterleave(b: Builder, stored: Value, dim: int) -> Value:
     pairs = reshape(b, stored, spliced(stored.shape, dim, [stored.shape[dim] // 2, 2]))
     order = [*range(dim), dim + 1, dim, *range(dim + 2, pairs.rank)]
@@ -100,44 +85,56 @@ def _stack_name(names: list[str]) -> str:
     raise UnsupportedError(f"that stacks {names[0]} with tensors of other names")
 
 
+def _rename(
+    model: Any, mapping: list[Any], state: dict[str, Any], stored: str
+) -> tuple[str, str | None]:
+    """The model's name for a stored tensor, and the pattern of the conversion that it goes into."""
+    renamings = [own for own in mapping if isinstance(own, loading.WeightRenaming)]
+    converters = [own for own in mapping if isinstance(own, loading.WeightConverter)]
+    rest = (model.base_model_prefix, state)
+    found: tuple[str, str | None] = loading.rename_source_key(stored, renamings, converters, *rest)
+    if found[0] not in state and stored in state:
+        found = loading.rename_source_key(stored, [], [], *rest)
+    return found
+
+
 class Weights:
     """Without a checkpoint, the names are those that save_pretrained would write."""
 
-    def __init__(
-        self, model: Any, checkpoint: Checkpoint | None, quantization: Quantization | None
-    ) -> None:
-        self._checkpoint, self._quantization = checkpoint, quantization
+    def __init__(self, model: Any, checkpoint: Checkpoint | None) -> None:
+        self._checkpoint = checkpoint
         self._state = state = model.state_dict(keep_vars=True)
         self._saved_names = partial(loading.revert_weight_conversion, model)
         self._tied: dict[int, list[str]] = defaultdict(list)
         for name, tensor in state.items():
             self._tied[id(tensor)].append(name)
-        self._linears = {
-            id(weight)
-            for own in model.modules()
-            if isinstance(own, torch.nn.Linear) or hasattr(own, "_apply_gate")
-            for name, weight in own.named_parameters(recurse=False)
-            if own is not model.get_output_embeddings() and not name.endswith("bias")
-        }
-        self._shapes = checkpoint.shapes if checkpoint else {
-            name: tuple(tensor.shape)
-            for name, tensor in self._saved_names(dict(state)).items()
-        }  # fmt: skip
+        mapping = get_model_conversion_mapping(model)
+        if checkpoint and (own := expert_conversions(model, checkpoint.shapes)):
+            model._weight_conversions = mapping = [*mapping, *own]
+        self._rename = partial(_rename, model, mapping, state)
+        self._shapes = dict(checkpoint.shapes) if checkpoint else self._saved_shapes()
         # By the name of its first result: a conversion, and each of its inputs' stored names.
         self._inputs: dict[str, dict[str | None, list[str]]] = defaultdict(dict)
         self._converters: dict[str, tuple[Any, list[str]]] = {}
-        self._map_names(model)
+        self._map_names(mapping)
+        if checkpoint:
+            self._unpack_shapes([own for own, kind in checkpoint.types.items() if kind in _PACKING])
 
-    def _map_names(self, model: Any) -> None:
-        mapping = get_model_conversion_mapping(model)
-        renamings = [own for own in mapping if isinstance(own, loading.WeightRenaming)]
+    def _saved_shapes(self) -> dict[str, tuple[int, ...]]:
+        saved = self._saved_names(dict(self._state))
+        return {name: tuple(tensor.shape) for name, tensor in saved.items()}
+
+    def _unpack_shapes(self, packed: list[str]) -> None:
+        """What a conversion joins has the shape that save_pretrained would give it."""
+        if self._converters and packed:
+            shapes = {self._rename(name): shape for name, shape in self._saved_shapes().items()}
+            self._shapes |= {own: shapes.get(self._rename(own), self._shapes[own]) for own in packed}
+
+    def _map_names(self, mapping: list[Any]) -> None:
         converters = [own for own in mapping if isinstance(own, loading.WeightConverter)]
         by_pattern = {pattern: own for own in converters for pattern in own.source_patterns}
-        rest = (model.base_model_prefix, self._state)
         for stored in sorted(self._shapes, key=loading.dot_natural_key):
-            name, pattern = loading.rename_source_key(stored, renamings, converters, *rest)
-            if name not in self._state and stored in self._state:
-                name, pattern = loading.rename_source_key(stored, [], [], *rest)
+            name, pattern = self._rename(stored)
             if name not in self._state:
                 continue
             self._inputs[name].setdefault(pattern, []).append(stored)
@@ -177,20 +174,11 @@ class Weights:
             # The weights that are given at load may have it under another name, or under both.
             others = [saved for own in tied for saved in self._saved_names({own: self._state[own]})]
             names = list(dict.fromkeys([*names, *others, *tied]))
-        return self._read(b, name, names, shape, dtype)
-
-    def _is_quantized(self, name: str, stored: str) -> bool:
-        if self._quantization is None:
-            return False
-        if self._checkpoint:
-            return self._checkpoint.types[stored] == "F8_E4M3" or stored + _SCALES in self._shapes
-        is_skipped = any(f".{module}." in f".{stored}" for module in self._quantization.skipped)
-        return id(self._state[name]) in self._linears and not is_skipped
+        return self._read(b, names, shape, dtype)
 
     def _read(
         self,
         b: Builder,
-        name: str,
         names: list[str],
         shape: tuple[int, ...],
         dtype: str,
@@ -198,8 +186,6 @@ class Weights:
         stacked: bool = False,
     ) -> Value:
         attributes = ["stacked"] * stacked
-        if self._quantization and self._is_quantized(name, names[0]):
-            attributes.append(f"quantization = {self._quantization.attribute}")
         first, *others = [_stack_name(names)] if stacked else names
         if others:
             attributes.append(f"aliases = [{', '.join(map(quoted, others))}]")
@@ -210,7 +196,7 @@ class Weights:
         converter, results = self._converters[name]
         inputs, steps = self._inputs[results[0]], list(converter.operations)
         stacked = type(steps[0]) is loading.MergeModulelist and steps[0].dim == 0
-        read = partial(self._read, b, name, dtype=dtype, stacked=stacked)
+        read = partial(self._read, b, dtype=dtype, stacked=stacked)
         parts = [
             read(group, (len(group),) * stacked + self._shapes[group[0]])
             for pattern in converter.source_patterns

@@ -1,131 +1,14 @@
 // Matmuls with expert weights or a quantised matrix. Few rows are bound by reading the weights,
 // and get a warp for each output feature. Many get tiles in shared memory, and tensor cores.
-#include "cuda/kernels/Products.cuh"
-
-#include "support/Half.h"
+#include "cuda/kernels/Stack.cuh"
 
 namespace kerf::runtime::cuda {
 namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarp;
-/// Columns that a thread takes at once.
-constexpr int kRun = 8;
 constexpr int kWarpRows = 4;
 constexpr int kTile = 64, kTileDepth = 32;
-
-/// Up to kRun elements, and zeros past `count`.
-template <typename T>
-__device__ inline Floats<kRun> loadRun(const T *from, int count) {
-  constexpr int kEach = 16 / sizeof(T);
-  Floats<kRun> values{};
-  if (count >= kRun && reinterpret_cast<uintptr_t>(from) % 16 == 0) {
-#pragma unroll
-    for (int first = 0; first < kRun; first += kEach) {
-      Floats<kEach> part = load<kEach>(from + first);
-#pragma unroll
-      for (int i = 0; i < kEach; ++i)
-        values.at[first + i] = part.at[i];
-    }
-    return values;
-  }
-#pragma unroll
-  for (int i = 0; i < kRun; ++i)
-    values.at[i] = i < count ? widen(from[i]) : 0;
-  return values;
-}
-
-template <typename T>
-__device__ inline void storeRun(const Floats<kRun> &values, T *to) {
-  constexpr int kEach = 16 / sizeof(T);
-#pragma unroll
-  for (int first = 0; first < kRun; first += kEach) {
-    Floats<kEach> part;
-#pragma unroll
-    for (int i = 0; i < kEach; ++i)
-      part.at[i] = values.at[first + i];
-    store(part, to + first);
-  }
-}
-
-/// A Matrix, with the sizes that its accessors would work out on the host.
-struct Stack {
-  explicit Stack(const Matrix &matrix)
-      : data(matrix.data), scales(matrix.scales.data), stride(strideOf(matrix)),
-        rowsEach(paddedRows(matrix)), scalesInRow(matrix.scalesInRow()),
-        rows(static_cast<int>(matrix.rows)), columns(static_cast<int>(matrix.columns)),
-        span(static_cast<unsigned>(matrix.scales.span)),
-        offset(static_cast<unsigned>(matrix.scales.offset)) {}
-
-  /// kRun values from a multiple of kRun on, and zeros outside the matrix.
-  template <typename T>
-  __device__ Floats<kRun> read(int index, int row, int column) const {
-    int64_t at = index * rowsEach + row;
-    int count = columns - column;
-    if (row >= rows || count <= 0)
-      return {};
-    if (span == 0)
-      return loadRun(reinterpret_cast<const T *>(data) + at * stride + column, count);
-    uint64_t codes = *reinterpret_cast<const uint64_t *>(data + at * stride + column);
-    unsigned place = column + offset, within = place % span;
-    const float *scale = scales + at * scalesInRow + place / span;
-    float factor = *scale * kE4m3OverF16;
-    Floats<kRun> values;
-#pragma unroll
-    for (int i = 0; i < kRun; ++i, ++within) {
-      if (within == span && i < count) {
-        factor = *++scale * kE4m3OverF16;
-        within = 0;
-      }
-      auto code = static_cast<unsigned>(codes >> (8 * i));
-      auto half = static_cast<uint16_t>((code & 0x80) << 8 | (code & 0x7f) << 7);
-      values.at[i] = i < count ? ptx::f16ToFloat(half) * factor : 0;
-    }
-    return values;
-  }
-
-  const std::byte *data;
-  const float *scales;
-  int64_t stride, rowsEach, scalesInRow;
-  int rows, columns;
-  unsigned span, offset;
-};
-
-/// blockIdx.y is the matrix.
-struct Product {
-  Slotted in;
-  Stack weight;
-  Groups groups;
-  const std::byte *bias;
-  Slotted out;
-
-  __device__ static int matrix() { return static_cast<int>(blockIdx.y); }
-  __device__ int count() const { return groups.counts ? groups.counts[matrix()] : groups.capacity; }
-
-  /// Where the columns of the matrix's assignment number `index` start.
-  template <typename T>
-  __device__ T *startOf(const Slotted &side, int index) const {
-    int at = groups.counts ? groups.assignments[int64_t{matrix()} * groups.capacity + index]
-                           : index * groups.slots + matrix();
-    return rowOf<T>(side.view, at / groups.slots) + at % groups.slots * side.slotStride;
-  }
-
-  template <typename T>
-  __device__ void write(int index, int feature, float value) const {
-    if (index >= count() || feature >= weight.rows)
-      return;
-    if (out.view.type == DType::F32)
-      writeAs<float>(index, feature, value);
-    else
-      writeAs<T>(index, feature, value);
-  }
-
-  template <typename T>
-  __device__ void writeAs(int index, int feature, float value) const {
-    value += bias ? widen(reinterpret_cast<const T *>(bias)[feature]) : 0;
-    startOf<T>(out, index)[feature] = narrow<T>(value);
-  }
-};
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads) multiplyByWarps(Product op) {
@@ -139,13 +22,13 @@ __global__ void __launch_bounds__(kThreads) multiplyByWarps(Product op) {
     for (int row = 0; row < kWarpRows; ++row)
       inputs[row] = op.startOf<T>(op.in, min(first + row, count - 1));
 #pragma unroll 2
-    for (int column = lane * kRun; column < op.weight.columns; column += kWarp * kRun) {
+    for (int column = lane * kRun; column < op.weight.depth; column += kWarp * kRun) {
       Floats<kRun> weights = op.weight.read<T>(op.matrix(), feature, column);
 #pragma unroll
       for (int row = 0; row < kWarpRows; ++row) {
         if (first + row >= count)
           continue;
-        Floats<kRun> values = loadRun(inputs[row] + column, op.weight.columns - column);
+        Floats<kRun> values = op.weight.readInputs(op.matrix(), inputs[row], column);
 #pragma unroll
         for (int i = 0; i < kRun; ++i)
           sums[row] += weights.at[i] * values.at[i];
@@ -173,7 +56,7 @@ public:
         inputs(static_cast<T *>(ptx::dynamicShared())), weights(inputs + kTile * kPitch) {}
 
   __device__ void run() {
-    for (int column = 0; column < op.weight.columns; column += kTileDepth) {
+    for (int column = 0; column < op.weight.depth; column += kTileDepth) {
       __syncthreads();
       fetch(column);
       __syncthreads();
@@ -198,7 +81,7 @@ private:
 #pragma unroll
     for (int row = threadIndex() / kRuns; row < kTile; row += kThreads / kRuns) {
       storeRun(row < count
-                   ? loadRun(op.startOf<T>(op.in, first + row) + column, op.weight.columns - column)
+                   ? op.weight.readInputs(op.matrix(), op.startOf<T>(op.in, first + row), column)
                    : Floats<kRun>{},
                inputs + row * kPitch + place);
       storeRun(op.weight.read<T>(op.matrix(), firstFeature() + row, column),
@@ -256,12 +139,26 @@ __global__ void __launch_bounds__(kThreads, 1) multiplyByTiles(Product op) {
 template <typename T>
 __global__ void decodeRows(Stack from, int firstRow, View to) {
   ptx::awaitPredecessor();
-  for (int column = threadIndex() * kRun; column < to.width; column += threadCount() * kRun)
-    storeRun(from.read<T>(0, firstRow + static_cast<int>(blockIdx.x), column),
-             rowOf<T>(to, blockIdx.x) + column);
+  T *row = rowOf<T>(to, blockIdx.x);
+  for (int position = threadIndex() * kRun; position < from.depth;
+       position += threadCount() * kRun) {
+    Floats<kRun> values = from.read<T>(0, firstRow + static_cast<int>(blockIdx.x), position);
+    if (!from.order) {
+      storeRun(values, row + position);
+      continue;
+    }
+#pragma unroll
+    for (int i = 0; i < kRun; ++i)
+      if (int column = from.order[position + i]; column >= 0)
+        row[column] = narrow<T>(values.at[i]);
+  }
 }
 
 void startProduct(const Product &op, int64_t matrices, bool hasFewRows, const Context &context) {
+  if (hasFewRows && op.weight.perSpan > 0 && op.in.view.type != DType::F32) {
+    launchCodes(op, matrices, context);
+    return;
+  }
   dispatch(op.in.view.type, false, [&](auto element, auto) {
     using T = decltype(element);
     if (hasFewRows)
@@ -278,8 +175,8 @@ void startProduct(const Product &op, int64_t matrices, bool hasFewRows, const Co
 void launchGrouped(const Slotted &in, const Matrix &stack, const Groups &groups, const Slotted &out,
                    const Context &context) {
   // What counts is the rows that an expert gets, on average.
-  bool hasFewRows = groups.capacity <= kFewRows ||
-                    int64_t{groups.capacity} * groups.slots <= stack.count * kWarpRows / 2;
+  bool hasFewRows = groups.capacity <= fewRowsFor(stack) ||
+                    int64_t{groups.capacity} * groups.slots * 4 <= stack.count * fewRowsFor(stack);
   startProduct({in, Stack(stack), groups, nullptr, out}, stack.count, hasFewRows, context);
 }
 

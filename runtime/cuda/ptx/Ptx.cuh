@@ -22,6 +22,16 @@ __device__ inline uint32_t packBf16(float low, float high) {
   return pair;
 }
 
+/// a * b + c for each of two 16-bit floats, rounded once.
+template <bool IsBf16>
+__device__ inline uint32_t multiplyAddPairs(uint32_t a, uint32_t b, uint32_t c) {
+  if constexpr (IsBf16)
+    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  else
+    asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+
 __device__ inline float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -33,6 +33,16 @@ inline uint32_t packBf16(float low, float high) {
   return floatToBf16(low) | uint32_t{floatToBf16(high)} << 16;
 }
 
+/// It rounds once wherever f32 holds the exact result.
+template <bool IsBf16>
+uint32_t multiplyAddPairs(uint32_t a, uint32_t b, uint32_t c) {
+  auto half = [&](int shift) {
+    auto widen = IsBf16 ? bf16ToFloat : f16ToFloat;
+    return std::fma(widen(a >> shift), widen(b >> shift), widen(c >> shift));
+  };
+  return (IsBf16 ? packBf16 : packF16)(half(0), half(16));
+}
+
 inline float exp2(float x) { return std::exp2(x); }
 
 inline void copyAsync(void *to, const void *from, bool valid) {

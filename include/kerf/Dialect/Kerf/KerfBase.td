@@ -163,20 +163,48 @@ def Kerf_SplitAttr : Kerf_Attr<"Split", "split"> {
 // Quantisation
 //===----------------------------------------------------------------------===//
 
+// In the order of Encoding::Layout.
+def Kerf_StoredLayout : Kerf_Enum<"StoredLayout", "layout of a quantised weight in a checkpoint", [
+  I32EnumAttrCase<"Plain", 0, "plain">,
+  I32EnumAttrCase<"Packed", 1, "packed">,
+  I32EnumAttrCase<"Blocks", 2, "blocks">,
+  I32EnumAttrCase<"Awq", 3, "awq">,
+  I32EnumAttrCase<"Gptq", 4, "gptq">,
+  I32EnumAttrCase<"GptqV2", 5, "gptq_v2">]> {
+  let genSpecializedAttr = 0;
+}
+
 def Kerf_BlockScaledAttr : Kerf_Attr<"BlockScaled", "block_scaled"> {
-  let summary = "A weight that is stored as codes, with a factor for each block of them";
+  let summary = "A weight that is stored as codes, with a scale for each block of them";
   let description = [{
-    A value is its code times the factor of its block. The blocks tile the last two dimensions, and
-    those at the edges may be smaller. The factors are in the tensor whose name adds `suffix`. The
-    only type of code is `f8E4M3FN`.
+    A value is its code, less a zero point, times the scale of its block. The codes are `f8E4M3FN`,
+    `f4E2M1FN`, `ui4` or `ui8`. The blocks tile the last two dimensions, and those at the edges may
+    be smaller. A side of 0 covers the whole matrix. The scales are in the tensor that `suffix` names.
+
+    - `layout` says which tensors the checkpoint has, and how they pack their entries.
+    - `scales` is their type, by default `f32`. With `f8E4M3FN`, the matrix also has one factor.
+    - Without `zeros`, the zero point of an integer is the middle of its range.
+    - If it is `reordered`, a table gives each input's block.
+    - If it is `transposed`, the weight is `[inputs, outputs]`. A block is outputs by inputs anyway.
+    - With `from_floats`, the checkpoint has floats, which are quantised as they are read.
 
     ```mlir
     #kerf.block_scaled<f8E4M3FN, [128, 128], "_scale_inv">
+    #kerf.block_scaled<ui4, [1, 128], "scales", layout = awq, scales = f16, zeros = true>
     ```
   }];
   let parameters = (ins "::mlir::Type":$codes, "int64_t":$rows, "int64_t":$columns,
-                        "::mlir::StringAttr":$suffix);
-  let assemblyFormat = "`<` $codes `,` `[` $rows `,` $columns `]` `,` $suffix `>`";
+                        "::mlir::StringAttr":$suffix,
+                        DefaultValuedParameter<"StoredLayout", "StoredLayout::Plain">:$layout,
+                        OptionalParameter<"::mlir::Type">:$scales,
+                        DefaultValuedParameter<"bool", "false">:$zeros,
+                        DefaultValuedParameter<"bool", "false">:$reordered,
+                        DefaultValuedParameter<"bool", "false">:$transposed,
+                        DefaultValuedParameter<"bool", "false">:$from_floats);
+  let assemblyFormat = [{
+    `<` $codes `,` `[` $rows `,` $columns `]` `,` $suffix
+    (`,` struct($layout, $scales, $zeros, $reordered, $transposed, $from_floats)^)? `>`
+  }];
   let genVerifyDecl = 1;
 }
 
