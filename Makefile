@@ -86,6 +86,8 @@ $(KERF_CACHE)/peers: | test-env
 
 bench: everything $(KERF_CACHE)/peers
 	PYTHONPATH=python:$(KERF_CACHE)/peers $(TEST_BIN)/python test/bench/cpu.py build/bin
+	PYTHONPATH=python:$(KERF_CACHE)/peers $(TEST_BIN)/python test/bench/quantized.py build/bin
+	PYTHONPATH=python $(TEST_BIN)/python test/bench/perplexity.py build/bin
 	PYTHONPATH=python $(TEST_BIN)/python test/bench/exports.py build/bin
 	PYTHONPATH=python:$(KERF_CACHE)/peers $(TEST_BIN)/python test/bench/states.py build/bin
 	PYTHONPATH=python $(TEST_BIN)/python test/bench/compiling.py build/bin

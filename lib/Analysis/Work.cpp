@@ -145,8 +145,15 @@ private:
     double bytes = type.getElementTypeBitWidth() / 8.0;
     if (type.getRank() > 1 && isa<FloatType>(type.getElementType()))
       work.elementBytes = type.getElementTypeBitWidth() / 8;
-    if (std::optional<Encoding> encoding = encodingOf(weight))
+    if (std::optional<Encoding> encoding = encodingOf(weight)) {
       bytes = encoding->bytesPerWeight();
+      // Of a scattered group a rank has a few inputs, which it pads, and a scale for each such
+      // part.
+      if (auto cut = dyn_cast_if_present<CutAttr>(getLayout(operand));
+          cut && encoding->isReordered &&
+          cut.getDim() == type.getRank() - 1 - encoding->isTransposed)
+        bytes *= 4.0 / 3;
+    }
     add(own.weightBytes, getLayout(operand), bytes * elementsOf(type));
     auto here = static_cast<int>(work.layers.size());
     auto [first, isNew] =

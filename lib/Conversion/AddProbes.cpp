@@ -91,8 +91,15 @@ Value readable(Value result) {
   return result;
 }
 
-/// Of a gathered weight, a rank records the shard that it stores.
+/// Of a gathered weight, a rank records the shard that it stores, and of all replicas' tokens its
+/// own.
 Value recorded(Value operand) {
+  Value source = operand;
+  while (isa_and_present<SliceOp, AwaitOp>(source.getDefiningOp()))
+    source = source.getDefiningOp()->getOperand(0);
+  if (auto gather = source.getDefiningOp<AllGatherOp>();
+      gather && gather.getAxis() == nameOf(MeshAxis::Dp) && isPerToken(source.getType()))
+    return gather->getOperand(0);
   while (isGatheredWeight(operand))
     operand = operand.getDefiningOp()->getOperand(0);
   return operand;

@@ -318,7 +318,8 @@ void QuantizationConfig::apply(func::FuncOp function, const Checkpoint *checkpoi
     std::string name = nameInStack(weight.getName().str(), 0);
     std::string module = name.ends_with(".weight") ? name.substr(0, name.rfind('.')) : name;
     std::vector<Encoding> encodings = encodingsFor(weight, module);
-    if (encodings.empty())
+    // Some layouts have names only for a module's `weight`.
+    if (encodings.empty() || (module == name && fieldsOf(encodings[0])[0].replacesName))
       continue;
     if (checkpoint) {
       if (std::optional<Encoding> stored = findStored(encodings, weight, *checkpoint))

@@ -48,6 +48,14 @@ bool isConfig(const fs::path &model) {
   return StringRef(model.extension().c_str()).equals_insensitive(".json");
 }
 
+/// Such a file, or a folder that has one and no config.
+bool isGguf(const fs::path &model) {
+  auto isOne = [](const fs::path &file) { return file.extension() == ".gguf"; };
+  std::error_code ignored;
+  return isOne(model) || (!fs::exists(model / "config.json", ignored) &&
+                          std::ranges::any_of(fs::directory_iterator(model, ignored), isOne));
+}
+
 FailureOr<OwningOpRef<ModuleOp>> unlessNull(OwningOpRef<ModuleOp> module) {
   if (!module)
     return failure();
@@ -70,9 +78,11 @@ FailureOr<OwningOpRef<ModuleOp>> load(const CompileOptions &options, MLIRContext
   if (!fs::exists(model))
     return diagnose(&context, model.string(), " does not exist. MODEL is a folder, a config or ",
                     "model IR; for a name on the Hugging Face hub, use 'kerf compile'");
+  if (isGguf(model))
+    return diagnose(&context, model.string(), ": Kerf does not read GGUF. ", kReadableLayouts);
   if (fs::is_directory(model) || isConfig(model))
     return unlessNull(importHuggingFace(model, {options.dtype, !options.bundle.empty()}, &context));
-  if (llvm::is_contained({".safetensors", ".bin", ".gguf"}, model.extension().string()))
+  if (llvm::is_contained({".safetensors", ".bin"}, model.extension().string()))
     return diagnose(
         &context, model.string(),
         " holds only weights; name the folder that has config.json and model.safetensors");

@@ -83,7 +83,11 @@ def _fetch(
         return True
 
     if not download("config.json") and not download(ADAPTER):
-        raise KerfError(f"{name} has no config.json")
+        is_gguf = any(file.endswith(".gguf") for file in listed or ())
+        hint = (
+            ", only GGUF, which Kerf does not read; use the model's AWQ, GPTQ or 16-bit repository"
+        )
+        raise KerfError(f"{name} has no config.json{hint * is_gguf}")
     for pattern in _small_files(with_weights):
         for file in fnmatch.filter(listed or [], pattern) if "*" in pattern else [pattern]:
             download(file)

@@ -1,6 +1,5 @@
-// Matmuls with a quantised matrix. A group's inputs meet what its codes mean, which bf16 holds
-// exactly, and the zero point and the scale are applied to the sum. Every tiling does the same
-// arithmetic, so a token's result does not depend on the batch that it is in.
+// Matmuls with a quantised matrix. Few rows meet what the codes mean, which bf16 holds exactly, and
+// a group's zero point and scale are applied to its sum. For many, Linear.cpp has a panel decoded.
 #include "cpu/Kernels.h"
 
 #include <cstring>
@@ -16,17 +15,18 @@ HWY_BEFORE_NAMESPACE();
 namespace kerf::runtime::cpu::HWY_NAMESPACE {
 namespace {
 
-/// Up to this many rows decode the codes in registers.
+/// Up to this many rows read several panels side by side.
 constexpr int kFewRows = kHas32Registers ? 4 : 2;
+/// Decoding takes some of the registers.
+constexpr int kCodedTileRows = kHas32Registers ? 8 : 4;
 
 /// Some rows of the input by the groups [firstGroup, endGroup).
 struct CodedTile {
-  const Linear &kernel;
-  int64_t firstRow, firstGroup, endGroup;
+  const Linear *kernel;
+  int64_t firstRow, rows, firstGroup, endGroup;
   /// As [run][row][step], and each group's sum as [group][row].
   float *input, *inputSums;
-  /// If set, the tile's part of its one panel, and what to prefetch with each run.
-  const float *decoded = nullptr;
+  /// What to prefetch with each run.
   const std::byte *ahead = nullptr;
   int64_t aheadStep = 0;
 };
@@ -45,15 +45,16 @@ void gatherGroup(const Linear &kernel, const float *row, int64_t first, int64_t 
 }
 
 template <bool IsDot>
-void packTile(const CodedTile &tile, int64_t height) {
-  constexpr int64_t kSteps = Decoded<IsDot>::kSteps;
-  const Coding &coding = tile.kernel.weight.coding;
+void packTile(const CodedTile &tile) {
+  int64_t height = tile.rows;
+  constexpr int64_t kSteps = kStepsInRun<IsDot>;
+  const Coding &coding = tile.kernel->weight.coding;
   alignas(64) std::array<float, kMostSpan> values;
   for (int64_t row = 0; row < height; ++row) {
     float *to = tile.input + row * kSteps;
     for (int64_t group = tile.firstGroup; group < tile.endGroup; ++group) {
       int64_t first = startOf(coding, group), count = startOf(coding, group + 1) - first;
-      gatherGroup(tile.kernel, rowOf(tile.kernel.in, tile.firstRow + row), first, count,
+      gatherGroup(*tile.kernel, rowOf(tile.kernel->in, tile.firstRow + row), first, count,
                   values.data());
       Vec sum = splat(0);
       for (int64_t at = 0; at < count; at += 2 * kLanes) {
@@ -75,39 +76,35 @@ void packTile(const CodedTile &tile, int64_t height) {
   }
 }
 
-template <int64_t Bytes>
-HWY_INLINE void prefetchCodes(const std::byte *run) {
-  for (int64_t byte = 0; byte < Bytes; byte += kLineBytes)
-    __builtin_prefetch(run + byte + 1024, 0, 3);
-}
-
-/// Multiplies `Rows` rows by `Strips` strips from `firstStrip` on: by one that has been decoded, or
-/// by whole panels that lie `gap` panels apart.
+/// Multiplies `Rows` rows by `Strips` strips from `firstStrip` on: by one, or by whole
+/// panels that lie `gap` panels apart.
 template <typename Source, int Rows, int Strips>
 HWY_NOINLINE void multiplyGroups(const CodedTile &tile, int64_t firstStrip, int64_t gap) {
-  constexpr bool kStreams = !std::is_same_v<Source, Decoded<Source::kIsDot>>;
   constexpr int kVectors = 2 * Strips, kSteps = Source::kSteps;
-  const Linear &kernel = tile.kernel;
+  const Linear &kernel = *tile.kernel;
   const Coding coding = kernel.weight.coding;
   const std::byte *panel =
       kernel.weight.data + firstStrip / kStripsInPanel * panelBytes(kernel.weight);
   int64_t apart = gap * panelBytes(kernel.weight);
   auto offsetOf = [&](int vector) { return vector / 2 / kStripsInPanel * apart; };
   auto laneOf = [&](int vector) {
-    return ((kStreams ? vector / 2 : firstStrip) % kStripsInPanel * 2 + vector % 2) * kLanes;
+    return ((Strips >= kStripsInPanel ? vector / 2 : firstStrip) % kStripsInPanel * 2 +
+            vector % 2) *
+           kLanes;
   };
   auto outputOf = [&](int vector) {
     return (firstStrip / kStripsInPanel + vector / 2 / kStripsInPanel * gap) * kPanelRows +
            laneOf(vector);
   };
 
-  std::array<std::array<Vec, kVectors>, Rows> totals;
+  // They stay in memory. Given the choice, the compiler moves them and the sums about.
+  alignas(64) std::array<std::array<Vec, kVectors>, Rows> room;
+  auto *totals = room.data();
+  asm("" : "+r"(totals) : : "memory");
   std::array<Vec, kVectors> factors;
   const auto *bias = reinterpret_cast<const float *>(kernel.bias);
   for (int v = 0; v < kVectors; ++v) {
-    factors[v] = splat(coding.codes == CodeType::E4M3 && !Source::kIsDot ? kE4m3OverF16 : 1);
-    if (coding.hasFactor)
-      factors[v] *= loadLanes<float>(panel + offsetOf(v) + 4 * laneOf(v));
+    factors[v] = loadFactors<Source>(coding, panel + offsetOf(v), laneOf(v));
     for (int row = 0; row < Rows; ++row) {
       const float *start = tile.firstGroup > 0 ? rowOf(kernel.out, tile.firstRow + row) : bias;
       totals[row][v] =
@@ -116,21 +113,15 @@ HWY_NOINLINE void multiplyGroups(const CodedTile &tile, int64_t firstStrip, int6
   }
 
   const std::byte *header = panel + bytesBefore(coding, tile.firstGroup), *ahead = tile.ahead;
-  const auto *run = reinterpret_cast<const std::byte *>(tile.decoded);
   const float *input = tile.input, *inputSums = tile.inputSums;
   for (int64_t group = tile.firstGroup; group < tile.endGroup; ++group, inputSums += Rows) {
     int64_t runs = (startOf(coding, group + 1) - startOf(coding, group)) / kRunCodes;
-    if (kStreams)
-      run = header + headerBytes(coding);
+    const std::byte *run = header + headerBytes(coding);
     std::array<std::array<Vec, kVectors>, Rows> sums;
 #pragma GCC unroll 16
     for (int v = 0; v < kVectors; ++v) {
-      const std::byte *zeros = header + offsetOf(v) + kPanelRows * sizeOf(coding.scales);
-      Vec zero = splat(static_cast<float>(middleOf(coding.codes)));
-      if (coding.hasZeros)
-        zero =
-            hn::ConvertTo(Floats(), hn::PromoteTo(Words(), loadLanes<uint8_t>(zeros + laneOf(v))));
-      if (kStreams && laneOf(v) == 0)
+      Vec zero = loadZeros(coding, header + offsetOf(v), laneOf(v));
+      if (laneOf(v) == 0)
         prefetchCodes<2 * kLineBytes>(header + offsetOf(v));
 #pragma GCC unroll 12
       for (int row = 0; row < Rows; ++row)
@@ -149,21 +140,19 @@ HWY_NOINLINE void multiplyGroups(const CodedTile &tile, int64_t firstStrip, int6
     const float *end = input + runs * Rows * kSteps;
 #pragma GCC unroll 1
     do {
-      if constexpr (kStreams) {
-#pragma GCC unroll 8
-        for (int strip = 0; strip < Strips; ++strip) {
-          if (strip % kStripsInPanel == 0)
-            prefetchCodes<Source::kRunBytes>(run + offsetOf(2 * strip));
-#pragma GCC unroll 8
-          for (int step = 0; step < kSteps; ++step)
-            addStep(strip, step);
-        }
-      } else {
+      if (Rows > kFewRows)
         __builtin_prefetch(ahead += tile.aheadStep, 0, 2);
-        // Unrolled, this loop would spill sums.
-#pragma GCC unroll 1
-        for (int step = 0; step < kSteps; ++step)
-          addStep(0, step);
+#pragma GCC unroll 8
+      for (int strip = 0; strip < Strips; ++strip) {
+        if (strip % kStripsInPanel == 0)
+          prefetchCodes<Source::kRunBytes>(run + offsetOf(2 * strip));
+#pragma GCC unroll 8
+        for (int step = 0; step < kSteps; ++step) {
+          addStep(strip, step);
+          // Without this, the steps would be interleaved, and spill sums.
+          if constexpr (Rows > kFewRows)
+            asm volatile("" : "+r"(input), "+r"(run));
+        }
       }
       run += Source::kRunBytes;
     } while ((input += Rows * kSteps) < end);
@@ -174,7 +163,7 @@ HWY_NOINLINE void multiplyGroups(const CodedTile &tile, int64_t firstStrip, int6
       for (int row = 0; row < Rows; ++row)
         totals[row][v] = hn::MulAdd(sums[row][v], scale, totals[row][v]);
     }
-    header += headerBytes(coding) + runs * kPanelRows * bitsOf(coding.codes);
+    header = run;
   }
 
   // The result is a whole buffer, whose rows are padded to 16 floats.
@@ -195,101 +184,120 @@ void streamCodes(const CodedTile &tile, int64_t first, int64_t end) {
 }
 
 template <typename Source>
-void decodePanel(const CodedTile &tile, int64_t panel, float *to) {
-  const Matrix &weight = tile.kernel.weight;
-  const std::byte *start = weight.data + panel * panelBytes(weight);
-  for (int64_t group = tile.firstGroup; group < tile.endGroup; ++group) {
-    const std::byte *run = start + bytesBefore(weight.coding, group) + headerBytes(weight.coding);
-    for (const std::byte *end = start + bytesBefore(weight.coding, group + 1); run < end;
-         run += Source::kRunBytes) {
-      prefetchCodes<Source::kRunBytes>(run);
-#pragma GCC unroll 8
-      for (int step = 0; step < Source::kSteps; ++step, to += kPanelRows) {
-        for (int64_t row = 0; row < kPanelRows; row += 2 * kLanes) {
-          auto [low, high] = Source()(run, row, step);
-          store(low, to + row);
-          store(high, to + row + kLanes);
-        }
-      }
-    }
+void multiplyPanel(std::span<const CodedTile> tiles, int64_t panel) {
+  const Matrix &weight = tiles[0].kernel->weight;
+  // Each pass over the panel fetches a part of the next.
+  int64_t passes = std::ssize(tiles) * kStripsInPanel;
+  int64_t step = std::min(ceilDiv(Source::kRunBytes, passes), kLineBytes);
+  for (int64_t pass = 0; pass < passes; ++pass) {
+    CodedTile tile = tiles[pass / kStripsInPanel];
+    tile.ahead = weight.data + (panel + 1) * panelBytes(weight) +
+                 bytesBefore(weight.coding, tile.firstGroup) + pass * panelBytes(weight) / passes;
+    tile.aheadStep = step;
+    withCount<kCodedTileRows>(tile.rows, [&](auto rows) {
+      multiplyGroups<Source, rows, 1>(tile, panel * kStripsInPanel + pass % kStripsInPanel, 0);
+    });
   }
-}
-
-/// Calls `body` with the Decoder for `type`.
-template <bool IsDot, typename Body>
-void withDecoder(CodeType type, const Body &body) {
-  withCount<4>(static_cast<int>(type) + 1,
-               [&](auto number) { body(Decoder<static_cast<CodeType>(number - 1), IsDot>()); });
-}
-
-/// Here the block's columns are groups.
-template <bool IsDot>
-void multiplyBlock(const Linear &kernel, const Block &block, Context &context) {
-  const Coding &coding = kernel.weight.coding;
-  int64_t endGroup = block.firstColumn + block.depth;
-  int64_t runs = (startOf(coding, endGroup) - startOf(coding, block.firstColumn)) / kRunCodes;
-  int64_t words = runs * Decoded<IsDot>::kSteps;
-  auto tileAt = [&](int64_t index) {
-    int64_t start = block.startOf(index);
-    return CodedTile{kernel,
-                     block.firstRow + start,
-                     block.firstColumn,
-                     endGroup,
-                     context.shared + start * words,
-                     context.shared + block.rows * words + start * block.depth};
-  };
-  auto heightOf = [&](int64_t index) { return block.startOf(index + 1) - block.startOf(index); };
-  context.pool.forEach(
-      block.tiles(), [&](int64_t index, int) { packTile<IsDot>(tileAt(index), heightOf(index)); });
-  forEachPanelRun(kernel, context.pool, [&](int64_t first, int64_t end, int thread) {
-    if (block.rows <= kFewRows) {
-      withDecoder<IsDot>(coding.codes, [&]<typename Source>(Source) {
-        withCount<kFewRows>(block.rows,
-                            [&](auto rows) { streamCodes<Source, rows>(tileAt(0), first, end); });
-      });
-      return;
-    }
-    // Each pass over a panel fetches a part of the next.
-    int64_t start = bytesBefore(coding, block.firstColumn), passes = block.tiles() * kStripsInPanel;
-    int64_t step = std::min(
-        ceilDiv(bytesBefore(coding, endGroup) - start, std::max<int64_t>(passes * runs, 1)),
-        kLineBytes);
-    for (int64_t panel = first; panel < end; ++panel) {
-      withDecoder<IsDot>(coding.codes, [&]<typename Source>(Source) {
-        decodePanel<Source>(tileAt(0), panel, context.scratchOf(thread));
-      });
-      const std::byte *next = kernel.weight.data + (panel + 1) * panelBytes(kernel.weight) + start;
-      for (int64_t pass = 0; pass < passes; ++pass) {
-        CodedTile tile = tileAt(pass / kStripsInPanel);
-        tile.decoded = context.scratchOf(thread);
-        tile.ahead = next + pass * runs * step;
-        tile.aheadStep = step;
-        withCount<kTileRows>(heightOf(pass / kStripsInPanel), [&](auto rows) {
-          multiplyGroups<Decoded<IsDot>, rows, 1>(
-              tile, panel * kStripsInPanel + pass % kStripsInPanel, 0);
-        });
-      }
-    }
-  });
 }
 
 template <bool IsDot>
 void multiply(const Linear &kernel, int64_t rows, Context &context) {
   const Coding &coding = kernel.weight.coding;
-  int64_t groups = coding.groups(), blocks = ceilDiv(rows, kBlockRows);
-  for (int64_t index = 0; index < blocks; ++index) {
-    Block block{rows * index / blocks, rows * (index + 1) / blocks - rows * index / blocks, 0, 0};
-    int64_t words = kBlockRows * kBlockDepth / block.rows;
-    if (block.rows > kFewRows)
-      words = std::min(words, kDecodedFloats / kPanelRows);
-    // An idle rank has no columns, and writes zeros.
-    int64_t passes = std::max<int64_t>(ceilDiv(groups, words * (IsDot ? 2 : 1) / coding.span), 1);
-    for (int64_t pass = 0; pass < passes; ++pass) {
-      block.firstColumn = groups * pass / passes;
-      block.depth = groups * (pass + 1) / passes - block.firstColumn;
-      multiplyBlock<IsDot>(kernel, block, context);
+  int64_t groups = coding.groups(), count = ceilDiv(rows, kCodedTileRows);
+  // An idle rank has no columns, and writes zeros.
+  int64_t passes =
+      std::max<int64_t>(ceilDiv(groups, kBlockRows * kBlockDepth / rows / coding.span), 1);
+  for (int64_t pass = 0; pass < passes; ++pass) {
+    int64_t first = groups * pass / passes, end = groups * (pass + 1) / passes;
+    int64_t words = (startOf(coding, end) - startOf(coding, first)) / (IsDot ? 2 : 1);
+    std::array<CodedTile, kMostRowsForCodes / kCodedTileRows> room;
+    std::span tiles(room.data(), count);
+    for (int64_t index = 0; index < count; ++index) {
+      int64_t row = rows * index / count;
+      tiles[index] = {&kernel,
+                      row,
+                      rows * (index + 1) / count - row,
+                      first,
+                      end,
+                      context.shared + row * words,
+                      context.shared + rows * words + row * (end - first)};
     }
+    context.pool.forEach(count, [&](int64_t index, int) { packTile<IsDot>(tiles[index]); });
+    forEachPanelRun(kernel, context.pool, [&](int64_t panel, int64_t endPanel, int) {
+      withDecoder<IsDot>(coding.codes, [&]<typename Source>(Source) {
+        if (rows <= kFewRows)
+          withCount<kFewRows>(
+              rows, [&](auto few) { streamCodes<Source, few>(tiles[0], panel, endPanel); });
+        else
+          for (; panel < endPanel; ++panel)
+            multiplyPanel<Source>(tiles, panel);
+      });
+    });
   }
+}
+
+/// From two vectors of f32 to one whose words have a bf16 of each.
+[[maybe_unused]] HWY_INLINE Vec roundToWords(Vec first, Vec second) {
+  Vec halves = roundToPairs(first, second);
+#if HWY_TARGET == HWY_AVX3
+  auto places = hn::Iota(Words(), 0) * hn::Set(Words(), 0x10001) + hn::Set(Words(), 16 << 16);
+  halves.raw =
+      _mm512_castsi512_ps(_mm512_permutexvar_epi16(places.raw, _mm512_castps_si512(halves.raw)));
+#endif
+  return halves;
+}
+
+template <typename Source>
+HWY_INLINE Vec toValues(Vec codes, int step, Vec scale, Vec shift) {
+  if constexpr (Source::kIsDot) {
+    auto words = hn::BitCast(Words(), codes);
+    Vec first = hn::BitCast(Floats(), hn::ShiftLeft<16>(words));
+    Vec second = hn::BitCast(Floats(), hn::AndNot(hn::Set(Words(), 0xffff), words));
+    return roundToWords(hn::MulAdd(first, scale, shift), hn::MulAdd(second, scale, shift));
+  } else {
+    return hn::MulAdd(codes, scale * splat(Source::unitOf(step)), shift);
+  }
+}
+
+template <typename Source>
+void decodeWith(const Matrix &weight, int64_t panel, int64_t first, int64_t end, float *to) {
+  const Coding coding = weight.coding;
+  const std::byte *start = weight.data + panel * panelBytes(weight);
+  for (int64_t group = (first + coding.offset) / coding.span; first < end; ++group) {
+    const std::byte *header = start + bytesBefore(coding, group);
+    int64_t runs = (std::min(end, startOf(coding, group + 1)) - first) / kRunCodes;
+    for (int64_t row = 0; row < kPanelRows; row += 2 * kLanes) {
+      Strip scales, shifts;
+      for (int v = 0; v < 2; ++v) {
+        scales[v] = loadScales(coding.scales, header, row + v * kLanes) *
+                    loadFactors<Source>(coding, start, row + v * kLanes);
+        shifts[v] = hn::Neg(loadZeros(coding, header, row + v * kLanes)) * scales[v];
+      }
+      const std::byte *run = header + headerBytes(coding) +
+                             (first - startOf(coding, group)) / kRunCodes * Source::kRunBytes;
+      float *next = to + row;
+      for (int64_t index = 0; index < runs; ++index, run += Source::kRunBytes) {
+        prefetchCodes<Source::kRunBytes>(run);
+#pragma GCC unroll 8
+        for (int step = 0; step < Source::kSteps; ++step, next += kPanelRows) {
+          auto [low, high] = Source()(run, row, step);
+          store(toValues<Source>(low, step, scales[0], shifts[0]), next);
+          store(toValues<Source>(high, step, scales[1], shifts[1]), next + kLanes);
+        }
+      }
+    }
+    first += runs * kRunCodes;
+    to += runs * Source::kSteps * kPanelRows;
+  }
+}
+
+void runDecode(const Matrix &weight, int64_t panel, int64_t first, int64_t end, bool toPairs,
+               float *to) {
+  auto decode = [&]<typename Source>(Source) { decodeWith<Source>(weight, panel, first, end, to); };
+  if (toPairs)
+    withDecoder<HWY_TARGET == HWY_AVX3>(weight.coding.codes, decode);
+  else
+    withDecoder<false>(weight.coding.codes, decode);
 }
 
 void runCodedLinear(const Linear &kernel, int64_t rows, Context &context) {
@@ -307,6 +315,12 @@ HWY_AFTER_NAMESPACE();
 namespace kerf::runtime::cpu {
 
 HWY_EXPORT(runCodedLinear);
+HWY_EXPORT(runDecode);
+
+void decodePanel(const Matrix &weight, int64_t panel, int64_t first, int64_t end, bool toPairs,
+                 float *to) {
+  HWY_DYNAMIC_DISPATCH(runDecode)(weight, panel, first, end, toPairs, to);
+}
 
 void multiplyByCodes(const Linear &kernel, int64_t rows, Context &context) {
   HWY_DYNAMIC_DISPATCH(runCodedLinear)(kernel, rows, context);

@@ -47,13 +47,21 @@ constexpr bool kMasksInPlace = HWY_TARGET != HWY_AVX3;
 constexpr std::array<float, kRunCodes> kInPlaceScales{1,       0x1p-16F, 0x1p-4F,  0x1p-20F,
                                                       0x1p-8F, 0x1p-24F, 0x1p-12F, 1};
 
+template <bool IsDot>
+constexpr int kStepsInRun = IsDot ? kRunCodes / 2 : kRunCodes;
+
 /// Gives what a run's codes mean, exactly: a column a step as f32, or with `IsDot` two as bf16.
 template <CodeType Type, bool IsDot>
 class Decoder {
 public:
   static constexpr bool kIsDot = IsDot;
-  static constexpr int kSteps = IsDot ? kRunCodes / 2 : kRunCodes;
+  static constexpr int kSteps = kStepsInRun<IsDot>;
   static constexpr int64_t kRunBytes = kPanelRows * bitsOf(Type);
+  /// What a 1 in the result stands for, but for `unitOf` its step.
+  static constexpr float kUnit = Type == CodeType::E4M3 && !IsDot ? kE4m3OverF16 : 1;
+  static constexpr float unitOf(int step) {
+    return kMasksInPlace && Type == CodeType::Int4 ? kInPlaceScales[step] : 1;
+  }
 
   /// For the rows from `row` on.
   HWY_INLINE Strip operator()(const std::byte *run, int64_t row, int step) const {
@@ -149,18 +157,32 @@ private:
 #endif
 };
 
-/// Reads back what a Decoder gave.
-template <bool IsDot>
-struct Decoded {
-  static constexpr bool kIsDot = IsDot;
-  static constexpr int kSteps = IsDot ? kRunCodes / 2 : kRunCodes;
-  static constexpr int64_t kRunBytes = kSteps * kPanelRows * 4;
+/// Calls `body` with the Decoder for `type`.
+template <bool IsDot, typename Body>
+void withDecoder(CodeType type, const Body &body) {
+  withCount<4>(static_cast<int>(type) + 1,
+               [&](auto number) { body(Decoder<static_cast<CodeType>(number - 1), IsDot>()); });
+}
 
-  HWY_INLINE Strip operator()(const std::byte *run, int64_t row, int step) const {
-    const float *from = reinterpret_cast<const float *>(run) + step * kPanelRows + row;
-    return {load(from), load(from + kLanes)};
-  }
-};
+template <int64_t Bytes>
+HWY_INLINE void prefetchCodes(const std::byte *run) {
+  for (int64_t byte = 0; byte < Bytes; byte += 64)
+    __builtin_prefetch(run + byte + 1024, 0, 3);
+}
+
+/// What all the scales of a panel's rows from `row` on are multiplied by.
+template <typename Source>
+HWY_INLINE Vec loadFactors(const Coding &coding, const std::byte *panel, int64_t row) {
+  return coding.hasFactor ? loadLanes<float>(panel + 4 * row) * splat(Source::kUnit)
+                          : splat(Source::kUnit);
+}
+
+HWY_INLINE Vec loadZeros(const Coding &coding, const std::byte *header, int64_t row) {
+  if (!coding.hasZeros)
+    return splat(static_cast<float>(middleOf(coding.codes)));
+  const std::byte *zeros = header + kPanelRows * sizeOf(coding.scales);
+  return hn::ConvertTo(Floats(), hn::PromoteTo(Words(), loadLanes<uint8_t>(zeros + row)));
+}
 
 } // namespace kerf::runtime::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

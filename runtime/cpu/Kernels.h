@@ -91,7 +91,13 @@ void packPanel(const Matrix &matrix, const std::byte *rows, std::byte *panel);
 /// The place of the first of the highest values, or kNotFinite if any is not finite.
 int32_t findBest(std::span<const float> values);
 
+/// For a quantised matrix, and from 1 to kMostRowsForCodes rows.
 void multiplyByCodes(const Linear &kernel, int64_t rows, Context &context);
+constexpr int64_t kMostRowsForCodes = 24;
+/// Writes the values at the positions [first, end), which are whole runs, as a panel of f32 or
+/// bf16.
+void decodePanel(const Matrix &weight, int64_t panel, int64_t first, int64_t end, bool toPairs,
+                 float *to);
 
 /// Sizes the context's buffers for up to `rows` rows.
 void prepare(const Experts &kernel, int64_t rows, Context &context);

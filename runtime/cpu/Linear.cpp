@@ -1,5 +1,5 @@
-// Matmuls. Each output is summed in the order of its columns, whatever the tiling, so a
-// token's result does not depend on the batch that it is in.
+// Matmuls. Each output is summed in the order of its columns, whatever the tiling, so with a
+// matrix of floats a token's result does not depend on the batch that it is in.
 #include "cpu/Kernels.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -33,10 +33,27 @@ void streamPanels(const Tile &tile, int64_t first, int64_t end) {
     withCount<kStreams>(end - rest, [&](auto streams) { multiply(streams, rest, 1); });
 }
 
+/// A block of the input, cut into tiles of nearly equal height.
+struct Block {
+  int64_t firstRow, rows, firstColumn, depth;
+
+  int64_t tiles() const { return ceilDiv(rows, kTileRows); }
+  int64_t startOf(int64_t tile) const { return rows * tile / tiles(); }
+};
+
 /// The words that each row of a block takes up when it is packed.
 template <typename T>
 int64_t wordsInRow(const Block &block) {
   return roundUp(block.depth * kHalves<T>, kLineWords);
+}
+
+/// The inputs that the codes from `position` on stand for.
+Vec gatherLanes(const Coding &coding, const float *row, int64_t position) {
+  std::array<float, kLanes> lanes{};
+  for (int64_t lane = 0; lane < std::min(kLanes, coding.depth - position); ++lane)
+    if (int32_t column = coding.order[position + lane]; column >= 0)
+      lanes[lane] = row[column];
+  return load(lanes.data());
 }
 
 /// Zeros follow the input's last column.
@@ -45,8 +62,10 @@ void packRows(const Linear &kernel, const Block &block, int64_t tile, float *pac
   int64_t start = block.startOf(tile), height = block.startOf(tile + 1) - start;
   int64_t words = wordsInRow<T>(block), first = block.firstColumn * (kIsPair<T> ? 2 : 1);
   for (int64_t row = 0; row < height; ++row) {
-    const float *from = rowOf(kernel.in, block.firstRow + start + row) + first;
+    const float *whole = rowOf(kernel.in, block.firstRow + start + row), *from = whole + first;
     auto read = [&](int64_t column) {
+      if (kernel.weight.coding.order)
+        return gatherLanes(kernel.weight.coding, whole, first + column);
       int64_t left = kernel.in.width - first - column;
       return left > 0 ? loadFirst(from + column, left) : splat(0);
     };
@@ -60,12 +79,21 @@ void packRows(const Linear &kernel, const Block &block, int64_t tile, float *pac
 
 /// Passes over a panel once for each tile and strip. Each pass fetches a part of the next panel.
 template <typename T>
-void multiplyPanel(const Linear &kernel, const Block &block, int64_t panel, const float *input) {
+void multiplyPanel(const Linear &kernel, const Block &block, int64_t panel, const float *input,
+                   float *scratch) {
   constexpr int64_t kColumnBytes = kPanelRows * sizeof(T), kLineColumns = kLineWords / kHalves<T>;
-  const std::byte *ahead =
-      kernel.weight.data +
-      ((panel + 1) * columnsOf(kernel.weight) + block.firstColumn) * kColumnBytes;
-  const std::byte *end = ahead + block.depth * kColumnBytes;
+  const Matrix &weight = kernel.weight;
+  int64_t skipped = block.firstColumn * kColumnBytes, bytes = block.depth * kColumnBytes;
+  float *decoded = weight.isQuantized() ? scratch : nullptr;
+  if (const Coding &coding = weight.coding; decoded) {
+    int64_t first = block.firstColumn * (kIsPair<T> ? 2 : 1),
+            count = block.depth * (kIsPair<T> ? 2 : 1);
+    decodePanel(weight, panel, first, first + count, kIsPair<T>, decoded);
+    skipped = first * panelBytes(weight) / std::max<int64_t>(coding.depth, 1);
+    bytes = count * panelBytes(weight) / std::max<int64_t>(coding.depth, 1);
+  }
+  const std::byte *ahead = weight.data + (panel + 1) * panelBytes(weight) + skipped,
+                  *end = ahead + bytes;
   int64_t fetches =
       ceilDiv(kLineColumns * kColumnBytes / kLineBytes, block.tiles() * kStripsInPanel);
   for (int64_t index = 0; index < block.tiles(); ++index) {
@@ -77,7 +105,8 @@ void multiplyPanel(const Linear &kernel, const Block &block, int64_t panel, cons
                 block.firstColumn,
                 block.depth,
                 ahead,
-                ahead < end ? fetches : 0};
+                ahead < end ? fetches : 0,
+                decoded};
       ahead += ceilDiv(block.depth, kLineColumns) * tile.fetches * kLineBytes;
       withCount<kTileRows>(block.startOf(index + 1) - start,
                            [&](auto rows) { multiplyTile<T, rows, 1, false>(tile, strip, 0); });
@@ -89,7 +118,7 @@ template <typename T>
 void multiplyBlock(const Linear &kernel, const Block &block, Context &context) {
   context.pool.forEach(
       block.tiles(), [&](int64_t tile, int) { packRows<T>(kernel, block, tile, context.shared); });
-  forEachPanelRun(kernel, context.pool, [&](int64_t first, int64_t end, int) {
+  forEachPanelRun(kernel, context.pool, [&](int64_t first, int64_t end, int thread) {
     if (block.rows <= kStreamingRows) {
       Tile tile{kernel, context.shared, block.firstRow, block.firstColumn, block.depth};
       withCount<kStreamingRows>(block.rows,
@@ -97,13 +126,17 @@ void multiplyBlock(const Linear &kernel, const Block &block, Context &context) {
       return;
     }
     for (int64_t panel = first; panel < end; ++panel)
-      multiplyPanel<T>(kernel, block, panel, context.shared);
+      multiplyPanel<T>(kernel, block, panel, context.shared, context.scratchOf(thread));
   });
 }
 
 template <typename T>
 void multiply(const Linear &kernel, int64_t rows, Context &context) {
-  int64_t columns = columnsOf(kernel.weight), blocks = ceilDiv(rows, kBlockRows);
+  // Codes are decoded in whole runs.
+  const Matrix &weight = kernel.weight;
+  int64_t together = weight.isQuantized() ? kRunCodes / (kIsPair<T> ? 2 : 1) : 1;
+  int64_t columns = weight.isQuantized() ? weight.coding.depth / kRunCodes : columnsOf(weight),
+          blocks = ceilDiv(rows, kBlockRows);
   for (int64_t index = 0; index < blocks; ++index) {
     Block block{rows * index / blocks, rows * (index + 1) / blocks - rows * index / blocks, 0, 0};
     // Each pass loads and stores every sum, so a block is as deep as the caches allow.
@@ -111,23 +144,23 @@ void multiply(const Linear &kernel, int64_t rows, Context &context) {
     if (block.rows > kStreamingRows)
       most = std::min<int64_t>(most, kPanelBytes / (kPanelRows * sizeof(T)));
     // An idle rank has no columns, and writes zeros.
-    int64_t passes = std::max<int64_t>(ceilDiv(columns, most), 1);
+    int64_t passes = std::max<int64_t>(ceilDiv(columns, most / together), 1);
     for (int64_t pass = 0; pass < passes; ++pass) {
-      block.firstColumn = columns * pass / passes;
-      block.depth = columns * (pass + 1) / passes - block.firstColumn;
+      block.firstColumn = columns * pass / passes * together;
+      block.depth = columns * (pass + 1) / passes * together - block.firstColumn;
       multiplyBlock<T>(kernel, block, context);
     }
   }
 }
 
 void runLinear(const Linear &kernel, const StepView &step, Context &context) {
-  using FastestPair = std::conditional_t<HWY_TARGET == HWY_AVX3, DotPair, Pair>;
+  constexpr bool kHasDot = HWY_TARGET == HWY_AVX3;
   const Matrix &weight = kernel.weight;
-  auto *product = weight.type == DType::F32   ? multiply<float>
-                  : weight.type == DType::F16 ? multiply<hwy::float16_t>
-                                              : multiply<Pair>;
-  if (context.roundsInputs && product == multiply<Pair>)
-    product = multiply<FastestPair>;
+  auto *product = weight.type == DType::F32 || weight.isQuantized() ? multiply<float>
+                  : weight.type == DType::F16                       ? multiply<hwy::float16_t>
+                                                                    : multiply<Pair>;
+  if (kHasDot && context.roundsInputs && weight.type == DType::BF16)
+    product = multiply<std::conditional_t<kHasDot, DotPair, Pair>>;
   product(kernel, kernel.out.rows(step), context);
 }
 
@@ -141,8 +174,9 @@ namespace kerf::runtime::cpu {
 HWY_EXPORT(runLinear);
 
 void run(const Linear &kernel, const StepView &step, Context &context) {
-  if (kernel.weight.isQuantized())
-    multiplyByCodes(kernel, kernel.out.rows(step), context);
+  if (int64_t rows = kernel.out.rows(step);
+      kernel.weight.isQuantized() && rows > 0 && rows <= kMostRowsForCodes)
+    multiplyByCodes(kernel, rows, context);
   else
     HWY_DYNAMIC_DISPATCH(runLinear)(kernel, step, context);
 }

@@ -65,14 +65,6 @@ HWY_INLINE Vec addProduct(Vec x, Vec weights, Vec sum) {
                                     : hn::MulAdd(x, weights, sum);
 }
 
-/// A block of the input, cut into tiles of nearly equal height.
-struct Block {
-  int64_t firstRow, rows, firstColumn, depth;
-
-  int64_t tiles() const { return ceilDiv(rows, kTileRows); }
-  int64_t startOf(int64_t tile) const { return rows * tile / tiles(); }
-};
-
 /// Calls `body(first, end, thread)` for runs of the panels. A task starts with nothing fetched, so
 /// tasks are long. A few for each thread even out the load.
 template <typename Body>
@@ -95,6 +87,8 @@ struct Tile {
   /// With each line of input, it prefetches `fetches` lines of weights, from `ahead` on.
   const std::byte *ahead;
   int64_t fetches;
+  /// If set, the tile's columns of its one panel, to read in place of the matrix.
+  const float *decoded;
 };
 
 inline int64_t columnsOf(const Matrix &weight) {
@@ -122,8 +116,10 @@ HWY_NOINLINE void multiplyTile(const Tile &tile, int64_t firstStrip, int64_t gap
   std::array<int64_t, Strips> lanes, outputs;
   for (int strip = 0; strip < Strips; ++strip) {
     int64_t panel = firstStrip / kStripsInPanel + strip / kStripsInPanel * gap;
-    weights[strip] = reinterpret_cast<const T *>(kernel.weight.data) +
-                     (panel * columnsOf(kernel.weight) + tile.firstColumn) * kPanelRows;
+    weights[strip] = tile.decoded
+                         ? reinterpret_cast<const T *>(tile.decoded)
+                         : reinterpret_cast<const T *>(kernel.weight.data) +
+                               (panel * columnsOf(kernel.weight) + tile.firstColumn) * kPanelRows;
     lanes[strip] = (Streams ? strip : firstStrip) % kStripsInPanel * 2 * kLanes;
     outputs[strip] = panel * kPanelRows + lanes[strip];
   }

@@ -65,9 +65,13 @@ def run_transformers(folder, dtype, threads):
     is_split = "RANK" in os.environ
     factory, dtype = transformers.AutoModelForCausalLM, getattr(torch, dtype)
     if folder.endswith(".json"):
-        model = factory.from_config(transformers.AutoConfig.from_pretrained(folder), dtype=dtype).eval()
+        model = factory.from_config(
+            transformers.AutoConfig.from_pretrained(folder), dtype=dtype
+        ).eval()
     else:
-        model = factory.from_pretrained(folder, dtype=dtype, **{"tp_plan": "auto"} if is_split else {})
+        model = factory.from_pretrained(
+            folder, dtype=dtype, **{"tp_plan": "auto"} if is_split else {}
+        )
     cache = None
 
     @torch.no_grad()

@@ -26,6 +26,12 @@ def memory(tools, bundle, mpirun):
     return [int(peak) / (1.1 * held + 100e6) for peak in peaks.split()]
 
 
+def packed(tools, bundle):
+    """Of all ranks in one process, which may take the files' size, a tenth more, and 100 MB."""
+    peak = run(sys.executable, "-c", PEAK, tools / "kerf-bench", bundle, "--repeat=1")
+    return [int(peak) / (1.1 * sum(f.stat().st_size for f in bundle.glob("*.safetensors")) + 100e6)]
+
+
 def read_seconds(file):
     """Into new huge pages, with two threads."""
     begin = time.monotonic()

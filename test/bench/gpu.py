@@ -1,6 +1,6 @@
 """Llama 3.1 8B on one GPU: Kerf, transformers, and the card's own limits, in one run.
 
-usage: gpu.py KERF_BENCH BUNDLE
+usage: gpu.py KERF_BENCH BUNDLE INT4_BUNDLE
 """
 
 import json
@@ -13,7 +13,7 @@ import transformers
 from workloads import LLAMA_8B, decode_bytes, prefill_flops
 
 PREFILL, CONTEXT, GENERATE = 2048, 128, 64
-TARGETS = {"decode": 0.8, "prefill": 0.6}
+TARGETS = {"decode": 0.8, "prefill": 0.6, "int4": 2.5}
 
 
 def seconds(work, repeat):
@@ -74,7 +74,7 @@ def kerf_rates(bench, bundle, prompt, batch=1):
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def main(bench, bundle):
+def main(bench, bundle, int4_bundle):
     bandwidth, flops = card_limits()
     torch.cuda.empty_cache()
     print(f"{torch.cuda.get_device_name()}: copies {bandwidth / 1e12:.2f} TB/s, "
@@ -102,6 +102,16 @@ def main(bench, bundle):
         met = "met" if rates[kind] / limits[kind] >= TARGETS[kind] else "MISSED"
         print(f"transformers {transformers.__version__} {kind}: {peer:.1f} tokens/s; Kerf is "
               f"{rates[kind] / peer:.2f}x that. Target of {TARGETS[kind]:.0%}: {met}")  # fmt: skip
+    # The kernel changes between the batches of 48 and 64.
+    for batch in (1, 8, 48, 64):
+        narrow, wide = (kerf_rates(bench, own, CONTEXT, batch) for own in (int4_bundle, bundle))
+        ratio = narrow["decode_tokens_per_s"] / wide["decode_tokens_per_s"]
+        print(f"int4 decode at batch {batch}: {ratio:.2f}x bf16's", flush=True)
+        rates.setdefault("int4", ratio)
+    ratio = kerf_rates(bench, int4_bundle, PREFILL)["prefill_tokens_per_s"] / rates["prefill"]
+    print(f"int4 prefill of {PREFILL} tokens: {ratio:.2f}x bf16's")
+    if rates["int4"] < TARGETS["int4"]:
+        sys.exit(f"int4 decode is under its target of {TARGETS['int4']}x bf16's")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,9 @@ from cpu import CONTESTANT, ROUNDS, SLOW_ROUNDS, report, started
 import kerf
 
 # With so few layers, the real vocabulary would be most of the work.
-CUT = dict(vocab_size=32000, max_position_embeddings=16384, tie_word_embeddings=False, dtype="bfloat16")
+CUT = dict(
+    vocab_size=32000, max_position_embeddings=16384, tie_word_embeddings=False, dtype="bfloat16"
+)
 DELTA_RULE = CUT | dict(
     model_type="qwen3_5_moe_text", hidden_size=2048, num_hidden_layers=4, head_dim=256,
     layer_types=["linear_attention"] * 3 + ["full_attention"], num_attention_heads=16,
@@ -25,7 +27,8 @@ DELTA_RULE = CUT | dict(
 )  # fmt: skip
 MAMBA = CUT | dict(
     model_type="nemotron_h", hidden_size=4096, intermediate_size=21504, mamba_num_heads=128,
-    mamba_head_dim=64, n_groups=8, ssm_state_size=128, num_attention_heads=32, num_key_value_heads=8,
+    mamba_head_dim=64, n_groups=8, ssm_state_size=128, num_attention_heads=32,
+    num_key_value_heads=8,
     layers_block_type=["linear_attention", "mlp", "linear_attention", "full_attention"],
 )  # fmt: skip
 MODELS = {
@@ -67,7 +70,12 @@ class Contest:
 
     def rates(self, prompt, generate, repeat=2):
         command = [self.tools / "kerf-bench", self.file.with_name("bundle"), "--random-weights"]
-        flags = ["--threads=2", f"--prompt={prompt}", f"--generate={generate}", f"--repeat={repeat}"]
+        flags = [
+            "--threads=2",
+            f"--prompt={prompt}",
+            f"--generate={generate}",
+            f"--repeat={repeat}",
+        ]
         figures = json.loads(subprocess.check_output([*command, *flags, "--json"]))
         return figures["prefill_tokens_per_s"], figures["decode_tokens_per_s"]
 
@@ -82,7 +90,9 @@ class Contest:
         for dtype in ("bfloat16", "float32"):
             with started(*CONTESTANT, "transformers", self.file, dtype, 2) as peer:
                 for prompt in (128, 512):
-                    ratios = [self.rates(prompt, 2)[0] / peer(prompt, 1)[0] for _ in range(SLOW_ROUNDS)]
+                    ratios = [
+                        self.rates(prompt, 2)[0] / peer(prompt, 1)[0] for _ in range(SLOW_ROUNDS)
+                    ]
                     report(f"prefill of {prompt}, over transformers in {dtype}", ratios)
 
     def length(self):

@@ -31,10 +31,10 @@ TEST_P(KernelTest, QuantizedLinearEqualsTheDefinition) {
     bool isScattered = false;
   };
   // Decode and prefill; cuts inside a group and a word; short spans; several passes; no columns.
-  std::vector<Shape> shapes{
-      {1, 384, 170, 128, 0},    {4, 203, 33, 128, 72}, {2, 21, 70, 8, 0},
-      {3, 90, 20, 24, 8, true}, {26, 100, 40, 16, 8},  {50, 60, 9, 32, 0, true},
-      {3, 0, 8, 128, 8},        {1, 3300, 8, 512, 0},  {200, 3300, 8, 128, 64}};
+  std::vector<Shape> shapes{{1, 384, 170, 128, 0},     {4, 203, 33, 128, 72},    {2, 21, 70, 8, 0},
+                            {3, 90, 20, 24, 8, true},  {26, 100, 40, 16, 8},     {7, 77, 35, 32, 8},
+                            {19, 45, 66, 16, 0, true}, {50, 60, 9, 32, 0, true}, {3, 0, 8, 128, 8},
+                            {1, 3300, 8, 512, 0},      {200, 3300, 8, 128, 64}};
   for (Coding coding : allCodings()) {
     for (auto [rows, inputs, outputs, span, offset, isScattered] : shapes) {
       SCOPED_TRACE(cat(static_cast<int>(coding.codes), ": ", rows, " x ", inputs, " x ", outputs));
@@ -49,25 +49,6 @@ TEST_P(KernelTest, QuantizedLinearEqualsTheDefinition) {
       Buffer out(*device, type, rows, outputs);
       run(Linear{filled(x, rows, inputs).view, weight, vector(bias, type), out.view}, rows);
       EXPECT_TRUE(isClose(out.read(/*spare=*/15), want, type));
-    }
-  }
-}
-
-TEST_P(KernelTest, AQuantizedRowHasTheSameBitsInAnyBatch) {
-  constexpr int64_t kInputs = 300, kOutputs = 40;
-  int64_t most = onCuda() ? 8 : 30; // cuBLASLt takes over from there.
-  for (Coding coding : allCodings()) {
-    Values x = draw(most * kInputs, activations), w, first;
-    Matrix weight =
-        quantized({.rows = kOutputs, .columns = kInputs, .coding = withSpan(coding, 64, 8)}, w);
-    for (int64_t rows : {int64_t{1}, int64_t{3}, most}) {
-      Buffer out(*device, activations, rows, kOutputs);
-      run(Linear{filled({x.begin(), x.begin() + rows * kInputs}, rows, kInputs).view, weight,
-                 nullptr, out.view},
-          rows);
-      Values got = out.read(/*spare=*/15);
-      got.resize(kOutputs);
-      EXPECT_EQ(got, first = first.empty() ? got : first) << rows;
     }
   }
 }

@@ -30,6 +30,7 @@ from kerf.frontends import export_ir
 SAMPLE = [
     "apertus", "bamba", "dory", "falcon_mamba", "flint", "gemma2", "gemma3n_text", "gpt_oss",
     "kimi_linear", "llama4_text", "longcat_flash", "ministral3", "mpt", "olmo", "qwen3_next",
+    "deepseek_v32", "inkling2_text", "qwen4_text",
 ]  # fmt: skip
 LAYERS = 4
 # The first pattern that matches a key of the default config gives its number.
@@ -40,7 +41,10 @@ SIZES = {
     r"max_position_embeddings|n_positions|n_ctx|max_seq_len": 320,
     r".*(window|window_size|chunk_size)|index_topk": 12,
     r"(swa_)?num_key_value_heads|kv_n_heads|linear_num_key_heads": 2,
-    r"(swa_)?num_attention_heads|n_heads?|num_heads|linear_num_(value_)?heads|index_n_heads": 4,
+    r"(swa_)?num_attention_heads|n_heads?|num_heads|linear_num_(value_)?heads": 4,
+    # With fewer, many of an indexer's scores would tie at 0.
+    r"index(er)?_n_heads": 24,
+    r"indexer_budget": 12,
     r"qk_rope_head_dim|rotary_dim": 8,
     r"global_head_dim": 32,
     r"(?!mamba|qk_head).*head_dim|kv_channels|hidden_size_per_layer_input|.*_rank": 16,
@@ -79,12 +83,12 @@ SETTINGS = {
     "zamba2": ZAMBA,
 }
 SETTINGS_OF_OPS = (
-    r"\b(?:alibi|chunked|interleaved|sinks|soft_cap|stacked|transposed|values|window)\b"
+    r"\b(?:alibi|chunked|interleaved|relative|sinks|soft_cap|sparse|stacked|transposed|values"
+    r"|window)\b"
 )
 WORKS, UNTRIED = "Work", "Not tried, since transformers does not run them at this size"
 # From a part of Kerf's message to the reason that the page gives.
 REASONS = {
-    r"indexer|with indices": "attention to keys that an indexer picks",
     r"see later ones": "tokens see later ones",
     r"across tokens": "other ops that mix tokens",
     r"request's length|depends on values": "code that changes with the length or the values",

@@ -115,7 +115,50 @@ WITH_EXPERTS = {
     ),
 }  # fmt: skip
 
-MODELS = PLAIN | INTRICATE | WITH_EXPERTS
+
+def compressed(form, **weights):
+    return {"quant_method": "compressed-tensors", "format": form, "ignore": ["lm_head"],
+            "config_groups": {"all": {"targets": ["Linear"], "weights": weights}}}  # fmt: skip
+
+
+INT4 = dict(type="int", num_bits=4, strategy="group", group_size=32)
+LAYOUTS = {
+    "awq": {"quant_method": "awq", "bits": 4, "group_size": 32},
+    "gptq-reordered": {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True},
+    "gptq-8": {"quant_method": "gptq", "bits": 8, "group_size": 48},
+    "gptq-v2-by-row": {"quant_method": "gptq", "bits": 4, "group_size": -1,
+                       "checkpoint_format": "gptq_v2"},
+    "packed-int4": compressed("pack-quantized", **INT4, symmetric=True),
+    "packed-reordered": compressed("pack-quantized", **INT4, symmetric=False, actorder="group"),
+    "packed-int8": compressed("pack-quantized", **INT4 | {"num_bits": 8}, symmetric=True),
+    "int8": compressed("int-quantized", type="int", num_bits=8, strategy="channel",
+                       symmetric=False),
+    "fp8-by-row": compressed("float-quantized", type="float", num_bits=8, strategy="channel"),
+    "fp8-by-tensor": compressed("float-quantized", type="float", num_bits=8, strategy="tensor"),
+    "packed-nvfp4": compressed("nvfp4-pack-quantized", type="float", num_bits=4,
+                               strategy="tensor_group", group_size=16),
+    "fp8-e8m0": FP8 | {"scale_fmt": "ue8m0"},
+    "modelopt-fp8": {"quant_method": "modelopt", "quant_algo": "FP8"},
+    "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+    "mxfp4": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
+}  # fmt: skip
+QUANTIZABLE = {
+    "dense": dict(
+        SMALL, model_type="qwen2", hidden_size=64, intermediate_size=176, num_attention_heads=4,
+        num_key_value_heads=2, rope_theta=80.0,
+    ),
+    "experts": dict(
+        SMALL, model_type="qwen3_moe", hidden_size=48, num_attention_heads=6, head_dim=8,
+        num_key_value_heads=2, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=80,
+    ),
+}  # fmt: skip
+FOUR_BITS = {
+    "qwen2-awq": QUANTIZABLE["dense"] | {"quantization_config": LAYOUTS["awq"]},
+    "qwen2-gptq": QUANTIZABLE["dense"] | {"quantization_config": LAYOUTS["gptq-reordered"]},
+    "qwen2-nvfp4": QUANTIZABLE["dense"] | {"quantization_config": LAYOUTS["nvfp4"]},
+}
+
+MODELS = PLAIN | INTRICATE | WITH_EXPERTS | FOUR_BITS
 
 GROUPED = dict(SMALL, hidden_size=48, num_attention_heads=6, num_key_value_heads=2, head_dim=16)
 LATENT = dict(
@@ -152,6 +195,9 @@ EXPORTED = {
         LATENT, model_type="deepseek_v2", hidden_size=50, q_lora_rank=None, quantization_config=FP8,
     ),
 }  # fmt: skip
+EXPORTED["gpt-oss-mxfp4"] = EXPORTED["gpt-oss"] | dict(
+    hidden_size=64, intermediate_size=96, quantization_config=LAYOUTS["mxfp4"]
+)
 
 # These have slots too, and so cannot be split along cp.
 RECURRENT = {

@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import layouts
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -50,18 +51,20 @@ def save_checkpoint(config, folder, **saving):
 
 
 def quantize(folder, settings):
-    """Stores the projections as FP8, and their exact values in a folder inside."""
-    height, width = settings["weight_block_size"]
+    """Stores the projections as `settings` say, and their exact values in a folder inside."""
     plain = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
     stored = dict(plain)
-    for name in [name for name in plain if name.removesuffix(".weight").endswith("_proj")]:
-        *stack, rows, columns = plain[name].shape
-        scales = (1 + 3 * torch.rand(*stack, -(-rows // height), -(-columns // width))) / 448
-        each = scales.repeat_interleave(height, -2).repeat_interleave(width, -1)
-        each = each[..., :rows, :columns]
-        stored[name] = (plain[name] / each).clamp(-448, 448).to(torch.float8_e4m3fn)
-        stored[f"{name}_scale_inv"] = scales
-        plain[name] = stored[name].float() * each
+    for name, tensor in list(plain.items()):
+        module = name.removesuffix(".weight")
+        # GPT-2 keeps its matrices transposed, but its codes as any other model does.
+        is_turned = ".c_" in name and tensor.ndim == 2
+        shape = (tensor.T if is_turned else tensor).shape
+        if (module.endswith("_proj") or is_turned) and (
+            written := layouts.write(settings, name, tuple(shape), float(tensor.std()))
+        ):
+            del stored[name]
+            stored |= {own: part.contiguous() for own, part in written[0].items()}
+            plain[name] = (written[1].T if is_turned else written[1]).contiguous()
     config = (folder / "config.json").read_text()
     (folder / "exact").mkdir()
     (folder / "exact/config.json").write_text(config)

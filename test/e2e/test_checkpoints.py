@@ -112,7 +112,7 @@ def set_nan(tensors):
     [(lambda t: t.pop(UP), f"has no tensor {UP}"),
      (lambda t: t.pop(f"{UP}_scale_inv"), f"has no tensor {UP}_scale_inv"),
      (lambda t: t.update({f"{UP}_scale_inv": torch.ones(1)}), "but the model needs [2, 2]"),
-     (lambda t: t.update({f"{UP}_scale": t.pop(f"{UP}_scale_inv")}), "a scale for a whole tensor"),
+     (lambda t: t.update({f"{UP}_scale": t.pop(f"{UP}_scale_inv")}), "up_proj.weight_scale"),
      (lambda t: t.update({UP: t[UP].float()}) or t.pop(f"{UP}_scale_inv"),
       "has type F32, but the model takes it as F8_E4M3"),
      (lambda t: t.update({UP: t[UP].float().to(torch.float8_e5m2)}), "has type F8_E5M2")],
@@ -144,7 +144,7 @@ def test_an_infinite_scale_is_refused_at_load(copy_of, bundle):
 def test_fp8_tensors_need_their_config(copy_of, tmp_path):
     folder = copy_of("qwen3-fp8")
     edit_json(folder / "config.json", quantization_config=None)
-    assert "needs a quantization_config" in refusal("kerf-compile", folder, "-o", tmp_path / "b")
+    assert "a quantization_config" in refusal("kerf-compile", folder, "-o", tmp_path / "b")
 
 
 def test_scales_follow_their_weights(checkpoint, tmp_path):

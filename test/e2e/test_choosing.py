@@ -6,7 +6,7 @@ import re
 from html.parser import HTMLParser
 
 import pytest
-from cases import MODELS
+from cases import FOUR_BITS, MODELS
 from conftest import call, mpirun, plan_of, refusal
 
 import kerf
@@ -60,10 +60,41 @@ def test_70b_fits_and_the_printed_options_pin_the_plan(flags, sizes, config, cho
 def test_a_refusal_says_what_would_fit(config):
     words = refusal("kerf-compile", config(LLAMA_70B), "--hardware", "4xrtx4090")
     assert re.search(r"needs 3\d\.\d GiB and has 24.0 GiB, so it is .* short", words)
-    assert "FP8" in words
+    assert "--quantize" in words
     count = int(re.search(r"(\d+) devices, that is", words)[1])
     call("kerf-compile", config(LLAMA_70B), "--hardware", "rtx4090", "--devices", count)
     refusal("kerf-compile", config(LLAMA_70B), "--hardware", "rtx4090", "--devices", count - 1)
+
+
+def test_a_refusal_still_writes_the_choice(config, tmp_path):
+    flags = ["--hardware", "2xrtx4090", "--choice-json", tmp_path / "choice.json"]
+    words = refusal("kerf-compile", config(LLAMA_70B), *flags)
+    choice = json.loads((tmp_path / "choice.json").read_text())
+    assert choice["refusal"] in words and not choice["plans"][0]["fits"]
+
+
+def test_70b_in_four_bits_fits_three_3090s(config, choose):
+    awq = config(LLAMA_70B | {"quantization_config": {"quant_method": "awq"}}, "awq")
+    for model, *flags in ([awq], [config(LLAMA_70B), "--quantize=int4"]):
+        choice = choose(model, *flags, "--hardware", "3xrtx3090")
+        assert choice["plan"]["mesh"] == {"tp": 3}
+        for predicted, held in zip(choice["ranks"], choice["plan"]["ranks"], strict=True):
+            assert predicted["weight_bytes"] == pytest.approx(held["weight_bytes"], rel=0.02)
+
+
+def test_whole_groups_are_offered_where_they_hold_more(config, choose):
+    chosen, offered, *_ = choose(config(LLAMA_70B), "--hardware", "7xrtx3090")["plans"]
+    assert offered["options"] == chosen["options"] + " --whole-groups"
+    assert offered["longest_context"] > 1.5 * chosen["longest_context"]
+
+
+def test_the_requests_that_are_said_to_fit_do(config, choose, tmp_path):
+    flags = [config(LLAMA_8B), "--hardware", "rtx4090", "--mesh", "tp=1", "--prompt", 4000]
+    most = choose(*flags, "--report", tmp_path / "page")["plans"][0]["most_requests"]
+    lead = (tmp_path / "page").read_text().partition("</h1>")[2][:500]
+    assert f"Fits: {most} request(s)" in lead and "kerf compile model.json --mesh tp=1" in lead
+    call("kerf-compile", *flags, "--batch", most)
+    refusal("kerf-compile", *flags, "--batch", most + 1)
 
 
 def test_a_cache_that_does_not_fit_gets_a_smaller_workload(config):
@@ -73,7 +104,7 @@ def test_a_cache_that_does_not_fit_gets_a_smaller_workload(config):
     call(*command, "--prompt", int(re.search(r"up to (\d+) tokens", words)[1]) - 1, "--batch", 4)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in FOUR_BITS])
 def test_predicted_weights_are_the_plans(name, checkpoint, choose):
     for flags in (["tp=3,pp=2"], ["tp=3", "--split", "4,1,2", "--expert-parallel"]):
         choice = choose(checkpoint(name), "--prompt", 8, "--generate", 8, "--mesh", *flags)
@@ -258,7 +289,8 @@ def test_python_takes_the_options(checkpoint):
 
 @pytest.mark.parametrize(
     ("dtype", "given", "offered"),
-    [("bfloat16", dict(devices=3, memory=24), "devices memory"),
+    [("bfloat16", dict(devices=2, memory=24), "devices memory int4"),
+     ("bfloat16", dict(devices=1, memory=24), "devices memory"),
      ("bfloat16", dict(devices=4, memory=24), "devices memory FP8"),
      ("bfloat16", dict(mesh="tp=3", memory=25), "devices memory FP8"),
      ("float32", dict(mesh="tp=2,pp=2", memory=40), "devices memory bf16"),
@@ -267,10 +299,8 @@ def test_python_takes_the_options(checkpoint):
       "devices memory batch tokens FP8")],
 )  # fmt: skip
 def test_each_remedy_fits_when_it_is_followed(dtype, given, offered, tmp_path):
-    def words(config=(), **changes):
-        (tmp_path / "config.json").write_text(
-            json.dumps(LLAMA_70B | {"dtype": dtype} | dict(config))
-        )
+    def words(**changes):
+        (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B | {"dtype": dtype}))
         options = {key: value for key, value in (given | changes).items() if value}
         options["memory"] = f"{options['memory']}G"
         flags = [f"--{key}={value}" for key, value in options.items()]
@@ -287,7 +317,8 @@ def test_each_remedy_fits_when_it_is_followed(dtype, given, offered, tmp_path):
                 ("devices", "devices", {"devices": number, "mesh": None}),
                 ("tokens", "tokens", {"prompt": number - 8, "generate": 8}),
                 ("batch", "batch", {"batch": number}),
-                ("FP8", "FP8", {"config": {"quantization_config": {"quant_method": "fp8"}}}),
+                ("fp8", "FP8", {"quantize": "fp8"}),
+                ("int4", "int4", {"quantize": "int4"}),
                 ("bf16", "bf16", {}),
             ]
             if word in line

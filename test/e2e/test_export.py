@@ -268,7 +268,7 @@ def test_layers_that_share_a_cache_hold_it_once(tmp_path):
      (lambda: {"model_type": "new", "auto_map": {}}, "never runs the code in a model repository"),
      (lambda: small_config("olmo", hidden_size="wide"), "hidden_size"),
      (lambda: small_config("olmo", num_hidden_layers=10**6), "the limit is 4096"),
-     (lambda: small_config("olmo", quantization_config={"quant_method": "awq"}), 'is "awq"')],
+     (lambda: small_config("olmo", quantization_config={"quant_method": "hqq"}), 'is "hqq"')],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )  # fmt: skip
 def test_refusals_name_the_cause(config, words, tmp_path):

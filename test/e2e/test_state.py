@@ -1,10 +1,10 @@
-"""Recurrent state: what the plan says of it, and that requests never see each other's."""
+"""Recurrent state, latents and indexers: what the plan says, and that requests stay apart."""
 
 import json
 
 import pytest
 import reference
-from cases import MODELS, RECURRENT
+from cases import EXPORTED, MODELS, RECURRENT
 from conftest import call, plan_of, refusal
 
 import kerf
@@ -32,6 +32,38 @@ def test_a_request_has_its_own_state_whatever_memory_there_is(memory, hybrid):
 
     alone = [generate([prompt])[0] for prompt in PROMPTS]
     assert generate(PROMPTS, "--kv-memory", memory, "--step-tokens=16") == alone
+
+
+@pytest.mark.parametrize(("name", "target"), [("glm-dsa", "cpu"), ("qwen4", "cuda")])
+def test_latents_and_indexers_survive_preemption_and_cancelling(name, target, checkpoint, tmp_path):
+    plan = kerf.compile(checkpoint(name), tmp_path / "b", mesh={"tp": 2}, target=target)
+    rank = plan["ranks"][0]
+    options = dict(max_new_tokens=40, ignore_eos=True)
+    with kerf.load(tmp_path / "b") as engine:
+        alone = [engine.generate_ids([prompt], **options)[0] for prompt in PROMPTS]
+    # Room for the longest request twice, and not for all five.
+    memory = 192 * rank["kv_bytes_per_token"] + 8 * rank["state_bytes_per_request"]
+    with kerf.load(tmp_path / "b", kv_memory=memory, step_tokens=16) as engine:
+        other = engine.submit(PROMPTS[3], max_new_tokens=100, ignore_eos=True)
+        other.wait(tokens=3)
+        other.cancel()
+        assert engine.generate_ids(PROMPTS, **options) == alone
+
+
+def test_each_rank_caches_the_latent_and_no_heads(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config := EXPORTED["deepseek-v3"]))
+    latent = config["kv_lora_rank"] + config["qk_rope_head_dim"]
+    for rank in kerf.compile(tmp_path, mesh={"tp": 3}, dtype="f32")["ranks"]:
+        assert rank["kv_bytes_per_token"] == 4 * latent * config["num_hidden_layers"]
+
+
+def test_long_latent_caches_get_data_parallel_attention(tmp_path):
+    config = dict(model_type="deepseek_v3", num_hidden_layers=8, first_k_dense_replace=1,
+                  max_position_embeddings=65536, dtype="bfloat16")  # fmt: skip
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    work = dict(objective="throughput", batch=256, prompt=4000, generate=12000)
+    kerf.compile(tmp_path, devices=4, hardware="h100", choice_json=tmp_path / "c", **work)
+    assert "--shard-experts" in json.loads((tmp_path / "c").read_text())["plans"][0]["options"]
 
 
 def test_a_cancelled_request_leaves_nothing_in_its_slot(hybrid):

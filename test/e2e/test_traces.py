@@ -9,6 +9,8 @@ import torch
 from conftest import call, edit_weights, mpirun, refusal
 from safetensors.torch import load_file, save_file
 
+import kerf
+
 PROMPTS = [[5, 17, 3, 40, 9], [8]]
 DOWN = "model.layers.1.mlp.down_proj"
 
@@ -235,6 +237,15 @@ def test_split_norms_and_experts_are_traced(model, flags, trace, checkpoint, bun
     call("kerf-diff", one, tmp_path / "three")
     seen = [{r["name"] for r in records(folder, 0)} for folder in (one, tmp_path / "three")]
     assert seen[0] <= seen[1]
+
+
+@pytest.mark.parametrize("model", ["mixtral", "llama4", "gpt-oss"])
+def test_experts_on_other_replicas_are_traced(model, checkpoint, tmp_path):
+    for name, mesh in {"one": {"tp": 1}, "four": {"tp": 2, "dp": 2}}.items():
+        kerf.compile(checkpoint(model), tmp_path / "b", mesh=mesh, shard_experts=name == "four")
+        call("kerf-run", tmp_path / "b", *reference.token_flags(PROMPTS), "--generate", 3,
+             "--ignore-eos", "--trace", tmp_path / name)  # fmt: skip
+    call("kerf-diff", tmp_path / "one", tmp_path / "four")
 
 
 def test_a_changed_expert_is_found(trace, checkpoint, tmp_path):

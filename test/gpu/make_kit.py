@@ -104,6 +104,8 @@ def main(build):
             compile_bundle(build, config, case.compile_arguments("cuda"), bundle)
         compile_bundle(build, config, ["--dtype", "f32"], kit / "bundles" / model / "cpu")
     compile_bundle(build, LLAMA_8B, ["--target", "cuda"], kit / "bundles/llama-8b")
+    awq = LLAMA_8B | {"quantization_config": {"quant_method": "awq"}}
+    compile_bundle(build, awq, ["--target=cuda", "--dtype=f16"], kit / "bundles/llama-8b-awq")
     # They are much alike, and so shrink to little.
     shutil.make_archive(kit / "bundles", "xztar", kit / "bundles")
     shutil.rmtree(kit / "bundles")

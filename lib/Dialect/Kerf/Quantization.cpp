@@ -42,12 +42,15 @@ Encoding toEncoding(Type codes, int64_t rows, int64_t columns, StringAttr suffix
 
 bool isMatmul(Operation *op) { return isa<LinearOp, HeadLinearOp, DispatchOp, CombineOp>(op); }
 
-/// The last linears before the experts' gates.
+/// The last linears before the experts' gates, and those that weigh the experts' biases by them.
 DenseSet<Operation *> findRouters(func::FuncOp function) {
   llvm::SetVector<Operation *> before;
+  DenseSet<Operation *> routers;
+  for (CombineOp op : function.getOps<CombineOp>())
+    routers.insert_range(
+        llvm::make_filter_range(op.getGates().getUsers(), llvm::IsaPred<LinearOp>));
   for (DispatchOp op : function.getOps<DispatchOp>())
     before.insert(op.getGates().getDefiningOp());
-  DenseSet<Operation *> routers;
   for (size_t next = 0; next < before.size(); ++next) {
     Operation *op = before[next];
     if (isa_and_present<LinearOp>(op))

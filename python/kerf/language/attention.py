@@ -184,10 +184,17 @@ def find_relative_bias(bias: Any, known: Known, context: int) -> RelativeBias | 
     gather = bias
     while aten_name(gather) != "gather" and len(inputs := known.unknown_inputs(gather)) == 1:
         gather = inputs[0]
-    if aten_name(gather) != "gather" or any(isinstance(own, Node) and shape_of(own)[-1:] not in ([], [1]) for own in factors):
+    if aten_name(gather) != "gather" or any(
+        isinstance(own, Node) and shape_of(own)[-1:] not in ([], [1]) for own in factors
+    ):
         return None
     table, dim, index = gather.args
-    if dim not in (-1, 3) or index not in known or token_dims(table) != [2] or len(shape_of(table)) != 4:
+    if (
+        dim not in (-1, 3)
+        or index not in known
+        or token_dims(table) != [2]
+        or len(shape_of(table)) != 4
+    ):
         return None
     reach, length = shape_of(table)[-1], max(context, 2)
     run = Run(known, length)
@@ -196,6 +203,8 @@ def find_relative_bias(bias: Any, known: Known, context: int) -> RelativeBias | 
         for sign in (1.0, -1000.0):
             marks = {gather: lambda row, sign=sign: sign * (1 + row(index)).double()}
             got = Row(run, query, marks)(bias)[..., : query + 1]
-            if not (got == torch.where(distances < reach, sign * (1 + distances).double(), 0)).all():
+            if not (
+                got == torch.where(distances < reach, sign * (1 + distances).double(), 0)
+            ).all():
                 return None
     return RelativeBias(table, factors)

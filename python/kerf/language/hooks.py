@@ -22,7 +22,9 @@ _IGNORED = {
 def _marker(name: str, schema: str, shape_of: Any, dtype: torch.dtype | None = None) -> Any:
     """An op that is only ever traced. `shape_of` gives its result's shape from its arguments."""
     torch.library.define(f"{NAME}::{name}", f"{schema} -> Tensor")
-    torch.library.register_fake(f"{NAME}::{name}")(lambda *args: args[0].new_empty(shape_of(*args), dtype=dtype))
+    torch.library.register_fake(f"{NAME}::{name}")(
+        lambda *args: args[0].new_empty(shape_of(*args), dtype=dtype)
+    )
     return getattr(getattr(torch.ops, NAME), name).default
 
 
@@ -60,7 +62,9 @@ repeat = _marker("repeat", "(Tensor input, str earlier, str layer)", lambda x, *
 
 def delayed(x: Tensor, by: int) -> Tensor:
     """Of [1, tokens, channels]: what each token had `by` positions earlier, or zeros."""
-    return causal_conv(x, torch.eye(2, dtype=x.dtype)[0].expand(x.shape[-1], 2), None, by) if by else x
+    return (
+        causal_conv(x, torch.eye(2, dtype=x.dtype)[0].expand(x.shape[-1], 2), None, by) if by else x
+    )
 
 
 def refuse_unknown(hook: str, given: dict[str, Any]) -> None:

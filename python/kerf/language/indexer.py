@@ -33,7 +33,9 @@ class _Marks:
         self._prepare(1, others)
         return keys
 
-    def groups(self, states: Tensor, attention_mask: Tensor, group_size: int, **others: Any) -> tuple[Tensor, None]:
+    def groups(
+        self, states: Tensor, attention_mask: Tensor, group_size: int, **others: Any
+    ) -> tuple[Tensor, None]:
         """For every token, the group that would end with it. Only whole groups are ever picked."""
         self._prepare(group_size, others)
         return torch.stack([hooks.delayed(states, by) for by in range(group_size)][::-1], 2), None
@@ -52,7 +54,9 @@ class _Marks:
 def _picks_alike(select: Any, group_size: int) -> bool:
     """Each model has a copy of its own of the function, which may have been changed."""
     length, wanted = 11, 2
-    scores = torch.rand(length, length // group_size, generator=torch.Generator().manual_seed(0)) - 0.5
+    scores = (
+        torch.rand(length, length // group_size, generator=torch.Generator().manual_seed(0)) - 0.5
+    )
     sizes = [wanted * group_size, *[group_size] * (group_size > 1)]
     picked = select(scores[None], torch.arange(length + 1)[None], *sizes)[0]
     for position, row in enumerate(picked.tolist()):
@@ -72,7 +76,11 @@ def functions_for(code: ModuleType) -> dict[str, Any]:
     ):
         if hasattr(code, select) and _picks_alike(getattr(code, select), group_size):
             # Attention also gets the indices themselves.
-            functions |= {select: marks.select, prepare: mark, "build_attention_mask_from_topk": lambda *_, **__: None}
+            functions |= {
+                select: marks.select,
+                prepare: mark,
+                "build_attention_mask_from_topk": lambda *_, **__: None,
+            }
     return functions
 
 
@@ -111,7 +119,11 @@ def find_indexer(scores: Node) -> Indexer | None:
         return None
     query, key = product.args
     *_, heads, size = shape_of(query)
-    expected = [(query, [1, length, heads, size]), (key, [1, 1, size, length]), (weights, [1, length, 1, heads])]
+    expected = [
+        (query, [1, length, heads, size]),
+        (key, [1, 1, size, length]),
+        (weights, [1, length, 1, heads]),
+    ]
     if any(own is not None and shape_of(own) != shape for own, shape in expected):
         return None
     return Indexer(_before(query), _before(key, "transpose", "unsqueeze"), weights)

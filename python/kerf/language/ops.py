@@ -217,12 +217,20 @@ def rotate(b: TokenBuilder, x: Value, rotation: Rotation) -> Value:
     )
 
 
-def select_keys(b: TokenBuilder, places: int, group_size: int, query: Value, key: Value, weights: Value | None) -> Value:
+def select_keys(
+    b: TokenBuilder, places: int, group_size: int, query: Value, key: Value, weights: Value | None
+) -> Value:
     heads, size = query.shape[-2:]
     weights = weights or b.broadcast(b.convert(1.0, "f32"), (b.length, heads))
-    operands = [b.rows(b.convert(query, key.dtype), heads, size), b.rows(key, size), b.rows(weights, heads)]
+    operands = [
+        b.rows(b.convert(query, key.dtype), heads, size),
+        b.rows(key, size),
+        b.rows(weights, heads),
+    ]
     text = f"select_keys {names(operands[:2])} by {operands[2].name} at %positions"
-    text += f" {{group_size = {group_size} : i32}} : ({types([*operands, b.arguments[1]])}) -> $result"
+    text += (
+        f" {{group_size = {group_size} : i32}} : ({types([*operands, b.arguments[1]])}) -> $result"
+    )
     return b.wrap(b.plain.emit(text, (b.length, places), "i64"), (1, b.length, places))
 
 
@@ -247,7 +255,9 @@ def _extras_of(b: TokenBuilder, scoring: Scoring, heads: int) -> dict[str, Value
     if mask.slopes:
         extras["alibi"] = b.table(torch.tensor(mask.slopes).expand(heads), "f32")
     if sinks:
-        extras["sinks"] = b.rows(sinks, heads) if b.length in sinks.shape else reshape(b, sinks, (heads,))
+        extras["sinks"] = (
+            b.rows(sinks, heads) if b.length in sinks.shape else reshape(b, sinks, (heads,))
+        )
     if bias:
         extras["relative"] = _heads_of(b, b.broadcast(bias, (1, heads, *bias.shape[2:])))
     if selection:

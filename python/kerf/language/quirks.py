@@ -41,7 +41,9 @@ def _minimax_lightning(self: Any, hidden_states: Tensor, **_: Any) -> tuple[Tens
     heads = self.act_fn(self.qkv_proj(hidden_states)).unflatten(-1, (self.num_attention_heads, -1))
     query, key, value = heads.split(self.head_dim, dim=-1)
     gain = torch.ones(heads.shape[:-1])
-    mixed = hooks.linear_attention(value, key, query, -self.slope_rate.flatten() * gain, gain, False)
+    mixed = hooks.linear_attention(
+        value, key, query, -self.slope_rate.flatten() * gain, gain, False
+    )
     gate = self.output_gate(hidden_states).sigmoid()
     return self.out_proj(gate * self.norm(mixed.flatten(-2))), None
 
@@ -73,14 +75,16 @@ CONVERSIONS: dict[str, tuple[int, Callable[..., Value]]] = {
 
 
 def expert_conversions(model: Any, stored: Iterable[str]) -> list[Any]:
-    """Quantisers take Llama 4's experts apart into linears, which transformers does not join again."""
+    """Quantisers take Llama 4's experts apart into linears, and transformers leaves them so."""
     has_them = any(type(own).__name__ == "Llama4TextExperts" for own in model.modules())
     if not has_them or not any(name.endswith("experts.0.down_proj.weight") for name in stored):
         return []
     stack, turn = loading.MergeModulelist(dim=0), loading.Transpose(1, 2)
     inner = ["experts.*.gate_proj.weight", "experts.*.up_proj.weight"]
     return [
-        loading.WeightConverter(inner, "experts.gate_up_proj", [stack, loading.Concatenate(1), turn]),
+        loading.WeightConverter(
+            inner, "experts.gate_up_proj", [stack, loading.Concatenate(1), turn]
+        ),
         loading.WeightConverter("experts.*.down_proj.weight", "experts.down_proj", [stack, turn]),
     ]
 

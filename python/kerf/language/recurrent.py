@@ -30,7 +30,9 @@ def _convolve(
     return (ACT2FN[activation](result) if activation else result).transpose(1, 2)
 
 
-def _convolve_dynamically(x: Tensor, static_weight: Tensor, dynamic_weights: Tensor, **others: Any) -> Any:
+def _convolve_dynamically(
+    x: Tensor, static_weight: Tensor, dynamic_weights: Tensor, **others: Any
+) -> Any:
     """Each token adds its own number, for each head, to each tap's weights."""
     _refuse_unknown("a convolution", others)
     heads, tokens = dynamic_weights.shape[2], x.transpose(1, 2)

@@ -217,19 +217,34 @@ class LanguageTranslation(Walk):
         if selection and (mask or selection.target is not hooks.select_keys):
             return _refused("with indices that come from an indexer that Kerf does not know")
 
-        def write(heads: list[Value], sinks: Any, selection: Any, table: Any = None, *factors: Any) -> Value:
+        def write(
+            heads: list[Value], sinks: Any, selection: Any, table: Any = None, *factors: Any
+        ) -> Value:
             for factor in factors:
                 table = self._b.map("mul", "f32", table, factor)
             form = Mask() if selection else self._masks.of_hook(mask)
-            return ops.attend(self._b, list(heads), ops.Scoring(form, scale, cap, sinks, table, selection))
+            return ops.attend(
+                self._b, list(heads), ops.Scoring(form, scale, cap, sinks, table, selection)
+            )
 
-        return _Recipe([operands, sinks, selection, *([relative.table, *relative.factors] if relative else [])], write)
+        return _Recipe(
+            [
+                operands,
+                sinks,
+                selection,
+                *([relative.table, *relative.factors] if relative else []),
+            ],
+            write,
+        )
 
     def _indexer_recipe(self, *arguments: Any) -> _Recipe:
         scores, places, group_size = arguments
         if not (found := find_indexer(scores)):
             return _refused("of an indexer whose scores are no weighted sum of rectified products")
-        return _Recipe([found.query, found.key, found.weights], partial(ops.select_keys, self._b, places, group_size))
+        return _Recipe(
+            [found.query, found.key, found.weights],
+            partial(ops.select_keys, self._b, places, group_size),
+        )
 
     def _attend_as_written(
         self, written: WrittenOut, query: Value, keys: Value, value: Value
@@ -243,7 +258,11 @@ class LanguageTranslation(Walk):
             )
         scale, mask = self._masks.of_scores(written.product, written.scores)
         value = reshape(b, value, (*key.shape[:-1], value.shape[-1]))
-        return reshape(b, ops.attend(b, [query, key, value], ops.Scoring(mask, scale)), shape_of(written.result))
+        return reshape(
+            b,
+            ops.attend(b, [query, key, value], ops.Scoring(mask, scale)),
+            shape_of(written.result),
+        )
 
     def _repeat(self, x: Value, leave: Node, path: str) -> Value:
         nodes, node = [], leave

@@ -128,7 +128,9 @@ class Weights:
         """What a conversion joins has the shape that save_pretrained would give it."""
         if self._converters and packed:
             shapes = {self._rename(name): shape for name, shape in self._saved_shapes().items()}
-            self._shapes |= {own: shapes.get(self._rename(own), self._shapes[own]) for own in packed}
+            self._shapes |= {
+                own: shapes.get(self._rename(own), self._shapes[own]) for own in packed
+            }
 
     def _map_names(self, mapping: list[Any]) -> None:
         converters = [own for own in mapping if isinstance(own, loading.WeightConverter)]
@@ -215,7 +217,9 @@ class Weights:
             elif kind in (loading.Chunk, loading.Split) and len(parts) == 1 and step is steps[-1]:
                 sizes = [self._state[own].shape[step.dim] for own in results]
                 parts = b.split(x, step.dim % x.rank, sizes)
-            elif kind is loading.Interleave and len(parts) == 1 and x.rank == 3 and not step.inverse:
+            elif (
+                kind is loading.Interleave and len(parts) == 1 and x.rank == 3 and not step.inverse
+            ):
                 parts = [_deinterleave(b, x, step.dim % x.rank)]
             elif (own := CONVERSIONS.get(kind.__name__)) and len(parts) == own[0]:
                 parts = [own[1](b, tuple(self._state[name].shape), *parts)]

@@ -369,7 +369,7 @@ func.func @f() {
 
 func.func @f() {
   // expected-error @below {{a block has positive}}
-  %0 = kerf.weight "w" {quantization = #kerf.block_scaled<f8E4M3FN, [0, 2], "_s">} : tensor<2x3xf32>
+  %0 = kerf.weight "w" {quantization = #kerf.block_scaled<f8E4M3FN, [-1, 2], "_s">} : tensor<2x3xf32>
   return
 }
 
