@@ -227,6 +227,8 @@ private:
       if (auto recurrent = dyn_cast<LinearAttentionOp>(ruled.op))
         facts[axis].unitSize = stride * shapeOf(recurrent).back();
     }
+    if (auto attention = dyn_cast<AttentionOp>(ruled.op); attention && attention.isLatent())
+      return; // Every rank has all of it.
     for (auto [axis, stride] : llvm::zip(keys.axes, keys.strides))
       facts[axis].kvHeads = graph.size(axes[axis]) * stride;
   }

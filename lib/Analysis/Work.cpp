@@ -147,12 +147,12 @@ private:
       work.elementBytes = type.getElementTypeBitWidth() / 8;
     if (std::optional<Encoding> encoding = encodingOf(weight)) {
       bytes = encoding->bytesPerWeight();
-      // Of a scattered group a rank has a few inputs, which it pads, and a scale for each such
-      // part.
+      // A rank has a part of every scattered group. Its padding and scales come to about 16 codes.
       if (auto cut = dyn_cast_if_present<CutAttr>(getLayout(operand));
           cut && encoding->isReordered &&
           cut.getDim() == type.getRank() - 1 - encoding->isTransposed)
-        bytes *= 4.0 / 3;
+        own.weightBytes.whole += static_cast<double>(2 * bitsOf(encoding->codes)) *
+                                 elementsOf(type) / static_cast<double>(encoding->block[1]);
     }
     add(own.weightBytes, getLayout(operand), bytes * elementsOf(type));
     auto here = static_cast<int>(work.layers.size());

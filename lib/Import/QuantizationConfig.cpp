@@ -21,8 +21,9 @@ using Layout = Encoding::Layout;
   settings.refuse(key, why, ". ", kReadableLayouts);
 }
 
-/// As Python's re.match.
-auto matcherOfRegex(const Config &settings, const std::string &key, const std::string &pattern) {
+/// As Python's re.match. One that the library cannot read is refused only if it is needed.
+std::function<bool(const std::string &)>
+matcherOfRegex(const Config &settings, const std::string &key, const std::string &pattern) {
   constexpr size_t kLongest = 4096; // The library recurses over a pattern.
   try {
     if (pattern.size() > kLongest)
@@ -31,7 +32,10 @@ auto matcherOfRegex(const Config &settings, const std::string &key, const std::s
       return std::regex_search(module, regex, std::regex_constants::match_continuous);
     };
   } catch (const std::regex_error &) {
-    settings.refuse(key, ", of which ", pattern.substr(0, 80), " is no regular expression");
+    return [=](const std::string &) -> bool {
+      settings.refuse(key, ", of which Kerf cannot read the regular expression ",
+                      pattern.substr(0, 80), "; write it without flags or lookbehind");
+    };
   }
 }
 
@@ -268,16 +272,22 @@ void QuantizationConfig::readCompressed(const Config &settings) {
   if (Config sparsity = settings.section("sparsity_config");
       sparsity.text("format", "dense") != "dense")
     refuseLayout(sparsity, "format");
+  // As in compressed-tensors, a name goes before a regular expression, and both before a class.
+  std::map<std::pair<bool, std::string>, Rule> byTarget;
   Config groups = settings.section("config_groups");
   for (const std::string &name : groups.keys()) {
     Config group = groups.section(name);
     if (!group.isSet("weights"))
       continue;
     Encoding encoding = readCompressedScheme(group, settings);
-    for (const std::string &target : group.texts("targets"))
-      rules.push_back(
-          {target == "Linear" ? Matcher() : matcherOf(group, "targets", target), encoding});
+    for (const std::string &target : group.texts("targets")) {
+      bool isClass = !target.empty() && std::isupper(static_cast<unsigned char>(target[0]));
+      byTarget[{target.starts_with("re:"), target}] = {
+          isClass ? Matcher() : matcherOf(group, "targets", target), encoding,
+          isClass && target.ends_with("Embedding")};
+    }
   }
+  llvm::append_range(rules, llvm::make_second_range(byTarget));
   leaveOut(settings, "ignore");
 }
 
@@ -296,9 +306,11 @@ std::vector<Encoding> QuantizationConfig::encodingsFor(WeightOp weight,
                                                        const std::string &module) const {
   auto named =
       llvm::find_if(rules, [&](const Rule &rule) { return rule.matches && rule.matches(module); });
+  bool isTable = llvm::any_of(weight->getUsers(), llvm::IsaPred<EmbeddingOp>) &&
+                 llvm::any_of(rules, [](const Rule &rule) { return rule.isForTables; });
   std::vector<Encoding> encodings;
   for (const Rule &rule : rules) {
-    if (named == rules.end() ? rule.matches != nullptr : &rule != &*named)
+    if (named == rules.end() ? rule.matches || rule.isForTables != isTable : &rule != &*named)
       continue;
     Encoding &own = encodings.emplace_back(rule.encoding);
     // Blocks tile a weight as it is stored, and gpt-oss's weights are known to be transposed.

@@ -27,6 +27,8 @@ private:
     /// Empty for any module.
     Matcher matches;
     Encoding encoding;
+    /// Whether it is for any embedding instead.
+    bool isForTables = false;
   };
 
   void read(const Config &settings);

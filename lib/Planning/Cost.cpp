@@ -18,7 +18,7 @@ constexpr double kGpuReserve = 768 << 20, kHostReserve = 32 << 20;
 constexpr double kGpuCacheShare = 0.9;
 /// And leaves at least this much to NCCL.
 constexpr double kLeastForNccl = 256 << 20;
-constexpr int64_t kDefaultBatch = 64, kPageTokens = 16;
+constexpr int64_t kPageTokens = 16;
 /// Of one replica, since each needs a token of the step.
 constexpr double kMostRequests = 1 << 16;
 

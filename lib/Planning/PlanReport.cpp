@@ -74,7 +74,7 @@ void addNotes(PlanReport &planReport, const Problem &problem) {
     planReport.notes.emplace_back(
         "these devices share this machine's CPU; for GPUs, add --hardware");
   if (int64_t requests = ceilDiv(problem.workload.batch, mesh[MeshAxis::Dp]);
-      requests > 64 || problem.works.front().hasSlots())
+      requests > kDefaultBatch || problem.works.front().hasSlots())
     planReport.notes.push_back(cat("run it with --max-batch ", requests));
   if (!chosen.memory.fits())
     planReport.notes.push_back("on this hardware it " + whyItLost(problem, chosen, chosen));
@@ -219,11 +219,15 @@ std::vector<std::string> PlanReport::summarize() const {
   const auto &[layout, use, times] = static_cast<const Outcome &>(entries.front());
   if (workload.generate == 0 || !use.fits())
     return {};
-  return {cat("fits: ", use.mostRequests, " request(s) of ", workload.prompt + workload.generate,
-              " tokens at once, or ", workload.batch, " of up to ", use.longestContext, " tokens"),
-          cat("speed: the first token in ", formatSeconds(times.firstToken), ", then ",
-              formatNumber(1 / times.perToken), " tokens/s for each of ", workload.batch,
-              " request(s)")};
+  bool needsFlag = ceilDiv(use.mostRequests, layout.mesh[MeshAxis::Dp]) > kDefaultBatch;
+  return {
+      cat("fits: the cache of ", use.mostRequests, " request(s) of ",
+          workload.prompt + workload.generate, " tokens, or of ", workload.batch, " of up to ",
+          use.longestContext, " tokens",
+          needsFlag ? cat(". To run more than ", kDefaultBatch, " at once, set --max-batch") : ""),
+      cat("speed: the first token in ", formatSeconds(times.firstToken), ", then ",
+          formatNumber(1 / times.perToken), " tokens/s for each of ", workload.batch,
+          " request(s)")};
 }
 
 std::vector<TableRow> PlanReport::toRows() const {

@@ -189,6 +189,8 @@ BlockShare::BlockShare(BlockAttr block, size_t rank) {
     for (auto [keys, other] : llvm::enumerate(block.getAxes()))
       if (!kvHeads && other.getKvHeads() && (keys == index || other.getLeader() == index))
         kvHeads = share(keys, other.getKvHeads());
+    if (!kvHeads) // A latent is the one key/value head.
+      kvHeads = Range{heads->empty(), 1};
   }
 }
 

@@ -73,6 +73,16 @@ void requireInOrder(const StoredTensor &table, int64_t groupSize) {
            "are in order; set desc_act or actorder there, and check group_size");
 }
 
+/// Some writers store the zero points of a symmetric weight. They are then 0, or packed the middle.
+void requireNeutral(const StoredTensor &zeros) {
+  std::vector<uint8_t> bytes(zeros.bytes);
+  zeros.file->read(zeros.offset, bytes.data(), zeros.bytes);
+  uint8_t allowed = zeros.typeName == "I32" ? 0x88 : 0;
+  if (std::ranges::any_of(bytes, [&](uint8_t byte) { return (byte & ~allowed) != 0; }))
+    fail(ErrorCode::InvalidFile, zeros.file->path().string(), ": ", zeros.name,
+         " holds zero points, but the quantisation's settings say that it is symmetric");
+}
+
 } // namespace
 
 std::string nameInStack(std::string name, int64_t index) {
@@ -131,6 +141,8 @@ Checkpoint::Checkpoint(const fs::path &folder) : folder(folder) {
                       : cat(", only ", *others.begin(),
                             others.begin()->ends_with(".gguf")
                                 ? cat(", and Kerf does not read GGUF. ", kReadableLayouts)
+                            : others.size() == 1 && others.begin()->ends_with(".safetensors")
+                                ? cat("; if that has all the weights, rename it to ", kSingleFile)
                                 : "; transformers' save_pretrained writes them"));
 }
 
@@ -255,6 +267,8 @@ StoredWeight Checkpoint::requireFields(const std::vector<std::string> &names, co
   if (!encoding.isReordered && isInteger(encoding.codes))
     if (const StoredTensor *table = find({groupsField(encoding).nameFor(name)}))
       requireInOrder(*table, encoding.block[1]);
+  if (const StoredTensor *zeros = find({name + "_zero_point"}); zeros && !encoding.hasZeros)
+    requireNeutral(*zeros);
   return result;
 }
 

@@ -16,9 +16,9 @@ constexpr int64_t kWholeSide = int64_t{1} << 40;
 using Sides = std::array<int64_t, 2>;
 
 /// Ends the refusal of any other layout.
-constexpr std::string_view kReadableLayouts = "Use a checkpoint in AWQ, GPTQ, compressed-tensors, "
-                                              "FP8, NVFP4 or MXFP4, or the 16-bit one with "
-                                              "--quantize int4";
+constexpr std::string_view kReadableLayouts = "Use a checkpoint in AWQ, GPTQ or another layout "
+                                              "that docs/quantization.md lists, or the 16-bit "
+                                              "one with --quantize int4";
 
 struct Encoding {
   enum class Layout : uint8_t { Plain, Packed, Blocks, Awq, Gptq, GptqV2 };

@@ -24,7 +24,7 @@ bool scalesActivations(std::string_view name) {
 bool isSpare(std::string_view name) {
   return endsWithAny(name, {".input_scale", ".input_zero_point", ".input_global_scale",
                             ".input_scale_ub", "activation_scale", ".output_scale", ".k_scale",
-                            ".v_scale", ".kv_scale", ".weight_shape"});
+                            ".v_scale", ".kv_scale", ".weight_shape", ".weight_zero_point"});
 }
 
 bool isAdapter(std::string_view name) { return name.find(".lora_") != std::string_view::npos; }

@@ -70,6 +70,7 @@ SETTINGS = {
     "gemma4_unified_text": {"global_head_dim": 32},
     "gpt_neo": {"attention_types": [[["global", "local"], LAYERS // 2]]},
     "granitemoehybrid": HYBRID,
+    "inkling2_loop_text": {"loop_layer_index_start": 1, "loop_layer_index_end": 3},
     "jamba": {"attn_layer_period": 4, "attn_layer_offset": 2},
     "kimi_linear": HYBRID,
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},

@@ -191,6 +191,11 @@ EXPORTED = {
     ),
     # Latent attention, whose values have another size than its keys.
     "deepseek-v3": dict(LATENT, model_type="deepseek_v3"),
+    # A latent of the real width, which takes a CUDA kernel of its own.
+    "deepseek-wide": dict(
+        LATENT, model_type="deepseek_v3", kv_lora_rank=512, qk_rope_head_dim=64,
+        qk_nope_head_dim=64, v_head_dim=48, num_hidden_layers=1,
+    ),
     "deepseek-v2-fp8": dict(
         LATENT, model_type="deepseek_v2", hidden_size=50, q_lora_rank=None, quantization_config=FP8,
     ),
@@ -349,6 +354,8 @@ SLOT_CASES = [
 
 
 def cases_of(model):
+    if model == "deepseek-wide":
+        return FEW_CASES
     if model in SPARSE:
         # In 16 bits, rounding changes which keys are picked.
         return [case for case in FEW_CASES + SLOT_CASES if case.dtype == "f32"]
@@ -361,5 +368,5 @@ def cases_of(model):
 
 
 def cases_on_gpu(model):
-    is_cut_short = model in EXPORTED and model not in RECURRENT | SPARSE
+    is_cut_short = model in EXPORTED and model not in [*RECURRENT, *SPARSE, "deepseek-wide"]
     return FEW_CASES + COMBINED_CASES if is_cut_short else cases_of(model)

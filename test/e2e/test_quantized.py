@@ -9,7 +9,7 @@ import layouts
 import pytest
 import reference
 import torch
-from cases import EXPORTED, LAYOUTS, MODELS, QUANTIZABLE, SHARD, Case
+from cases import EXPORTED, INT4, LAYOUTS, MODELS, QUANTIZABLE, SHARD, Case, compressed
 from conftest import BIN, call, edit_json, edit_weights, plan_of, refusal
 from safetensors.torch import load_file
 
@@ -178,6 +178,30 @@ def test_layers_may_have_layouts_of_their_own_or_none(copy_of, bundle):
     agrees(bundle(folder, "--mesh", "tp=3", "--dtype", "f32"), folder)
 
 
+def test_the_most_specific_target_decides(copy_of, bundle):
+    folder, table = copy_of("packed-int4"), "model.embed_tokens.weight"
+    other = compressed("pack-quantized", **INT4 | {"group_size": 16}, symmetric=False)
+    written = [
+        layouts.write(other, *own)
+        for own in [(DOWN + "weight", (64, 176), 0.1), (table, (83, 64), 1)]
+    ]
+
+    def replace(tensors):
+        del tensors[table]
+        tensors |= {name: part.contiguous() for own in written for name, part in own[0].items()}
+
+    edit_weights(folder, replace)
+    exact = {DOWN + "weight": written[0][1], table: written[1][1]}
+    edit_weights(folder / "exact", lambda tensors: tensors.update(exact))
+    groups = {
+        "a": LAYOUTS["packed-int4"]["config_groups"]["all"] | {"targets": ["re:.*_proj", "Linear"]},
+        "b": other["config_groups"]["all"] | {"targets": [DOWN[:-1], "Embedding"]},
+    }
+    settings = other | {"config_groups": groups, "ignore": ["re:.*(?<!mlp)gate"]}
+    edit_json(folder / "config.json", quantization_config=settings)
+    agrees(bundle(folder, "--mesh", "tp=3", "--dtype", "f32", "--pack"), folder)
+
+
 @pytest.mark.parametrize(
     ("layout", "change", "words"),
     [("awq", lambda t: t.pop(DOWN + "scales"), f"has no tensor {DOWN}scales"),
@@ -189,6 +213,8 @@ def test_layers_may_have_layouts_of_their_own_or_none(copy_of, bundle):
       "act.scales holds scales that the model does not apply"),
      ("gptq-reordered", lambda t: t.pop(DOWN + "g_idx"), f"has no tensor {DOWN}g_idx"),
      ("gptq-8", lambda t: t[DOWN + "g_idx"].__setitem__(0, 1), "g_idx puts input 0 in group 1"),
+     ("packed-int4", lambda t: t.update({DOWN + "weight_zero_point": torch.full((8, 6), 7).int()}),
+      "weight_zero_point holds zero points"),
      ("nvfp4", lambda t: t.pop(DOWN + "weight_scale_2"), f"has no tensor {DOWN}weight_scale_2"),
      ("packed-int4", lambda t: t.update({DOWN + "weight_packed": t[DOWN + "weight_packed"].long()}),
       "has type I64, but the model takes it as I32")],

@@ -53,7 +53,10 @@ def test_latents_and_indexers_survive_preemption_and_cancelling(name, target, ch
 def test_each_rank_caches_the_latent_and_no_heads(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config := EXPORTED["deepseek-v3"]))
     latent = config["kv_lora_rank"] + config["qk_rope_head_dim"]
-    for rank in kerf.compile(tmp_path, mesh={"tp": 3}, dtype="f32")["ranks"]:
+    plan = kerf.compile(tmp_path, mesh={"tp": 3}, dtype="f32")
+    block = next(block for block in plan["blocks"] if block["kind"] == "attention")
+    assert [rank["kv_heads"] for rank in block["ranks"]] == [[0, 1]] * 3
+    for rank in plan["ranks"]:
         assert rank["kv_bytes_per_token"] == 4 * latent * config["num_hidden_layers"]
 
 

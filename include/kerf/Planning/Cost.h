@@ -8,6 +8,9 @@
 
 namespace kerf {
 
+/// The requests that the engine runs at once in a replica, unless it is told otherwise.
+constexpr int64_t kDefaultBatch = 64;
+
 enum class Objective : uint8_t { Latency, Throughput };
 
 struct Workload {
