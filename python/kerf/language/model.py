@@ -121,13 +121,19 @@ def _move_to_cpu(model: Any) -> None:
         kind[name] = tensor
 
 
+def _nothing(*_: Any) -> None:
+    pass
+
+
 class _Logits(torch.nn.Module):
     def __init__(self, inner: torch.nn.Module, longest: int) -> None:
         super().__init__()
         self.inner, self.longest = inner, longest
 
     def forward(self, ids: torch.Tensor) -> Any:
-        with EarlyRefusals(ids.shape[1], self.longest):
+        # Gradients are off already, and the export rewrites its whole graph for each such region.
+        unmarked = mock.patch.multiple(torch.no_grad, __enter__=_nothing, __exit__=_nothing)
+        with EarlyRefusals(ids.shape[1], self.longest), unmarked:
             return self.inner(input_ids=ids, use_cache=False, return_dict=True).logits
 
 
