@@ -260,7 +260,8 @@ public:
     checkWeights(entry, stored.emplace(folder));
     if (!options.weights.empty() && isLanguageModel(entry))
       checkUnread(entry, *stored);
-    if (options.pack && !(quantization = describeQuantization(entry)).empty())
+    quantization = options.pack ? describeQuantization(entry) : "";
+    if (!quantization.empty())
       quantizeNow(module, entry, *stored);
   }
 

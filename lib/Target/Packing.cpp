@@ -57,6 +57,7 @@ FailureOr<std::map<std::string, Holders>> findHolders(const Plan &plan,
       auto &parts = byShape[stored->shape];
       if (!parts) {
         std::vector<std::optional<Box>> all;
+        all.reserve(weight.ranks.size());
         for (const auto &held : weight.ranks)
           all.push_back(held ? std::optional(fitted(toBox(*held), weight.shape, stored->shape,
                                                     weight.isStacked))

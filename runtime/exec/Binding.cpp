@@ -318,7 +318,7 @@ private:
     require((!op.rotation() || (size == valueSize && !op.is_latent())) &&
                 (!op.is_latent() || (kvHeads == 1 && valueSize <= size)) &&
                 (!op.selection() ||
-                 !(isShard || op.window() || op.slopes() >= 0 || op.relative_bias())),
+                 (!isShard && !op.window() && op.slopes() < 0 && !op.relative_bias())),
             "an attention has settings that do not go together");
     Attention kernel{.query = like(op.query(), out, heads * size),
                      .key = key,

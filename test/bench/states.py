@@ -40,6 +40,12 @@ MODELS = {
     ),
     "Qwen3.5 35B-A3B, 4 layers of 128 experts": DELTA_RULE,
     "Nemotron-H 8B, 4 layers": MAMBA,
+    "Granite 4.0 H Tiny, 4 layers": CUT | dict(
+        model_type="granitemoehybrid", hidden_size=1536, num_hidden_layers=4, intermediate_size=512,
+        layer_types=["linear_attention"] * 3 + ["full_attention"], num_attention_heads=12,
+        num_key_value_heads=4, mamba_n_heads=48, mamba_d_head=64, mamba_d_state=128,
+        num_local_experts=64, num_experts_per_tok=6, shared_intermediate_size=1024,
+    ),
 }  # fmt: skip
 WITHOUT_ATTENTION = {
     "Qwen3.5": DELTA_RULE | dict(num_hidden_layers=2, layer_types=["linear_attention"] * 2),
@@ -48,12 +54,19 @@ WITHOUT_ATTENTION = {
 PROMPT, GENERATE = 128, 32
 
 
+def is_expert(name, weight):
+    return ".experts." in name or ("moe." in name and len(weight["shape"]) == 3)
+
+
 def decode_bytes(config, plan):
     """The matrices but the embedding, the chosen experts, each slot twice, and the cache."""
-    experts = config.get("n_routed_experts") or config.get("num_experts", 1)
+    keys = ("n_routed_experts", "num_experts", "num_local_experts")
+    experts = next((config[key] for key in keys if key in config), 1)
     chosen = config.get("num_experts_per_tok", 1) / experts
     weights = sum(
-        2 * math.prod(weight["shape"]) * (chosen if ".experts." in name else "embed" not in name)
+        2
+        * math.prod(weight["shape"])
+        * (chosen if is_expert(name, weight) else "embed" not in name)
         for name, weight in plan["weights"].items()
     )
     return weights + sum(

@@ -5,6 +5,7 @@ usage: llm_compressor.py BIN
 llmcompressor pins an older transformers, so this needs its own environment, outside CI.
 """
 
+import itertools
 import subprocess
 import sys
 import tempfile
@@ -13,12 +14,16 @@ from pathlib import Path
 import reference
 import torch
 import transformers
-from cases import Case
 from compressed_tensors.quantization import preset_name_to_scheme
 from llmcompressor import oneshot
 from llmcompressor.modifiers.quantization import QuantizationModifier
+from safetensors.torch import load_file
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT = (
+    "The sky is blue because air scatters short waves of light more than long ones. At dusk the "
+    "light crosses far more air, so that little of the blue is left, and the sun looks red."
+)
 load = transformers.AutoModelForCausalLM.from_pretrained
 
 
@@ -42,23 +47,30 @@ def dequantized(folder):
     return model.eval()
 
 
+def logits(tools, folder, ranks, tokens):
+    bundle, dump = folder.with_name("bundle"), folder.with_name("logits")
+    for tool, *arguments in [
+        ("kerf-compile", folder, f"--mesh=tp={ranks}", "--dtype=f32", "-o", bundle),
+        ("kerf-run", bundle, *reference.token_flags([tokens]), "--generate=1", "--logits", dump),
+    ]:
+        subprocess.run([tools / tool, *arguments], check=True, stdout=subprocess.DEVNULL)
+    return load_file(dump)["logits.0"].double()
+
+
+@torch.no_grad()
 def main(tools):
+    tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(TEXT).input_ids
     for preset in ("W4A16", "W4A16_ASYM", "FP8_DYNAMIC"):
         with tempfile.TemporaryDirectory() as scratch:
-            folder, bundle = Path(scratch, "model"), Path(scratch, "bundle")
-            quantize(preset, folder)
+            quantize(preset, folder := Path(scratch, "model"))
             model = dequantized(folder)
-            for case in (Case(2), Case(5)):
-                command = [
-                    tools / "kerf-compile",
-                    folder,
-                    *case.compile_arguments("cpu"),
-                    "-o",
-                    bundle,
-                ]
-                subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-                error = reference.check_run(model, case, [tools / "kerf-run", bundle])
-                print(f"{preset} at tp={case.tp}: an error of at most {error:.1e}", flush=True)
+            # Few rows and many take different kernels.
+            for ranks, length in itertools.product((2, 5), (4, len(tokens))):
+                want = model(torch.tensor([tokens[:length]])).logits[0]
+                got = logits(tools, folder, ranks, tokens[:length])
+                error = ((got - want).norm(dim=1) / want.norm(dim=1)).max()
+                print(f"{preset}, tp={ranks}, {length} tokens: an error of {error:.1e}", flush=True)
+                assert error < reference.WORST_BOUNDS["f32"]
 
 
 if __name__ == "__main__":

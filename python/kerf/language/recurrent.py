@@ -37,7 +37,7 @@ def _convolve_dynamically(
     _refuse_unknown("a convolution", others)
     heads, tokens = dynamic_weights.shape[2], x.transpose(1, 2)
     terms = (
-        hooks.delayed(tokens, by).unflatten(-1, (heads, -1))
+        torch.unflatten(hooks.delayed(tokens, by), -1, (heads, -1))
         * (static_weight[by].float().view(heads, -1) + dynamic_weights[..., by, None].float())
         for by in range(len(static_weight))
     )
