@@ -43,7 +43,9 @@ def save_checkpoint(config, folder, **saving):
             tensor.copy_(noise.bfloat16().half())
         for name, tensor in model.named_buffers():
             # Such as a router's bias. Below zero, its scores would tie with masked groups.
-            if tensor.is_floating_point() and name in model.state_dict():
+            # MiniMax also stores tables that follow from one another, and those stay so.
+            is_table = name.endswith(("_decay", "slope_rate"))
+            if tensor.is_floating_point() and name in model.state_dict() and not is_table:
                 tensor.copy_((tensor + torch.rand_like(tensor) / 4).bfloat16().half())
     model.save_pretrained(folder, **saving)
     if quantization:
