@@ -4,7 +4,7 @@ They are plain data, which the tests, `make gpu-kit` and `test/gpu/run` share.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 # The keys are those of config.json. Small rotary bases make every frequency matter.
 PLAIN = {
@@ -364,7 +364,10 @@ def cases_of(model):
     if model in EXPORTED:
         return FEW_CASES + EXPERT_CASES + COMBINED_CASES + MESH_CASES
     own = CASES if model in PLAIN else FEW_CASES + EXPERT_CASES * (model in WITH_EXPERTS)
-    return own + COMBINED_CASES + MESH_CASES * (model in MESH_MODELS)
+    # In a request of four tokens, one expert that bf16 picks otherwise would spoil the median.
+    meshes = [replace(case, dtype="f16") if case.dtype == "bf16" else case for case in MESH_CASES]
+    meshes = meshes if model in WITH_EXPERTS else MESH_CASES
+    return own + COMBINED_CASES + meshes * (model in MESH_MODELS)
 
 
 def cases_on_gpu(model):

@@ -94,6 +94,14 @@ def compressed(settings, shape, deviation):
     return stored | {"weight_scale": draw.scales}, values
 
 
+def rounded_to_fp8(name, values, block):
+    """The one layout that keeps a model's own weights, as near as FP8 has them."""
+    draw = Draw(tuple(values.shape), block, 1, torch.float32)
+    scales = (3 * draw.scales - 0.5) / 448
+    codes = (values / draw.spread(scales)).clamp(-448, 448).to(E4M3)
+    return {name: codes, f"{name}_scale_inv": scales}, codes.float() * draw.spread(scales)
+
+
 def write(settings, name, shape, deviation):
     """The tensors that stand for the weight `name`, and its values. None if it stays as it is."""
     method, module = settings["quant_method"], name.removesuffix("weight")

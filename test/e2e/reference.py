@@ -61,9 +61,13 @@ def quantize(folder, settings):
         # GPT-2 keeps its matrices transposed, but its codes as any other model does.
         is_turned = ".c_" in name and tensor.ndim == 2
         shape = (tensor.T if is_turned else tensor).shape
-        if (module.endswith("_proj") or is_turned) and (
-            written := layouts.write(settings, name, tuple(shape), float(tensor.std()))
-        ):
+        if not (module.endswith("_proj") or is_turned):
+            continue
+        if settings["quant_method"] == "fp8" and "scale_fmt" not in settings:
+            written = layouts.rounded_to_fp8(name, tensor, settings["weight_block_size"])
+        else:
+            written = layouts.write(settings, name, tuple(shape), float(tensor.std()))
+        if written:
             del stored[name]
             stored |= {own: part.contiguous() for own, part in written[0].items()}
             plain[name] = (written[1].T if is_turned else written[1]).contiguous()
