@@ -4,6 +4,7 @@
 #include "kerf/Analysis/Layers.h"
 #include "kerf/Analysis/Work.h"
 #include "kerf/Dialect/Diagnostics.h"
+#include "kerf/Dialect/Kerf/Quantization.h"
 #include "kerf/Planning/Stages.h"
 #include "kerf/Transforms/Passes.h"
 
@@ -59,6 +60,13 @@ std::vector<NarrowerModel> findNarrower(func::FuncOp original, const ShardingOpt
     }
     if (flags.empty() || failed(passes.run(*module)))
       continue;
+    // Published FP8 checkpoints have a few more scales, and should fit too where FP8 is offered.
+    for (WeightOp weight : function.getOps<WeightOp>()) {
+      if (std::optional<Encoding> encoding = encodingOf(weight); encoding && codes == "fp8") {
+        encoding->block[1] = 128;
+        setEncoding(weight, *encoding);
+      }
+    }
     if (std::optional<std::vector<ModelWork>> works = findWorks(function, given, searches))
       models.push_back({llvm::join(flags, " "), std::move(*works)});
   }
