@@ -222,18 +222,22 @@ Manifest::Source findSource(const fs::path &folder) {
   return {llvm::join(llvm::split(repository, "--"), "/"), folder.filename().string()};
 }
 
-/// Its name on the hub, or that of its file or folder.
-std::string findModelName(const CompileOptions &options) {
-  const fs::path &model = options.exportedFrom.empty() ? options.model : options.exportedFrom;
-  fs::path path = fs::absolute(model / "").lexically_normal().parent_path();
-  std::string repository =
-      findSource(fs::is_directory(path) ? path : path.parent_path()).repository;
-  return repository.empty() ? path.filename().string() : repository;
+/// The folder or file that the user named, also where the compiler was given its export.
+const fs::path &originOf(const CompileOptions &options) {
+  return options.exportedFrom.empty() ? options.model : options.exportedFrom;
 }
 
-std::string commandFor(const std::string &model, const CompileOptions &options,
-                       const Choice &choice) {
-  return cat("kerf compile ", quoteForShell(model), " ", choice.planReport.entries.front().options,
+/// Its name on the hub, or its path from the current folder.
+fs::path locateModel(const CompileOptions &options) {
+  fs::path path = fs::absolute(originOf(options) / "").lexically_normal().parent_path();
+  std::string repository =
+      findSource(fs::is_directory(path) ? path : path.parent_path()).repository;
+  return repository.empty() ? path.lexically_proximate(fs::current_path()) : fs::path(repository);
+}
+
+std::string commandFor(const CompileOptions &options, const Choice &choice) {
+  return cat("kerf compile ", quoteForShell(locateModel(options).string()), " ",
+             choice.planReport.entries.front().options,
              options.dtype ? cat(" --dtype ", nameOf(*options.dtype)) : "",
              options.quantize.empty() ? "" : " --quantize " + options.quantize,
              choice.isForGpus || options.target == Target::Cuda ? " --target cuda" : "",
@@ -241,7 +245,7 @@ std::string commandFor(const std::string &model, const CompileOptions &options,
 }
 
 PackedFiles packWeights(const CompileOptions &options, PackingJob job, const fs::path &staged) {
-  const fs::path &model = options.exportedFrom.empty() ? options.model : options.exportedFrom;
+  const fs::path &model = originOf(options);
   if (fs::is_directory(model))
     for (const auto &[name, path] : findCompanions(model))
       job.copies[name] = path;
@@ -385,8 +389,12 @@ std::optional<CompileResult> runCompiler(const CompileOptions &options, MLIRCont
   if (choice) {
     result.choiceText = choice->planReport.toText();
     result.choiceJson = choice->planReport.toJson();
-    std::string name = findModelName(options);
-    result.report = makeReport(name, plan, choice->planReport, commandFor(name, options, *choice));
+    std::string name = fs::absolute(locateModel(options) / "")
+                           .lexically_normal()
+                           .parent_path()
+                           .filename()
+                           .string();
+    result.report = makeReport(name, plan, choice->planReport, commandFor(options, *choice));
   }
   if (!options.bundle.empty() &&
       failed(writeBundle(options, *module, entry, bundled, plan, result.planJson, fault)))

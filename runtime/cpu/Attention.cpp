@@ -5,6 +5,7 @@
 #define HWY_TARGET_INCLUDE "cpu/Attention.cpp"
 #include <hwy/foreach_target.h>
 
+#include "cpu/Rows-inl.h"
 #include "cpu/Softmax-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -76,7 +77,7 @@ private:
   /// The vectors of sums that each query has. Too few would leave the FMAs waiting for each other.
   static constexpr int kWidth = Count <= (kHas32Registers ? 3 : 2) ? 4 : 2;
   /// Neighbouring features of bf16 are loaded as one word, and each is widened by one operation.
-  static constexpr bool kIsPaired = std::is_same_v<T, hwy::bfloat16_t>;
+  static constexpr bool kIsPaired = kLoadsPairs<T>;
 
   /// Pages lie anywhere, so each fetches the one that takes its place in the next block.
   void findPages(int64_t first, int64_t last) {
@@ -174,8 +175,7 @@ private:
         std::array<Vec, Width> features;
 #pragma GCC unroll 4
         for (int v = 0; v < Width; ++v)
-          features[v] = kIsPaired ? loadHalves(values + v / 2 * 2 * kLanes, v % 2)
-                                  : load(values + v * kLanes);
+          features[v] = loadOfRow(values, v);
 #pragma GCC unroll 6
         for (int i = 0; i < Count; ++i) {
 #pragma GCC unroll 4

@@ -208,20 +208,30 @@ void attendToChunk(const Recurrence &op, int64_t row, int64_t head, int64_t colu
     });
 }
 
-/// For one vector of channels from `column` on.
+/// `Tokens` tokens of one vector of channels. Each number of a scan's state decays at its own rate,
+/// so tokens have no products to share. They share the pass over the state and the rates.
+template <int Tokens>
 void scan(const Recurrence &op, int64_t row, int64_t column, float *state) {
   int64_t left = op.out.width - column;
-  const float *key = rowOf(op.key, row), *query = rowOf(op.query, row);
-  Vec step = loadFirst(rowOf(op.decay, row) + column, left), result = splat(0);
-  Vec update = loadFirst(rowOf(op.gain, row) + column, left) *
-               loadFirst(rowOf(op.value, row) + column, left);
-  for (int64_t i = 0; i < op.keySize; ++i, state += kLanes) {
-    Vec decay = exp(step * loadFirst(op.rates + i * op.out.width + column, left));
-    Vec next = hn::MulAdd(splat(key[i]), update, decay * load(state));
-    store(next, state);
-    result = hn::MulAdd(splat(query[i]), next, result);
+  std::array<Vec, Tokens> steps, updates, results;
+  for (int t = 0; t < Tokens; ++t) {
+    steps[t] = loadFirst(rowOf(op.decay, row + t) + column, left);
+    updates[t] = loadFirst(rowOf(op.gain, row + t) + column, left) *
+                 loadFirst(rowOf(op.value, row + t) + column, left);
+    results[t] = splat(0);
   }
-  storeFirst(result, rowOf(op.out, row) + column, left);
+  const float *keys = rowOf(op.key, row), *queries = rowOf(op.query, row);
+  for (int64_t i = 0; i < op.keySize; ++i, state += kLanes) {
+    Vec rate = loadFirst(op.rates + i * op.out.width + column, left), own = load(state);
+#pragma GCC unroll 4
+    for (int t = 0; t < Tokens; ++t) {
+      own = hn::MulAdd(splat(keys[t * op.key.stride + i]), updates[t], exp(steps[t] * rate) * own);
+      results[t] = hn::MulAdd(splat(queries[t * op.query.stride + i]), own, results[t]);
+    }
+    store(own, state);
+  }
+  for (int t = 0; t < Tokens; ++t)
+    storeFirst(results[t], rowOf(op.out, row + t) + column, left);
 }
 
 } // namespace
@@ -244,12 +254,16 @@ void runRecurrence(const Recurrence &op, const StepView &step, Context &context)
     if (step.positions[rows.firstRow] == 0)
       std::fill_n(state, vectors * kLanes * op.keySize, 0);
     int64_t row = rows.firstRow, end = row + rows.rows;
-    for (; !op.rates && row + kChunkTokens <= end; row += kChunkTokens)
-      (op.isDelta ? attendToChunk<true> : attendToChunk<false>)(op, row, head, column, vectors,
-                                                                state, context.scratchOf(thread));
+    for (; row + kChunkTokens <= end; row += kChunkTokens) {
+      if (op.rates)
+        scan<kChunkTokens>(op, row, column, state);
+      else
+        (op.isDelta ? attendToChunk<true> : attendToChunk<false>)(op, row, head, column, vectors,
+                                                                  state, context.scratchOf(thread));
+    }
     for (; row < end; ++row) {
       if (op.rates)
-        scan(op, row, column, state);
+        scan<1>(op, row, column, state);
       else
         withCount<kBlockVectors>(vectors, [&](auto count) {
           attendLinearly<count>(op, row, head, column, state, context.scratchOf(thread));

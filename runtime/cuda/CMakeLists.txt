@@ -1,7 +1,8 @@
 # The tests build these same files for the host.
-set(host CopyLink.cpp CudaDevice.cpp Gemm.cpp NcclLink.cpp Plugin.cpp)
+set(host CopyLink.cpp CudaDevice.cpp Gemm.cpp Linears.cpp NcclLink.cpp Plugin.cpp)
 set(kernels Attention.cu CodedProducts.cu Elementwise.cu Experts.cu LatentAttention.cu Norm.cu
-            Products.cu Recurrent.cu Rotary.cu Sample.cu SelectKeys.cu TensorAttention.cu Tensors.cu)
+            Products.cu Recurrent.cu RecurrentChunks.cu Rotary.cu Sample.cu SelectKeys.cu
+            TensorAttention.cu Tensors.cu)
 list(TRANSFORM host PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/kernels/)
 set(KERF_CUDA_HOST_SOURCES ${host} CACHE INTERNAL "")

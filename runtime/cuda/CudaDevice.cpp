@@ -1,6 +1,6 @@
 #include "cuda/CudaDevice.h"
 
-#include "cuda/Gemm.h"
+#include "cuda/Linears.h"
 #include "cuda/Link.h"
 #include "cuda/Staging.h"
 
@@ -33,16 +33,6 @@ bool hasOneType(const Kernel &kernel) {
     return selection->cacheType == selection->key.type;
   const auto *attention = std::get_if<Attention>(&kernel);
   return !attention || attention->cacheType == attention->out.type;
-}
-
-/// Many rows multiply a quantised matrix through cuBLASLt, a decoded slab at a time. This is the
-/// first slab, which is small enough to stay in the second-level cache.
-Matrix firstSlab(const Matrix &weight) {
-  constexpr int64_t kSlabBytes = 32 << 20, kGranule = 256;
-  Matrix slab{nullptr, 0, weight.columns, weight.type};
-  int64_t fitting = kSlabBytes / std::max<int64_t>(rowBytesOf(slab), 1);
-  slab.rows = std::min(weight.rows, std::max(fitting / kGranule * kGranule, kGranule));
-  return slab;
 }
 
 class CudaDevice final : public Device {
@@ -112,15 +102,25 @@ public:
       bytes = scratchFor(*experts, limits.rows);
     } else if (const auto *sample = std::get_if<Sample>(&kernel)) {
       bytes = scratchFor(*sample, limits.requests);
-    } else if (const auto *linear = std::get_if<Linear>(&kernel);
-               linear && linear->weight.isQuantized()) {
-      Matrix slab = firstSlab(linear->weight);
-      bytes = bytesOf(slab);
+    } else if (const auto *linear = std::get_if<Linear>(&kernel)) {
+      bytes = linears.prepare(*linear, limits.rows);
     }
     if (bytes > scratchBytes) {
       context.scratch = reinterpret_cast<float *>(allocate(bytes));
       scratchBytes = bytes;
     }
+  }
+
+  void tune() override {
+    std::optional<int64_t> own;
+    together(group, [&] {
+      NamedRange range(*this, kStartUpRange);
+      own = linears.measureFewRows();
+    });
+    // The two ways round differently, and what is replicated must have the same bits on all ranks.
+    if (int64_t rows = std::ranges::min(exchangeNumbers(group, own.value_or(INT64_MAX)));
+        rows != INT64_MAX)
+      linears.setFewRows(rows);
   }
 
   void enterRange(const char *name) override { nvtxRangePushA(name); }
@@ -183,28 +183,7 @@ private:
     cuda::launch(kernel, step, context);
   }
 
-  void run(const Linear &kernel, const StepView &step) {
-    if (kernel.in.width == 0)
-      launchEmptyLinear(kernel, step, context);
-    else if (!kernel.weight.isQuantized())
-      gemm.launch(kernel, kernel.out.rows(step), stream.get());
-    else if (kernel.out.rows(step) <= fewRowsFor(kernel.weight))
-      launchFewRows(kernel, kernel.out.rows(step), context);
-    else
-      runInSlabs(kernel, kernel.out.rows(step));
-  }
-
-  void runInSlabs(const Linear &kernel, int64_t rows) {
-    Linear part{kernel.in, firstSlab(kernel.weight), nullptr, kernel.out};
-    part.weight.data = reinterpret_cast<std::byte *>(context.scratch);
-    for (int64_t first = 0; first < kernel.weight.rows; first += part.weight.rows) {
-      part.out.width = part.weight.rows = std::min(part.weight.rows, kernel.weight.rows - first);
-      part.out.data = kernel.out.data + first * sizeOf(kernel.out.type);
-      part.bias = kernel.bias ? kernel.bias + first * sizeOf(kernel.out.type) : nullptr;
-      launchDecode(kernel.weight, first, part.weight, context);
-      gemm.launch(part, rows, stream.get());
-    }
-  }
+  void run(const Linear &kernel, const StepView &step) { linears.launch(kernel, step); }
 
   std::byte *loadRows(const Matrix &matrix, const RowReader &read) {
     int64_t rowBytes = rowBytesOf(matrix), padded = paddedRows(matrix);
@@ -278,7 +257,7 @@ private:
   Stream stream = createStream();
   Context context;
   Staging staging{stream.get()};
-  Gemm gemm;
+  Linears linears{context};
   std::vector<DeviceMemory> allocations;
   int64_t scratchBytes = 0;
   // Destroyed from the last up. NCCL waits for the graphs that use a communicator, and freeing

@@ -40,8 +40,9 @@ void launchEmptyLinear(const Linear &kernel, const StepView &step, const Context
 
 /// A linear with a quantised matrix, which it decodes in registers.
 void launchFewRows(const Linear &kernel, int64_t rows, const Context &context);
-/// The most rows that suit that. On tensor cores it reads the codes for each 24 rows, whereas to
-/// decode them for cuBLASLt is to read them, and to write and read 16 bits for each.
+/// An estimate of the most rows that suit that. On tensor cores it reads the codes for each 24
+/// rows, whereas to decode them for cuBLASLt is to read them, and to write and read 16 bits for
+/// each.
 inline int64_t fewRowsFor(const Matrix &matrix) {
   return matrix.isQuantized() && matrix.type != DType::F32 ? 48 : 8;
 }

@@ -132,13 +132,6 @@ std::unique_ptr<Device> startDevice(Target target, const EngineOptions &options,
   return device;
 }
 
-std::vector<int64_t> exchangeNumbers(ProcessGroup &group, int64_t mine) {
-  std::vector<int64_t> all;
-  for (const std::string &text : group.exchange(std::to_string(mine)))
-    all.push_back(std::stoll(text));
-  return all;
-}
-
 void untilOneFails(ProcessGroup &group, const std::function<void()> &work) {
   try {
     work();

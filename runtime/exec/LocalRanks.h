@@ -40,9 +40,6 @@ std::unique_ptr<Device> startDevice(Target target, const EngineOptions &options,
                                     ProcessGroup &group, int threads, int64_t weightBytes,
                                     int64_t arenaBytes = 0);
 
-/// Every rank's `mine`, by rank.
-std::vector<int64_t> exchangeNumbers(ProcessGroup &group, int64_t mine);
-
 /// As `together`, for long work that checks the process group now and then: a failure ends it on
 /// all ranks.
 void untilOneFails(ProcessGroup &group, const std::function<void()> &work);

@@ -4,6 +4,7 @@
 #include "format/Unread.h"
 #include "support/Error.h"
 #include "support/Numbers.h"
+#include "support/Units.h"
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
@@ -83,6 +84,23 @@ void requireNeutral(const StoredTensor &zeros) {
          " holds zero points, but the quantisation's settings say that it is symmetric");
 }
 
+/// Only the settings tell GPTQ's two versions apart. Nothing if the folder has none.
+std::optional<Encoding::Layout> findGptqVersion(const fs::path &folder) {
+  for (std::string_view name : {"config.json", "quantize_config.json"}) {
+    Json settings = isListed(folder / name) ? readJsonObject(folder / name) : Json();
+    if (name == "config.json")
+      settings = Json(settings["quantization_config"]);
+    if (!settings.is_object())
+      continue;
+    Json format =
+        settings[settings["checkpoint_format"].is_null() ? "format" : "checkpoint_format"];
+    return format.is_string() && lowercase(format.get<std::string>()) == "gptq_v2"
+               ? Encoding::Layout::GptqV2
+               : Encoding::Layout::Gptq;
+  }
+  return std::nullopt;
+}
+
 } // namespace
 
 std::string nameInStack(std::string name, int64_t index) {
@@ -120,6 +138,12 @@ bool Checkpoint::hasWeights(const fs::path &folder) {
 
 Checkpoint::Checkpoint(const fs::path &folder) : folder(folder) {
   refuseAdapter(folder);
+  addFiles();
+  if (std::ranges::any_of(tensors, [](const auto &any) { return any.first.ends_with(".qzeros"); }))
+    gptqVersion = findGptqVersion(folder);
+}
+
+void Checkpoint::addFiles() {
   if (isListed(folder / kSingleFile)) {
     for (StoredTensor &tensor : readSafetensorsHeader(folder / kSingleFile))
       tensors.emplace(tensor.name, tensor);
@@ -264,6 +288,11 @@ StoredWeight Checkpoint::requireFields(const std::vector<std::string> &names, co
            formatShape(tensor->shape), ", but the model needs ", formatShape(wanted));
     result[static_cast<size_t>(field.role)] = tensor;
   }
+  if (encoding.layout >= Encoding::Layout::Gptq && gptqVersion && gptqVersion != encoding.layout)
+    fail(ErrorCode::InvalidFile, "the checkpoint in ", folder.string(), " has the format ",
+         gptqVersion == Encoding::Layout::Gptq ? "gptq" : "gptq_v2",
+         ", but the model takes GPTQ's other one, whose zero points differ; compile it from that "
+         "folder");
   if (!encoding.isReordered && isInteger(encoding.codes))
     if (const StoredTensor *table = find({groupsField(encoding).nameFor(name)}))
       requireInOrder(*table, encoding.block[1]);

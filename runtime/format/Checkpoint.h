@@ -62,6 +62,7 @@ public:
   DType mainDType() const;
 
 private:
+  void addFiles();
   void addFilesOfIndex(const std::filesystem::path &index);
   const StoredTensor &requireShape(const std::vector<std::string> &names, const Shape &shape) const;
   const StoredTensor &requireFloats(const std::vector<std::string> &names,
@@ -71,6 +72,7 @@ private:
 
   std::filesystem::path folder;
   std::map<std::string, StoredTensor> tensors;
+  std::optional<Encoding::Layout> gptqVersion;
 };
 
 } // namespace kerf

@@ -35,6 +35,13 @@ std::vector<T> readEntries(const Field &field, const StoredTensor &tensor, Sides
     tensor.read(((entries.matrix * grid[0] + place.first[0] + row) * grid[1] + place.first[1]) *
                     elementBytes,
                 &raw[row * rowBytes], together * rowBytes);
+  for (size_t at = 0; field.addend != 0 && at + sizeof(uint32_t) <= raw.size();
+       at += sizeof(uint32_t)) {
+    uint32_t word = 0;
+    std::memcpy(&word, &raw[at], sizeof(word));
+    word += field.addend;
+    std::memcpy(&raw[at], &word, sizeof(word));
+  }
 
   auto [outputs, inputs] = entries.size;
   if constexpr (sizeof(T) == 1) {
@@ -202,9 +209,6 @@ void CodeReader::readScales(const StoredWeight &tensors, const Area &area, int64
     block.zeros = spreadRows(readEntries<uint8_t>(fieldOf(Role::Zeros), *zeros, sides, entries),
                              height, area, block.groups);
     removeSigns(*zeros, block.zeros);
-    if (encoding.layout == Encoding::Layout::Gptq)
-      for (uint8_t &zero : block.zeros)
-        zero = (zero + 1) % (1 << bitsOf(encoding.codes));
   }
   if (const StoredTensor *factor = tensorOf(tensors, Role::Factor)) {
     float stored = scaleToFloat(

@@ -47,7 +47,8 @@ std::vector<Field> blockFields(const Encoding &own) {
   return {codes, {Role::Scales, own.suffix, storedNameOf(own.scales), own.block}};
 }
 
-/// AWQ and GPTQ. Only GPTQ's first version stores each zero point less one.
+/// AWQ and GPTQ. GPTQ's first version stores each zero point less one. GPTQModel subtracts from the
+/// whole word, so a zero point of 0 borrows from the next.
 std::vector<Field> inputMajorFields(const Encoding &own) {
   int64_t inWord = 32 / bitsOf(own.codes);
   bool isAwq = own.layout == Layout::Awq;
@@ -55,6 +56,8 @@ std::vector<Field> inputMajorFields(const Encoding &own) {
                             {Role::Scales, own.suffix, storedNameOf(own.scales), own.block}};
   if (own.hasZeros)
     fields.push_back({Role::Zeros, "qzeros", "I32", own.block, inWord, 0, isAwq});
+  if (own.hasZeros && own.layout == Layout::Gptq)
+    fields.back().addend = inWord == 8 ? 0x11111111 : 0x01010101;
   for (Field &field : fields)
     field.isByInputs = field.replacesName = true;
   return fields;

@@ -78,6 +78,8 @@ struct Field {
   bool isByInputs = false;
   /// Whether `suffix` takes the place of the last part of the weight's name.
   bool replacesName = false;
+  /// What a reader adds to each element, as a 32-bit word, before it takes the entries apart.
+  uint32_t addend = 0;
   /// The stored dimensions, after those that count matrices.
   std::vector<Dim> dims;
 

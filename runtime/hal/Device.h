@@ -58,6 +58,9 @@ public:
 
   /// Sets aside what `kernel` needs for steps within `limits`, so that a launch allocates nothing.
   virtual void prepare(const Kernel &kernel, const StepLimits &limits) = 0;
+  /// Times the ways that it has to run the prepared kernels, which may overwrite their results. All
+  /// ranks of the engine call it, before their devices are connected.
+  virtual void tune() {}
   virtual void launch(const Kernel &kernel, const StepView &step) = 0;
   /// It needs no preparing, and has at least one place.
   virtual void launch(const TensorKernel &kernel) = 0;

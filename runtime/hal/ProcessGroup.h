@@ -120,6 +120,14 @@ private:
   Words received;
 };
 
+/// Every rank's `mine`, by rank.
+inline std::vector<int64_t> exchangeNumbers(ProcessGroup &group, int64_t mine) {
+  std::vector<int64_t> all;
+  for (const std::string &text : group.exchange(std::to_string(mine)))
+    all.push_back(std::stoll(text));
+  return all;
+}
+
 /// Marks a rank as waiting for others.
 class Waiting {
 public:

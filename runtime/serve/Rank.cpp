@@ -93,6 +93,7 @@ Rank::Rank(const LocalRanks &local, const EngineOptions &options, ProcessGroup &
     checkTrace(*options.trace, group, *program);
   device = startDevice(manifest.target, options, group, threads, weightBytes, arenas);
   untilOneFails(group, [&] { load(*program, 1 + overlaps, traced); });
+  device->tune();
   connect();
   allocateCache(options, manifest.target);
   // A kernel's first launch waits for the GPU, which must not happen while that waits for a peer.

@@ -53,6 +53,21 @@ TEST_P(KernelTest, QuantizedLinearEqualsTheDefinition) {
   }
 }
 
+TEST_P(KernelTest, QuantizedLinearIsRightWhicheverWayWasTimedFaster) {
+  constexpr int64_t kRows = 30, kSide = 1024;
+  Values x = draw(kRows * kSide, productInputs()), w, want;
+  Matrix weight = quantized(
+      {.rows = kSide, .columns = kSide, .coding = withSpan(allCodings().front(), 128, 0)}, w);
+  for (int64_t at = 0; at < kRows * kSide; ++at)
+    want.push_back(dot(x, at / kSide * kSide, w, at % kSide * kSide, kSide));
+  Buffer out(*device, activations, kRows, kSide);
+  Linear linear{filled(x, kRows, kSide).view, weight, nullptr, out.view};
+  device->prepare(linear, {.rows = kRows});
+  device->tune();
+  run(linear, kRows);
+  EXPECT_TRUE(isClose(out.read(), want, activations));
+}
+
 TEST_P(KernelTest, RouteTakesTheLargestAndOfEqualOnesTheFirst) {
   for (auto [experts, topK] : {std::pair<int64_t, int64_t>(5, 2), {1, 1}, {7, 7}, {300, 8}}) {
     for (bool normalize : {false, true}) {

@@ -109,7 +109,8 @@ TEST_P(KernelTest, RecurrenceEqualsTheDefinitionOverRaggedSteps) {
   for (const RecurrenceShape &shape :
        {RecurrenceShape{3, 2, 2, 1, 40, 70, true}, RecurrenceShape{2, 2, 1, 0, 17, 9, true, true},
         RecurrenceShape{5, 1, 5, 0, 16, 16}, RecurrenceShape{1, 1, 1, 0, 128, 33, false, true},
-        RecurrenceShape{1, 1, 1, 0, 130, 4, true},
+        RecurrenceShape{1, 1, 1, 0, 130, 4, true}, RecurrenceShape{1, 1, 1, 0, 260, 9, true},
+        RecurrenceShape{3, 1, 3, 0, 130, 1, false, false, true},
         RecurrenceShape{37, 1, 37, 0, 6, 1, false, false, true}}) {
     auto drawSizes = [&](int64_t count, DType type, double factor) {
       Values sizes = draw(count, type);

@@ -45,10 +45,11 @@ def by_inputs(settings, shape, deviation):
     draw = Draw(shape, block, deviation * 3.5 / 2**bits, torch.float16, settings.get("desc_act"))
     codes, zeros, values = draw.integers(bits, is_symmetric=False)
     order = [0, 2, 4, 6, 1, 3, 5, 7] if is_awq else None
+    words = pack(zeros, bits, 0, order=order)
     if not is_awq and settings.get("checkpoint_format") != "gptq_v2":
-        zeros = (zeros - 1) % 2**bits
+        words -= 0x11111111 if bits == 4 else 0x01010101  # As in GPTQModel, a 0 borrows.
     stored = {"qweight": pack(codes, bits, 0 if is_awq else 1, order=order).T,
-              "qzeros": pack(zeros, bits, 0, order=order).T, "scales": draw.scales.T}  # fmt: skip
+              "qzeros": words.T, "scales": draw.scales.T}  # fmt: skip
     return stored | ({} if is_awq else {"g_idx": draw.groups.int()}), values
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import os
 import re
 from html.parser import HTMLParser
 
@@ -92,10 +93,8 @@ def test_the_requests_that_are_said_to_fit_do(config, choose, tmp_path):
     flags = [config(LLAMA_8B), "--hardware", "rtx4090", "--mesh", "tp=1", "--prompt", 4000]
     most = choose(*flags, "--report", tmp_path / "page")["plans"][0]["most_requests"]
     lead = (tmp_path / "page").read_text().partition("</h1>")[2][:500]
-    assert (
-        f"Fits: the cache of {most} request(s)" in lead
-        and "kerf compile model.json --mesh tp=1" in lead
-    )
+    assert f"Fits: the cache of {most} request(s)" in lead
+    assert f"kerf compile {os.path.relpath(flags[0])} --mesh tp=1" in lead
     call("kerf-compile", *flags, "--batch", most)
     refusal("kerf-compile", *flags, "--batch", most + 1)
 

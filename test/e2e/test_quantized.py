@@ -230,6 +230,15 @@ def test_a_wrong_tensor_is_named_at_compile_and_at_load(
     assert words in refusal("kerf-compile", folder, "-o", tmp_path / "other")
 
 
+def test_weights_in_the_other_gptq_format_are_refused(copy_of, bundle):
+    folder = copy_of("gptq-8")
+    compiled = bundle(folder)
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"]["checkpoint_format"] = "gptq_v2"
+    (folder / "config.json").write_text(json.dumps(config))
+    assert "has the format gptq_v2" in refusal("kerf-run", compiled, "--tokens", 1)
+
+
 @pytest.mark.parametrize(
     ("layout", "name", "value", "words"),
     [("awq", "scales", float("inf"), "NaN or infinity"),
