@@ -25,22 +25,23 @@ kerf_layer(KerfRaise Raise USES Dialect format support
   SOURCES Attention.cpp Latents.cpp Layers.cpp Norms.cpp Raise.cpp Shapes.cpp Weights.cpp)
 # The verifier is worth having because it shares nothing with the planner.
 kerf_layer(KerfVerify Verify USES Dialect format support
-  SOURCES Alignment.cpp Arithmetic.cpp Collectives.cpp Holdings.cpp Indices.cpp Interpreter.cpp
-          Original.cpp SplitNorms.cpp Tokens.cpp)
+  SOURCES Alignment.cpp Arithmetic.cpp Collectives.cpp Gradients.cpp Holdings.cpp Indices.cpp
+          Interpreter.cpp Original.cpp SplitNorms.cpp Tokens.cpp)
 kerf_layer(KerfAnalysis Analysis USES Dialect Planning format support
   SOURCES AxisGraph.cpp Blocks.cpp FunctionAxes.cpp Layers.cpp Patterns.cpp PerExpert.cpp Shares.cpp
           Work.cpp)
 kerf_layer(KerfTransforms Transforms USES Analysis Dialect Planning Raise Verify format support
-  SOURCES DetectPatterns.cpp ExtractRank.cpp InsertCollectives.cpp OuterAxis.cpp Overlap.cpp
-          Partition.cpp Plan.cpp PrintRules.cpp Quantize.cpp Raise.cpp ReadTpPlan.cpp Replicate.cpp
-          SetDType.cpp ShardExperts.cpp SplitContext.cpp SplitStages.cpp VerifySharding.cpp)
+  SOURCES DeriveGradients.cpp DetectPatterns.cpp ExtractRank.cpp InsertCollectives.cpp OuterAxis.cpp
+          Overlap.cpp Partition.cpp Plan.cpp PrintRules.cpp Quantize.cpp Raise.cpp ReadTpPlan.cpp
+          Replicate.cpp SetDType.cpp ShardExperts.cpp SinkGathers.cpp SplitContext.cpp
+          SplitStages.cpp VerifySharding.cpp)
 kerf_layer(KerfConversion Conversion USES Analysis Dialect Verify format support
   SOURCES AddProbes.cpp ChosenExperts.cpp Formula.cpp FuseKernels.cpp LowerCollectives.cpp
           LowerPrimitives.cpp LowerSequenceOps.cpp LowerToRuntime.cpp Lowering.cpp MergeLinears.cpp
           PlanArena.cpp SelectOutputs.cpp SplitSampling.cpp)
-kerf_layer(KerfTarget Target USES Analysis Dialect Import Planning format support
+kerf_layer(KerfTarget Target USES Analysis Dialect Import Planning Verify format support
   SOURCES Graph.cpp Manifest.cpp Packing.cpp Parameters.cpp Plan.cpp PlanTable.cpp Program.cpp
-          Report.cpp)
+          Report.cpp Training.cpp)
 kerf_layer(KerfCompiler Pipelines
   USES Analysis Conversion Dialect Import Planning Target Transforms Verify format support
   SOURCES Choose.cpp Compile.cpp Dialects.cpp Nesting.cpp Pipelines.cpp)

@@ -2,6 +2,7 @@
 
 #include "kerf/Import/HuggingFace.h"
 #include "kerf/Import/Weights.h"
+#include "kerf/Target/Training.h"
 
 #include "support/Output.h"
 
@@ -11,11 +12,15 @@ using namespace kerf;
 
 namespace {
 
+mlir::OwningOpRef<mlir::ModuleOp> readInput(mlir::MLIRContext &context) {
+  context.loadDialect<KerfDialect, mlir::func::FuncDialect>();
+  return mlir::parseSourceFile<mlir::ModuleOp>("-", &context);
+}
+
 /// The export knows only the weights' names and shapes.
 mlir::OwningOpRef<mlir::ModuleOp> finishExport(const std::string &model, const std::string &weights,
                                                mlir::MLIRContext &context) {
-  context.loadDialect<KerfDialect, mlir::func::FuncDialect>();
-  auto module = mlir::parseSourceFile<mlir::ModuleOp>("-", &context);
+  auto module = readInput(context);
   std::optional<Checkpoint> checkpoint;
   if (!weights.empty())
     checkpoint.emplace(weights);
@@ -25,15 +30,37 @@ mlir::OwningOpRef<mlir::ModuleOp> finishExport(const std::string &model, const s
   return module;
 }
 
+std::optional<std::string> toText(mlir::OwningOpRef<mlir::ModuleOp> module) {
+  if (!module)
+    return std::nullopt;
+  std::string text;
+  llvm::raw_string_ostream out(text);
+  // Locations carry the ops' names in the model.
+  module->print(out, mlir::OpPrintingFlags().enableDebugInfo().useLocalScope());
+  return text + "\n";
+}
+
 } // namespace
 
 int main(int argc, char **argv) {
-  Command command("kerf-translate", "Translates a checkpoint into model IR.",
+  Command command("kerf-translate",
+                  "Translates a checkpoint into model IR, or sharded IR for a trainer.",
                   "kerf-translate --import-hf ./SmolLM2-135M -o model.mlir");
   std::string model, output = "-", dtype;
-  command.add_option("--import-hf", model, "A Hugging Face folder, or a config alone")
-      ->required()
-      ->type_name("MODEL");
+  auto *imports =
+      command.add_option("--import-hf", model, "A Hugging Face folder, or a config alone")
+          ->type_name("MODEL");
+  std::optional<int64_t> trainer;
+  command
+      .add_option("--export-training", trainer,
+                  "Take IR with derived gradients from standard input, and write this rank's "
+                  "program as JSON")
+      ->type_name("RANK")
+      ->excludes(imports);
+  command.parse_complete_callback([&] {
+    if (imports->empty() && !trainer)
+      throw CLI::RequiredError("--import-hf");
+  });
   command.add_option("-o", output, "Where to write the IR (default: standard output)")
       ->type_name("FILE");
   command.add_option("--dtype", dtype, "The tensors' type (default: the checkpoint's)")
@@ -49,19 +76,18 @@ int main(int argc, char **argv) {
   return command.run(argc, argv, [&] {
     mlir::MLIRContext context(mlir::MLIRContext::Threading::DISABLED);
     context.getDiagEngine().registerHandler([&](mlir::Diagnostic &d) { report(command, d); });
-    auto module = isExported ? finishExport(model, weights, context)
-                             : importHuggingFace(model, {.dtype = parseDType(dtype)}, &context);
-    if (!module)
+    std::optional<std::string> text;
+    if (!trainer)
+      text = toText(isExported ? finishExport(model, weights, context)
+                               : importHuggingFace(model, {.dtype = parseDType(dtype)}, &context));
+    else if (auto module = readInput(context))
+      text = exportTraining(*module, *trainer);
+    if (!text)
       return kExitRefused;
-    std::string text;
-    llvm::raw_string_ostream out(text);
-    // Locations carry the ops' names in the model.
-    module->print(out, mlir::OpPrintingFlags().enableDebugInfo().useLocalScope());
-    out << "\n";
     if (output == "-")
-      std::cout << text;
+      std::cout << *text;
     else
-      writeFile(output, {text});
+      writeFile(output, {*text});
     return 0;
   });
 }

@@ -41,6 +41,9 @@ Value findCopied(Value value) {
 }
 
 LogicalResult foldLinears(AttentionOp op, PatternRewriter &rewriter) {
+  // Training keeps no cache, and the folded form is more arithmetic.
+  if (op->getParentOp()->hasAttr(attr::kTrained))
+    return failure();
   if (shapeOf(op).size() != 3 || op.getHeads() != op.getKvHeads() || op.getGroupSize() ||
       op.getHeadOffset() != 0)
     return failure();

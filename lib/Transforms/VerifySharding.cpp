@@ -1,5 +1,5 @@
 #include "kerf/Transforms/Passes.h"
-#include "kerf/Verify/Holdings.h"
+#include "kerf/Verify/Gradients.h"
 
 using namespace mlir;
 
@@ -27,8 +27,9 @@ LogicalResult verifySharding(ModuleOp module, AnalysisManager analyses) {
     return emitError(module.getLoc())
            << "there are no rank functions to verify; run --kerf-auto-shard first";
   for (func::FuncOp original : originals) {
+    const auto &holdings = analyses.getChildAnalysis<verifier::HoldingsAnalysis>(original).holdings;
     if (std::optional<verifier::Fault> fault =
-            analyses.getChildAnalysis<verifier::HoldingsAnalysis>(original).holdings.fault) {
+            holdings.fault ? holdings.fault : verifier::checkGradients(original, holdings)) {
       Location place = fault->op->getLoc();
       auto named = place->findInstanceOf<NameLoc>();
       return emitError(place) << "'" << fault->op->getName() << "' "

@@ -44,8 +44,8 @@ SmallVector<int> alignmentOf(Operation *op, size_t operand) {
         if (operand == 1 || operand == 2)
           targets[rank - 3] = kCheckedElsewhere;
       })
-      .Case<ActivationOp, AddOp, BroadcastOp, LayerNormOp, MapOp, MulOp, RmsNormOp, ScaleOp>(
-          [](Operation *) {})
+      .Case<ActivationOp, AddOp, BroadcastOp, ForeignOp, LayerNormOp, MapOp, MulOp, RmsNormOp,
+            ScaleOp>([](Operation *) {})
       // Equal shapes alone do not make an op elementwise: a scan has them too.
       .Default([&](Operation *) { llvm::fill(targets, kNeededWhole); });
   return targets;

@@ -359,6 +359,8 @@ private:
 } // namespace
 
 bool isArithmetic(Operation *op) {
+  if (auto foreign = dyn_cast<ForeignOp>(op))
+    return foreign.getElementwise();
   return isa<LinearOp, EmbeddingOp, RmsNormOp, LayerNormOp, RotaryOp, AttentionOp, AddOp, MulOp,
              ActivationOp, ScaleOp, ReshapeOp, ConcatOp, MapOp, ReduceOp, CumsumOp, SoftmaxOp,
              MatmulOp, RotateOp, SdpaOp, TransposeOp, BroadcastOp, FlattenOp, UnflattenOp, GatherOp,

@@ -19,6 +19,8 @@ bool bringsTheSame(Operation *op) {
 }
 
 bool canMeet(const Tokens &tokens, Operation *op, Operation *first) {
+  if (op->hasAttr(attr::kBackward) != first->hasAttr(attr::kBackward))
+    return false;
   if (auto receive = dyn_cast<ReceiveOp>(op); receive && isa<SendOp>(first)) {
     Tokens::Axes sent = tokens.of(first->getOperand(0));
     return wholeType(op) == wholeType(first) &&
@@ -114,6 +116,8 @@ std::string describeCall(Operation *op) {
   if (auto collective = dyn_cast<CollectiveOpInterface>(op);
       collective && collective.getAxis() != "tp")
     out << " over " << collective.getAxis();
+  if (op->hasAttr(attr::kBackward))
+    out << " with a backward pass";
   return text + " (" + getDisplayName(op) + ")";
 }
 

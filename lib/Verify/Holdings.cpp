@@ -74,8 +74,7 @@ class Walk {
 public:
   Walk(func::FuncOp function, MutableArrayRef<func::FuncOp> ranks, Holdings &holdings)
       : function(function), holdings(holdings), mesh(getMesh(ranks.front()).value_or(Mesh())),
-        original(function, *holdings.statistics), interpreter(original, holdings, mesh),
-        effects(ranks.size()) {
+        original(function, holdings), interpreter(original, holdings, mesh), effects(ranks.size()) {
     for (func::FuncOp rank : ranks) {
       next.push_back(&rank.front().front());
       for (auto [local, whole] : llvm::zip(rank.getArguments(), function.getArguments()))

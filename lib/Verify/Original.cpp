@@ -57,12 +57,13 @@ std::string getValueName(Value original) {
   return getDisplayName(op) + (op->getNumResults() > 1 ? cat(":", result.getResultNumber()) : "");
 }
 
-Original::Original(func::FuncOp function, Block &statistics) : body(function.front()) {
+Original::Original(func::FuncOp function, Holdings &holdings) : body(function.front()) {
   Builder builder(function);
   auto addSquares = [&](Value input, int64_t groups) {
     if (squaresOf(input, groups))
       return;
-    Value sum = statistics.addArgument(
+    holdings.squared.push_back(input);
+    Value sum = holdings.statistics->addArgument(
         resized(input, shapeOf(input).size() - 1, groups),
         NameLoc::get(builder.getStringAttr("the squares of " + getValueName(input))));
     squares[{input, groups}] = sum;

@@ -21,8 +21,8 @@ bool isEverything(const Holding &holding);
 
 class Original {
 public:
-  /// It adds the sums of squares to `statistics`.
-  Original(mlir::func::FuncOp function, mlir::Block &statistics);
+  /// It adds the sums of squares to `holdings`.
+  Original(mlir::func::FuncOp function, Holdings &holdings);
 
   /// The sums of the squares of so many groups of `value`, if a norm needs those. Else null.
   mlir::Value squaresOf(mlir::Value value, int64_t groups = 1) const {

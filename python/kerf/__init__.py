@@ -3,6 +3,7 @@
 from kerf.compiling import compile
 from kerf.engine import Engine, load
 from kerf.errors import Diagnostic, KerfError, QueueFull
+from kerf.parallel import parallelize
 from kerf.request import Request, State
 from kerf.sharding import shard
 
@@ -15,6 +16,7 @@ __all__ = [
     "State",
     "compile",
     "load",
+    "parallelize",
     "shard",
 ]
 __version__ = "0.1.0"

@@ -100,7 +100,7 @@ def _fetch(
     return folders[0]
 
 
-def _cached(name: str, revision: str | None, *, with_weights: bool) -> Path:
+def cached_folder(name: str, revision: str | None, *, with_weights: bool) -> Path:
     from huggingface_hub import hf_hub_download
 
     config = hf_hub_download(name, "config.json", revision=revision, local_files_only=True)
@@ -141,10 +141,10 @@ def _download(name: str, revision: str | None, *, with_weights: bool) -> Path:
     if not sys.stderr.isatty():
         disable_progress_bars()
     if is_offline_mode():
-        return _cached(name, revision, with_weights=with_weights)
+        return cached_folder(name, revision, with_weights=with_weights)
     cached = None
     with suppress(OSError, KerfError):
-        cached = _cached(name, revision, with_weights=with_weights)
+        cached = cached_folder(name, revision, with_weights=with_weights)
     try:
         info = _ask(name, revision, _SECONDS_IF_CACHED if cached else _SECONDS)
     except Exception as error:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import os
 import re
 from html.parser import HTMLParser
 

@@ -16,6 +16,7 @@ TEST = Path(__file__).resolve().parents[1]
 sys.path += [str(TEST / "e2e"), str(TEST / "bench")]
 
 import torch  # noqa: E402
+import training  # noqa: E402
 from cases import EXPORTED, MODELS, cases_on_gpu  # noqa: E402
 from modules import EXAMPLES  # noqa: E402
 from safetensors.torch import save_file  # noqa: E402
@@ -110,6 +111,9 @@ def main(build):
     shutil.make_archive(kit / "bundles", "xztar", kit / "bundles")
     shutil.rmtree(kit / "bundles")
     save_graphs(build, kit / "graphs")
+    training.save_programs(kit / "training", training.CASES)
+    ignored = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(kerf.__file__).parent, kit / "python/kerf", ignore=ignored)
     size = sum(file.stat().st_size for file in kit.rglob("*") if file.is_file())
     print(f"{kit}: {size / 1e6:.1f} MB. Copy it and test/ to the GPU machine; run test/gpu/run.")
     if size > LIMIT:

@@ -239,8 +239,9 @@ void tryFault(Case &random, ModuleOp sharded, const FaultKind &kind, Tally &tall
   if (!kind.plant(mainOf(*faulty), random.dice) || failed(verify(*faulty)) ||
       OperationEquivalence::isEquivalentTo(*faulty, sharded, OperationEquivalence::IgnoreLocations))
     return;
-  auto [holdings, fault, deadlocks, skipsReplicas, statistics] =
+  verifier::Holdings holdings =
       verifier::deriveHoldings(mainOf(*faulty), verifier::Replicas::Distinct);
+  bool fault = holdings.fault.has_value(), deadlocks = holdings.wouldDeadlock;
   random.errors.clear();
   std::optional<std::vector<float>> got;
   try {

@@ -118,6 +118,7 @@ void addRecord(Tensor &tensor, const Json &record, int rank, std::shared_ptr<con
         std::hypot(record.at("mean").get<double>(), record.at("std").get<double>());
     tensor.partNorm = std::max(tensor.partNorm, rootMeanSquare * std::sqrt(sizeOf(part.ranges)));
   }
+  tensor.partNorm = std::max(tensor.partNorm, record.value("least_norm", 0.0));
   tensor.parts.push_back(std::move(part));
 }
 

@@ -146,6 +146,28 @@ def OverlapPass : Pass<"kerf-overlap", "::mlir::ModuleOp"> {
   let dependentDialects = ["::kerf::KerfDialect"];
 }
 
+def SinkGathersPass : Pass<"kerf-sink-gathers", "::mlir::ModuleOp"> {
+  let summary = "Gather the logits only where the loss or the caller reads them";
+  let description = [{
+    In each rank function, an all-gather along `tp` moves past a soft cap, a conversion or any other
+    ops that treat its features alike, if they lead only to a `kerf.foreign` loss or to the result.
+    A trainer can then compute the loss from the parts.
+  }];
+}
+
+def DeriveGradientsPass : Pass<"kerf-derive-gradients", "::mlir::ModuleOp"> {
+  let summary = "Say where the backward pass communicates, and which ranks sum each gradient";
+  let description = [{
+    For each function with `kerf.trained`, which lists the weights to train. Its first result is
+    differentiated. Each collective on a path from such a weight to that result gets its adjoint as
+    `kerf.backward`. Every rank then has a term of the gradient of what it holds, so the function
+    gets `kerf.weight_parts`, which says who holds what. With `replicas`, the ranks are repeated
+    for data parallelism, as the outermost axis.
+  }];
+  let options = [Option<"replicas", "replicas", "int64_t", "1", "The data-parallel replicas">];
+  let dependentDialects = ["::kerf::KerfDialect"];
+}
+
 def VerifyShardingPass : Pass<"kerf-verify-sharding", "::mlir::ModuleOp"> {
   let summary = "Show that the rank functions together compute the original function";
   let description = [{
@@ -153,6 +175,9 @@ def VerifyShardingPass : Pass<"kerf-verify-sharding", "::mlir::ModuleOp"> {
     holds, and checks that all ranks issue the same collectives in the same order. It reads only
     `kerf.original`, `kerf.rank` and `kerf.mesh`, which say what each function is, and changes
     nothing. An op that it does not know must run whole on replicated operands.
+
+    For a function with `kerf.trained`, it also checks that no sum of a gradient is missing or done
+    twice.
   }];
 }
 

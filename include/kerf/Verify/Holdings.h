@@ -61,6 +61,8 @@ struct Holdings {
   bool skipsReplicas = false;
   /// Its arguments stand for what the original computes only inside its norms: the sums of squares.
   std::shared_ptr<mlir::Block> statistics = std::make_shared<mlir::Block>();
+  /// For each of those, the value that is squared.
+  llvm::SmallVector<mlir::Value> squared;
 
   llvm::ArrayRef<Holding> operator[](mlir::Value local) const { return byValue[local]; }
 };

@@ -21,6 +21,12 @@ std::optional<int64_t> integerIn(Attribute attribute, int64_t least, int64_t mos
   return integer.getInt();
 }
 
+template <typename Element>
+bool isListOf(Attribute attribute) {
+  auto list = dyn_cast<ArrayAttr>(attribute);
+  return list && llvm::all_of(list, llvm::IsaPred<Element>);
+}
+
 ArrayAttr blocksAround(Operation *op) {
   auto function = op->getParentOfType<func::FuncOp>();
   return function ? function->getAttrOfType<ArrayAttr>(attr::kBlocks) : ArrayAttr();
@@ -122,6 +128,11 @@ LogicalResult KerfDialect::verifyOperationAttribute(Operation *op, NamedAttribut
   if (name == attr::kPin)
     return expect(getPin(op).has_value(),
                   "columns, gathered, rows, sliced, experts, whole or tokens");
+  if (name == attr::kBackward)
+    return expect(isa<StringAttr>(value) && isa<CollectiveOpInterface, SendOp, ReceiveOp>(op),
+                  "the name of a collective, on another");
+  if (name == attr::kDropout)
+    return expect(isa<DictionaryAttr>(value), "{p = PROBABILITY, id = NUMBER}");
   if (name == attr::kCuts)
     return verifyLayouts<CutAttr>(op, attribute, "a cut must span a static dimension");
   if (name == attr::kLayouts)
@@ -136,10 +147,14 @@ LogicalResult KerfDialect::verifyOperationAttribute(Operation *op, NamedAttribut
     return expect(tokens && llvm::all_of(tokens.asArrayRef(), [](int id) { return id >= 0; }),
                   "an array<i32> of token ids");
   }
-  if (function && name == attr::kBlocks) {
-    auto blocks = dyn_cast<ArrayAttr>(value);
-    return expect(blocks && llvm::all_of(blocks, llvm::IsaPred<BlockAttr>), "a list of blocks");
-  }
+  if (function && name == attr::kBlocks)
+    return expect(isListOf<BlockAttr>(value), "a list of blocks");
+  if (function && name == attr::kTrained)
+    return expect(isListOf<StringAttr>(value), "a list of weights' names");
+  if (function && name == attr::kWeightParts)
+    return expect(isListOf<WeightPartAttr>(value), "a list of #kerf.weight_part");
+  if (function && name == attr::kReplicas)
+    return expect(integerIn(value, 1, kMaxRanks).has_value(), "from 1 to " + Twine(kMaxRanks));
   if (function && name == attr::kWhole) {
     auto reasons = dyn_cast<DictionaryAttr>(value);
     auto isText = [](NamedAttribute entry) { return isa<StringAttr>(entry.getValue()); };
@@ -222,6 +237,7 @@ func::FuncOp deriveDeclaration(func::FuncOp function, const Twine &name) {
   builder.setInsertionPointAfter(function);
   auto copy = cast<func::FuncOp>(builder.cloneWithoutRegions(*function));
   copy.setName(symbol);
+  copy->removeAttr(attr::kTrained);
   // Nothing calls it, so a host's symbol DCE would drop a private one.
   copy.setPublic();
   return copy;

@@ -94,6 +94,17 @@ LogicalResult MapOp::verify() {
   return failed(shape) ? failure() : expectShape(*this, "the result", getResult(), *shape);
 }
 
+LogicalResult ForeignOp::verify() {
+  if (getOutputs().empty())
+    return emitOpError("expects a result");
+  if ((getElementwise() || getLoss()) && (getInputs().empty() || getOutputs().size() != 1))
+    return emitOpError("expects operands and one result, if it is elementwise or a loss");
+  if (!getElementwise())
+    return success();
+  FailureOr<SmallVector<int64_t>> shape = commonShape(*this, getInputs());
+  return failed(shape) ? failure() : expectShape(*this, "the result", getResult(0), *shape);
+}
+
 LogicalResult ReduceOp::verify() {
   if (getKind() == Reduction::Mean && !isFloat(*this))
     return emitOpError("expects floats for a mean");

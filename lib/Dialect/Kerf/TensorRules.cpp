@@ -9,6 +9,17 @@ using namespace rules;
 
 ShardingRule MapOp::getShardingRule() { return elementwiseRule(*this); }
 
+ShardingRule ForeignOp::getShardingRule() {
+  if (getElementwise())
+    return elementwiseRule(*this);
+  ShardingRule rule;
+  for (Value input : getInputs())
+    rule.operands.push_back(tensor(addFactors(rule, shapeOf(input), FactorKind::Whole)));
+  for (Value output : getOutputs())
+    rule.results.push_back(tensor(addFactors(rule, shapeOf(output), FactorKind::Whole)));
+  return rule;
+}
+
 ShardingRule ReduceOp::getShardingRule() { return replacingRule(*this, getDim()); }
 
 ShardingRule CumsumOp::getShardingRule() { return replacingRule(*this, getDim()); }

@@ -15,12 +15,7 @@ from kerf.language import model, ops
 from kerf.language.refusals import explaining
 from kerf.language.translation import LanguageTranslation
 from kerf.language.weights import Checkpoint, Weights
-
-_DTYPES = {
-    **dict.fromkeys(["f32", "fp32", "float32", "float"], torch.float32),
-    **dict.fromkeys(["bf16", "bfloat16"], torch.bfloat16),
-    **dict.fromkeys(["f16", "fp16", "float16", "half"], torch.float16),
-}
+from kerf.pytorch.walk import DTYPES_BY_NAME
 
 
 def _choose_dtype(
@@ -29,11 +24,11 @@ def _choose_dtype(
     name = given or settings.get("dtype") or settings.get("torch_dtype") or "auto"
     if name == "auto" and not given:
         name = checkpoint.main_type() if checkpoint else "f32"
-    if str(name).lower() not in _DTYPES:
+    if str(name).lower() not in DTYPES_BY_NAME:
         raise KerfError(
             f"the type {name} is not f32, bf16 or f16; choose one of those with --dtype"
         )
-    return _DTYPES[str(name).lower()]
+    return DTYPES_BY_NAME[str(name).lower()]
 
 
 def _end_tokens(config: Any, folder: Path | None) -> list[int]:

@@ -1,16 +1,19 @@
 """Marks attention and experts in an export, through the hooks that transformers has for them."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 from transformers.masking_utils import eager_mask
 
 from kerf.pytorch.builder import UnsupportedError
 
 NAME = "kerf"
+# For experts whose tokens and experts stay two dimensions.
+UNFLATTENED = "kerf_unflattened"
 # Arguments that models hand down to every layer, and that say nothing of its result. The mask
 # has the window, as it has for transformers' own eager attention.
 _IGNORED = {
@@ -31,7 +34,7 @@ def _marker(name: str, schema: str, shape_of: Any, dtype: torch.dtype | None = N
 attention = _marker(
     "attention",
     "(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? sinks, Tensor? bias, "
-    "Tensor? selection, float scale, float cap)",
+    "Tensor? selection, float scale, float cap, float dropout)",
     lambda query, _, value, *rest: (*query.shape[:-1], value.shape[-1]),
 )
 select_keys = _marker(
@@ -89,10 +92,10 @@ def _attend(
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    refuse_unknown("attention", others | {"dropout": dropout or None})
+    refuse_unknown("attention", others | {"dropout": None if module.training else dropout or None})
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
-        settings = (attention_mask, softcap, s_aux, sinks, position_bias, indices)
+        settings = (attention_mask, softcap, s_aux, sinks, position_bias, indices, dropout or None)
         # Such a model may get a causal mask here, and another when it is given a prompt's segments.
         if isinstance(key.shape[-2], torch.SymInt) or any(own is not None for own in settings):
             raise UnsupportedError("attention in which tokens see later ones")
@@ -101,12 +104,18 @@ def _attend(
     if s_aux is not None and sinks is not None:
         raise UnsupportedError("attention with two kinds of sinks")
     extras = (sinks if s_aux is None else s_aux, position_bias, indices)
-    result = attention(query, key, value, attention_mask, *extras, scale, softcap or 0.0)
+    result = attention(query, key, value, attention_mask, *extras, scale, softcap or 0.0, dropout)
     return result.transpose(1, 2).contiguous(), None
 
 
 def _run_experts(
-    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **others: Any
+    self: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    *,
+    flattens: bool = True,
+    **others: Any,
 ) -> Tensor:
     refuse_unknown("experts", others | {"has_post_expert_norm": self.has_post_expert_norm or None})
     name = "gate_up_proj" if self.has_gate else "up_proj"
@@ -116,7 +125,9 @@ def _run_experts(
     if self.has_bias:
         inner = inner + getattr(self, f"{name}_bias")
     # A model's own gate expects a row for each token and expert.
-    rows = (self._apply_gate if self.has_gate else self.act_fn)(inner.flatten(0, 1))
+    rows = (self._apply_gate if self.has_gate else self.act_fn)(
+        inner.flatten(0, 1) if flattens else inner
+    )
     result: Tensor = combine(
         rows.view(*chosen.shape, -1), self.down_proj, chosen, self.is_transposed
     )
@@ -126,3 +137,13 @@ def _run_experts(
 AttentionInterface.register(NAME, _attend)
 AttentionMaskInterface.register(NAME, eager_mask)
 ExpertsInterface.register(NAME, _run_experts)
+ExpertsInterface.register(UNFLATTENED, partial(_run_experts, flattens=False))
+
+
+def install(module: torch.nn.Module) -> None:
+    parts = [part for part in module.modules() if isinstance(part, PreTrainedModel)]
+    # Parts may share a config, and then one that has the hook decides.
+    for part in sorted(parts, key=lambda part: part._can_set_attn_implementation()):
+        has_hook = part._can_set_attn_implementation()
+        part.config._attn_implementation_internal = NAME if has_hook else "eager"
+        part.config._experts_implementation_internal = NAME

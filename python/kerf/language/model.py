@@ -88,11 +88,7 @@ def build(config: Any, dtype: torch.dtype) -> Any:
             config, dtype=dtype, attn_implementation="eager", experts_implementation="eager",
             trust_remote_code=False,
         )  # fmt: skip
-        for part in model.modules():
-            if isinstance(part, transformers.PreTrainedModel):
-                if part._can_set_attn_implementation():
-                    part.config._attn_implementation_internal = hooks.NAME
-                part.config._experts_implementation_internal = hooks.NAME
+        hooks.install(model)
     return model.eval()
 
 
@@ -138,7 +134,7 @@ class _Logits(torch.nn.Module):
 
 
 @contextmanager
-def _marking_state(model: torch.nn.Module) -> Iterator[None]:
+def marking_state(model: torch.nn.Module) -> Iterator[None]:
     """Replaces those functions of the model's code that mix tokens outside its attention."""
     with ExitStack() as stack:
         for code in {sys.modules[type(part).__module__] for part in model.modules()}:
@@ -154,7 +150,7 @@ def trace(model: Any, context: int, translators: Mapping[str, Translator]) -> Ex
     length = Dim("tokens", min=2, max=max(context - 1, 3))
     ids = torch.zeros(1, min(7, length.max), dtype=torch.int64)
     explained = explaining("torch.export cannot trace the model", model)
-    with explained, torch.no_grad(), _marking_state(model):
+    with explained, torch.no_grad(), marking_state(model):
         _move_to_cpu(model)
         apply_quirks(model)
         Repeats(model)

@@ -243,10 +243,11 @@ class Scoring(NamedTuple):
     sinks: Value | None = None
     bias: Value | None = None
     selection: Value | None = None
+    dropout: float = 0
 
 
 def _extras_of(b: TokenBuilder, scoring: Scoring, heads: int) -> dict[str, Value]:
-    mask, _, cap, sinks, bias, selection = scoring
+    mask, _, cap, sinks, bias, selection, _ = scoring
     if ((mask.slopes or bias) and cap) or (mask.is_shifted and sinks):
         raise UnsupportedError("with a bias beside a soft cap or sinks")
     if selection and bias:
@@ -275,7 +276,7 @@ def attend(b: TokenBuilder, operands: list[Value], scoring: Scoring) -> Value:
         raise UnsupportedError("to other keys than one for each token")
     query, key, value = operands = [_heads_of(b, b.convert(x, dtype)) for x in operands]
     extras, mask = _extras_of(b, scoring, query.shape[1]), scoring.mask
-    settings = [f"scale = {f32(scoring.scale)} : f32", *extras]
+    settings = [f"scale = {f32(scoring.scale)} : f32", *extras, *b.plain.dropout(scoring.dropout)]
     settings += [f"window = {mask.window}"] * bool(mask.window) + ["chunked"] * mask.is_chunked
     settings += [f"soft_cap = {f32(scoring.cap)} : f32"] * bool(scoring.cap)
     more = list(extras.values())

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from kerf.language import hooks
 
-_TORCH_OWN = vars(nn.Module()).keys() | {"forward"}
+_TORCH_OWN = vars(nn.Module()).keys() - {"training", "_forward_hooks", "_forward_pre_hooks"}
 _PLAIN = bool | int | float | str | torch.dtype | None
 
 
@@ -59,14 +59,22 @@ def _summary(value: Any) -> Any:
     return "number" if isinstance(value, _Number) else id(value)
 
 
+def _settings_of(module: nn.Module) -> dict[str, Any]:
+    """A method of its own counts as its function."""
+    return {
+        name: value.__func__ if getattr(value, "__self__", None) is module else value
+        for name, value in vars(module).items()
+        if name not in _TORCH_OWN
+    }
+
+
 def _kind_of(layer: nn.Module) -> Any:
     stored = layer.state_dict(keep_vars=True)
     return (
         tuple((name, tensor.shape, tensor.dtype) for name, tensor in stored.items()),
         _summary([pair for pair in layer.named_buffers() if pair[0] not in stored]),
         tuple(
-            (name, type(own), _summary({k: v for k, v in vars(own).items() if k not in _TORCH_OWN}))
-            for name, own in layer.named_modules()
+            (name, type(own), _summary(_settings_of(own))) for name, own in layer.named_modules()
         ),
     )
 

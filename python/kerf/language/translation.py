@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.export import ExportedProgram
@@ -19,10 +19,17 @@ from kerf.language.model import PREFIX
 from kerf.language.refusals import refusal
 from kerf.language.rotary import Rotation, Rotations
 from kerf.language.tokens import TokenBuilder
-from kerf.language.weights import Weights
-from kerf.pytorch.builder import UnsupportedError, Value
+from kerf.pytorch.builder import Builder, UnsupportedError, Value
 from kerf.pytorch.reshaping import reshape
 from kerf.pytorch.walk import DTYPES, Walk, aten_name, describe, is_scalar, module_of
+
+
+class Weights(Protocol):
+    """Where the module's tensors come from, by its own names."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def emit(self, b: Builder, name: str, dtype: str) -> Value: ...
 
 
 class _Recipe(NamedTuple):
@@ -210,7 +217,7 @@ class LanguageTranslation(Walk):
         return self._b.convert(ops.rotate(self._b, x, rotation), describe(node.meta["val"])[1])
 
     def _attention_recipe(self, *arguments: Any) -> _Recipe:
-        *operands, mask, sinks, bias, selection, scale, cap = arguments
+        *operands, mask, sinks, bias, selection, scale, cap, dropout = arguments
         relative = bias and find_relative_bias(bias, self._known, self._context)
         if bias and not relative:
             return _refused("with a position bias other than a table for each distance")
@@ -224,7 +231,9 @@ class LanguageTranslation(Walk):
                 table = self._b.map("mul", "f32", table, factor)
             form = Mask() if selection else self._masks.of_hook(mask)
             return ops.attend(
-                self._b, list(heads), ops.Scoring(form, scale, cap, sinks, table, selection)
+                self._b,
+                list(heads),
+                ops.Scoring(form, scale, cap, sinks, table, selection, dropout),
             )
 
         return _Recipe(
@@ -260,7 +269,11 @@ class LanguageTranslation(Walk):
         value = reshape(b, value, (*key.shape[:-1], value.shape[-1]))
         return reshape(
             b,
-            ops.attend(b, [query, key, value], ops.Scoring(mask, scale)),
+            ops.attend(
+                b,
+                [query, key, value],
+                ops.Scoring(mask, scale, dropout=written.result.meta.get("dropout", 0)),
+            ),
             shape_of(written.result),
         )
 

@@ -1,8 +1,10 @@
 """Which stored tensors make up each weight of a model, by transformers' own mapping of names."""
 
+import copy
 import math
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -56,6 +58,11 @@ class Checkpoint:
                 elements[kind] += math.prod(self.shapes[name])
         return max(elements, key=elements.__getitem__)
 
+    def read(self, name: str) -> torch.Tensor:
+        with safe_open(self._files[name], "pt") as content:
+            tensor: torch.Tensor = content.get_tensor(name)
+        return tensor
+
     def are_equal(self, first: str, second: str) -> bool:
         if self.shapes[first] != self.shapes[second] or self.types[first] != self.types[second]:
             return False
@@ -102,7 +109,7 @@ class Weights:
     """Without a checkpoint, the names are those that save_pretrained would write."""
 
     def __init__(self, model: Any, checkpoint: Checkpoint | None) -> None:
-        self._checkpoint = checkpoint
+        self._model, self._checkpoint = model, checkpoint
         self._state = state = model.state_dict(keep_vars=True)
         self._saved_names = partial(loading.revert_weight_conversion, model)
         self._tied: dict[int, list[str]] = defaultdict(list)
@@ -177,6 +184,22 @@ class Weights:
             others = [saved for own in tied for saved in self._saved_names({own: self._state[own]})]
             names = list(dict.fromkeys([*names, *others, *tied]))
         return self._read(b, names, shape, dtype)
+
+    def load(self, name: str, types: Sequence[str]) -> torch.Tensor | None:
+        """The module's tensor `name`, if transformers makes it from others, which have `types`."""
+        if name not in self._converters or not (checkpoint := self._checkpoint):
+            return None
+        converter, results = self._converters[name]
+        own = copy.deepcopy(converter)
+        for pattern, group in self._inputs[results[0]].items():
+            for stored in group:
+                if checkpoint.types[stored] not in types:
+                    raise KerfError(
+                        f"{checkpoint.folder} has {stored} as {checkpoint.types[stored]}, not as floats"
+                    )
+                own.add_tensor(results[0], stored, pattern, partial(checkpoint.read, stored))
+        made = own.convert(results[0], self._model, self._model.config)[name]
+        return made[0] if isinstance(made, list) else made  # type: ignore[no-any-return]
 
     def _read(
         self,

@@ -118,6 +118,10 @@ class Builder:
             "}\n}\n",
         ])  # fmt: skip
 
+    def dropout(self, p: float) -> list[str]:
+        """The attribute for it on the attention that is written next, if it has any."""
+        return [f"kerf.dropout = {{p = {f32(p)} : f32, id = {-len(self.lines)}}}"] * (p > 0)
+
     def tensor(self, operand: Any) -> Value:
         """A value, or one that holds a number or a symbolic expression."""
         operand = simplified(operand)

@@ -37,7 +37,7 @@ def _apart(inputs: Any) -> Any:
     return pytree.tree_map_only(torch.Tensor, copy_if_seen, inputs)
 
 
-def _masks_stay_masks() -> AbstractContextManager[Any]:
+def masks_stay_masks() -> AbstractContextManager[Any]:
     """torch.nn reads a mask's values to see if it is causal, which no export can follow."""
     name = "torch.nn.modules.transformer._detect_is_causal_mask"
     return mock.patch(name, lambda mask, is_causal=None, size=None: bool(is_causal), create=True)
@@ -46,7 +46,7 @@ def _masks_stay_masks() -> AbstractContextManager[Any]:
 def _trace(
     module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], dynamic_shapes: Any
 ) -> ExportedProgram:
-    with _masks_stay_masks(), warnings.catch_warnings():
+    with masks_stay_masks(), warnings.catch_warnings():
         # state.py decides whether that matters.
         warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
         return torch.export.export(
@@ -88,7 +88,7 @@ def export(
     if changed:
         calls = ((args, dict(kwargs)),) * 2
         state.require_stateless(
-            module, changed, lambda twice: decompose(_trace(twice, calls, {}, None))
+            module, [*changed], lambda twice: decompose(_trace(twice, calls, {}, None))
         )
     state.require_repeatable(module, program, trace)
     with _explaining_failure():

@@ -154,6 +154,10 @@ def _norm(b: Builder, c: Call) -> Value | list[Value | None]:
 def _attention(b: Builder, c: Call) -> Value:
     if c.dropout_p > 0:
         raise UnsupportedError("with dropout; call the module's eval() first")
+    return attend(b, c)
+
+
+def attend(b: Builder, c: Call) -> Value:
     if not is_static(c.query.shape[-1]) or not is_static(c.value.shape[-1]):
         raise UnsupportedError("with a dynamic head size")
     shape, operands = c.result_shape, [c.query, c.key, c.value, *filter(None, [c.attn_mask])]
@@ -168,5 +172,6 @@ def _attention(b: Builder, c: Call) -> Value:
     scale = 1 / math.sqrt(c.query.shape[-1]) if c.scale is None else c.scale
     if not isinstance(scale, int | float):
         raise UnsupportedError("with a dynamic scale")
-    words = f"{{{'causal, ' * c.is_causal}scale = {f32(scale)} : f32}}"
+    settings = [f"scale = {f32(scale)} : f32", *["causal"] * c.is_causal, *b.dropout(c.dropout_p)]
+    words = f"{{{', '.join(settings)}}}"
     return reshape(b, b.call("sdpa", operands, shape, c.result_dtype, words), c.result_shape)

@@ -125,9 +125,9 @@ class _RefusingSwaps(TorchFunctionMode):
 
 
 @contextmanager
-def watching(module: torch.nn.Module) -> Iterator[list[str]]:
-    """Lists the attributes that a call changes, and undoes the changes."""
-    changed: list[str] = []
+def watching(module: torch.nn.Module) -> Iterator[Attributes]:
+    """Gives the attributes that a call changes with their new values, and undoes the changes."""
+    changed: Attributes = {}
     before: Attributes = {}
 
     call = ExitStack()
@@ -138,12 +138,15 @@ def watching(module: torch.nn.Module) -> Iterator[list[str]]:
 
     def finish(*_: Any) -> None:
         call.close()
-        changed.extend(_differences(before, _attributes(module)))
+        now = {path: value for path, value, _ in _walk(module)}
+        changed.update((at, now.get(at)) for at in _differences(before, _attributes(module)))
 
+    # In an export, no hook runs after a failure, and a mode would be left on PyTorch's stack.
     with (
+        call,
         restoring(module),
         module.register_forward_pre_hook(start),
-        module.register_forward_hook(finish, always_call=True),
+        module.register_forward_hook(finish),
     ):
         yield changed
 

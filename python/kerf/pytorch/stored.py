@@ -117,8 +117,12 @@ class StoredWeights:
         self._unsaved[name] = values
         return [name]
 
-    def check_unused(self) -> None:
-        """Of the tensors that the module has no place for, once all of its own have been found."""
+    def file_of(self, name: str) -> Path:
+        return self._files[name]
+
+    def refuse_scales(self) -> list[str]:
+        """And adapters. Returns the tensors that the module has no place for, once all of its own
+        have been found."""
         unused = sorted(self._files.keys() - self._found.union(*self._names.values()))
         for name in unused:
             if ".lora_" in name:
@@ -132,7 +136,10 @@ class StoredWeights:
                     f"{self._files[name]}: {name} holds scales that the module does not apply; "
                     "dequantise the weights, or run the folder with kerf.load"
                 )
-        if unused:
+        return unused
+
+    def check_unused(self) -> None:
+        if unused := self.refuse_scales():
             more = f" and {len(unused) - 8} more" * (len(unused) > 8)
             names = ", ".join(unused[:8]) + more
             warnings.warn(f"the module does not use {names} of {self._folder}", stacklevel=4)

@@ -19,6 +19,11 @@ DTYPES = {
     torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16",
     torch.int64: "i64", torch.int32: "i32", torch.bool: "i1",
 }  # fmt: skip
+DTYPES_BY_NAME = {
+    **dict.fromkeys(["f32", "fp32", "float32", "float"], torch.float32),
+    **dict.fromkeys(["bf16", "bfloat16"], torch.bfloat16),
+    **dict.fromkeys(["f16", "fp16", "float16", "half"], torch.float16),
+}
 # An error names so many modules for each op.
 _NAMED = 4
 _SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
@@ -44,10 +49,10 @@ def is_scalar(node: Node) -> bool:
 def describe(tensor: torch.Tensor) -> tuple[Shape, str]:
     if tensor.dtype not in DTYPES:
         raise UnsupportedError(f"of {tensor.dtype}")
-    return tuple(map(_expression, tensor.shape)), DTYPES[tensor.dtype]
+    return tuple(map(expression_of, tensor.shape)), DTYPES[tensor.dtype]
 
 
-def _expression(number: Any) -> Any:
+def expression_of(number: Any) -> Any:
     return simplified(number.node.expr) if isinstance(number, _SYMBOLIC) else number
 
 
@@ -63,7 +68,7 @@ def stand_in(example: Any) -> Any:
     if not isinstance(example, torch.Tensor):
         return None
     return Value(
-        "%refused", tuple(map(_expression, example.shape)), DTYPES.get(example.dtype, "f32")
+        "%refused", tuple(map(expression_of, example.shape)), DTYPES.get(example.dtype, "f32")
     )
 
 
@@ -110,7 +115,7 @@ class Walk:
     def _translate(self, node: Node, args: Any, kwargs: Any) -> Any:
         example, target = node.meta.get("val"), node.target
         if is_scalar(node):
-            return _expression(example)
+            return expression_of(example)
         if target is operator.getitem:
             if args[0][args[1]] is None:
                 raise UnsupportedError("for more than its first result")

@@ -60,6 +60,11 @@ constexpr llvm::StringLiteral kOriginal = "kerf.original";
 constexpr llvm::StringLiteral kRank = "kerf.rank";
 constexpr llvm::StringLiteral kStages = "kerf.stages";
 constexpr llvm::StringLiteral kWhole = "kerf.whole";
+// On a function for training: the weights to train, the replicas that run its ranks, and its
+// #kerf.weight_part attributes.
+constexpr llvm::StringLiteral kTrained = "kerf.trained";
+constexpr llvm::StringLiteral kReplicas = "kerf.replicas";
+constexpr llvm::StringLiteral kWeightParts = "kerf.weight_parts";
 // On a function's argument or result.
 constexpr llvm::StringLiteral kName = "kerf.name";
 constexpr llvm::StringLiteral kPart = "kerf.part";
@@ -69,6 +74,10 @@ constexpr llvm::StringLiteral kCuts = "kerf.cuts";
 constexpr llvm::StringLiteral kLayer = "kerf.layer";
 constexpr llvm::StringLiteral kLayouts = "kerf.layouts";
 constexpr llvm::StringLiteral kPin = "kerf.pin";
+// On an op in training: what a collective does in the backward pass, and the probability and id of
+// an attention's dropout.
+constexpr llvm::StringLiteral kBackward = "kerf.backward";
+constexpr llvm::StringLiteral kDropout = "kerf.dropout";
 } // namespace attr
 
 inline llvm::ArrayRef<int64_t> shapeOf(mlir::Value tensor) {

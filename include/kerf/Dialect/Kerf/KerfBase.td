@@ -262,6 +262,28 @@ def Kerf_CutAttr : Kerf_Attr<"Cut", "cut"> {
 }
 
 //===----------------------------------------------------------------------===//
+// Training
+//===----------------------------------------------------------------------===//
+
+def Kerf_WeightPartAttr : Kerf_Attr<"WeightPart", "weight_part"> {
+  let summary = "Elements of a weight that the same ranks keep in training";
+  let description = [{
+    `ranges` has an entry for each dimension. If the part is `summed`, its gradient is the sum of
+    what those ranks compute. A frozen weight, or one that the loss does not depend on, is not.
+
+    ```mlir
+    #kerf.weight_part<"k.weight", ranks = [0, 1], summed = true, ranges = [[64:128], [0:576]]>
+    ```
+  }];
+  let parameters = (ins "::mlir::StringAttr":$weight, ArrayRefParameter<"int64_t">:$ranks,
+                        "bool":$summed, OptionalArrayRefParameter<"::kerf::RangesAttr">:$ranges);
+  let assemblyFormat = [{
+    `<` $weight `,` `ranks` `=` `[` $ranks `]` `,` `summed` `=` $summed
+    (`,` `ranges` `=` `[` $ranges^ `]`)? `>`
+  }];
+}
+
+//===----------------------------------------------------------------------===//
 // Interfaces
 //===----------------------------------------------------------------------===//
 

@@ -254,3 +254,25 @@ def Kerf_TakeAlongOp : Kerf_ShardableOp<"take_along", [Kerf_Inferred, AllElement
   let example = [{%best = kerf.top_k %x : tensor<?x8xf32> -> tensor<?x2xi64>
     %y = kerf.take_along %x at %best dim 1 : (tensor<?x8xf32>, tensor<?x2xi64>) -> tensor<?x2xf32>}];
 }
+
+//===----------------------------------------------------------------------===//
+// Training
+//===----------------------------------------------------------------------===//
+
+def Kerf_ForeignOp : Kerf_ShardableOp<"foreign"> {
+  let summary = "An op that the host runs, as PyTorch does in training";
+  let details = [{
+    `id` is the host's number for this call, and `callee` only names it for people. It runs whole
+    on every rank, and no bundle can hold it.
+
+    - If it is `elementwise`, it may be split as a `kerf.map` is.
+    - No gradient passes through one that `stops_gradient`.
+    - A `loss` can read its first operand in parts along the last dimension, so that an all-gather
+      which only it reads need not run.
+  }];
+  let arguments = (ins StrAttr:$callee, I64Attr:$id, Variadic<Kerf_AnyTensor>:$inputs,
+                       UnitAttr:$elementwise, UnitAttr:$stops_gradient, UnitAttr:$loss);
+  let results = (outs Variadic<Kerf_AnyTensor>:$outputs);
+  let assemblyFormat = "$callee `id` $id `(` $inputs `)` attr-dict `:` functional-type(operands, results)";
+  let example = [{%y = kerf.foreign "aten.hardswish" id 7 (%x) {elementwise} : (tensor<?x8xf32>) -> tensor<?x8xf32>}];
+}

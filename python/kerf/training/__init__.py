@@ -1,0 +1,1 @@
+"""`kerf.parallelize`: Kerf decides and verifies where data moves, and PyTorch computes."""
