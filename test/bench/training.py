@@ -26,9 +26,9 @@ from workloads import TINYLLAMA
 
 import kerf
 
-MODEL = dict(vocab_size=32000, hidden_size=768, intermediate_size=2048, num_hidden_layers=8,
+MODEL = dict(vocab_size=16000, hidden_size=768, intermediate_size=2048, num_hidden_layers=4,
              num_attention_heads=12, num_key_value_heads=4, use_cache=False)  # fmt: skip
-ROWS, LENGTH, PAIRS = 4, 256, 11
+ROWS, LENGTH, PAIRS = 2, 256, 11
 OPTIONS = {"tp": dict(mesh={"tp": 2}), "dp": dict(mesh={"dp": 2}, zero=3)}
 PEERS = {"tp": "DTensor's plan at tp=2", "dp": "FSDP2 at dp=2"}
 
@@ -52,11 +52,11 @@ def with_peer(axis):
             fully_shard(part, mesh=mesh)
         own = ids.chunk(2)[dist.get_rank()]
         return module, lambda: module(input_ids=own, labels=own).loss.backward()
-    plan = {
-        f"model.layers.*.*.{name}_proj": parallel.ColwiseParallel()
-        for name in ("q", "k", "v", "gate", "up")
-    }
-    plan |= {f"model.layers.*.*.{name}_proj": parallel.RowwiseParallel() for name in ("o", "down")}
+    plan = {}
+    for block, columns, row in (("self_attn", "q k v", "o"), ("mlp", "gate up", "down")):
+        for name in (*columns.split(), row):
+            style = parallel.RowwiseParallel if name == row else parallel.ColwiseParallel
+            plan[f"model.layers.*.{block}.{name}_proj"] = style()
     plan["model.embed_tokens"] = parallel.RowwiseParallel(input_layouts=Replicate())
     plan["lm_head"] = parallel.ColwiseParallel(output_layouts=Shard(-1), use_local_output=False)
     parallel.parallelize_module(module, mesh, plan)
@@ -141,8 +141,8 @@ def main(tools, *parts):
             print(f"a rank's peak memory, over {peer}: {mine / theirs:.2f}, at {mine / 1e6:.0f} MB")
     if "start" in parts or not parts:
         with tempfile.TemporaryDirectory() as scratch:
-            write_checkpoint(TINYLLAMA, Path(scratch))
-            print(f"parallelize of TinyLlama 1.1B: {on_two_ranks(time_start, scratch):.1f} s")
+            write_checkpoint(TINYLLAMA, folder := Path(scratch, "model"))
+            print(f"parallelize of TinyLlama 1.1B: {on_two_ranks(time_start, folder):.1f} s")
 
 
 if __name__ == "__main__" and "RANK" in os.environ:

@@ -7,11 +7,14 @@ import math
 import os
 import random
 import re
+import runpy
 import subprocess
 import sys
 import time
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import peft
@@ -35,8 +38,9 @@ from training_checks import (
 )
 
 import kerf
+from kerf import cli
 
-BATCH = tokens(4, 11)
+BATCH, ROOT = tokens(4, 11), Path(__file__).parents[2]
 
 
 def load(folder):
@@ -469,3 +473,56 @@ def refuse(gpt2):
 
 def test_what_would_train_wrongly_is_refused(checkpoint):
     on_ranks(1, refuse, checkpoint("gpt2"))
+
+
+def test_the_cases_for_a_gpu_run_from_their_stored_programs(checkpoint, tmp_path):
+    on_ranks(1, save_programs, tmp_path / "programs")
+    command = gpu_cases().command("tp", tmp_path / "programs", checkpoint("llama-tied"), "cpu")
+    subprocess.run(command, check=True, timeout=200)
+
+
+def gpu_cases():
+    return SimpleNamespace(**runpy.run_path(ROOT / "test/gpu/training.py"))
+
+
+def save_programs(folder):
+    gpu_cases().save_programs(folder, ["tp"])
+
+
+def test_the_documented_example_follows_one_process_and_resumes(tmp_path, monkeypatch, capsys):
+    download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    monkeypatch.chdir(tmp_path)
+    page, example = (ROOT / "docs/training.md").read_text(), ROOT / "docs/examples/finetune.py"
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
+    got = []
+    for ranks, *words in re.findall(r"torchrun (\S+) docs/examples/finetune.py (\w+) (\d+)", page):
+        environment = os.environ | {"PYTHONPATH": str(ROOT / "python")}
+        got += subprocess.check_output(
+            [*launcher, ranks, example, *words], env=environment, timeout=500
+        ).split()
+
+    def alone(module, **_):
+        def forward_backward(**batch):
+            (loss := module(**batch).loss).backward()
+            return loss
+
+        clip = partial(torch.nn.utils.clip_grad_norm_, [*module.parameters()])
+        return mock.Mock(
+            parameters=module.parameters,
+            forward_backward=forward_backward,
+            clip_grad_norm_=clip,
+            rank=0,
+        )
+
+    with mock.patch("kerf.parallelize", alone), mock.patch("sys.argv", ["", "tp", "22"]):
+        runpy.run_path(example)
+    want = capsys.readouterr().out.split()
+    assert [*map(float, got)] == pytest.approx([*map(float, want)], abs=1e-3)
+    assert cli.main(["generate", "tuned", "What is a kerf?", "--temperature", "0"]) == 0
+    assert capsys.readouterr().out.strip() == "The slit that a saw leaves."

@@ -10,7 +10,8 @@
 #include "kerf/Analysis/Blocks.h"
 #include "kerf/Pipelines/Compile.h"
 #include "kerf/Raise/Raise.h"
-#include "kerf/Verify/Holdings.h"
+#include "kerf/Transforms/Passes.h"
+#include "kerf/Verify/Gradients.h"
 
 #include "format/Safetensors.h"
 #include "graph/GraphEngine.h"
@@ -226,6 +227,65 @@ TEST(Sharding, RandomGraphsCompileVerifyAndRunAsTheReferenceDoes) {
     ASSERT_LE(relativeError(*got, random.expected()), kTolerance);
   }
   std::cout << count << " graphs; the largest relative error is " << worst << "\n";
+}
+
+/// The sums of a function for training, with one changed by `change`. Returns what is wrong.
+std::string changeSum(func::FuncOp function, const verifier::Holdings &holdings, Dice &dice,
+                      function_ref<SmallVector<Attribute>(WeightPartAttr)> change) {
+  auto all = function->getAttrOfType<ArrayAttr>(attr::kWeightParts);
+  auto parts = llvm::to_vector_of<Attribute>(all);
+  auto *chosen =
+      parts.begin() + static_cast<int64_t>(dice.uniform() * static_cast<double>(parts.size()));
+  auto part = cast<WeightPartAttr>(*chosen);
+  if (!part.getSummed())
+    return "frozen";
+  SmallVector<Attribute> changed = change(part);
+  parts.insert(parts.erase(chosen), changed.begin(), changed.end());
+  function->setAttr(attr::kWeightParts, ArrayAttr::get(function.getContext(), parts));
+  std::optional<verifier::Fault> fault = verifier::checkGradients(function, holdings);
+  function->setAttr(attr::kWeightParts, all);
+  return fault ? fault->message : "";
+}
+
+TEST(Sharding, DerivedGradientsVerifyAndNoSumMayBeMissingOrDoneTwice) {
+  int64_t first = setting("KERF_PROPERTY_SEED", 0), count = setting("KERF_PROPERTY_CASES", 300);
+  int64_t missing = 0, unread = 0;
+  for (int64_t seed = first; seed < first + count; ++seed) {
+    Case random(seed);
+    SCOPED_TRACE(cat("seed ", seed, "\n", toText(*random.graph)));
+    func::FuncOp function = mainOf(*random.graph);
+    SmallVector<Attribute> trained;
+    for (WeightOp weight : function.getOps<WeightOp>())
+      if (seed % 3 == 0 || random.dice.chance(0.5))
+        trained.push_back(weight.getNameAttr());
+    function->setAttr(attr::kTrained, ArrayAttr::get(&random.context, trained));
+    ShardingOptions options = random.sharding;
+    options.dp = 1;
+    options.shardWeights = options.shardExperts = options.overlap = false;
+    PassManager passes(&random.context);
+    buildAutoShardPipeline(passes, options);
+    passes.addPass(createSinkGathersPass());
+    passes.addPass(createDeriveGradientsPass({.replicas = 2}));
+    passes.addPass(createVerifyShardingPass());
+    ASSERT_TRUE(succeeded(passes.run(*random.graph))) << random.errors;
+
+    verifier::Holdings holdings = verifier::deriveHoldings(function);
+    EXPECT_NE(changeSum(function, holdings, random.dice,
+                        [](WeightPartAttr part) { return SmallVector<Attribute>{part, part}; }),
+              "");
+    // A part may be of elements that nothing reads, and their sum is then harmless to drop.
+    std::string fault = changeSum(function, holdings, random.dice, [](WeightPartAttr part) {
+      ArrayRef<int64_t> ranks = part.getRanks();
+      return SmallVector<Attribute>{WeightPartAttr::get(part.getContext(), part.getWeight(),
+                                                        ranks.take_front(ranks.size() / 2), true,
+                                                        part.getRanges())};
+    });
+    missing += fault.find("lacks rank") != std::string::npos;
+    unread += fault.empty();
+  }
+  std::cout << missing << " missing sums were rejected, and " << unread
+            << " were of unread elements\n";
+  EXPECT_GT(missing, 20 * unread);
 }
 
 /// The first three were rejected.

@@ -47,7 +47,7 @@ class TokenBatches:
     def __init__(
         self, job: Job, text: str, calls: list[Call], loss: CrossEntropy, wiring: Wiring
     ) -> None:
-        self._job, self._wiring = job, wiring
+        self._job, self.wiring = job, wiring
         self.text, self.calls, self.loss = text, calls, loss
         self._versions = self._buffer_versions()
 
@@ -58,12 +58,12 @@ class TokenBatches:
     def suits(self, batch: Batch, rows: int) -> bool:
         fits = could_be_tokens(batch) and self._versions == self._buffer_versions()
         return fits and (
-            self._wiring.is_context_stated or batch.tensors[0].shape[1] <= self._wiring.context
+            self.wiring.is_context_stated or batch.tensors[0].shape[1] <= self.wiring.context
         )
 
     def _read(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """Each token's id, position and label, and its document as `Tokens` has it."""
-        given, wiring = dict(zip(batch.names, batch.tensors, strict=True)), self._wiring
+        given, wiring = dict(zip(batch.names, batch.tensors, strict=True)), self.wiring
         ids = given[wiring.ids]
         labels = functional.pad(
             given[wiring.labels][:, wiring.shift :].long(),
@@ -85,7 +85,7 @@ class TokenBatches:
 
     def count(self, batch: Batch) -> int:
         ids, _, labels, documents = self._read(batch)
-        wiring, counts = self._wiring, labels != self.loss.ignore_index
+        wiring, counts = self.wiring, labels != self.loss.ignore_index
         if not 0 < ids.shape[1] <= wiring.context:
             raise KerfError(
                 f"the batch has rows of {ids.shape[1]} tokens, and the model takes 1 to {wiring.context}"
@@ -102,12 +102,12 @@ class TokenBatches:
         follows_padding = ((~is_real).cumsum(1) > 0) & counts
         if (starts > 1).any():
             raise KerfError("attention_mask has padding between a row's tokens; pad on the right")
-        if self._wiring.is_recurrent and (documents > 1).any():
+        if self.wiring.is_recurrent and (documents > 1).any():
             raise KerfError(
                 "a recurrent layer or an indexer would run on from one packed document to the next; give each a row"
             )
-        is_unclear = self._wiring.is_recurrent or (
-            self._wiring.counts_from_start and not has_positions
+        is_unclear = self.wiring.is_recurrent or (
+            self.wiring.counts_from_start and not has_positions
         )
         if is_unclear and follows_padding.any():
             raise KerfError(
