@@ -13,27 +13,39 @@ using namespace mlir;
 namespace kerf::verifier {
 namespace {
 
-/// The values of the original that depend on a trained weight, and that its first result depends
-/// on, both through floats.
+bool hasFloats(Value value) { return isa<FloatType>(getElementTypeOrSelf(value)); }
+
+bool stopsGradient(Operation &op) {
+  auto foreign = dyn_cast<ForeignOp>(op);
+  return foreign && foreign.getStopsGradient();
+}
+
+/// The values that lead through floats to the first result, or to a collective with an adjoint.
+DenseSet<Value> findReached(func::FuncOp function) {
+  DenseSet<Value> reached;
+  for (Operation &op : llvm::reverse(function.front())) {
+    bool isEnd = isa<func::ReturnOp>(op);
+    if (isEnd || op.hasAttr(attr::kBackward) ||
+        (!stopsGradient(op) &&
+         llvm::any_of(op.getResults(), [&](Value v) { return reached.contains(v); })))
+      reached.insert_range(
+          llvm::make_filter_range(op.getOperands().take_front(isEnd ? 1 : SIZE_MAX), hasFloats));
+  }
+  return reached;
+}
+
+/// Those of the original's that also depend on a trained weight.
 DenseSet<Value> findDifferentiated(func::FuncOp original, const Holdings &holdings) {
   DenseSet<Attribute> trained(llvm::from_range, original->getAttrOfType<ArrayAttr>(attr::kTrained));
-  DenseSet<Value> depending, both;
+  DenseSet<Value> reached = findReached(original), both;
   for (Operation &op : original.getOps()) {
     auto weight = dyn_cast<WeightOp>(op);
-    auto foreign = dyn_cast<ForeignOp>(op);
     if (weight ? trained.contains(weight.getNameAttr())
-               : !(foreign && foreign.getStopsGradient()) &&
-                     llvm::any_of(op.getOperands(), [&](Value v) { return depending.contains(v); }))
+               : !stopsGradient(op) &&
+                     llvm::any_of(op.getOperands(), [&](Value v) { return both.contains(v); }))
       for (Value result : op.getResults())
-        if (isa<FloatType>(getElementTypeOrSelf(result)))
-          depending.insert(result);
-  }
-  for (Operation &op : llvm::reverse(original.front())) {
-    bool isEnd = isa<func::ReturnOp>(op);
-    if (isEnd || llvm::any_of(op.getResults(), [&](Value v) { return both.contains(v); }))
-      for (Value operand : op.getOperands().take_front(isEnd ? 1 : SIZE_MAX))
-        if (depending.contains(operand))
-          both.insert(operand);
+        if (reached.contains(result))
+          both.insert(result);
   }
   for (auto [squares, value] : llvm::zip(holdings.statistics->getArguments(), holdings.squared))
     if (llvm::any_of(value.getUsers(), [&](Operation *user) {
@@ -90,10 +102,11 @@ public:
         if (std::string problem = part.getSummed() ? addSum(part) : ""; !problem.empty())
           return Fault{original, problem};
     for (auto [rank, function] : llvm::enumerate(ranks)) {
+      DenseSet<Value> reached = findReached(function);
       for (Operation &op : function.getOps()) {
         auto weight = dyn_cast<WeightOp>(op);
         std::string problem = weight             ? checkWeight(weight, static_cast<int64_t>(rank))
-                              : meetsOthers(&op) ? checkAdjoint(&op)
+                              : meetsOthers(&op) ? checkAdjoint(&op, reached)
                                                  : "";
         if (!problem.empty())
           return Fault{&op, cat("on rank ", rank, ": ", problem)};
@@ -154,10 +167,12 @@ private:
                            " are in no sum");
   }
 
-  std::string checkAdjoint(Operation *op) const {
+  /// The ranks that meet have one adjoint, so a send needs no check beside its receive's.
+  std::string checkAdjoint(Operation *op, const DenseSet<Value> &reached) const {
     auto given = op->getAttrOfType<StringAttr>(attr::kBackward);
     if (given ? given == transposeOf(op)
-              : !hasGradient(isa<SendOp>(op) ? op->getOperand(0) : op->getResult(0)))
+              : isa<SendOp>(op) || !reached.contains(op->getResult(0)) ||
+                    !hasGradient(op->getResult(0)))
       return "";
     return cat("a gradient passes through it, so the backward pass needs ", transposeOf(op).str(),
                " here, but has ", given ? given.str() : "nothing");

@@ -25,8 +25,9 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Beside the share, the sample has a case for every value of every parameter. A run that names
-    its cases or selects them with -k takes them all."""
+    """Beside the share, the sample has a case for every value of every parameter. Of a costly
+    test, it has only the marker's `count`. A run that names its cases or selects them with -k takes
+    them all."""
     if config.option.keyword or any("::" in word for word in config.args):
         return
     tests, left_out = defaultdict(list), set()
@@ -35,7 +36,10 @@ def pytest_collection_modifyitems(config, items):
             tests[item.function].append(item)
     for function, cases in tests.items():
         random.Random(config.option.seed + function.__name__).shuffle(cases)
-        seen = set()
+        seen, count = set(), cases[0].get_closest_marker("sampled").kwargs.get("count")
+        if count and config.option.sample < 1:
+            left_out.update(cases[count:])
+            continue
         for index, item in enumerate(cases):
             values = set(map(repr, item.callspec.params.items()))
             if index >= config.option.sample * len(cases) and values <= seen:

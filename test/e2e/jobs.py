@@ -1,4 +1,4 @@
-"""Runs a function on the ranks of a job. They are forked from a process that has done the imports."""
+"""Runs a function on the ranks of a job, which fork from a process that has done the imports."""
 
 import multiprocessing
 import os

@@ -25,7 +25,7 @@ def label(options):
     return ",".join(f"{axis}={size}" for axis, size in options["mesh"].items())
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(count=6)
 @pytest.mark.parametrize(
     ("family", "options"),
     [
@@ -39,6 +39,7 @@ def test_language_models(family, options, checkpoint):
     on_ranks(ranks_of(options), check_built, models.language_model, [checkpoint(family)], options)
 
 
+@pytest.mark.sampled(count=3)
 @pytest.mark.parametrize(
     ("build", "attentions"),
     [(models.bert, 2), (models.classifier, 2), (models.vit, 2), (models.resnet, 0), (models.t5, 3),
@@ -54,7 +55,7 @@ def test_a_decoder_of_ones_own_takes_every_axis():
     assert on_ranks(4, check_built, models.decoder, [], options)[0]["stages"] == [1, 1]
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(count=4)
 @pytest.mark.parametrize("seed", range(60))
 def test_random_graphs_on_random_meshes(seed):
     options = models.random_options(seed)

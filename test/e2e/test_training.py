@@ -183,7 +183,8 @@ def dropping(folder):
     )
     losses = [model.forward_backward(**BATCH).item() for _ in range(2)]
     assert losses[0] != losses[1]
-    for model in (model, kerf.parallelize(module, BATCH, mesh={"tp": 4})):
+    both = model, kerf.parallelize(module, BATCH, mesh={"tp": 4})
+    for model in both:
         model.zero_grad()
         model._trainer.steps = 0
         model.forward_backward(**BATCH)

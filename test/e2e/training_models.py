@@ -22,7 +22,7 @@ def stirred(module):
 
 
 def language_model(folder):
-    """The second batch is longer than a chunk, and has fewer rows than most meshes have replicas."""
+    """The second batch is longer than a chunk, and has fewer rows than a mesh has replicas."""
     return without_dropout(reference.load(folder).float()), [tokens(5, 13), tokens(1, 70, 1)]
 
 

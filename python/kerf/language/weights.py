@@ -195,7 +195,8 @@ class Weights:
             for stored in group:
                 if checkpoint.types[stored] not in types:
                     raise KerfError(
-                        f"{checkpoint.folder} has {stored} as {checkpoint.types[stored]}, not as floats"
+                        f"{checkpoint.folder} has {stored} as {checkpoint.types[stored]}, not as "
+                        "floats"
                     )
                 own.add_tensor(results[0], stored, pattern, partial(checkpoint.read, stored))
         made = own.convert(results[0], self._model, self._model.config)[name]

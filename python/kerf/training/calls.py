@@ -116,7 +116,7 @@ def _reduce(context: Context, op: Op, call: Call, arguments: dict[str, Any]) -> 
         return reduce_rows(context, op, call.function(**arguments) * x.numel(), x.numel())
     count: Any = (
         torch.broadcast_shapes(x.shape, target.shape).numel() if x.ndim == target.ndim else 0
-    )  # type: ignore[no-untyped-call]
+    )
     if "ignore_index" in arguments and target.is_floating_point():
         count //= x.shape[1]
     elif "ignore_index" in arguments:

@@ -75,7 +75,8 @@ class _Translation(LanguageTranslation):
         """Whether anything but the distances between tokens matters."""
         uses = re.compile(rf"(%positions|{self._b.positions.name})\b")
         relative = re.compile(
-            rf"kerf\.rotary|kerf\.attention(?!.*chunked)|^ *{self._b.positions.name} =|map convert %positions"
+            r"kerf\.rotary|kerf\.attention(?!.*chunked)"
+            rf"|^ *{self._b.positions.name} =|map convert %positions"
         )
         return any(uses.search(line) and not relative.search(line) for line in self._b.plain.lines)
 
@@ -249,7 +250,13 @@ def translate(job: Job, batch: Batch) -> TokenBatches:
         re.search(r"= kerf\.(causal_conv|linear_attention|selective_scan|select_keys)", text)
     )
     wiring = Wiring(
-        names[inputs.index(read[0])], names[inputs.index(labels)], shift, shape_of(logits)[-1], context,
-        is_context_stated=bool(stated), counts_from_start=translation.counts_from_start(), is_recurrent=is_recurrent,
-    )  # fmt: skip
+        names[inputs.index(read[0])],
+        names[inputs.index(labels)],
+        shift,
+        shape_of(logits)[-1],
+        context,
+        is_context_stated=bool(stated),
+        counts_from_start=translation.counts_from_start(),
+        is_recurrent=is_recurrent,
+    )
     return TokenBatches(job, text, translation.foreign.calls, loss, wiring)

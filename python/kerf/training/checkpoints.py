@@ -30,7 +30,8 @@ def _find_save(folder: Path) -> Path:
     header = read_object(folder / _POINTER)
     if header.get("format") == _FORMAT and header.get("version") != _VERSION:
         raise KerfError(
-            f"{folder / _POINTER} has format version {header.get('version')}, and this Kerf reads {_VERSION}; upgrade Kerf"
+            f"{folder / _POINTER} has format version {header.get('version')}, and this Kerf reads "
+            f"{_VERSION}; upgrade Kerf"
         )
     if header.get("format") != _FORMAT or not _SAVE.fullmatch(str(header.get("save"))):
         raise KerfError(f"{folder / _POINTER} is damaged, or is not Kerf's")
@@ -59,7 +60,8 @@ class Checkpoints:
         save = folder / str(self._ranks.exchange("save_checkpoint", create)[0])
         if not all(seen := self._ranks.exchange("save_checkpoint", save.is_dir)):
             raise KerfError(
-                f"rank {seen.index(False)} does not see the folder that rank 0 writes; name one that all hosts share"
+                f"rank {seen.index(False)} does not see the folder that rank 0 writes; name one "
+                "that all hosts share"
             )
         return save
 

@@ -52,12 +52,17 @@ class _Writer(_Finder, DefaultSavePlanner):
     def create_local_plan(self) -> planner.SavePlan:
         items = [
             planner.WriteItem(
-                MetadataIndex(name, start), planner.WriteItemType.SHARD,
-                tensor_data=planner.TensorWriteData(_chunk(start, x), TensorProperties.create_from_tensor(x), torch.Size(blocks.shape)),
+                MetadataIndex(name, start),
+                planner.WriteItemType.SHARD,
+                tensor_data=planner.TensorWriteData(
+                    _chunk(start, x),
+                    TensorProperties.create_from_tensor(x),
+                    torch.Size(blocks.shape),
+                ),
             )
             for name, blocks in self.tensors.items()
             for start, x in blocks.own
-        ]  # fmt: skip
+        ]
         return planner.SavePlan(items, planner_data={})
 
 
@@ -99,7 +104,7 @@ def write(folder: Path, tensors: Mapping[str, Blocks], ranks: Ranks) -> None:
         ranks,
         storage_writer=dcp.FileSystemWriter(folder),
         planner=_Writer(tensors),
-    )  # type: ignore[attr-defined]
+    )
 
 
 def read(folder: Path, tensors: Mapping[str, Blocks], ranks: Ranks) -> None:
@@ -109,7 +114,7 @@ def read(folder: Path, tensors: Mapping[str, Blocks], ranks: Ranks) -> None:
         ranks,
         storage_reader=dcp.FileSystemReader(folder),
         planner=_Reader(tensors),
-    )  # type: ignore[attr-defined]
+    )
 
 
 def write_small(file: Path, state: Mapping[str, Any]) -> None:

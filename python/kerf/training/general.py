@@ -75,7 +75,7 @@ class _Translation(Walk):
         ]
         outputs = self._walk(program.graph_module, inputs)
         self.changed: list[str] = []
-        results = []
+        results: list[Any] = []
         for x, spec, node in zip(
             outputs,
             signature.output_specs,
@@ -83,7 +83,7 @@ class _Translation(Walk):
             if len(outputs) == 1
             else program.graph.output_node().args[0],
             strict=True,
-        ):  # type: ignore[arg-type]
+        ):
             if spec.kind == OutputKind.USER_OUTPUT:
                 results.insert(0, x)
             elif spec.kind == OutputKind.BUFFER_MUTATION and not (
@@ -248,7 +248,7 @@ def _as_cross_entropy(node: Node) -> CrossEntropy | None:
 
 
 def _use_hooks(module: nn.Module) -> None:
-    """No export can follow transformers' loop over the experts, nor a kernel from another package."""
+    """No export can follow transformers' loop over the experts, nor another package's kernel."""
     for part in pretrained_parts(module):
         from kerf.language import hooks
 

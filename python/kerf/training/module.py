@@ -49,7 +49,8 @@ def _check_module(module: nn.Module, options: Options) -> None:
             raise KerfError(f"{name} has a hook for its gradient, which would never run")
         if type(x) is not nn.Parameter:
             raise KerfError(
-                f"{name} is a {type(x).__name__}; give parallelize a module that is neither sharded nor quantised"
+                f"{name} is a {type(x).__name__}; give parallelize a module that is neither "
+                "sharded nor quantised"
             )
         if x.dtype == torch.float16 and options.dtype is None:
             raise KerfError(
@@ -102,7 +103,8 @@ class ParallelModule(nn.Module):
         )
         self._trainer.seed = seed
         ranks.together("parallelize", lambda: self._load(source))
-        self._origin, self._trace = source.folder, None
+        self._origin = source.folder
+        self._trace: GradientTrace | None = None
         self.training = module.training
         self.rank, self.device = ranks.rank, ranks.device
         self.plan: dict[str, Any] = self._trainer.first["plan"]
@@ -143,9 +145,9 @@ class ParallelModule(nn.Module):
             )
             owner, leaf = self._owner_of(name)
             share.parameter = owner._parameters[leaf] = nn.Parameter(values, x.requires_grad)
-        for name, x in self._job.buffers.items():
+        for name, buffer in self._job.buffers.items():
             owner, leaf = self._owner_of(name)
-            owner._buffers[leaf] = x
+            owner._buffers[leaf] = buffer
         source.check_unused()
 
     def train(self, mode: bool = True) -> Self:
@@ -216,10 +218,10 @@ class ParallelModule(nn.Module):
             copy_with(self._job.module, lambda name, _: whole[name]).state_dict()
             if self.rank == 0
             else {}
-        )  # type: ignore[no-any-return]
+        )
 
     def save_pretrained(self, folder: Folder, tokenizer: Any = None) -> None:
-        """With any adapters merged in, and by default with the tokenizer that the model came with."""
+        """With any adapters merged in, and by default with the model's own tokenizer."""
         saving.check_pretrained(self._job.module)
         whole = self._collect("save_pretrained")
 

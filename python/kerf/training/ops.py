@@ -93,7 +93,7 @@ def _require(op: Op) -> Run:
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "convert": lambda x: x, "floor_div": torch.floor_divide, "rem": torch.remainder,
     "min": torch.minimum, "max": torch.maximum, "and": torch.bitwise_and, "or": torch.bitwise_or,
-    "xor": torch.bitwise_xor, "select": lambda holds, *both: torch.where(holds.bool(), *both),
+    "xor": torch.bitwise_xor, "select": lambda holds, x, y: torch.where(holds.bool(), x, y),
     "pow": lambda x, y: x ** (y.item() if y.is_cpu and not (y.ndim or y.requires_grad) else y),
 }  # fmt: skip
 

@@ -90,7 +90,8 @@ class OptimizerState:
         groups, saved = self._groups(), [set(group["params"]) for group in small["groups"]]
         if small["kind"] != type(self._optimizer).__name__:
             raise KerfError(
-                f"the checkpoint has the state of {small['kind']}, not of {type(self._optimizer).__name__}"
+                f"the checkpoint has the state of {small['kind']}, not of "
+                f"{type(self._optimizer).__name__}"
             )
         if len(groups) != len(saved) or not all(map(set.issuperset, saved, groups)):
             raise KerfError("the optimizer's groups have other parameters than the checkpoint's")
@@ -103,7 +104,8 @@ class OptimizerState:
                 own = small["own"][ranks.rank] if len(small["own"]) == ranks.count else {}
                 if own.get((name, key), [None])[0] != _as_lists(share.own):
                     raise KerfError(
-                        f"{key} of {name} depends on how the parameter is split; resume with the same mesh and options, or without the optimizer"
+                        f"{key} of {name} depends on how the parameter is split; resume with the "
+                        "same mesh and options, or without the optimizer"
                     )
         return room
 

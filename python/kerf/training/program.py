@@ -36,7 +36,8 @@ def _read(box: Box, op: Op, _: Context, kept: Tensor) -> Tensor:
 
 class Program:
     """`kept` has the part of each parameter that the rank keeps. With a `loss`, the function gives
-    logits, and the labels are one more argument. `results` start with the rank's term of the loss."""
+    logits, and the labels are one more argument. `results` start with the rank's term of the
+    loss."""
 
     def __init__(
         self, exported: Mapping[str, Any], calls: Sequence[Call], kept: Mapping[str, Box],

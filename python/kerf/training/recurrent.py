@@ -78,7 +78,7 @@ def _linear_attention(op: Op) -> Run:
             return value
         key, query = (heads_read(op, x, heads, 1) for x in (key, query))
         tokens = [
-            _by_rows(context, torch.atleast_3d(x).float()).transpose(1, 2)  # type: ignore[no-untyped-call]
+            _by_rows(context, torch.atleast_3d(x).float()).transpose(1, 2)
             for x in (value, key, query, *rest[:2])
         ]
         state = tokens[0].new_zeros(context.tokens.rows, heads, key.shape[-1], value.shape[-1])

@@ -27,15 +27,17 @@ _RESHAPES = _names(
 )
 # Their numbers are the sizes of their results.
 _SIZED = _RESHAPES | _names(
-    "expand broadcast_to full zeros ones empty rand randn randint new_full new_zeros new_ones new_empty"
+    "expand broadcast_to full zeros ones empty rand randn randint new_full new_zeros new_ones "
+    "new_empty"
 )
 # Where their results have rows once, each row's comes from that row alone.
 _ALIGNED = _names(
-    "alias clone contiguous copy detach detach_ to _to_copy type_as expand_as fill where masked_fill rsub "
-    "full_like zeros_like ones_like empty_like rand_like randn_like bernoulli uniform dropout "
-    "feature_dropout permute transpose swapaxes t mT movedim matmul mm bmm addmm baddbmm stack "
-    "one_hot view_as_real view_as_complex __and__ __or__ __xor__ __invert__ softplus hardtanh relu6 "
-    "mish elu leaky_relu hardswish hardsigmoid log_sigmoid stop_gradient gates dispatch combine"
+    "alias clone contiguous copy detach detach_ to _to_copy type_as expand_as fill where "
+    "masked_fill rsub full_like zeros_like ones_like empty_like rand_like randn_like bernoulli "
+    "uniform dropout feature_dropout permute transpose swapaxes t mT movedim matmul mm bmm addmm "
+    "baddbmm stack one_hot view_as_real view_as_complex __and__ __or__ __xor__ __invert__ softplus "
+    "hardtanh relu6 mish elu leaky_relu hardswish hardsigmoid log_sigmoid stop_gradient gates "
+    "dispatch combine"
 )
 # So too, but they may need a dimension or the last few whole.
 _ALONG = _names(
@@ -48,11 +50,11 @@ _LAST_TWO = _names("scaled_dot_product_attention triu tril")
 # Only the first operand may have rows, and in the second list only as its first dimension.
 _OF_FIRST = _names("linear layer_norm native_layer_norm rms_norm")
 _OF_IMAGES = _names(
-    "conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d conv_transpose3d group_norm "
-    "max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d pad "
-    "adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d upsample_nearest2d constant_pad_nd "
-    "upsample_bilinear2d upsample_bicubic2d pixel_shuffle im2col prelu "
-    "_native_batch_norm_legit_no_training"
+    "conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d conv_transpose3d "
+    "group_norm max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d "
+    "adaptive_avg_pool1d pad adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d "
+    "upsample_nearest2d constant_pad_nd upsample_bilinear2d upsample_bicubic2d pixel_shuffle "
+    "im2col prelu _native_batch_norm_legit_no_training"
 )
 _LOSSES = _names(
     "cross_entropy_loss nll_loss nll_loss_nd mse_loss l1_loss smooth_l1_loss huber_loss kl_div "
@@ -97,8 +99,8 @@ class RowUses:
         self.uses: dict[Node, Use] = {}
         self._counters = {own for node in graph.nodes for own in self._find_counters(node)}
         for node in graph.nodes:
-            if node.target is operator.getitem and (source := self.uses.get(node.args[0])):  # type: ignore[arg-type]
-                before = pytree.tree_leaves(node.args[0].meta["val"][: node.args[1]])  # type: ignore[union-attr, misc]
+            if node.target is operator.getitem and (source := self.uses.get(node.args[0])):
+                before = pytree.tree_leaves(node.args[0].meta["val"][: node.args[1]])
                 self.uses[node] = Use(
                     "apart", source.results[sum(map(torch.is_tensor, before)) :][:1]
                 )
@@ -112,8 +114,7 @@ class RowUses:
         sizes = [size for shape in _shapes(node) for size in shape]
         number = getattr(getattr(node.meta.get("val"), "node", None), "expr", None)
         return any(
-            self._symbol in size.free_symbols
-            for size in (*sizes, *filter(lambda n: n is not None, [number]))
+            size is not None and self._symbol in size.free_symbols for size in (*sizes, number)
         )
 
     def _split_dim(self, shape: list[Any]) -> int | None:
@@ -247,8 +248,8 @@ class RowUses:
             return (
                 "batch_first" in arguments
                 and first in split
-                and split[first].dim == 1 - arguments["batch_first"]
-            )  # type: ignore[index]
+                and split[first].dim == 1 - arguments["batch_first"]  # type: ignore[index]
+            )
         if name == "index" and first in split:
             dim, indices = split[first].dim, arguments["indices"]  # type: ignore[index]
             is_plain = all(own is None or own.meta["val"].dtype != torch.bool for own in indices)
@@ -281,4 +282,4 @@ class RowUses:
             yield all(own in split for own in node.all_input_nodes)
         for own, rows in split.items():
             is_index = name == "index_select" and own is not node.args[0]
-            yield is_index or all(dim % len(_shapes(own)[0]) != rows.dim for dim in dims)
+            yield is_index or all(dim % len(_shapes(own)[0]) != rows.dim for dim in dims or ())

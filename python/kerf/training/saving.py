@@ -58,7 +58,8 @@ def _origin(model: Any, weights: Path | None) -> Path | None:
 def check_pretrained(module: nn.Module) -> None:
     if next(pretrained_parts(module), None) is not module and not has_adapters(module):
         raise KerfError(
-            "save_pretrained is for a model of transformers; save this module's full_state_dict() instead"
+            "save_pretrained is for a model of transformers; save this module's full_state_dict() "
+            "instead"
         )
 
 

@@ -75,7 +75,7 @@ class Share:
                     yield from boxes.blocks_of(part["ranges"], own)
 
     def views(self, x: Tensor) -> list[tuple[tuple[int, ...], Tensor]]:
-        """Of a tensor like the parameter, each block of this rank's, with its start in the whole."""
+        """Of a tensor like the parameter, this rank's blocks, each with its start in the whole."""
         return [(start, x.detach()[place]) for start, place in self.blocks_of(self._ranks.rank)]
 
     def groups(self, rank: int) -> Iterator[tuple[tuple[int, ...], Box]]:

@@ -23,7 +23,7 @@ def copy_with(module: nn.Module, tensor_for: Callable[[str, Tensor], Tensor]) ->
 
 
 def hollow(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """One element that is repeated. On the meta device, a module's own constants would have none."""
+    """One repeated element. On the meta device, a module's own constants would have none."""
     return torch.zeros((), dtype=dtype or x.dtype, device="cpu").expand(x.shape)
 
 

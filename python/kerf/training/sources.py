@@ -130,11 +130,13 @@ class Source:
         is_slice = not torch.is_tensor(stored)
         if is_slice and wanted.is_floating_point() and stored.get_dtype() not in _TYPES:
             raise KerfError(
-                f"{self.folder} has {name} as {stored.get_dtype()}, and training needs weights that are not quantised"
+                f"{self.folder} has {name} as {stored.get_dtype()}, and training needs weights "
+                "that are not quantised"
             )
         if (shape := [*(stored.get_shape() if is_slice else stored.shape)]) != [*wanted.shape]:
             raise KerfError(
-                f"{self.folder} gives {name} the shape {shape}, but the module needs {[*wanted.shape]}"
+                f"{self.folder} gives {name} the shape {shape}, but the module needs "
+                f"{[*wanted.shape]}"
             )
         return stored
 

@@ -88,7 +88,8 @@ class TokenBatches:
         wiring, counts = self.wiring, labels != self.loss.ignore_index
         if not 0 < ids.shape[1] <= wiring.context:
             raise KerfError(
-                f"the batch has rows of {ids.shape[1]} tokens, and the model takes 1 to {wiring.context}"
+                f"the batch has rows of {ids.shape[1]} tokens, and the model takes 1 to "
+                f"{wiring.context}"
             )
         self.loss.check(labels, wiring.classes)
         if documents is not None:
@@ -104,15 +105,18 @@ class TokenBatches:
             raise KerfError("attention_mask has padding between a row's tokens; pad on the right")
         if self.wiring.is_recurrent and (documents > 1).any():
             raise KerfError(
-                "a recurrent layer or an indexer would run on from one packed document to the next; give each a row"
+                "a recurrent layer or an indexer would run on from one packed document to the "
+                "next; give each a row"
             )
         is_unclear = self.wiring.is_recurrent or (
             self.wiring.counts_from_start and not has_positions
         )
         if is_unclear and follows_padding.any():
             raise KerfError(
-                "a label counts at or after padding, and this model's results depend on where a row "
-                f"starts; pad on the right, and set the padding's labels to {self.loss.ignore_index}"
+                "a label counts at or after padding, and this model's results depend on where a "
+                "row "
+                "starts; pad on the right, and set the padding's labels to "
+                f"{self.loss.ignore_index}"
             )
 
     def passes(

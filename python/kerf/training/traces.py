@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,25 +39,31 @@ def _sketch(values: Tensor, start: Sequence[int], shape: Sequence[int]) -> list[
         )
         signed = numpy.where(bits >> numpy.uint64(63), -own, own)
         sketch += numpy.bincount((bits % numpy.uint64(_SKETCH)).astype(int), signed, _SKETCH)
-    return sketch.tolist()  # type: ignore[no-any-return]
+    return sketch.tolist()
 
 
 def _summary(block: Tensor, start: Sequence[int], shape: Sequence[int]) -> dict[str, Any]:
     values = block.detach().to("cpu", torch.float32)
     finite = values[values.isfinite()]
     ranges = [[[begin, begin + size]] for begin, size in zip(start, values.shape, strict=True)]
-    measures = {
+    measures: dict[str, Callable[[], torch.Tensor]] = {
         "mean": finite.mean,
         "std": lambda: finite.std(correction=0),
         "min": finite.min,
         "max": finite.max,
     }
     return {
-        "global_shape": shape, "local_shape": values.shape, "ranges": ranges,
-        "nan": int(values.isnan().sum()), "inf": int(values.isinf().sum()),
-        **{name: own if len(finite) and math.isfinite(own := float(measure())) else None for name, measure in measures.items()},
+        "global_shape": shape,
+        "local_shape": values.shape,
+        "ranges": ranges,
+        "nan": int(values.isnan().sum()),
+        "inf": int(values.isinf().sum()),
+        **{
+            name: own if len(finite) and math.isfinite(own := float(measure())) else None
+            for name, measure in measures.items()
+        },
         "pieces": [{"ranges": ranges, "sketch": _sketch(values.nan_to_num(0, 0, 0), start, shape)}],
-    }  # fmt: skip
+    }
 
 
 class GradientTrace:
@@ -74,9 +80,15 @@ class GradientTrace:
         def create() -> None:
             folder.mkdir(parents=True, exist_ok=True)
             header = {
-                "format": "kerf-trace", "version": _VERSION, "target": ranks.device.type, "dtype": dtype,
-                "mesh": ranks.sizes, "ranks": [*range(ranks.count)], "ops": [], "fault": None,
-            }  # fmt: skip
+                "format": "kerf-trace",
+                "version": _VERSION,
+                "target": ranks.device.type,
+                "dtype": dtype,
+                "mesh": ranks.sizes,
+                "ranks": [*range(ranks.count)],
+                "ops": [],
+                "fault": None,
+            }
             if ranks.rank == 0:
                 self._append("trace.json", [header])
 
@@ -92,9 +104,16 @@ class GradientTrace:
     ) -> dict[str, Any]:
         kind, is_weight = "gradient" if order else "loss", role == "weight"
         record = {
-            "step": self._step, "rank": self._ranks.rank, "op": op, "kind": kind, "order": order, "role": role,
-            "index": 0, "name": op if is_weight or not order else f"{op}.grad", "dtype": "f32" if is_weight else self._dtype,
-        }  # fmt: skip
+            "step": self._step,
+            "rank": self._ranks.rank,
+            "op": op,
+            "kind": kind,
+            "order": order,
+            "role": role,
+            "index": 0,
+            "name": op if is_weight or not order else f"{op}.grad",
+            "dtype": "f32" if is_weight else self._dtype,
+        }
         if self._has_values and not is_weight:
             with (self._folder / f"rank-{self._ranks.rank}.f32").open("ab") as file:
                 record["values_offset"] = file.tell()
@@ -106,7 +125,7 @@ class GradientTrace:
         rank, least = self._ranks.rank, _LEAST_SHARE * norm if math.isfinite(norm) else 0
         records = []
         # From the loss backwards, so that the first to differ is the nearest to the cause.
-        for order, (name, share) in enumerate(reversed(shares.items()), 1):
+        for order, (name, share) in enumerate(reversed([*shares.items()]), 1):
             x = share.parameter
             for start, block in share.views(x.grad) if x.grad is not None else ():
                 records.append(

@@ -110,7 +110,7 @@ def _ties(tensors: Sequence[Tensor]) -> Iterator[tuple[int, int, int]]:
 @contextmanager
 def _refusing_other_randomness() -> Iterator[None]:
     def states() -> Any:
-        return random.getstate(), numpy.random.get_state()[1:3].__repr__()  # type: ignore[index]
+        return random.getstate(), numpy.random.get_state()[1:3].__repr__()
 
     before = states()
     yield
@@ -150,13 +150,13 @@ def export(
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),
         warnings.catch_warnings(action="ignore"),
-    ):  # type: ignore[no-untyped-call]
+    ):
         with _refusing_other_randomness(), marking_functions(), state.watching(traced) as changed:
             program = torch.export.export(
                 traced, tuple(tensors), dynamic_shapes=[shapes] if tensors else None
             )
         if not all(_is_setting(traced, *change) for change in changed.items()):
-            calls = ((tuple(tensors), {}),) * 2
+            calls: Any = ((tuple(tensors), {}),) * 2
             state.require_stateless(
                 traced, [*changed], lambda twice: decompose(torch.export.export(twice, calls))
             )
@@ -164,7 +164,8 @@ def export(
         name for name, x in program.constants.items() if torch.is_tensor(x) and x.requires_grad
     ]:
         raise KerfError(
-            f"the module reads {names[0].removeprefix(PREFIX)}, which needs a gradient, and is none of its parameters"
+            f"the module reads {names[0].removeprefix(PREFIX)}, which needs a gradient, and is "
+            "none of its parameters"
         )
     mark_graph(program)
     return program

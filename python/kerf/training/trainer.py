@@ -62,7 +62,7 @@ def _placement(parts: Any) -> Any:
 
 
 class Trainer:
-    """`compile_for` takes a batch and the rows of all replicas. The first batch decides the shares."""
+    """`compile_for` takes a batch and all replicas' rows. The first batch decides the shares."""
 
     def __init__(
         self,
@@ -121,7 +121,7 @@ class Trainer:
                 advice = (
                     "read the data through model.sampler"
                     if self._job.local_batch
-                    else "give all the same, with one seed for any shuffling, or pass local_batch=True"
+                    else "give all the same, shuffled with one seed, or pass local_batch=True"
                 )
                 raise KerfError(
                     f"ranks {first} and {odd} have different values of {name}; {advice}"
@@ -156,7 +156,8 @@ class Trainer:
                 )
             ) is not None:
                 raise KerfError(
-                    f"rank {odd} has another module than rank {0 if is_like_first else first}, or one in another mode, or with other frozen parameters"
+                    f"rank {odd} has another module than rank {0 if is_like_first else first}, or "
+                    "one in another mode, or with other frozen parameters"
                 )
         return chosen[0], sum(labels[::size]) if row_counts else labels[0]
 
@@ -184,7 +185,8 @@ class Trainer:
         for name, own in parts.items():
             if _placement(own) != _placement(self.shares[name].parts):
                 raise KerfError(
-                    f"for this batch or mode, the module needs another split of {name} than for the "
+                    f"for this batch or mode, the module needs another split of {name} than for "
+                    "the "
                     "example; call parallelize with an example like it, after module.train()"
                 )
         kept = {name: share.kept for name, share in self.shares.items()}
@@ -196,7 +198,7 @@ class Trainer:
         )
 
     def step(self, arguments: Mapping[str, Any], scale: float | None) -> Tensor:
-        """Returns the loss. It adds `scale` times its gradient to the parameters', unless that is None."""
+        """Returns the loss. With a `scale`, it adds that times the gradient to the parameters'."""
         doing, ranks = "a forward pass" if scale is None else "forward_backward", self._ranks
         batch, seen = self._compare(
             f"{doing} with the scale {scale}" if scale not in (None, 1) else doing, arguments
@@ -262,8 +264,7 @@ class Trainer:
         ]
         own = torch.linalg.vector_norm(torch.stack(norms).double(), order)
         every = ranks.exchange(f"clip_grad_norm_ with the norm {order}", own.item)
-        return (
-            torch.linalg.vector_norm(torch.tensor(every, dtype=torch.float64), order)
-            .float()
-            .to(ranks.device)
-        )  # type: ignore[no-any-return]
+        norm: torch.Tensor = torch.linalg.vector_norm(
+            torch.tensor(every, dtype=torch.float64), order
+        )
+        return norm.float().to(ranks.device)

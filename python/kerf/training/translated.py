@@ -21,7 +21,7 @@ Passes = list[tuple[Context, list[Tensor]]]
 
 @dataclass
 class Job:
-    """`module` has hollow parameters. `dtype` is the type to compute in, or None for the module's."""
+    """`module` has hollow parameters. `dtype` is that to compute in, by default the module's."""
 
     module: nn.Module
     buffers: dict[str, Tensor]
@@ -60,7 +60,7 @@ class Translated(Protocol):
     def loss(self) -> CrossEntropy | None: ...
 
     def suits(self, batch: Batch, rows: int) -> bool:
-        """Whether it holds for a batch of the same form, of which all replicas have so many rows."""
+        """Whether it holds for a batch of the same form, with so many rows over all replicas."""
 
     def count(self, batch: Batch) -> int:
         """Checks the batch, and returns the labels that count if it has a `loss`."""

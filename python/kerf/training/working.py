@@ -27,9 +27,13 @@ class WorkingWeights:
     that get gradients."""
 
     def __init__(
-        self, shares: Mapping[str, Share], types: Mapping[str, torch.dtype], trained: Collection[str],
-        ranks: Ranks, zero: int,
-    ) -> None:  # fmt: skip
+        self,
+        shares: Mapping[str, Share],
+        types: Mapping[str, torch.dtype],
+        trained: Collection[str],
+        ranks: Ranks,
+        zero: int,
+    ) -> None:
         self._shares, self._types, self.trained = shares, types, trained
         self._ranks, self._zero = ranks, zero
         self._whole: dict[str, Tensor] = {}
