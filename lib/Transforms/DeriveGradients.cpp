@@ -113,6 +113,7 @@ public:
   }
 
   void describe(StringAttr name, int64_t inReplica, int64_t replicas, SmallVector<Attribute> &to) {
+    widenUnsplit();
     keepUnread();
     for (const Part &part : findParts()) {
       SmallVector<int64_t> ranks;
@@ -161,6 +162,15 @@ private:
       }
     }
     return parts;
+  }
+
+  /// How much of a table of positions is read may depend on the batch, and the shares must not.
+  void widenUnsplit() {
+    auto all = llvm::make_second_range(boxes);
+    for (size_t dim : llvm::seq(shape.size()))
+      if (llvm::all_of(all, [&](const auto &box) { return box[dim] == (*all.begin())[dim]; }))
+        for (std::vector<Ranges> &box : all)
+          box[dim] = {{0, shape[dim]}};
   }
 
   /// Elements that no op reads still belong to the model, and weight decay changes them.

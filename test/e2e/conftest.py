@@ -37,8 +37,8 @@ def pytest_collection_modifyitems(config, items):
     for function, cases in tests.items():
         random.Random(config.option.seed + function.__name__).shuffle(cases)
         seen, count = set(), cases[0].get_closest_marker("sampled").kwargs.get("count")
-        if count and config.option.sample < 1:
-            left_out.update(cases[count:])
+        if count is not None:
+            left_out.update(cases[count:] if config.option.sample < 1 else ())
             continue
         for index, item in enumerate(cases):
             values = set(map(repr, item.callspec.params.items()))

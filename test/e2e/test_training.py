@@ -490,6 +490,7 @@ def save_programs(folder):
     gpu_cases().save_programs(folder, ["tp"])
 
 
+@pytest.mark.sampled(count=0)
 def test_the_documented_example_follows_one_process_and_resumes(tmp_path, monkeypatch, capsys):
     download("HuggingFaceTB/SmolLM2-135M-Instruct")
     monkeypatch.chdir(tmp_path)

@@ -1,5 +1,6 @@
 """Exports a module, with only such ops as have a translator where that can be done."""
 
+import math
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -54,6 +55,37 @@ def _trace(
         )
 
 
+def _write_attention_out(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    """For a language model, in which each query sees a key. PyTorch's own decomposition hides the
+    softmax and the repeated heads among other ops."""
+    if enable_gqa:
+        count = query.shape[-3] // key.shape[-3]
+        key, value = (
+            x.unsqueeze(-3).expand(*x.shape[:-2], count, -1, -1).flatten(-4, -3)
+            for x in (key, value)
+        )
+    scores = query @ key.transpose(-1, -2) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        places = torch.arange(query.shape[-2], device=query.device)
+        attn_mask = places <= places[:, None]
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        scores = scores.masked_fill(~attn_mask, -math.inf)
+    elif attn_mask is not None:
+        scores = scores + attn_mask
+    weights = scores.softmax(-1)
+    return (torch.dropout(weights, dropout_p, train=True) if dropout_p else weights) @ value
+
+
 def decompose(
     program: ExportedProgram, translators: Mapping[str, Translator] = TRANSLATORS
 ) -> ExportedProgram:
@@ -64,6 +96,7 @@ def decompose(
     while unknown := {*_unknown_ops(program, translators), *views} - tried:
         tried |= unknown
         table = torch.export.default_decompositions()
+        table[torch.ops.aten.scaled_dot_product_attention.default] = _write_attention_out
         wanted = {op: table[op] for op in unknown if op in table}
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             program = program.run_decompositions(wanted)

@@ -40,8 +40,7 @@ def _as_language_model(job: Job, batch: Batch, options: Mapping[str, bool]) -> T
         if needs:
             raise KerfError(
                 f"{needs[0]} needs a causal language model, and this module is none; tp and dp "
-                "work "
-                f"for any. The reason: {error}"
+                f"work for any. The reason: {error}"
             ) from error
     return None
 

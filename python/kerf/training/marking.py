@@ -132,8 +132,8 @@ def _refuse_changes(views: list[Node]) -> None:
             if schema and schema.is_mutable:
                 raise KerfError(
                     f"{module_of(user).removeprefix('inner').lstrip('.') or 'the module'} changes "
-                    "a weight or an "
-                    "activation in place with no gradient, which cannot be traced for training"
+                    "a weight or an activation in place with no gradient, which cannot be traced "
+                    "for training"
                 )
             if schema and any(result.alias_info for result in schema.returns):
                 views.append(user)

@@ -114,8 +114,7 @@ class TokenBatches:
         if is_unclear and follows_padding.any():
             raise KerfError(
                 "a label counts at or after padding, and this model's results depend on where a "
-                "row "
-                "starts; pad on the right, and set the padding's labels to "
+                "row starts; pad on the right, and set the padding's labels to "
                 f"{self.loss.ignore_index}"
             )
 

@@ -186,8 +186,7 @@ class Trainer:
             if _placement(own) != _placement(self.shares[name].parts):
                 raise KerfError(
                     f"for this batch or mode, the module needs another split of {name} than for "
-                    "the "
-                    "example; call parallelize with an example like it, after module.train()"
+                    "the example; call parallelize with an example like it, after module.train()"
                 )
         kept = {name: share.kept for name, share in self.shares.items()}
         program = Program(
