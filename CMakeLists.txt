@@ -19,7 +19,7 @@ add_subdirectory(tools)
 
 add_custom_target(commands)
 foreach(target kerf-bench kerf-compile kerf-diff kerf-merge kerf-opt kerf-run kerf-translate
-               kerf_cuda kerf_mlir_plugin kerf_mpi)
+               kerf_collectives_mpi kerf_cuda kerf_mlir_plugin kerf_mpi)
   if(TARGET ${target})
     add_dependencies(commands ${target})
   endif()

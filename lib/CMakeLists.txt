@@ -6,7 +6,8 @@ kerf_layer(KerfDialect Dialect USES format support
   SOURCES Kerf/AttentionOps.cpp Kerf/Attrs.cpp Kerf/Bytecode.cpp Kerf/Dialect.cpp
           Kerf/ExpertOps.cpp Kerf/Folders.cpp Kerf/MeshOps.cpp Kerf/Ops.cpp Kerf/Quantization.cpp
           Kerf/RecurrentOps.cpp Kerf/ResultTypes.cpp Kerf/Rules.cpp
-          Kerf/ShardingRule.cpp Kerf/TensorOps.cpp Kerf/TensorRules.cpp Runtime/Runtime.cpp)
+          Kerf/ShardingRule.cpp Kerf/TensorBuilder.cpp Kerf/TensorOps.cpp Kerf/TensorRules.cpp
+          Kerf/UpstreamRules.cpp Runtime/Runtime.cpp)
 add_dependencies(KerfDialect KerfGenerated)
 target_include_directories(KerfDialect SYSTEM PUBLIC $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>)
 target_link_libraries(KerfDialect PUBLIC KerfRanges Kerf::MLIR)
@@ -22,19 +23,25 @@ kerf_layer(KerfImport Import USES Dialect format support
           Families/GptNeox.cpp Families/Llama.cpp Families/Olmo2.cpp Families/Phi3.cpp
           Families/Qwen.cpp HuggingFace.cpp ModelBuilder.cpp QuantizationConfig.cpp Rope.cpp)
 kerf_layer(KerfRaise Raise USES Dialect format support
-  SOURCES Attention.cpp Latents.cpp Layers.cpp Norms.cpp Raise.cpp Shapes.cpp Weights.cpp)
+  SOURCES Algebra.cpp Attention.cpp Contractions.cpp Latents.cpp Layers.cpp Normalize.cpp Norms.cpp
+          Raise.cpp Shapes.cpp Views.cpp Weights.cpp)
+kerf_layer(KerfUpstream Upstream USES Dialect format support
+  SOURCES Calls.cpp Constants.cpp Decompose.cpp Elementwise.cpp FromLinalg.cpp FromStableHlo.cpp
+          FromTensor.cpp Indexing.cpp Inlining.cpp Primitives.cpp Scalars.cpp StableHloSyntax.cpp
+          ToLinalg.cpp Translate.cpp)
 # The verifier is worth having because it shares nothing with the planner.
 kerf_layer(KerfVerify Verify USES Dialect format support
   SOURCES Alignment.cpp Arithmetic.cpp Collectives.cpp Gradients.cpp Holdings.cpp Indices.cpp
-          Interpreter.cpp Original.cpp SplitNorms.cpp Tokens.cpp)
+          Interpreter.cpp Original.cpp OtherDialects.cpp SplitNorms.cpp Tokens.cpp)
 kerf_layer(KerfAnalysis Analysis USES Dialect Planning format support
   SOURCES AxisGraph.cpp Blocks.cpp FunctionAxes.cpp Layers.cpp Patterns.cpp PerExpert.cpp Shares.cpp
           Work.cpp)
-kerf_layer(KerfTransforms Transforms USES Analysis Dialect Planning Raise Verify format support
+kerf_layer(KerfTransforms Transforms
+  USES Analysis Dialect Planning Raise Upstream Verify format support
   SOURCES DeriveGradients.cpp DetectPatterns.cpp ExtractRank.cpp InsertCollectives.cpp OuterAxis.cpp
           Overlap.cpp Partition.cpp Plan.cpp PrintRules.cpp Quantize.cpp Raise.cpp ReadTpPlan.cpp
           Replicate.cpp SetDType.cpp ShardExperts.cpp SinkGathers.cpp SplitContext.cpp
-          SplitStages.cpp VerifySharding.cpp)
+          SplitStages.cpp ToLinalg.cpp VerifySharding.cpp)
 kerf_layer(KerfConversion Conversion USES Analysis Dialect Verify format support
   SOURCES AddProbes.cpp ChosenExperts.cpp Formula.cpp FuseKernels.cpp LowerCollectives.cpp
           LowerPrimitives.cpp LowerSequenceOps.cpp LowerToRuntime.cpp Lowering.cpp MergeLinears.cpp
@@ -43,10 +50,10 @@ kerf_layer(KerfTarget Target USES Analysis Dialect Import Planning Verify format
   SOURCES Graph.cpp Manifest.cpp Packing.cpp Parameters.cpp Plan.cpp PlanTable.cpp Program.cpp
           Report.cpp Training.cpp)
 kerf_layer(KerfCompiler Pipelines
-  USES Analysis Conversion Dialect Import Planning Target Transforms Verify format support
+  USES Analysis Conversion Dialect Import Planning Target Transforms Upstream Verify format support
   SOURCES Choose.cpp Compile.cpp Dialects.cpp Nesting.cpp Pipelines.cpp)
 
-set(mlir_layers Analysis Compiler Conversion Dialect Import Raise Target Transforms Verify)
+set(mlir_layers Analysis Compiler Conversion Dialect Import Raise Target Transforms Upstream Verify)
 foreach(name ${mlir_layers})
   # Most of a compile's time goes into MLIR's own library, so -O3 would only slow the build.
   target_compile_options(Kerf${name} PRIVATE $<$<CONFIG:Release>:-O2>)
@@ -74,7 +81,7 @@ install(EXPORT KerfCompiler NAMESPACE Kerf:: DESTINATION lib/cmake/Kerf)
 foreach(header Dialect/Kerf/Kerf.h Dialect/Kerf/SequenceState.h Dialect/Kerf/ShardingRule.h
                Import/HuggingFace.h Pipelines/Compile.h Pipelines/Pipelines.h
                Pipelines/SearchOptions.def Pipelines/ShardingOptions.def Planning/Ranges.h
-               Transforms/Passes.h)
+               Transforms/Passes.h Upstream/Upstream.h)
   cmake_path(GET header PARENT_PATH folder)
   install(FILES ../include/kerf/${header} DESTINATION include/kerf/${folder})
 endforeach()

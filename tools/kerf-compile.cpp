@@ -2,6 +2,7 @@
 #include "Progress.h"
 
 #include "kerf/Pipelines/Compile.h"
+#include "kerf/Upstream/Upstream.h"
 
 #include "support/Output.h"
 
@@ -113,6 +114,7 @@ int main(int argc, char **argv) {
     options.dtype = parseDType(dtype);
     mlir::DialectRegistry registry;
     registerDialects(registry);
+    registerStableHloSyntax(registry);
     mlir::MLIRContext context(registry);
     context.printOpOnDiagnostic(false);
     std::set<std::string> remarks;

@@ -1,5 +1,6 @@
 #include "kerf/Pipelines/Nesting.h"
 #include "kerf/Pipelines/Pipelines.h"
+#include "kerf/Upstream/Upstream.h"
 
 #include "support/Error.h"
 #include "support/Output.h"
@@ -52,6 +53,7 @@ int main(int argc, char **argv) {
 
   mlir::DialectRegistry registry;
   kerf::registerDialects(registry);
+  kerf::registerStableHloSyntax(registry);
   kerf::registerPassesAndPipelines();
   mlir::registerCanonicalizerPass();
   mlir::registerCSEPass();

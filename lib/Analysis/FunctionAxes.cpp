@@ -6,7 +6,8 @@ namespace kerf {
 namespace {
 
 bool hasEmptyTensor(Operation *op) {
-  auto isEmpty = [](Type type) { return llvm::is_contained(cast<ShapedType>(type).getShape(), 0); };
+  auto isEmpty = [](Type type) {
+ return isa<ShapedType>(type) && llvm::is_contained(cast<ShapedType>(type).getShape(), 0); };
   return llvm::any_of(op->getOperandTypes(), isEmpty) ||
          llvm::any_of(op->getResultTypes(), isEmpty);
 }
@@ -14,7 +15,7 @@ bool hasEmptyTensor(Operation *op) {
 Obstacle neededWholeBy(Operation *op) {
   if (isa<func::ReturnOp>(op))
     return {op, "leave the function through"};
-  if (!isa<ShardableOpInterface>(op))
+  if (!findShardingRule(op))
     return {op, "reach an op with no sharding rule,"};
   return {op, "are needed whole by"};
 }
@@ -43,15 +44,15 @@ FunctionAxes::FunctionAxes(func::FuncOp function) {
 }
 
 void FunctionAxes::addOp(Operation *op) {
-  auto shardable = dyn_cast<ShardableOpInterface>(op);
+  std::optional<ShardingRule> rule = findShardingRule(op);
   auto followsProjection = [&](Value operand) {
     return projected.contains(operand.getDefiningOp());
   };
   if (llvm::any_of(op->getOperands(), followsProjection))
     projected.insert(op);
-  if (!shardable || hasEmptyTensor(op))
+  if (!rule || hasEmptyTensor(op))
     return;
-  RuledOp ruled{op, shardable.getShardingRule(), {}, {}};
+  RuledOp ruled{op, std::move(*rule), {}, {}};
   if (ruled.isProjection())
     projected.insert(op);
   // Masks, positions and arithmetic on weights stay whole, and each use takes its slice. Else they

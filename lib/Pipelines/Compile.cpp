@@ -11,6 +11,7 @@
 #include "kerf/Target/Program.h"
 #include "kerf/Target/Report.h"
 #include "kerf/Transforms/Passes.h"
+#include "kerf/Upstream/Upstream.h"
 #include "kerf/Verify/Holdings.h"
 
 #include "format/Quantize.h"
@@ -87,6 +88,10 @@ FailureOr<OwningOpRef<ModuleOp>> load(const CompileOptions &options, MLIRContext
         &context, model.string(),
         " holds only weights; name the folder that has config.json and model.safetensors");
   FailureOr<OwningOpRef<ModuleOp>> module = parseModel(model, context);
+  if (succeeded(module) && hasUpstreamTensorOps(**module) &&
+      (failed(runPasses(**module, [](PassManager &pm) { pm.addPass(createRaisePass()); })) ||
+       ((!options.bundle.empty() || options.dtype) && failed(embedConstants(**module)))))
+    return failure();
   if (failed(module) || !options.dtype)
     return module;
   std::string dtype(nameOf(*options.dtype));

@@ -23,8 +23,8 @@ struct Scores {
   SmallVector<Mask, 2> masks;
 
   /// Follows `value` up to the matmul.
-  static std::optional<Scores> match(Value value, Scores sofar) {
-    if (!value.hasOneUse() || !isFloat(value))
+  static std::optional<Scores> match(Value value, Scores sofar, unsigned uses = 1) {
+    if (!value.hasNUses(uses) || !isFloat(value))
       return std::nullopt;
     sofar.product = value.getDefiningOp<MatmulOp>();
     if (sofar.product)
@@ -105,12 +105,52 @@ std::pair<Value, FloatAttr> combine(OpBuilder &builder, ArrayRef<Scores::Mask> m
   return {sum, nullptr};
 }
 
+/// What a value says of one row of `scores`, if it only tests them for minus infinity.
+enum class Verdict : uint8_t { Other, IsMasked, IsSeen, AllMasked, AnySeen };
+
+Verdict verdictOn(Value value, Value scores, int limit = 16) {
+  using enum Verdict;
+  Operation *op = value.getDefiningOp();
+  if (limit == 0 || !isa_and_present<MapOp, ReduceOp>(op))
+    return Other;
+  Verdict inner = verdictOn(op->getOperand(0), scores, limit - 1);
+  if (auto reduce = dyn_cast<ReduceOp>(op)) {
+    bool isAlongKeys = reduce.getDim() + 1 == shapeOf(scores).size() && rankOf(value) == rankOf(scores);
+    return isAlongKeys && inner == IsMasked && reduce.getKind() == Reduction::Min ? AllMasked
+           : isAlongKeys && inner == IsSeen && reduce.getKind() != Reduction::Min ? AnySeen
+                                                                                  : Other;
+  }
+  Function function = cast<MapOp>(op).getFunction();
+  std::optional<float> number = op->getNumOperands() == 2 ? constantOf(op->getOperand(1)) : std::nullopt;
+  bool isTest = getElementTypeOrSelf(op->getOperand(0)).isInteger(1);
+  if (op->getOperand(0) == scores && number == -INFINITY && function == Function::Eq)
+    return IsMasked;
+  if ((function == Function::Convert && isTest) ||
+      (number == 0.0F && (function == Function::Ne || (isTest && function == Function::Max))) ||
+      (number == 1.0F && isTest && function == Function::Min))
+    return inner;
+  if ((number == 0.0F && function == Function::Eq) || (number == 1.0F && isTest && function == Function::Xor))
+    return std::array{Other, IsSeen, IsMasked, AnySeen, AllMasked}[static_cast<size_t>(inner)];
+  return Other;
+}
+
+/// PyTorch's attention gives zeros to a query that sees no key, and so does `kerf.sdpa`.
+SoftmaxOp guardedSoftmaxOf(Value value) {
+  MapOp guard = mapOf(value, Function::Select);
+  auto softmax = guard ? guard.getOperand(2).getDefiningOp<SoftmaxOp>() : nullptr;
+  return softmax && guard->hasOneUse() && constantOf(guard.getOperand(1)) == 0.0F &&
+                 verdictOn(guard.getOperand(0), softmax.getInput()) == Verdict::AllMasked
+             ? softmax
+             : nullptr;
+}
+
 LogicalResult raiseAttention(MatmulOp op, PatternRewriter &rewriter) {
   // Within each token of a language model, it stays primitive ops, which have kernels there.
   if (auto function = op->getParentOfType<func::FuncOp>();
       function && isLanguageModel(function) && isPerToken(op.getType()))
     return failure();
-  auto softmax = beforeConversions(op.getLhs()).getDefiningOp<SoftmaxOp>();
+  SoftmaxOp guarded = guardedSoftmaxOf(beforeConversions(op.getLhs()));
+  auto softmax = guarded ? guarded : beforeConversions(op.getLhs()).getDefiningOp<SoftmaxOp>();
   if (!softmax)
     return failure();
   auto refuse = [&](const char *why) {
@@ -120,7 +160,7 @@ LogicalResult raiseAttention(MatmulOp op, PatternRewriter &rewriter) {
     return refuse("something else also reads the softmax");
   if (softmax.getDim() + 1 != shapeOf(softmax).size())
     return refuse("the softmax is not along the last dimension");
-  std::optional<Scores> scores = Scores::match(softmax.getInput(), {});
+  std::optional<Scores> scores = Scores::match(softmax.getInput(), {}, guarded ? 2 : 1);
   if (!scores)
     return refuse("the scores are not a matmul with only positive constant factors and masks "
                   "after it, or something else also reads them");

@@ -88,11 +88,42 @@ LogicalResult raiseRotation(MapOp op, PatternRewriter &rewriter) {
       "of x, with factors as wide as x");
 }
 
+/// concat(a * cos - b * sin, b * cos + a * sin), for the halves a and b of one tensor.
+LogicalResult raiseRotationOfHalves(ConcatOp op, PatternRewriter &rewriter) {
+  MapOp left = op.getParts().size() == 2 ? mapOf(op.getParts()[0], Function::Sub) : nullptr;
+  if (!left || !isFloat(op) || op.getDim() + 1 != shapeOf(op).size())
+    return failure();
+  auto isProduct = [](Value value, Value x, Value y) {
+    return isFloat(value) && llvm::is_contained(operandOrders(value, Function::Mul), std::pair(x, y));
+  };
+  auto twice = [&](Value factor) -> Value {
+    return ConcatOp::create(rewriter, op.getLoc(), ValueRange{factor, factor}, rankOf(factor) - 1);
+  };
+  for (auto [a, cos] : operandOrders(left.getOperand(0), Function::Mul)) {
+    Value x = isa_and_present<SliceOp, SplitOp>(a.getDefiningOp()) ? a.getDefiningOp()->getOperand(0)
+                                                                   : nullptr;
+    if (!x || x.getType() != op.getType() || !isHalfOf(a, x, 0))
+      continue;
+    for (auto [b, sin] : operandOrders(left.getOperand(1), Function::Mul))
+      for (auto [straight, crossed] : operandOrders(op.getParts()[1], Function::Add))
+        if (isHalfOf(b, x, 1) && isProduct(straight, b, cos) && isProduct(crossed, a, sin) &&
+            llvm::all_of(std::array{cos, sin}, [&](Value factor) {
+              return isFloat(factor) && shapeOf(factor).take_back() == shapeOf(a).take_back();
+            })) {
+          Value cosines = twice(cos);
+          rewriter.replaceOpWithNewOp<RotateOp>(op, op.getType(), x, cosines, twice(sin));
+          return success();
+        }
+  }
+  return failure();
+}
+
 LogicalResult raiseLinear(MatmulOp op, PatternRewriter &rewriter) {
   auto flipped = op.getRhs().getDefiningOp<TransposeOp>();
   if (shapeOf(op.getRhs()).size() != 2)
     return failure();
-  if (!isStored(flipped ? flipped.getInput() : op.getRhs()))
+  Value matrix = flipped ? flipped.getInput() : op.getRhs();
+  if (!isStored(matrix) && !(isa<BlockArgument>(matrix) && ShapedType::isStaticShape(shapeOf(matrix))))
     return rewriter.notifyMatchFailure(op, "not raised to a linear: its matrix is no weight");
   rewriter.replaceOpWithNewOp<LinearOp>(op, op.getType(), op.getLhs(), op.getRhs(), Value(), true);
   return success();
@@ -159,7 +190,7 @@ LogicalResult raiseArithmetic(MapOp op, PatternRewriter &rewriter) {
 } // namespace
 
 void addLayerPatterns(RewritePatternSet &patterns) {
-  patterns.add(absorbVector).add(raiseRotation).add(raiseLinear).add(retypeWeight);
+  patterns.add(absorbVector).add(raiseRotation).add(raiseRotationOfHalves).add(raiseLinear).add(retypeWeight);
 }
 
 void addFinalPatterns(RewritePatternSet &patterns) {

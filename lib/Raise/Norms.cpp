@@ -7,23 +7,6 @@ using namespace mlir;
 namespace kerf::raising {
 namespace {
 
-/// v, if `value` is v to this power.
-Value baseOf(Value value, float exponent) {
-  if (MapOp power = mapOf(value, Function::Pow);
-      power && constantOf(power.getOperand(1)) == exponent)
-    return power.getOperand(0);
-  if (MapOp product = mapOf(value, Function::Mul);
-      product && exponent == 2 && product.getOperand(0) == product.getOperand(1))
-    return product.getOperand(0);
-  if (MapOp root = mapOf(value, exponent > 0 ? Function::Sqrt : Function::Rsqrt);
-      root && std::abs(exponent) == 0.5F)
-    return root.getOperand(0);
-  MapOp inverse = mapOf(value, Function::Div);
-  return inverse && constantOf(inverse.getOperand(0)) == 1.0F
-             ? baseOf(inverse.getOperand(1), -exponent)
-             : nullptr;
-}
-
 /// Epsilon, if `value` is mean(x * x) + epsilon over the last dimension.
 std::optional<float> epsilonOf(Value value, Value x) {
   for (auto [left, right] : operandOrders(value, Function::Add)) {
@@ -164,6 +147,24 @@ void addPatternsOf(RewritePatternSet &patterns) {
 }
 
 } // namespace
+
+Value baseOf(Value value, float exponent) {
+  if (MapOp power = mapOf(value, Function::Pow);
+      power && constantOf(power.getOperand(1)) == exponent)
+    return power.getOperand(0);
+  if (MapOp product = mapOf(value, Function::Mul);
+      product && exponent == 2 && product.getOperand(0) == product.getOperand(1))
+    return product.getOperand(0);
+  if (MapOp root = mapOf(value, exponent > 0 ? Function::Sqrt : Function::Rsqrt);
+      root && std::abs(exponent) == 0.5F)
+    return root.getOperand(0);
+  if (exponent == 1)
+    return value;
+  MapOp inverse = mapOf(value, Function::Div);
+  return inverse && constantOf(inverse.getOperand(0)) == 1.0F
+             ? baseOf(inverse.getOperand(1), -exponent)
+             : nullptr;
+}
 
 void addNormPatterns(RewritePatternSet &patterns) {
   patterns.add(raiseRmsNorm).add(raiseLayerNorm).add(raiseGroupNorm);

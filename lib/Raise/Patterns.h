@@ -2,17 +2,21 @@
 // its idiom and still cannot match says why, through notifyMatchFailure.
 #pragma once
 
-#include "kerf/Dialect/Kerf/Kerf.h"
+#include "kerf/Dialect/Kerf/TensorBuilder.h"
 
 #include "mlir/IR/PatternMatch.h"
 #include "mlir/IR/TypeUtilities.h"
 
 namespace kerf::raising {
 
-/// The dialect's own clean-ups, and patterns that keep heads apart from dynamic dimensions.
+/// The dialect's own clean-ups.
 void addShapePatterns(mlir::RewritePatternSet &patterns);
+/// Keep heads apart from the batch.
+void addFlatteningPatterns(mlir::RewritePatternSet &patterns);
 /// Let each matmul read a stored tensor as it is.
 void addWeightPatterns(mlir::RewritePatternSet &patterns);
+/// Bring other spellings of means, softmax and activations to the one that the others match.
+void addAlgebraPatterns(mlir::RewritePatternSet &patterns);
 /// Find norms, rotations and linears among `kerf.map` and its like.
 void addNormPatterns(mlir::RewritePatternSet &patterns);
 void addLayerPatterns(mlir::RewritePatternSet &patterns);
@@ -37,15 +41,11 @@ inline llvm::SmallVector<std::pair<mlir::Value, mlir::Value>, 2> operandOrders(m
 }
 
 inline std::optional<float> constantOf(mlir::Value value) {
-  auto constant = value.getDefiningOp<ConstantOp>();
-  if (!constant)
-    return std::nullopt;
-  auto dense = mlir::cast<mlir::DenseElementsAttr>(constant.getValue());
-  if (dense.getElementType().isF32())
-    return dense.getSplatValue<float>();
-  return dense.getElementType().isInteger(1) ? dense.getSplatValue<bool>()
-                                             : static_cast<float>(dense.getSplatValue<int64_t>());
+  return getNumber(value);
 }
+
+/// v, if `value` is v to this power.
+mlir::Value baseOf(mlir::Value value, float exponent);
 
 inline bool isFloat(mlir::Value value) {
   return mlir::isa<mlir::FloatType>(mlir::getElementTypeOrSelf(value));

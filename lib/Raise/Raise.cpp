@@ -25,13 +25,17 @@ struct Explainer : RewriterBase::Listener {
 
 } // namespace
 
-void raiseIdioms(Operation *root, bool explains) {
-  enum Stage : uint8_t { Shapes, Idioms, Final };
+void raiseIdioms(Operation *root, bool explains, bool isNormalized) {
+  enum Stage : uint8_t { Shapes, Algebra, Idioms, Final };
   Explainer explainer;
-  for (Stage stage : {Shapes, Idioms, Final}) {
+  for (Stage stage : {Shapes, Algebra, Idioms, Final}) {
     RewritePatternSet patterns(root->getContext());
     raising::addShapePatterns(patterns);
+    if (!isNormalized)
+      raising::addFlatteningPatterns(patterns);
     raising::addWeightPatterns(patterns);
+    if (stage == Algebra)
+      raising::addAlgebraPatterns(patterns);
     if (stage >= Idioms) {
       raising::addNormPatterns(patterns);
       raising::addLayerPatterns(patterns);

@@ -136,6 +136,9 @@ void addShapePatterns(RewritePatternSet &patterns) {
   for (RegisteredOperationName op : context->getRegisteredOperations())
     if (op.getDialectNamespace() == KerfDialect::getDialectNamespace())
       op.getCanonicalizationPatterns(patterns, context);
+}
+
+void addFlatteningPatterns(RewritePatternSet &patterns) {
   patterns.add(transposeBeforeFlatten);
   patterns.add(computeBeforeFlatten<MapOp>)
       .add(computeBeforeFlatten<MatmulOp>)

@@ -12,6 +12,44 @@ namespace kerf {
 
 namespace {
 
+/// The dimension and ranges of a view's operand that give the same elements as `slice`, if any.
+std::optional<std::pair<size_t, Ranges>> sliceBefore(Operation *view, SliceOp slice) {
+  Ranges ranges = slice.getRanges().getRanges().vec();
+  if (auto moved = dyn_cast<TransposeOp>(view))
+    return {{moved.getPermutation()[slice.getDim()], ranges}};
+  if (auto map = dyn_cast<MapOp>(view); map && map.getFunction() == Function::Convert)
+    return {{slice.getDim(), ranges}};
+  if (!isa<ReshapeOp>(view) || !slice.getInput().getType().hasStaticShape())
+    return std::nullopt;
+  ArrayRef<int64_t> from = shapeOf(view->getOperand(0)), to = shapeOf(slice.getInput());
+  for (auto [dim, size] : llvm::enumerate(from)) {
+    int64_t run = size > 1 && to[slice.getDim()] % size == 0 ? to[slice.getDim()] / size : 0;
+    if (run == 0 || llvm::product_of(from.take_front(dim)) != llvm::product_of(to.take_front(slice.getDim())) ||
+        llvm::any_of(ranges, [&](Range own) { return own.begin % run != 0 || own.end % run != 0; }))
+      continue;
+    for (Range &own : ranges)
+      own = {own.begin / run, own.end / run};
+    return {{dim, ranges}};
+  }
+  return std::nullopt;
+}
+
+/// Moves a slice before the views that only it reads, so that it may meet an argument or a constant.
+void hoistSlice(SliceOp slice) {
+  Operation *view = slice.getInput().getDefiningOp();
+  auto before = view && view->hasOneUse() ? sliceBefore(view, slice) : std::nullopt;
+  if (!before)
+    return;
+  OpBuilder builder(view);
+  auto earlier = SliceOp::create(builder, slice.getLoc(), view->getOperand(0), before->first,
+                                 RangesAttr::get(slice.getContext(), before->second));
+  view->setOperand(0, earlier);
+  view->getResult(0).setType(slice.getType());
+  slice.replaceAllUsesWith(view->getResult(0));
+  slice.erase();
+  hoistSlice(earlier);
+}
+
 void narrowArgument(func::FuncOp function, BlockArgument argument) {
   SliceOp first = argument.use_empty() ? nullptr : dyn_cast<SliceOp>(*argument.user_begin());
   auto isAlike = [&](Operation *user) {
@@ -81,6 +119,7 @@ struct ExtractRankPass : impl::ExtractRankPassBase<ExtractRankPass> {
         function.erase();
         continue;
       }
+      llvm::for_each(llvm::to_vector(function.getOps<SliceOp>()), hoistSlice);
       llvm::for_each(llvm::to_vector(function.getOps<SliceOp>()), narrowConstant);
       for (BlockArgument argument : function.getArguments())
         narrowArgument(function, argument);

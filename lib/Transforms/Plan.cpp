@@ -1,6 +1,9 @@
 #include "kerf/Analysis/Blocks.h"
 #include "kerf/Transforms/Passes.h"
 
+#include "mlir/Interfaces/ControlFlowInterfaces.h"
+#include "mlir/Interfaces/IndexingMapOpInterface.h"
+
 using namespace mlir;
 
 namespace kerf {
@@ -38,6 +41,40 @@ SplitAttr applyAssignments(CutAttr cut, BlockAttr block, int ranks) {
   return SplitAttr::get(cut.getContext(), cut.getDim(), shares);
 }
 
+/// Every rank would do all the work. The op in the way is the first that may hide a matmul.
+void warnIfNothingIsSplit(ModuleOp module, int64_t ranks) {
+  auto functions = llvm::filter_to_vector(module.getOps<func::FuncOp>(), isOriginal);
+  if (ranks == 1 || llvm::any_of(functions, [](func::FuncOp function) {
+        auto blocks = function->getAttrOfType<ArrayAttr>(attr::kBlocks);
+        return !blocks || !blocks.empty();
+      }))
+    return;
+  Operation *obstacle = nullptr;
+  auto merit = [](Operation *op) {
+    StringRef name = op->getName().stripDialect();
+    auto loops = dyn_cast<IndexingMapOpInterface>(op);
+    bool sums = loops && op->getNumOperands() > 2 &&
+                loops.getIndexingMapsArray().back().getNumResults() < loops.getStaticLoopRanges().size();
+    if (sums || name.contains("matmul") || name.starts_with("dot") || isa<LinearOp>(op))
+      return 3;
+    if (isa<CallOpInterface, RegionBranchOpInterface>(op) || name == "while")
+      return 2;
+    return op->getNumOperands() > 0 && op->getNumResults() > 0 && !findShardingRule(op) ? 1 : 0;
+  };
+  for (func::FuncOp function : functions)
+    for (Operation &op : function.getOps())
+      obstacle = merit(&op) > (obstacle ? merit(obstacle) : 0) ? &op : obstacle;
+  InFlightDiagnostic warning = emitWarning(obstacle ? obstacle->getLoc() : module.getLoc())
+                               << "nothing is split, so each of the " << ranks << " ranks does all the work: ";
+  if (!obstacle)
+    warning << "the module has no linear";
+  else if (isa<LinearOp>(obstacle))
+    warning << "this 'kerf.linear' stays whole";
+  else
+    warning << "'" << obstacle->getName() << "' is in the way. --kerf-raise makes linears of the "
+            << "matmuls with weights that it can read, outside loops";
+}
+
 struct PlanPass : impl::PlanPassBase<PlanPass> {
   using Base::Base;
 
@@ -49,6 +86,7 @@ struct PlanPass : impl::PlanPassBase<PlanPass> {
     for (auto function : getOperation().getOps<func::FuncOp>())
       if (isOriginal(function) && failed(plan(function, static_cast<int>(tp))))
         signalPassFailure();
+    warnIfNothingIsSplit(getOperation(), tp);
   }
 
   std::vector<int64_t> shares() { return {split.begin(), split.end()}; }

@@ -12,11 +12,14 @@ namespace {
 
 struct PrintRulesPass : impl::PrintRulesPassBase<PrintRulesPass> {
   void runOnOperation() override {
-    getOperation().walk([](ShardableOpInterface op) {
+    getOperation().walk([](Operation *op) {
+      std::optional<ShardingRule> rule = findShardingRule(op);
+      if (!rule)
+        return;
       std::string text;
       llvm::raw_string_ostream out(text);
-      op.getShardingRule().print(out);
-      emitRemark(op.getLoc(), text);
+      rule->print(out);
+      emitRemark(op->getLoc(), text);
     });
     markAllAnalysesPreserved();
   }

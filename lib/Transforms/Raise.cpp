@@ -2,6 +2,7 @@
 
 #include "kerf/Dialect/Kerf/Kerf.h"
 #include "kerf/Transforms/Passes.h"
+#include "kerf/Upstream/Upstream.h"
 
 namespace kerf {
 
@@ -13,7 +14,24 @@ namespace {
 struct RaisePass : impl::RaisePassBase<RaisePass> {
   using Base::Base;
 
-  void runOnOperation() override { raiseIdioms(getOperation(), explain); }
+  void getDependentDialects(mlir::DialectRegistry &registry) const override {
+    Base::getDependentDialects(registry);
+    registerUpstreamDialects(registry);
+  }
+
+  void runOnOperation() override {
+    auto translated = translateToKerf(getOperation());
+    if (failed(translated)) {
+      signalPassFailure();
+      return;
+    }
+    llvm::for_each(*translated, normalizeLayouts);
+    if (translated->empty())
+      raiseIdioms(getOperation(), explain);
+    else
+      for (auto function : getOperation().getOps<mlir::func::FuncOp>())
+        raiseIdioms(function, explain, llvm::is_contained(*translated, function));
+  }
 };
 
 } // namespace

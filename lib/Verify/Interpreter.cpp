@@ -1,5 +1,6 @@
 #include "Interpreter.h"
 
+#include "OtherDialects.h"
 #include "SplitNorms.h"
 
 #include "support/Error.h"
@@ -212,16 +213,33 @@ HoldingList Interpreter::select(Value local, uint64_t dim, const Indices &positi
   return holdings;
 }
 
-bool Interpreter::runsWhole(Operation *op, Operation *counterpart) const {
+std::optional<HoldingList> Interpreter::runAs(Operation *op, Operation *counterpart) const {
   DenseMap<Value, Value> inner;
-  return OperationEquivalence::isEquivalentTo(
-      op, counterpart,
-      [&](Value local, Value whole) {
-        const Holding *holding = find(local, whole);
-        return success(holding ? isEverything(*holding) : inner.lookup(local) == whole);
-      },
-      [&](Value local, Value whole) { inner[local] = whole; },
-      OperationEquivalence::IgnoreLocations);
+  auto isSame = [&](Value local, Value whole) {
+    const Holding *holding = find(local, whole);
+    return success(holding ? isEverything(*holding) : inner.lookup(local) == whole);
+  };
+  auto pair = [&](Value local, Value whole) { inner[local] = whole; };
+  constexpr auto kFlags = OperationEquivalence::IgnoreLocations;
+  if (OperationEquivalence::isEquivalentTo(op, counterpart, isSame, pair, kFlags))
+    return llvm::map_to_vector<1>(counterpart->getResults(),
+                                  [&](Value result) { return original.everything(result); });
+  if (op->getName() != counterpart->getName() || !isMemoryEffectFree(op) ||
+      op->getAttrDictionary() != counterpart->getAttrDictionary() ||
+      !op->getName().compareOpProperties(op->getPropertiesStorage(),
+                                         counterpart->getPropertiesStorage()) ||
+      op->getNumOperands() != counterpart->getNumOperands() ||
+      op->getNumResults() != counterpart->getNumResults() ||
+      !llvm::equal(op->getRegions(), counterpart->getRegions(), [&](Region &own, Region &whole) {
+        return OperationEquivalence::isRegionEquivalentTo(&own, &whole, isSame, pair, kFlags);
+      }))
+    return std::nullopt;
+  SmallVector<const Holding *> operands;
+  for (auto [local, whole] : llvm::zip(op->getOperands(), counterpart->getOperands()))
+    operands.push_back(find(local, whole));
+  if (llvm::is_contained(operands, nullptr))
+    return std::nullopt;
+  return applyAlongLoops(original, op, counterpart, operands);
 }
 
 void Interpreter::runForeign(Operation *op, size_t rank, size_t &effects) {
@@ -236,13 +254,16 @@ void Interpreter::runForeign(Operation *op, size_t rank, size_t &effects) {
   if (isPure && op->getNumOperands() > 0)
     for (const Holding &first : known[op->getOperand(0)])
       candidates.append(usersLike(op, first.of));
-  llvm::erase_if(candidates, [&](Operation *candidate) { return !runsWhole(op, candidate); });
+  SmallVector<HoldingList> readings;
+  for (Operation *candidate : candidates)
+    if (std::optional<HoldingList> results = runAs(op, candidate))
+      readings.push_back(std::move(*results));
 
-  if (!candidates.empty()) {
+  if (!readings.empty()) {
     for (OpResult result : op->getResults()) {
       HoldingList holdings;
-      for (Operation *candidate : candidates)
-        addOnce(holdings, original.everything(candidate->getResult(result.getResultNumber())));
+      for (const HoldingList &reading : readings)
+        addOnce(holdings, reading[result.getResultNumber()]);
       assign(result, holdings);
     }
     return;

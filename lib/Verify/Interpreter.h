@@ -45,7 +45,8 @@ private:
   Outcome matchCounterparts(mlir::Operation *op, bool explains = true) const;
   std::string explainUnmatched(mlir::Operation *op, mlir::Operation *counterpart) const;
   HoldingList select(mlir::Value local, uint64_t dim, const Indices &positions) const;
-  bool runsWhole(mlir::Operation *op, mlir::Operation *counterpart) const;
+  /// What each result holds, if an op that the verifier has no case for stands for `counterpart`.
+  std::optional<HoldingList> runAs(mlir::Operation *op, mlir::Operation *counterpart) const;
   void runForeign(mlir::Operation *op, size_t rank, size_t &effects);
 
   std::vector<Fault> problems;

@@ -528,3 +528,60 @@ def test_the_documented_example_follows_one_process_and_resumes(tmp_path, monkey
     assert [*map(float, got)] == pytest.approx([*map(float, want)], abs=1e-3)
     assert cli.main(["generate", "tuned", "What is a kerf?", "--temperature", "0"]) == 0
     assert capsys.readouterr().out.strip() == "The slit that a saw leaves."
+
+
+class Branching(nn.Module):
+    """A decoder as nanoGPT writes one, which does something else at some lengths."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.places = nn.Embedding(50, 12), nn.Parameter(torch.randn(32, 12))
+        self.layer = nn.Sequential(nn.Linear(12, 36), nn.Dropout(0.0))
+        self.out, self.head = nn.Linear(12, 12), nn.Linear(12, 50)
+
+    def forward(self, input_ids, labels):
+        rows, length = input_ids.shape
+        x = self.table(input_ids) + self.places[:length]
+        q, k, v = (
+            own.view(rows, length, 3, 4).transpose(1, 2) for own in self.layer(x).chunk(3, 2)
+        )
+        y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.out(y.transpose(1, 2).contiguous().view(rows, length, 12))
+        if length == 1 or length == 9:
+            x = x * 2
+        logits = self.head(x)
+        return logits, F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+def branch(saved):
+    torch.manual_seed(0)
+    module = Branching()
+    for options in (dict(mesh={"dp": 2}), dict(mesh={"cp": 2})):
+        model = kerf.parallelize(module, tokens(3, 32), **options)
+        for length in (32, 5, 9, 1):
+            batch, is_refused = tokens(3, length), "cp" in options["mesh"] and length in (1, 9)
+            with (
+                pytest.raises(kerf.KerfError, match="changes with") if is_refused else nullcontext()
+            ):
+                assert math.isclose(model(**batch), module(**batch)[1].item(), rel_tol=1e-5)
+
+    module.layer[1].p = 0.5
+    model = kerf.parallelize(module, BATCH)
+    model.layer.eval()
+    assert math.isclose(model(**BATCH), module.eval()(**BATCH)[1].item(), rel_tol=1e-5)
+    with pytest.raises(kerf.KerfError, match="full_state_dict"):
+        model.state_dict()
+    with pytest.raises(kerf.KerfError, match="get no gradients"):
+        torch.optim.SGD(module.parameters()).step()
+
+    optimizer, progress = torch.optim.SGD(model.parameters()), {"step": 0}
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    model.save_checkpoint(saved, optimizer, scheduler, {"step": 3})
+    with pytest.raises(kerf.KerfError, match="has .'ExponentialLR', 'dict'., not"):
+        model.load_checkpoint(saved, optimizer, progress, scheduler)
+    model.load_checkpoint(saved, optimizer, scheduler, progress)
+    assert progress == {"step": 3}
+
+
+def test_branches_on_the_length_and_habits_from_one_process_are_followed_or_refused(tmp_path):
+    on_ranks(2, branch, tmp_path)

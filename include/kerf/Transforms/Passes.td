@@ -30,14 +30,24 @@ def QuantizePass : Pass<"kerf-quantize", "::mlir::ModuleOp"> {
 def RaisePass : Pass<"kerf-raise", "::mlir::ModuleOp"> {
   let summary = "Raise idioms of small ops to norms, rotations, attention, linears and splits";
   let description = [{
-    For IR that was translated op for op, as from PyTorch. It finds RMS norms, rotary encoding,
-    attention written as matmuls and a softmax, repeated key/value heads, matmuls with weights and
+    Ops of linalg, TOSA, StableHLO, tensor, arith and math first become primitive kerf ops, with
+    calls inlined and layouts normalised. One that cannot stays, with a warning.
+
+    Among the primitive ops it finds norms, rotary encoding, softmax, attention written as matmuls and a softmax, repeated key/value heads, matmuls with weights and
     their biases, and slices that take a fused projection apart. Each pattern checks its constants;
     what does not match stays as it is, and still runs and shards by its own rules.
   }];
   let options = [Option<"explain", "explain", "bool", "false",
                         "Say in a remark why each idiom that almost matched did not">];
   let dependentDialects = ["::kerf::KerfDialect"];
+}
+
+def ToLinalgPass : Pass<"kerf-to-linalg", "::mlir::ModuleOp"> {
+  let summary = "Lower to linalg on tensors, with a call for each collective";
+  let description = [{
+    Composite ops are decomposed, and no op, type or attribute of Kerf's is left. Each weight of a
+    checkpoint becomes an argument. The calls are those of `kerf/collectives.h`.
+  }];
 }
 
 def ReadTpPlanPass : Pass<"kerf-read-tp-plan", "::mlir::ModuleOp"> {

@@ -98,6 +98,12 @@ def decompose(
         table = torch.export.default_decompositions()
         table[torch.ops.aten.scaled_dot_product_attention.default] = _write_attention_out
         wanted = {op: table[op] for op in unknown if op in table}
+        if _write_attention_out in wanted.values():  # Its result has other strides.
+            for view in program.graph.find_nodes(
+                op="call_function", target=torch.ops.aten.view.default
+            ):
+                view.target = torch.ops.aten.reshape.default
+            program.graph_module.recompile()
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             program = program.run_decompositions(wanted)
     return program

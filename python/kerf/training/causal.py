@@ -5,6 +5,7 @@ Its loss must be the mean cross-entropy of its logits, which the trainer then co
 
 import re
 from collections.abc import Container
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from kerf.pytorch.export import decompose
 from kerf.pytorch.walk import DTYPES, aten_name, describe
 from kerf.training import marking, tracing
 from kerf.training.foreign import ForeignOps, callee_of, is_elementwise
+from kerf.training.lengths import TRACED_LENGTH, Lengths
 from kerf.training.losses import CrossEntropy
 from kerf.training.rows import named_arguments
 from kerf.training.skeleton import pretrained_parts
@@ -31,7 +33,6 @@ from kerf.training.token_batches import EXTRAS, TokenBatches, Wiring
 from kerf.training.tracing import Batch
 from kerf.training.translated import Job
 
-_TRACED_LENGTH, _DEFAULT_CONTEXT = 7, 4096
 _COPIES = {"to", "_to_copy", "alias", "clone", "contiguous"}
 _MOVES = _COPIES | {"view", "reshape", "_unsafe_view", "flatten", "slice", "transpose", "permute"}
 
@@ -110,7 +111,7 @@ def _find_loss(program: ExportedProgram) -> tuple[Node, Node, int, CrossEntropy]
     if logits is None or labels not in tracing.user_inputs(program):
         raise KerfError("its loss does not compare a batch's labels with each token's logits")
     # Where the tokens and the labels go is found from their numbers.
-    length, classes, ignored = _TRACED_LENGTH, shape_of(logits)[-1], given["ignore_index"]
+    length, classes, ignored = TRACED_LENGTH, shape_of(logits)[-1], given["ignore_index"]
     first = abs(ignored) + 1
     numbers = {
         logits: torch.arange(length)[None, :, None].expand(1, length, classes),
@@ -166,23 +167,24 @@ def _note_attention_dropout(program: ExportedProgram) -> None:
             program.graph.erase_node(node)
 
 
+def _arguments(batch: Batch, names: list[str], tensors: Any) -> dict[str, Any]:
+    given = dict(zip(names, tensors, strict=True))
+    every = batch.arguments([given.get(name) for name in batch.names])  # type: ignore[misc]
+    return {key: value for key, value in every.items() if key in names or key not in batch.names}
+
+
+def _one_row(batch: Batch, names: list[str], length: int) -> list[torch.Tensor]:
+    types = dict(zip(batch.names, (x.dtype for x in batch.tensors), strict=True))
+    return [torch.zeros(1, length, dtype=types[name]) for name in names]
+
+
 def _export(
     module: nn.Module, batch: Batch, names: list[str], longest: int | None
 ) -> ExportedProgram:
-    def arguments(tensors: Any) -> dict[str, Any]:
-        given = dict(zip(names, tensors, strict=True))
-        every = batch.arguments([given.get(name) for name in batch.names])  # type: ignore[misc]
-        return {
-            key: value for key, value in every.items() if key in names or key not in batch.names
-        }
-
     hooks.install(module)
     for part in module.modules():  # Layers with other buffers are then not taken to be alike.
         part._non_persistent_buffers_set.update(part._buffers)
-    examples = [
-        torch.zeros(1, _TRACED_LENGTH, dtype=batch.tensors[batch.names.index(name)].dtype)
-        for name in names
-    ]
+    arguments, examples = partial(_arguments, batch, names), _one_row(batch, names, TRACED_LENGTH)
     with explaining("torch.export cannot trace it", module), model.marking_state(module):
         apply_quirks(module)
         Repeats(module)
@@ -200,17 +202,6 @@ def _export(
     return program
 
 
-def _find_context(sizes: tracing.Sizes, inputs: int, stated: int | None, length: int) -> int:
-    def holds(own: int) -> bool:
-        return sizes.hold_for([(1, own)] * inputs)
-
-    # A table that is as long as the context may be traced only for less.
-    context = stated or (max(length, _DEFAULT_CONTEXT) if holds(_DEFAULT_CONTEXT) else length)
-    if not all(holds(own) for own in (3, 4, 18, context // 2, context - 1) if 2 < own < context):
-        raise KerfError("its code changes with the number of tokens")
-    return context
-
-
 def translate(job: Job, batch: Batch) -> TokenBatches:
     """Raises a KerfError that says why the module is no such model."""
     module = job.copy_module()
@@ -219,14 +210,20 @@ def translate(job: Job, batch: Batch) -> TokenBatches:
     if any(x.dtype not in DTYPES for x in module.parameters()):
         raise KerfError("it has weights of other types than f32 and bf16")
     stated = outermost and model.context_length(outermost.config)
-    program = _export(module, batch, names, stated and max(stated - 1, _TRACED_LENGTH))
+    program = _export(module, batch, names, stated and max(stated - 1, TRACED_LENGTH))
     _refuse_changes(program, job.module.state_dict())
     logits, labels, shift, loss = _find_loss(program)
     inputs, length = (
         tracing.user_inputs(program),
         batch.tensors[batch.names.index(names[0])].shape[1],
     )
-    context = _find_context(tracing.Sizes(program), len(names), stated, length)
+
+    def run(own: int) -> None:
+        with explaining(f"it fails on {own} token(s)"):
+            job.copy_module()(**_arguments(batch, names, _one_row(batch, names, own)))
+
+    lengths = Lengths(program, run, stated, length, is_marked=outermost is not None)
+    context = lengths.context
     outputs: Any = program.graph.output_node().args[0]
     program.graph.output_node().args = ((*outputs[:-1], logits),)
     _note_attention_dropout(program)
@@ -259,4 +256,4 @@ def translate(job: Job, batch: Batch) -> TokenBatches:
         counts_from_start=translation.counts_from_start(),
         is_recurrent=is_recurrent,
     )
-    return TokenBatches(job, text, translation.foreign.calls, loss, wiring)
+    return TokenBatches(job, text, translation.foreign.calls, loss, wiring, lengths.hold)

@@ -25,6 +25,8 @@ _SAVE = re.compile(r"save-[0-9a-f]{16}")
 
 
 def _find_save(folder: Path) -> Path:
+    if not folder.exists():
+        raise KerfError(f"{folder} does not exist")
     if not (folder / _POINTER).exists():
         raise KerfError(f"{folder} is no checkpoint of save_checkpoint's: it has no {_POINTER}")
     header = read_object(folder / _POINTER)
@@ -36,6 +38,18 @@ def _find_save(folder: Path) -> Path:
     if header.get("format") != _FORMAT or not _SAVE.fullmatch(str(header.get("save"))):
         raise KerfError(f"{folder / _POINTER} is damaged, or is not Kerf's")
     return folder / str(header["save"])
+
+
+def _kinds_of(optimizer: Any, others: Sequence[Any]) -> list[str]:
+    """The types of `others`."""
+    if optimizer is not None and not hasattr(optimizer, "param_groups"):
+        raise KerfError(
+            f"the optimizer or None comes after the folder, not a {type(optimizer).__name__}"
+        )
+    for other in others:
+        if not isinstance(other, dict) and not hasattr(other, "state_dict"):
+            raise KerfError(f"a {type(other).__name__} has no state_dict; put it in a dict")
+    return [type(other).__name__ for other in others]
 
 
 class Checkpoints:
@@ -69,6 +83,7 @@ class Checkpoints:
         self, folder: Path, optimizer: Any, others: Sequence[Any], own_state: dict[str, Any]
     ) -> None:
         ranks = self._ranks
+        kinds = ranks.together("save_checkpoint", lambda: _kinds_of(optimizer, others))
         state = OptimizerState(optimizer, self._shares, ranks) if optimizer else None
         small, like_parameters = state.take_apart() if state else (None, {})
         tensors = {
@@ -91,7 +106,10 @@ class Checkpoints:
                 rest = {
                     "optimizer": small,
                     "generators": generators,
-                    "others": [own.state_dict() for own in others],
+                    "others": [
+                        own if isinstance(own, dict) else own.state_dict() for own in others
+                    ],
+                    "kinds": kinds,
                 }
                 distributed_files.write_small(save / _SMALL, own_state | rest)
 
@@ -117,6 +135,7 @@ class Checkpoints:
     def load(self, folder: Path, optimizer: Any, others: Sequence[Any]) -> dict[str, Any]:
         """Nothing changes unless all of it can be read. Returns what `save` got as `own_state`."""
         ranks, shares = self._ranks, self._shares
+        kinds = ranks.together("load_checkpoint", lambda: _kinds_of(optimizer, others))
         saves = ranks.exchange("load_checkpoint", lambda: _find_save(folder).name)
         if (odd := first_unlike(saves)) is not None:
             raise KerfError(f"ranks 0 and {odd} were given different checkpoints")
@@ -127,10 +146,10 @@ class Checkpoints:
 
         def prepare() -> tuple[dict[str, Any], dict[str, Tensor], Any]:
             small = distributed_files.read_small(save / _SMALL)
-            if (state and not small["optimizer"]) or len(others) > len(small["others"]):
-                raise KerfError(
-                    f"{folder} was saved without an optimizer, or with fewer schedulers"
-                )
+            if state and not small["optimizer"]:
+                raise KerfError(f"{folder} was saved without an optimizer")
+            if kinds != small["kinds"][: len(kinds)]:
+                raise KerfError(f"after the optimizer, {folder} has {small['kinds']}, not {kinds}")
             fresh = {name: torch.empty_like(share.parameter) for name, share in shares.items()}
             fresh |= {name: torch.empty_like(x) for name, x in self._buffers.items()}
             return small, fresh, state and state.make_room(small["optimizer"])
@@ -158,7 +177,7 @@ class Checkpoints:
             if name in shares or not torch.equal(own, x):  # A changed buffer may cost a compile.
                 own.detach().copy_(x)
         for other, saved in zip(others, small["others"], strict=False):
-            other.load_state_dict(saved)
+            (other.update if isinstance(other, dict) else other.load_state_dict)(saved)
         if state:
             state.restore(small["optimizer"], room)
         generators = small["generators"]

@@ -1,6 +1,7 @@
 """What `kerf.parallelize` returns."""
 
 import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DistributedSampler
 
 from kerf.errors import KerfError
@@ -60,6 +62,33 @@ def _check_module(module: nn.Module, options: Options) -> None:
         raise KerfError("the module has no parameter that requires a gradient")
 
 
+class _Part(nn.Module):
+    """Has the shares of one of the module's parts, and passes a change of mode on to that."""
+
+    def __init__(self, original: nn.Module) -> None:
+        super().__init__()
+        self.training, self._set_mode = original.training, original.train
+
+    def train(self, mode: bool = True) -> Self:
+        self._set_mode(mode)
+        return super().train(mode)
+
+
+def _watch_optimizers(owner: nn.Module, module: nn.Module) -> None:
+    """While `owner` lives, an optimizer of the module's own parameters may not step in vain."""
+    originals = weakref.WeakValueDictionary({id(x): x for x in module.parameters()})
+
+    def check(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        own = [x for group in optimizer.param_groups for x in group["params"]]
+        if any(id(x) in originals for x in own) and all(x.grad is None for x in own):
+            raise KerfError(
+                "this optimizer has the parameters of the module that was given to parallelize, "
+                "which get no gradients; make it from the parameters() of the result"
+            )
+
+    weakref.finalize(owner, register_optimizer_step_pre_hook(check).remove)
+
+
 class ParallelModule(nn.Module):
     """Its parameters are this rank's shares, under the module's names. All ranks must make the
     same calls of the methods below, in the same order."""
@@ -103,6 +132,7 @@ class ParallelModule(nn.Module):
         )
         self._trainer.seed = seed
         ranks.together("parallelize", lambda: self._load(source))
+        _watch_optimizers(self, module)
         self._origin = source.folder
         self._trace: GradientTrace | None = None
         self.training = module.training
@@ -125,8 +155,10 @@ class ParallelModule(nn.Module):
     def _owner_of(self, name: str) -> tuple[nn.Module, str]:
         *path, leaf = name.split(".")
         owner: Any = self
+        original = self._job.module
         for part in path:
-            owner = owner._modules.setdefault(part, nn.Module())
+            original = original.get_submodule(part)
+            owner = owner._modules.setdefault(part, _Part(original))
         return owner, leaf
 
     def _load(self, source: Source) -> None:
@@ -153,6 +185,19 @@ class ParallelModule(nn.Module):
     def train(self, mode: bool = True) -> Self:
         self._job.module.train(mode)
         return super().train(mode)
+
+    def state_dict(self, *arguments: Any, **options: Any) -> Any:
+        """One rank's would pass for the model's, and lose the rest."""
+        raise KerfError(
+            "a rank has only its shares of the weights; call full_state_dict() or "
+            "save_checkpoint() on all ranks"
+        )
+
+    def load_state_dict(self, *arguments: Any, **options: Any) -> Any:
+        raise KerfError(
+            "a rank has only its shares of the weights; call load_checkpoint(), or load the "
+            "module before parallelize"
+        )
 
     def forward(self, /, **batch: Any) -> Tensor:
         """The whole batch's loss, with no gradients. For validation, call `eval()` first."""
@@ -193,7 +238,8 @@ class ParallelModule(nn.Module):
         return Checkpoints(self._ranks, self._trainer.shares, self._saved_buffers())
 
     def save_checkpoint(self, folder: Folder, optimizer: Any = None, *others: Any) -> None:
-        """`others`, such as a scheduler, have a `state_dict` that is the same on all ranks."""
+        """`others` are dicts, or have a `state_dict` as a scheduler does. They are the same on all
+        ranks."""
         own = {"seed": self._trainer.seed, "steps": self._trainer.steps}
         self._checkpoints().save(Path(folder), optimizer, others, own)
 

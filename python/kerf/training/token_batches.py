@@ -1,6 +1,6 @@
 """From a batch of a causal language model to the micro-batches of one replica."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -42,12 +42,18 @@ class Wiring(NamedTuple):
 
 
 class TokenBatches:
-    """A language model that was traced."""
+    """A language model that was traced. `holds_for` says whether that is right for a length."""
 
     def __init__(
-        self, job: Job, text: str, calls: list[Call], loss: CrossEntropy, wiring: Wiring
+        self,
+        job: Job,
+        text: str,
+        calls: list[Call],
+        loss: CrossEntropy,
+        wiring: Wiring,
+        holds_for: Callable[[int], bool] = lambda _: True,
     ) -> None:
-        self._job, self.wiring = job, wiring
+        self._job, self.wiring, self._holds_for = job, wiring, holds_for
         self.text, self.calls, self.loss = text, calls, loss
         self._versions = self._buffer_versions()
 
@@ -56,10 +62,10 @@ class TokenBatches:
         return [x._version for x in self._job.buffers.values()]
 
     def suits(self, batch: Batch, rows: int) -> bool:
-        fits = could_be_tokens(batch) and self._versions == self._buffer_versions()
-        return fits and (
-            self.wiring.is_context_stated or batch.tensors[0].shape[1] <= self.wiring.context
-        )
+        if not could_be_tokens(batch) or self._versions != self._buffer_versions():
+            return False
+        wiring, length = self.wiring, batch.tensors[0].shape[1]
+        return wiring.is_context_stated if length > wiring.context else self._holds_for(length)
 
     def _read(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """Each token's id, position and label, and its document as `Tokens` has it."""

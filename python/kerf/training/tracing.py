@@ -68,6 +68,9 @@ class Batch:
 
 def _loss_of(output: Any) -> Tensor:
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+    if isinstance(loss, tuple):  # Such as the logits and the loss.
+        scalars = [x for x in loss if torch.is_tensor(x) and not x.ndim]
+        loss = scalars[0] if len(scalars) == 1 else loss
     if not torch.is_tensor(loss) or loss.ndim or not loss.is_floating_point():
         what = (
             f"a tensor of {loss.ndim} dimension(s)"

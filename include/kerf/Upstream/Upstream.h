@@ -1,0 +1,29 @@
+// From linalg, TOSA and StableHLO to the kerf dialect, and back to linalg. docs/mlir.md says which
+// ops are read.
+#pragma once
+
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/IR/BuiltinOps.h"
+
+namespace kerf {
+
+/// The dialects that the functions below read or write, but for StableHLO.
+void registerUpstreamDialects(mlir::DialectRegistry &registry);
+
+/// Lets a context that has no StableHLO library parse StableHLO and CHLO.
+void registerStableHloSyntax(mlir::DialectRegistry &registry);
+
+/// Whether it has an op on tensors of a dialect that `translateToKerf` reads.
+bool hasUpstreamTensorOps(mlir::Operation *root);
+
+/// Inlines calls, and puts primitive kerf ops in place of those ops. One that it cannot translate
+/// stays, with a warning. Returns the functions that it changed.
+mlir::FailureOr<llvm::SmallVector<mlir::func::FuncOp>> translateToKerf(mlir::ModuleOp module);
+
+/// Makes each dense `arith.constant` a `kerf.weight` with those values, which a bundle can hold.
+mlir::LogicalResult embedConstants(mlir::ModuleOp module);
+
+/// Leaves nothing of Kerf's in the module.
+mlir::LogicalResult convertToLinalg(mlir::ModuleOp module);
+
+} // namespace kerf

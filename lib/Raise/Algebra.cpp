@@ -1,0 +1,138 @@
+// Other spellings of a mean, a variance, a softmax and the activations.
+#include "Patterns.h"
+
+#include <cmath>
+
+using namespace mlir;
+
+namespace kerf::raising {
+namespace {
+
+ReduceOp reductionOf(Value value, Reduction kind) {
+  auto op = value ? value.getDefiningOp<ReduceOp>() : nullptr;
+  return op && op.getKind() == kind ? op : nullptr;
+}
+
+/// The ways to read `value` as a dividend and a divisor.
+SmallVector<std::pair<Value, Value>, 2> quotientsOf(Value value) {
+  SmallVector<std::pair<Value, Value>, 2> found;
+  if (MapOp quotient = mapOf(value, Function::Div))
+    found.emplace_back(quotient.getOperand(0), quotient.getOperand(1));
+  for (auto [x, factor] : operandOrders(value, Function::Mul))
+    if (Value divisor = baseOf(factor, -1))
+      found.emplace_back(x, divisor);
+  return found;
+}
+
+LogicalResult raiseMean(MapOp op, PatternRewriter &rewriter) {
+  bool divides = op.getFunction() == Function::Div;
+  for (auto [x, other] : divides ? quotientsOf(op) : operandOrders(op, Function::Mul)) {
+    ReduceOp sum = reductionOf(x, Reduction::Sum);
+    float number = constantOf(other).value_or(0);
+    if (!sum || !isFloat(op) || sum.getType() != op.getType())
+      continue;
+    auto count = static_cast<float>(shapeOf(sum.getInput())[sum.getDim()]);
+    if (count < 1 || number != (divides ? count : 1 / count))
+      continue;
+    rewriter.replaceOpWithNewOp<ReduceOp>(op, Reduction::Mean, sum.getInput(), sum.getDim());
+    return success();
+  }
+  return failure();
+}
+
+/// mean(x * x) - mean(x) * mean(x) becomes a mean of squares, which is never negative.
+LogicalResult centerVariance(MapOp op, PatternRewriter &rewriter) {
+  for (auto [x, zero] : operandOrders(op, Function::Max)) {
+    ReduceOp mean = reductionOf(x, Reduction::Mean);
+    if (mean && constantOf(zero) == 0.0F && baseOf(mean.getInput(), 2) && x.getType() == op.getType()) {
+      rewriter.replaceOp(op, x);
+      return success();
+    }
+  }
+  if (op.getFunction() != Function::Sub)
+    return failure();
+  ReduceOp squares = reductionOf(op.getOperand(0), Reduction::Mean),
+           mean = reductionOf(baseOf(op.getOperand(1), 2), Reduction::Mean);
+  if (!squares || !mean || squares.getDim() != mean.getDim() || mean.getType() != op.getType() ||
+      baseOf(squares.getInput(), 2) != mean.getInput())
+    return failure();
+  TensorBuilder b(op);
+  b.setListener(rewriter.getListener());
+  Value centered = b.sub(mean.getInput(), mean);
+  rewriter.replaceOpWithNewOp<ReduceOp>(op, Reduction::Mean, b.mul(centered, centered), mean.getDim());
+  return success();
+}
+
+/// x * (root * weight) becomes (x * root) * weight.
+LogicalResult weighLast(MapOp op, PatternRewriter &rewriter) {
+  for (auto [x, factor] : operandOrders(op, Function::Mul)) {
+    for (auto [root, weight] : operandOrders(factor, Function::Mul)) {
+      if (!factor.hasOneUse() || !baseOf(root, -0.5F) || rankOf(weight) != 1 || rankOf(root) < 1 ||
+          shapeOf(root).back() != 1 || shapeOf(weight)[0] == 1 || shapeOf(x) != shapeOf(op))
+        continue;
+      Value normed = MapOp::create(rewriter, op.getLoc(), op.getType(), Function::Mul, ValueRange{x, root});
+      rewriter.replaceOpWithNewOp<MapOp>(op, op.getType(), Function::Mul, ValueRange{normed, weight});
+      return success();
+    }
+  }
+  return failure();
+}
+
+/// A softmax is the same whatever is subtracted from a whole row, so that need not be its maximum.
+LogicalResult raiseSoftmax(MapOp op, PatternRewriter &rewriter) {
+  for (auto [dividend, divisor] : quotientsOf(op)) {
+    ReduceOp sum = reductionOf(beforeConversions(divisor), Reduction::Sum);
+    MapOp power = mapOf(beforeConversions(dividend), Function::Exp);
+    if (!sum || !power || beforeConversions(sum.getInput()) != power)
+      continue;
+    Value x = power.getOperand(0);
+    if (MapOp shifted = mapOf(x, Function::Sub); shifted && shapeOf(shifted.getOperand(0)) == shapeOf(x)) {
+      ArrayRef<int64_t> shift = shapeOf(shifted.getOperand(1));
+      size_t fromEnd = shapeOf(x).size() - sum.getDim();
+      if (shift.size() < fromEnd || shift[shift.size() - fromEnd] == 1)
+        x = shifted.getOperand(0);
+    }
+    if (!isFloat(x) || !isFloat(op))
+      continue;
+    rewriter.replaceOp(op, convert(rewriter, SoftmaxOp::create(rewriter, op.getLoc(), x, sum.getDim()),
+                                   op.getType().getElementType()));
+    return success();
+  }
+  return failure();
+}
+
+/// x, if `value` is 1 + exp(-x).
+Value logisticOf(Value value) {
+  for (auto [one, other] : operandOrders(value, Function::Add)) {
+    MapOp power = mapOf(other, Function::Exp);
+    MapOp negated = power ? mapOf(power.getOperand(0), Function::Neg) : nullptr;
+    if (negated && constantOf(one) == 1.0F)
+      return negated.getOperand(0);
+  }
+  return nullptr;
+}
+
+LogicalResult raiseActivation(MapOp op, PatternRewriter &rewriter) {
+  auto become = [&](Activation function, Value x) {
+    if (x.getType() != op.getType())
+      return failure();
+    rewriter.replaceOpWithNewOp<ActivationOp>(op, function, x);
+    return success();
+  };
+  for (auto [x, gate] : operandOrders(op, Function::Mul))
+    if (auto own = gate.getDefiningOp<ActivationOp>();
+        own && own.getFunction() == Activation::Sigmoid && own.getInput() == x)
+      return become(Activation::Silu, x);
+  Value x = op.getFunction() == Function::Div ? logisticOf(op.getOperand(1)) : nullptr;
+  if (!x || (op.getOperand(0) != x && constantOf(op.getOperand(0)) != 1.0F))
+    return failure();
+  return become(op.getOperand(0) == x ? Activation::Silu : Activation::Sigmoid, x);
+}
+
+} // namespace
+
+void addAlgebraPatterns(RewritePatternSet &patterns) {
+  patterns.add(raiseMean).add(centerVariance).add(weighLast).add(raiseSoftmax).add(raiseActivation);
+}
+
+} // namespace kerf::raising

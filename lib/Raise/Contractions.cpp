@@ -1,0 +1,174 @@
+// A matmul of views is a contraction over loops, whatever reshapes and transposes led to it.
+#include "Views.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+
+using namespace mlir;
+
+namespace kerf::raising {
+namespace {
+
+using Loops = Groups::value_type;
+
+class Contraction {
+public:
+  /// The views' dimensions are the result's, and then the one that is summed.
+  Contraction(ViewBuilder &b, Aligned aligned) : b(b), all(std::move(aligned)) {
+    summed = all.dims.pop_back_val();
+    for (const Loops &dim : all.dims) {
+      for (int64_t loop : dim) {
+        bool left = all.operands[0].has(loop), right = all.operands[1].has(loop);
+        if (left || right)
+          (left && right ? shared : own[right]).push_back(loop);
+      }
+    }
+    for (size_t side : {0, 1})
+      sortBy(own[side], side);
+    sortBy(shared, 0);
+  }
+
+  View run() {
+    std::array likeness{likenessOf(0), likenessOf(1)};
+    if (likeness[0] > likeness[1])
+      swapSides();
+    return shared.empty() && std::max(likeness[0], likeness[1]) > 0 ? asLinear() : asMatmul();
+  }
+
+private:
+  void sortBy(Loops &loops, size_t side) const {
+    ArrayRef<int64_t> dims = all.operands[side].dims;
+    llvm::sort(loops, [&](int64_t x, int64_t y) { return dims[x] < dims[y]; });
+  }
+
+  void swapSides() {
+    std::swap(all.operands[0], all.operands[1]);
+    std::swap(own[0], own[1]);
+  }
+
+  int likenessOf(size_t side) const {
+    Value base = all.operands[side].base;
+    return ShapedType::isStaticShape(shapeOf(base)) && !summed.empty() ? b.originOf(base).likeness : 0;
+  }
+
+  View asLinear() {
+    const Operand &input = all.operands[0], &weight = all.operands[1];
+    sortBy(summed, 1);
+    bool isTransposed = !own[1].empty() && weight.dims[summed[0]] < weight.dims[own[1][0]];
+    // Dimensions of size 1 stay where they are, as long as the features are last.
+    Groups layout;
+    for (int64_t dim : llvm::seq(rankOf(input.base))) {
+      const auto *loop = llvm::find(input.dims, dim);
+      if (loop == input.dims.end() && summed.size() == 1)
+        layout.emplace_back();
+      else if (llvm::is_contained(own[0], loop - input.dims.begin()))
+        layout.push_back({loop - input.dims.begin()});
+    }
+    layout.push_back(summed);
+    Value x = b.arrange(all, input, layout);
+    Value matrix = b.arrange(all, weight, isTransposed ? Groups{summed, own[1]} : Groups{own[1], summed});
+    // A constant that is a matrix can be loaded as one.
+    auto reshape = matrix.getDefiningOp<ReshapeOp>();
+    auto constant = reshape ? reshape.getInput().getDefiningOp<arith::ConstantOp>() : nullptr;
+    if (auto values = constant ? dyn_cast<DenseElementsAttr>(constant.getValue()) : nullptr)
+      matrix = arith::ConstantOp::create(b, values.reshape(reshape.getType()));
+    layout.back() = own[1];
+    for (int64_t loop : own[1])
+      all.loops[loop].isFeature = true;
+    return all.viewOf(b, LinearOp::create(b, x, matrix, Value(), isTransposed), layout, all.dims);
+  }
+
+  bool isFeature(int64_t loop) const { return all.loops[loop].isFeature && !all.loops[loop].size.value; }
+
+  /// Moves the features among `loops` to the end of `to`.
+  void moveFeatures(Loops &loops, Loops &to) const {
+    llvm::copy_if(loops, std::back_inserter(to), [&](int64_t loop) { return isFeature(loop); });
+    llvm::erase_if(loops, [&](int64_t loop) { return isFeature(loop); });
+  }
+
+  /// Gives the operand one dimension for its heads, also in the norms and rotations that made it.
+  /// With a single key/value head, that dimension is new.
+  void joinHeads(Operand &operand, const Loops &heads) {
+    Loops dims;
+    int64_t firstFeature = rankOf(operand.base);
+    for (int64_t loop : llvm::seq(std::ssize(all.loops))) {
+      if (operand.has(loop) && isFeature(loop))
+        firstFeature = std::min(firstFeature, operand.dims[loop]);
+    }
+    for (int64_t loop : heads)
+      if (operand.has(loop))
+        dims.push_back(operand.dims[loop]);
+    int64_t first = dims.empty() ? firstFeature : dims[0], count = std::ssize(dims);
+    if (count == 1 || first == rankOf(operand.base) || !llvm::equal(dims, llvm::seq(first, first + count)))
+      return;
+    Groups groups;
+    for (int64_t dim : llvm::seq(rankOf(operand.base)))
+      if (!llvm::is_contained(dims, dim))
+        groups.push_back({dim});
+    groups.insert(groups.begin() + first, dims);
+    operand.base = b.recompute(operand.base, groups);
+    for (int64_t &dim : operand.dims)
+      dim = dim < first ? dim : dim < first + count ? first : dim + 1 - count;
+    for (int64_t loop : count == 0 ? heads : Loops())
+      operand.dims[loop] = first;
+  }
+
+  /// As [batch..., heads, rows, columns], with the queries or the attention weights on the left.
+  View asMatmul() {
+    auto isScores = [&](size_t side) { return b.originOf(all.operands[side].base).isScores; };
+    auto anyFeature = [&](const Loops &loops) {
+      return llvm::any_of(loops, [&](int64_t loop) { return isFeature(loop); });
+    };
+    bool givesScores = !isScores(0) && !isScores(1);
+    if (givesScores ? !anyFeature(own[0]) && (anyFeature(own[1]) || own[1].empty()) : !isScores(0))
+      swapSides();
+    Loops heads;
+    moveFeatures(shared, heads);
+    // Queries that share a key/value head have a loop that the keys lack.
+    if (!givesScores || anyFeature(summed))
+      moveFeatures(own[0], heads);
+    for (size_t side : {0, 1})
+      if (!heads.empty() && !isScores(side))
+        joinHeads(all.operands[side], heads);
+
+    Groups layout, matrix(2);
+    for (size_t side : {0, 1})
+      if (!own[side].empty())
+        matrix[side] = {own[side].pop_back_val()};
+    for (int64_t loop : llvm::concat<int64_t>(shared, own[0], own[1]))
+      layout.push_back({loop});
+    if (!heads.empty())
+      layout.push_back(heads);
+    auto with = [&](const Loops &rows, const Loops &columns) {
+      Groups whole(layout);
+      whole.append({rows, columns});
+      return whole;
+    };
+    Value lhs = b.arrange(all, all.operands[0], with(matrix[0], summed), isScores(0));
+    Value rhs = b.arrange(all, all.operands[1], with(summed, matrix[1]));
+    return all.viewOf(b, b.matmul(lhs, rhs), with(matrix[0], matrix[1]), all.dims);
+  }
+
+  ViewBuilder &b;
+  Aligned all;
+  /// The loops that are summed, that both sides have otherwise, and that only one has.
+  Loops summed, shared;
+  std::array<Loops, 2> own;
+};
+
+} // namespace
+
+View multiply(ViewBuilder &b, View lhs, View rhs) {
+  auto repeats = [](const Atom &atom) { return atom.dim == Atom::kRepeated; };
+  if (llvm::any_of(lhs.dims.back(), repeats))
+    lhs = b.settled(lhs);
+  if (llvm::any_of(rhs.dims.end()[-2], repeats))
+    rhs = b.settled(rhs);
+  lhs.dims.insert(lhs.dims.end() - 1, Atoms());
+  rhs.dims.push_back(std::exchange(rhs.dims.end()[-2], Atoms()));
+  size_t rank = std::max(lhs.dims.size(), rhs.dims.size());
+  for (View *view : {&lhs, &rhs})
+    view->dims.insert(view->dims.begin(), rank - view->dims.size(), Atoms());
+  return Contraction(b, b.align({lhs, rhs})).run();
+}
+
+} // namespace kerf::raising

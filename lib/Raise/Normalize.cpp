@@ -1,0 +1,322 @@
+// Rebuilds a function's primitive ops on views. Each op then works in the layout in which its main
+// operand was computed, and repeats the others by itself, so that an idiom's ops are neighbours.
+#include "Patterns.h"
+#include "Views.h"
+
+#include "kerf/Raise/Raise.h"
+
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+#include <cmath>
+
+using namespace mlir;
+
+namespace kerf {
+namespace raising {
+namespace {
+
+/// As the runtime computes it, for the functions that constants mostly meet.
+std::optional<double> evaluate(Function function, ArrayRef<double> x) {
+  switch (function) {
+  case Function::Convert: return x[0];
+  case Function::Neg: return -x[0];
+  case Function::Sqrt: return std::sqrt(x[0]);
+  case Function::Rsqrt: return 1 / std::sqrt(x[0]);
+  case Function::Add: return x[0] + x[1];
+  case Function::Sub: return x[0] - x[1];
+  case Function::Mul: return x[0] * x[1];
+  case Function::Div: return x[0] / x[1];
+  case Function::Pow: return std::pow(x[0], x[1]);
+  case Function::Eq: return x[0] == x[1];
+  case Function::Ne: return x[0] != x[1];
+  case Function::Lt: return x[0] < x[1];
+  case Function::Le: return x[0] <= x[1];
+  default: return std::nullopt;
+  }
+}
+
+/// Whether `function` gives its other operand if operand `index` is this number.
+bool isNeutral(Function function, size_t index, double number) {
+  switch (function) {
+  case Function::Add: return number == 0;
+  case Function::Mul: return number == 1;
+  case Function::Sub: return index == 1 && number == 0;
+  case Function::Div:
+  case Function::Pow: return index == 1 && number == 1;
+  case Function::Max: return number == -INFINITY;
+  case Function::Min: return number == INFINITY;
+  default: return false;
+  }
+}
+
+class Normalizer {
+public:
+  explicit Normalizer(func::FuncOp function) : function(function), b(function) {}
+
+  void run() {
+    SmallVector<Operation *> replaced;
+    for (Operation &op : llvm::make_early_inc_range(function.front())) {
+      b.setInsertionPoint(&op);
+      b.setLoc(op.getLoc());
+      if (std::optional<View> view = rebuild(&op)) {
+        b.originOf(view->base); // As it goes, so that no search is deep.
+        views[op.getResult(0)] = *view;
+        replaced.push_back(&op);
+        continue;
+      }
+      op.walk([&](Operation *inner) {
+        for (OpOperand &operand : inner->getOpOperands())
+          if (auto view = views.find(operand.get()); view != views.end())
+            operand.set(b.valueOf(view->second));
+      });
+      for (Value result : op.getResults())
+        b.originOf(result);
+    }
+    for (Operation *op : llvm::reverse(replaced))
+      op->erase();
+  }
+
+private:
+  View viewOf(Value value) {
+    auto found = views.find(value);
+    return found == views.end() ? b.viewOf(value) : found->second;
+  }
+
+  std::optional<View> rebuild(Operation *any) {
+    auto isPlain = [](Value value) {
+      return isKerfTensor(value.getType()) && !llvm::is_contained(shapeOf(value), 0);
+    };
+    if (!llvm::all_of(llvm::concat<Value>(any->getOperands(), any->getResults()), isPlain) ||
+        !any->getDiscardableAttrDictionary().empty())
+      return std::nullopt;
+    return TypeSwitch<Operation *, std::optional<View>>(any)
+        .Case<ReshapeOp, TransposeOp, BroadcastOp, FlattenOp, UnflattenOp, DimOp, MatmulOp, MapOp,
+              ActivationOp>([&](auto op) { return rebuildOp(op); })
+        .Case<ReduceOp, SoftmaxOp, CumsumOp, SliceOp, ConcatOp>(
+            [&](auto op) { return rebuildAlong(op, op.getDim()); })
+        .Default(std::nullopt);
+  }
+
+  View rebuildOp(ReshapeOp op) { return b.reshaped(viewOf(op.getInput()), shapeOf(op)); }
+
+  View rebuildOp(TransposeOp op) {
+    View view = viewOf(op.getInput());
+    view.dims = llvm::to_vector<4>(applyPermutation(view.dims, op.getPermutation()));
+    return view;
+  }
+
+  View withRankOf(Value operand, Value result) {
+    View view = viewOf(operand);
+    view.dims.insert(view.dims.begin(), rankOf(result) - rankOf(operand), Atoms());
+    return view;
+  }
+
+  View rebuildOp(BroadcastOp op) {
+    View view = withRankOf(op.getInput(), op);
+    auto given = op.getSizes().begin();
+    for (auto [atoms, size] : llvm::zip(view.dims, shapeOf(op)))
+      if (atoms.empty() && size != 1)
+        atoms.push_back({ShapedType::isDynamic(size) ? Size(b.valueOf(viewOf(*given++))) : size});
+    return view;
+  }
+
+  View rebuildOp(FlattenOp op) {
+    View view = viewOf(op.getInput());
+    auto *first = view.dims.begin() + op.getDim();
+    for (const Atoms &atoms : ArrayRef(first + 1, op.getFactors().size() - 1))
+      first->append(atoms);
+    view.dims.erase(first + 1, first + op.getFactors().size());
+    return view;
+  }
+
+  /// It undoes a flattening if its sizes are the same values.
+  std::optional<View> rebuildOp(UnflattenOp op) {
+    View view = viewOf(op.getInput());
+    size_t dim = op.getDim();
+    auto sizes = llvm::to_vector(op.getSizes());
+    for (int64_t size : llvm::reverse(op.getFactors())) {
+      Atoms &rest = view.dims[dim];
+      std::optional<Atoms> atoms;
+      if (ShapedType::isStatic(size))
+        atoms = b.takeMinor(view, dim, size);
+      else if (sizes.empty())
+        atoms = std::exchange(rest, Atoms());
+      else if (rest.size() > 1 && rest.back().size.value == b.valueOf(viewOf(sizes.pop_back_val())))
+        atoms = Atoms{rest.pop_back_val()};
+      if (!atoms || (ShapedType::isDynamic(size) && !b.sizeOf(*atoms).value))
+        return std::nullopt;
+      view.dims.insert(view.dims.begin() + dim + 1, *atoms);
+    }
+    view.dims.erase(view.dims.begin() + dim);
+    return view;
+  }
+
+  /// From the atoms, since an op that reads a tensor for its size would keep it whole.
+  View rebuildOp(DimOp op) { return {b.valueOf(b.sizeOf(viewOf(op.getInput()).dims[op.getDim()]))}; }
+
+  View rebuildOp(MatmulOp op) {
+    View lhs = viewOf(op.getLhs());
+    return multiply(b, lhs, viewOf(op.getRhs()));
+  }
+
+  /// The loops that any operand has, in the order of the main one's dimensions.
+  Groups layoutFor(const Aligned &all) {
+    auto used = llvm::filter_to_vector(llvm::seq(std::ssize(all.loops)), [&](int64_t loop) {
+      return llvm::any_of(all.operands, [&](const Operand &own) { return own.has(loop); });
+    });
+    auto merit = [&](const Operand &own) {
+      Origin origin = b.originOf(own.base);
+      return std::tuple(llvm::all_of(used, [&](int64_t loop) { return own.has(loop); }),
+                        origin.isActivation, rankOf(own.base) > 0, origin.depth);
+    };
+    const Operand &main = *llvm::max_element(
+        all.operands, [&](const Operand &x, const Operand &y) { return merit(x) < merit(y); });
+    Groups layout(rankOf(main.base));
+    for (int64_t loop : used)
+      if (main.has(loop))
+        layout[main.dims[loop]] = {loop};
+    size_t next = 0;
+    for (int64_t loop : used) {
+      if (main.has(loop))
+        next = llvm::find(layout, Groups::value_type{loop}) - layout.begin();
+      else if (next < layout.size() && layout[next].empty())
+        layout[next] = {loop};
+      else
+        layout.insert(layout.begin() + next, {loop});
+      ++next;
+    }
+    return layout;
+  }
+
+  /// A copy of `op` on other operands.
+  Value copyOf(Operation *op, ValueRange operands, ArrayRef<int64_t> shape) {
+    Operation *copy = b.clone(*op);
+    copy->setOperands(operands);
+    copy->getResult(0).setType(withShape(op->getResult(0), shape));
+    return copy->getResult(0);
+  }
+
+  /// The result, if it is a constant or one of the operands.
+  Value simplify(MapOp op, ArrayRef<Value> operands, ArrayRef<int64_t> shape) {
+    Type element = op.getType().getElementType();
+    auto numbers = llvm::map_to_vector(operands, getNumber);
+    if (!llvm::is_contained(numbers, std::nullopt))
+      if (std::optional<double> number = evaluate(
+              op.getFunction(), llvm::map_to_vector(numbers, [](auto x) { return x.value_or(0); }))) {
+        if (isa<FloatType>(element))
+          return b.convert(b.real(FloatAttr::get(element, *number).getValueAsDouble()), element);
+        if (std::abs(*number) < INT32_MAX)
+          return element.isInteger(1) ? b.truth(*number != 0)
+                                      : b.convert(b.integer(static_cast<int64_t>(*number)), element);
+      }
+    Value kept;
+    if (op.getFunction() == Function::Convert)
+      kept = operands[0];
+    else if (op.getFunction() == Function::Select && numbers[0])
+      kept = operands[numbers[0] == 0 ? 2 : 1];
+    for (size_t index : llvm::seq<size_t>(operands.size() == 2 ? 2 : 0))
+      if (isNeutral(op.getFunction(), index, numbers[index].value_or(NAN)))
+        kept = operands[1 - index];
+    return kept && shapeOf(kept) == shape ? b.convert(kept, element) : nullptr;
+  }
+
+  /// A map takes a number of any type, so one that needs no rounding needs no conversion.
+  static Value withoutConversion(Value operand) {
+    MapOp convert = mapOf(operand, Function::Convert);
+    std::optional<double> number = convert ? getNumber(convert.getOperand(0)) : std::nullopt;
+    Type element = getElementTypeOrSelf(operand);
+    return number && isFloat(operand) == isFloat(convert.getOperand(0)) && !element.isInteger(1) &&
+                   (!isFloat(operand) || FloatAttr::get(element, *number).getValueAsDouble() == number)
+               ? convert.getOperand(0)
+               : operand;
+  }
+
+  template <typename Elementwise>
+  View rebuildOp(Elementwise op) {
+    Aligned all = b.align(
+        llvm::map_to_vector<3>(op->getOperands(), [&](Value x) { return withRankOf(x, op); }));
+    Groups layout = layoutFor(all);
+    auto shape = llvm::map_to_vector(
+        layout, [&](const auto &group) { return group.empty() ? 1 : all.loops[group[0]].size.fixed; });
+    SmallVector<Value> operands;
+    for (const Operand &operand : all.operands) {
+      Groups own(layout);
+      while (std::ssize(own) > rankOf(operand.base) &&
+             llvm::none_of(own[0], [&](int64_t loop) { return operand.has(loop); }))
+        own.erase(own.begin());
+      operands.push_back(b.arrange(all, operand, own));
+    }
+    Value result;
+    if constexpr (std::is_same_v<Elementwise, MapOp>) {
+      llvm::transform(operands, operands.begin(), withoutConversion);
+      result = simplify(op, operands, shape);
+    }
+    return all.viewOf(b, result ? result : copyOf(op, operands, shape), layout, all.dims);
+  }
+
+  /// The op's dimension is one more loop, whose size differs between the operands.
+  View rebuildAlong(Operation *op, size_t dim) {
+    SmallVector<View, 3> parts;
+    for (Value operand : op->getOperands()) {
+      View &view = parts.emplace_back(viewOf(operand));
+      auto repeats = [](const Atom &atom) { return atom.dim == Atom::kRepeated; };
+      if (view.dims[dim].size() != 1 || repeats(view.dims[dim][0]) ||
+          (op->getNumOperands() > 1 &&
+           llvm::any_of(view.dims, [&](const Atoms &atoms) { return llvm::any_of(atoms, repeats); })))
+        view = b.settled(view);
+    }
+    if (!canAlign(parts, dim))
+      for (View &view : parts)
+        view = b.settled(view);
+    // It stands as a dynamic atom, which is never split.
+    SmallVector<Atom> given;
+    Size marker(b.integer(0));
+    for (View &view : parts) {
+      Atom own = view.dims[dim].empty() ? Atom{1, static_cast<int64_t>(dim)} : view.dims[dim][0];
+      view.dims[dim] = {{marker, own.dim, own.isFeature}};
+      given.push_back(own);
+    }
+    Aligned all = b.align(parts);
+    Groups layout = layoutFor(all);
+    int64_t loop = all.dims[dim][0];
+    int64_t place = llvm::find(layout, Groups::value_type{loop}) - layout.begin();
+    auto operands = llvm::map_to_vector(all.operands,
+                                        [&](const Operand &own) { return b.arrange(all, own, layout); });
+    Size size = shapeOf(op->getResult(0))[dim];
+    if (ShapedType::isDynamic(size.fixed)) {
+      size = given[0].size;
+      for (const Atom &more : llvm::drop_begin(given))
+        size = Size(b.add(b.valueOf(size), b.valueOf(more.size)));
+    }
+    Value value = copyOf(op, operands, resized(operands[0], place, size.fixed).getShape());
+    value.getDefiningOp()->setAttr("dim", b.getI64IntegerAttr(place));
+    all.loops[loop].size = size;
+    if (size.fixed == 1)
+      all.dims[dim].clear();
+    return all.viewOf(b, value, layout, all.dims);
+  }
+
+  /// Whether the atoms of the other dimensions have the same sizes already.
+  static bool canAlign(ArrayRef<View> parts, size_t dim) {
+    auto isAlike = [](const Atom &x, const Atom &y) { return x.size.fixed == y.size.fixed; };
+    auto isDynamic = [](const Atom &atom) { return atom.size.value != nullptr; };
+    for (const View &view : parts.drop_front())
+      for (auto [other, atoms] : llvm::enumerate(view.dims))
+        if (other != dim && (!llvm::equal(atoms, parts[0].dims[other], isAlike) ||
+                             llvm::count_if(atoms, isDynamic) > 1))
+          return false;
+    return true;
+  }
+
+  func::FuncOp function;
+  ViewBuilder b;
+  DenseMap<Value, View> views;
+};
+
+} // namespace
+} // namespace raising
+
+void normalizeLayouts(func::FuncOp function) { raising::Normalizer(function).run(); }
+
+} // namespace kerf

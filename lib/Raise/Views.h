@@ -1,0 +1,104 @@
+// Writers put reshapes, transposes and broadcasts in different places. A view holds them back, so
+// that the ops around them meet in one layout.
+#pragma once
+
+#include "kerf/Dialect/Kerf/TensorBuilder.h"
+
+#include <map>
+
+namespace kerf::raising {
+
+/// A factor of a dimension. Its size is not 1.
+struct Atom {
+  static constexpr int64_t kRepeated = -1;
+
+  Size size;
+  /// The dimension of the base that it is, unless the base is repeated along it.
+  int64_t dim = kRepeated;
+  /// Whether it comes from the outputs of a linear, as heads do and tokens do not.
+  bool isFeature = false;
+};
+
+using Atoms = llvm::SmallVector<Atom, 2>;
+/// For each dimension of a result, the numbers of what is joined in it, the major one first.
+using Groups = llvm::SmallVector<llvm::SmallVector<int64_t, 2>, 4>;
+
+/// Each dimension of `base` is one of the atoms, or has size 1.
+struct View {
+  mlir::Value base;
+  llvm::SmallVector<Atoms, 4> dims;
+};
+
+/// An operand of an op whose atoms have been numbered, as its *loops*.
+struct Operand {
+  mlir::Value base;
+  /// For each loop, as in Atom.
+  llvm::SmallVector<int64_t> dims;
+
+  bool has(int64_t loop) const { return dims[loop] != Atom::kRepeated; }
+};
+
+struct Aligned {
+  Atoms loops;
+  /// The loops of each of the views' dimensions.
+  Groups dims;
+  llvm::SmallVector<Operand, 3> operands;
+
+  /// The view with these dimensions of a `base` that has one dimension for each of `layout`.
+  View viewOf(TensorBuilder &b, mlir::Value base, const Groups &layout, const Groups &wanted) const;
+};
+
+/// Where a value comes from.
+struct Origin {
+  /// The longest chain of ops that leads to it.
+  int64_t depth = 0;
+  /// How much it looks like a weight, from 0 to 3.
+  int likeness = 0;
+  /// Whether it follows from a matmul or a linear, and whether it is attention's scores or weights.
+  bool isActivation = false, isScores = false;
+};
+
+/// Builds ops on views, at one place after another of a function.
+class ViewBuilder : public TensorBuilder {
+public:
+  explicit ViewBuilder(mlir::func::FuncOp function);
+
+  /// Of `value` itself.
+  View viewOf(mlir::Value value);
+  /// With a dimension of its base for each of its own.
+  View settled(const View &view);
+  mlir::Value valueOf(const View &view);
+  using TensorBuilder::valueOf;
+  Size sizeOf(llvm::ArrayRef<Atom> atoms);
+  using TensorBuilder::sizeOf;
+
+  /// Takes atoms of so many elements from the end of a dimension. Nothing if they do not divide.
+  std::optional<Atoms> takeMinor(View &view, size_t dim, int64_t size);
+  View reshaped(View view, llvm::ArrayRef<int64_t> shape);
+  /// Of views of one rank. An empty dimension is repeated.
+  Aligned align(llvm::SmallVector<View, 3> views);
+
+  /// The operand with a dimension for each group of loops, of size 1 if it has none of them.
+  mlir::Value arrange(const Aligned &all, const Operand &operand, const Groups &layout,
+                      bool recomputes = false);
+  /// `value` with a dimension for each group of its own. The elementwise ops that gave it are made
+  /// again in that layout.
+  mlir::Value recompute(mlir::Value value, const Groups &groups, int limit = 32);
+
+  Origin originOf(mlir::Value value);
+
+private:
+  void split(View &view, size_t dim, size_t index, int64_t minor);
+  bool unify(llvm::MutableArrayRef<View> views, size_t dim);
+  mlir::Value regroup(mlir::Value value, const Groups &groups, bool swapsMatmul = false);
+  mlir::Value recomputeOp(mlir::Operation *op, const Groups &groups, int limit);
+
+  llvm::DenseMap<std::pair<mlir::Value, int64_t>, mlir::Value> dynamicSizes;
+  llvm::DenseMap<mlir::Value, std::map<Groups, mlir::Value>> recomputed;
+  llvm::DenseMap<mlir::Value, Origin> origins;
+};
+
+/// A matmul as a linear if one side is a weight, and else in the layout of attention.
+View multiply(ViewBuilder &b, View lhs, View rhs);
+
+} // namespace kerf::raising

@@ -1,0 +1,124 @@
+// Constants of the other dialects. One number becomes a kerf.constant. More stay an arith.constant,
+// which only a bundle needs as a weight.
+#include "Translation.h"
+
+#include "kerf/Upstream/Upstream.h"
+
+#include "support/Numbers.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/IR/DialectResourceBlobManager.h"
+
+using namespace mlir;
+
+namespace kerf {
+namespace upstream {
+namespace {
+
+DenseElementsAttr denseOf(Attribute value) {
+  if (auto typed = dyn_cast<TypedAttr>(value); isa<FloatAttr, IntegerAttr>(value))
+    return DenseElementsAttr::get(RankedTensorType::get({}, typed.getType()), value);
+  auto resource = dyn_cast<DenseResourceElementsAttr>(value);
+  if (!resource) {
+    expect(isa<DenseIntOrFPElementsAttr>(value), "its value is not dense");
+    return cast<DenseElementsAttr>(value);
+  }
+  AsmResourceBlob *blob = resource.getRawHandle().getBlob();
+  ShapedType type = resource.getType();
+  expect(blob != nullptr, "the file lacks its values");
+  expectFit(type.getElementType().isIntOrFloat() &&
+            std::ssize(blob->getData()) ==
+                type.getNumElements() * llvm::divideCeilSigned(type.getElementTypeBitWidth(), 8));
+  if (!type.getElementType().isInteger(1))
+    return DenseElementsAttr::getFromRawBuffer(type, blob->getData());
+  return DenseElementsAttr::get(
+      type, llvm::map_to_vector(blob->getData(), [](char byte) { return byte != 0; }));
+}
+
+/// Of floats.
+DenseElementsAttr roundedTo(DenseElementsAttr values, Type element) {
+  if (values.getElementType() == element)
+    return values;
+  return values.mapValues(element, [&](APFloat number) {
+    bool isInexact = false;
+    number.convert(cast<FloatType>(element).getFloatSemantics(), APFloat::rmNearestTiesToEven,
+                   &isInexact);
+    return number.bitcastToAPInt();
+  });
+}
+
+int64_t integerOf(const APInt &number) {
+  return number.getBitWidth() == 1 ? number.getBoolValue() : number.getSExtValue();
+}
+
+/// A weight's values are f32.
+DenseElementsAttr asFloats(DenseElementsAttr values) {
+  Type floats = Float32Type::get(values.getContext());
+  if (isa<FloatType>(values.getElementType()))
+    return roundedTo(values, floats);
+  for (const APInt &number : values.getValues<APInt>())
+    expect(llvm::isInt<25>(integerOf(number)), "a bundle holds no integers of more than 24 bits in "
+                                               "a constant; pass it as an argument");
+  return values.mapValues(floats, [](const APInt &number) {
+    return APFloat(static_cast<float>(integerOf(number))).bitcastToAPInt();
+  });
+}
+
+} // namespace
+
+Attribute constantIn(Value value) {
+  Operation *op = value.getDefiningOp();
+  return op && llvm::is_contained({"arith.constant", "stablehlo.constant", "chlo.constant"},
+                                  op->getName().getStringRef())
+             ? op->getAttr("value")
+             : nullptr;
+}
+
+Value Translation::constant(Attribute value, Type element) {
+  DenseElementsAttr values = denseOf(value);
+  expectFit(isa<RankedTensorType>(values.getType()) &&
+            (isa<FloatType>(element) ? isa<FloatType>(values.getElementType())
+                                     : elementFor(values.getType()) == element));
+  if (isa<FloatType>(element))
+    values = roundedTo(values, element);
+  else if (values.getElementType().isIndex())
+    values = values.mapValues(element, [](const APInt &number) { return number; });
+  if (!values.isSplat())
+    return arith::ConstantOp::create(*this, values);
+  Value number = isa<FloatType>(element) ? real(values.getSplatValue<APFloat>().convertToDouble())
+                 : element.isInteger(1)  ? truth(values.getSplatValue<bool>())
+                                         : integer(values.getSplatValue<APInt>().getSExtValue());
+  return broadcast(convert(number, element), llvm::to_vector_of<Size>(values.getType().getShape()));
+}
+
+} // namespace upstream
+
+LogicalResult embedConstants(ModuleOp module) {
+  // Each rank's program has them all, and a program is at most 2 GiB.
+  constexpr int64_t kMostBytes = int64_t{3} << 29;
+  int64_t count = 0, bytes = 0;
+  for (auto function : module.getOps<func::FuncOp>()) {
+    for (auto op : llvm::make_early_inc_range(function.getOps<arith::ConstantOp>())) {
+      if (!isKerfTensor(op.getType()))
+        continue;
+      auto type = cast<RankedTensorType>(op.getType());
+      if ((bytes += type.getNumElements() * int64_t{sizeof(float)}) > kMostBytes)
+        return emitError(op.getLoc()) << "a bundle holds at most " << formatBytes(kMostBytes)
+                                      << " of constants, as f32; pass the weights as arguments";
+      TensorBuilder b(op);
+      try {
+        DenseElementsAttr values = upstream::asFloats(upstream::denseOf(op.getValue()));
+        auto weight = WeightOp::create(b, isa<FloatType>(type.getElementType()) ? type : values.getType(),
+                                       cat("constant.", count++));
+        weight.setValuesAttr(values);
+        op.replaceAllUsesWith(b.convert(weight, type.getElementType()));
+      } catch (const Error &error) {
+        return op.emitOpError("cannot be compiled: ") << error.what();
+      }
+      op.erase();
+    }
+  }
+  return success();
+}
+
+} // namespace kerf

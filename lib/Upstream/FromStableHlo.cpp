@@ -1,0 +1,302 @@
+// StableHLO's ops, by their names and the text of their attributes. With no StableHLO library,
+// nothing has verified them, so each rank and dimension is checked before it is used.
+#include "Translation.h"
+
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSwitch.h"
+
+using namespace mlir;
+
+namespace kerf::upstream {
+namespace {
+
+using Numbers = SmallVector<int64_t>;
+
+/// The number or list that follows `key =` in the text of a struct. Empty lists are not printed.
+Numbers fieldOf(Attribute attribute, StringRef key) {
+  std::string text = textOf(attribute);
+  StringRef rest = StringRef(text).split(key).second.ltrim(" =");
+  rest = rest.consume_front("[") ? rest.split(']').first : rest.take_while(llvm::isDigit);
+  Numbers numbers;
+  if (!rest.trim().empty())
+    for (StringRef number : llvm::split(rest, ','))
+      expectFit(!number.trim().getAsInteger(10, numbers.emplace_back()));
+  return numbers;
+}
+
+/// The dimensions of that rank that are in none of the lists, whose own must be distinct.
+Numbers otherDims(int64_t rank, ArrayRef<int64_t> first, ArrayRef<int64_t> second = {}) {
+  auto others = llvm::filter_to_vector(llvm::seq(rank), [&](int64_t dim) {
+    return !llvm::is_contained(first, dim) && !llvm::is_contained(second, dim);
+  });
+  expectFit(others.size() + first.size() + second.size() == static_cast<size_t>(rank));
+  return others;
+}
+
+class StableHloOp {
+public:
+  StableHloOp(Translation &b, Operation *op) : b(b), op(op) {}
+
+  /// Null for an op that Kerf does not read.
+  using Method = Value (StableHloOp::*)();
+  static Method methodFor(StringRef name) {
+    return llvm::StringSwitch<Method>(name)
+        .Case("batch_norm_training", &StableHloOp::batchNorm)
+        .Cases({"broadcast_in_dim", "dynamic_broadcast_in_dim"}, &StableHloOp::broadcast)
+        .Case("concatenate", &StableHloOp::concatenate)
+        .Cases({"dot", "dot_general"}, &StableHloOp::dot)
+        .Case("dynamic_slice", &StableHloOp::dynamicSlice)
+        .Case("dynamic_update_slice", &StableHloOp::updateSlice)
+        .Case("gather", &StableHloOp::gather)
+        .Cases({"iota", "dynamic_iota"}, &StableHloOp::iota)
+        .Case("pad", &StableHloOp::padded)
+        .Case("reduce", &StableHloOp::reduce)
+        .Cases({"reshape", "dynamic_reshape"}, &StableHloOp::reshape)
+        .Case("reverse", &StableHloOp::reverse)
+        .Case("slice", &StableHloOp::slice)
+        .Case("transpose", &StableHloOp::transpose)
+        .Default(nullptr);
+  }
+
+private:
+  Value operand(size_t index) {
+    expectFit(index < op->getNumOperands());
+    return b.tensorOf(op->getOperand(index));
+  }
+
+  Type element() { return elementFor(op->getResult(0).getType()); }
+
+  SmallVector<Size> sizes() {
+    expect(ShapedType::isStaticShape(shapeOf(op->getResult(0))), "its shape is dynamic");
+    return llvm::to_vector_of<Size>(shapeOf(op->getResult(0)));
+  }
+
+  int64_t rank() { return rankOf(op->getResult(0)); }
+
+  Numbers numbers(StringRef name, std::optional<int64_t> count = std::nullopt) {
+    Numbers found;
+    if (auto array = op->getAttrOfType<DenseI64ArrayAttr>(name))
+      llvm::append_range(found, array.asArrayRef());
+    else if (auto one = op->getAttrOfType<IntegerAttr>(name); one && one.getType().isSignlessInteger(64))
+      found.push_back(one.getInt());
+    else
+      fail(ErrorCode::InvalidArgument, "it lacks the integers '", name.str(), "'");
+    expectFit(std::ssize(found) == count.value_or(found.size()));
+    return found;
+  }
+
+  Value iota() {
+    int64_t dim = numbers("iota_dimension", 1)[0];
+    otherDims(rank(), dim);
+    return b.broadcast(b.convert(b.iota(sizes()[dim], dim, rank()), element()), sizes());
+  }
+
+  Value broadcast() {
+    return b.broadcast(b.place(operand(0), numbers("broadcast_dimensions"), rank()), sizes());
+  }
+
+  Value reshape() {
+    expect(ShapedType::isStaticShape(shapeOf(op->getResult(0))), "its shape is dynamic");
+    return b.reshape(operand(0), shapeOf(op->getResult(0)));
+  }
+
+  Value transpose() { return b.transpose(operand(0), numbers("permutation")); }
+
+  Value concatenate() {
+    auto parts = llvm::map_to_vector(op->getOperands(), [&](Value x) { return b.tensorOf(x); });
+    return b.concat(parts, numbers("dimension", 1)[0]);
+  }
+
+  Value slice() {
+    Numbers firsts = numbers("start_indices", rank()), steps = numbers("strides", rank());
+    Value x = operand(0);
+    for (int64_t dim : llvm::seq(rank()))
+      x = b.slice(x, dim, firsts[dim], sizes()[dim].fixed, steps[dim]);
+    return x;
+  }
+
+  Value reverse() {
+    Numbers dims = numbers("dimensions");
+    otherDims(rank(), dims);
+    auto indices = llvm::map_to_vector(llvm::seq(rank()), [&](int64_t dim) {
+      return llvm::is_contained(dims, dim) ? Index{dim, sizes()[dim].fixed - 1, -1} : Index{dim};
+    });
+    return readAt(b, operand(0), indices, sizes());
+  }
+
+  Value padded() {
+    expect(llvm::count(numbers("interior_padding"), 0) == rank(), "it pads between elements");
+    Value x = operand(0);
+    return pad(b, x, operand(1), numbers("edge_padding_low"), numbers("edge_padding_high"));
+  }
+
+  /// Where a window of `count` indices starts in dimension `dim` of `x`: it is moved to lie inside.
+  Value startIn(Value x, int64_t dim, int64_t count, Value wanted) {
+    expect(ShapedType::isStatic(shapeOf(x)[dim]), "its shape is dynamic");
+    expectFit(count >= 0 && count <= shapeOf(x)[dim] && getElementTypeOrSelf(wanted).isInteger());
+    return b.clamp(wanted, b.integer(0), b.integer(shapeOf(x)[dim] - count));
+  }
+
+  /// The window along `loop`, or its one index if that is -1.
+  Index window(Value x, int64_t dim, int64_t loop, Value wanted) {
+    int64_t count = loop < 0 ? 1 : sizes()[loop].fixed;
+    if (!wanted || count == shapeOf(x)[dim])
+      return {loop};
+    Value start = startIn(x, dim, count, wanted);
+    return {.values = count == 1 ? start : b.add(b.iota(count, loop, rank()), start)};
+  }
+
+  Value dynamicSlice() {
+    Value x = operand(0);
+    expectFit(rankOf(x) == rank());
+    auto indices = llvm::map_to_vector(llvm::seq(rank()), [&](int64_t dim) {
+      expectFit(rankOf(operand(1 + dim)) == 0);
+      return window(x, dim, dim, operand(1 + dim));
+    });
+    return readAt(b, x, indices, sizes());
+  }
+
+  Value updateSlice() {
+    Value x = operand(0), update = operand(1), isInside = b.truth(true);
+    expectFit(shapeOf(x) == shapeOf(op->getResult(0)) && rankOf(update) == rank());
+    SmallVector<Index> indices;
+    for (int64_t dim : llvm::seq(rank())) {
+      Index &index = indices.emplace_back(Index{dim});
+      int64_t count = shapeOf(update)[dim];
+      if (count == shapeOf(x)[dim])
+        continue;
+      Value start = startIn(x, dim, count, b.reshape(operand(2 + dim), {}));
+      Value place = b.sub(b.iota(sizes()[dim], dim, rank()), start);
+      index.values = b.clamp(place, b.integer(0), b.integer(count - 1));
+      isInside = b.both(isInside, b.map(Function::Eq, {place, index.values}));
+    }
+    return b.select(isInside, readAt(b, update, indices, sizes()), x);
+  }
+
+  Value gather() {
+    auto field = [&](StringRef key) { return fieldOf(op->getAttr("dimension_numbers"), key); };
+    Value x = operand(0), starts = operand(1);
+    Numbers offsets = field("offset_dims"), mapped = field("start_index_map"),
+            batching = field("operand_batching_dims"), paired = field("start_indices_batching_dims"),
+            vector = field("index_vector_dim");
+    int64_t vectorDim = vector.empty() ? 0 : vector[0];
+    if (vectorDim == rankOf(starts))
+      starts = b.withUnit(starts, vectorDim);
+    // For each dimension of the starts, and of the input, that of the result.
+    Numbers ofStarts = otherDims(rank(), offsets), ofInput(rankOf(x), -1);
+    Numbers windows = otherDims(rankOf(x), field("collapsed_slice_dims"), batching);
+    otherDims(rankOf(x), mapped, batching);
+    otherDims(rankOf(starts), paired, vectorDim);
+    expectFit(std::ssize(ofStarts) + 1 == rankOf(starts) && windows.size() == offsets.size() &&
+              batching.size() == paired.size());
+    ofStarts.insert(ofStarts.begin() + vectorDim, -1);
+    for (auto [dim, loop] : llvm::zip(windows, offsets))
+      ofInput[dim] = loop;
+    for (auto [dim, own] : llvm::zip(batching, paired))
+      ofInput[dim] = ofStarts[own];
+    auto indices = llvm::map_to_vector(llvm::seq(rankOf(x)), [&](int64_t dim) {
+      const auto *found = llvm::find(mapped, dim);
+      return window(x, dim, ofInput[dim],
+                    found == mapped.end()
+                        ? nullptr
+                        : b.place(b.slice(starts, vectorDim, found - mapped.begin(), 1), ofStarts,
+                                  rank()));
+    });
+    return b.broadcast(readAt(b, x, indices, sizes()), sizes());
+  }
+
+  /// The loops are the result's dimensions, and then those that are summed.
+  Value dot() {
+    Attribute stated = op->getAttr("dot_dimension_numbers");
+    expect(!op->getAttr("algorithm"), "it names an algorithm");
+    std::array<Value, 2> factors{b.convert(operand(0), element()), b.convert(operand(1), element())};
+    Numbers summed;
+    int64_t next = std::ssize(fieldOf(stated, "lhs_batching_dimensions"));
+    for (auto [side, x] : llvm::zip(std::array{"lhs", "rhs"}, factors)) {
+      Numbers batch = fieldOf(stated, cat(side, "_batching_dimensions")), loops(rankOf(x));
+      Numbers depth = stated ? fieldOf(stated, cat(side, "_contracting_dimensions"))
+                             : Numbers{&x == factors.data() ? rankOf(x) - 1 : 0};
+      for (int64_t dim : otherDims(rankOf(x), batch, depth))
+        loops[dim] = next++;
+      for (auto [loop, dim] : llvm::enumerate(batch))
+        loops[dim] = static_cast<int64_t>(loop);
+      summed = llvm::to_vector(llvm::seq(rank(), rank() + std::ssize(depth)));
+      for (auto [loop, dim] : llvm::zip(summed, depth))
+        loops[dim] = loop;
+      x = b.place(x, loops, rank() + std::ssize(summed));
+    }
+    expectFit(next == rank());
+    bool isProduct = summed.empty() || !isa<FloatType>(element());
+    Value result =
+        isProduct ? b.mul(factors[0], factors[1]) : b.contract(factors[0], factors[1], summed);
+    for (int64_t dim : llvm::reverse(summed))
+      result = b.withoutUnit(b.reduce(Reduction::Sum, result, dim), dim);
+    return result;
+  }
+
+  Value reduce() {
+    const char *why = "it reduces in another way than by a sum, a maximum, a minimum, any or all";
+    expect(op->getNumResults() == 1 && op->getNumRegions() == 1 && op->getRegion(0).hasOneBlock(),
+           why);
+    Block &body = op->getRegion(0).front();
+    expect(body.getOperations().size() == 2 && body.getNumArguments() == 2, why);
+    Operation &combiner = body.front();
+    expect(combiner.getNumResults() == 1 && combiner.getNumOperands() == 2 &&
+               llvm::equal(body.back().getOperands(), combiner.getResults()) &&
+               llvm::all_of(body.getArguments(),
+                            [&](Value own) { return llvm::is_contained(combiner.getOperands(), own); }),
+           why);
+    Numbers dims = numbers("dimensions");
+    Value x = operand(0);
+    otherDims(rankOf(x), dims);
+    llvm::sort(dims);
+    Value result = translateReduction(b, &combiner, operand(1), x, dims);
+    for (int64_t dim : llvm::reverse(dims))
+      result = b.withoutUnit(result, dim);
+    return result;
+  }
+
+  /// torch-mlir writes a layer norm in this way.
+  Value batchNorm() {
+    auto epsilon = op->getAttrOfType<FloatAttr>("epsilon");
+    int64_t dim = numbers("feature_index", 1)[0];
+    expectFit(epsilon != nullptr);
+    auto meanOf = [&](Value x) {
+      for (int64_t other : otherDims(rank(), dim))
+        x = b.reduce(Reduction::Mean, x, other);
+      return x;
+    };
+    Value x = operand(0), centered = b.sub(x, meanOf(x));
+    Value variance = meanOf(b.mul(centered, centered));
+    x = b.mul(centered, b.map(Function::Rsqrt, b.add(variance, b.real(epsilon.getValueAsDouble()))));
+    x = b.mul(x, b.place(operand(1), dim, rank()));
+    return b.add(x, b.place(operand(2), dim, rank()));
+  }
+
+  Translation &b;
+  Operation *op;
+};
+
+} // namespace
+
+std::string textOf(Attribute attribute) {
+  std::string text;
+  if (attribute)
+    llvm::raw_string_ostream(text) << attribute;
+  return text;
+}
+
+Values translateStableHloOp(Translation &b, Operation *op) {
+  StringRef name = op->getName().stripDialect();
+  if (name == "optimization_barrier")
+    return op->getOperands();
+  StableHloOp::Method method = StableHloOp::methodFor(name);
+  if (!method || op->getNumResults() == 0)
+    return {};
+  expect(isKerfTensor(op->getResult(0).getType()), "Kerf has no such tensors as its result");
+  Values results{(StableHloOp(b, op).*method)()};
+  results.resize(op->getNumResults());
+  return results;
+}
+
+} // namespace kerf::upstream

@@ -1,0 +1,136 @@
+// The ops of the tensor dialect.
+#include "Translation.h"
+
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+
+namespace kerf::upstream {
+namespace {
+
+Value translate(Translation &b, tensor::CollapseShapeOp op) {
+  if (rankOf(op) == 0)
+    return b.reshape(b.tensorOf(op.getSrc()), {});
+  return b.merge(b.tensorOf(op.getSrc()),
+                 llvm::map_to_vector(op.getReassociationIndices(),
+                                     [](ArrayRef<int64_t> group) { return std::ssize(group); }));
+}
+
+/// Dynamic dimensions are unflattened, and a reshape does the rest.
+Value translate(Translation &b, tensor::ExpandShapeOp op) {
+  Value x = b.tensorOf(op.getSrc());
+  SmallVector<OpFoldResult> sizes = op.getMixedOutputShape();
+  auto groups = op.getReassociationIndices();
+  for (int64_t dim : llvm::reverse(llvm::seq(std::ssize(groups)))) {
+    SmallVector<int64_t> factors, shape(shapeOf(x));
+    Values dynamic;
+    for (int64_t own : groups[dim]) {
+      if (shapeOf(op)[own] != 1)
+        factors.push_back(shapeOf(op)[own]);
+      if (ShapedType::isDynamic(shapeOf(op)[own]))
+        dynamic.push_back(b.valueOf(b.sizeOf(sizes[own])));
+    }
+    if (dynamic.empty() || factors.size() == 1)
+      continue;
+    shape.insert(shape.erase(shape.begin() + dim), factors.begin(), factors.end());
+    x = UnflattenOp::create(b, op.getType().clone(shape), x, ArrayRef(dynamic).drop_front(), dim);
+  }
+  return b.reshape(x, shapeOf(op));
+}
+
+Value translate(Translation &b, tensor::ReshapeOp op) {
+  expect(ShapedType::isStaticShape(shapeOf(op)), "its shape is dynamic");
+  return b.reshape(b.tensorOf(op.getSource()), shapeOf(op));
+}
+
+Value translate(Translation &b, tensor::ConcatOp op) {
+  return b.concat(llvm::map_to_vector(op.getInputs(), [&](Value x) { return b.tensorOf(x); }),
+                  static_cast<int64_t>(op.getDim()));
+}
+
+Value translate(Translation &b, tensor::ExtractSliceOp op) {
+  Value source = b.tensorOf(op.getSource());
+  auto loops =
+      llvm::map_to_vector(op.getMixedSizes(), [&](OpFoldResult size) { return b.sizeOf(size); });
+  SmallVector<Index> indices;
+  for (auto [offset, stride] : llvm::zip(op.getMixedOffsets(), op.getMixedStrides())) {
+    int64_t loop = std::ssize(indices);
+    Size first = b.sizeOf(offset), step = b.sizeOf(stride);
+    Index &index = indices.emplace_back(Index{loop, first.fixed, step.fixed});
+    if (first.value || step.value || loops[loop].value)
+      index.values = b.add(b.mul(b.iota(loops[loop], loop, rankOf(source)), b.valueOf(step)),
+                           b.valueOf(first));
+  }
+  return b.reshape(readAt(b, source, indices, loops), shapeOf(op));
+}
+
+/// A concatenation of what lies before the slice, the slice, and what lies after it.
+Value insertAt(TensorBuilder &b, Value part, Value whole, ArrayRef<int64_t> offsets, int64_t dim) {
+  if (dim == rankOf(whole))
+    return part;
+  int64_t first = offsets[dim], count = shapeOf(part)[dim], size = shapeOf(whole)[dim];
+  Values parts{insertAt(b, part, b.slice(whole, dim, first, count), offsets, dim + 1)};
+  if (first > 0)
+    parts.insert(parts.begin(), b.slice(whole, dim, 0, first));
+  if (first + count < size)
+    parts.push_back(b.slice(whole, dim, first + count, size - first - count));
+  return b.concat(parts, dim);
+}
+
+Value translate(Translation &b, tensor::InsertSliceOp op) {
+  expect(op.getType().hasStaticShape() && op.getOffsets().empty() && op.getSizes().empty() &&
+             op.hasUnitStride(),
+         "its slice is dynamic or strided");
+  Value part = b.reshape(b.tensorOf(op.getSource()), op.getStaticSizes());
+  return insertAt(b, part, b.tensorOf(op.getDest()), op.getStaticOffsets(), 0);
+}
+
+Value translate(Translation &b, tensor::PadOp op) {
+  Value filler = op.getConstantPaddingValue();
+  expect(filler != nullptr, "it pads with more than one value");
+  filler = b.tensorOf(filler);
+  return pad(b, b.tensorOf(op.getSource()), filler, op.getStaticLow(), op.getStaticHigh());
+}
+
+Value translate(Translation &b, tensor::FromElementsOp op) {
+  auto parts = llvm::map_to_vector(op.getElements(),
+                                   [&](Value element) { return b.reshape(b.tensorOf(element), 1); });
+  return b.reshape(b.concat(parts, 0), shapeOf(op));
+}
+
+/// Nothing may depend on the elements of an empty tensor.
+Value translate(Translation &b, tensor::EmptyOp op) {
+  auto sizes = llvm::map_to_vector(llvm::seq(rankOf(op)), [&](int64_t dim) {
+    return op.getType().isDynamicDim(dim) ? Size(b.tensorOf(op.getDynamicSize(dim)))
+                                          : shapeOf(op)[dim];
+  });
+  return b.broadcast(b.convert(b.integer(0), elementFor(op.getType())), sizes);
+}
+
+Value translate(Translation &b, tensor::DimOp op) {
+  std::optional<int64_t> dim = op.getConstantIndex();
+  expect(dim.has_value(), "its dimension is no constant");
+  return b.valueOf(b.sizeOf(b.tensorOf(op.getSource()), dim.value_or(0)));
+}
+
+Value translate(Translation &b, tensor::ExtractOp op) {
+  auto indices = llvm::map_to_vector(op.getIndices(), [&](Value index) {
+    Size own = b.sizeOf(index);
+    return Index{.first = own.fixed, .values = own.value};
+  });
+  return readAt(b, b.tensorOf(op.getTensor()), indices, {});
+}
+
+} // namespace
+
+Values translateTensorOp(Translation &b, Operation *any) {
+  return TypeSwitch<Operation *, Values>(any)
+      .Case<tensor::CollapseShapeOp, tensor::ConcatOp, tensor::DimOp, tensor::EmptyOp,
+            tensor::ExpandShapeOp, tensor::ExtractOp, tensor::ExtractSliceOp,
+            tensor::FromElementsOp, tensor::InsertSliceOp, tensor::PadOp, tensor::ReshapeOp>(
+          [&](auto op) { return Values{translate(b, op)}; })
+      .Default(Values());
+}
+
+} // namespace kerf::upstream

@@ -1,0 +1,105 @@
+// Reads a tensor at indices. Only a dimension that needs a gather gets one, since a gather keeps its
+// dimension whole on every rank.
+#include "Translation.h"
+
+using namespace mlir;
+
+namespace kerf::upstream {
+namespace {
+
+bool dependsOn(const Index &index, int64_t loop) {
+  return index.values && rankOf(index.values) > 0 && shapeOf(index.values)[loop] != 1;
+}
+
+/// A loop that two dimensions depend on, as in a diagonal, must be gathered in both.
+void spellOutIndices(TensorBuilder &b, Value source, MutableArrayRef<Index> indices,
+                     ArrayRef<Size> loops) {
+  SmallVector<Index> given(indices);
+  for (auto [index, size] : llvm::zip(indices, shapeOf(source))) {
+    if (index.values)
+      continue;
+    Size count = index.loop < 0 ? 1 : loops[index.loop];
+    bool isWhole = count.value && index.first == 0 && index.step == 1;
+    bool isSlice = index.step > 0 && (ShapedType::isDynamic(size) ? isWhole : !count.value);
+    if (isSlice && (index.loop < 0 || llvm::count_if(given, [&](const Index &other) {
+                                        return other.values ? dependsOn(other, index.loop)
+                                                            : other.loop == index.loop;
+                                      }) == 1))
+      continue;
+    index.values = b.integer(index.first);
+    if (index.loop >= 0)
+      index.values = b.add(
+          b.mul(b.iota(count, index.loop, std::ssize(loops)), b.integer(index.step)), index.values);
+  }
+}
+
+bool isTable(Value source) {
+  Operation *op = source.getDefiningOp();
+  return rankOf(source) == 2 && ShapedType::isStaticShape(shapeOf(source)) &&
+         isa<FloatType>(getElementTypeOrSelf(source)) && (!op || op->getNumOperands() == 0);
+}
+
+} // namespace
+
+Value readAt(TensorBuilder &b, Value source, ArrayRef<Index> given, ArrayRef<Size> loops) {
+  expectFit(std::ssize(given) == rankOf(source));
+  SmallVector<Index> indices(given);
+  spellOutIndices(b, source, indices, loops);
+  // The gathered dimensions go first. `targets` has the loop of each dimension of the result.
+  SmallVector<int64_t> order, targets, used(loops.size(), -1);
+  for (int64_t loop : llvm::seq(std::ssize(loops))) {
+    if (llvm::any_of(indices, [&](const Index &index) { return dependsOn(index, loop); })) {
+      used[loop] = std::ssize(targets);
+      targets.push_back(loop);
+    }
+  }
+  Values lookups;
+  for (auto [dim, index] : llvm::enumerate(indices)) {
+    if (!index.values)
+      continue;
+    order.push_back(static_cast<int64_t>(dim));
+    lookups.push_back(rankOf(index.values) == 0
+                          ? index.values
+                          : b.place(index.values, used, std::ssize(targets)));
+  }
+  for (int64_t dim : llvm::seq(rankOf(source))) {
+    const Index &index = indices[dim];
+    if (index.values)
+      continue;
+    if (ShapedType::isStatic(shapeOf(source)[dim]))
+      source = b.slice(source, dim, index.first, index.loop < 0 ? 1 : loops[index.loop].fixed,
+                       index.step);
+    order.push_back(dim);
+    targets.push_back(index.loop);
+  }
+  source = b.transpose(source, order);
+  if (lookups.size() == 1 && isTable(source))
+    source = EmbeddingOp::create(b, source, lookups[0]);
+  else if (!lookups.empty())
+    source = b.gather(source, lookups, 0);
+  return b.place(source, targets, std::ssize(loops));
+}
+
+Value pad(TensorBuilder &b, Value x, Value filler, ArrayRef<int64_t> before,
+          ArrayRef<int64_t> after) {
+  expectFit(std::ssize(before) == rankOf(x) && std::ssize(after) == rankOf(x));
+  for (int64_t dim : llvm::seq(rankOf(x))) {
+    expect(llvm::isInt<32>(before[dim]) && llvm::isInt<32>(after[dim]), "its padding is dynamic");
+    int64_t first = std::max<int64_t>(-before[dim], 0), cut = first + std::max<int64_t>(-after[dim], 0);
+    expect(cut == 0 || ShapedType::isStatic(shapeOf(x)[dim]), "it cuts a dynamic dimension");
+    Values parts{cut ? b.slice(x, dim, first, shapeOf(x)[dim] - cut) : x};
+    auto fill = [&](int64_t count) {
+      SmallVector<Size> sizes = b.sizesOf(x);
+      sizes[dim] = count;
+      return b.broadcast(filler, sizes);
+    };
+    if (before[dim] > 0)
+      parts.insert(parts.begin(), fill(before[dim]));
+    if (after[dim] > 0)
+      parts.push_back(fill(after[dim]));
+    x = b.concat(parts, dim);
+  }
+  return x;
+}
+
+} // namespace kerf::upstream

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "mlir/IR/BuiltinOps.h"
+
+namespace kerf::upstream {
+
+/// Inlines the calls and StableHLO composites of the module's functions, but for recursion, and
+/// erases the private functions that this leaves unused. Upstream's inliner crashes on ops that are
+/// not registered.
+mlir::LogicalResult inlineCalls(mlir::ModuleOp module);
+
+} // namespace kerf::upstream

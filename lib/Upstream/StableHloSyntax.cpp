@@ -1,0 +1,279 @@
+// A stand-in for the dialects stablehlo and chlo, of which no distribution has a library for this
+// MLIR. Its ops stay unregistered and its attributes are text. It reads the generic form of any op,
+// and the usual form of those that Kerf translates.
+#include "kerf/Upstream/Upstream.h"
+
+#include "mlir/IR/DialectImplementation.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSwitch.h"
+
+using namespace mlir;
+
+namespace kerf {
+namespace {
+
+/// Most ops are written as operands and `key = value`, then attributes, then types.
+class UsualForm {
+public:
+  UsualForm(OpAsmParser &parser, OperationState &state)
+      : parser(parser), b(parser.getBuilder()), state(state), name(state.name.stripDialect()) {}
+
+  ParseResult parse() {
+    if (name == "constant")
+      return parseConstant();
+    if (name == "reduce")
+      return parseReduce();
+    if (!isKnown())
+      return refuse();
+    if (std::string label; name == "composite" && succeeded(parser.parseOptionalString(&label)))
+      state.addAttribute("name", b.getStringAttr(label));
+    if (parser.parseCommaSeparatedList([&] { return parseItem(); }) ||
+        (name == "slice" && parseRanges()) || parser.parseOptionalAttrDict(state.attributes))
+      return failure();
+    if (!dotFields.empty())
+      state.addAttribute("dot_dimension_numbers", opaque("dot<" + llvm::join(dotFields, ", ") + ">"));
+    return parseTypes();
+  }
+
+private:
+  bool isKnown() const {
+    constexpr StringRef kNames =
+        "abs add and broadcast_in_dim ceil clamp compare composite concatenate convert cosine divide "
+        "dot dot_general dynamic_broadcast_in_dim dynamic_iota dynamic_reshape dynamic_slice "
+        "dynamic_update_slice erf erfc exponential exponential_minus_one floor fma iota is_finite log "
+        "log_plus_one logistic maximum minimum multiply negate not optimization_barrier or pad power "
+        "remainder reshape return reverse rsqrt select sign sine slice sqrt square subtract tanh "
+        "transpose xor";
+    StringRef plain = name;
+    if (state.name.getDialectNamespace() == "chlo")
+      plain.consume_front("broadcast_");
+    return llvm::is_contained(llvm::split(kNames, ' '), plain);
+  }
+
+  ParseResult refuse() {
+    return parser.emitError(parser.getNameLoc())
+           << "can be read only in the generic form, which JAX prints with "
+              "lowered.compiler_ir().operation.get_asm(print_generic_op_form=True), and "
+              "stablehlo-opt with --mlir-print-op-generic";
+  }
+
+  Attribute opaque(const Twine &text) {
+    return OpaqueAttr::get(b.getStringAttr(state.name.getDialectNamespace()), text.str(),
+                           b.getNoneType());
+  }
+
+  ParseResult parseNumbers(SmallVector<int64_t> &numbers) {
+    return parser.parseCommaSeparatedList(
+        AsmParser::Delimiter::Square, [&] { return parser.parseInteger(numbers.emplace_back()); });
+  }
+
+  ParseResult parseConstant() {
+    TypedAttr value;
+    if (parser.parseOptionalAttrDict(state.attributes) ||
+        parser.parseAttribute(value, "value", state.attributes))
+      return failure();
+    state.addTypes(value.getType());
+    return success();
+  }
+
+  ParseResult parseItem() {
+    OpAsmParser::UnresolvedOperand operand;
+    if (OptionalParseResult parsed = parser.parseOptionalOperand(operand); parsed.has_value()) {
+      operands.push_back(operand);
+      return *parsed;
+    }
+    StringRef key;
+    if (parser.parseKeyword(&key))
+      return failure();
+    if (succeeded(parser.parseOptionalEqual()))
+      return parseSetting(key);
+    if (name != "compare")
+      return refuse();
+    if (operands.empty())
+      state.addAttribute("comparison_direction", opaque("comparison_direction " + key));
+    else
+      state.addAttribute("compare_type", opaque("comparison_type " + key));
+    return success();
+  }
+
+  ParseResult parseSetting(StringRef key) {
+    if (key == "precision")
+      return parsePrecision();
+    if (key == "batching_dims" || key == "contracting_dims")
+      return parseDotFields(key.drop_back(StringRef("dims").size()));
+    StringRef attribute = llvm::StringSwitch<StringRef>(key)
+                              .Case("dim", name.ends_with("iota") ? "iota_dimension" : "dimension")
+                              .Case("dims", name == "transpose" ? "permutation"
+                                            : name == "reverse" ? "dimensions"
+                                                                : "broadcast_dimensions")
+                              .Case("sizes", "slice_sizes")
+                              .Case("low", "edge_padding_low")
+                              .Case("high", "edge_padding_high")
+                              .Case("interior", "interior_padding")
+                              .Default("");
+    SmallVector<int64_t> numbers;
+    if (attribute.empty())
+      return refuse();
+    if (key == "dim" ? parser.parseInteger(numbers.emplace_back()) : parseNumbers(numbers))
+      return failure();
+    state.addAttribute(attribute, key == "dim" ? Attribute(b.getI64IntegerAttr(numbers[0]))
+                                               : b.getDenseI64ArrayAttr(numbers));
+    return success();
+  }
+
+  ParseResult parsePrecision() {
+    SmallVector<Attribute> precisions;
+    auto parseOne = [&] {
+      StringRef word;
+      ParseResult parsed = parser.parseKeyword(&word);
+      precisions.push_back(opaque("precision " + word));
+      return parsed;
+    };
+    ParseResult parsed = parser.parseCommaSeparatedList(AsmParser::Delimiter::Square, parseOne);
+    state.addAttribute("precision_config", b.getArrayAttr(precisions));
+    return parsed;
+  }
+
+  /// `[0, 1] x [0, 2]`
+  ParseResult parseDotFields(StringRef kind) {
+    for (StringRef side : {"lhs_", "rhs_"}) {
+      SmallVector<int64_t> dims;
+      if ((side == "rhs_" && parser.parseKeyword("x")) || parseNumbers(dims))
+        return failure();
+      auto words = llvm::map_range(dims, [](int64_t dim) { return std::to_string(dim); });
+      dotFields.push_back((side + kind + "dimensions = [" + llvm::join(words, ", ") + "]").str());
+    }
+    return success();
+  }
+
+  /// `[0:5, 1:8:2]`
+  ParseResult parseRanges() {
+    SmallVector<int64_t> firsts, limits, steps;
+    auto parseOne = [&] {
+      steps.push_back(1);
+      return failure(parser.parseInteger(firsts.emplace_back()) || parser.parseColon() ||
+                     parser.parseInteger(limits.emplace_back()) ||
+                     (succeeded(parser.parseOptionalColon()) && parser.parseInteger(steps.back())));
+    };
+    ParseResult parsed = parser.parseCommaSeparatedList(AsmParser::Delimiter::Square, parseOne);
+    state.addAttribute("start_indices", b.getDenseI64ArrayAttr(firsts));
+    state.addAttribute("limit_indices", b.getDenseI64ArrayAttr(limits));
+    state.addAttribute("strides", b.getDenseI64ArrayAttr(steps));
+    return parsed;
+  }
+
+  /// A function's type, or a list whose last type stands for all that are left.
+  ParseResult parseTypes() {
+    SmallVector<Type> types;
+    if (parser.parseColonTypeList(types) || parser.parseOptionalArrowTypeList(state.types))
+      return failure();
+    if (auto function = dyn_cast<FunctionType>(types[0])) {
+      state.addTypes(function.getResults());
+      types.assign(function.getInputs().begin(), function.getInputs().end());
+    } else {
+      if (state.types.empty() && name != "return")
+        state.addTypes(ArrayRef(types).take_back(name == "select" ? 1 : types.size()));
+      types.resize(operands.size(), Type(types.back()));
+    }
+    return parser.resolveOperands(operands, types, parser.getNameLoc(), state.operands);
+  }
+
+  /// `(%x init: %zero) applies stablehlo.add across dimensions = [1] : types`, or without `applies`
+  /// and with `reducer(%a: type, %b: type) {...}` at the end.
+  ParseResult parseReduce() {
+    SmallVector<OpAsmParser::UnresolvedOperand> inits;
+    auto parseInput = [&] {
+      return failure(parser.parseLParen() || parser.parseOperand(operands.emplace_back()) ||
+                     parser.parseKeyword("init") || parser.parseColon() ||
+                     parser.parseOperand(inits.emplace_back()) || parser.parseRParen());
+    };
+    StringRef combiner;
+    SmallVector<int64_t> dims;
+    if (parser.parseCommaSeparatedList(parseInput) ||
+        (succeeded(parser.parseOptionalKeyword("applies")) && parser.parseKeyword(&combiner)) ||
+        parser.parseKeyword("across") || parser.parseKeyword("dimensions") || parser.parseEqual() ||
+        parseNumbers(dims) || parser.parseOptionalAttrDict(state.attributes))
+      return failure();
+    state.addAttribute("dimensions", b.getDenseI64ArrayAttr(dims));
+    operands.append(inits);
+    if (parseTypes())
+      return failure();
+    Region &body = *state.addRegion();
+    if (!combiner.empty())
+      return buildReducer(body, combiner);
+    SmallVector<OpAsmParser::Argument> arguments(operands.size());
+    if (parser.parseKeyword("reducer"))
+      return failure();
+    for (size_t input : llvm::seq(inits.size()))
+      if (parser.parseLParen() || parser.parseArgument(arguments[input], /*allowType=*/true) ||
+          parser.parseComma() ||
+          parser.parseArgument(arguments[inits.size() + input], /*allowType=*/true) ||
+          parser.parseRParen())
+        return failure();
+    return parser.parseRegion(body, arguments);
+  }
+
+  ParseResult buildReducer(Region &body, StringRef combiner) {
+    if (!combiner.starts_with("stablehlo."))
+      return refuse();
+    Type type = state.operands.back().getType();
+    Location at = state.location;
+    OpBuilder builder(b.getContext());
+    Block *block = builder.createBlock(&body, {}, {type, type}, {at, at});
+    Operation *result = builder.create(at, b.getStringAttr(combiner), block->getArguments(), type);
+    builder.create(at, b.getStringAttr("stablehlo.return"), result->getResults());
+    return success();
+  }
+
+  OpAsmParser &parser;
+  Builder &b;
+  OperationState &state;
+  StringRef name;
+  SmallVector<OpAsmParser::UnresolvedOperand> operands;
+  SmallVector<std::string> dotFields;
+};
+
+class StandIn : public Dialect {
+public:
+  StandIn(StringRef name, MLIRContext *context, TypeID id) : Dialect(name, context, id) {
+    allowUnknownOperations();
+    allowUnknownTypes();
+  }
+
+  Attribute parseAttribute(DialectAsmParser &parser, Type type) const override {
+    return OpaqueAttr::get(StringAttr::get(getContext(), getNamespace()), parser.getFullSymbolSpec(),
+                           type ? type : NoneType::get(getContext()));
+  }
+
+  std::optional<ParseOpHook> getParseOperationHook(StringRef) const override { return parseUsual; }
+
+private:
+  static ParseResult parseUsual(OpAsmParser &parser, OperationState &state) {
+    return UsualForm(parser, state).parse();
+  }
+};
+
+struct StableHloStandIn : StandIn {
+  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(StableHloStandIn)
+  explicit StableHloStandIn(MLIRContext *context)
+      : StandIn(getDialectNamespace(), context, resolveTypeID()) {}
+  static StringRef getDialectNamespace() { return "stablehlo"; }
+};
+
+struct ChloStandIn : StandIn {
+  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(ChloStandIn)
+  explicit ChloStandIn(MLIRContext *context)
+      : StandIn(getDialectNamespace(), context, resolveTypeID()) {}
+  static StringRef getDialectNamespace() { return "chlo"; }
+};
+
+} // namespace
+
+void registerStableHloSyntax(DialectRegistry &registry) {
+  if (!registry.getDialectAllocator(StableHloStandIn::getDialectNamespace()))
+    registry.insert<StableHloStandIn>();
+  if (!registry.getDialectAllocator(ChloStandIn::getDialectNamespace()))
+    registry.insert<ChloStandIn>();
+}
+
+} // namespace kerf

@@ -1,0 +1,199 @@
+// Goes through a function, and puts each op's translation in its place once that has been verified.
+#include "Inlining.h"
+#include "Translation.h"
+
+#include "kerf/Upstream/Upstream.h"
+
+#include "mlir/Conversion/TosaToArith/TosaToArith.h"
+#include "mlir/Conversion/TosaToLinalg/TosaToLinalg.h"
+#include "mlir/Conversion/TosaToTensor/TosaToTensor.h"
+#include "mlir/Dialect/Affine/IR/AffineOps.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Bufferization/IR/Bufferization.h"
+#include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
+#include "mlir/Dialect/Index/IR/IndexDialect.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/Dialect/Tosa/IR/TosaOps.h"
+#include "mlir/IR/Verifier.h"
+#include "mlir/Transforms/DialectConversion.h"
+#include "llvm/Support/SaveAndRestore.h"
+
+using namespace mlir;
+
+namespace kerf {
+namespace upstream {
+namespace {
+
+StringRef dialectOf(Operation *op) { return op->getName().getDialectNamespace(); }
+
+bool isStableHlo(Operation *op) { return dialectOf(op) == "stablehlo" || dialectOf(op) == "chlo"; }
+
+bool isUpstreamTensorOp(Operation *op) {
+  return (isStableHlo(op) ||
+          llvm::is_contained({"arith", "linalg", "math", "tensor", "tosa"}, dialectOf(op))) &&
+         llvm::any_of(op->getResultTypes(), llvm::IsaPred<TensorType>);
+}
+
+Values translateOp(Translation &b, Operation *op) {
+  Values results;
+  if (Attribute value = op->getNumResults() == 1 ? constantIn(op->getResult(0)) : nullptr)
+    results = {b.constant(value, elementFor(op->getResult(0).getType()))};
+  else if (dialectOf(op) == "linalg")
+    results = translateLinalgOp(b, op);
+  else if (dialectOf(op) == "tensor")
+    results = translateTensorOp(b, op);
+  else if (isStableHlo(op))
+    results = translateStableHloOp(b, op);
+  if (Value result = results.empty()
+                         ? translateElementwise(b, op, [&](Value x) { return b.tensorOf(x); })
+                         : nullptr)
+    results = {result};
+  expect(!results.empty(), "Kerf does not read this op");
+  expectFit(results.size() == op->getNumResults());
+  return results;
+}
+
+/// Returns why it could not, or nothing.
+std::string replaceByKerfOps(Operation *op) {
+  Operation *before = op->getPrevNode();
+  try {
+    Translation b(op);
+    Values results;
+    if (auto check = dyn_cast<cf::AssertOp>(op))
+      RequireOp::create(b, b.tensorOf(check.getArg()), check.getMsgAttr());
+    else
+      results = translateOp(b, op);
+    for (auto [result, old] : llvm::zip(results, op->getResults())) {
+      expect(result || old.use_empty(), "Kerf reads only its first result");
+      expectFit(!result || result.getType() == old.getType());
+    }
+    ScopedDiagnosticHandler silence(op->getContext(), [](Diagnostic &) {});
+    for (Operation *made = op->getPrevNode(); made != before; made = made->getPrevNode())
+      expectFit(succeeded(verify(made)));
+    for (auto [result, old] : llvm::zip(results, op->getResults()))
+      if (result)
+        old.replaceAllUsesWith(result);
+    op->erase();
+    return "";
+  } catch (const Error &error) {
+    while (op->getPrevNode() != before)
+      op->getPrevNode()->erase();
+    return error.what();
+  }
+}
+
+/// Upstream's own conversion. An op that it does not know stays.
+LogicalResult convertTosa(func::FuncOp function) {
+  if (llvm::none_of(function.getOps(), [](Operation &op) { return dialectOf(&op) == "tosa"; }))
+    return success();
+  TypeConverter types;
+  types.addConversion([](Type type) { return type; });
+  RewritePatternSet patterns(function.getContext());
+  tosa::populateTosaToLinalgNamedConversionPatterns(types, &patterns, {});
+  tosa::populateTosaToLinalgConversionPatterns(types, &patterns);
+  tosa::populateTosaToTensorConversionPatterns(types, &patterns);
+  tosa::populateTosaToArithConversionPatterns(&patterns);
+  ConversionTarget target(*function.getContext());
+  target.markUnknownOpDynamicallyLegal([](Operation *op) {
+    return dialectOf(op) != "tosa" || isa<tosa::ConstShapeOp>(op) ? std::optional(true)
+                                                                  : std::nullopt;
+  });
+  return applyPartialConversion(function, target, std::move(patterns));
+}
+
+void translateFunction(func::FuncOp function) {
+  bool hasOwnOps = llvm::any_of(function.getOps(), [](Operation &op) { return dialectOf(&op) == "kerf"; });
+  DenseMap<Operation *, std::string> reasons;
+  for (Operation &op : llvm::make_early_inc_range(function.front())) {
+    // An empty tensor is translated where it is read, since an op that stays may write to it.
+    if ((!isUpstreamTensorOp(&op) && !isa<cf::AssertOp>(op)) || isa<tensor::EmptyOp>(op))
+      continue;
+    if (std::string reason = replaceByKerfOps(&op); !reason.empty())
+      reasons[&op] = reason;
+  }
+  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(function.front())))
+    if (isOpTriviallyDead(&op) || (op.getNumResults() == 1 && op.use_empty() && constantIn(op.getResult(0))))
+      op.erase();
+  for (Operation &op : function.front())
+    if (reasons.contains(&op) && !(op.getNumResults() == 1 && constantIn(op.getResult(0))))
+      emitWarning(op.getLoc()) << "'" << op.getName() << "' stays as it is: " << reasons[&op];
+  // It has no positions and no cache, so it is called as any other graph is.
+  if (!hasOwnOps && isLanguageModel(function))
+    function.setArgAttr(0, attr::kName, StringAttr::get(function.getContext(), "input.0"));
+}
+
+} // namespace
+
+Type elementFor(Type type) {
+  Type element = getElementTypeOrSelf(type);
+  if (element.isIndex())
+    return IntegerType::get(type.getContext(), 64);
+  expect(element.isIntOrFloat() &&
+             isKerfTensor(isa<ShapedType>(type) ? type : RankedTensorType::get({}, element)),
+         "Kerf has only ranked tensors of f32, bf16, f16, i64, i32 and i1");
+  return element;
+}
+
+Value Translation::tensorOf(Value value) {
+  constexpr int kDeepest = 512;
+  Type element = elementFor(value.getType());
+  if (isKerfTensor(value.getType()) && !value.getDefiningOp<tensor::EmptyOp>())
+    return value;
+  if (Value known = scalars.lookup(value))
+    return known;
+  llvm::SaveAndRestore deeper(depth, depth + 1);
+  Operation *op = value.getDefiningOp();
+  expect(op && op->getNumResults() == 1 && depth < kDeepest, "it reads a scalar that Kerf cannot");
+  Value own = translateOp(*this, op).front();
+  expectFit(own && getElementTypeOrSelf(own) == element);
+  return scalars[value] = own;
+}
+
+Size Translation::sizeOf(OpFoldResult size) {
+  std::optional<int64_t> fixed = getConstantIntValue(size);
+  return fixed ? *fixed : Size(tensorOf(cast<Value>(size)));
+}
+
+} // namespace upstream
+
+void registerUpstreamDialects(DialectRegistry &registry) {
+  registry.insert<affine::AffineDialect, arith::ArithDialect, bufferization::BufferizationDialect,
+                  cf::ControlFlowDialect, func::FuncDialect, index::IndexDialect,
+                  linalg::LinalgDialect, math::MathDialect, memref::MemRefDialect, scf::SCFDialect,
+                  tensor::TensorDialect, tosa::TosaDialect>();
+}
+
+bool hasUpstreamTensorOps(Operation *root) {
+  return root
+      ->walk([](Operation *op) {
+        return upstream::isUpstreamTensorOp(op) ? WalkResult::interrupt() : WalkResult::advance();
+      })
+      .wasInterrupted();
+}
+
+FailureOr<SmallVector<func::FuncOp>> translateToKerf(ModuleOp module) {
+  SmallVector<func::FuncOp> translated;
+  // The verifier pairs each op of a rank with one of the original, so both stay as they are.
+  if (!hasUpstreamTensorOps(module) ||
+      llvm::any_of(module.getOps<func::FuncOp>(), [](func::FuncOp function) {
+        return function->hasAttr(attr::kBlocks) || function->hasAttr(attr::kMesh);
+      }))
+    return translated;
+  if (failed(upstream::inlineCalls(module)))
+    return failure();
+  for (auto function : module.getOps<func::FuncOp>()) {
+    if (!function.getBody().hasOneBlock() || !hasUpstreamTensorOps(function))
+      continue;
+    if (failed(upstream::convertTosa(function)))
+      return failure();
+    upstream::translateFunction(function);
+    translated.push_back(function);
+  }
+  return translated;
+}
+
+} // namespace kerf

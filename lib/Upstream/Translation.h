@@ -1,0 +1,82 @@
+// What the translations into the kerf dialect share. Each throws an Error that says why it cannot
+// translate an op, and the ops that it has built by then are dropped.
+#pragma once
+
+#include "kerf/Dialect/Kerf/TensorBuilder.h"
+
+#include "support/Error.h"
+
+namespace kerf::upstream {
+
+using Values = llvm::SmallVector<mlir::Value, 2>;
+
+inline void expect(bool holds, const char *otherwise) {
+  if (!holds)
+    fail(ErrorCode::InvalidArgument, otherwise);
+}
+
+inline void expectFit(bool holds) {
+  expect(holds, "its operands, attributes and results do not fit each other");
+}
+
+/// The element type that stands for that of a tensor or scalar. An index is an i64.
+mlir::Type elementFor(mlir::Type type);
+
+/// One function's translation, at one of its ops.
+class Translation : public TensorBuilder {
+public:
+  using TensorBuilder::TensorBuilder;
+
+  /// A tensor as it is, or a scalar as a tensor of no dimensions.
+  mlir::Value tensorOf(mlir::Value value);
+  Size sizeOf(mlir::OpFoldResult size);
+  using TensorBuilder::sizeOf;
+
+  /// The values of a constant, in this element type.
+  mlir::Value constant(mlir::Attribute value, mlir::Type element);
+
+private:
+  llvm::DenseMap<mlir::Value, mlir::Value> scalars;
+  int depth = 0;
+};
+
+/// The value of a constant op of any of the dialects, or null.
+mlir::Attribute constantIn(mlir::Value value);
+
+/// An elementwise op of arith, math, StableHLO or CHLO. `read` gives the tensor for an operand.
+/// Null for any other op.
+mlir::Value translateElementwise(Translation &b, mlir::Operation *op,
+                                 llvm::function_ref<mlir::Value(mlir::Value)> read);
+
+/// `init`, combined by the op `combiner` with all of `x` along `dims`. With a `factor`, the elements
+/// are the products of the two.
+mlir::Value translateReduction(Translation &b, mlir::Operation *combiner, mlir::Value init,
+                               mlir::Value x, llvm::ArrayRef<int64_t> dims,
+                               mlir::Value factor = nullptr);
+
+/// Where a tensor is read along one dimension, for each place of some loops.
+struct Index {
+  /// Unless there are `values`, it is `first + step * i`, for the index `i` of `loop`, or `first`
+  /// if that is -1. A dynamic dimension can only be read whole in this way.
+  int64_t loop = -1, first = 0, step = 1;
+  /// With a dimension for each loop, or none.
+  mlir::Value values;
+};
+
+/// The elements, with a dimension for each loop. Those that they do not depend on have size 1.
+mlir::Value readAt(TensorBuilder &b, mlir::Value source, llvm::ArrayRef<Index> indices,
+                   llvm::ArrayRef<Size> loops);
+
+/// `x` with so many copies of `filler` before and after each dimension. A negative count cuts.
+mlir::Value pad(TensorBuilder &b, mlir::Value x, mlir::Value filler, llvm::ArrayRef<int64_t> before,
+                llvm::ArrayRef<int64_t> after);
+
+// Each gives a value for each result that is used.
+Values translateLinalgOp(Translation &b, mlir::Operation *op);
+Values translateTensorOp(Translation &b, mlir::Operation *op);
+Values translateStableHloOp(Translation &b, mlir::Operation *op);
+
+/// As it is printed. A host may have StableHLO's own attributes, and Kerf has only their text.
+std::string textOf(mlir::Attribute attribute);
+
+} // namespace kerf::upstream

@@ -1,0 +1,73 @@
+"""For which numbers of tokens the trace of a language model holds."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.overrides import TorchFunctionMode
+
+from kerf.errors import KerfError
+from kerf.training.tracing import Sizes, user_inputs
+
+TRACED_LENGTH = 7
+_DEFAULT_CONTEXT = 4096
+_CHANGES = "its code changes with the number of tokens"
+
+
+class _Calls(TorchFunctionMode):
+    """Each call of PyTorch, with its line and its floats. Integers may be sizes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.made: list[Any] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        caller = sys._getframe(1)
+        floats = [x for x in args if isinstance(x, float)]
+        self.made.append((func, caller.f_code, caller.f_lasti, floats))
+        return func(*args, **kwargs or {})
+
+
+class Lengths:
+    """`run` calls the module on one row of so many tokens. `is_marked` says that transformers'
+    hooks were traced, which stand for its special cases of one token and of the whole context."""
+
+    def __init__(
+        self,
+        program: ExportedProgram,
+        run: Callable[[int], Any],
+        stated: int | None,
+        length: int,
+        *,
+        is_marked: bool,
+    ) -> None:
+        self._sizes, self._inputs = Sizes(program), len(user_inputs(program))
+        self._run, self._is_marked = run, is_marked
+        self._calls_for = cache(self._record)
+        # A table that is as long as the context may be traced only for less.
+        is_long = self._meets_guards(_DEFAULT_CONTEXT)
+        context = self.context = stated or (max(length, _DEFAULT_CONTEXT) if is_long else length)
+        probes = (own for own in (3, 4, 18, context // 2, context - 1) if 2 < own < context)
+        if not all(map(self._meets_guards, probes)) or (
+            length <= context and not self.hold(length)
+        ):
+            raise KerfError(_CHANGES)
+
+    def _meets_guards(self, length: int) -> bool:
+        return self._sizes.hold_for([(1, length)] * self._inputs)
+
+    def _record(self, length: int) -> list[Any]:
+        with torch.no_grad(), torch.random.fork_rng([]), _Calls() as calls:
+            self._run(length)
+        return calls.made
+
+    def hold(self, length: int) -> bool:
+        """A guard may also come from a slice or a view, and the module then runs the same code."""
+        if length == 0 or self._meets_guards(length):
+            return True
+        if self._is_marked and length in (1, self.context):
+            return True
+        return self._calls_for(length) == self._calls_for(TRACED_LENGTH)

@@ -1,0 +1,185 @@
+"""One layer of a transformer in the ways that people write it in JAX, and ops around one."""
+
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+WIDTH, SIZE, INNER = 24, 4, 30
+
+
+def rms(x, gain):
+    return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6) * gain
+
+
+def rms_of_flax(x, gain):
+    return x * (lax.rsqrt(jnp.mean(lax.square(x), -1)[..., None] + 1e-6) * gain)
+
+
+def rms_by_division(x, gain):
+    return gain * (x / jnp.sqrt((x**2).sum(-1)[..., None] / x.shape[-1] + 1e-6))
+
+
+def layer_norm(x, gain):
+    return (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 1e-5) * gain
+
+
+def layer_norm_of_flax(x, gain):
+    mean = x.mean(-1)
+    variance = jnp.maximum(0.0, lax.square(x).mean(-1) - lax.square(mean))
+    return (x - mean[..., None]) * (lax.rsqrt(variance[..., None] + 1e-5) * gain)
+
+
+NORMS = [rms, rms_of_flax, rms_by_division, layer_norm, layer_norm_of_flax]
+
+
+# Rotations and attentions take [..., tokens, heads, size].
+def angles(x):
+    return (jnp.arange(x.shape[-3])[:, None] * 100.0 ** -jnp.arange(0, 1, 2 / SIZE))[:, None]
+
+
+def quarter_turn(x):
+    both, (a, b) = jnp.concatenate([angles(x)] * 2, -1), jnp.split(x, 2, -1)
+    return x * jnp.cos(both) + jnp.concatenate([-b, a], -1) * jnp.sin(both)
+
+
+def halves(x):
+    cos, sin, (a, b) = jnp.cos(angles(x)), jnp.sin(angles(x)), jnp.split(x, 2, -1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def pairs(x):
+    cos, sin, a, b = jnp.cos(angles(x)), jnp.sin(angles(x)), x[..., ::2], x[..., 1::2]
+    return jnp.stack([a * cos - b * sin, b * cos + a * sin], -1).reshape(x.shape)
+
+
+ROTATIONS = [quarter_turn, halves, pairs]
+
+
+def causal(q):
+    return jnp.tril(jnp.ones((q.shape[-3],) * 2, bool))
+
+
+def repeated(q, k, v):
+    return (jnp.repeat(x, q.shape[-2] // k.shape[-2], -2) for x in (k, v))
+
+
+def built_in(q, k, v):
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True)
+
+
+def by_einsum(q, k, v):
+    k, v = repeated(q, k, v)
+    scores = jnp.einsum("...thd,...shd->...hts", q / SIZE**0.5, k)
+    weights = jax.nn.softmax(jnp.where(causal(q), scores, -jnp.inf))
+    return jnp.einsum("...hts,...shd->...thd", weights, v)
+
+
+def by_matmul(q, k, v):
+    mask = jnp.where(causal(q), 0.0, -1e9)
+    q, k, v = (x.swapaxes(-2, -3) for x in (q, *repeated(q, k, v)))
+    powers = jnp.exp(q @ (k * 0.5).mT + mask)
+    return ((powers * (1 / powers.sum(-1, keepdims=True))) @ v).swapaxes(-2, -3)
+
+
+def in_groups(q, k, v):
+    groups = q.reshape(*k.shape[:-1], -1, SIZE) * 0.5
+    scores = jnp.einsum("...tkgd,...skd->...tkgs", groups, k)
+    weights = jax.nn.softmax(jnp.where(causal(q)[:, None, None], scores, -1e30))
+    return jnp.einsum("...tkgs,...skd->...tkgd", weights, v).reshape(q.shape)
+
+
+def keys_first(q, k, v):
+    k, v = repeated(q, k, v)
+    scores = jnp.einsum("...shd,...thd->...sth", k, q) / 2
+    weights = jax.nn.softmax(jnp.where(causal(q).T[..., None], scores, -1e30), -3)
+    return jnp.einsum("...shd,...sth->...thd", v, weights)
+
+
+def head_by_head(q, k, v):
+    def one(q, k, v):
+        return jax.nn.softmax(jnp.where(mask, q @ k.mT / 2, -1e30)) @ v
+
+    mask = causal(q)
+    return jax.vmap(one, -2, -2)(q, *repeated(q, k, v))
+
+
+ATTENTIONS = [built_in, by_einsum, by_matmul, in_groups, keys_first, head_by_head]
+WEIGHTS = ["matrices", "transposed", "by head", "fused"]
+
+
+def spelling(seed):
+    """The first 30 seeds have every attention with every norm."""
+    dice = np.random.default_rng(seed)
+    heads, kv_heads = [(6, 2), (28, 4), (5, 5), (4, 1)][dice.integers(4)]
+    return SimpleNamespace(
+        attend=ATTENTIONS[seed % 6], norm=NORMS[seed % 5], rotate=ROTATIONS[dice.integers(3)],
+        heads=heads, kv_heads=kv_heads, weights=WEIGHTS[dice.integers(4)],
+        batch=[(), (1,), (2,)][dice.integers(3)], norms_heads=dice.random() < 0.3,
+        has_constants=dice.random() < 0.3, is_generic=dice.random() < 0.3,
+    )  # fmt: skip
+
+
+def transformer(how):
+    """A function and its arguments."""
+    counts = how.heads, how.kv_heads, how.kv_heads
+    shapes = {
+        "matrices": [(WIDTH, n * SIZE) for n in counts] + [(how.heads * SIZE, WIDTH)],
+        "transposed": [(n * SIZE, WIDTH) for n in counts] + [(WIDTH, how.heads * SIZE)],
+        "by head": [(n, WIDTH, SIZE) for n in counts] + [(how.heads, SIZE, WIDTH)],
+        "fused": [(WIDTH, sum(counts) * SIZE), (how.heads * SIZE, WIDTH)],
+    }[how.weights]
+    x, *weights = normal((*how.batch, 5, WIDTH), WIDTH, WIDTH, SIZE, (WIDTH, INNER), (INNER, WIDTH), *shapes)
+
+    def project(h, *matrices):
+        if how.weights == "by head":
+            return [jnp.einsum("...d,hdk->...hk", h, w) for w in matrices]
+        if how.weights == "fused":
+            flat = jnp.split(h @ matrices[0], np.cumsum(counts[:2]) * SIZE, -1)
+        else:
+            flat = [h @ w if how.weights == "matrices" else (w @ h.mT).mT for w in matrices]
+        return [own.reshape(*h.shape[:-1], -1, SIZE) for own in flat]
+
+    def layer(x, first, second, of_heads, up, down, *rest):
+        q, k, v = project(how.norm(x, first), *rest[:-1])
+        if how.norms_heads:
+            q, k = rms(q, of_heads), rms(k, of_heads)
+        mixed = how.attend(how.rotate(q), how.rotate(k), v)
+        if how.weights == "by head":
+            x += jnp.einsum("...hk,hkd->...d", mixed, rest[-1])
+        else:
+            out = rest[-1].T if how.weights == "transposed" else rest[-1]
+            x += mixed.reshape(*x.shape[:-1], -1) @ out
+        return x + jax.nn.silu(how.norm(x, second) @ up) @ down + of_heads[0]
+
+    return (lambda x: layer(x, *weights), [x]) if how.has_constants else (layer, [x, *weights])
+
+
+def normal(*shapes):
+    dice = np.random.default_rng(0)
+    return [dice.standard_normal(shape, np.float32) / 2 for shape in shapes]
+
+
+IDS = np.array([[3, 0, -2], [6, 9, 1]], np.int32)
+# Each takes x of [4, 6], a table of [7, 6] and those ids.
+OPS = {
+    "lookup": lambda x, table, ids: table[ids] @ x.T,
+    "take": lambda x, table, ids: jnp.take(table, ids, 0, fill_value=2) + x[0],
+    "take_along": lambda x, table, ids: jnp.take_along_axis(x[:2], ids % 6, 1) + table[0, 0],
+    "points": lambda x, table, ids: table[ids[0], ids[1] % 6] + x[1, 2],
+    "window": lambda x, table, ids: lax.dynamic_slice(table, (ids[1, 0], ids[0, 0]), (4, 2)) + x[:, :2],
+    "update": lambda x, table, ids: lax.dynamic_update_slice(table, x[:, :3], (ids[0, 0], ids[1, 1])),
+    "shapes": lambda x, table, ids: jnp.pad(x[::-1, 1::2], ((1, 2), (3, 0))) + jnp.roll(table, 2) + ids[0, 0],
+    "crossed": lambda x, table, ids: x.T.reshape(4, 6) * jnp.tile(table[:2, :3], (2, 2)) + ids.sum(),
+    "integers": lambda x, table, ids: ids // 4 + lax.rem(ids, -4) * lax.div(ids, -4) + x[0, 0] * table[0, 0],
+    "logic": lambda x, table, ids: jnp.where((x > 0).any(0) & ~(table <= -1).all(0), jnp.sign(x), ids.max()),
+    "functions": lambda x, table, ids: (
+        jax.nn.gelu(x, approximate=False) + jax.nn.softplus(x) + jnp.ceil(x) + jnp.clip(x, -0.2, 0.3)
+        + jax.nn.log_softmax(x, 0) + jnp.fmod(x, 0.3) + jnp.tanh(table.min()) * ids.min()
+    ),
+    "products": lambda x, table, ids: (
+        jnp.einsum("ab,cb,ce->ae", x, table, table) + jnp.outer(x[:, 0], table[0]) + ids[0] @ ids[1]
+    ),
+}  # fmt: skip

@@ -1,0 +1,158 @@
+"""StableHLO from JAX in, and linalg out."""
+
+import json
+import math
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax_models as models
+import numpy as np
+import pytest
+import reference
+import torch
+from conftest import BIN, call, mpirun, plan_of
+from jax.interpreters import mlir
+from safetensors.numpy import load_file, save_file
+from safetensors.torch import load_file as load_tensors
+
+from kerf import cli
+
+HERE = Path(__file__).parent
+
+
+def write(folder, function, arguments, is_generic=False):
+    exported = jax.export.export(jax.jit(function, keep_unused=True))(*arguments)
+    (folder / "model.mlir").write_text(text := exported.mlir_module())
+    if is_generic:
+        with mlir.make_ir_context():
+            text = mlir.ir.Module.parse(text).operation.get_asm(print_generic_op_form=True)
+        (folder / "model.mlir").write_text(text)
+    save_file({f"input.{n}": x for n, x in enumerate(arguments)}, folder / "in")
+    return folder / "model.mlir"
+
+
+def run(model, *flags):
+    folder = model.parent
+    assert call("kerf-compile", model, *flags, "-o", folder / "bundle").stderr.count("stays") == 0
+    call("kerf-run", folder / "bundle", "--inputs", folder / "in", "--outputs", folder / "out")
+    return load_file(folder / "out")["output.0"]
+
+
+def run_lowered(model, ranks, *options):
+    sharded, result = model.with_name("sharded.mlir"), model.with_name("result.npy")
+    shard = " ".join([f"--kerf-auto-shard=tp={ranks}", *options])
+    call("kerf-opt", model, "--kerf-raise", shard, "--kerf-verify-sharding", "-o", sharded)
+    command = [sys.executable, HERE / "lowered.py", BIN, sharded, model.with_name("in"), result]
+    subprocess.run([*map(str, [*mpirun(ranks) * (ranks > 1), *command])], check=True, timeout=200)
+    return np.load(result)
+
+
+def assert_close(got, want):
+    np.testing.assert_allclose(got, want, rtol=0, atol=2e-5 * np.abs(want).max())
+
+
+@pytest.mark.sampled(count=20)
+@pytest.mark.parametrize("seed", range(150))
+def test_every_spelling_gets_balanced_heads_and_two_all_reduces(seed, tmp_path):
+    how = models.spelling(seed)
+    function, arguments = models.transformer(how)
+    model = write(tmp_path, function, arguments, how.is_generic)
+    raised = call("kerf-opt", model, "--kerf-raise").stdout
+    norm = "layer_norm" if "layer" in how.norm.__name__ else "rms_norm"
+    assert raised.count(f"kerf.{norm} ") >= 2 and "kerf.reduce" not in raised, how
+    assert raised.count("kerf.rotate") == 2 * (how.rotate is not models.pairs), how
+    ranks = 8 if how.heads == 28 else 3
+    plan = plan_of(model, tmp_path, "--mesh", f"tp={ranks}")
+    assert {name: n for name, n in plan["collectives"].items() if n} == {"all_reduce": 2}, how
+    (attention,) = (block for block in plan["blocks"] if block["kind"] == "attention")
+    counts = [rank["heads"][1] - rank["heads"][0] for rank in attention["ranks"]]
+    assert max(counts) == math.ceil(how.heads / ranks), how
+    target = "cuda" if seed % 4 == 0 else "cpu"
+    assert_close(run(model, "--mesh", "tp=3", "--target", target), function(*arguments))
+
+
+@pytest.mark.parametrize("name", models.OPS)
+def test_ops_in_and_out_again(name, tmp_path):
+    arguments = [*models.normal((4, 6), (7, 6)), models.IDS]
+    want = jax.jit(models.OPS[name])(*arguments)
+    model = write(tmp_path, models.OPS[name], arguments)
+    assert_close(run(model, "--mesh", "tp=2"), want)
+    assert_close(run_lowered(model, 1), want)
+    call("kerf-opt", model, "--kerf-raise", "--kerf-to-linalg", "-o", tmp_path / "linalg.mlir")
+    assert_close(run(tmp_path / "linalg.mlir", "--mesh", "tp=2"), want)
+
+
+@pytest.mark.sampled(count=4)
+@pytest.mark.parametrize("seed", range(30))
+def test_fused_linalg_is_raised_again_and_runs_under_mpirun(seed, tmp_path):
+    function, arguments = models.transformer(models.spelling(seed))
+    plain = call("kerf-opt", write(tmp_path, function, arguments), "--kerf-raise", "--kerf-to-linalg")
+    fuse = ["mlir-opt-22", "--linalg-fuse-elementwise-ops", "--canonicalize", "--cse"]
+    subprocess.run([*fuse, "-o", tmp_path / "fused.mlir"], input=plain.stdout, text=True, check=True)
+    assert_close(run_lowered(tmp_path / "fused.mlir", 3), function(*arguments))
+
+
+@pytest.mark.sampled(count=5)
+@pytest.mark.parametrize(
+    ("family", "ranks", "options"),
+    [("llama-tied", 3, "simple-shard"), ("gpt2", 5, ""), ("gemma2", 2, ""), ("olmo2", 3, ""),
+     ("neox", 1, ""), ("mixtral", 3, "expert-parallel"), ("gpt-oss", 2, ""), ("bloom", 1, ""),
+     ("llama4", 1, ""), ("deepseek-v3", 3, ""), ("qwen3.5", 2, ""), ("nemotron-h", 3, ""),
+     ("jamba", 2, ""), ("inkling2", 1, "")],
+)  # fmt: skip
+def test_a_language_model_in_linalg_gives_the_logits_of_transformers(
+    family, ranks, options, checkpoint, tmp_path
+):
+    folder, model = checkpoint(family), tmp_path / "model.mlir"
+    assert cli.main(["export", str(folder), "--dtype", "f32", "-o", str(model)]) == 0
+    requests = [torch.arange(3, 40, 2), torch.arange(5, 12)]
+    tensors = {name: x.float() for name, x in load_tensors(folder / "model.safetensors").items()}
+    tensors["input.0"] = torch.cat(requests).int()
+    tensors["input.1"] = torch.cat([torch.arange(len(own)) for own in requests]).int()
+    save_file({name: x.numpy() for name, x in tensors.items()}, tmp_path / "in")
+    with torch.no_grad():
+        want = torch.cat([reference.load(folder)(own[None]).logits[0] for own in requests])
+    assert_close(run_lowered(model, ranks, options), want.numpy())
+
+
+def test_the_documented_example_matches_jax_on_three_ranks():
+    root = HERE.parents[1]
+    (line,) = re.findall(r"mpirun -n 3 python (.*)", (root / "docs/mlir.md").read_text())
+    example = shlex.split(line)[0]
+    command = [*mpirun("3"), sys.executable, root / example, BIN.parent]
+    assert subprocess.check_output(command, text=True, timeout=200).count("matches JAX") == 3
+
+
+def test_code_for_another_rank_ends_the_job(tmp_path):
+    function, arguments = models.transformer(models.spelling(0))
+    run_lowered(write(tmp_path, function, arguments), 2)
+    files = [tmp_path / name for name in ("sharded.mlir", "in", "alone.npy")]
+    done = subprocess.run(
+        [sys.executable, HERE / "lowered.py", BIN, *files], capture_output=True, text=True
+    )
+    assert done.returncode and "process 0 of 1 runs the code of rank 0 of 2" in done.stderr
+    assert not files[-1].exists()
+
+
+def test_damaged_stablehlo_gets_a_diagnostic_and_never_a_crash(tmp_path):
+    dice, variants = np.random.default_rng(0), []
+    arguments = [*models.normal((4, 6), (7, 6)), models.IDS]
+    cases = [(own, arguments) for own in models.OPS.values()]
+    for function, given in [*cases, models.transformer(models.spelling(0))]:
+        for is_generic in (False, True):
+            text = write(tmp_path, function, given, is_generic).read_text()
+            # Numbers that are in no type or name, and the names of ops.
+            places = [*re.finditer(r"(?<=[\[ ])\d+(?=[,\]>:]| :)|(?<=stablehlo\.)\w+(?=[\" ])", text)]
+            for place in (places[n] for n in dice.integers(len(places), size=40)):
+                others = [own[0] for own in places if own[0].isdigit() == place[0].isdigit()]
+                others += ["-1", "9", str(2**62)] * 9 * place[0].isdigit()
+                variants.append(text[: place.start()] + dice.choice(others) + text[place.end() :])
+    (tmp_path / "all.mlir").write_text("\n// -----\n".join(variants))
+    passes = "--kerf-raise", "--kerf-auto-shard=tp=2", "--kerf-verify-sharding", "--kerf-to-linalg"
+    done = call("kerf-opt", tmp_path / "all.mlir", "--split-input-file", *passes, status=1)
+    assert done.stderr.count("stays as it is") > 100
+    assert not re.search(r"error: 'kerf\.(?!weight)", done.stderr), json.dumps(done.stderr[-2000:])
