@@ -27,7 +27,7 @@ kerf_layer(KerfRaise Raise USES Dialect format support
           Raise.cpp Shapes.cpp Views.cpp Weights.cpp)
 kerf_layer(KerfUpstream Upstream USES Dialect format support
   SOURCES Calls.cpp Constants.cpp Decompose.cpp Elementwise.cpp FromLinalg.cpp FromStableHlo.cpp
-          FromTensor.cpp Indexing.cpp Inlining.cpp Primitives.cpp Scalars.cpp StableHloSyntax.cpp
+          FromTensor.cpp Indexing.cpp Inlining.cpp Primitives.cpp Scalars.cpp StandIns.cpp
           ToLinalg.cpp Translate.cpp)
 # The verifier is worth having because it shares nothing with the planner.
 kerf_layer(KerfVerify Verify USES Dialect format support

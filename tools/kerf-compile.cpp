@@ -114,7 +114,7 @@ int main(int argc, char **argv) {
     options.dtype = parseDType(dtype);
     mlir::DialectRegistry registry;
     registerDialects(registry);
-    registerStableHloSyntax(registry);
+    registerStandInDialects(registry);
     mlir::MLIRContext context(registry);
     context.printOpOnDiagnostic(false);
     std::set<std::string> remarks;

@@ -53,7 +53,7 @@ int main(int argc, char **argv) {
 
   mlir::DialectRegistry registry;
   kerf::registerDialects(registry);
-  kerf::registerStableHloSyntax(registry);
+  kerf::registerStandInDialects(registry);
   kerf::registerPassesAndPipelines();
   mlir::registerCanonicalizerPass();
   mlir::registerCSEPass();

@@ -7,7 +7,7 @@
 
 extern "C" mlir::DialectPluginLibraryInfo mlirGetDialectPluginInfo() {
   return {MLIR_PLUGIN_API_VERSION, "Kerf", KERF_VERSION,
-          [](mlir::DialectRegistry *registry) { kerf::registerDialects(*registry); kerf::registerStableHloSyntax(*registry); }};
+          [](mlir::DialectRegistry *registry) { kerf::registerDialects(*registry); kerf::registerStandInDialects(*registry); }};
 }
 
 extern "C" mlir::PassPluginLibraryInfo mlirGetPassPluginInfo() {

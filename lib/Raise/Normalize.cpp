@@ -176,6 +176,12 @@ private:
     for (int64_t loop : used)
       if (main.has(loop))
         layout[main.dims[loop]] = {loop};
+    // A statistic gets back the dimension that it was taken along.
+    auto missing = llvm::filter_to_vector(used, [&](int64_t loop) { return !main.has(loop); });
+    if (missing.size() == 1 && !layout.empty() && layout.back().empty()) {
+      layout.back().push_back(missing[0]);
+      return layout;
+    }
     size_t next = 0;
     for (int64_t loop : used) {
       if (main.has(loop))

@@ -13,6 +13,10 @@ bool isRepeated(const Atom &atom) { return atom.dim == Atom::kRepeated; }
 
 bool isDynamic(const Atom &atom) { return atom.size.value != nullptr; }
 
+int64_t countStatic(Value value) {
+  return llvm::product_of(llvm::make_filter_range(shapeOf(value), ShapedType::isStatic), int64_t{1});
+}
+
 } // namespace
 
 View Aligned::viewOf(TensorBuilder &b, Value base, const Groups &layout,
@@ -288,6 +292,12 @@ Value ViewBuilder::regroup(Value value, const Groups &groups, bool swapsMatmul) 
   return merge(transpose(value, order), counts);
 }
 
+Value ViewBuilder::recompute(Value value, const Groups &groups) {
+  constexpr int kLongestChain = 32;
+  rootElements = countStatic(value);
+  return recompute(value, groups, kLongestChain);
+}
+
 Value ViewBuilder::recompute(Value value, const Groups &groups, int limit) {
   bool isSame = std::ssize(groups) == rankOf(value);
   for (auto [dim, group] : llvm::enumerate(groups))
@@ -297,7 +307,10 @@ Value ViewBuilder::recompute(Value value, const Groups &groups, int limit) {
     return value;
   if (auto known = recomputed[value].find(groups); known != recomputed[value].end())
     return known->second;
-  Value result = limit > 0 && originOf(value).isActivation
+  // A slice of more than the root has takes a fused projection apart, beside other slices.
+  auto slice = value.getDefiningOp<SliceOp>();
+  bool isPart = slice && countStatic(slice.getInput()) > rootElements;
+  Value result = limit > 0 && originOf(value).isActivation && !isPart
                      ? recomputeOp(value.getDefiningOp(), groups, limit - 1)
                      : nullptr;
   result = result ? result : regroup(value, groups, /*swapsMatmul=*/true);
@@ -306,6 +319,21 @@ Value ViewBuilder::recompute(Value value, const Groups &groups, int limit) {
 
 /// Null if the op cannot work in that layout.
 Value ViewBuilder::recomputeOp(Operation *op, const Groups &groups, int limit) {
+  if (auto reshape = dyn_cast<ReshapeOp>(op)) {
+    // Of one that only adds or drops sizes of 1.
+    auto realDimsOf = [](Value x) {
+      return llvm::filter_to_vector(llvm::seq(rankOf(x)), [&](int64_t dim) { return shapeOf(x)[dim] != 1; });
+    };
+    auto from = realDimsOf(reshape.getInput()), to = realDimsOf(reshape);
+    if (!llvm::equal(from, to, [&](int64_t x, int64_t y) { return shapeOf(reshape.getInput())[x] == shapeOf(reshape)[y]; }))
+      return nullptr;
+    Groups earlier(groups.size());
+    for (auto [group, dims] : llvm::zip(groups, earlier))
+      for (int64_t dim : group)
+        if (const auto *place = llvm::find(to, dim); place != to.end())
+          dims.push_back(from[place - to.begin()]);
+    return recompute(reshape.getInput(), earlier, limit);
+  }
   if (!isa<MapOp, ActivationOp, ReduceOp, SoftmaxOp, SliceOp, ConcatOp>(op))
     return nullptr;
   Value result = op->getResult(0);

@@ -83,7 +83,7 @@ public:
                       bool recomputes = false);
   /// `value` with a dimension for each group of its own. The elementwise ops that gave it are made
   /// again in that layout.
-  mlir::Value recompute(mlir::Value value, const Groups &groups, int limit = 32);
+  mlir::Value recompute(mlir::Value value, const Groups &groups);
 
   Origin originOf(mlir::Value value);
 
@@ -91,11 +91,14 @@ private:
   void split(View &view, size_t dim, size_t index, int64_t minor);
   bool unify(llvm::MutableArrayRef<View> views, size_t dim);
   mlir::Value regroup(mlir::Value value, const Groups &groups, bool swapsMatmul = false);
+  mlir::Value recompute(mlir::Value value, const Groups &groups, int limit);
   mlir::Value recomputeOp(mlir::Operation *op, const Groups &groups, int limit);
 
   llvm::DenseMap<std::pair<mlir::Value, int64_t>, mlir::Value> dynamicSizes;
   llvm::DenseMap<mlir::Value, std::map<Groups, mlir::Value>> recomputed;
   llvm::DenseMap<mlir::Value, Origin> origins;
+  /// Of the value that is being recomputed.
+  int64_t rootElements = 0;
 };
 
 /// A matmul as a linear if one side is a weight, and else in the layout of attention.

@@ -91,6 +91,53 @@ Value Translation::constant(Attribute value, Type element) {
   return broadcast(convert(number, element), llvm::to_vector_of<Size>(values.getType().getShape()));
 }
 
+void narrowDoubles(func::FuncOp function) {
+  auto isDouble = [](Type type) { return getElementTypeOrSelf(type).isF64(); };
+  SmallVector<Operation *> users;
+  function.getBody().walk([&](Operation *op) {
+    if (llvm::any_of(op->getOperandTypes(), isDouble) || llvm::any_of(op->getResultTypes(), isDouble))
+      users.push_back(op);
+  });
+  auto canNarrow = [](Operation *op) {
+    StringRef name = op->getName().getStringRef();
+    Attribute value = op->getNumResults() == 1 ? constantIn(op->getResult(0)) : nullptr;
+    return llvm::is_contained({"arith", "chlo", "linalg", "math", "scf", "stablehlo", "tensor"},
+                              name.split('.').first) &&
+           !name.contains("bitcast") && !name.contains("custom_call") &&
+           (!value || isa<FloatAttr, DenseFPElementsAttr>(value));
+  };
+  if (llvm::any_of(function.getArgumentTypes(), isDouble) || !llvm::all_of(users, canNarrow))
+    return;
+  Type floats = Float32Type::get(function.getContext());
+  auto narrow = [&](ValueRange values) {
+    for (Value value : values)
+      if (auto shaped = dyn_cast<ShapedType>(value.getType()); isDouble(value.getType()))
+        value.setType(shaped ? shaped.clone(floats) : floats);
+  };
+  function.getBody().walk([&](Block *block) { narrow(block->getArguments()); });
+  Operation *first = nullptr;
+  for (Operation *op : users) {
+    narrow(op->getResults());
+    Attribute value = op->getNumResults() == 1 ? constantIn(op->getResult(0)) : nullptr;
+    if (auto number = dyn_cast_if_present<FloatAttr>(value))
+      op->setAttr("value", FloatAttr::get(floats, number.getValueAsDouble()));
+    else if (value)
+      op->setAttr("value", roundedTo(cast<DenseElementsAttr>(value), floats));
+    // Constants, conversions and comparisons lose nothing that f32 would have kept.
+    if (!first && op->getNumOperands() > 1 && llvm::is_contained(op->getResultTypes(), op->getOperand(1).getType()) &&
+        op->getNumRegions() == 0)
+      first = op;
+  }
+  if (first)
+    emitWarning(first->getLoc(), "Kerf computes this and the function's other f64 values in f32");
+  for (Operation *op : users) {
+    if (isa<arith::ExtFOp, arith::TruncFOp>(op) && op->getOperand(0).getType() == op->getResult(0).getType()) {
+      op->replaceAllUsesWith(op->getOperands());
+      op->erase();
+    }
+  }
+}
+
 } // namespace upstream
 
 LogicalResult embedConstants(ModuleOp module) {

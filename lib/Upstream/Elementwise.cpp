@@ -157,6 +157,11 @@ Value spellOut(TensorBuilder &b, Operation *op, Value x, Value y, Type element) 
     return withSignOf(b, ofMagnitudes(FloorDiv), y);
   if (name == "remainder" || name == "remsi" || name == "remf")
     return ofMagnitudes(Rem);
+  if (name == "shrsi")
+    return b.map(FloorDiv, {x, b.map(Pow, {b.integer(2), y})}, element);
+  // The reciprocal shows the sign of a zero.
+  if (name == "copysign")
+    return withSignOf(b, b.map(Abs, x), b.add(y, b.div(b.real(1), y)));
   // No index or size is large enough to have the sign's bit.
   if (op->getResult(0).getType().isIndex() && (name == "divui" || name == "remui"))
     return b.map(name == "divui" ? FloorDiv : Rem, {x, y}, element);
@@ -178,11 +183,6 @@ Value translateElementwise(Translation &b, Operation *op, function_ref<Value(Val
     return nullptr;
   Type element = elementFor(op->getResult(0).getType());
   std::optional<Function> function = functionNamed(name);
-  // PyTorch's numbers are f64 until they meet a tensor.
-  if (Attribute value = constantIn(op->getOperand(0));
-      value && function == Function::Convert && getElementTypeOrSelf(op->getOperand(0)).isF64() &&
-      isa<FloatType>(element))
-    return b.constant(value, element);
   expect(!element.isInteger(1) ||
              !llvm::is_contained({"addi", "subi", "minsi", "maxsi", "fptosi"}, name),
          "it takes i1 to be a number");

@@ -33,6 +33,11 @@ Numbers otherDims(int64_t rank, ArrayRef<int64_t> first, ArrayRef<int64_t> secon
   return others;
 }
 
+bool isConversion(Value value) {
+  auto map = value.getDefiningOp<MapOp>();
+  return map && map.getFunction() == Function::Convert;
+}
+
 class StableHloOp {
 public:
   StableHloOp(Translation &b, Operation *op) : b(b), op(op) {}
@@ -44,6 +49,7 @@ public:
         .Case("batch_norm_training", &StableHloOp::batchNorm)
         .Cases({"broadcast_in_dim", "dynamic_broadcast_in_dim"}, &StableHloOp::broadcast)
         .Case("concatenate", &StableHloOp::concatenate)
+        .Case("convolution", &StableHloOp::convolution)
         .Cases({"dot", "dot_general"}, &StableHloOp::dot)
         .Case("dynamic_slice", &StableHloOp::dynamicSlice)
         .Case("dynamic_update_slice", &StableHloOp::updateSlice)
@@ -51,6 +57,8 @@ public:
         .Cases({"iota", "dynamic_iota"}, &StableHloOp::iota)
         .Case("pad", &StableHloOp::padded)
         .Case("reduce", &StableHloOp::reduce)
+        .Case("reduce_window", &StableHloOp::runningSum)
+        .Case("scan", &StableHloOp::scan)
         .Cases({"reshape", "dynamic_reshape"}, &StableHloOp::reshape)
         .Case("reverse", &StableHloOp::reverse)
         .Case("slice", &StableHloOp::slice)
@@ -83,6 +91,10 @@ private:
       fail(ErrorCode::InvalidArgument, "it lacks the integers '", name.str(), "'");
     expectFit(std::ssize(found) == count.value_or(found.size()));
     return found;
+  }
+
+  Numbers orOnes(StringRef name, int64_t count) {
+    return op->getAttr(name) ? numbers(name, count) : Numbers(count, 1);
   }
 
   Value iota() {
@@ -157,20 +169,12 @@ private:
   }
 
   Value updateSlice() {
-    Value x = operand(0), update = operand(1), isInside = b.truth(true);
-    expectFit(shapeOf(x) == shapeOf(op->getResult(0)) && rankOf(update) == rank());
-    SmallVector<Index> indices;
-    for (int64_t dim : llvm::seq(rank())) {
-      Index &index = indices.emplace_back(Index{dim});
-      int64_t count = shapeOf(update)[dim];
-      if (count == shapeOf(x)[dim])
-        continue;
-      Value start = startIn(x, dim, count, b.reshape(operand(2 + dim), {}));
-      Value place = b.sub(b.iota(sizes()[dim], dim, rank()), start);
-      index.values = b.clamp(place, b.integer(0), b.integer(count - 1));
-      isInside = b.both(isInside, b.map(Function::Eq, {place, index.values}));
-    }
-    return b.select(isInside, readAt(b, update, indices, sizes()), x);
+    Value x = operand(0), update = operand(1);
+    expectFit(rankOf(update) == rankOf(x));
+    auto starts = llvm::map_to_vector(llvm::seq(rankOf(x)), [&](int64_t dim) {
+      return startIn(x, dim, shapeOf(update)[dim], b.reshape(operand(2 + dim), {}));
+    });
+    return overwrite(b, x, update, starts);
   }
 
   Value gather() {
@@ -234,18 +238,105 @@ private:
     return result;
   }
 
-  Value reduce() {
+  /// A matmul with the windows of the input. The loops are the result's dimensions, the input's
+  /// features, and the window's dimensions.
+  Value convolution() {
+    // As in `[b, f, 0, 1]x[o, i, 0, 1]->[b, f, 0, 1]`, for the input, the kernel and the result.
+    std::string text = textOf(op->getAttr("dimension_numbers"));
+    int64_t count = rank() - 2;
+    std::array<Numbers, 3> dims;
+    StringRef rest = text;
+    for (auto [own, letters] : llvm::zip(dims, std::array{"bf", "oi", "bf"})) {
+      auto [list, after] = rest.split('[').second.split(']');
+      auto labels = llvm::map_to_vector(llvm::split(list, ','), [](StringRef x) { return x.trim(); });
+      for (int64_t role : llvm::seq(rank()))
+        own.push_back(llvm::find(labels, role < 2 ? std::string(1, letters[role]) : cat(role - 2)) - labels.begin());
+      otherDims(rank(), own);
+      rest = after;
+    }
+    Value x = b.convert(operand(0), element()), kernel = b.convert(operand(1), element());
+    expectFit(count >= 0 && rankOf(x) == rank() && rankOf(kernel) == rank());
+    expect(numbers("feature_group_count", 1)[0] == 1 && numbers("batch_group_count", 1)[0] == 1 &&
+               orOnes("lhs_dilation", count) == Numbers(count, 1) &&
+               !StringRef(textOf(op->getAttr("window_reversal"))).contains("true") &&
+               ShapedType::isStaticShape(shapeOf(kernel)),
+           "it has groups, or is transposed or reversed");
+    Numbers before(rank()), after(rank()), ofKernel(rank()), summed{rank()};
+    auto padding = op->getAttrOfType<DenseIntElementsAttr>("padding");
+    expectFit(!padding || (padding.size() == 2 * count && padding.getElementType().isSignlessInteger(64)));
+    SmallVector<Size> loops = sizes();
+    loops.emplace_back(shapeOf(kernel)[dims[1][1]]);
+    SmallVector<Index> indices(rank());
+    indices[dims[0][0]] = {dims[2][0]};
+    indices[dims[0][1]] = {rank()};
+    ofKernel[dims[1][0]] = dims[2][1];
+    ofKernel[dims[1][1]] = rank();
+    for (int64_t side : llvm::seq(count)) {
+      auto [in, tap, out] = std::array{dims[0][side + 2], dims[1][side + 2], dims[2][side + 2]};
+      summed.push_back(ofKernel[tap] = std::ssize(loops));
+      loops.emplace_back(shapeOf(kernel)[tap]);
+      auto steps = [&](int64_t loop, StringRef name) {
+        return b.mul(b.iota(loops[loop], loop, rank() + 1 + count), b.integer(orOnes(name, count)[side]));
+      };
+      Value first = steps(out, "window_strides");
+      indices[in].values = b.add(first, steps(summed.back(), "rhs_dilation"));
+      before[in] = padding ? padding.getValues<int64_t>()[2 * side] : 0;
+      after[in] = padding ? padding.getValues<int64_t>()[2 * side + 1] : 0;
+    }
+    x = readAt(b, pad(b, x, b.convert(b.real(0), element()), before, after), indices, loops);
+    x = b.contract(x, b.place(kernel, ofKernel, std::ssize(loops)), summed);
+    return b.reshape(x, shapeOf(x).take_front(rank()));
+  }
+
+  /// The one op of its region.
+  Operation &findCombiner() {
     const char *why = "it reduces in another way than by a sum, a maximum, a minimum, any or all";
-    expect(op->getNumResults() == 1 && op->getNumRegions() == 1 && op->getRegion(0).hasOneBlock(),
-           why);
+    expect(op->getNumRegions() == 1 && op->getRegion(0).hasOneBlock(), why);
     Block &body = op->getRegion(0).front();
     expect(body.getOperations().size() == 2 && body.getNumArguments() == 2, why);
     Operation &combiner = body.front();
+    auto isRead = [&](Value own) { return llvm::is_contained(combiner.getOperands(), own); };
     expect(combiner.getNumResults() == 1 && combiner.getNumOperands() == 2 &&
                llvm::equal(body.back().getOperands(), combiner.getResults()) &&
-               llvm::all_of(body.getArguments(),
-                            [&](Value own) { return llvm::is_contained(combiner.getOperands(), own); }),
+               llvm::all_of(body.getArguments(), isRead),
            why);
+    return combiner;
+  }
+
+  bool isSum() {
+    return llvm::is_contained({"stablehlo.add", "arith.addi", "arith.addf"},
+                              findCombiner().getName().getStringRef()) &&
+           !element().isInteger(1);
+  }
+
+  /// torch-mlir's.
+  Value scan() {
+    expect(isSum() && op->getAttr("inclusive") == b.getBoolAttr(true), "it is no running sum");
+    return CumsumOp::create(b, operand(0), numbers("dimension", 1)[0]);
+  }
+
+  /// A window of a whole dimension, which is padded in front so that it ends at each element.
+  Value runningSum() {
+    Numbers window = numbers("window_dimensions", rank()), wanted(2 * rank());
+    int64_t dim = llvm::max_element(window) - window.begin();
+    expect(rank() > 0 && rankOf(operand(0)) == rank() && isSum(), "it is no running sum");
+    wanted[2 * dim] = shapeOf(operand(0))[dim] - 1;
+    auto padding = op->getAttrOfType<DenseIntElementsAttr>("padding");
+    Value start = operand(1);
+    while (isa_and_present<BroadcastOp>(start.getDefiningOp()) || isConversion(start))
+      start = start.getDefiningOp()->getOperand(0);
+    expect(getNumber(start) == 0 && window[dim] == wanted[2 * dim] + 1 &&
+               llvm::count(window, 1) >= rank() - 1 && padding &&
+               padding.getElementType().isSignlessInteger(64) &&
+               llvm::equal(padding.getValues<int64_t>(), wanted) &&
+               llvm::all_of(std::array{"window_strides", "base_dilations", "window_dilations"},
+                            [&](StringRef name) { return orOnes(name, rank()) == Numbers(rank(), 1); }),
+           "it is no running sum");
+    return CumsumOp::create(b, operand(0), dim);
+  }
+
+  Value reduce() {
+    Operation &combiner = findCombiner();
     Numbers dims = numbers("dimensions");
     Value x = operand(0);
     otherDims(rankOf(x), dims);

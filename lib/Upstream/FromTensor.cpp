@@ -4,6 +4,8 @@
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "llvm/ADT/TypeSwitch.h"
 
+#include <numeric>
+
 using namespace mlir;
 
 namespace kerf::upstream {
@@ -39,9 +41,47 @@ Value translate(Translation &b, tensor::ExpandShapeOp op) {
   return b.reshape(x, shapeOf(op));
 }
 
+/// Dynamic shapes meet in one of two dimensions, whose second has the features that both end in.
 Value translate(Translation &b, tensor::ReshapeOp op) {
-  expect(ShapedType::isStaticShape(shapeOf(op)), "its shape is dynamic");
-  return b.reshape(b.tensorOf(op.getSource()), shapeOf(op));
+  Value x = b.tensorOf(op.getSource());
+  ArrayRef<int64_t> from = shapeOf(x), to = shapeOf(op);
+  if (ShapedType::isStaticShape(from) && ShapedType::isStaticShape(to))
+    return b.reshape(x, to);
+  auto stated = op.getShape().getDefiningOp<ConcatOp>();
+  expect(!ShapedType::isStaticShape(from) && !ShapedType::isStaticShape(to) &&
+             (to.size() == 1 || (stated && stated.getParts().size() == to.size())),
+         "Kerf cannot follow its shape");
+  auto tailOf = [](ArrayRef<int64_t> shape) {
+    return shape.take_back(llvm::find(llvm::reverse(shape), ShapedType::kDynamic) - shape.rbegin());
+  };
+  int64_t common = std::gcd(llvm::product_of(tailOf(from)), llvm::product_of(tailOf(to)));
+  expect(common > 0, "it has no elements");
+  auto endingInCommon = [&](ArrayRef<int64_t> shape) {
+    SmallVector<int64_t> own(shape.drop_back(tailOf(shape).size()));
+    own.append({llvm::product_of(tailOf(shape)) / common, common});
+    return own;
+  };
+  x = b.reshape(x, endingInCommon(from));
+  x = b.merge(x, {rankOf(x) - 1, 1});
+  Values dynamic;
+  for (auto [dim, size] : llvm::enumerate(to))
+    if (ShapedType::isDynamic(size) && llvm::is_contained(to.take_front(dim), size))
+      dynamic.push_back(b.convert(b.reshape(stated.getParts()[dim], {}), b.getI64Type()));
+  auto type = RankedTensorType::get(endingInCommon(to), getElementTypeOrSelf(x));
+  return b.reshape(UnflattenOp::create(b, type, x, dynamic, 0), to);
+}
+
+/// A size that becomes static or dynamic is gathered.
+Value translate(Translation &b, tensor::CastOp op) {
+  Value x = b.tensorOf(op.getSource());
+  SmallVector<Size> loops;
+  SmallVector<Index> indices;
+  for (auto [dim, size] : llvm::enumerate(shapeOf(op))) {
+    indices.push_back({static_cast<int64_t>(dim)});
+    Value own = b.valueOf(b.sizeOf(x, indices.back().loop));
+    loops.push_back(ShapedType::isDynamic(size) ? Size(own) : size);
+  }
+  return readAt(b, x, indices, loops);
 }
 
 Value translate(Translation &b, tensor::ConcatOp op) {
@@ -79,21 +119,30 @@ Value insertAt(TensorBuilder &b, Value part, Value whole, ArrayRef<int64_t> offs
 }
 
 Value translate(Translation &b, tensor::InsertSliceOp op) {
-  expect(op.getType().hasStaticShape() && op.getOffsets().empty() && op.getSizes().empty() &&
+  expect(op.getType().hasStaticShape() && op.getSizes().empty() &&
              op.hasUnitStride(),
-         "its slice is dynamic or strided");
+         "its sizes are dynamic, or it has strides");
   Value part = b.reshape(b.tensorOf(op.getSource()), op.getStaticSizes());
-  return insertAt(b, part, b.tensorOf(op.getDest()), op.getStaticOffsets(), 0);
+  Value whole = b.tensorOf(op.getDest());
+  if (op.getOffsets().empty())
+    return insertAt(b, part, whole, op.getStaticOffsets(), 0);
+  auto starts = llvm::map_to_vector(op.getMixedOffsets(), [&](OpFoldResult own) { return b.valueOf(b.sizeOf(own)); });
+  return overwrite(b, whole, part, starts);
 }
 
 Value translate(Translation &b, tensor::PadOp op) {
   Value filler = op.getConstantPaddingValue();
   expect(filler != nullptr, "it pads with more than one value");
   filler = b.tensorOf(filler);
-  return pad(b, b.tensorOf(op.getSource()), filler, op.getStaticLow(), op.getStaticHigh());
+  auto fixed = [&](ArrayRef<OpFoldResult> counts) {
+    return llvm::map_to_vector(counts, [&](OpFoldResult count) { return b.sizeOf(count).fixed; });
+  };
+  Value x = b.tensorOf(op.getSource());
+  return pad(b, x, filler, fixed(op.getMixedLowPad()), fixed(op.getMixedHighPad()));
 }
 
 Value translate(Translation &b, tensor::FromElementsOp op) {
+  expect(isKerfTensor(op.getType()), "Kerf has no such tensors as its result");
   auto parts = llvm::map_to_vector(op.getElements(),
                                    [&](Value element) { return b.reshape(b.tensorOf(element), 1); });
   return b.reshape(b.concat(parts, 0), shapeOf(op));
@@ -126,7 +175,7 @@ Value translate(Translation &b, tensor::ExtractOp op) {
 
 Values translateTensorOp(Translation &b, Operation *any) {
   return TypeSwitch<Operation *, Values>(any)
-      .Case<tensor::CollapseShapeOp, tensor::ConcatOp, tensor::DimOp, tensor::EmptyOp,
+      .Case<tensor::CastOp, tensor::CollapseShapeOp, tensor::ConcatOp, tensor::DimOp, tensor::EmptyOp,
             tensor::ExpandShapeOp, tensor::ExtractOp, tensor::ExtractSliceOp,
             tensor::FromElementsOp, tensor::InsertSliceOp, tensor::PadOp, tensor::ReshapeOp>(
           [&](auto op) { return Values{translate(b, op)}; })

@@ -34,7 +34,8 @@ void spellOutIndices(TensorBuilder &b, Value source, MutableArrayRef<Index> indi
 }
 
 bool isTable(Value source) {
-  Operation *op = source.getDefiningOp();
+  auto reshape = source.getDefiningOp<ReshapeOp>();
+  Operation *op = (reshape ? reshape.getInput() : source).getDefiningOp();
   return rankOf(source) == 2 && ShapedType::isStaticShape(shapeOf(source)) &&
          isa<FloatType>(getElementTypeOrSelf(source)) && (!op || op->getNumOperands() == 0);
 }
@@ -46,7 +47,8 @@ Value readAt(TensorBuilder &b, Value source, ArrayRef<Index> given, ArrayRef<Siz
   SmallVector<Index> indices(given);
   spellOutIndices(b, source, indices, loops);
   // The gathered dimensions go first. `targets` has the loop of each dimension of the result.
-  SmallVector<int64_t> order, targets, used(loops.size(), -1);
+  SmallVector<int64_t> places(indices.size(), -1), targets, used(loops.size(), -1);
+  int64_t next = 0;
   for (int64_t loop : llvm::seq(std::ssize(loops))) {
     if (llvm::any_of(indices, [&](const Index &index) { return dependsOn(index, loop); })) {
       used[loop] = std::ssize(targets);
@@ -57,7 +59,7 @@ Value readAt(TensorBuilder &b, Value source, ArrayRef<Index> given, ArrayRef<Siz
   for (auto [dim, index] : llvm::enumerate(indices)) {
     if (!index.values)
       continue;
-    order.push_back(static_cast<int64_t>(dim));
+    places[dim] = next++;
     lookups.push_back(rankOf(index.values) == 0
                           ? index.values
                           : b.place(index.values, used, std::ssize(targets)));
@@ -69,15 +71,32 @@ Value readAt(TensorBuilder &b, Value source, ArrayRef<Index> given, ArrayRef<Siz
     if (ShapedType::isStatic(shapeOf(source)[dim]))
       source = b.slice(source, dim, index.first, index.loop < 0 ? 1 : loops[index.loop].fixed,
                        index.step);
-    order.push_back(dim);
+    if (shapeOf(source)[dim] == 1)
+      continue;
+    places[dim] = next++;
     targets.push_back(index.loop);
   }
-  source = b.transpose(source, order);
+  source = b.place(source, places, next);
   if (lookups.size() == 1 && isTable(source))
     source = EmbeddingOp::create(b, source, lookups[0]);
   else if (!lookups.empty())
     source = b.gather(source, lookups, 0);
   return b.place(source, targets, std::ssize(loops));
+}
+
+Value overwrite(TensorBuilder &b, Value x, Value part, ArrayRef<Value> starts) {
+  SmallVector<Index> indices;
+  Value isInside = b.truth(true);
+  for (int64_t dim : llvm::seq(rankOf(x))) {
+    Index &index = indices.emplace_back(Index{dim});
+    int64_t count = shapeOf(part)[dim];
+    if (count == shapeOf(x)[dim])
+      continue;
+    Value place = b.sub(b.iota(shapeOf(x)[dim], dim, rankOf(x)), starts[dim]);
+    index.values = b.clamp(place, b.integer(0), b.integer(count - 1));
+    isInside = b.both(isInside, b.map(Function::Eq, {place, index.values}));
+  }
+  return b.select(isInside, readAt(b, part, indices, b.sizesOf(x)), x);
 }
 
 Value pad(TensorBuilder &b, Value x, Value filler, ArrayRef<int64_t> before,

@@ -30,23 +30,25 @@ namespace {
 
 StringRef dialectOf(Operation *op) { return op->getName().getDialectNamespace(); }
 
-bool isStableHlo(Operation *op) { return dialectOf(op) == "stablehlo" || dialectOf(op) == "chlo"; }
+bool hasStandIn(Operation *op) { return llvm::is_contained({"stablehlo", "chlo", "tm_tensor"}, dialectOf(op)); }
 
 bool isUpstreamTensorOp(Operation *op) {
-  return (isStableHlo(op) ||
+  return (hasStandIn(op) ||
           llvm::is_contained({"arith", "linalg", "math", "tensor", "tosa"}, dialectOf(op))) &&
          llvm::any_of(op->getResultTypes(), llvm::IsaPred<TensorType>);
 }
 
 Values translateOp(Translation &b, Operation *op) {
   Values results;
+  for (Type type : op->getResultTypes())
+    elementFor(type);
   if (Attribute value = op->getNumResults() == 1 ? constantIn(op->getResult(0)) : nullptr)
     results = {b.constant(value, elementFor(op->getResult(0).getType()))};
   else if (dialectOf(op) == "linalg")
     results = translateLinalgOp(b, op);
   else if (dialectOf(op) == "tensor")
     results = translateTensorOp(b, op);
-  else if (isStableHlo(op))
+  else if (hasStandIn(op))
     results = translateStableHloOp(b, op);
   if (Value result = results.empty()
                          ? translateElementwise(b, op, [&](Value x) { return b.tensorOf(x); })
@@ -130,7 +132,7 @@ void translateFunction(func::FuncOp function) {
 
 Type elementFor(Type type) {
   Type element = getElementTypeOrSelf(type);
-  if (element.isIndex())
+  if (element.isIndex() && !isa<UnrankedTensorType>(type))
     return IntegerType::get(type.getContext(), 64);
   expect(element.isIntOrFloat() &&
              isKerfTensor(isa<ShapedType>(type) ? type : RankedTensorType::get({}, element)),
@@ -190,6 +192,7 @@ FailureOr<SmallVector<func::FuncOp>> translateToKerf(ModuleOp module) {
       continue;
     if (failed(upstream::convertTosa(function)))
       return failure();
+    upstream::narrowDoubles(function);
     upstream::translateFunction(function);
     translated.push_back(function);
   }

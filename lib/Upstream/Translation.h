@@ -43,6 +43,10 @@ private:
 /// The value of a constant op of any of the dialects, or null.
 mlir::Attribute constantIn(mlir::Value value);
 
+/// Makes f32 of the f64 values inside a function, if it takes and gives none. torch-mlir writes
+/// Python's numbers and each variance in f64.
+void narrowDoubles(mlir::func::FuncOp function);
+
 /// An elementwise op of arith, math, StableHLO or CHLO. `read` gives the tensor for an operand.
 /// Null for any other op.
 mlir::Value translateElementwise(Translation &b, mlir::Operation *op,
@@ -66,6 +70,10 @@ struct Index {
 /// The elements, with a dimension for each loop. Those that they do not depend on have size 1.
 mlir::Value readAt(TensorBuilder &b, mlir::Value source, llvm::ArrayRef<Index> indices,
                    llvm::ArrayRef<Size> loops);
+
+/// `x` with `part` in place of its elements from `starts` on. Both have static shapes.
+mlir::Value overwrite(TensorBuilder &b, mlir::Value x, mlir::Value part,
+                      llvm::ArrayRef<mlir::Value> starts);
 
 /// `x` with so many copies of `filler` before and after each dimension. A negative count cuts.
 mlir::Value pad(TensorBuilder &b, mlir::Value x, mlir::Value filler, llvm::ArrayRef<int64_t> before,

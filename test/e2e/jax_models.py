@@ -177,8 +177,12 @@ OPS = {
     "logic": lambda x, table, ids: jnp.where((x > 0).any(0) & ~(table <= -1).all(0), jnp.sign(x), ids.max()),
     "functions": lambda x, table, ids: (
         jax.nn.gelu(x, approximate=False) + jax.nn.softplus(x) + jnp.ceil(x) + jnp.clip(x, -0.2, 0.3)
-        + jax.nn.log_softmax(x, 0) + jnp.fmod(x, 0.3) + jnp.tanh(table.min()) * ids.min()
+        + jax.nn.log_softmax(x, 0).cumsum(1) + jnp.fmod(x, 0.3) + jnp.tanh(table.min()) * ids.min()
     ),
+    "convolution": lambda x, table, ids: lax.conv_general_dilated(
+        table.reshape(1, 7, 3, 2), x.reshape(2, 2, 2, 3), (2, 1), ((1, 2), (0, 1)), None, (2, 1),
+        ("NHWC", "HWIO", "NCHW"),
+    ) + ids[0, 0],
     "products": lambda x, table, ids: (
         jnp.einsum("ab,cb,ce->ae", x, table, table) + jnp.outer(x[:, 0], table[0]) + ids[0] @ ids[1]
     ),

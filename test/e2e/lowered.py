@@ -20,7 +20,7 @@ TO_LLVM = [
     "--buffer-deallocation-pipeline", "--convert-bufferization-to-memref",
     "--convert-linalg-to-loops", "--convert-scf-to-cf", "--expand-strided-metadata",
     "--lower-affine", "--llvm-request-c-wrappers", "--convert-math-to-funcs", "--convert-scf-to-cf",
-    "--convert-to-llvm", "--reconcile-unrealized-casts",
+    "--convert-math-to-llvm", "--convert-math-to-libm", "--convert-to-llvm", "--reconcile-unrealized-casts",
 ]  # fmt: skip
 
 

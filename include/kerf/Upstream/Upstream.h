@@ -10,8 +10,9 @@ namespace kerf {
 /// The dialects that the functions below read or write, but for StableHLO.
 void registerUpstreamDialects(mlir::DialectRegistry &registry);
 
-/// Lets a context that has no StableHLO library parse StableHLO and CHLO.
-void registerStableHloSyntax(mlir::DialectRegistry &registry);
+/// Lets a context parse StableHLO, CHLO and torch-mlir's tm_tensor without their libraries. Call it
+/// after those that the host has are registered.
+void registerStandInDialects(mlir::DialectRegistry &registry);
 
 /// Whether it has an op on tensors of a dialect that `translateToKerf` reads.
 bool hasUpstreamTensorOps(mlir::Operation *root);

@@ -140,9 +140,17 @@ Value TensorBuilder::place(Value x, ArrayRef<int64_t> dims, int64_t rank) {
     if (dim >= 0)
       shape[dim] = size;
   }
-  auto order = llvm::to_vector(llvm::seq(rankOf(x)));
-  llvm::sort(order, [&](int64_t x, int64_t y) { return std::pair(dims[x], x) < std::pair(dims[y], y); });
-  return reshape(transpose(x, order), shape);
+  // Only the dimensions that have more than one index need to move.
+  SmallVector<int64_t> sizes, places;
+  for (auto [dim, size] : llvm::zip(dims, shapeOf(x))) {
+    if (size != 1) {
+      sizes.push_back(size);
+      places.push_back(dim);
+    }
+  }
+  auto order = llvm::to_vector(llvm::seq(std::ssize(places)));
+  llvm::sort(order, [&](int64_t first, int64_t next) { return places[first] < places[next]; });
+  return reshape(llvm::is_sorted(places) ? x : transpose(reshape(x, sizes), order), shape);
 }
 
 Value TensorBuilder::withUnit(Value x, int64_t dim) {

@@ -1,6 +1,6 @@
-// A stand-in for the dialects stablehlo and chlo, of which no distribution has a library for this
-// MLIR. Its ops stay unregistered and its attributes are text. It reads the generic form of any op,
-// and the usual form of those that Kerf translates.
+// Stand-ins for the dialects stablehlo, chlo and tm_tensor, of which no distribution has a library
+// for this MLIR. Their ops stay unregistered and their attributes are text. They read the generic
+// form of any op, and the usual form of those that Kerf translates.
 #include "kerf/Upstream/Upstream.h"
 
 #include "mlir/IR/DialectImplementation.h"
@@ -19,10 +19,14 @@ public:
       : parser(parser), b(parser.getBuilder()), state(state), name(state.name.stripDialect()) {}
 
   ParseResult parse() {
+    if (state.name.getDialectNamespace() == "tm_tensor" && name != "yield")
+      return name == "scan" ? parseScan() : refuse();
     if (name == "constant")
       return parseConstant();
     if (name == "reduce")
       return parseReduce();
+    if (name == "convolution")
+      return parseConvolution();
     if (!isKnown())
       return refuse();
     if (std::string label; name == "composite" && succeeded(parser.parseOptionalString(&label)))
@@ -43,7 +47,7 @@ private:
         "dynamic_update_slice erf erfc exponential exponential_minus_one floor fma iota is_finite log "
         "log_plus_one logistic maximum minimum multiply negate not optimization_barrier or pad power "
         "remainder reshape return reverse rsqrt select sign sine slice sqrt square subtract tanh "
-        "transpose xor";
+        "transpose xor yield";
     StringRef plain = name;
     if (state.name.getDialectNamespace() == "chlo")
       plain.consume_front("broadcast_");
@@ -171,7 +175,7 @@ private:
       state.addTypes(function.getResults());
       types.assign(function.getInputs().begin(), function.getInputs().end());
     } else {
-      if (state.types.empty() && name != "return")
+      if (state.types.empty() && name != "return" && name != "yield")
         state.addTypes(ArrayRef(types).take_back(name == "select" ? 1 : types.size()));
       types.resize(operands.size(), Type(types.back()));
     }
@@ -211,6 +215,75 @@ private:
           parser.parseRParen())
         return failure();
     return parser.parseRegion(body, arguments);
+  }
+
+  /// `(%x, %kernel) dim_numbers = [b, f, 0]x[o, i, 0]->[b, f, 0], window = {stride = [2], ...}`
+  ParseResult parseConvolution() {
+    std::string text;
+    auto parseLabel = [&]() -> ParseResult {
+      int64_t side = 0;
+      StringRef letter;
+      if (failed(parser.parseOptionalKeyword(&letter)) && parser.parseInteger(side))
+        return failure();
+      text += (text.ends_with('[') ? "" : ", ") + (letter.empty() ? std::to_string(side) : letter.str());
+      return success();
+    };
+    auto parseLabels = [&](const char *opening) {
+      text += opening;
+      return parser.parseCommaSeparatedList(AsmParser::Delimiter::Square, parseLabel);
+    };
+    if (parser.parseOperandList(operands, AsmParser::Delimiter::Paren) ||
+        parser.parseKeyword("dim_numbers") || parser.parseEqual() || parseLabels("conv<[") ||
+        parser.parseKeyword("x") || parseLabels("]x[") || parser.parseArrow() || parseLabels("]->[") ||
+        parser.parseComma() || parser.parseKeyword("window") || parser.parseEqual() ||
+        parser.parseCommaSeparatedList(AsmParser::Delimiter::Braces, [&] { return parseWindow(); }) ||
+        parser.parseOptionalAttrDict(state.attributes))
+      return failure();
+    state.addAttribute("dimension_numbers", opaque(text + "]>"));
+    return parseTypes();
+  }
+
+  /// `dimension(1) inclusive(true) ins(%x : type) outs(%y, %sum : types) {...} -> types`
+  ParseResult parseScan() {
+    for (StringRef key : {"dimension", "inclusive"})
+      if (Attribute value; parser.parseKeyword(key) || parser.parseLParen() ||
+                           parser.parseAttribute(value, key, state.attributes) || parser.parseRParen())
+        return failure();
+    SmallVector<Type> types;
+    for (StringRef key : {"ins", "outs"})
+      if (parser.parseKeyword(key) || parser.parseLParen() || parser.parseOperandList(operands) ||
+          parser.parseColonTypeList(types) || parser.parseRParen())
+        return failure();
+    return failure(parser.resolveOperands(operands, types, parser.getNameLoc(), state.operands) ||
+                   parser.parseRegion(*state.addRegion()) || parser.parseArrow() ||
+                   parser.parseTypeList(state.types));
+  }
+
+  ParseResult parseWindow() {
+    StringRef key;
+    ArrayAttr list;
+    if (parser.parseKeyword(&key) || parser.parseEqual() || parser.parseAttribute(list))
+      return failure();
+    SmallVector<int64_t> numbers;
+    for (Attribute entry : list) {
+      for (Attribute one : isa<ArrayAttr>(entry) ? cast<ArrayAttr>(entry).getValue() : ArrayRef(entry)) {
+        auto number = dyn_cast<IntegerAttr>(one);
+        if (!number || number.getValue().getBitWidth() > 64)
+          return refuse();
+        numbers.push_back(number.getValue().getSExtValue());
+      }
+    }
+    if (key == "reverse")
+      state.addAttribute("window_reversal", b.getDenseBoolArrayAttr(llvm::to_vector_of<bool>(numbers)));
+    else if (key == "pad" && numbers.size() == 2 * list.size())
+      state.addAttribute("padding", b.getI64TensorAttr(numbers).reshape(RankedTensorType::get(
+                                        {std::ssize(list), 2}, b.getI64Type())));
+    else if (key == "stride" || key == "lhs_dilate" || key == "rhs_dilate")
+      state.addAttribute(key == "stride" ? "window_strides" : key.drop_back().str() + "ion",
+                         b.getDenseI64ArrayAttr(numbers));
+    else
+      return refuse();
+    return success();
   }
 
   ParseResult buildReducer(Region &body, StringRef combiner) {
@@ -253,27 +326,26 @@ private:
   }
 };
 
-struct StableHloStandIn : StandIn {
-  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(StableHloStandIn)
-  explicit StableHloStandIn(MLIRContext *context)
-      : StandIn(getDialectNamespace(), context, resolveTypeID()) {}
-  static StringRef getDialectNamespace() { return "stablehlo"; }
-};
+constexpr std::array<StringLiteral, 3> kStandIns{"stablehlo", "chlo", "tm_tensor"};
 
-struct ChloStandIn : StandIn {
-  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(ChloStandIn)
-  explicit ChloStandIn(MLIRContext *context)
-      : StandIn(getDialectNamespace(), context, resolveTypeID()) {}
-  static StringRef getDialectNamespace() { return "chlo"; }
+template <size_t Number>
+struct StandInFor : StandIn {
+  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(StandInFor)
+  explicit StandInFor(MLIRContext *context) : StandIn(getDialectNamespace(), context, resolveTypeID()) {}
+  static StringRef getDialectNamespace() { return kStandIns[Number]; }
+
+  static void addTo(DialectRegistry &registry) {
+    if (!registry.getDialectAllocator(getDialectNamespace()))
+      registry.insert<StandInFor>();
+  }
 };
 
 } // namespace
 
-void registerStableHloSyntax(DialectRegistry &registry) {
-  if (!registry.getDialectAllocator(StableHloStandIn::getDialectNamespace()))
-    registry.insert<StableHloStandIn>();
-  if (!registry.getDialectAllocator(ChloStandIn::getDialectNamespace()))
-    registry.insert<ChloStandIn>();
+void registerStandInDialects(DialectRegistry &registry) {
+  StandInFor<0>::addTo(registry);
+  StandInFor<1>::addTo(registry);
+  StandInFor<2>::addTo(registry);
 }
 
 } // namespace kerf
