@@ -1,4 +1,4 @@
-"""A JAX model, sharded by kerf-opt and compiled by stock MLIR. Each rank builds and runs its own part.
+"""A JAX model, sharded by kerf-opt and compiled by stock MLIR. Each rank builds its own part.
 
 mpirun -n 3 python from_jax.py KERF_PREFIX, where that folder has Kerf's bin/ and lib/.
 """
@@ -59,6 +59,8 @@ with tempfile.TemporaryDirectory() as folder:
 
 result, given = Matrix(), Matrix((x.ctypes.data,) * 2, 0, x.shape, (x.shape[1], 1))
 compiled(ctypes.byref(result), ctypes.byref(given))
-got = np.ctypeslib.as_array(ctypes.cast(result.pointers[1], ctypes.POINTER(ctypes.c_float)), x.shape)
+got = np.ctypeslib.as_array(
+    ctypes.cast(result.pointers[1], ctypes.POINTER(ctypes.c_float)), x.shape
+)
 np.testing.assert_allclose(got, layer(x), atol=2e-5)
 print(f"rank {RANK} matches JAX")

@@ -7,7 +7,8 @@ namespace {
 
 bool hasEmptyTensor(Operation *op) {
   auto isEmpty = [](Type type) {
- return isa<ShapedType>(type) && llvm::is_contained(cast<ShapedType>(type).getShape(), 0); };
+    return isa<ShapedType>(type) && llvm::is_contained(cast<ShapedType>(type).getShape(), 0);
+  };
   return llvm::any_of(op->getOperandTypes(), isEmpty) ||
          llvm::any_of(op->getResultTypes(), isEmpty);
 }

@@ -6,8 +6,10 @@
 #include "mlir/Tools/Plugins/PassPlugin.h"
 
 extern "C" mlir::DialectPluginLibraryInfo mlirGetDialectPluginInfo() {
-  return {MLIR_PLUGIN_API_VERSION, "Kerf", KERF_VERSION,
-          [](mlir::DialectRegistry *registry) { kerf::registerDialects(*registry); kerf::registerStandInDialects(*registry); }};
+  return {MLIR_PLUGIN_API_VERSION, "Kerf", KERF_VERSION, [](mlir::DialectRegistry *registry) {
+            kerf::registerDialects(*registry);
+            kerf::registerStandInDialects(*registry);
+          }};
 }
 
 extern "C" mlir::PassPluginLibraryInfo mlirGetPassPluginInfo() {

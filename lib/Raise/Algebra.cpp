@@ -44,7 +44,8 @@ LogicalResult raiseMean(MapOp op, PatternRewriter &rewriter) {
 LogicalResult centerVariance(MapOp op, PatternRewriter &rewriter) {
   for (auto [x, zero] : operandOrders(op, Function::Max)) {
     ReduceOp mean = reductionOf(x, Reduction::Mean);
-    if (mean && constantOf(zero) == 0.0F && baseOf(mean.getInput(), 2) && x.getType() == op.getType()) {
+    if (mean && constantOf(zero) == 0.0F && baseOf(mean.getInput(), 2) &&
+        x.getType() == op.getType()) {
       rewriter.replaceOp(op, x);
       return success();
     }
@@ -59,7 +60,8 @@ LogicalResult centerVariance(MapOp op, PatternRewriter &rewriter) {
   TensorBuilder b(op);
   b.setListener(rewriter.getListener());
   Value centered = b.sub(mean.getInput(), mean);
-  rewriter.replaceOpWithNewOp<ReduceOp>(op, Reduction::Mean, b.mul(centered, centered), mean.getDim());
+  rewriter.replaceOpWithNewOp<ReduceOp>(op, Reduction::Mean, b.mul(centered, centered),
+                                        mean.getDim());
   return success();
 }
 
@@ -70,8 +72,10 @@ LogicalResult weighLast(MapOp op, PatternRewriter &rewriter) {
       if (!factor.hasOneUse() || !baseOf(root, -0.5F) || rankOf(weight) != 1 || rankOf(root) < 1 ||
           shapeOf(root).back() != 1 || shapeOf(weight)[0] == 1 || shapeOf(x) != shapeOf(op))
         continue;
-      Value normed = MapOp::create(rewriter, op.getLoc(), op.getType(), Function::Mul, ValueRange{x, root});
-      rewriter.replaceOpWithNewOp<MapOp>(op, op.getType(), Function::Mul, ValueRange{normed, weight});
+      Value normed =
+          MapOp::create(rewriter, op.getLoc(), op.getType(), Function::Mul, ValueRange{x, root});
+      rewriter.replaceOpWithNewOp<MapOp>(op, op.getType(), Function::Mul,
+                                         ValueRange{normed, weight});
       return success();
     }
   }
@@ -86,7 +90,8 @@ LogicalResult raiseSoftmax(MapOp op, PatternRewriter &rewriter) {
     if (!sum || !power || beforeConversions(sum.getInput()) != power)
       continue;
     Value x = power.getOperand(0);
-    if (MapOp shifted = mapOf(x, Function::Sub); shifted && shapeOf(shifted.getOperand(0)) == shapeOf(x)) {
+    if (MapOp shifted = mapOf(x, Function::Sub);
+        shifted && shapeOf(shifted.getOperand(0)) == shapeOf(x)) {
       ArrayRef<int64_t> shift = shapeOf(shifted.getOperand(1));
       size_t fromEnd = shapeOf(x).size() - sum.getDim();
       if (shift.size() < fromEnd || shift[shift.size() - fromEnd] == 1)
@@ -94,8 +99,9 @@ LogicalResult raiseSoftmax(MapOp op, PatternRewriter &rewriter) {
     }
     if (!isFloat(x) || !isFloat(op))
       continue;
-    rewriter.replaceOp(op, convert(rewriter, SoftmaxOp::create(rewriter, op.getLoc(), x, sum.getDim()),
-                                   op.getType().getElementType()));
+    rewriter.replaceOp(op,
+                       convert(rewriter, SoftmaxOp::create(rewriter, op.getLoc(), x, sum.getDim()),
+                               op.getType().getElementType()));
     return success();
   }
   return failure();

@@ -115,13 +115,15 @@ Verdict verdictOn(Value value, Value scores, int limit = 16) {
     return Other;
   Verdict inner = verdictOn(op->getOperand(0), scores, limit - 1);
   if (auto reduce = dyn_cast<ReduceOp>(op)) {
-    bool isAlongKeys = reduce.getDim() + 1 == shapeOf(scores).size() && rankOf(value) == rankOf(scores);
+    bool isAlongKeys =
+        reduce.getDim() + 1 == shapeOf(scores).size() && rankOf(value) == rankOf(scores);
     return isAlongKeys && inner == IsMasked && reduce.getKind() == Reduction::Min ? AllMasked
            : isAlongKeys && inner == IsSeen && reduce.getKind() != Reduction::Min ? AnySeen
                                                                                   : Other;
   }
   Function function = cast<MapOp>(op).getFunction();
-  std::optional<float> number = op->getNumOperands() == 2 ? constantOf(op->getOperand(1)) : std::nullopt;
+  std::optional<float> number =
+      op->getNumOperands() == 2 ? constantOf(op->getOperand(1)) : std::nullopt;
   bool isTest = getElementTypeOrSelf(op->getOperand(0)).isInteger(1);
   if (op->getOperand(0) == scores && number == -INFINITY && function == Function::Eq)
     return IsMasked;
@@ -129,7 +131,8 @@ Verdict verdictOn(Value value, Value scores, int limit = 16) {
       (number == 0.0F && (function == Function::Ne || (isTest && function == Function::Max))) ||
       (number == 1.0F && isTest && function == Function::Min))
     return inner;
-  if ((number == 0.0F && function == Function::Eq) || (number == 1.0F && isTest && function == Function::Xor))
+  if ((number == 0.0F && function == Function::Eq) ||
+      (number == 1.0F && isTest && function == Function::Xor))
     return std::array{Other, IsSeen, IsMasked, AnySeen, AllMasked}[static_cast<size_t>(inner)];
   return Other;
 }

@@ -47,7 +47,8 @@ private:
 
   int likenessOf(size_t side) const {
     Value base = all.operands[side].base;
-    return ShapedType::isStaticShape(shapeOf(base)) && !summed.empty() ? b.originOf(base).likeness : 0;
+    return ShapedType::isStaticShape(shapeOf(base)) && !summed.empty() ? b.originOf(base).likeness
+                                                                       : 0;
   }
 
   View asLinear() {
@@ -65,7 +66,8 @@ private:
     }
     layout.push_back(summed);
     Value x = b.arrange(all, input, layout);
-    Value matrix = b.arrange(all, weight, isTransposed ? Groups{summed, own[1]} : Groups{own[1], summed});
+    Value matrix =
+        b.arrange(all, weight, isTransposed ? Groups{summed, own[1]} : Groups{own[1], summed});
     // A constant that is a matrix can be loaded as one.
     auto reshape = matrix.getDefiningOp<ReshapeOp>();
     auto constant = reshape ? reshape.getInput().getDefiningOp<arith::ConstantOp>() : nullptr;
@@ -77,7 +79,9 @@ private:
     return all.viewOf(b, LinearOp::create(b, x, matrix, Value(), isTransposed), layout, all.dims);
   }
 
-  bool isFeature(int64_t loop) const { return all.loops[loop].isFeature && !all.loops[loop].size.value; }
+  bool isFeature(int64_t loop) const {
+    return all.loops[loop].isFeature && !all.loops[loop].size.value;
+  }
 
   /// Moves the features among `loops` to the end of `to`.
   void moveFeatures(Loops &loops, Loops &to) const {
@@ -98,7 +102,8 @@ private:
       if (operand.has(loop))
         dims.push_back(operand.dims[loop]);
     int64_t first = dims.empty() ? firstFeature : dims[0], count = std::ssize(dims);
-    if (count == 1 || first == rankOf(operand.base) || !llvm::equal(dims, llvm::seq(first, first + count)))
+    if (count == 1 || first == rankOf(operand.base) ||
+        !llvm::equal(dims, llvm::seq(first, first + count)))
       return;
     Groups groups;
     for (int64_t dim : llvm::seq(rankOf(operand.base)))

@@ -94,14 +94,16 @@ LogicalResult raiseRotationOfHalves(ConcatOp op, PatternRewriter &rewriter) {
   if (!left || !isFloat(op) || op.getDim() + 1 != shapeOf(op).size())
     return failure();
   auto isProduct = [](Value value, Value x, Value y) {
-    return isFloat(value) && llvm::is_contained(operandOrders(value, Function::Mul), std::pair(x, y));
+    return isFloat(value) &&
+           llvm::is_contained(operandOrders(value, Function::Mul), std::pair(x, y));
   };
   auto twice = [&](Value factor) -> Value {
     return ConcatOp::create(rewriter, op.getLoc(), ValueRange{factor, factor}, rankOf(factor) - 1);
   };
   for (auto [a, cos] : operandOrders(left.getOperand(0), Function::Mul)) {
-    Value x = isa_and_present<SliceOp, SplitOp>(a.getDefiningOp()) ? a.getDefiningOp()->getOperand(0)
-                                                                   : nullptr;
+    Value x = isa_and_present<SliceOp, SplitOp>(a.getDefiningOp())
+                  ? a.getDefiningOp()->getOperand(0)
+                  : nullptr;
     if (!x || x.getType() != op.getType() || !isHalfOf(a, x, 0))
       continue;
     for (auto [b, sin] : operandOrders(left.getOperand(1), Function::Mul))
@@ -123,7 +125,8 @@ LogicalResult raiseLinear(MatmulOp op, PatternRewriter &rewriter) {
   if (shapeOf(op.getRhs()).size() != 2)
     return failure();
   Value matrix = flipped ? flipped.getInput() : op.getRhs();
-  if (!isStored(matrix) && !(isa<BlockArgument>(matrix) && ShapedType::isStaticShape(shapeOf(matrix))))
+  if (!isStored(matrix) &&
+      !(isa<BlockArgument>(matrix) && ShapedType::isStaticShape(shapeOf(matrix))))
     return rewriter.notifyMatchFailure(op, "not raised to a linear: its matrix is no weight");
   rewriter.replaceOpWithNewOp<LinearOp>(op, op.getType(), op.getLhs(), op.getRhs(), Value(), true);
   return success();
@@ -190,7 +193,11 @@ LogicalResult raiseArithmetic(MapOp op, PatternRewriter &rewriter) {
 } // namespace
 
 void addLayerPatterns(RewritePatternSet &patterns) {
-  patterns.add(absorbVector).add(raiseRotation).add(raiseRotationOfHalves).add(raiseLinear).add(retypeWeight);
+  patterns.add(absorbVector)
+      .add(raiseRotation)
+      .add(raiseRotationOfHalves)
+      .add(raiseLinear)
+      .add(retypeWeight);
 }
 
 void addFinalPatterns(RewritePatternSet &patterns) {

@@ -19,34 +19,55 @@ namespace {
 /// As the runtime computes it, for the functions that constants mostly meet.
 std::optional<double> evaluate(Function function, ArrayRef<double> x) {
   switch (function) {
-  case Function::Convert: return x[0];
-  case Function::Neg: return -x[0];
-  case Function::Sqrt: return std::sqrt(x[0]);
-  case Function::Rsqrt: return 1 / std::sqrt(x[0]);
-  case Function::Add: return x[0] + x[1];
-  case Function::Sub: return x[0] - x[1];
-  case Function::Mul: return x[0] * x[1];
-  case Function::Div: return x[0] / x[1];
-  case Function::Pow: return std::pow(x[0], x[1]);
-  case Function::Eq: return x[0] == x[1];
-  case Function::Ne: return x[0] != x[1];
-  case Function::Lt: return x[0] < x[1];
-  case Function::Le: return x[0] <= x[1];
-  default: return std::nullopt;
+  case Function::Convert:
+    return x[0];
+  case Function::Neg:
+    return -x[0];
+  case Function::Sqrt:
+    return std::sqrt(x[0]);
+  case Function::Rsqrt:
+    return 1 / std::sqrt(x[0]);
+  case Function::Add:
+    return x[0] + x[1];
+  case Function::Sub:
+    return x[0] - x[1];
+  case Function::Mul:
+    return x[0] * x[1];
+  case Function::Div:
+    return x[0] / x[1];
+  case Function::Pow:
+    return std::pow(x[0], x[1]);
+  case Function::Eq:
+    return x[0] == x[1];
+  case Function::Ne:
+    return x[0] != x[1];
+  case Function::Lt:
+    return x[0] < x[1];
+  case Function::Le:
+    return x[0] <= x[1];
+  default:
+    return std::nullopt;
   }
 }
 
 /// Whether `function` gives its other operand if operand `index` is this number.
 bool isNeutral(Function function, size_t index, double number) {
   switch (function) {
-  case Function::Add: return number == 0;
-  case Function::Mul: return number == 1;
-  case Function::Sub: return index == 1 && number == 0;
+  case Function::Add:
+    return number == 0;
+  case Function::Mul:
+    return number == 1;
+  case Function::Sub:
+    return index == 1 && number == 0;
   case Function::Div:
-  case Function::Pow: return index == 1 && number == 1;
-  case Function::Max: return number == -INFINITY;
-  case Function::Min: return number == INFINITY;
-  default: return false;
+  case Function::Pow:
+    return index == 1 && number == 1;
+  case Function::Max:
+    return number == -INFINITY;
+  case Function::Min:
+    return number == INFINITY;
+  default:
+    return false;
   }
 }
 
@@ -153,7 +174,9 @@ private:
   }
 
   /// From the atoms, since an op that reads a tensor for its size would keep it whole.
-  View rebuildOp(DimOp op) { return {b.valueOf(b.sizeOf(viewOf(op.getInput()).dims[op.getDim()]))}; }
+  View rebuildOp(DimOp op) {
+    return {b.valueOf(b.sizeOf(viewOf(op.getInput()).dims[op.getDim()]))};
+  }
 
   View rebuildOp(MatmulOp op) {
     View lhs = viewOf(op.getLhs());
@@ -208,13 +231,15 @@ private:
     Type element = op.getType().getElementType();
     auto numbers = llvm::map_to_vector(operands, getNumber);
     if (!llvm::is_contained(numbers, std::nullopt))
-      if (std::optional<double> number = evaluate(
-              op.getFunction(), llvm::map_to_vector(numbers, [](auto x) { return x.value_or(0); }))) {
+      if (std::optional<double> number =
+              evaluate(op.getFunction(),
+                       llvm::map_to_vector(numbers, [](auto x) { return x.value_or(0); }))) {
         if (isa<FloatType>(element))
           return b.convert(b.real(FloatAttr::get(element, *number).getValueAsDouble()), element);
         if (std::abs(*number) < INT32_MAX)
-          return element.isInteger(1) ? b.truth(*number != 0)
-                                      : b.convert(b.integer(static_cast<int64_t>(*number)), element);
+          return element.isInteger(1)
+                     ? b.truth(*number != 0)
+                     : b.convert(b.integer(static_cast<int64_t>(*number)), element);
       }
     Value kept;
     if (op.getFunction() == Function::Convert)
@@ -233,7 +258,8 @@ private:
     std::optional<double> number = convert ? getNumber(convert.getOperand(0)) : std::nullopt;
     Type element = getElementTypeOrSelf(operand);
     return number && isFloat(operand) == isFloat(convert.getOperand(0)) && !element.isInteger(1) &&
-                   (!isFloat(operand) || FloatAttr::get(element, *number).getValueAsDouble() == number)
+                   (!isFloat(operand) ||
+                    FloatAttr::get(element, *number).getValueAsDouble() == number)
                ? convert.getOperand(0)
                : operand;
   }
@@ -243,8 +269,9 @@ private:
     Aligned all = b.align(
         llvm::map_to_vector<3>(op->getOperands(), [&](Value x) { return withRankOf(x, op); }));
     Groups layout = layoutFor(all);
-    auto shape = llvm::map_to_vector(
-        layout, [&](const auto &group) { return group.empty() ? 1 : all.loops[group[0]].size.fixed; });
+    auto shape = llvm::map_to_vector(layout, [&](const auto &group) {
+      return group.empty() ? 1 : all.loops[group[0]].size.fixed;
+    });
     SmallVector<Value> operands;
     for (const Operand &operand : all.operands) {
       Groups own(layout);
@@ -268,8 +295,9 @@ private:
       View &view = parts.emplace_back(viewOf(operand));
       auto repeats = [](const Atom &atom) { return atom.dim == Atom::kRepeated; };
       if (view.dims[dim].size() != 1 || repeats(view.dims[dim][0]) ||
-          (op->getNumOperands() > 1 &&
-           llvm::any_of(view.dims, [&](const Atoms &atoms) { return llvm::any_of(atoms, repeats); })))
+          (op->getNumOperands() > 1 && llvm::any_of(view.dims, [&](const Atoms &atoms) {
+             return llvm::any_of(atoms, repeats);
+           })))
         view = b.settled(view);
     }
     if (!canAlign(parts, dim))
@@ -287,8 +315,8 @@ private:
     Groups layout = layoutFor(all);
     int64_t loop = all.dims[dim][0];
     int64_t place = llvm::find(layout, Groups::value_type{loop}) - layout.begin();
-    auto operands = llvm::map_to_vector(all.operands,
-                                        [&](const Operand &own) { return b.arrange(all, own, layout); });
+    auto operands = llvm::map_to_vector(
+        all.operands, [&](const Operand &own) { return b.arrange(all, own, layout); });
     Size size = shapeOf(op->getResult(0))[dim];
     if (ShapedType::isDynamic(size.fixed)) {
       size = given[0].size;

@@ -40,9 +40,7 @@ inline llvm::SmallVector<std::pair<mlir::Value, mlir::Value>, 2> operandOrders(m
   return {{map.getOperand(0), map.getOperand(1)}, {map.getOperand(1), map.getOperand(0)}};
 }
 
-inline std::optional<float> constantOf(mlir::Value value) {
-  return getNumber(value);
-}
+inline std::optional<float> constantOf(mlir::Value value) { return getNumber(value); }
 
 /// v, if `value` is v to this power.
 mlir::Value baseOf(mlir::Value value, float exponent);

@@ -14,7 +14,8 @@ bool isRepeated(const Atom &atom) { return atom.dim == Atom::kRepeated; }
 bool isDynamic(const Atom &atom) { return atom.size.value != nullptr; }
 
 int64_t countStatic(Value value) {
-  return llvm::product_of(llvm::make_filter_range(shapeOf(value), ShapedType::isStatic), int64_t{1});
+  return llvm::product_of(llvm::make_filter_range(shapeOf(value), ShapedType::isStatic),
+                          int64_t{1});
 }
 
 } // namespace
@@ -71,8 +72,9 @@ View ViewBuilder::viewOf(Value value) {
       Value &known = dynamicSizes[{value, dim}];
       size = Size(known = known ? known : sizeOf(value, dim).value);
     }
-    view.dims.emplace_back(size.fixed != 1,
-                           Atom{size, dim, value.getDefiningOp<LinearOp>() && dim + 1 == rankOf(value)});
+    view.dims.emplace_back(
+        size.fixed != 1,
+        Atom{size, dim, value.getDefiningOp<LinearOp>() && dim + 1 == rankOf(value)});
   }
   return view;
 }
@@ -80,9 +82,9 @@ View ViewBuilder::viewOf(Value value) {
 Size ViewBuilder::sizeOf(ArrayRef<Atom> atoms) {
   Size total = 1;
   for (const Atom &atom : atoms)
-    total = total.fixed == 1                ? atom.size
+    total = total.fixed == 1                 ? atom.size
             : total.value || isDynamic(atom) ? Size(mul(valueOf(total), valueOf(atom.size)))
-                                            : total.fixed * atom.size.fixed;
+                                             : total.fixed * atom.size.fixed;
   return total;
 }
 
@@ -98,7 +100,8 @@ View ViewBuilder::settled(const View &view) {
 Value ViewBuilder::valueOf(const View &view) {
   Aligned all = align({view});
   Value value = arrange(all, all.operands[0], all.dims);
-  return broadcast(value, llvm::map_to_vector(view.dims, [&](auto &atoms) { return sizeOf(atoms); }));
+  return broadcast(value,
+                   llvm::map_to_vector(view.dims, [&](auto &atoms) { return sizeOf(atoms); }));
 }
 
 void ViewBuilder::split(View &view, size_t dim, size_t index, int64_t minor) {
@@ -106,7 +109,8 @@ void ViewBuilder::split(View &view, size_t dim, size_t index, int64_t minor) {
   Atom rest{minor, major.dim, major.isFeature};
   major.size.fixed /= minor;
   if (!isRepeated(major)) {
-    view.base = reshape(view.base, spliced(shapeOf(view.base), major.dim, 1, {major.size.fixed, minor}));
+    view.base =
+        reshape(view.base, spliced(shapeOf(view.base), major.dim, 1, {major.size.fixed, minor}));
     for (Atoms &atoms : view.dims)
       for (Atom &atom : atoms)
         atom.dim += atom.dim > rest.dim;
@@ -206,14 +210,16 @@ Aligned ViewBuilder::align(SmallVector<View, 3> views) {
   for (const View &view : views)
     all.operands.push_back({view.base});
   for (size_t dim : llvm::seq(rank)) {
-    const View *fullest = llvm::max_element(
-        views, [&](const View &x, const View &y) { return x.dims[dim].size() < y.dims[dim].size(); });
+    const View *fullest = llvm::max_element(views, [&](const View &x, const View &y) {
+      return x.dims[dim].size() < y.dims[dim].size();
+    });
     all.dims.emplace_back();
     for (auto [index, atom] : llvm::enumerate(fullest->dims[dim])) {
       all.dims.back().push_back(std::ssize(all.loops));
       Atom &loop = all.loops.emplace_back(atom);
       for (auto [view, operand] : llvm::zip(views, all.operands)) {
-        operand.dims.push_back(view.dims[dim].empty() ? Atom::kRepeated : view.dims[dim][index].dim);
+        operand.dims.push_back(view.dims[dim].empty() ? Atom::kRepeated
+                                                      : view.dims[dim][index].dim);
         loop.isFeature |= !view.dims[dim].empty() && view.dims[dim][index].isFeature;
       }
     }
@@ -232,7 +238,8 @@ Value ViewBuilder::arrange(const Aligned &all, const Operand &operand, const Gro
     size_t first = runs.size();
     ArrayRef<int64_t> rest = llvm::any_of(group, has) ? ArrayRef(group) : ArrayRef<int64_t>();
     do {
-      ArrayRef<int64_t> run = rest.take_while([&](int64_t loop) { return has(loop) == has(rest[0]); });
+      ArrayRef<int64_t> run =
+          rest.take_while([&](int64_t loop) { return has(loop) == has(rest[0]); });
       rest = rest.drop_front(run.size());
       Atoms atoms;
       auto &dims = runs.emplace_back();
@@ -279,13 +286,15 @@ Value ViewBuilder::regroup(Value value, const Groups &groups, bool swapsMatmul) 
     return llvm::count_if(starts, [&](int64_t other) { return other < start; });
   });
   llvm::erase(lengths, 0);
-  value = reshape(value, llvm::map_to_vector(sorted, [&](int64_t dim) { return shapeOf(value)[dim]; }));
+  value =
+      reshape(value, llvm::map_to_vector(sorted, [&](int64_t dim) { return shapeOf(value)[dim]; }));
   value = merge(value, lengths);
   auto product = value.getDefiningOp<MatmulOp>();
   auto flip = llvm::to_vector(llvm::seq(rankOf(value)));
   if (swapsMatmul && product)
     std::swap(flip.end()[-2], flip.back());
-  if (swapsMatmul && product && order == flip && rankOf(product.getLhs()) == rankOf(product.getRhs())) {
+  if (swapsMatmul && product && order == flip &&
+      rankOf(product.getLhs()) == rankOf(product.getRhs())) {
     Value lhs = transpose(product.getRhs(), flip);
     return merge(matmul(lhs, transpose(product.getLhs(), flip)), counts);
   }
@@ -322,17 +331,26 @@ Value ViewBuilder::recomputeOp(Operation *op, const Groups &groups, int limit) {
   if (auto reshape = dyn_cast<ReshapeOp>(op)) {
     // Of one that only adds or drops sizes of 1.
     auto realDimsOf = [](Value x) {
-      return llvm::filter_to_vector(llvm::seq(rankOf(x)), [&](int64_t dim) { return shapeOf(x)[dim] != 1; });
+      return llvm::filter_to_vector(llvm::seq(rankOf(x)),
+                                    [&](int64_t dim) { return shapeOf(x)[dim] != 1; });
     };
     auto from = realDimsOf(reshape.getInput()), to = realDimsOf(reshape);
-    if (!llvm::equal(from, to, [&](int64_t x, int64_t y) { return shapeOf(reshape.getInput())[x] == shapeOf(reshape)[y]; }))
+    if (!llvm::equal(from, to, [&](int64_t x, int64_t y) {
+          return shapeOf(reshape.getInput())[x] == shapeOf(reshape)[y];
+        }))
       return nullptr;
     Groups earlier(groups.size());
     for (auto [group, dims] : llvm::zip(groups, earlier))
       for (int64_t dim : group)
         if (const auto *place = llvm::find(to, dim); place != to.end())
           dims.push_back(from[place - to.begin()]);
-    return recompute(reshape.getInput(), earlier, limit);
+    // The features stay last, where norms need them.
+    size_t units = 0;
+    for (; !earlier.empty() && earlier.back().empty(); ++units)
+      earlier.pop_back();
+    Value source = recompute(reshape.getInput(), earlier, limit);
+    return this->reshape(
+        source, spliced(shapeOf(source), earlier.size(), 0, SmallVector<int64_t>(units, 1)));
   }
   if (!isa<MapOp, ActivationOp, ReduceOp, SoftmaxOp, SliceOp, ConcatOp>(op))
     return nullptr;

@@ -24,7 +24,8 @@ std::optional<std::pair<size_t, Ranges>> sliceBefore(Operation *view, SliceOp sl
   ArrayRef<int64_t> from = shapeOf(view->getOperand(0)), to = shapeOf(slice.getInput());
   for (auto [dim, size] : llvm::enumerate(from)) {
     int64_t run = size > 1 && to[slice.getDim()] % size == 0 ? to[slice.getDim()] / size : 0;
-    if (run == 0 || llvm::product_of(from.take_front(dim)) != llvm::product_of(to.take_front(slice.getDim())) ||
+    if (run == 0 ||
+        llvm::product_of(from.take_front(dim)) != llvm::product_of(to.take_front(slice.getDim())) ||
         llvm::any_of(ranges, [&](Range own) { return own.begin % run != 0 || own.end % run != 0; }))
       continue;
     for (Range &own : ranges)
@@ -34,7 +35,8 @@ std::optional<std::pair<size_t, Ranges>> sliceBefore(Operation *view, SliceOp sl
   return std::nullopt;
 }
 
-/// Moves a slice before the views that only it reads, so that it may meet an argument or a constant.
+/// Moves a slice before the views that only it reads, so that it may meet an argument or a
+/// constant.
 void hoistSlice(SliceOp slice) {
   Operation *view = slice.getInput().getDefiningOp();
   auto before = view && view->hasOneUse() ? sliceBefore(view, slice) : std::nullopt;

@@ -44,7 +44,7 @@ SplitAttr applyAssignments(CutAttr cut, BlockAttr block, int ranks) {
 /// Every rank would do all the work. The op in the way is the first that may hide a matmul.
 void warnIfNothingIsSplit(ModuleOp module, int64_t ranks) {
   auto functions = llvm::filter_to_vector(module.getOps<func::FuncOp>(), isOriginal);
-  if (ranks == 1 || llvm::any_of(functions, [](func::FuncOp function) {
+  if (ranks == 1 || functions.empty() || llvm::any_of(functions, [](func::FuncOp function) {
         auto blocks = function->getAttrOfType<ArrayAttr>(attr::kBlocks);
         return !blocks || !blocks.empty();
       }))
@@ -53,8 +53,9 @@ void warnIfNothingIsSplit(ModuleOp module, int64_t ranks) {
   auto merit = [](Operation *op) {
     StringRef name = op->getName().stripDialect();
     auto loops = dyn_cast<IndexingMapOpInterface>(op);
-    bool sums = loops && op->getNumOperands() > 2 &&
-                loops.getIndexingMapsArray().back().getNumResults() < loops.getStaticLoopRanges().size();
+    bool sums =
+        loops && op->getNumOperands() > 2 &&
+        loops.getIndexingMapsArray().back().getNumResults() < loops.getStaticLoopRanges().size();
     if (sums || name.contains("matmul") || name.starts_with("dot") || isa<LinearOp>(op))
       return 3;
     if (isa<CallOpInterface, RegionBranchOpInterface>(op) || name == "while")
@@ -64,8 +65,9 @@ void warnIfNothingIsSplit(ModuleOp module, int64_t ranks) {
   for (func::FuncOp function : functions)
     for (Operation &op : function.getOps())
       obstacle = merit(&op) > (obstacle ? merit(obstacle) : 0) ? &op : obstacle;
-  InFlightDiagnostic warning = emitWarning(obstacle ? obstacle->getLoc() : module.getLoc())
-                               << "nothing is split, so each of the " << ranks << " ranks does all the work: ";
+  InFlightDiagnostic warning = emitWarning(obstacle ? obstacle->getLoc() : functions[0].getLoc())
+                               << "nothing is split, so each of the " << ranks
+                               << " ranks does all the work: ";
   if (!obstacle)
     warning << "the module has no linear";
   else if (isa<LinearOp>(obstacle))

@@ -31,9 +31,11 @@ Value bufferWith(TensorBuilder &b, Value x) {
 
 /// Its elements in one dynamic dimension.
 Value flattened(TensorBuilder &b, Value buffer) {
+  int64_t size = ShapedType::isStaticShape(shapeOf(buffer)) ? llvm::product_of(shapeOf(buffer)) : ShapedType::kDynamic;
   if (rankOf(buffer) > 1)
     buffer = memref::CollapseShapeOp::create(
-        b, buffer, ArrayRef<ReassociationIndices>(llvm::to_vector<2>(llvm::seq(rankOf(buffer)))));
+        b, MemRefType::get(size, getElementTypeOrSelf(buffer)), buffer,
+        ArrayRef<ReassociationIndices>(llvm::to_vector<2>(llvm::seq(rankOf(buffer)))));
   return b.createOrFold<memref::CastOp>(
       MemRefType::get(ShapedType::kDynamic, getElementTypeOrSelf(buffer)), buffer);
 }

@@ -95,7 +95,8 @@ void narrowDoubles(func::FuncOp function) {
   auto isDouble = [](Type type) { return getElementTypeOrSelf(type).isF64(); };
   SmallVector<Operation *> users;
   function.getBody().walk([&](Operation *op) {
-    if (llvm::any_of(op->getOperandTypes(), isDouble) || llvm::any_of(op->getResultTypes(), isDouble))
+    if (llvm::any_of(op->getOperandTypes(), isDouble) ||
+        llvm::any_of(op->getResultTypes(), isDouble))
       users.push_back(op);
   });
   auto canNarrow = [](Operation *op) {
@@ -124,14 +125,16 @@ void narrowDoubles(func::FuncOp function) {
     else if (value)
       op->setAttr("value", roundedTo(cast<DenseElementsAttr>(value), floats));
     // Constants, conversions and comparisons lose nothing that f32 would have kept.
-    if (!first && op->getNumOperands() > 1 && llvm::is_contained(op->getResultTypes(), op->getOperand(1).getType()) &&
+    if (!first && op->getNumOperands() > 1 &&
+        llvm::is_contained(op->getResultTypes(), op->getOperand(1).getType()) &&
         op->getNumRegions() == 0)
       first = op;
   }
   if (first)
     emitWarning(first->getLoc(), "Kerf computes this and the function's other f64 values in f32");
   for (Operation *op : users) {
-    if (isa<arith::ExtFOp, arith::TruncFOp>(op) && op->getOperand(0).getType() == op->getResult(0).getType()) {
+    if (isa<arith::ExtFOp, arith::TruncFOp>(op) &&
+        op->getOperand(0).getType() == op->getResult(0).getType()) {
       op->replaceAllUsesWith(op->getOperands());
       op->erase();
     }
@@ -155,8 +158,9 @@ LogicalResult embedConstants(ModuleOp module) {
       TensorBuilder b(op);
       try {
         DenseElementsAttr values = upstream::asFloats(upstream::denseOf(op.getValue()));
-        auto weight = WeightOp::create(b, isa<FloatType>(type.getElementType()) ? type : values.getType(),
-                                       cat("constant.", count++));
+        auto weight =
+            WeightOp::create(b, isa<FloatType>(type.getElementType()) ? type : values.getType(),
+                             cat("constant.", count++));
         weight.setValuesAttr(values);
         op.replaceAllUsesWith(b.convert(weight, type.getElementType()));
       } catch (const Error &error) {

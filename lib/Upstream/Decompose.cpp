@@ -1,5 +1,5 @@
-// The composite and sequence ops, as their descriptions in the dialect define them. Each computes in
-// f32.
+// The composite and sequence ops, as their descriptions in the dialect define them. Each computes
+// in f32.
 #include "Decompose.h"
 
 #include "llvm/ADT/TypeSwitch.h"
@@ -25,16 +25,20 @@ public:
     auto half = [&](Value y) { return b.mul(b.mul(x, b.real(0.5)), b.add(y, b.real(1))); };
     auto logistic = [&] { return b.add(exp(b.map(Function::Neg, x)), b.real(1)); };
     switch (op.getFunction()) {
-    case Activation::Silu: return b.div(x, logistic());
-    case Activation::Sigmoid: return b.div(b.real(1), logistic());
-    case Activation::Relu: return b.map(Function::Max, {x, b.real(0)});
+    case Activation::Silu:
+      return b.div(x, logistic());
+    case Activation::Sigmoid:
+      return b.div(b.real(1), logistic());
+    case Activation::Relu:
+      return b.map(Function::Max, {x, b.real(0)});
     case Activation::Gelu:
       return half(b.map(Function::Erf, b.div(x, b.real(std::numbers::sqrt2))));
     case Activation::GeluTanh: {
       Value cubic = b.add(x, b.mul(b.mul(b.mul(x, x), x), b.real(0.044715)));
       return half(tanh(b.mul(cubic, b.real(std::sqrt(2 / std::numbers::pi)))));
     }
-    case Activation::Tanh: break;
+    case Activation::Tanh:
+      break;
     }
     return nullptr;
   }
@@ -64,7 +68,8 @@ public:
       sizes.emplace_back(shapeOf(op).back());
       return zeros(sizes);
     }
-    Value row = b.sub(b.convert(op.getIds(), b.getI64Type()), b.integer(op.getFirstRowAttr().getInt()));
+    Value row =
+        b.sub(b.convert(op.getIds(), b.getI64Type()), b.integer(op.getFirstRowAttr().getInt()));
     Value inside = b.clamp(row, b.integer(0), b.integer(rows - 1));
     return b.select(withLast(equal(row, inside)), b.gather(op.getTable(), inside, 0), b.real(0));
   }
@@ -106,7 +111,8 @@ public:
   Value of(RotaryOp op) {
     if (op.getLongAfter())
       return nullptr;
-    int64_t last = rankOf(op) - 1, count = std::ssize(op.getFrequencies()), size = shapeOf(op).back();
+    int64_t last = rankOf(op) - 1, count = std::ssize(op.getFrequencies()),
+            size = shapeOf(op).back();
     auto frequencies =
         WeightOp::create(b, RankedTensorType::get(count, b.getF32Type()), "frequencies");
     frequencies.setValuesAttr(DenseElementsAttr::get(frequencies.getType(), op.getFrequencies()));
@@ -128,9 +134,10 @@ public:
     int64_t rank = rankOf(op);
     Value scores = scoresOf(op, op.getQuery(), op.getKey(), op.getScale().convertToFloat());
     if (Value mask = op.getMask())
-      scores = getElementTypeOrSelf(mask).isInteger(1)
-                   ? b.select(mask, scores, number(op.getMaskedScore().value_or(APFloat(-INFINITY))))
-                   : b.add(scores, mask);
+      scores =
+          getElementTypeOrSelf(mask).isInteger(1)
+              ? b.select(mask, scores, number(op.getMaskedScore().value_or(APFloat(-INFINITY))))
+              : b.add(scores, mask);
     if (op.getCausal())
       scores = keep(scores, atMost(b.integer(0), distances(scores)));
     return b.matmul(weightsOf(scores), forEachHead(op, op.getValue(), rank - 3));
@@ -196,7 +203,8 @@ public:
 
   Value of(DispatchOp op) {
     Value x = b.withUnit(op.getInput(), rankOf(op.getInput()) - 1);
-    return b.select(withLast(op.getGates()), timesEach(x, op.getWeight(), op.getTransposed()), b.real(0));
+    return b.select(withLast(op.getGates()), timesEach(x, op.getWeight(), op.getTransposed()),
+                    b.real(0));
   }
 
   Value of(CombineOp op) {
@@ -310,8 +318,8 @@ private:
     if (op.getHeads() == op.getKvHeads() && op.getEffectiveGroupSize() == 1)
       return wide(x);
     Value heads = b.add(b.iota(op.getHeads()), b.integer(static_cast<int64_t>(op.getHeadOffset())));
-    return b.gather(wide(x), b.map(Function::FloorDiv, {heads, b.integer(op.getEffectiveGroupSize())}),
-                    dim);
+    return b.gather(wide(x),
+                    b.map(Function::FloorDiv, {heads, b.integer(op.getEffectiveGroupSize())}), dim);
   }
 
   /// Of `[..., heads, tokens, size]`.
@@ -330,7 +338,8 @@ private:
   /// The softmax, but zeros for a query that sees no key.
   Value weightsOf(Value scores, Value sinks = nullptr) {
     Value most = alongLast(Reduction::Max, scores);
-    most = b.map(Function::Max, {most, sinks ? sinks : b.real(std::numeric_limits<float>::lowest())});
+    most =
+        b.map(Function::Max, {most, sinks ? sinks : b.real(std::numeric_limits<float>::lowest())});
     Value powers = exp(b.sub(scores, most)), sum = alongLast(Reduction::Sum, powers);
     if (sinks)
       sum = b.add(sum, exp(b.sub(wide(sinks), most)));
@@ -361,14 +370,15 @@ private:
     SmallVector<Size> sizes = b.sizesOf(x);
     Value all = b.broadcast(b.truth(true), sizes), places = b.iota(sizes.back());
     sizes.back() = count;
-    return loopAlong(b, b.getI64Type(), sizes, last, all, [&](Value, MutableArrayRef<Value> isLeft) {
-      Value best = alongLast(Reduction::Max, keep(x, isLeft[0]));
-      Value isBest = b.map(Function::Or, {equal(x, best), b.map(Function::Ne, {x, x})});
-      Value first = alongLast(Reduction::Min,
-                              b.select(b.both(isBest, isLeft[0]), places, b.integer(INT32_MAX)));
-      isLeft[0] = b.both(isLeft[0], b.map(Function::Ne, {places, first}));
-      return b.withoutUnit(first, last);
-    });
+    return loopAlong(
+        b, b.getI64Type(), sizes, last, all, [&](Value, MutableArrayRef<Value> isLeft) {
+          Value best = alongLast(Reduction::Max, keep(x, isLeft[0]));
+          Value isBest = b.map(Function::Or, {equal(x, best), b.map(Function::Ne, {x, x})});
+          Value first = alongLast(
+              Reduction::Min, b.select(b.both(isBest, isLeft[0]), places, b.integer(INT32_MAX)));
+          isLeft[0] = b.both(isLeft[0], b.map(Function::Ne, {places, first}));
+          return b.withoutUnit(first, last);
+        });
   }
 
   /// `step` gets a function that gives a token's part of a tensor, and the state.

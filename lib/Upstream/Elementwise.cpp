@@ -220,7 +220,9 @@ Value translateReduction(Translation &b, Operation *combiner, Value init, Value 
   if (factor)
     x = b.contract(b.convert(x, element), b.convert(factor, element), dims);
   for (int64_t dim : llvm::reverse(dims))
-    x = b.reduce(function == Add ? Reduction::Sum : function == Max ? Reduction::Max : Reduction::Min,
+    x = b.reduce(function == Add   ? Reduction::Sum
+                 : function == Max ? Reduction::Max
+                                   : Reduction::Min,
                  x, dim);
   return b.map(function, {x, init}, element);
 }

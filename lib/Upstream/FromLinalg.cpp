@@ -125,7 +125,8 @@ private:
   /// In terms of the whole loops. Null if it is no such expression.
   AffineExpr expressionOf(Value index, int limit = 8) {
     Operation *inner = index.getDefiningOp();
-    if (std::optional<int64_t> number = getConstantIntValue(index); number && llvm::isInt<32>(*number))
+    if (std::optional<int64_t> number = getConstantIntValue(index);
+        number && llvm::isInt<32>(*number))
       return b.getAffineConstantExpr(*number);
     if (auto loop = dyn_cast_if_present<linalg::IndexOp>(inner))
       return b.getAffineDimExpr(loop.getDim());

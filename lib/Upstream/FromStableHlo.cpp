@@ -85,7 +85,8 @@ private:
     Numbers found;
     if (auto array = op->getAttrOfType<DenseI64ArrayAttr>(name))
       llvm::append_range(found, array.asArrayRef());
-    else if (auto one = op->getAttrOfType<IntegerAttr>(name); one && one.getType().isSignlessInteger(64))
+    else if (auto one = op->getAttrOfType<IntegerAttr>(name);
+             one && one.getType().isSignlessInteger(64))
       found.push_back(one.getInt());
     else
       fail(ErrorCode::InvalidArgument, "it lacks the integers '", name.str(), "'");
@@ -181,8 +182,8 @@ private:
     auto field = [&](StringRef key) { return fieldOf(op->getAttr("dimension_numbers"), key); };
     Value x = operand(0), starts = operand(1);
     Numbers offsets = field("offset_dims"), mapped = field("start_index_map"),
-            batching = field("operand_batching_dims"), paired = field("start_indices_batching_dims"),
-            vector = field("index_vector_dim");
+            batching = field("operand_batching_dims"),
+            paired = field("start_indices_batching_dims"), vector = field("index_vector_dim");
     int64_t vectorDim = vector.empty() ? 0 : vector[0];
     if (vectorDim == rankOf(starts))
       starts = b.withUnit(starts, vectorDim);
@@ -200,11 +201,11 @@ private:
       ofInput[dim] = ofStarts[own];
     auto indices = llvm::map_to_vector(llvm::seq(rankOf(x)), [&](int64_t dim) {
       const auto *found = llvm::find(mapped, dim);
-      return window(x, dim, ofInput[dim],
-                    found == mapped.end()
-                        ? nullptr
-                        : b.place(b.slice(starts, vectorDim, found - mapped.begin(), 1), ofStarts,
-                                  rank()));
+      return window(
+          x, dim, ofInput[dim],
+          found == mapped.end()
+              ? nullptr
+              : b.place(b.slice(starts, vectorDim, found - mapped.begin(), 1), ofStarts, rank()));
     });
     return b.broadcast(readAt(b, x, indices, sizes()), sizes());
   }
@@ -213,7 +214,8 @@ private:
   Value dot() {
     Attribute stated = op->getAttr("dot_dimension_numbers");
     expect(!op->getAttr("algorithm"), "it names an algorithm");
-    std::array<Value, 2> factors{b.convert(operand(0), element()), b.convert(operand(1), element())};
+    std::array<Value, 2> factors{b.convert(operand(0), element()),
+                                 b.convert(operand(1), element())};
     Numbers summed;
     int64_t next = std::ssize(fieldOf(stated, "lhs_batching_dimensions"));
     for (auto [side, x] : llvm::zip(std::array{"lhs", "rhs"}, factors)) {
@@ -248,9 +250,11 @@ private:
     StringRef rest = text;
     for (auto [own, letters] : llvm::zip(dims, std::array{"bf", "oi", "bf"})) {
       auto [list, after] = rest.split('[').second.split(']');
-      auto labels = llvm::map_to_vector(llvm::split(list, ','), [](StringRef x) { return x.trim(); });
+      auto labels =
+          llvm::map_to_vector(llvm::split(list, ','), [](StringRef x) { return x.trim(); });
       for (int64_t role : llvm::seq(rank()))
-        own.push_back(llvm::find(labels, role < 2 ? std::string(1, letters[role]) : cat(role - 2)) - labels.begin());
+        own.push_back(llvm::find(labels, role < 2 ? std::string(1, letters[role]) : cat(role - 2)) -
+                      labels.begin());
       otherDims(rank(), own);
       rest = after;
     }
@@ -263,7 +267,8 @@ private:
            "it has groups, or is transposed or reversed");
     Numbers before(rank()), after(rank()), ofKernel(rank()), summed{rank()};
     auto padding = op->getAttrOfType<DenseIntElementsAttr>("padding");
-    expectFit(!padding || (padding.size() == 2 * count && padding.getElementType().isSignlessInteger(64)));
+    expectFit(!padding ||
+              (padding.size() == 2 * count && padding.getElementType().isSignlessInteger(64)));
     SmallVector<Size> loops = sizes();
     loops.emplace_back(shapeOf(kernel)[dims[1][1]]);
     SmallVector<Index> indices(rank());
@@ -276,7 +281,8 @@ private:
       summed.push_back(ofKernel[tap] = std::ssize(loops));
       loops.emplace_back(shapeOf(kernel)[tap]);
       auto steps = [&](int64_t loop, StringRef name) {
-        return b.mul(b.iota(loops[loop], loop, rank() + 1 + count), b.integer(orOnes(name, count)[side]));
+        return b.mul(b.iota(loops[loop], loop, rank() + 1 + count),
+                     b.integer(orOnes(name, count)[side]));
       };
       Value first = steps(out, "window_strides");
       indices[in].values = b.add(first, steps(summed.back(), "rhs_dilation"));
@@ -329,8 +335,9 @@ private:
                llvm::count(window, 1) >= rank() - 1 && padding &&
                padding.getElementType().isSignlessInteger(64) &&
                llvm::equal(padding.getValues<int64_t>(), wanted) &&
-               llvm::all_of(std::array{"window_strides", "base_dilations", "window_dilations"},
-                            [&](StringRef name) { return orOnes(name, rank()) == Numbers(rank(), 1); }),
+               llvm::all_of(
+                   std::array{"window_strides", "base_dilations", "window_dilations"},
+                   [&](StringRef name) { return orOnes(name, rank()) == Numbers(rank(), 1); }),
            "it is no running sum");
     return CumsumOp::create(b, operand(0), dim);
   }
@@ -359,7 +366,8 @@ private:
     };
     Value x = operand(0), centered = b.sub(x, meanOf(x));
     Value variance = meanOf(b.mul(centered, centered));
-    x = b.mul(centered, b.map(Function::Rsqrt, b.add(variance, b.real(epsilon.getValueAsDouble()))));
+    x = b.mul(centered,
+              b.map(Function::Rsqrt, b.add(variance, b.real(epsilon.getValueAsDouble()))));
     x = b.mul(x, b.place(operand(1), dim, rank()));
     return b.add(x, b.place(operand(2), dim, rank()));
   }

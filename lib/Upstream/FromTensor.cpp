@@ -119,14 +119,14 @@ Value insertAt(TensorBuilder &b, Value part, Value whole, ArrayRef<int64_t> offs
 }
 
 Value translate(Translation &b, tensor::InsertSliceOp op) {
-  expect(op.getType().hasStaticShape() && op.getSizes().empty() &&
-             op.hasUnitStride(),
+  expect(op.getType().hasStaticShape() && op.getSizes().empty() && op.hasUnitStride(),
          "its sizes are dynamic, or it has strides");
   Value part = b.reshape(b.tensorOf(op.getSource()), op.getStaticSizes());
   Value whole = b.tensorOf(op.getDest());
   if (op.getOffsets().empty())
     return insertAt(b, part, whole, op.getStaticOffsets(), 0);
-  auto starts = llvm::map_to_vector(op.getMixedOffsets(), [&](OpFoldResult own) { return b.valueOf(b.sizeOf(own)); });
+  auto starts = llvm::map_to_vector(op.getMixedOffsets(),
+                                    [&](OpFoldResult own) { return b.valueOf(b.sizeOf(own)); });
   return overwrite(b, whole, part, starts);
 }
 
@@ -143,8 +143,8 @@ Value translate(Translation &b, tensor::PadOp op) {
 
 Value translate(Translation &b, tensor::FromElementsOp op) {
   expect(isKerfTensor(op.getType()), "Kerf has no such tensors as its result");
-  auto parts = llvm::map_to_vector(op.getElements(),
-                                   [&](Value element) { return b.reshape(b.tensorOf(element), 1); });
+  auto parts = llvm::map_to_vector(
+      op.getElements(), [&](Value element) { return b.reshape(b.tensorOf(element), 1); });
   return b.reshape(b.concat(parts, 0), shapeOf(op));
 }
 
@@ -175,8 +175,8 @@ Value translate(Translation &b, tensor::ExtractOp op) {
 
 Values translateTensorOp(Translation &b, Operation *any) {
   return TypeSwitch<Operation *, Values>(any)
-      .Case<tensor::CastOp, tensor::CollapseShapeOp, tensor::ConcatOp, tensor::DimOp, tensor::EmptyOp,
-            tensor::ExpandShapeOp, tensor::ExtractOp, tensor::ExtractSliceOp,
+      .Case<tensor::CastOp, tensor::CollapseShapeOp, tensor::ConcatOp, tensor::DimOp,
+            tensor::EmptyOp, tensor::ExpandShapeOp, tensor::ExtractOp, tensor::ExtractSliceOp,
             tensor::FromElementsOp, tensor::InsertSliceOp, tensor::PadOp, tensor::ReshapeOp>(
           [&](auto op) { return Values{translate(b, op)}; })
       .Default(Values());

@@ -1,5 +1,5 @@
-// Reads a tensor at indices. Only a dimension that needs a gather gets one, since a gather keeps its
-// dimension whole on every rank.
+// Reads a tensor at indices. Only a dimension that needs a gather gets one, since a gather keeps
+// its dimension whole on every rank.
 #include "Translation.h"
 
 using namespace mlir;
@@ -21,10 +21,12 @@ void spellOutIndices(TensorBuilder &b, Value source, MutableArrayRef<Index> indi
     Size count = index.loop < 0 ? 1 : loops[index.loop];
     bool isWhole = count.value && index.first == 0 && index.step == 1;
     bool isSlice = index.step > 0 && (ShapedType::isDynamic(size) ? isWhole : !count.value);
-    if (isSlice && (index.loop < 0 || llvm::count_if(given, [&](const Index &other) {
-                                        return other.values ? dependsOn(other, index.loop)
-                                                            : other.loop == index.loop;
-                                      }) == 1))
+    if (isSlice && (index.loop < 0 || llvm::count_if(
+                                          given,
+                                          [&](const Index &other) {
+                                            return other.values ? dependsOn(other, index.loop)
+                                                                : other.loop == index.loop;
+                                          }) == 1))
       continue;
     index.values = b.integer(index.first);
     if (index.loop >= 0)
@@ -60,9 +62,8 @@ Value readAt(TensorBuilder &b, Value source, ArrayRef<Index> given, ArrayRef<Siz
     if (!index.values)
       continue;
     places[dim] = next++;
-    lookups.push_back(rankOf(index.values) == 0
-                          ? index.values
-                          : b.place(index.values, used, std::ssize(targets)));
+    lookups.push_back(rankOf(index.values) == 0 ? index.values
+                                                : b.place(index.values, used, std::ssize(targets)));
   }
   for (int64_t dim : llvm::seq(rankOf(source))) {
     const Index &index = indices[dim];
@@ -104,7 +105,8 @@ Value pad(TensorBuilder &b, Value x, Value filler, ArrayRef<int64_t> before,
   expectFit(std::ssize(before) == rankOf(x) && std::ssize(after) == rankOf(x));
   for (int64_t dim : llvm::seq(rankOf(x))) {
     expect(llvm::isInt<32>(before[dim]) && llvm::isInt<32>(after[dim]), "its padding is dynamic");
-    int64_t first = std::max<int64_t>(-before[dim], 0), cut = first + std::max<int64_t>(-after[dim], 0);
+    int64_t first = std::max<int64_t>(-before[dim], 0),
+            cut = first + std::max<int64_t>(-after[dim], 0);
     expect(cut == 0 || ShapedType::isStatic(shapeOf(x)[dim]), "it cuts a dynamic dimension");
     Values parts{cut ? b.slice(x, dim, first, shapeOf(x)[dim] - cut) : x};
     auto fill = [&](int64_t count) {

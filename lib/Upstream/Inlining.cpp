@@ -75,7 +75,8 @@ LogicalResult inlineCalls(ModuleOp module) {
       return failure();
   DenseSet<Attribute> used;
   module.walk([&](Operation *op) {
-    for (Attribute attributes : {Attribute(op->getAttrDictionary()), op->getPropertiesAsAttribute()})
+    for (Attribute attributes :
+         {Attribute(op->getAttrDictionary()), op->getPropertiesAsAttribute()})
       if (attributes)
         attributes.walk([&](FlatSymbolRefAttr symbol) { used.insert(symbol.getAttr()); });
   });

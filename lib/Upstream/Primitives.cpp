@@ -46,7 +46,8 @@ public:
   }
 
   Value of(MapOp op) {
-    auto inputs = llvm::map_to_vector(op.getInputs(), [&](Value x) { return repeated(x, rankOf(op)); });
+    auto inputs =
+        llvm::map_to_vector(op.getInputs(), [&](Value x) { return repeated(x, rankOf(op)); });
     return eachPlace(op, sizesFrom(op, inputs), inputs, [&](ValueRange x) {
       return applyToScalars(b, op.getFunction(), x, op.getType().getElementType());
     });
@@ -60,7 +61,8 @@ public:
 
   Value of(BroadcastOp op) {
     Input input = repeated(op.getInput(), rankOf(op));
-    return eachPlace(op, sizesFrom(op, input, op.getSizes()), input, [](ValueRange x) { return x[0]; });
+    return eachPlace(op, sizesFrom(op, input, op.getSizes()), input,
+                     [](ValueRange x) { return x[0]; });
   }
 
   Value of(TransposeOp op) {
@@ -95,7 +97,8 @@ public:
                                                  : Function::Add;
     SmallVector<int64_t> loops(input.loops);
     loops[op.getDim()] = -1;
-    Value result = accumulate(op, input, loops, rankOf(op), function, [](ValueRange x) { return x[0]; });
+    Value result =
+        accumulate(op, input, loops, rankOf(op), function, [](ValueRange x) { return x[0]; });
     if (kind == Reduction::Mean)
       result = b.div(result, b.valueOf(b.sizeOf(op.getInput(), op.getDimAttr().getInt())));
     return b.convert(result, op.getType().getElementType());
@@ -115,17 +118,20 @@ public:
     if (op.getTransposed())
       std::ranges::reverse(inputs[1].loops);
     Value result = product(op, inputs);
-    return b.convert(op.getBias() ? b.add(result, op.getBias()) : result, op.getType().getElementType());
+    return b.convert(op.getBias() ? b.add(result, op.getBias()) : result,
+                     op.getType().getElementType());
   }
 
   Value of(ReshapeOp op) {
     auto dynamic = llvm::filter_to_vector(sizesOf(op.getInput()), llvm::IsaPred<Value>);
     const auto *next = dynamic.begin();
-    return reshape(op.getInput(), op.getType(), sizesFrom(op, {}, {}, [&](int64_t) { return *next++; }));
+    return reshape(op.getInput(), op.getType(),
+                   sizesFrom(op, {}, {}, [&](int64_t) { return *next++; }));
   }
 
   Value of(FlattenOp op) {
-    return tensor::CollapseShapeOp::create(b, op.getType(), op.getInput(), groupsOf(op, rankOf(op)));
+    return tensor::CollapseShapeOp::create(b, op.getType(), op.getInput(),
+                                           groupsOf(op, rankOf(op)));
   }
 
   Value of(UnflattenOp op) {
@@ -166,19 +172,22 @@ public:
       steps[op.getDim()] = b.getIndexAttr(step);
       return extract(ranges[0].begin, std::ssize(ranges));
     }
-    auto parts = llvm::map_to_vector(ranges, [&](Range own) { return extract(own.begin, own.size()); });
+    auto parts =
+        llvm::map_to_vector(ranges, [&](Range own) { return extract(own.begin, own.size()); });
     return ranges.empty() ? extract(0, 0) : b.concat(parts, op.getDimAttr().getInt());
   }
 
   Value of(ConcatOp op) {
-    auto parts = llvm::filter_to_vector(op.getParts(), [&](Value x) { return shapeOf(x)[op.getDim()] != 0; });
+    auto parts = llvm::filter_to_vector(op.getParts(),
+                                        [&](Value x) { return shapeOf(x)[op.getDim()] != 0; });
     if (!llvm::is_contained(shapeOf(op), 0))
       return tensor::ConcatOp::create(b, op.getType(), op.getDim(), parts);
     MixedSizes sizes = sizesOf(op.getParts()[0]);
     Value total = b.integer(0);
     for (Value part : parts)
       total = b.add(total, b.valueOf(b.sizeOf(part, op.getDimAttr().getInt())));
-    sizes[op.getDim()] = mixedOf(b, op.getType().isDynamicDim(op.getDim()) ? Size(total) : shapeOf(op)[op.getDim()]);
+    sizes[op.getDim()] =
+        mixedOf(b, op.getType().isDynamicDim(op.getDim()) ? Size(total) : shapeOf(op)[op.getDim()]);
     return emptyTensor(b, sizes, op.getType().getElementType());
   }
 
@@ -190,7 +199,9 @@ private:
   };
   using Body = function_ref<Value(ValueRange)>;
 
-  static Input exactly(Value x, ArrayRef<int64_t> loops) { return {x, SmallVector<int64_t>(loops)}; }
+  static Input exactly(Value x, ArrayRef<int64_t> loops) {
+    return {x, SmallVector<int64_t>(loops)};
+  }
 
   /// Its last dimension is loop `end - 1`.
   static Input repeated(Value x, int64_t end) {
@@ -211,7 +222,8 @@ private:
       for (const Input &input : inputs)
         if (const auto *loop = llvm::find(input.loops, dim); loop != input.loops.end())
           return tensor::getMixedSize(b, b.getLoc(), input.tensor, loop - input.loops.begin());
-      return given.empty() ? other(dim) : mixedOf(b, Size(std::exchange(given, given.drop_front())[0]));
+      return given.empty() ? other(dim)
+                           : mixedOf(b, Size(std::exchange(given, given.drop_front())[0]));
     });
   }
 
@@ -228,8 +240,8 @@ private:
                                                  : utils::IteratorType::reduction;
     });
     return linalg::GenericOp::create(b, out.tensor.getType(),
-                                     llvm::map_to_vector(inputs, std::mem_fn(&Input::tensor)), out.tensor,
-                                     maps, kinds,
+                                     llvm::map_to_vector(inputs, std::mem_fn(&Input::tensor)),
+                                     out.tensor, maps, kinds,
                                      [&](OpBuilder &inner, Location, ValueRange x) {
                                        OpBuilder::InsertionGuard guard(b);
                                        b.setInsertionPointToEnd(inner.getBlock());
@@ -261,9 +273,10 @@ private:
 
   /// The loop after the result's is summed.
   Value product(Value result, ArrayRef<Input> inputs) {
-    return accumulate(result, inputs, llvm::to_vector(llvm::seq(rankOf(result))), rankOf(result) + 1,
-                      Function::Add,
-                      [&](ValueRange x) { return applyToScalars(b, Function::Mul, x, b.getF32Type()); });
+    return accumulate(result, inputs, llvm::to_vector(llvm::seq(rankOf(result))),
+                      rankOf(result) + 1, Function::Add, [&](ValueRange x) {
+                        return applyToScalars(b, Function::Mul, x, b.getF32Type());
+                      });
   }
 
   /// A negative index counts from the end.
@@ -273,7 +286,8 @@ private:
     index = convertScalar(b, index, b.getIndexType());
     Value isBelow = arith::CmpIOp::create(b, slt, index, arith::ConstantIndexOp::create(b, 0));
     index = arith::SelectOp::create(b, isBelow, arith::AddIOp::create(b, index, limit), index);
-    cf::AssertOp::create(b, arith::CmpIOp::create(b, ult, index, limit), "an index is outside its tensor");
+    cf::AssertOp::create(b, arith::CmpIOp::create(b, ult, index, limit),
+                         "an index is outside its tensor");
     return index;
   }
 
@@ -308,8 +322,8 @@ private:
       x = tensor::CollapseShapeOp::create(b, x, allOf(from.getRank()));
     if (x.getType() == type)
       return x;
-    return tensor::ExpandShapeOp::create(b, type, x, groups.value_or(allOf(rankOf(x) ? type.getRank() : 0)),
-                                         sizes);
+    return tensor::ExpandShapeOp::create(
+        b, type, x, groups.value_or(allOf(rankOf(x) ? type.getRank() : 0)), sizes);
   }
 
   TensorBuilder &b;
@@ -337,13 +351,14 @@ Value loopAlong(TensorBuilder &b, Type element, ArrayRef<Size> sizes, int64_t di
     return carried[0];
   llvm::append_range(carried, states);
   Value zero = arith::ConstantIndexOp::create(b, 0), one = arith::ConstantIndexOp::create(b, 1);
-  auto loop = scf::ForOp::create(b, zero, getValueOrCreateConstantIndexOp(b, b.getLoc(), mixed[dim]),
-                                 one, carried);
+  auto loop = scf::ForOp::create(
+      b, zero, getValueOrCreateConstantIndexOp(b, b.getLoc(), mixed[dim]), one, carried);
   OpBuilder::InsertionGuard guard(b);
   b.setInsertionPointToStart(loop.getBody());
   carried.assign(loop.getRegionIterArgs().begin(), loop.getRegionIterArgs().end());
-  Value index = tensor::FromElementsOp::create(b, RankedTensorType::get({}, b.getI64Type()),
-                                               convertScalar(b, loop.getInductionVar(), b.getI64Type()));
+  Value index =
+      tensor::FromElementsOp::create(b, RankedTensorType::get({}, b.getI64Type()),
+                                     convertScalar(b, loop.getInductionVar(), b.getI64Type()));
   Value part = b.withUnit(body(index, MutableArrayRef(carried).drop_front()), dim);
   MixedSizes firsts(mixed.size(), b.getIndexAttr(0)), steps(mixed.size(), b.getIndexAttr(1));
   firsts[dim] = loop.getInductionVar();

@@ -35,24 +35,41 @@ Value applyToAlike(ImplicitLocOpBuilder &b, Function function, const Scalars &x)
   Type type = x[0].getType();
   auto apply = [&](Function other, const Scalars &y) { return applyToAlike(b, other, y); };
   switch (function) {
-  case Function::Convert: return x[0];
+  case Function::Convert:
+    return x[0];
   case Function::Neg:
-    return type.isF32() ? arith::NegFOp::create(b, x[0]) : apply(Function::Sub, {zeroOf(b, type), x[0]});
-  case Function::Abs: return either<math::AbsFOp, math::AbsIOp>(b, x);
-  case Function::Floor: return type.isF32() ? either<math::FloorOp>(b, x) : x[0];
-  case Function::Exp: return either<math::ExpOp>(b, x);
-  case Function::Expm1: return either<math::ExpM1Op>(b, x);
-  case Function::Log: return either<math::LogOp>(b, x);
-  case Function::Log1p: return either<math::Log1pOp>(b, x);
-  case Function::Sqrt: return either<math::SqrtOp>(b, x);
-  case Function::Rsqrt: return either<math::RsqrtOp>(b, x);
-  case Function::Sin: return either<math::SinOp>(b, x);
-  case Function::Cos: return either<math::CosOp>(b, x);
-  case Function::Erf: return either<math::ErfOp>(b, x);
-  case Function::Add: return either<arith::AddFOp, arith::AddIOp>(b, x);
-  case Function::Sub: return either<arith::SubFOp, arith::SubIOp>(b, x);
-  case Function::Mul: return either<arith::MulFOp, arith::MulIOp>(b, x);
-  case Function::Div: return either<arith::DivFOp>(b, x);
+    return type.isF32() ? arith::NegFOp::create(b, x[0])
+                        : apply(Function::Sub, {zeroOf(b, type), x[0]});
+  case Function::Abs:
+    return either<math::AbsFOp, math::AbsIOp>(b, x);
+  case Function::Floor:
+    return type.isF32() ? either<math::FloorOp>(b, x) : x[0];
+  case Function::Exp:
+    return either<math::ExpOp>(b, x);
+  case Function::Expm1:
+    return either<math::ExpM1Op>(b, x);
+  case Function::Log:
+    return either<math::LogOp>(b, x);
+  case Function::Log1p:
+    return either<math::Log1pOp>(b, x);
+  case Function::Sqrt:
+    return either<math::SqrtOp>(b, x);
+  case Function::Rsqrt:
+    return either<math::RsqrtOp>(b, x);
+  case Function::Sin:
+    return either<math::SinOp>(b, x);
+  case Function::Cos:
+    return either<math::CosOp>(b, x);
+  case Function::Erf:
+    return either<math::ErfOp>(b, x);
+  case Function::Add:
+    return either<arith::AddFOp, arith::AddIOp>(b, x);
+  case Function::Sub:
+    return either<arith::SubFOp, arith::SubIOp>(b, x);
+  case Function::Mul:
+    return either<arith::MulFOp, arith::MulIOp>(b, x);
+  case Function::Div:
+    return either<arith::DivFOp>(b, x);
   case Function::FloorDiv: {
     Value even = apply(Function::Sub, {x[0], apply(Function::Rem, x)});
     Value quotient = either<arith::DivFOp, arith::DivSIOp>(b, {even, x[1]});
@@ -65,17 +82,28 @@ Value applyToAlike(ImplicitLocOpBuilder &b, Function function, const Scalars &x)
     differs = arith::AndIOp::create(b, differs, apply(Function::Ne, {rest, zero}));
     return arith::SelectOp::create(b, differs, apply(Function::Add, {rest, x[1]}), rest);
   }
-  case Function::Pow: return either<math::PowFOp, math::IPowIOp>(b, x);
-  case Function::Min: return either<arith::MinimumFOp, arith::MinSIOp>(b, x);
-  case Function::Max: return either<arith::MaximumFOp, arith::MaxSIOp>(b, x);
-  case Function::Eq: return compareScalars(b, Floats::OEQ, Integers::eq, x);
-  case Function::Ne: return compareScalars(b, Floats::UNE, Integers::ne, x);
-  case Function::Lt: return compareScalars(b, Floats::OLT, Integers::slt, x);
-  case Function::Le: return compareScalars(b, Floats::OLE, Integers::sle, x);
-  case Function::And: return either<arith::AndIOp>(b, x);
-  case Function::Or: return either<arith::OrIOp>(b, x);
-  case Function::Xor: return either<arith::XOrIOp>(b, x);
-  case Function::Select: break;
+  case Function::Pow:
+    return either<math::PowFOp, math::IPowIOp>(b, x);
+  case Function::Min:
+    return either<arith::MinimumFOp, arith::MinSIOp>(b, x);
+  case Function::Max:
+    return either<arith::MaximumFOp, arith::MaxSIOp>(b, x);
+  case Function::Eq:
+    return compareScalars(b, Floats::OEQ, Integers::eq, x);
+  case Function::Ne:
+    return compareScalars(b, Floats::UNE, Integers::ne, x);
+  case Function::Lt:
+    return compareScalars(b, Floats::OLT, Integers::slt, x);
+  case Function::Le:
+    return compareScalars(b, Floats::OLE, Integers::sle, x);
+  case Function::And:
+    return either<arith::AndIOp>(b, x);
+  case Function::Or:
+    return either<arith::OrIOp>(b, x);
+  case Function::Xor:
+    return either<arith::XOrIOp>(b, x);
+  case Function::Select:
+    break;
   }
   llvm_unreachable("a selection's operands are not alike");
 }

@@ -35,17 +35,21 @@ public:
         (name == "slice" && parseRanges()) || parser.parseOptionalAttrDict(state.attributes))
       return failure();
     if (!dotFields.empty())
-      state.addAttribute("dot_dimension_numbers", opaque("dot<" + llvm::join(dotFields, ", ") + ">"));
+      state.addAttribute("dot_dimension_numbers",
+                         opaque("dot<" + llvm::join(dotFields, ", ") + ">"));
     return parseTypes();
   }
 
 private:
   bool isKnown() const {
     constexpr StringRef kNames =
-        "abs add and broadcast_in_dim ceil clamp compare composite concatenate convert cosine divide "
+        "abs add and broadcast_in_dim ceil clamp compare composite concatenate convert cosine "
+        "divide "
         "dot dot_general dynamic_broadcast_in_dim dynamic_iota dynamic_reshape dynamic_slice "
-        "dynamic_update_slice erf erfc exponential exponential_minus_one floor fma iota is_finite log "
-        "log_plus_one logistic maximum minimum multiply negate not optimization_barrier or pad power "
+        "dynamic_update_slice erf erfc exponential exponential_minus_one floor fma iota is_finite "
+        "log "
+        "log_plus_one logistic maximum minimum multiply negate not optimization_barrier or pad "
+        "power "
         "remainder reshape return reverse rsqrt select sign sine slice sqrt square subtract tanh "
         "transpose xor yield";
     StringRef plain = name;
@@ -225,7 +229,8 @@ private:
       StringRef letter;
       if (failed(parser.parseOptionalKeyword(&letter)) && parser.parseInteger(side))
         return failure();
-      text += (text.ends_with('[') ? "" : ", ") + (letter.empty() ? std::to_string(side) : letter.str());
+      text += (text.ends_with('[') ? "" : ", ") +
+              (letter.empty() ? std::to_string(side) : letter.str());
       return success();
     };
     auto parseLabels = [&](const char *opening) {
@@ -234,9 +239,11 @@ private:
     };
     if (parser.parseOperandList(operands, AsmParser::Delimiter::Paren) ||
         parser.parseKeyword("dim_numbers") || parser.parseEqual() || parseLabels("conv<[") ||
-        parser.parseKeyword("x") || parseLabels("]x[") || parser.parseArrow() || parseLabels("]->[") ||
-        parser.parseComma() || parser.parseKeyword("window") || parser.parseEqual() ||
-        parser.parseCommaSeparatedList(AsmParser::Delimiter::Braces, [&] { return parseWindow(); }) ||
+        parser.parseKeyword("x") || parseLabels("]x[") || parser.parseArrow() ||
+        parseLabels("]->[") || parser.parseComma() || parser.parseKeyword("window") ||
+        parser.parseEqual() ||
+        parser.parseCommaSeparatedList(AsmParser::Delimiter::Braces,
+                                       [&] { return parseWindow(); }) ||
         parser.parseOptionalAttrDict(state.attributes))
       return failure();
     state.addAttribute("dimension_numbers", opaque(text + "]>"));
@@ -247,7 +254,8 @@ private:
   ParseResult parseScan() {
     for (StringRef key : {"dimension", "inclusive"})
       if (Attribute value; parser.parseKeyword(key) || parser.parseLParen() ||
-                           parser.parseAttribute(value, key, state.attributes) || parser.parseRParen())
+                           parser.parseAttribute(value, key, state.attributes) ||
+                           parser.parseRParen())
         return failure();
     SmallVector<Type> types;
     for (StringRef key : {"ins", "outs"})
@@ -266,7 +274,8 @@ private:
       return failure();
     SmallVector<int64_t> numbers;
     for (Attribute entry : list) {
-      for (Attribute one : isa<ArrayAttr>(entry) ? cast<ArrayAttr>(entry).getValue() : ArrayRef(entry)) {
+      for (Attribute one :
+           isa<ArrayAttr>(entry) ? cast<ArrayAttr>(entry).getValue() : ArrayRef(entry)) {
         auto number = dyn_cast<IntegerAttr>(one);
         if (!number || number.getValue().getBitWidth() > 64)
           return refuse();
@@ -274,7 +283,8 @@ private:
       }
     }
     if (key == "reverse")
-      state.addAttribute("window_reversal", b.getDenseBoolArrayAttr(llvm::to_vector_of<bool>(numbers)));
+      state.addAttribute("window_reversal",
+                         b.getDenseBoolArrayAttr(llvm::to_vector_of<bool>(numbers)));
     else if (key == "pad" && numbers.size() == 2 * list.size())
       state.addAttribute("padding", b.getI64TensorAttr(numbers).reshape(RankedTensorType::get(
                                         {std::ssize(list), 2}, b.getI64Type())));
@@ -314,8 +324,8 @@ public:
   }
 
   Attribute parseAttribute(DialectAsmParser &parser, Type type) const override {
-    return OpaqueAttr::get(StringAttr::get(getContext(), getNamespace()), parser.getFullSymbolSpec(),
-                           type ? type : NoneType::get(getContext()));
+    return OpaqueAttr::get(StringAttr::get(getContext(), getNamespace()),
+                           parser.getFullSymbolSpec(), type ? type : NoneType::get(getContext()));
   }
 
   std::optional<ParseOpHook> getParseOperationHook(StringRef) const override { return parseUsual; }
@@ -331,7 +341,8 @@ constexpr std::array<StringLiteral, 3> kStandIns{"stablehlo", "chlo", "tm_tensor
 template <size_t Number>
 struct StandInFor : StandIn {
   MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(StandInFor)
-  explicit StandInFor(MLIRContext *context) : StandIn(getDialectNamespace(), context, resolveTypeID()) {}
+  explicit StandInFor(MLIRContext *context)
+      : StandIn(getDialectNamespace(), context, resolveTypeID()) {}
   static StringRef getDialectNamespace() { return kStandIns[Number]; }
 
   static void addTo(DialectRegistry &registry) {

@@ -68,7 +68,8 @@ private:
   LogicalResult convert(Operation *op) {
     TensorBuilder b(op);
     if (auto require = dyn_cast<RequireOp>(op)) {
-      cf::AssertOp::create(b, elementIn(b, require.getCondition(), b.getI1Type()), require.getMessage());
+      cf::AssertOp::create(b, elementIn(b, require.getCondition(), b.getI1Type()),
+                           require.getMessage());
     } else if (!isOpTriviallyDead(op)) {
       if (!llvm::all_of(llvm::concat<Value>(op->getOperands(), op->getResults()),
                         [](Value value) { return isKerfTensor(value.getType()); }))
@@ -81,9 +82,10 @@ private:
         results = {weight ? valueFor(b, weight) : lowerPrimitive(b, op)};
       results[0] = results[0] ? results[0] : lowerCollective(b, op);
       if (!results[0])
-        return op->emitOpError() << "has no form in upstream's dialects. --kerf-to-linalg takes rank "
-                                    "functions of tensor parallelism alone, without sequence "
-                                    "parallelism, an indexer or long rotary frequencies";
+        return op->emitOpError()
+               << "has no form in upstream's dialects. --kerf-to-linalg takes rank "
+                  "functions of tensor parallelism alone, without sequence "
+                  "parallelism, an indexer or long rotary frequencies";
       op->replaceAllUsesWith(results);
     }
     op->erase();
@@ -102,7 +104,8 @@ private:
   bool isCalled(func::FuncOp function) {
     auto [known, isNew] = called.try_emplace(function, false);
     if (isNew)
-      module.walk([&](func::CallOp call) { known->second |= call.getCallee() == function.getName(); });
+      module.walk(
+          [&](func::CallOp call) { known->second |= call.getCallee() == function.getName(); });
     return known->second;
   }
 
@@ -119,13 +122,15 @@ private:
       return b.convert(table, op.getType().getElementType());
     }
     NamedAttrList attributes;
-    attributes.append("weight.names", b.getStrArrayAttr(llvm::to_vector_of<StringRef>(op.getNames())));
+    attributes.append("weight.names",
+                      b.getStrArrayAttr(llvm::to_vector_of<StringRef>(op.getNames())));
     if (op.getStacked())
       attributes.append("weight.stacked", b.getUnitAttr());
     if (op.getSliceAttr()) {
       attributes.append("weight.shape", b.getDenseI64ArrayAttr(shape));
-      attributes.append("weight.ranges", b.getArrayAttr(llvm::map_to_vector(
-                                             held, [&](RangesAttr own) { return boundsOf(b, own); })));
+      attributes.append("weight.ranges",
+                        b.getArrayAttr(llvm::map_to_vector(
+                            held, [&](RangesAttr own) { return boundsOf(b, own); })));
     }
     auto function = op->getParentOfType<func::FuncOp>();
     DictionaryAttr description = attributes.getDictionary(b.getContext());
@@ -151,8 +156,8 @@ private:
     for (DictionaryAttr &attributes : llvm::concat<DictionaryAttr>(arguments, results))
       attributes = withoutKerf(attributes, context);
     arguments.append(added.lookup(function));
-    function.setType(FunctionType::get(context, function.front().getArgumentTypes(),
-                                       function.getResultTypes()));
+    function.setType(
+        FunctionType::get(context, function.front().getArgumentTypes(), function.getResultTypes()));
     function.setAllArgAttrs(arguments);
     function.setAllResultAttrs(results);
   }

@@ -30,7 +30,9 @@ namespace {
 
 StringRef dialectOf(Operation *op) { return op->getName().getDialectNamespace(); }
 
-bool hasStandIn(Operation *op) { return llvm::is_contained({"stablehlo", "chlo", "tm_tensor"}, dialectOf(op)); }
+bool hasStandIn(Operation *op) {
+  return llvm::is_contained({"stablehlo", "chlo", "tm_tensor"}, dialectOf(op));
+}
 
 bool isUpstreamTensorOp(Operation *op) {
   return (hasStandIn(op) ||
@@ -108,7 +110,8 @@ LogicalResult convertTosa(func::FuncOp function) {
 }
 
 void translateFunction(func::FuncOp function) {
-  bool hasOwnOps = llvm::any_of(function.getOps(), [](Operation &op) { return dialectOf(&op) == "kerf"; });
+  bool hasOwnOps =
+      llvm::any_of(function.getOps(), [](Operation &op) { return dialectOf(&op) == "kerf"; });
   DenseMap<Operation *, std::string> reasons;
   for (Operation &op : llvm::make_early_inc_range(function.front())) {
     // An empty tensor is translated where it is read, since an op that stays may write to it.
@@ -118,7 +121,8 @@ void translateFunction(func::FuncOp function) {
       reasons[&op] = reason;
   }
   for (Operation &op : llvm::make_early_inc_range(llvm::reverse(function.front())))
-    if (isOpTriviallyDead(&op) || (op.getNumResults() == 1 && op.use_empty() && constantIn(op.getResult(0))))
+    if (isOpTriviallyDead(&op) ||
+        (op.getNumResults() == 1 && op.use_empty() && constantIn(op.getResult(0))))
       op.erase();
   for (Operation &op : function.front())
     if (reasons.contains(&op) && !(op.getNumResults() == 1 && constantIn(op.getResult(0))))

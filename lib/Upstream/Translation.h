@@ -52,8 +52,8 @@ void narrowDoubles(mlir::func::FuncOp function);
 mlir::Value translateElementwise(Translation &b, mlir::Operation *op,
                                  llvm::function_ref<mlir::Value(mlir::Value)> read);
 
-/// `init`, combined by the op `combiner` with all of `x` along `dims`. With a `factor`, the elements
-/// are the products of the two.
+/// `init`, combined by the op `combiner` with all of `x` along `dims`. With a `factor`, the
+/// elements are the products of the two.
 mlir::Value translateReduction(Translation &b, mlir::Operation *combiner, mlir::Value init,
                                mlir::Value x, llvm::ArrayRef<int64_t> dims,
                                mlir::Value factor = nullptr);

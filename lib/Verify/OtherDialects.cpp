@@ -52,7 +52,8 @@ Loops loopsOfRule(const ShardingRule &rule) {
   for (auto [index, factor] : llvm::enumerate(rule.factors))
     for (const TensorRule &tensor : llvm::concat<const TensorRule>(rule.operands, rule.results))
       for (const Term &dim : tensor.dims)
-        if (dim.uses(index) && (factor.kind != FactorKind::Parallel || dim.kind != Term::Kind::Factor))
+        if (dim.uses(index) &&
+            (factor.kind != FactorKind::Parallel || dim.kind != Term::Kind::Factor))
           loops.whole.insert(static_cast<int64_t>(index));
   return loops;
 }
@@ -75,8 +76,9 @@ std::optional<Loops> loopsOf(Operation *op) {
 
 } // namespace
 
-std::optional<HoldingList> applyAlongLoops(const Original &original, Operation *local, Operation *counterpart,
-                            ArrayRef<const Holding *> operands) {
+std::optional<HoldingList> applyAlongLoops(const Original &original, Operation *local,
+                                           Operation *counterpart,
+                                           ArrayRef<const Holding *> operands) {
   std::optional<Loops> loops = loopsOf(counterpart);
   if (!loops || loops->dims.size() != operands.size() + counterpart->getNumResults())
     return std::nullopt;
@@ -86,16 +88,17 @@ std::optional<HoldingList> applyAlongLoops(const Original &original, Operation *
     if (!operand->hasAllTerms() || dims.size() != operand->box.size())
       return std::nullopt;
     for (auto [loop, indices, size] : llvm::zip(dims, operand->box, extentsOf(operand->of))) {
-      bool isSplittable = !loops->whole.contains(loop) && llvm::all_of(results, [&](const auto &own) {
-        return llvm::count(own, loop) == 1;
-      });
+      bool isSplittable =
+          !loops->whole.contains(loop) &&
+          llvm::all_of(results, [&](const auto &own) { return llvm::count(own, loop) == 1; });
       if (isSplittable ? held.try_emplace(loop, indices).first->second != indices
                        : indices != Indices(0, size))
         return std::nullopt;
     }
   }
   HoldingList holdings;
-  for (auto [own, whole, dims] : llvm::zip(local->getResults(), counterpart->getResults(), results)) {
+  for (auto [own, whole, dims] :
+       llvm::zip(local->getResults(), counterpart->getResults(), results)) {
     Holding &holding = holdings.emplace_back(original.everything(whole));
     for (auto [loop, indices] : llvm::zip(dims, holding.box))
       indices = held.lookup_or(loop, indices);

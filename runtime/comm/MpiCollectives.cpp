@@ -31,7 +31,8 @@ void join(int32_t rank, int32_t ranks) {
   MPI_Comm_size(MPI_COMM_WORLD, &count);
   if (own == rank && count == ranks)
     return;
-  std::fprintf(stderr, "kerf: process %d of %d runs the code of rank %d of %d\n", own, count, rank, ranks);
+  std::fprintf(stderr, "kerf: process %d of %d runs the code of rank %d of %d\n", own, count, rank,
+               ranks);
   endJob();
 }
 
@@ -55,7 +56,8 @@ float *dataOf(const kerf_floats &buffer) { return buffer.aligned + buffer.offset
 
 void _mlir_ciface_kerf_all_reduce(int32_t rank, int32_t ranks, const kerf_floats *values) {
   join(rank, ranks);
-  MPI_Allreduce(MPI_IN_PLACE, dataOf(*values), countOf(*values), MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+  MPI_Allreduce(MPI_IN_PLACE, dataOf(*values), countOf(*values), MPI_FLOAT, MPI_SUM,
+                MPI_COMM_WORLD);
 }
 
 void _mlir_ciface_kerf_all_gather(int32_t rank, int32_t ranks, const kerf_floats *part,

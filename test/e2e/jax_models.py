@@ -131,7 +131,9 @@ def transformer(how):
         "by head": [(n, WIDTH, SIZE) for n in counts] + [(how.heads, SIZE, WIDTH)],
         "fused": [(WIDTH, sum(counts) * SIZE), (how.heads * SIZE, WIDTH)],
     }[how.weights]
-    x, *weights = normal((*how.batch, 5, WIDTH), WIDTH, WIDTH, SIZE, (WIDTH, INNER), (INNER, WIDTH), *shapes)
+    x, *weights = normal(
+        (*how.batch, 5, WIDTH), WIDTH, WIDTH, SIZE, (WIDTH, INNER), (INNER, WIDTH), *shapes
+    )
 
     def project(h, *matrices):
         if how.weights == "by head":
@@ -169,21 +171,47 @@ OPS = {
     "take": lambda x, table, ids: jnp.take(table, ids, 0, fill_value=2) + x[0],
     "take_along": lambda x, table, ids: jnp.take_along_axis(x[:2], ids % 6, 1) + table[0, 0],
     "points": lambda x, table, ids: table[ids[0], ids[1] % 6] + x[1, 2],
-    "window": lambda x, table, ids: lax.dynamic_slice(table, (ids[1, 0], ids[0, 0]), (4, 2)) + x[:, :2],
-    "update": lambda x, table, ids: lax.dynamic_update_slice(table, x[:, :3], (ids[0, 0], ids[1, 1])),
-    "shapes": lambda x, table, ids: jnp.pad(x[::-1, 1::2], ((1, 2), (3, 0))) + jnp.roll(table, 2) + ids[0, 0],
-    "crossed": lambda x, table, ids: x.T.reshape(4, 6) * jnp.tile(table[:2, :3], (2, 2)) + ids.sum(),
-    "integers": lambda x, table, ids: ids // 4 + lax.rem(ids, -4) * lax.div(ids, -4) + x[0, 0] * table[0, 0],
-    "logic": lambda x, table, ids: jnp.where((x > 0).any(0) & ~(table <= -1).all(0), jnp.sign(x), ids.max()),
-    "functions": lambda x, table, ids: (
-        jax.nn.gelu(x, approximate=False) + jax.nn.softplus(x) + jnp.ceil(x) + jnp.clip(x, -0.2, 0.3)
-        + jax.nn.log_softmax(x, 0).cumsum(1) + jnp.fmod(x, 0.3) + jnp.tanh(table.min()) * ids.min()
+    "window": lambda x, table, ids: (
+        lax.dynamic_slice(table, (ids[1, 0], ids[0, 0]), (4, 2)) + x[:, :2]
     ),
-    "convolution": lambda x, table, ids: lax.conv_general_dilated(
-        table.reshape(1, 7, 3, 2), x.reshape(2, 2, 2, 3), (2, 1), ((1, 2), (0, 1)), None, (2, 1),
-        ("NHWC", "HWIO", "NCHW"),
-    ) + ids[0, 0],
+    "update": lambda x, table, ids: lax.dynamic_update_slice(
+        table, x[:, :3], (ids[0, 0], ids[1, 1])
+    ),
+    "shapes": lambda x, table, ids: (
+        jnp.pad(x[::-1, 1::2], ((1, 2), (3, 0))) + jnp.roll(table, 2) + ids[0, 0]
+    ),
+    "crossed": lambda x, table, ids: (
+        x.T.reshape(4, 6) * jnp.tile(table[:2, :3], (2, 2)) + ids.sum()
+    ),
+    "integers": lambda x, table, ids: (
+        ids // 4 + lax.rem(ids, -4) * lax.div(ids, -4) + x[0, 0] * table[0, 0]
+    ),
+    "logic": lambda x, table, ids: jnp.where(
+        (x > 0).any(0) & ~(table <= -1).all(0), jnp.sign(x), ids.max()
+    ),
+    "functions": lambda x, table, ids: (
+        jax.nn.gelu(x, approximate=False)
+        + jax.nn.softplus(x)
+        + jnp.ceil(x)
+        + jnp.clip(x, -0.2, 0.3)
+        + jax.nn.log_softmax(x, 0)
+        + jnp.fmod(x, 0.3)
+        + jnp.tanh(table.min()) * ids.min()
+    ),
+    "convolution": lambda x, table, ids: (
+        lax.conv_general_dilated(
+            table.reshape(1, 7, 3, 2),
+            x.reshape(2, 2, 2, 3),
+            (2, 1),
+            ((1, 2), (0, 1)),
+            None,
+            (2, 1),
+            ("NHWC", "HWIO", "NCHW"),
+        )
+        + ids[0, 0]
+    ),
+    "cumsum": lambda x, table, ids: x.cumsum(1) + table.cumsum(0)[3:] * ids.cumsum()[4],
     "products": lambda x, table, ids: (
         jnp.einsum("ab,cb,ce->ae", x, table, table) + jnp.outer(x[:, 0], table[0]) + ids[0] @ ids[1]
     ),
-}  # fmt: skip
+}

@@ -20,7 +20,8 @@ TO_LLVM = [
     "--buffer-deallocation-pipeline", "--convert-bufferization-to-memref",
     "--convert-linalg-to-loops", "--convert-scf-to-cf", "--expand-strided-metadata",
     "--lower-affine", "--llvm-request-c-wrappers", "--convert-math-to-funcs", "--convert-scf-to-cf",
-    "--convert-math-to-llvm", "--convert-math-to-libm", "--convert-to-llvm", "--reconcile-unrealized-casts",
+    "--convert-math-to-llvm", "--convert-math-to-libm", "--convert-to-llvm",
+    "--reconcile-unrealized-casts",
 ]  # fmt: skip
 
 
@@ -61,14 +62,16 @@ def main(tools, sharded, tensors, result):
         text=True,
     )
     assert not re.search(r"kerf[.<]", re.sub(r'".*?"', "", text))
-    name, given, gives = re.search(rf"@(\w+_rank{rank})\((.*)\) -> \(?tensor<(.*?)f32>", text).groups()
+    name, given, gives = re.search(
+        rf"@(\w+_rank{rank})\((.*)\) -> \(?tensor<(.*?)f32>", text
+    ).groups()
     library = f"{result}.{rank}.so"
     for step in (
         ["mlir-opt-22", *TO_LLVM],
         ["mlir-translate-22", "--mlir-to-llvmir"],
         ["clang-22", "-w", "-shared", "-fPIC", "-x", "ir", "-", "-o", library, f"-L{lib}",
-         "-L/usr/lib/llvm-22/lib", f"-Wl,-rpath,{lib}:/usr/lib/llvm-22/lib", "-lkerf_collectives_mpi",
-         "-lmlir_c_runner_utils", "-lm"],
+         "-L/usr/lib/llvm-22/lib", f"-Wl,-rpath,{lib}:/usr/lib/llvm-22/lib",
+         "-lkerf_collectives_mpi", "-lmlir_c_runner_utils", "-lm"],
     ):  # fmt: skip
         text = subprocess.check_output(step, input=text, text=True)
     stored = load_file(tensors)

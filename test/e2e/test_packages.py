@@ -77,6 +77,17 @@ def test_a_cpp_project_links_the_compiler(build_host, checkpoint):
     output = run(build_host("compiler") / "shard", checkpoint("llama-tied"), "out.bundle")
     assert "15 heads of 8 on 3 kv" in output and "func.func @main_rank2" in output
     assert call("kerf-run", "out.bundle", "--tokens", 1).stdout
+    Path("own.mlir").write_text("""
+      !x = tensor<5x4xf32>
+      !y = tensor<5x6xf32>
+      func.func @f(%x: !x, %up: tensor<6x4xf32>, %down: tensor<4x6xf32>) -> !x {
+        %0 = kerf.linear %x, %up : (!x, tensor<6x4xf32>) -> !y
+        %1 = tosa.reverse %0 {axis = 0 : i32} : (!y) -> !y
+        %2 = kerf.linear %1, %down : (!y, tensor<4x6xf32>) -> !x
+        return %2 : !x
+      }""")
+    output = run(build_host("compiler") / "own_op", "own.mlir")
+    assert output.count("(tensor<5x2xf32>) -> tensor<5x2xf32>") == output.count("all_reduce") == 3
 
 
 def test_the_wheel_generates(wheel, checkpoint):

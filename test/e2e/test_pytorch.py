@@ -197,13 +197,13 @@ def test_one_error_lists_all_ops_that_cannot_run():
         def forward(self, x):
             return x.sort().values + x.max(-1, keepdim=True).indices
 
-    module = nn.Sequential(Sorter(), nn.Conv1d(4, 4, 3, padding=1), nn.Dropout(), Sorter())
+    module = nn.Sequential(Sorter(), nn.ConvTranspose1d(4, 4, 3, padding=1), nn.Dropout(), Sorter())
     with pytest.raises(kerf.KerfError) as error:
         kerf.shard(module, (torch.randn(2, 4, 6),), target="cpu")
     assert str(error.value).splitlines()[1:] == [
         "  aten.sort: in 0, 3",
         "  aten.max for more than its first result: in 0, 3",
-        "  aten.conv1d other than of patches: stride = kernel, no padding, one group: in 1",
+        "  aten.convolution that is transposed, or has a kernel of a dynamic size: in 1",
         "  aten.native_dropout in training mode; call the module's eval() first: in 2",
     ]
 

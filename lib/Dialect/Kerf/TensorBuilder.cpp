@@ -49,8 +49,8 @@ Value TensorBuilder::real(double number) {
 }
 
 Value TensorBuilder::integer(int64_t number) {
-  return ConstantOp::create(*this,
-                            DenseElementsAttr::get(RankedTensorType::get({}, getI64Type()), number));
+  return ConstantOp::create(
+      *this, DenseElementsAttr::get(RankedTensorType::get({}, getI64Type()), number));
 }
 
 Value TensorBuilder::truth(bool holds) {

@@ -26,7 +26,8 @@ ShardingRule ruleOfLoops(IndexingMapOpInterface op, DestinationStyleOpInterface 
     TensorRule &own = rule.operands.emplace_back();
     for (auto [index, size] : llvm::zip(map.getResults(), op.getStaticOperandShape(&operand))) {
       auto loop = dyn_cast<AffineDimExpr>(index);
-      bool isPlain = loop && !own.uses(loop.getPosition()) && rule.factors[loop.getPosition()].size == size;
+      bool isPlain =
+          loop && !own.uses(loop.getPosition()) && rule.factors[loop.getPosition()].size == size;
       own.dims.push_back(isPlain ? loops[loop.getPosition()] : rule.add(size, FactorKind::Whole));
       for (size_t other : llvm::seq(loops.size()))
         if (!isPlain && index.isFunctionOfDim(other))
@@ -46,7 +47,8 @@ ShardingRule ruleOfElements(Operation *op) {
   ShardingRule rule;
   rules::Dims dims = rules::addFactors(rule, shapeOf(op->getResult(0)));
   for (Value operand : op->getOperands())
-    rule.operands.push_back(rules::tensor(isa<ShapedType>(operand.getType()) ? dims : rules::Dims()));
+    rule.operands.push_back(
+        rules::tensor(isa<ShapedType>(operand.getType()) ? dims : rules::Dims()));
   rule.results.assign(op->getNumResults(), rules::tensor(dims));
   return rule;
 }

@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
 from kerf.errors import KerfError
-from kerf.pytorch import aliases, state
+from kerf.pytorch import aliases, complex_numbers, state
 from kerf.pytorch.table import TRANSLATORS, Translator
 from kerf.pytorch.walk import aten_name, has_translator, is_scalar
 
@@ -22,7 +22,8 @@ from kerf.pytorch.walk import aten_name, has_translator, is_scalar
 def _unknown_ops(program: ExportedProgram, translators: Mapping[str, Translator]) -> Iterator[Any]:
     for graph in program.graph_module.modules():
         for node in graph.graph.nodes if isinstance(graph, GraphModule) else ():
-            if aten_name(node) and not has_translator(node, translators) and not is_scalar(node):
+            is_known = has_translator(node, translators) or aten_name(node) in complex_numbers.OPS
+            if aten_name(node) and not is_known and not is_scalar(node):
                 yield node.target
 
 

@@ -58,8 +58,9 @@ class _WithoutGradient(torch.autograd.Function):
         raise KerfError("a sharded module gives no gradients; call it under torch.no_grad()")
 
 
-class ShardedModule:
-    """Make one with `kerf.shard`. It has its own copy of the weights, and gives no gradients."""
+class ShardedModule(torch.nn.Module):
+    """Make one with `kerf.shard`. Its ranks have a copy of the weights, so it has no parameters. It
+    gives no gradients."""
 
     def __init__(
         self,
@@ -71,6 +72,8 @@ class ShardedModule:
         engine_options: capi.EngineOptions,
         weights: Path | None,
     ) -> None:
+        super().__init__()
+        self.training = False
         args, kwargs = pytree.tree_map(as_tensor, (args, dict(kwargs)))
         self._program = export(module, args, kwargs, dynamic_shapes)
         self._stored = StoredWeights(module, weights) if weights else None
@@ -137,7 +140,10 @@ class ShardedModule:
                             "shard it again to save it"
                         )
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def extra_repr(self) -> str:
+        return f"mesh={self.plan['mesh']}, target={self.target!r}"
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         """What the module returns, on the device of the first input. It takes NumPy arrays too."""
         args, kwargs = pytree.tree_map(as_tensor, (args, kwargs))
         handle, inputs = self._open_handle(), self._flatten(args, kwargs)

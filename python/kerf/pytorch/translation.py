@@ -10,9 +10,10 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.fx import Node
 
 from kerf.errors import KerfError
+from kerf.pytorch import complex_numbers, convolutions
 from kerf.pytorch.builder import Builder, UnsupportedError, Value, is_static, quoted
 from kerf.pytorch.table import TRANSLATORS
-from kerf.pytorch.walk import DTYPES, Walk, describe, stand_in
+from kerf.pytorch.walk import DTYPES, Walk, aten_name, describe, expression_of, is_scalar, stand_in
 
 
 class Translation(Walk):
@@ -28,14 +29,14 @@ class Translation(Walk):
         conditions: list[Any],
         find_names: Callable[[str, torch.Tensor], list[str]],
     ) -> None:
-        super().__init__(Builder(), TRANSLATORS)
+        super().__init__(Builder(), TRANSLATORS | convolutions.TABLE)
         self._find_names = find_names
         self.weights: dict[str, torch.Tensor] = {}
         self._program = program
         self._arguments: dict[str, Value] = {}
         # For each symbol, what a user would call it.
         self._labels: dict[Any, Any] = {}
-        self._stored: dict[int, Value] = {}
+        self._stored: dict[int, Any] = {}
 
         signature = program.graph_signature
         for output in signature.output_specs:
@@ -83,23 +84,49 @@ class Translation(Walk):
             self._refused[f"a weight or input {reason}"][spec.target or node.name] = None
             return stand_in(example)
 
-    def _weight(self, name: str) -> Value:
+    def _weight(self, name: str) -> Any:
         program = self._program
         tensor: Any = (
             program.state_dict[name] if name in program.state_dict else program.constants[name]
         )
         self._builder.location = quoted(name)
         # A number in the module's code becomes a constant, which patterns can check.
-        if name not in program.state_dict and tensor.ndim == 0 and not tensor.is_meta:
+        if (
+            name not in program.state_dict
+            and tensor.ndim == 0
+            and not (tensor.is_meta or tensor.is_complex())
+        ):
             return self._builder.convert(tensor.item(), DTYPES.get(tensor.dtype, "f32"))
         if id(tensor) not in self._stored:
             name, *others = self._find_names(name, tensor)
             tied = f" {{aliases = [{', '.join(map(quoted, others))}]}}" * bool(others)
-            self._stored[id(tensor)] = self._builder.emit(
-                f"weight {quoted(name)}{tied} : $result", *describe(tensor)
+            is_complex = tensor.dtype == torch.complex64
+            own = self.weights[name] = torch.view_as_real(tensor) if is_complex else tensor
+            x = self._builder.emit(f"weight {quoted(name)}{tied} : $result", *describe(own))
+            self._stored[id(tensor)] = (
+                complex_numbers.from_real(self._builder, x) if is_complex else x
             )
-            self.weights[name] = tensor
         return self._stored[id(tensor)]
+
+    def _translate(self, node: Node, args: Any, kwargs: Any) -> Any:
+        def is_complex(own: Node) -> bool:
+            return getattr(own.meta.get("val"), "dtype", None) == torch.complex64
+
+        name, example = aten_name(node), node.meta.get("val")
+        if not name or is_scalar(node) or not any(map(is_complex, [node, *node.all_input_nodes])):
+            return super()._translate(node, args, kwargs)
+        if name.startswith("_assert"):
+            return None
+        if any(isinstance(own, Value) and own.name == "%refused" for own in args):
+            return stand_in(example)
+
+        def on_part(part: Value) -> Any:
+            if not is_complex(node):
+                raise UnsupportedError("from complex to real numbers")
+            shape = tuple(map(expression_of, node.meta["val"].shape))
+            return self._apply(node, (part, *args[1:]), kwargs, [(shape, "f32")])
+
+        return complex_numbers.translate(self._builder, name, args, on_part)
 
     def _check_sizes(self) -> None:
         """Binds the export's symbols to the inputs' sizes, and requires what it assumed of them."""

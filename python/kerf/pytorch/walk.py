@@ -126,14 +126,16 @@ class Walk:
             if args[2]:
                 raise UnsupportedError("that is enabled")
             return self._walk(args[4], list(args[5:]))
-        name = aten_name(node)
-        if name is None or not has_translator(node, self._table):
+        if not has_translator(node, self._table):
             raise UnsupportedError
-        schema: Any = getattr(target, "_schema")  # noqa: B009
+        examples = example if isinstance(example, list | tuple) else [example]
+        return self._apply(node, args, kwargs, [describe(x) for x in examples if x is not None])
+
+    def _apply(self, node: Node, args: Any, kwargs: Any, described: list[tuple[Shape, str]]) -> Any:
+        """`described` has the shape and type of each result."""
+        name, schema = str(aten_name(node)), getattr(node.target, "_schema")  # noqa: B009
         arguments = {a.name: kwargs.get(a.name, a.default_value) for a in schema.arguments}
         arguments.update(zip(arguments, args, strict=False))
-        examples = example if isinstance(example, list | tuple) else [example]
-        described = [describe(item) for item in examples if item is not None]
         result = self._table[name](self._builder, Call(name, arguments, described))
         if result is None:
             return None

@@ -46,8 +46,7 @@ func.func private @log(!x)
 // AFTER-COUNT-2: kerf.all_gather
 
 // BUNDLE: a bundle can hold only the kerf dialect's ops, and not these:
-// BUNDLE-NEXT: arith.constant
-// BUNDLE: func.call
+// BUNDLE-NEXT: func.call
 // BUNDLE: scf.if
 func.func @main(%x: !x, %w: tensor<2x4xf32>, %flag: i1) -> !x {
   %0 = func.call @mlp(%x, %w) : (!x, tensor<2x4xf32>) -> !x

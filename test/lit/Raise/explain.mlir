@@ -20,7 +20,8 @@ func.func @sums_its_squares(%x: !t) -> !t {
   return %3 : !t
 }
 
-func.func @multiplies_activations(%x: !t, %y: tensor<4x4xf32>) -> !t {
+func.func @multiplies_activations(%x: !t, %z: tensor<4x4xf32>) -> !t {
+  %y = kerf.activation tanh %z : tensor<4x4xf32>
   // expected-remark@+1 {{not raised to a linear: its matrix is no weight}}
   %0 = kerf.matmul %x, %y : (!t, tensor<4x4xf32>) -> !t
   return %0 : !t

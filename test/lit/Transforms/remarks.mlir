@@ -9,10 +9,10 @@ func.func @reasons(%x: !x, %w: !w, %at: tensor<?xi32>) {
   // expected-note @below {{the op in the way}}
   %1 = kerf.rms_norm %0 epsilon 0.5 : !x
 
-  // expected-remark @below {{reach an op with no sharding rule, 'math.exp'}}
+  // expected-remark @below {{reach an op with no sharding rule, 'tensor.cast'}}
   %2 = kerf.linear %x, %w : (!x, !w) -> !x
   // expected-note @below {{the op in the way}}
-  %3 = math.exp %2 : !x
+  %3 = tensor.cast %2 : !x to !x
 
   // expected-remark @below {{are contracted by no linear after 'kerf.linear'}}
   %4 = kerf.linear %x, %w : (!x, !w) -> !x

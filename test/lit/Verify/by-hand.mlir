@@ -192,25 +192,25 @@ func.func @f1(%t: tensor<6x4xf32>, %ids: tensor<?xi32>) -> !whole
 
 // -----
 
-// An op of another dialect on a share, though it would do no harm.
+// An op with no rule on a share, though it would do no harm.
 !whole = tensor<?x4xf32>
 !half = tensor<?x2xf32>
 func.func @f(%x: !whole) -> !whole {
-  %y = math.exp %x : !whole
+  %y = tensor.cast %x : !whole to !whole
   return %y : !whole
 }
 func.func @f0(%x: !whole) -> !whole
     attributes {kerf.mesh = {tp = 2}, kerf.original = @f, kerf.rank = 0} {
   %part = kerf.slice %x dim 1 [0:2] : !whole -> !half
   // expected-error @below {{must run whole on replicated operands, but it reads argument 0[:, 0..1]}}
-  %y = math.exp %part : !half
+  %y = tensor.cast %part : !half to !half
   %all = kerf.all_gather %y dim 1 counts [2, 2] : !half -> !whole
   return %all : !whole
 }
 func.func @f1(%x: !whole) -> !whole
     attributes {kerf.mesh = {tp = 2}, kerf.original = @f, kerf.rank = 1} {
   %part = kerf.slice %x dim 1 [2:4] : !whole -> !half
-  %y = math.exp %part : !half
+  %y = tensor.cast %part : !half to !half
   %all = kerf.all_gather %y dim 1 counts [2, 2] : !half -> !whole
   return %all : !whole
 }

@@ -91,7 +91,8 @@ mlir::RankedTensorType resized(mlir::Value tensor, size_t dim, int64_t size);
 std::optional<llvm::SmallVector<int64_t>>
 broadcastShapes(llvm::ArrayRef<llvm::ArrayRef<int64_t>> shapes);
 
-/// The op's own rule, or else one that follows from its indexing maps or from its being elementwise.
+/// The op's own rule, or else one that follows from its indexing maps or from its being
+/// elementwise.
 std::optional<ShardingRule> findShardingRule(mlir::Operation *op);
 
 /// Whether `value` is a weight, perhaps reshaped and sliced, and so can be read at load.

@@ -29,7 +29,8 @@ bool isKerfTensor(mlir::Type type);
 /// An op that would change nothing is left out. Operands that do not fit throw an Error.
 class TensorBuilder : public mlir::ImplicitLocOpBuilder {
 public:
-  explicit TensorBuilder(mlir::Operation *before) : ImplicitLocOpBuilder(before->getLoc(), before) {}
+  explicit TensorBuilder(mlir::Operation *before)
+      : ImplicitLocOpBuilder(before->getLoc(), before) {}
 
   mlir::Value real(double number);
   mlir::Value integer(int64_t number);

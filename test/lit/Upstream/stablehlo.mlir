@@ -1,0 +1,75 @@
+// RUN: kerf-opt %s --split-input-file --kerf-raise --verify-diagnostics | FileCheck %s
+// RUN: mlir-opt %s --split-input-file --verify-diagnostics --load-dialect-plugin=%plugin \
+// RUN:   --load-pass-plugin=%plugin --pass-pipeline='builtin.module(kerf-raise)' | FileCheck %s
+
+// PyTorch's attention gives zeros to a query that sees no key. Here the keys come first.
+// CHECK-LABEL: @guarded(
+// CHECK-NOT: kerf.reduce
+// CHECK: kerf.sdpa %arg0, %arg1, %arg2 {scale = 1.0
+// CHECK-NOT: @softmax
+!q = tensor<2x3x4xf32>
+!s = tensor<2x3x3xf32>
+func.func @guarded(%q: !q, %k: !q, %v: !q) -> !q {
+  %0 = stablehlo.dot_general %k, %q, batching_dims = [0] x [0], contracting_dims = [2] x [2],
+      precision = [DEFAULT, DEFAULT] : (!q, !q) -> !s
+  %scores = stablehlo.transpose %0, dims = [0, 2, 1] : (!s) -> !s
+  %1 = call @softmax(%scores) : (!s) -> !s
+  %lowest = stablehlo.constant dense<0xFF800000> : !s
+  %zeros = stablehlo.constant dense<0.0> : !s
+  %true = stablehlo.constant dense<true> : tensor<i1>
+  %2 = stablehlo.compare EQ, %scores, %lowest, FLOAT : (!s, !s) -> tensor<2x3x3xi1>
+  %3 = stablehlo.reduce(%2 init: %true) applies stablehlo.and across dimensions = [2]
+      : (tensor<2x3x3xi1>, tensor<i1>) -> tensor<2x3xi1>
+  %4 = stablehlo.broadcast_in_dim %3, dims = [0, 1] : (tensor<2x3xi1>) -> tensor<2x3x3xi1>
+  %5 = stablehlo.select %4, %zeros, %1 : tensor<2x3x3xi1>, !s
+  %6 = "stablehlo.dot_general"(%5, %v) <{dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [0],
+      rhs_batching_dimensions = [0], lhs_contracting_dimensions = [2], rhs_contracting_dimensions = [1]>}> : (!s, !q) -> !q
+  return %6 : !q
+}
+
+func.func private @softmax(%x: !s) -> !s {
+  %zero = stablehlo.constant dense<0.0> : tensor<f32>
+  %0 = stablehlo.exponential %x : !s
+  %1 = stablehlo.reduce(%0 init: %zero) across dimensions = [2] : (!s, tensor<f32>) -> tensor<2x3xf32>
+   reducer(%a: tensor<f32>, %b: tensor<f32>) {
+    %sum = stablehlo.add %a, %b : tensor<f32>
+    stablehlo.return %sum : tensor<f32>
+  }
+  %2 = stablehlo.broadcast_in_dim %1, dims = [0, 1] : (tensor<2x3xf32>) -> !s
+  %3 = stablehlo.divide %0, %2 : !s
+  return %3 : !s
+}
+
+// -----
+
+// CHECK-LABEL: @scan(
+// CHECK-NEXT: kerf.cumsum %arg0 dim 1
+func.func @scan(%x: tensor<2x7xi64>, %sums: tensor<2xi64>) -> tensor<2x7xi64> {
+  %0:2 = tm_tensor.scan dimension(1) inclusive(true) ins(%x : tensor<2x7xi64>) outs(%x, %sums : tensor<2x7xi64>, tensor<2xi64>) {
+  ^bb0(%a: i64, %b: i64):
+    %1 = arith.addi %a, %b : i64
+    tm_tensor.yield %1 : i64
+  } -> tensor<2x7xi64>, tensor<2xi64>
+  return %0#0 : tensor<2x7xi64>
+}
+
+// CHECK-LABEL: @recursive(
+// CHECK: call @recursive
+func.func @recursive(%x: tensor<3xf32>) -> tensor<3xf32> {
+  // expected-warning@+1 {{'stablehlo.cbrt' stays as it is: Kerf does not read this op}}
+  %0 = "stablehlo.cbrt"(%x) : (tensor<3xf32>) -> tensor<3xf32>
+  // expected-warning@+1 {{its operands, attributes and results do not fit each other}}
+  %1 = stablehlo.transpose %0, dims = [4] : (tensor<3xf32>) -> tensor<3xf32>
+  // expected-warning@+1 {{it lacks the integers 'dimension'}}
+  %2 = "stablehlo.concatenate"(%1) : (tensor<3xf32>) -> tensor<3xf32>
+  %3 = call @recursive(%2) : (tensor<3xf32>) -> tensor<3xf32>
+  return %3 : tensor<3xf32>
+}
+
+// -----
+
+func.func @usual(%x: tensor<3xf32>) -> tensor<3xf32> {
+  // expected-error@+1 {{'stablehlo.cbrt' can be read only in the generic form, which JAX prints with}}
+  %0 = stablehlo.cbrt %x : tensor<3xf32>
+  return %0 : tensor<3xf32>
+}

@@ -1,0 +1,34 @@
+// RUN: kerf-opt %s --kerf-raise | FileCheck %s
+// RUN: kerf-compile %s --mesh tp=2 -o %t
+
+// CHECK-LABEL: @main(
+// CHECK-NEXT: %[[N:.*]] = kerf.rms_norm %arg0 epsilon 2.5
+// CHECK-NEXT: %[[L:.*]] = kerf.linear %[[N]], %arg1 :
+// CHECK-NEXT: %[[S:.*]] = kerf.softmax %[[L]] dim 2
+// CHECK-NEXT: return %[[S]]
+!x = tensor<1x5x4xf32>
+!y = tensor<1x5x6xf32>
+!s = tensor<1x5x1xf32>
+!one = tensor<1x1x1xf32>
+func.func @main(%x: !x, %w: tensor<6x4xf32>) -> !y {
+  %shift = "tosa.const"() <{values = dense<0> : tensor<1xi8>}> : () -> tensor<1xi8>
+  %zero = "tosa.const"() <{values = dense<0.0> : tensor<1xf32>}> : () -> tensor<1xf32>
+  %quarter = "tosa.const"() <{values = dense<0.25> : !one}> : () -> !one
+  %shape = tosa.const_shape {values = dense<[1, 4, 6]> : tensor<3xindex>} : () -> !tosa.shape<3>
+  %0 = tosa.mul %x, %x, %shift : (!x, !x, tensor<1xi8>) -> !x
+  %1 = tosa.reduce_sum %0 {axis = 2 : i32} : (!x) -> !s
+  %2 = tosa.mul %1, %quarter, %shift : (!s, !one, tensor<1xi8>) -> !s
+  %3 = tosa.add %2, %quarter : (!s, !one) -> !s
+  %4 = tosa.rsqrt %3 : (!s) -> !s
+  %5 = tosa.mul %x, %4, %shift : (!x, !s, tensor<1xi8>) -> !x
+  %6 = tosa.transpose %w {perms = array<i32: 1, 0>} : (tensor<6x4xf32>) -> tensor<4x6xf32>
+  %7 = tosa.reshape %6, %shape : (tensor<4x6xf32>, !tosa.shape<3>) -> tensor<1x4x6xf32>
+  %8 = tosa.matmul %5, %7, %zero, %zero : (!x, tensor<1x4x6xf32>, tensor<1xf32>, tensor<1xf32>) -> !y
+  %9 = tosa.reduce_max %8 {axis = 2 : i32} : (!y) -> !s
+  %10 = tosa.sub %8, %9 : (!y, !s) -> !y
+  %11 = tosa.exp %10 : (!y) -> !y
+  %12 = tosa.reduce_sum %11 {axis = 2 : i32} : (!y) -> !s
+  %13 = tosa.reciprocal %12 : (!s) -> !s
+  %14 = tosa.mul %11, %13, %shift : (!y, !s, tensor<1xi8>) -> !y
+  return %14 : !y
+}
