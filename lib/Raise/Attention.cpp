@@ -178,7 +178,9 @@ LogicalResult raiseAttention(MatmulOp op, PatternRewriter &rewriter) {
                        keyBatch == ArrayRef(spliced(batch, batch.size() - 1, 1, 1));
   if ((keyBatch != batch && !sharesOneHead) || keyBatch != shapeOf(value).drop_back(2))
     return refuse("queries, keys and values differ in their batch or heads");
-  if (getElementTypeOrSelf(query) != getElementTypeOrSelf(value))
+  // The scores may be computed in f32 from narrower heads.
+  Type type = getElementTypeOrSelf(query);
+  if (type != getElementTypeOrSelf(value) && (!type.isF32() || !isFloat(value)))
     return refuse("queries and values differ in their element type");
   if (ShapedType::isDynamic(shapeOf(query).back()) || ShapedType::isDynamic(shapeOf(value).back()))
     return refuse("the head size is dynamic");
@@ -193,12 +195,13 @@ LogicalResult raiseAttention(MatmulOp op, PatternRewriter &rewriter) {
     return reshape(rewriter, tensor, spliced(shapeOf(tensor), shapeOf(tensor).size() - 2, 0, 1));
   };
   std::array operands{withHeads(query), withHeads(transpose(rewriter, key, order)),
-                      withHeads(value), withHeads(mask)};
+                      withHeads(convert(rewriter, value, type)), withHeads(mask)};
   Value attention = SdpaOp::create(rewriter, op.getLoc(), operands[0], operands[1], operands[2],
                                    operands[3], rewriter.getF32FloatAttr(scores->scale),
                                    /*causal=*/UnitAttr(), maskedScore,
                                    /*group_size=*/IntegerAttr(), /*head_offset=*/IntegerAttr());
-  rewriter.replaceOp(op, reshape(rewriter, attention, shapeOf(op)));
+  rewriter.replaceOp(op, convert(rewriter, reshape(rewriter, attention, shapeOf(op)),
+                                 getElementTypeOrSelf(op.getType())));
   return success();
 }
 
@@ -215,6 +218,14 @@ std::optional<Repeat> matchRepeat(Value value, size_t dim) {
       return std::nullopt;
     return Repeat{inner->count, [inner, order = moved.getPermutation()](OpBuilder &builder) {
                     return transpose(builder, inner->buildSmaller(builder), order);
+                  }};
+  }
+  if (MapOp converted = mapOf(value, Function::Convert)) {
+    std::optional<Repeat> inner = matchRepeat(converted.getOperand(0), dim);
+    if (!inner)
+      return std::nullopt;
+    return Repeat{inner->count, [inner, type = getElementTypeOrSelf(value)](OpBuilder &builder) {
+                    return convert(builder, inner->buildSmaller(builder), type);
                   }};
   }
   if (auto rotary = value.getDefiningOp<RotaryOp>(); rotary && dim + 2 == shapeOf(value).size()) {

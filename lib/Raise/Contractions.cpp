@@ -65,7 +65,8 @@ private:
         layout.push_back({loop - input.dims.begin()});
     }
     layout.push_back(summed);
-    Value x = b.arrange(all, input, layout);
+    // Heads that were taken apart into groups are joined again right after their attention.
+    Value x = b.arrange(all, input, layout, /*recomputes=*/summed.size() > 1);
     Value matrix =
         b.arrange(all, weight, isTransposed ? Groups{summed, own[1]} : Groups{own[1], summed});
     // A constant that is a matrix can be loaded as one.

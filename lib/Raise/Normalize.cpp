@@ -151,6 +151,17 @@ private:
     return view;
   }
 
+  /// All but the first atoms, which must make up the static factors `before` it.
+  static std::optional<Atoms> takeOpenFactor(Atoms &rest, ArrayRef<int64_t> before) {
+    size_t kept = 0;
+    for (int64_t left = llvm::product_of(before); left > 1; left /= rest[kept++].size.fixed)
+      if (kept == rest.size() || rest[kept].size.value || left % rest[kept].size.fixed != 0)
+        return std::nullopt;
+    Atoms taken(ArrayRef(rest).drop_front(kept));
+    rest.truncate(kept);
+    return taken;
+  }
+
   /// It undoes a flattening if its sizes are the same values.
   std::optional<View> rebuildOp(UnflattenOp op) {
     View view = viewOf(op.getInput());
@@ -162,7 +173,7 @@ private:
       if (ShapedType::isStatic(size))
         atoms = b.takeMinor(view, dim, size);
       else if (sizes.empty())
-        atoms = std::exchange(rest, Atoms());
+        atoms = takeOpenFactor(rest, op.getFactors().take_until(ShapedType::isDynamic));
       else if (rest.size() > 1 && rest.back().size.value == b.valueOf(viewOf(sizes.pop_back_val())))
         atoms = Atoms{rest.pop_back_val()};
       if (!atoms || (ShapedType::isDynamic(size) && !b.sizeOf(*atoms).value))
@@ -280,6 +291,10 @@ private:
         own.erase(own.begin());
       operands.push_back(b.arrange(all, operand, own));
     }
+    shape.erase(shape.begin(),
+                shape.end() - rankOf(*llvm::max_element(operands, [](Value x, Value y) {
+                  return rankOf(x) < rankOf(y);
+                })));
     Value result;
     if constexpr (std::is_same_v<Elementwise, MapOp>) {
       llvm::transform(operands, operands.begin(), withoutConversion);

@@ -10,13 +10,13 @@ namespace {
 /// Epsilon, if `value` is mean(x * x) + epsilon over the last dimension.
 std::optional<float> epsilonOf(Value value, Value x) {
   for (auto [left, right] : operandOrders(value, Function::Add)) {
-    auto mean = left.getDefiningOp<ReduceOp>();
+    auto mean = beforeConversions(left).getDefiningOp<ReduceOp>();
     std::optional<float> epsilon = constantOf(right);
     if (!mean || mean.getKind() != Reduction::Mean || mean.getDim() + 1 != shapeOf(x).size() ||
         !epsilon || !std::isfinite(*epsilon) || std::signbit(*epsilon))
       continue;
     // A wider type may be used for the squares.
-    Value squared = baseOf(mean.getInput(), 2);
+    Value squared = baseOf(beforeConversions(mean.getInput()), 2);
     MapOp widened = mapOf(squared, Function::Convert);
     if (squared == x ||
         (widened && widened.getOperand(0) == x && widened.getType().getElementType().isF32()))
@@ -54,11 +54,13 @@ LogicalResult raiseRmsNorm(MapOp op, PatternRewriter &rewriter) {
 /// An RMS norm of `x - mean(x)`.
 LogicalResult raiseLayerNorm(RmsNormOp op, PatternRewriter &rewriter) {
   MapOp centered = mapOf(op.getInput(), Function::Sub);
-  auto mean = centered ? centered.getOperand(1).getDefiningOp<ReduceOp>() : nullptr;
+  auto mean =
+      centered ? beforeConversions(centered.getOperand(1)).getDefiningOp<ReduceOp>() : nullptr;
   if (!mean || mean.getKind() != Reduction::Mean || mean.getDim() + 1 != shapeOf(op).size() ||
-      mean.getInput() != centered.getOperand(0) || mean.getInput().getType() != op.getType())
+      beforeConversions(mean.getInput()) != beforeConversions(centered.getOperand(0)) ||
+      centered.getOperand(0).getType() != op.getType())
     return failure();
-  rewriter.replaceOpWithNewOp<LayerNormOp>(op, op.getType(), mean.getInput(), op.getAffine(),
+  rewriter.replaceOpWithNewOp<LayerNormOp>(op, op.getType(), centered.getOperand(0), op.getAffine(),
                                            op.getEpsilon(), op.getPlusOne());
   return success();
 }

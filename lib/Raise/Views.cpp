@@ -138,7 +138,7 @@ std::optional<Atoms> ViewBuilder::takeMinor(View &view, size_t dim, int64_t size
 }
 
 /// The first dimension has what is left of the atoms, and the new ones gather behind it.
-View ViewBuilder::reshaped(View view, ArrayRef<int64_t> shape) {
+View ViewBuilder::reshaped(const View &view, ArrayRef<int64_t> shape) {
   View rest{view.base};
   rest.dims.emplace_back();
   SmallVector<size_t> dynamicCounts;

@@ -74,7 +74,7 @@ public:
 
   /// Takes atoms of so many elements from the end of a dimension. Nothing if they do not divide.
   std::optional<Atoms> takeMinor(View &view, size_t dim, int64_t size);
-  View reshaped(View view, llvm::ArrayRef<int64_t> shape);
+  View reshaped(const View &view, llvm::ArrayRef<int64_t> shape);
   /// Of views of one rank. An empty dimension is repeated.
   Aligned align(llvm::SmallVector<View, 3> views);
 

@@ -29,7 +29,8 @@ std::string describeWork(BlockAttr block) {
     features += axis.getHeads() || axis.getKvHeads() ? 0 : axis.getUnits() * axis.getUnitSize();
   }
   if (heads)
-    return cat(heads, " heads of ", headSize, " on ", kvHeads ? cat(kvHeads, " kv") : "a latent",
+    return cat(heads, " heads", headSize ? cat(" of ", headSize) : "", " on ",
+               kvHeads ? cat(kvHeads, " kv") : "a latent",
                features ? cat(", ", features, " features") : "");
   if (block.getKind() == BlockKind::Moe)
     return cat(features, block.getStrategy() == Strategy::ExpertParallel

@@ -60,7 +60,9 @@ void warnIfNothingIsSplit(ModuleOp module, int64_t ranks) {
       return 3;
     if (isa<CallOpInterface, RegionBranchOpInterface>(op) || name == "while")
       return 2;
-    return op->getNumOperands() > 0 && op->getNumResults() > 0 && !findShardingRule(op) ? 1 : 0;
+    bool hidesWork = llvm::any_of(op->getResultTypes(), llvm::IsaPred<TensorType>) &&
+                     op->getNumOperands() > 0 && !isa_and_present<KerfDialect>(op->getDialect());
+    return hidesWork && !findShardingRule(op) ? 1 : 0;
   };
   for (func::FuncOp function : functions)
     for (Operation &op : function.getOps())

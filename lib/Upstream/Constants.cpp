@@ -152,7 +152,8 @@ LogicalResult embedConstants(ModuleOp module) {
       if (!isKerfTensor(op.getType()))
         continue;
       auto type = cast<RankedTensorType>(op.getType());
-      if ((bytes += type.getNumElements() * int64_t{sizeof(float)}) > kMostBytes)
+      bytes += type.getNumElements() * int64_t{sizeof(float)};
+      if (bytes > kMostBytes)
         return emitError(op.getLoc()) << "a bundle holds at most " << formatBytes(kMostBytes)
                                       << " of constants, as f32; pass the weights as arguments";
       TensorBuilder b(op);

@@ -165,6 +165,8 @@ Value spellOut(TensorBuilder &b, Operation *op, Value x, Value y, Type element) 
   // No index or size is large enough to have the sign's bit.
   if (op->getResult(0).getType().isIndex() && (name == "divui" || name == "remui"))
     return b.map(name == "divui" ? FloorDiv : Rem, {x, y}, element);
+  if (op->getResult(0).getType().isIndex() && (name == "maxui" || name == "minui"))
+    return b.map(name == "maxui" ? Max : Min, {x, y}, element);
   if (name == "maxnumf" || name == "minnumf") {
     auto unlessNan = [&](Value own, Value other) {
       return b.select(compare(b, "ne", own, own), other, own);

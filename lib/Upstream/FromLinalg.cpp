@@ -149,20 +149,11 @@ private:
   }
 
   Value evaluate(AffineExpr expression) {
-    if (auto number = dyn_cast<AffineConstantExpr>(expression))
-      return b.integer(number.getValue());
-    if (auto dim = dyn_cast<AffineDimExpr>(expression)) {
-      unsigned loop = dim.getPosition();
+    return evaluateAffine(b, expression, [&](AffineExpr leaf) {
+      expect(isa<AffineDimExpr>(leaf), "Kerf cannot follow its indices");
+      unsigned loop = cast<AffineDimExpr>(leaf).getPosition();
       return b.add(b.iota(loops[loop], loop, std::ssize(loops)), b.integer(firsts[loop]));
-    }
-    auto binary = dyn_cast<AffineBinaryOpExpr>(expression);
-    expect(binary && binary.getKind() != AffineExprKind::CeilDiv, "Kerf cannot follow its indices");
-    Value lhs = evaluate(binary.getLHS());
-    return b.map(binary.getKind() == AffineExprKind::Add   ? Function::Add
-                 : binary.getKind() == AffineExprKind::Mul ? Function::Mul
-                 : binary.getKind() == AffineExprKind::Mod ? Function::Rem
-                                                           : Function::FloorDiv,
-                 {lhs, evaluate(binary.getRHS())});
+    });
   }
 
   /// The step of each loop, and then the index at the box's first place. Empty unless it is linear.
@@ -240,6 +231,23 @@ private:
     return rankOf(source) == 0 ? source : readAt(b, source, indices, loops);
   }
 
+  /// torch-mlir repeats a dynamic size if it turns out to be 1, with `size == 1 ? 0 : index`. That
+  /// would hide the dimension's identity, so Kerf requires it to be as long as the loop.
+  std::optional<int64_t> passThrough(Value index, Value source, int64_t dim) {
+    auto choice = index.getDefiningOp<arith::SelectOp>();
+    auto test = choice ? choice.getCondition().getDefiningOp<arith::CmpIOp>() : nullptr;
+    auto loop = choice ? choice.getFalseValue().getDefiningOp<linalg::IndexOp>() : nullptr;
+    if (!test || !loop || test.getPredicate() != arith::CmpIPredicate::eq ||
+        !isOneInteger(test.getRhs()) || !isZeroInteger(choice.getTrueValue()) ||
+        op->isAncestor(test.getLhs().getParentBlock()->getParentOp()) ||
+        !loops[loop.getDim()].value || ShapedType::isStatic(shapeOf(source)[dim]))
+      return std::nullopt;
+    for (Value size : {b.sizeOf(source, dim).value, b.tensorOf(test.getLhs())})
+      RequireOp::create(b, b.map(Function::Eq, {size, loops[loop.getDim()].value}),
+                        "a dynamic size of 1 cannot be repeated");
+    return loop.getDim();
+  }
+
   Value readElements(tensor::ExtractOp extract) {
     expect(!op->isAncestor(extract.getTensor().getParentBlock()->getParentOp()),
            "its body makes tensors");
@@ -250,6 +258,8 @@ private:
       AffineExpr expression = expressionOf(index);
       if (expression && ShapedType::isStatic(shapeOf(source)[indices.size()]))
         addIndices(source, expression, indices);
+      else if (std::optional<int64_t> loop = passThrough(index, source, std::ssize(indices)))
+        indices.push_back({*loop});
       else
         indices.push_back({.values = valueOf(index)});
     }
@@ -305,8 +315,7 @@ Values translateLinalgOp(Translation &b, Operation *any) {
   if (auto softmax = dyn_cast<linalg::SoftmaxOp>(any))
     return {SoftmaxOp::create(b, b.tensorOf(softmax.getInput()), softmax.getDimension())};
   auto op = dyn_cast<linalg::LinalgOp>(any);
-  if (!op || !op.hasPureTensorSemantics())
-    return {};
+  expect(op && op.hasPureTensorSemantics(), "it is no structured op on tensors");
   Values results;
   for (auto [init, result] : llvm::zip(op.getDpsInitsMutable(), op->getResults()))
     results.push_back(result.use_empty() ? Value() : Body(b, op).resultOf(init));

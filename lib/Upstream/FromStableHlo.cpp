@@ -210,10 +210,11 @@ private:
     return b.broadcast(readAt(b, x, indices, sizes()), sizes());
   }
 
-  /// The loops are the result's dimensions, and then those that are summed.
+  /// The loops are the result's dimensions, and then those that are summed. Kerf sums in f32,
+  /// whatever precision or algorithm the op allows.
   Value dot() {
     Attribute stated = op->getAttr("dot_dimension_numbers");
-    expect(!op->getAttr("algorithm"), "it names an algorithm");
+
     std::array<Value, 2> factors{b.convert(operand(0), element()),
                                  b.convert(operand(1), element())};
     Numbers summed;

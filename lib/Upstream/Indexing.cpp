@@ -44,6 +44,28 @@ bool isTable(Value source) {
 
 } // namespace
 
+Value evaluateAffine(TensorBuilder &b, AffineExpr expression,
+                     function_ref<Value(AffineExpr)> read) {
+  if (auto number = dyn_cast<AffineConstantExpr>(expression))
+    return b.integer(number.getValue());
+  auto binary = dyn_cast<AffineBinaryOpExpr>(expression);
+  if (!binary)
+    return read(expression);
+  Value x = evaluateAffine(b, binary.getLHS(), read), y = evaluateAffine(b, binary.getRHS(), read);
+  switch (binary.getKind()) {
+  case AffineExprKind::Add:
+    return b.add(x, y);
+  case AffineExprKind::Mul:
+    return b.mul(x, y);
+  case AffineExprKind::Mod:
+    return b.map(Function::Rem, {x, y});
+  case AffineExprKind::FloorDiv:
+    return b.map(Function::FloorDiv, {x, y});
+  default:
+    return b.map(Function::Neg, b.map(Function::FloorDiv, {b.map(Function::Neg, x), y}));
+  }
+}
+
 Value readAt(TensorBuilder &b, Value source, ArrayRef<Index> given, ArrayRef<Size> loops) {
   expectFit(std::ssize(given) == rankOf(source));
   SmallVector<Index> indices(given);

@@ -24,7 +24,8 @@ public:
         continue;
       if (failed(visit(callee)))
         return failure();
-      if ((copied += std::ssize(callee.front().getOperations())) > kMostOps)
+      copied += std::ssize(callee.front().getOperations());
+      if (copied > kMostOps)
         return emitError(op.getLoc()) << "inlining the calls would make more than " << kMostOps
                                       << " ops, which is the limit";
       OpBuilder builder(&op);

@@ -105,6 +105,8 @@ private:
   }
 
   ParseResult parseSetting(StringRef key) {
+    if (key == "algorithm")
+      return parseAlgorithm();
     if (key == "precision")
       return parsePrecision();
     if (key == "batching_dims" || key == "contracting_dims")
@@ -139,6 +141,24 @@ private:
     };
     ParseResult parsed = parser.parseCommaSeparatedList(AsmParser::Delimiter::Square, parseOne);
     state.addAttribute("precision_config", b.getArrayAttr(precisions));
+    return parsed;
+  }
+
+  /// `<lhs_precision_type = bf16, ..., allow_imprecise_accumulation = false>`
+  ParseResult parseAlgorithm() {
+    SmallVector<std::string> fields;
+    auto parseField = [&]() -> ParseResult {
+      StringRef key, word;
+      int64_t number = 0;
+      if (parser.parseKeyword(&key) || parser.parseEqual() ||
+          (failed(parser.parseOptionalKeyword(&word)) && parser.parseInteger(number)))
+        return failure();
+      fields.push_back((key + " = " + (word.empty() ? std::to_string(number) : word.str())).str());
+      return success();
+    };
+    ParseResult parsed =
+        parser.parseCommaSeparatedList(AsmParser::Delimiter::LessGreater, parseField);
+    state.addAttribute("algorithm", opaque("dot_algorithm<" + llvm::join(fields, ", ") + ">"));
     return parsed;
   }
 

@@ -37,7 +37,9 @@ bool hasStandIn(Operation *op) {
 bool isUpstreamTensorOp(Operation *op) {
   return (hasStandIn(op) ||
           llvm::is_contained({"arith", "linalg", "math", "tensor", "tosa"}, dialectOf(op))) &&
-         llvm::any_of(op->getResultTypes(), llvm::IsaPred<TensorType>);
+         llvm::any_of(dialectOf(op) == "linalg" ? TypeRange(op->getOperandTypes())
+                                                : TypeRange(op->getResultTypes()),
+                      llvm::IsaPred<TensorType>);
 }
 
 Values translateOp(Translation &b, Operation *op) {
@@ -48,6 +50,12 @@ Values translateOp(Translation &b, Operation *op) {
     results = {b.constant(value, elementFor(op->getResult(0).getType()))};
   else if (dialectOf(op) == "linalg")
     results = translateLinalgOp(b, op);
+  else if (auto apply = dyn_cast<affine::AffineApplyOp>(op))
+    results = {evaluateAffine(b, apply.getMap().getResult(0), [&](AffineExpr leaf) {
+      auto symbol = dyn_cast<AffineSymbolExpr>(leaf);
+      return b.tensorOf(op->getOperand(symbol ? apply.getMap().getNumDims() + symbol.getPosition()
+                                              : cast<AffineDimExpr>(leaf).getPosition()));
+    })};
   else if (dialectOf(op) == "tensor")
     results = translateTensorOp(b, op);
   else if (hasStandIn(op))
@@ -56,7 +64,9 @@ Values translateOp(Translation &b, Operation *op) {
                          ? translateElementwise(b, op, [&](Value x) { return b.tensorOf(x); })
                          : nullptr)
     results = {result};
-  expect(!results.empty(), "Kerf does not read this op");
+  if (results.empty() && (op->getNumResults() > 0 || !isa<linalg::LinalgOp>(op)))
+    fail(ErrorCode::InvalidArgument, "Kerf does not read '", op->getName().getStringRef().str(),
+         "'");
   expectFit(results.size() == op->getNumResults());
   return results;
 }
@@ -102,16 +112,33 @@ LogicalResult convertTosa(func::FuncOp function) {
   tosa::populateTosaToTensorConversionPatterns(types, &patterns);
   tosa::populateTosaToArithConversionPatterns(&patterns);
   ConversionTarget target(*function.getContext());
+  // Its patterns take ranks for granted.
   target.markUnknownOpDynamicallyLegal([](Operation *op) {
-    return dialectOf(op) != "tosa" || isa<tosa::ConstShapeOp>(op) ? std::optional(true)
-                                                                  : std::nullopt;
+    bool stays = dialectOf(op) != "tosa" || isa<tosa::ConstShapeOp>(op) ||
+                 llvm::any_of(op->getOperandTypes(), llvm::IsaPred<UnrankedTensorType>) ||
+                 llvm::any_of(op->getResultTypes(), llvm::IsaPred<UnrankedTensorType>);
+    return stays ? std::optional(true) : std::nullopt;
   });
-  return applyPartialConversion(function, target, std::move(patterns));
+  DenseSet<Operation *> given(llvm::from_range, function.getOps<scf::IfOp>());
+  if (failed(applyPartialConversion(function, target, std::move(patterns))))
+    return failure();
+  // Each new choice repeats a dynamic size that turns out to be 1. Kerf requires equal sizes
+  // instead.
+  for (auto choice : llvm::make_early_inc_range(function.getOps<scf::IfOp>())) {
+    if (given.contains(choice) || !llvm::hasSingleElement(*choice.elseBlock()))
+      continue;
+    choice.replaceAllUsesWith(choice.elseYield().getOperands());
+    choice.erase();
+  }
+  return success();
 }
 
 void translateFunction(func::FuncOp function) {
   bool hasOwnOps =
       llvm::any_of(function.getOps(), [](Operation &op) { return dialectOf(&op) == "kerf"; });
+  auto isConstant = [](Operation &op) {
+    return op.getNumResults() == 1 && constantIn(op.getResult(0));
+  };
   DenseMap<Operation *, std::string> reasons;
   for (Operation &op : llvm::make_early_inc_range(function.front())) {
     // An empty tensor is translated where it is read, since an op that stays may write to it.
@@ -121,11 +148,10 @@ void translateFunction(func::FuncOp function) {
       reasons[&op] = reason;
   }
   for (Operation &op : llvm::make_early_inc_range(llvm::reverse(function.front())))
-    if (isOpTriviallyDead(&op) ||
-        (op.getNumResults() == 1 && op.use_empty() && constantIn(op.getResult(0))))
+    if (isOpTriviallyDead(&op) || (op.use_empty() && isConstant(op)))
       op.erase();
   for (Operation &op : function.front())
-    if (reasons.contains(&op) && !(op.getNumResults() == 1 && constantIn(op.getResult(0))))
+    if (reasons.contains(&op) && !isConstant(op))
       emitWarning(op.getLoc()) << "'" << op.getName() << "' stays as it is: " << reasons[&op];
   // It has no positions and no cache, so it is called as any other graph is.
   if (!hasOwnOps && isLanguageModel(function))

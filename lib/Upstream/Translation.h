@@ -58,6 +58,10 @@ mlir::Value translateReduction(Translation &b, mlir::Operation *combiner, mlir::
                                mlir::Value x, llvm::ArrayRef<int64_t> dims,
                                mlir::Value factor = nullptr);
 
+/// `read` gives the values of its dimensions and symbols.
+mlir::Value evaluateAffine(TensorBuilder &b, mlir::AffineExpr expression,
+                           llvm::function_ref<mlir::Value(mlir::AffineExpr)> read);
+
 /// Where a tensor is read along one dimension, for each place of some loops.
 struct Index {
   /// Unless there are `values`, it is `first + step * i`, for the index `i` of `loop`, or `first`

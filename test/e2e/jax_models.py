@@ -210,6 +210,7 @@ OPS = {
         )
         + ids[0, 0]
     ),
+    "outer": lambda x, table, ids: jnp.tanh(jnp.tensordot(x[:1], table[0], 0)) + ids[0, 0],
     "cumsum": lambda x, table, ids: x.cumsum(1) + table.cumsum(0)[3:] * ids.cumsum()[4],
     "products": lambda x, table, ids: (
         jnp.einsum("ab,cb,ce->ae", x, table, table) + jnp.outer(x[:, 0], table[0]) + ids[0] @ ids[1]

@@ -125,6 +125,17 @@ def test_a_language_model_in_linalg_gives_the_logits_of_transformers(
     assert_close(run_lowered(model, ranks, options), want.numpy())
 
 
+def test_bf16_keeps_its_norms_and_its_heads_balanced(tmp_path):
+    how = models.spelling(0)
+    vars(how).update(heads=28, kv_heads=4, norm=models.rms, rotate=lambda x: x, has_constants=False)
+    function, arguments = models.transformer(how)
+    model = write(tmp_path, function, [x.astype(jax.numpy.bfloat16) for x in arguments])
+    assert "algorithm" in model.read_text()
+    assert call("kerf-opt", model, "--kerf-raise").stdout.count("_norm ") == 4
+    heads = plan_of(model, tmp_path, "--mesh", "tp=8")["blocks"][0]["ranks"]
+    assert {rank["heads"][1] - rank["heads"][0] for rank in heads} == {3, 4}
+
+
 def test_the_documented_example_matches_jax_on_three_ranks():
     root = HERE.parents[1]
     (line,) = re.findall(r"mpirun -n 3 python (.*)", (root / "docs/mlir.md").read_text())

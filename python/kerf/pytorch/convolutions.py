@@ -21,7 +21,8 @@ def _padded(b: Builder, x: Value, dim: int, before: int, after: int) -> Value:
 def _windows(b: Builder, c: Call) -> Value:
     """As [batch..., channels, place, tap, place, tap, ...]."""
     kernel = c.weight.shape[2:]
-    x, first = c.x, c.x.rank - len(kernel)
+    x: Value = c.x
+    first = x.rank - len(kernel)
     for side, taps in reversed([*enumerate(kernel)]):
         dim, stride, dilation = (
             first + side,

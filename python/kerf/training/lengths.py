@@ -60,7 +60,8 @@ class Lengths:
         return self._sizes.hold_for([(1, length)] * self._inputs)
 
     def _record(self, length: int) -> list[Any]:
-        with torch.no_grad(), torch.random.fork_rng([]), _Calls() as calls:
+        calls = _Calls()
+        with torch.no_grad(), torch.random.fork_rng([]), calls:
             self._run(length)
         return calls.made
 

@@ -56,7 +56,7 @@ func.func @scan(%x: tensor<2x7xi64>, %sums: tensor<2xi64>) -> tensor<2x7xi64> {
 // CHECK-LABEL: @recursive(
 // CHECK: call @recursive
 func.func @recursive(%x: tensor<3xf32>) -> tensor<3xf32> {
-  // expected-warning@+1 {{'stablehlo.cbrt' stays as it is: Kerf does not read this op}}
+  // expected-warning@+1 {{'stablehlo.cbrt' stays as it is: Kerf does not read 'stablehlo.cbrt'}}
   %0 = "stablehlo.cbrt"(%x) : (tensor<3xf32>) -> tensor<3xf32>
   // expected-warning@+1 {{its operands, attributes and results do not fit each other}}
   %1 = stablehlo.transpose %0, dims = [4] : (tensor<3xf32>) -> tensor<3xf32>

@@ -32,3 +32,17 @@ func.func @main(%x: !x, %w: tensor<6x4xf32>) -> !y {
   %14 = tosa.mul %11, %13, %shift : (!y, !s, tensor<1xi8>) -> !y
   return %14 : !y
 }
+
+// CHECK-LABEL: @dynamic(
+// CHECK-NEXT: kerf.add %arg0, %arg1
+func.func private @dynamic(%x: tensor<?x4xf32>, %y: tensor<?x4xf32>) -> tensor<?x4xf32> {
+  %0 = tosa.add %x, %y : (tensor<?x4xf32>, tensor<?x4xf32>) -> tensor<?x4xf32>
+  return %0 : tensor<?x4xf32>
+}
+
+// CHECK-LABEL: @unranked(
+// CHECK-NEXT: tosa.transpose
+func.func private @unranked(%x: tensor<*xf32>) -> tensor<4x3xf32> {
+  %0 = tosa.transpose %x {perms = array<i32: 1, 0>} : (tensor<*xf32>) -> tensor<4x3xf32>
+  return %0 : tensor<4x3xf32>
+}
