@@ -533,8 +533,9 @@ def test_the_documented_example_follows_one_process_and_resumes(tmp_path, monkey
 class Branching(nn.Module):
     """A decoder as nanoGPT writes one, which does something else at some lengths."""
 
-    def __init__(self):
+    def __init__(self, last=lambda x: x):
         super().__init__()
+        self.last = last
         self.table, self.places = nn.Embedding(50, 12), nn.Parameter(torch.randn(32, 12))
         self.layer = nn.Sequential(nn.Linear(12, 36), nn.Dropout(0.0))
         self.out, self.head = nn.Linear(12, 12), nn.Linear(12, 50)
@@ -549,7 +550,7 @@ class Branching(nn.Module):
         x = x + self.out(y.transpose(1, 2).contiguous().view(rows, length, 12))
         if length == 1 or length == 9:
             x = x * 2
-        logits = self.head(x)
+        logits = self.head(self.last(x))
         return logits, F.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
 
@@ -581,6 +582,31 @@ def branch(saved):
         model.load_checkpoint(saved, optimizer, progress, scheduler)
     model.load_checkpoint(saved, optimizer, scheduler, progress)
     assert progress == {"step": 3}
+
+
+def combine_rows():
+    torch.manual_seed(0)
+    for last in (
+        lambda x: x + x.mean(0),
+        lambda x: x + x.flip(0),
+        lambda x: x * len(x.unbind()),
+        lambda x: x / x.shape[0],
+        lambda x: x * 2 if x.shape[0] > 1 else x,
+    ):
+        module = Branching(last)
+        model = kerf.parallelize(module, tokens(3, 8), mesh={"tp": 2})
+        for batch in (tokens(3, 8), tokens(4, 8), tokens(1, 8)):
+            assert math.isclose(model(**batch), module(**batch)[1].item(), rel_tol=1e-5)
+        with pytest.raises(kerf.KerfError, match="rows"):
+            kerf.parallelize(module, tokens(4, 8), mesh={"cp": 2})
+    module = Branching(lambda x: x.tanh() if x.shape[0] == 4 else x)
+    model = kerf.parallelize(module, tokens(3, 8), mesh={"cp": 2})
+    with pytest.raises(kerf.KerfError, match="changes with the number of rows"):
+        model(**tokens(4, 8))
+
+
+def test_a_decoder_whose_rows_affect_each_other_trains_as_any_other_module():
+    on_ranks(2, combine_rows)
 
 
 def test_branches_on_the_length_and_habits_from_one_process_are_followed_or_refused(tmp_path):

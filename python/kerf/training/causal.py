@@ -8,6 +8,7 @@ from collections.abc import Container
 from functools import partial
 from typing import Any
 
+import sympy
 import torch
 from torch import nn
 from torch.export import ExportedProgram
@@ -22,12 +23,12 @@ from kerf.language.repeats import Repeats
 from kerf.language.translation import LanguageTranslation
 from kerf.pytorch.builder import Builder, UnsupportedError, Value, quoted
 from kerf.pytorch.export import decompose
-from kerf.pytorch.walk import DTYPES, aten_name, describe
+from kerf.pytorch.walk import DTYPES, aten_name, describe, expression_of
 from kerf.training import marking, tracing
 from kerf.training.foreign import ForeignOps, callee_of, is_elementwise
 from kerf.training.lengths import TRACED_LENGTH, Lengths
 from kerf.training.losses import CrossEntropy
-from kerf.training.rows import named_arguments
+from kerf.training.rows import RowUses, named_arguments
 from kerf.training.skeleton import pretrained_parts
 from kerf.training.token_batches import EXTRAS, TokenBatches, Wiring
 from kerf.training.tracing import Batch
@@ -173,9 +174,9 @@ def _arguments(batch: Batch, names: list[str], tensors: Any) -> dict[str, Any]:
     return {key: value for key, value in every.items() if key in names or key not in batch.names}
 
 
-def _one_row(batch: Batch, names: list[str], length: int) -> list[torch.Tensor]:
+def _zeros(batch: Batch, names: list[str], rows: int, length: int) -> list[torch.Tensor]:
     types = dict(zip(batch.names, (x.dtype for x in batch.tensors), strict=True))
-    return [torch.zeros(1, length, dtype=types[name]) for name in names]
+    return [torch.zeros(rows, length, dtype=types[name]) for name in names]
 
 
 def _export(
@@ -184,7 +185,7 @@ def _export(
     hooks.install(module)
     for part in module.modules():  # Layers with other buffers are then not taken to be alike.
         part._non_persistent_buffers_set.update(part._buffers)
-    arguments, examples = partial(_arguments, batch, names), _one_row(batch, names, TRACED_LENGTH)
+    arguments, examples = partial(_arguments, batch, names), _zeros(batch, names, 1, TRACED_LENGTH)
     with explaining("torch.export cannot trace it", module), model.marking_state(module):
         apply_quirks(module)
         Repeats(module)
@@ -202,8 +203,23 @@ def _export(
     return program
 
 
-def translate(job: Job, batch: Batch) -> TokenBatches:
-    """Raises a KerfError that says why the module is no such model."""
+def _require_rows_apart(job: Job, batch: Batch, names: list[str]) -> None:
+    """The IR is that of one row, so only the loss may combine several."""
+    arguments, examples = partial(_arguments, batch, names), _zeros(batch, names, 5, TRACED_LENGTH)
+    with explaining("torch.export cannot trace it for several rows"):
+        program = tracing.without_changes(
+            tracing.export(job.copy_module(), arguments, examples, lambda dim: dim == 0)
+        )
+    rows = expression_of(tracing.user_inputs(program)[0].meta["val"].shape[0])
+    if not isinstance(rows, sympy.Symbol):
+        raise KerfError("its code changes with the number of rows")
+    for node, use in RowUses(program.graph, rows).uses.items():
+        if use.kind != "apart" and aten_name(node) != "cross_entropy_loss":
+            raise KerfError(f"its op {aten_name(node)} may combine a batch's rows")
+
+
+def translate(job: Job, batch: Batch, rows: int) -> TokenBatches:
+    """`rows` are the whole batch's. A KerfError says why the module is no such model."""
     module = job.copy_module()
     outermost = next(pretrained_parts(module), None)
     names = [name for name in batch.names if not outermost or name not in EXTRAS]
@@ -218,11 +234,13 @@ def translate(job: Job, batch: Batch) -> TokenBatches:
         batch.tensors[batch.names.index(names[0])].shape[1],
     )
 
-    def run(own: int) -> None:
-        with explaining(f"it fails on {own} token(s)"):
-            job.copy_module()(**_arguments(batch, names, _one_row(batch, names, own)))
+    def run(*shape: int) -> None:
+        with explaining(f"it fails on token ids of the shape {shape}"):
+            job.copy_module()(**_arguments(batch, names, _zeros(batch, names, *shape)))
 
-    lengths = Lengths(program, run, stated, length, is_marked=outermost is not None)
+    lengths = Lengths(program, run, stated, rows, length, is_marked=outermost is not None)
+    if outermost is None:
+        _require_rows_apart(job, batch, names)
     context = lengths.context
     outputs: Any = program.graph.output_node().args[0]
     program.graph.output_node().args = ((*outputs[:-1], logits),)

@@ -23,7 +23,9 @@ class Compiled:
     exported: dict[str, Any]
 
 
-def _as_language_model(job: Job, batch: Batch, options: Mapping[str, bool]) -> Translated | None:
+def _as_language_model(
+    job: Job, batch: Batch, rows: int, options: Mapping[str, bool]
+) -> Translated | None:
     needs = [f"{axis}={size}" for axis in ("cp", "pp") if (size := job.ranks.sizes[axis]) > 1]
     needs += [name for name in ("sequence_parallel", "expert_parallel") if options[name]]
     needs += [f"microbatches={job.microbatches}"] * (job.microbatches > 1)
@@ -35,7 +37,7 @@ def _as_language_model(job: Job, batch: Batch, options: Mapping[str, bool]) -> T
             )
         from kerf.training import causal  # It imports transformers, which takes seconds.
 
-        return causal.translate(job, batch)
+        return causal.translate(job, batch, rows)
     except KerfError as error:
         if needs:
             raise KerfError(
@@ -65,7 +67,7 @@ def compile_for(job: Job, batch: Batch, rows: int, options: Mapping[str, bool]) 
         rank = ranks.rank % ranks.stride("dp")
         return Compiled(translated, export_rank(translated.text, ranks.sizes, options, rank))
 
-    if language_model := _as_language_model(job, batch, options):
+    if language_model := _as_language_model(job, batch, rows, options):
         return finish(language_model)
     # The IR cannot say every function of a size. Each size of a batch then gets its own trace.
     with suppress(KerfError):

@@ -16,7 +16,6 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from kerf.errors import KerfError
-from kerf.pytorch import aliases
 from kerf.pytorch.builder import Builder, Shape, UnsupportedError, Value, is_static, quoted, types
 from kerf.pytorch.table import TRANSLATORS
 from kerf.pytorch.walk import DTYPES, Walk, expression_of, is_scalar
@@ -26,7 +25,6 @@ from kerf.training.collectives import even_counts
 from kerf.training.context import Context
 from kerf.training.foreign import ForeignOps, callee_of, is_elementwise
 from kerf.training.losses import CrossEntropy
-from kerf.training.marking import mark_graph
 from kerf.training.rows import RowUses, Use, named_arguments, op_name
 from kerf.training.skeleton import pretrained_parts
 from kerf.training.tracing import PREFIX, Batch
@@ -257,23 +255,6 @@ def _use_hooks(module: nn.Module) -> None:
             part.config._attn_implementation_internal = "sdpa"
 
 
-def _without_changes(program: ExportedProgram) -> ExportedProgram:
-    """With no op that works in place, and no region of autocast. That takes a second trace."""
-
-    def needs_it(node: Node) -> bool:
-        is_mutable = getattr(getattr(node.target, "_schema", None), "is_mutable", False)
-        # These change their running statistics without declaring it.
-        is_norm = op_name(node) in ("batch_norm", "instance_norm")
-        return (is_mutable and op_name(node) != "detach_") or is_norm or node.op == "get_attr"
-
-    if any(map(needs_it, program.graph.nodes)):
-        aliases.expose_aliases(program.graph_module)
-        with warnings.catch_warnings(action="ignore"):
-            program = program.run_decompositions({})
-        mark_graph(program)
-    return program
-
-
 class General:
     """A module that was traced for batches of one form."""
 
@@ -306,7 +287,7 @@ class General:
         _use_hooks(module)
         try:
             program = tracing.export(module, batch.arguments, examples, is_dynamic)
-            program = _without_changes(program)
+            program = tracing.without_changes(program)
         except KerfError:
             raise
         except Exception as error:  # The module's own code may raise anything.

@@ -1,4 +1,4 @@
-"""For which numbers of tokens the trace of a language model holds."""
+"""For which numbers of rows and tokens the trace of a language model holds."""
 
 import sys
 from collections.abc import Callable
@@ -14,7 +14,6 @@ from kerf.training.tracing import Sizes, user_inputs
 
 TRACED_LENGTH = 7
 _DEFAULT_CONTEXT = 4096
-_CHANGES = "its code changes with the number of tokens"
 
 
 class _Calls(TorchFunctionMode):
@@ -32,14 +31,15 @@ class _Calls(TorchFunctionMode):
 
 
 class Lengths:
-    """`run` calls the module on one row of so many tokens. `is_marked` says that transformers'
+    """`run` calls the module on so many rows of so many tokens. `is_marked` says that transformers'
     hooks were traced, which stand for its special cases of one token and of the whole context."""
 
     def __init__(
         self,
         program: ExportedProgram,
-        run: Callable[[int], Any],
+        run: Callable[[int, int], Any],
         stated: int | None,
+        rows: int,
         length: int,
         *,
         is_marked: bool,
@@ -52,23 +52,30 @@ class Lengths:
         context = self.context = stated or (max(length, _DEFAULT_CONTEXT) if is_long else length)
         probes = (own for own in (3, 4, 18, context // 2, context - 1) if 2 < own < context)
         if not all(map(self._meets_guards, probes)) or (
-            length <= context and not self.hold(length)
+            length <= context and not self.hold(1, length)
         ):
-            raise KerfError(_CHANGES)
+            raise KerfError("its code changes with the number of tokens")
+        if not all(self.hold(own, TRACED_LENGTH) for own in (2, rows)):
+            raise KerfError("its code changes with the number of rows")
 
     def _meets_guards(self, length: int) -> bool:
         return self._sizes.hold_for([(1, length)] * self._inputs)
 
-    def _record(self, length: int) -> list[Any]:
+    def _record(self, rows: int, length: int) -> list[Any]:
         calls = _Calls()
         with torch.no_grad(), torch.random.fork_rng([]), calls:
-            self._run(length)
+            self._run(rows, length)
         return calls.made
 
-    def hold(self, length: int) -> bool:
+    def hold(self, rows: int, length: int) -> bool:
         """A guard may also come from a slice or a view, and the module then runs the same code."""
+        if rows > 1 and not self._is_marked and not self._is_as_traced(rows, TRACED_LENGTH):
+            return False
         if length == 0 or self._meets_guards(length):
             return True
         if self._is_marked and length in (1, self.context):
             return True
-        return self._calls_for(length) == self._calls_for(TRACED_LENGTH)
+        return self._is_as_traced(1, length)
+
+    def _is_as_traced(self, rows: int, length: int) -> bool:
+        return self._calls_for(rows, length) == self._calls_for(1, TRACED_LENGTH)

@@ -42,7 +42,8 @@ class Wiring(NamedTuple):
 
 
 class TokenBatches:
-    """A language model that was traced. `holds_for` says whether that is right for a length."""
+    """A language model that was traced. `holds_for` says whether that is right for so many
+    rows of so many tokens."""
 
     def __init__(
         self,
@@ -51,7 +52,7 @@ class TokenBatches:
         calls: list[Call],
         loss: CrossEntropy,
         wiring: Wiring,
-        holds_for: Callable[[int], bool] = lambda _: True,
+        holds_for: Callable[[int, int], bool] = lambda *_: True,
     ) -> None:
         self._job, self.wiring, self._holds_for = job, wiring, holds_for
         self.text, self.calls, self.loss = text, calls, loss
@@ -65,7 +66,9 @@ class TokenBatches:
         if not could_be_tokens(batch) or self._versions != self._buffer_versions():
             return False
         wiring, length = self.wiring, batch.tensors[0].shape[1]
-        return wiring.is_context_stated if length > wiring.context else self._holds_for(length)
+        return (
+            wiring.is_context_stated if length > wiring.context else self._holds_for(rows, length)
+        )
 
     def _read(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """Each token's id, position and label, and its document as `Tokens` has it."""

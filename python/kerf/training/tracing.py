@@ -17,9 +17,10 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from kerf.errors import KerfError
-from kerf.pytorch import state
+from kerf.pytorch import aliases, state
 from kerf.pytorch.export import decompose, masks_stay_masks
 from kerf.training.marking import Traceable, mark_graph, marking_functions
+from kerf.training.rows import op_name
 from kerf.training.skeleton import pretrained_parts
 
 # What the export calls the module.
@@ -171,6 +172,23 @@ def export(
             "none of its parameters"
         )
     mark_graph(program)
+    return program
+
+
+def without_changes(program: ExportedProgram) -> ExportedProgram:
+    """With no op that works in place, and no region of autocast. That takes a second trace."""
+
+    def needs_it(node: Node) -> bool:
+        is_mutable = getattr(getattr(node.target, "_schema", None), "is_mutable", False)
+        # These change their running statistics without declaring it.
+        is_norm = op_name(node) in ("batch_norm", "instance_norm")
+        return (is_mutable and op_name(node) != "detach_") or is_norm or node.op == "get_attr"
+
+    if any(map(needs_it, program.graph.nodes)):
+        aliases.expose_aliases(program.graph_module)
+        with warnings.catch_warnings(action="ignore"):
+            program = program.run_decompositions({})
+        mark_graph(program)
     return program
 
 
