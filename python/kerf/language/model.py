@@ -17,7 +17,7 @@ from kerf.language import hooks, indexer, recurrent
 from kerf.language.quirks import apply_quirks
 from kerf.language.refusals import EarlyRefusals, explaining
 from kerf.language.repeats import Repeats
-from kerf.pytorch.export import decompose
+from kerf.pytorch.export import decompose, sizes_stay_free
 from kerf.pytorch.stored import compute_buffer
 from kerf.pytorch.table import Translator
 
@@ -150,7 +150,7 @@ def trace(model: Any, context: int, translators: Mapping[str, Translator]) -> Ex
     length = Dim("tokens", min=2, max=max(context - 1, 3))
     ids = torch.zeros(1, min(7, length.max), dtype=torch.int64)
     explained = explaining("torch.export cannot trace the model", model)
-    with explained, torch.no_grad(), marking_state(model):
+    with explained, torch.no_grad(), sizes_stay_free(), marking_state(model):
         _move_to_cpu(model)
         apply_quirks(model)
         Repeats(model)

@@ -45,10 +45,15 @@ def masks_stay_masks() -> AbstractContextManager[Any]:
     return mock.patch(name, lambda mask, is_causal=None, size=None: bool(is_causal), create=True)
 
 
+def sizes_stay_free() -> AbstractContextManager[Any]:
+    """Where opt_einsum is installed, einsum picks its order by the sizes, which fixes them."""
+    return mock.patch("torch.backends.opt_einsum.enabled", False)
+
+
 def _trace(
     module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], dynamic_shapes: Any
 ) -> ExportedProgram:
-    with masks_stay_masks(), warnings.catch_warnings():
+    with masks_stay_masks(), sizes_stay_free(), warnings.catch_warnings():
         # state.py decides whether that matters.
         warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
         return torch.export.export(

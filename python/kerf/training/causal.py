@@ -214,8 +214,9 @@ def _require_rows_apart(job: Job, batch: Batch, names: list[str]) -> None:
     if not isinstance(rows, sympy.Symbol):
         raise KerfError("its code changes with the number of rows")
     for node, use in RowUses(program.graph, rows).uses.items():
-        if use.kind != "apart" and aten_name(node) != "cross_entropy_loss":
-            raise KerfError(f"its op {aten_name(node)} may combine a batch's rows")
+        name = str(aten_name(node))
+        if use.kind != "apart" and name != "cross_entropy_loss" and not name.startswith("_assert"):
+            raise KerfError(f"its op {name} may combine a batch's rows")
 
 
 def translate(job: Job, batch: Batch, rows: int) -> TokenBatches:

@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 
 from kerf.errors import KerfError
 from kerf.pytorch import aliases, state
-from kerf.pytorch.export import decompose, masks_stay_masks
+from kerf.pytorch.export import decompose, masks_stay_masks, sizes_stay_free
 from kerf.training.marking import Traceable, mark_graph, marking_functions
 from kerf.training.rows import op_name
 from kerf.training.skeleton import pretrained_parts
@@ -151,6 +151,7 @@ def export(
     )
     with (
         masks_stay_masks(),
+        sizes_stay_free(),
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),
         warnings.catch_warnings(action="ignore"),
