@@ -31,7 +31,8 @@ Value bufferWith(TensorBuilder &b, Value x) {
 
 /// Its elements in one dynamic dimension.
 Value flattened(TensorBuilder &b, Value buffer) {
-  int64_t size = ShapedType::isStaticShape(shapeOf(buffer)) ? llvm::product_of(shapeOf(buffer)) : ShapedType::kDynamic;
+  int64_t size = ShapedType::isStaticShape(shapeOf(buffer)) ? llvm::product_of(shapeOf(buffer))
+                                                            : ShapedType::kDynamic;
   if (rankOf(buffer) > 1)
     buffer = memref::CollapseShapeOp::create(
         b, MemRefType::get(size, getElementTypeOrSelf(buffer)), buffer,
