@@ -92,6 +92,7 @@ bench: everything $(KERF_CACHE)/peers
 	PYTHONPATH=python:$(KERF_CACHE)/peers $(TEST_BIN)/python test/bench/states.py build/bin
 	PYTHONPATH=python $(TEST_BIN)/python test/bench/compiling.py build/bin
 	PYTHONPATH=python $(TEST_BIN)/python test/bench/training.py build/bin
+	PYTHONPATH=python $(TEST_BIN)/python test/bench/modules.py build/bin
 	python3 test/bench/mesh.py build/bin
 	python3 test/bench/predictions.py build/bin
 
