@@ -31,7 +31,7 @@ kerf_layer(KerfUpstream Upstream USES Dialect format support
           ToLinalg.cpp Translate.cpp)
 # The verifier is worth having because it shares nothing with the planner.
 kerf_layer(KerfVerify Verify USES Dialect format support
-  SOURCES Alignment.cpp Arithmetic.cpp Collectives.cpp Gradients.cpp Holdings.cpp Indices.cpp
+  SOURCES Alignment.cpp Arithmetic.cpp Batch.cpp Collectives.cpp Gradients.cpp Holdings.cpp Indices.cpp
           Interpreter.cpp Original.cpp OtherDialects.cpp SplitNorms.cpp Tokens.cpp)
 kerf_layer(KerfAnalysis Analysis USES Dialect Planning format support
   SOURCES AxisGraph.cpp Blocks.cpp FunctionAxes.cpp Layers.cpp Patterns.cpp PerExpert.cpp Shares.cpp
@@ -42,16 +42,18 @@ kerf_layer(KerfTransforms Transforms
           Overlap.cpp Partition.cpp Plan.cpp PrintRules.cpp Quantize.cpp Raise.cpp ReadTpPlan.cpp
           Replicate.cpp SetDType.cpp ShardExperts.cpp SinkGathers.cpp SplitContext.cpp
           SplitStages.cpp ToLinalg.cpp VerifySharding.cpp)
-kerf_layer(KerfConversion Conversion USES Analysis Dialect Verify format support
-  SOURCES AddProbes.cpp ChosenExperts.cpp Formula.cpp FuseKernels.cpp LowerCollectives.cpp
+kerf_layer(KerfConversion Conversion USES Analysis Dialect Upstream Verify format support
+  SOURCES AddProbes.cpp ChosenExperts.cpp Formula.cpp FuseKernels.cpp Graph/Buffers.cpp
+          Graph/Elementwise.cpp Graph/Kernels.cpp Graph/Shapes.cpp Graph/Sizes.cpp Graph/Tensor.cpp
+          LowerCollectives.cpp LowerGraph.cpp
           LowerPrimitives.cpp LowerSequenceOps.cpp LowerToRuntime.cpp Lowering.cpp MergeLinears.cpp
           PlanArena.cpp SelectOutputs.cpp SplitSampling.cpp)
 kerf_layer(KerfTarget Target USES Analysis Dialect Import Planning Verify format support
-  SOURCES Graph.cpp Manifest.cpp Packing.cpp Parameters.cpp Plan.cpp PlanTable.cpp Program.cpp
+  SOURCES Manifest.cpp Packing.cpp Parameters.cpp Plan.cpp PlanTable.cpp Program.cpp
           Report.cpp Training.cpp)
 kerf_layer(KerfCompiler Pipelines
   USES Analysis Conversion Dialect Import Planning Target Transforms Upstream Verify format support
-  SOURCES Choose.cpp Compile.cpp Dialects.cpp Nesting.cpp Pipelines.cpp)
+  SOURCES Choose.cpp Compile.cpp Dialects.cpp Nesting.cpp Pipelines.cpp ReleasedGraph.cpp)
 
 set(mlir_layers Analysis Compiler Conversion Dialect Import Raise Target Transforms Upstream Verify)
 foreach(name ${mlir_layers})

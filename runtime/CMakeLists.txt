@@ -69,13 +69,12 @@ kerf_layer(KerfWeights weights USES hal format support
 kerf_layer(KerfTrace trace USES hal format support
   SOURCES Summary.cpp TraceFolder.cpp)
 kerf_layer(KerfExec exec USES trace weights cpu comm hal format support
-  SOURCES Binding.cpp Calibration.cpp Exchange.cpp Executor.cpp LocalRanks.cpp LocalStep.cpp
-          StridedWork.cpp Tracer.cpp)
+  SOURCES Arenas.cpp Binding.cpp Calibration.cpp Exchange.cpp Executor.cpp GraphRunner.cpp
+          LocalRanks.cpp LocalStep.cpp Sizes.cpp StepRunner.cpp StridedWork.cpp Tracer.cpp)
 kerf_layer(KerfServe serve USES exec weights hal format support
-  SOURCES Adjustments.cpp CacheSize.cpp Engine.cpp Rank.cpp Replicas.cpp Request.cpp Scheduler.cpp)
-kerf_layer(KerfGraph graph USES exec hal format support
-  SOURCES Arithmetic.cpp GraphEngine.cpp GraphRank.cpp Movement.cpp Tensor.cpp Workspace.cpp)
-kerf_layer(KerfCApi capi OBJECT USES graph serve exec hal format support
+  SOURCES Adjustments.cpp CacheSize.cpp Engine.cpp GraphEngine.cpp GraphRank.cpp Rank.cpp
+          Replicas.cpp Request.cpp Scheduler.cpp Tensors.cpp)
+kerf_layer(KerfCApi capi OBJECT USES serve exec hal format support
   SOURCES EngineApi.cpp GraphApi.cpp PythonApi.cpp)
 target_include_directories(KerfCApi PUBLIC include)
 

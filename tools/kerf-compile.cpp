@@ -144,8 +144,9 @@ int main(int argc, char **argv) {
       if (!file.empty())
         writeFile(file, {(*result).*content});
     std::cout << result->choiceText << (result->choiceText.empty() ? "" : "\n") << result->planTable
-              << (options.verify ? "verified: the ranks compute the original function\n"
-                                 : "NOT verified\n");
+              << (result->isUpgrade ? "upgraded, with the same plan\n"
+                  : options.verify  ? "verified: the ranks compute the original function\n"
+                                    : "NOT verified\n");
     return 0;
   });
 }

@@ -1,11 +1,16 @@
 #include "Formula.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
 
 namespace kerf {
 namespace {
+
+static_assert(static_cast<int>(MapFunction::Select) == getMaxEnumValForFunction() &&
+              static_cast<int>(MapFunction::Sigmoid) - static_cast<int>(MapFunction::Silu) ==
+                  static_cast<int>(Activation::Sigmoid) - static_cast<int>(Activation::Silu));
 
 template <typename T>
 int placeIn(SmallVectorImpl<T> &list, const T &entry) {
@@ -15,7 +20,51 @@ int placeIn(SmallVectorImpl<T> &list, const T &entry) {
   return static_cast<int>(place);
 }
 
+std::optional<double> exponentOf(MapOp op) {
+  auto constant =
+      op.getFunction() == Function::Pow ? op.getOperand(1).getDefiningOp<ConstantOp>() : nullptr;
+  if (!constant)
+    return std::nullopt;
+  auto real = dyn_cast<FloatAttr>(numberOf(constant));
+  return real ? real.getValueAsDouble()
+              : static_cast<double>(cast<IntegerAttr>(numberOf(constant)).getInt());
+}
+
+Formula::Term applyMap(Formula &formula, MapOp op, ArrayRef<Formula::Term> terms) {
+  std::optional<double> exponent = formula.isIntegral ? std::nullopt : exponentOf(op);
+  if (exponent == 2 || exponent == 3) {
+    Formula::Term square = formula.apply(MapFunction::Mul, {terms[0], terms[0]});
+    return exponent == 3 ? formula.apply(MapFunction::Mul, {square, terms[0]}) : square;
+  }
+  return exponent == -0.5 ? formula.apply(MapFunction::Rsqrt, terms[0])
+                          : formula.apply(static_cast<MapFunction>(op.getFunction()), terms);
+}
+
 } // namespace
+
+Attribute numberOf(ConstantOp op) {
+  auto value = cast<DenseElementsAttr>(op.getValue());
+  if (!value.getElementType().isInteger(1))
+    return value.getSplatValue<Attribute>();
+  return Builder(op).getI64IntegerAttr(value.getSplatValue<bool>());
+}
+
+Formula::Term applyOp(Formula &formula, Operation *any, ArrayRef<Formula::Term> terms) {
+  return TypeSwitch<Operation *, Formula::Term>(any)
+      .Case([&](ConstantOp op) { return formula.number(numberOf(op)); })
+      .Case([&](MapOp op) { return applyMap(formula, op, terms); })
+      .Case([&](AddOp) { return formula.apply(MapFunction::Add, terms); })
+      .Case([&](MulOp) { return formula.apply(MapFunction::Mul, terms); })
+      .Case([&](ScaleOp op) {
+        return formula.apply(MapFunction::Mul, {terms[0], formula.number(op.getFactorAttr())});
+      })
+      .Case([&](ActivationOp op) {
+        int distance = static_cast<int>(op.getFunction()) - static_cast<int>(Activation::Silu);
+        return formula.apply(
+            static_cast<MapFunction>(static_cast<int>(MapFunction::Silu) + distance), terms);
+      })
+      .Default([&](Operation *) { return terms.front(); });
+}
 
 Layout Layout::dense(ArrayRef<int64_t> shape) { return {0, computeSuffixProduct(shape)}; }
 
@@ -43,7 +92,11 @@ Formula::Term Formula::read(Value array, const Layout &layout) {
 }
 
 Formula::Term Formula::number(Attribute value) {
-  return result = placeIn(inputs, {.number = value});
+  return result = placeIn(inputs, {.given = value});
+}
+
+Formula::Term Formula::readAs(Value array, Attribute layout) {
+  return result = placeIn(inputs, {.array = array, .given = layout});
 }
 
 Formula::Term Formula::apply(MapFunction function, ArrayRef<Term> operands) {
@@ -81,9 +134,24 @@ Value Formula::emit(OpBuilder &builder, Location location, Type type) const {
   }
   SmallVector<Attribute> layouts;
   for (const Input *next = arrays.begin(); const Input &input : inputs)
-    layouts.push_back(input.array ? next++->layout.toAttribute(builder, sizes) : input.number);
+    layouts.push_back(input.array ? next++->layout.toAttribute(builder, sizes) : input.given);
   layouts.push_back(Layout::dense(sizes).toAttribute(builder, sizes));
+  return create(builder, location, type, layouts);
+}
 
+Value Formula::emitAs(OpBuilder &builder, Location location, Type type,
+                      Attribute resultLayout) const {
+  auto layouts = llvm::map_to_vector(inputs, [](const Input &input) { return input.given; });
+  layouts.push_back(resultLayout);
+  return create(builder, location, type, layouts);
+}
+
+Value Formula::create(OpBuilder &builder, Location location, Type type,
+                      ArrayRef<Attribute> layouts) const {
+  SmallVector<Value> arrays;
+  for (const Input &input : inputs)
+    if (input.array)
+      arrays.push_back(input.array);
   SmallVector<Step, 4> all(steps);
   if (result != -std::ssize(steps) || steps.empty())
     all.push_back({MapFunction::Convert, {result}});
@@ -94,10 +162,8 @@ Value Formula::emit(OpBuilder &builder, Location location, Type type) const {
     for (Term term : operands)
       numbers.push_back(static_cast<int8_t>(term < 0 ? std::ssize(inputs) + ~term : term));
   }
-  return rt::FormulaOp::create(
-      builder, location, type,
-      llvm::map_to_vector(arrays, [](const Input &input) { return input.array; }),
-      builder.getArrayAttr(layouts), numbers, isIntegral);
+  return rt::FormulaOp::create(builder, location, type, arrays, builder.getArrayAttr(layouts),
+                               numbers, isIntegral);
 }
 
 } // namespace kerf

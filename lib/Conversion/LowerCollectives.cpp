@@ -62,14 +62,6 @@ private:
                                    op.getAxis());
   }
 
-  /// A buffer in which each rank's `counts` columns of `type` can start aligned.
-  static rt::BufferType stagingFor(rt::BufferType type, ArrayRef<int64_t> counts) {
-    int64_t bytes = 0;
-    for (int64_t count : counts)
-      bytes += rt::getRowBytes(type.withWidth(count));
-    return type.withWidth(bytes / type.getElementBytes());
-  }
-
   template <typename CountedOp>
   static SmallVector<int64_t> columnsOf(CountedOp op) {
     RowGeometry row(op, op.getDim());
@@ -79,7 +71,8 @@ private:
 
   Value gatherColumns(Value own, ArrayRef<int64_t> counts, StringRef axis) {
     auto type = cast<rt::BufferType>(own.getType()).withWidth(llvm::sum_of(counts));
-    return rt::AllGatherOp::create(builder, type, stagingFor(type, counts), own, counts, axis)
+    return rt::AllGatherOp::create(builder, type, rt::getStagingType(type, counts), own, counts,
+                                   axis)
         .getResult();
   }
 
@@ -113,8 +106,9 @@ private:
       }
       input = all.join(all.typeOf(op.getInput()), byRank);
     }
-    return rt::ReduceScatterOp::create(builder, all.typeOf(op), stagingFor(all.typeOf(op), counts),
-                                       input, counts, op.getAxis())
+    return rt::ReduceScatterOp::create(builder, all.typeOf(op),
+                                       rt::getStagingType(all.typeOf(op), counts), input, counts,
+                                       op.getAxis())
         .getResult();
   }
 

@@ -9,10 +9,6 @@ using namespace mlir;
 namespace kerf {
 namespace {
 
-static_assert(static_cast<int>(MapFunction::Select) == getMaxEnumValForFunction() &&
-              static_cast<int>(MapFunction::Sigmoid) - static_cast<int>(MapFunction::Silu) ==
-                  static_cast<int>(Activation::Sigmoid) - static_cast<int>(Activation::Silu));
-
 bool hasFloats(Value value) { return isa<FloatType>(getElementTypeOrSelf(value)); }
 
 bool hasTunedElementwiseKernel(Operation *op) {
@@ -38,23 +34,6 @@ bool differOnlyByOnes(Value first, Value second) {
     return llvm::filter_to_vector(shapeOf(value), [](int64_t size) { return size != 1; });
   };
   return withoutOnes(first) == withoutOnes(second);
-}
-
-Attribute numberOf(ConstantOp op) {
-  auto value = cast<DenseElementsAttr>(op.getValue());
-  if (!value.getElementType().isInteger(1))
-    return value.getSplatValue<Attribute>();
-  return Builder(op).getI64IntegerAttr(value.getSplatValue<bool>());
-}
-
-std::optional<double> exponentOf(MapOp op) {
-  auto constant =
-      op.getFunction() == Function::Pow ? op.getOperand(1).getDefiningOp<ConstantOp>() : nullptr;
-  if (!constant)
-    return std::nullopt;
-  auto real = dyn_cast<FloatAttr>(numberOf(constant));
-  return real ? real.getValueAsDouble()
-              : static_cast<double>(cast<IntegerAttr>(numberOf(constant)).getInt());
 }
 
 /// The ops that read `value`, also through reshapes.
@@ -141,20 +120,6 @@ Formula::Term Primitives::termOf(Formula &formula, Value operand, Value result, 
                       Layout::repeated(rowShapeOf(operand), rowShapeOf(result).size()));
 }
 
-void Primitives::describeMap(MapOp op, Formula &formula, ArrayRef<Formula::Term> terms) {
-  auto function = static_cast<MapFunction>(op.getFunction());
-  std::optional<double> exponent = formula.isIntegral ? std::nullopt : exponentOf(op);
-  if (exponent == 2 || exponent == 3) {
-    Formula::Term square = formula.apply(MapFunction::Mul, {terms[0], terms[0]});
-    if (exponent == 3)
-      formula.apply(MapFunction::Mul, {square, terms[0]});
-  } else if (exponent == -0.5) {
-    formula.apply(MapFunction::Rsqrt, terms[0]);
-  } else {
-    formula.apply(function, terms);
-  }
-}
-
 Formula Primitives::describe(Operation *any, bool fuses) {
   Value result = any->getResult(0);
   Formula formula(rowShapeOf(result));
@@ -171,19 +136,7 @@ Formula Primitives::describe(Operation *any, bool fuses) {
   auto terms = llvm::map_to_vector(any->getOperands(), [&](Value operand) {
     return termOf(formula, operand, result, fuses && !formula.isIntegral);
   });
-  TypeSwitch<Operation *>(any)
-      .Case([&](ConstantOp op) { formula.number(numberOf(op)); })
-      .Case([&](MapOp op) { describeMap(op, formula, terms); })
-      .Case([&](AddOp) { formula.apply(MapFunction::Add, terms); })
-      .Case([&](MulOp) { formula.apply(MapFunction::Mul, terms); })
-      .Case([&](ScaleOp op) {
-        formula.apply(MapFunction::Mul, {terms[0], formula.number(op.getFactorAttr())});
-      })
-      .Case([&](ActivationOp op) {
-        int distance = static_cast<int>(op.getFunction()) - static_cast<int>(Activation::Silu);
-        formula.apply(static_cast<MapFunction>(static_cast<int>(MapFunction::Silu) + distance),
-                      terms);
-      });
+  applyOp(formula, any, terms);
   return formula;
 }
 

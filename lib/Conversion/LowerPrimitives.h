@@ -18,7 +18,6 @@ public:
 private:
   Formula::Term termOf(Formula &formula, mlir::Value operand, mlir::Value result, bool fuses);
   Formula describe(mlir::Operation *op, bool fuses);
-  void describeMap(MapOp op, Formula &formula, llvm::ArrayRef<Formula::Term> terms);
   void define(mlir::Value result, const Formula &formula);
   /// `ranges` are of dimension `dim` of `input`.
   void defineSlice(mlir::Value result, mlir::Value input, uint64_t dim,

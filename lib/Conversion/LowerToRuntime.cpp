@@ -152,7 +152,7 @@ private:
     return rt::EmbedOp::create(builder, typeOf(op),
                                isGatheredWeight(table) ? buffers[table]
                                                        : packs.get(table, op.getTable().getType()),
-                               isPositions(op.getIds()), op.getFirstRow());
+                               isPositions(op.getIds()), op.getFirstRow(), /*ids=*/Value());
   }
 
   template <typename NormOp>
@@ -395,7 +395,7 @@ struct LowerToRuntimePass : impl::LowerToRuntimePassBase<LowerToRuntimePass> {
     if (!parsed) {
       emitError(function.getLoc()) << "target '" << target << "' is not cpu or cuda";
       signalPassFailure();
-    } else if (getRank(function) &&
+    } else if (getRank(function) && !rt::isLowered(function) &&
                (failed(checkSignature(function)) || failed(Kernels(function, *parsed).run()))) {
       signalPassFailure();
     }

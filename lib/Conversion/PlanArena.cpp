@@ -141,10 +141,13 @@ struct PlanArenaPass : impl::PlanArenaPassBase<PlanArenaPass> {
     int replicas = getMesh(function).value_or(Mesh())[MeshAxis::Dp];
     SmallVector<int64_t> sizes;
     std::array<int64_t, 2> ends{};
+    std::map<int64_t, Arena> ofGraph;
     for (bool traced : {false, true}) {
       std::array arenas{Arena(ends[0]), Arena(ends[1])};
       auto arenaOf = [&](Value buffer) -> Arena & {
-        return arenas[cast<rt::BufferType>(buffer.getType()).getOutputs()];
+        auto type = cast<rt::BufferType>(buffer.getType());
+        std::optional<int64_t> rows = type.getRows();
+        return rows ? ofGraph.try_emplace(*rows, 0).first->second : arenas[type.getOutputs()];
       };
       DenseMap<Value, int64_t> placed;
       for (const auto &[op, born, dead] : events) {
@@ -162,6 +165,8 @@ struct PlanArenaPass : impl::PlanArenaPassBase<PlanArenaPass> {
       ends = {arenas[0].end, arenas[1].end};
       llvm::append_range(sizes, ends);
     }
+    for (const auto &[rows, arena] : ofGraph)
+      sizes.append({rows, arena.end});
     function->setAttr(rt::kArenas, builder.getDenseI64ArrayAttr(sizes));
   }
 };

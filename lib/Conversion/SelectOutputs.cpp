@@ -42,7 +42,7 @@ Operation *afterOtherReplicas(Operation *last) {
 struct SelectOutputsPass : impl::SelectOutputsPassBase<SelectOutputsPass> {
   void runOnOperation() override {
     func::FuncOp function = getOperation();
-    if (!rt::isLowered(function))
+    if (!rt::isLowered(function) || function->hasAttr(rt::kSizes))
       return;
     Block &body = function.front();
     auto backwards = llvm::reverse(body);

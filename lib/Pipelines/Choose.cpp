@@ -7,6 +7,7 @@
 #include "kerf/Dialect/Kerf/Quantization.h"
 #include "kerf/Planning/Stages.h"
 #include "kerf/Transforms/Passes.h"
+#include "kerf/Verify/Batch.h"
 
 #include "support/Units.h"
 
@@ -139,9 +140,10 @@ LogicalResult check(MLIRContext *context, const Constraints &limits, const Probl
   if (mesh.ranks() > problem.hardware.size())
     return diagnose(context, "the mesh ", mesh.str(), " has ", mesh.ranks(),
                     " ranks, but there are only ", problem.hardware.size(), " device(s)");
-  if (!work.isLanguageModel() && mesh.ranks() > mesh[MeshAxis::Tp])
-    return diagnose(context, "the mesh ", mesh.str(),
-                    " needs a language model, from token ids to logits; shard this one along tp");
+  if (!work.isLanguageModel() && mesh[MeshAxis::Cp] * mesh[MeshAxis::Pp] > 1)
+    return diagnose(
+        context, "the mesh ", mesh.str(),
+        " needs a language model, from token ids to logits; shard this one along tp or dp");
   if (std::optional<std::string> problem =
           checkStages(limits.stages, mesh[MeshAxis::Pp], std::ssize(work.layers) - 2))
     return diagnose(context, *problem);
@@ -289,6 +291,8 @@ std::optional<ModelWork> findWork(func::FuncOp original, const ShardingOptions &
   work.shardExperts = options.shardExperts;
   if (isLanguageModel(original))
     work.stageCosts = Layers(original).costs;
+  else
+    work.allowsReplicas = verifier::findBatch(original).problem.empty();
   if (auto length = original->getAttrOfType<IntegerAttr>(attr::kContextLength))
     work.contextLength = length.getInt();
   return work;

@@ -1,5 +1,7 @@
 #include "kerf/Pipelines/Compile.h"
 
+#include "ReleasedGraph.h"
+
 #include "kerf/Conversion/Passes.h"
 #include "kerf/Dialect/Diagnostics.h"
 #include "kerf/Dialect/Runtime/Runtime.h"
@@ -195,10 +197,14 @@ bool canRunInHalves(ArrayRef<func::FuncOp> ranks) {
 }
 
 /// Lowers the ranks of `entry` for the manifest's target, and fills in the rest of it.
-LogicalResult lowerLanguageModel(ModuleOp module, func::FuncOp entry, Manifest &manifest) {
-  if (failed(runUnchecked(module,
-                          [&](PassManager &pm) { buildLoweringPipeline(pm, manifest.target); })) ||
-      failed(checkRowsAgree(getRankFunctions(entry), manifest.mesh)))
+LogicalResult lowerRanks(ModuleOp module, func::FuncOp entry, Manifest &manifest) {
+  auto lower = [&] {
+    return runUnchecked(module,
+                        [&](PassManager &pm) { buildLoweringPipeline(pm, manifest.target); });
+  };
+  if (!isLanguageModel(entry))
+    return success(succeeded(lower()) && succeeded(describeGraph(entry, manifest)));
+  if (failed(lower()) || failed(checkRowsAgree(getRankFunctions(entry), manifest.mesh)))
     return failure();
   manifest.overlaps = canRunInHalves(getRankFunctions(entry));
   return describeModel(entry, manifest);
@@ -306,9 +312,7 @@ LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::
       function.erase();
   Manifest manifest{.target = options.target, .mesh = getMesh(ranks.front()).value_or(Mesh())};
   manifest.fault = fault;
-  bool isGraph = !isLanguageModel(entry);
-  if (failed(isGraph ? describeGraph(entry, manifest)
-                     : lowerLanguageModel(module, entry, manifest)))
+  if (failed(lowerRanks(module, entry, manifest)))
     return failure();
   if (!weights.empty()) {
     manifest.weights = fs::canonical(weights);
@@ -317,11 +321,6 @@ LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::
   std::vector<std::string> programs(ranks.size());
   auto serialize = [&](size_t index) {
     func::FuncOp rank = ranks[index];
-    if (isGraph) {
-      rt::eraseDeadOps(rank);
-      programs[index] = serializeGraph(entry, rank, options.target);
-      return success();
-    }
     // Most ops are probes, which nothing of the model's can make invalid.
     for (Operation &op : rank.getOps())
       if (!isa<rt::ProbeOp>(op) && failed(op.getName().verifyInvariants(&op)))
@@ -354,6 +353,9 @@ LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::
 }
 
 std::optional<CompileResult> runCompiler(const CompileOptions &options, MLIRContext &context) {
+  if (std::error_code ignored;
+      fs::exists(options.model / "bundle.json", ignored) && Bundle(options.model).needsUpgrade())
+    return upgradeGraph(options, context);
   if (!options.bundle.empty())
     Bundle::checkDestination(options.bundle, options.pack);
   FailureOr<OwningOpRef<ModuleOp>> loaded = load(options, context);

@@ -79,6 +79,7 @@ void buildAutoShardPipeline(OpPassManager &modulePasses, const ShardingOptions &
 }
 
 void buildLoweringPipeline(OpPassManager &modulePasses, Target target) {
+  modulePasses.addPass(createLowerGraphPass({std::string(nameOf(target))}));
   OpPassManager &passes = modulePasses.nest<func::FuncOp>();
   passes.addPass(createLowerToRuntimePass({std::string(nameOf(target))}));
   passes.addPass(createSelectOutputsPass());

@@ -112,15 +112,15 @@ int64_t CostModel::requestsOf(const Mesh &mesh) const {
   return ceilDiv(problem.workload.batch, mesh[MeshAxis::Dp]);
 }
 
-double CostModel::stepTokens() const {
+double CostModel::stepTokens(const Mesh &mesh) const {
   if (!problem.works[0].isLanguageModel())
-    return static_cast<double>(problem.workload.prompt * problem.workload.batch);
+    return static_cast<double>(problem.workload.prompt * requestsOf(mesh));
   return problem.hardware.host ? 512 : 2048;
 }
 
 CostModel::Phase CostModel::prefillOf(const Mesh &mesh, int64_t count) const {
   auto prompt = static_cast<double>(problem.workload.prompt), requests = static_cast<double>(count);
-  double tokens = requests * prompt, stages = mesh[MeshAxis::Pp], chunk = stepTokens();
+  double tokens = requests * prompt, stages = mesh[MeshAxis::Pp], chunk = stepTokens(mesh);
   if (stages > 1)
     chunk = std::clamp(tokens / 16 / stages, chunk / 8, chunk);
   double steps = std::ceil(tokens / chunk);
@@ -362,7 +362,7 @@ MemoryUse CostModel::memoryOf(const Layout &layout, std::vector<RankMemory> *ran
     Footprint size = rankLoads.footprintOf(place, edges[stage], edges[stage + 1]);
     auto [fixed, ofToken, ofOutput] = rankLoads.peaks[place];
     RankMemory own{rank, devices[rank], size.weights, cacheBytes(size, mesh)};
-    own.arena = (fixed + ofToken * stepTokens() * (problem.overlap ? 1.5 : 1)) * elementBytes +
+    own.arena = (fixed + ofToken * stepTokens(mesh) * (problem.overlap ? 1.5 : 1)) * elementBytes +
                 ofOutput * static_cast<double>(std::max(requestsOf(mesh), kDefaultBatch)) * 4;
     if (problem.shardWeights && mesh[MeshAxis::Dp] > 1) {
       own.weights /= mesh[MeshAxis::Dp];
@@ -370,7 +370,7 @@ MemoryUse CostModel::memoryOf(const Layout &layout, std::vector<RankMemory> *ran
           rankLoads.footprintOf(place, 0, 2).weights + rankLoads.footprintOf(place, 1, 2).weights;
     }
     if (work.shardExperts && mesh[MeshAxis::Dp] > 1)
-      shareOutExperts(own, work, size.experts, mesh, stepTokens() * elementBytes);
+      shareOutExperts(own, work, size.experts, mesh, stepTokens(mesh) * elementBytes);
     double fixedReserve = hardware.host ? kHostReserve : kGpuReserve;
     bool usesNccl =
         !hardware.host && (mesh.ranks() > mesh[MeshAxis::Dp] ||

@@ -70,7 +70,8 @@ std::vector<Mesh> Search::meshes() const {
       std::min(work.allowsContextParallelism() && !work.shardExperts ? outer : 1,
                (problem.workload.prompt + problem.workload.generate) / 16),
       std::min(outer, std::ssize(work.layers) - 2),
-      problem.shardWeights ? outer : std::min(outer, problem.workload.batch)};
+      problem.shardWeights ? outer
+                           : std::min(work.allowsReplicas ? devices : 1, problem.workload.batch)};
   std::vector<Mesh> all{Mesh()};
   for (MeshAxis axis : kMeshAxes) {
     int given = constraints.mesh[axis];

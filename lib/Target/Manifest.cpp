@@ -1,10 +1,65 @@
 #include "kerf/Dialect/Kerf/ElementType.h"
 #include "kerf/Dialect/Kerf/Kerf.h"
 #include "kerf/Target/Program.h"
+#include "kerf/Verify/Batch.h"
+
+#include "support/Error.h"
+
+#include "mlir/IR/TypeUtilities.h"
+#include "mlir/Support/DebugStringHelper.h"
+#include "llvm/ADT/StringSet.h"
 
 using namespace mlir;
 
 namespace kerf {
+namespace {
+
+LogicalResult describeTensors(func::FuncOp function, bool ofResults,
+                              std::vector<TensorSpec> &specs) {
+  llvm::StringSet<> names;
+  for (auto [index, type] :
+       llvm::enumerate(ofResults ? function.getResultTypes() : function.getArgumentTypes())) {
+    auto stated = ofResults ? function.getResultAttrOfType<StringAttr>(index, attr::kName)
+                            : function.getArgAttrOfType<StringAttr>(index, attr::kName);
+    std::string name = stated ? stated.str() : cat(ofResults ? "output." : "input.", index);
+    std::optional<ScalarType> element = parseScalarType(debugString(getElementTypeOrSelf(type)));
+    if (!element || !isa<RankedTensorType>(type))
+      return emitError(function.getLoc())
+             << name << " is " << type
+             << ", and a bundle takes and gives only tensors of f32, bf16, f16, i64, i32 and i1";
+    if (!names.insert(name).second)
+      return emitError(function.getLoc())
+             << "two arguments or results have the name '" << name << "'";
+    specs.push_back({name, *element, cast<ShapedType>(type).getShape()});
+    std::ranges::replace(specs.back().shape, ShapedType::kDynamic, -1);
+  }
+  return success();
+}
+
+} // namespace
+
+LogicalResult describeGraph(func::FuncOp original, Manifest &manifest) {
+  if (manifest.mesh[MeshAxis::Cp] > 1 || manifest.mesh[MeshAxis::Pp] > 1)
+    return emitError(original.getLoc())
+           << "only a language model can have the mesh " << manifest.mesh.str();
+  manifest.kind = ModelKind::Graph;
+  manifest.needsWeights = !getCheckpointWeights(original).empty();
+  for (LinearOp linear : original.getOps<LinearOp>())
+    manifest.dtype = toDType(linear.getType());
+  if (failed(describeTensors(original, false, manifest.inputs)) ||
+      failed(describeTensors(original, true, manifest.outputs)))
+    return failure();
+  if (manifest.mesh[MeshAxis::Dp] == 1)
+    return success();
+  verifier::Batch batch = verifier::findBatch(original);
+  if (!batch.problem.empty())
+    return emitError(original.getLoc())
+           << "the mesh " << manifest.mesh.str() << " " << batch.problem;
+  for (auto [spec, dim] :
+       llvm::zip(llvm::concat<TensorSpec>(manifest.inputs, manifest.outputs), batch.dims))
+    spec.batchDim = dim;
+  return success();
+}
 
 LogicalResult describeModel(func::FuncOp original, Manifest &manifest) {
   constexpr int64_t kDefaultContextLength = 4096;

@@ -114,8 +114,6 @@ flatbuffers::Offset<flatbuffers::String> writeValues(flatbuffers::FlatBufferBuil
 
 } // namespace
 
-bool isStoredMatrix(Value value) { return traceMatrix(value).has_value(); }
-
 flatbuffers::Offset<flatbuffers::Vector<const fb::Range *>>
 writeRanges(flatbuffers::FlatBufferBuilder &out, ArrayRef<Range> ranges) {
   std::vector<fb::Range> copy;
@@ -150,6 +148,9 @@ flatbuffers::Offset<fb::Parameter> writeParameter(flatbuffers::FlatBufferBuilder
     written.push_back(fb::CreatePiece(out, names, shape, rows, columns, transposed, firstRow,
                                       weight.getStacked(), quantization, values));
   }
+  if (type.getElementType().isInteger())
+    return fb::CreateParameterDirect(out, fb::ElementType::F32, false, 2 * sizes[0], 1, &written,
+                                     -1, false, slot, /*holds_integers=*/!written.empty());
   return fb::CreateParameterDirect(out, elementTypeOf(type), isMatrix, sizes[isStack],
                                    isMatrix ? sizes.back() : 1, &written, isStack ? sizes[0] : -1,
                                    quantized, slot);

@@ -12,9 +12,6 @@ inline fb::ElementType elementTypeOf(mlir::Type type) {
   return static_cast<fb::ElementType>(toDType(type));
 }
 
-/// Whether `value` is some rows and columns of a stored tensor, whose first dimension has the rows.
-bool isStoredMatrix(mlir::Value value);
-
 flatbuffers::Offset<flatbuffers::Vector<const fb::Range *>>
 writeRanges(flatbuffers::FlatBufferBuilder &out, llvm::ArrayRef<Range> ranges);
 

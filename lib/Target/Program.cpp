@@ -10,6 +10,7 @@
 #include "llvm/ADT/TypeSwitch.h"
 
 #include <deque>
+#include <map>
 
 using namespace mlir;
 using flatbuffers::Offset;
@@ -59,6 +60,12 @@ class Serializer {
 public:
   FailureOr<std::string> run(func::FuncOp function) {
     Value candidates;
+    auto arenas = function->getAttrOfType<DenseI64ArrayAttr>(rt::kArenas).asArrayRef();
+    for (ArrayRef<int64_t> rest = arenas.drop_front(4); !rest.empty(); rest = rest.drop_front(2)) {
+      graphArenas.emplace_back(rest[0], rest[1]);
+      arenaNumbers[rest[0]] = static_cast<int>(graphArenas.size());
+    }
+    isGraph = function->hasAttr(rt::kSizes);
     for (Operation &op : function.front().without_terminator()) {
       isTraced = rt::isTraced(&op);
       auto only = dyn_cast_if_present<StringAttr>(op.getDiscardableAttr(rt::kOnly));
@@ -74,34 +81,67 @@ public:
         continue;
       bool isKnown = true;
       TypeSwitch<Operation *>(&op)
+          .Case([&](rt::InputOp input) { inputPorts.push_back(fb::CreatePort(out, view(input))); })
+          .Case([&](rt::OutputOp output) {
+            outputPorts.push_back(
+                fb::CreatePort(out, view(output.getInput()), write(output.getShape())));
+          })
           .Case<rt::EmbedOp, rt::LinearOp, rt::NormOp, rt::ElementwiseOp, rt::RotaryOp,
                 rt::AttentionOp, rt::ConcatOp, rt::SelectOutputsOp, rt::AllReduceOp,
                 rt::AllGatherOp, rt::ReduceScatterOp, rt::SumSquaresOp, rt::RouteOp, rt::ExpertsOp,
                 rt::ShareOp, rt::IdsOp, rt::FormulaOp, rt::AlongOp, rt::AttentionMergeOp,
                 rt::GatherRowsOp, rt::ScatterRowsOp, rt::GatherWeightOp, rt::SendOp, rt::ReceiveOp,
                 rt::AwaitOp, rt::LocalArgmaxOp, rt::ConvolutionOp, rt::RecurrenceOp,
-                rt::SelectKeysOp>([&](auto kernel) {
-            if (begin(kernel))
-              write(kernel);
-          })
+                rt::SelectKeysOp, rt::AssembleOp, rt::DenseAttentionOp, rt::CheckOp, rt::MeasureOp>(
+              [&](auto kernel) {
+                if (begin(kernel))
+                  write(kernel);
+              })
           .Default([&](Operation *) { isKnown = false; });
       if (!isKnown)
         return op.emitOpError("has no instruction in a bundle");
     }
     Operation *end = function.front().getTerminator();
-    auto arenas = function->getAttrOfType<DenseI64ArrayAttr>(rt::kArenas);
+    std::vector<fb::Size> sizes = sizesOf(function);
+    std::vector<Offset<fb::Requirement>> requirements = writeRequirements(function);
+    auto ofGraph = [&](const auto &list) { return isGraph ? &list : nullptr; };
     fb::FinishProgramBuffer(
         out, fb::CreateProgramDirect(out, arenas[0], arenas[1], &parameters, &instructions,
                                      end->getNumOperands() ? view(end->getOperand(0)) : nullptr,
-                                     arenas[2], arenas[3], view(candidates)));
+                                     arenas[2], arenas[3], view(candidates), ofGraph(sizes),
+                                     ofGraph(requirements), ofGraph(graphArenas),
+                                     ofGraph(inputPorts), ofGraph(outputPorts)));
     return std::string(reinterpret_cast<const char *>(out.GetBufferPointer()), out.GetSize());
   }
 
 private:
+  std::vector<fb::Size> sizesOf(func::FuncOp function) const {
+    std::vector<fb::Size> sizes;
+    if (isGraph)
+      for (auto entry :
+           function->getAttrOfType<ArrayAttr>(rt::kSizes).getAsRange<DenseI64ArrayAttr>())
+        sizes.emplace_back(entry[0], entry[1], entry[2], entry[3], entry[4]);
+    return sizes;
+  }
+
+  std::vector<Offset<fb::Requirement>> writeRequirements(func::FuncOp function) {
+    std::vector<Offset<fb::Requirement>> list;
+    if (!isGraph)
+      return list;
+    for (auto entry :
+         function->getAttrOfType<ArrayAttr>(rt::kRequirements).getAsRange<ArrayAttr>()) {
+      auto numbers = cast<DenseI32ArrayAttr>(entry[1]);
+      list.push_back(fb::CreateRequirement(out, numbers[0], numbers[1],
+                                           shared(cast<StringAttr>(entry[0])), numbers[2] != 0));
+    }
+    return list;
+  }
+
   /// False if `op` has nothing to compute. An idle rank still takes part in collectives.
   bool begin(Operation *op) {
-    Value sized = isa<rt::ReduceScatterOp, rt::SendOp>(op) ? op->getOperand(0) : op->getResult(0);
-    if (!isa<rt::GatherWeightOp, rt::AwaitOp>(op) && widthOf(sized) == 0)
+    if (!isa<rt::GatherWeightOp, rt::AwaitOp, rt::CheckOp, rt::MeasureOp>(op) &&
+        widthOf(isa<rt::ReduceScatterOp, rt::SendOp>(op) ? op->getOperand(0) : op->getResult(0)) ==
+            0)
       return false;
     name = nameOf(op);
     if (!isa<rt::AwaitOp>(op))
@@ -123,7 +163,8 @@ private:
                                columns * (column + skip), columns * width.value_or(widthOf(value)),
                                columns == 2 ? fb::ElementType::F32
                                             : elementTypeOf(type.getElementType()),
-                               rowsOf(type.getShare(), type.getOutputs()));
+                               rowsOf(type.getShare(), type.getOutputs()),
+                               type.getRows() ? arenaNumbers[*type.getRows()] : 0);
   }
 
   template <typename T>
@@ -149,22 +190,22 @@ private:
     value = rt::getUnderlyingBuffer(value).first;
     auto [known, isNew] = indices.try_emplace(value, parameters.size());
     if (auto pack = value.getDefiningOp<rt::PackOp>(); isNew)
-      parameters.push_back(pack ? describe(pack) : describeComputed(value));
+      parameters.push_back(
+          pack ? describe(pack)
+               : writeParameter(out, cast<RankedTensorType>(value.getType()), {}, false));
     return known->second;
   }
 
-  Offset<fb::Parameter> describeComputed(Value vector) {
-    auto type = cast<RankedTensorType>(vector.getType());
-    if (holdsIntegers(vector))
-      type = type.clone({2 * widthOf(vector)}, Float32Type::get(type.getContext()));
-    return writeParameter(out, type, {}, /*quantized=*/false);
-  }
-
-  /// `layout` is an offset, and then each dimension's size and stride. `array` may be null.
+  /// `layout` is as in kerf_rt.formula. `array` may be null.
   fb::OperandBuilder startOperand(Value array, ArrayRef<int64_t> layout) {
     std::vector<fb::Extent> extents;
-    for (size_t at = 1; at + 1 < layout.size(); at += 2)
-      extents.emplace_back(layout[at], array ? layout[at + 1] : 0);
+    std::vector<int64_t> rowSteps;
+    size_t each = 2 + isGraph;
+    for (size_t at = each - 1; at < layout.size(); at += each)
+      extents.emplace_back(layout[at], array ? layout[at + each - 1] : 0);
+    for (size_t at = 0; isGraph && at < layout.size(); at += each)
+      rowSteps.push_back(array ? layout[at] : 0);
+    auto steps = isGraph ? out.CreateVector(rowSteps) : 0;
     bool isBuffer = array && isa<rt::BufferType>(array.getType());
     int index = isBuffer ? -1 : parameter(array);
     auto dimensions = out.CreateVectorOfStructs(extents);
@@ -172,31 +213,38 @@ private:
     operand.add_dimensions(dimensions);
     operand.add_view(isBuffer ? view(array) : nullptr);
     operand.add_parameter(index);
+    operand.add_row_steps(steps);
     if (array) {
-      operand.add_offset(layout.front());
+      operand.add_offset(layout[isGraph]);
       operand.add_is_integer(holdsIntegers(array));
     }
     return operand;
   }
 
-  /// The inputs, and then the result.
+  /// It takes the next of `arrays` unless `entry` is a number, whose layout is by default `common`.
+  Offset<fb::Operand> operandOf(Attribute entry, ValueRange &arrays, Attribute common) {
+    if (auto layout = dyn_cast<DenseI64ArrayAttr>(entry))
+      return startOperand(std::exchange(arrays, arrays.drop_front()).front(), layout).Finish();
+    if (auto pair = dyn_cast<ArrayAttr>(entry))
+      return operandOf(pair[0], arrays, pair[1]);
+    fb::OperandBuilder operand = startOperand(nullptr, cast<DenseI64ArrayAttr>(common));
+    auto integer = dyn_cast<IntegerAttr>(entry);
+    operand.add_is_integer(integer != nullptr);
+    if (!integer)
+      operand.add_real(cast<FloatAttr>(entry).getValue().convertToFloat());
+    else if (integer.getType().isIndex())
+      operand.add_size(static_cast<int>(integer.getInt()));
+    else
+      operand.add_integer(integer.getInt());
+    return operand.Finish();
+  }
+
+  /// The inputs, and then the result if there is one.
   std::vector<Offset<fb::Operand>> operandsOf(Operation *op, ArrayAttr layouts) {
+    auto arrays = llvm::to_vector(llvm::concat<Value>(op->getOperands(), op->getResults()));
     std::vector<Offset<fb::Operand>> operands;
-    SmallVector<Value> arrays(op->getOperands());
-    arrays.push_back(op->getResult(0));
-    for (const Value *next = arrays.begin(); Attribute entry : layouts) {
-      auto layout = dyn_cast<DenseI64ArrayAttr>(entry);
-      fb::OperandBuilder operand =
-          startOperand(layout ? *next++ : nullptr,
-                       cast<DenseI64ArrayAttr>(layout ? entry : layouts.getValue().back()));
-      if (auto real = dyn_cast<FloatAttr>(entry))
-        operand.add_real(real.getValue().convertToFloat());
-      if (auto integer = dyn_cast<IntegerAttr>(entry)) {
-        operand.add_is_integer(true);
-        operand.add_integer(integer.getInt());
-      }
-      operands.push_back(operand.Finish());
-    }
+    for (ValueRange rest = arrays; Attribute entry : layouts)
+      operands.push_back(operandOf(entry, rest, layouts.getValue().back()));
     return operands;
   }
 
@@ -242,7 +290,7 @@ private:
   void write(rt::EmbedOp op) {
     add(fb::CreateEmbed(out, parameter(op.getTable()),
                         op.getPositions() ? fb::Ids::Positions : fb::Ids::Tokens,
-                        value(op.getFirstRowAttr()), view(op)));
+                        value(op.getFirstRowAttr()), view(op), view(op.getIds())));
   }
 
   void write(rt::LinearOp op) {
@@ -363,6 +411,36 @@ private:
     add(fb::CreateAlongDirect(out, static_cast<fb::AlongKind>(op.getKind()), &inputs, result));
   }
 
+  void write(rt::AssembleOp op) {
+    ValueRange arrays = op.getInputs();
+    for (ArrayRef<Attribute> rest = op.getLayouts().getValue(); !rest.empty();
+         rest = rest.drop_front(2))
+      addCopy(operandOf(rest[0], arrays, nullptr), op, cast<DenseI64ArrayAttr>(rest[1]));
+  }
+
+  void write(rt::DenseAttentionOp op) {
+    std::vector<Offset<fb::Operand>> inputs = operandsOf(op, op.getLayouts());
+    Offset<fb::Operand> result = inputs.back();
+    inputs.pop_back();
+    add(fb::CreateDenseAttentionDirect(
+        out, &inputs, value(op.getGroupSizeAttr()), value(op.getHeadOffsetAttr()),
+        op.getScale().convertToFloat(), op.getMaskedScore().convertToFloat(), op.getCausal(),
+        result));
+  }
+
+  void write(rt::CheckOp op) {
+    Offset<fb::Operand> checked = operandsOf(op, op.getLayouts()).front();
+    std::array<Offset<flatbuffers::String>, 2> texts;
+    for (auto [text, part] : llvm::zip(texts, op.getMessage()))
+      text = shared(cast<StringAttr>(part));
+    add(fb::CreateCheck(out, checked, value(op.getLeastAttr()), value(op.getMostAttr()), texts[0],
+                        texts[1]));
+  }
+
+  void write(rt::MeasureOp op) {
+    add(fb::CreateMeasure(out, view(op.getInput()), static_cast<int>(op.getEntry())));
+  }
+
   void write(rt::ConcatOp op) {
     auto repeats = static_cast<int64_t>(op.getRepeats());
     int64_t column = 0;
@@ -456,6 +534,11 @@ private:
   flatbuffers::FlatBufferBuilder out{4 << 20};
   std::vector<Offset<fb::Parameter>> parameters;
   std::vector<Offset<fb::Instruction>> instructions;
+  // Of a graph:
+  bool isGraph = false;
+  std::vector<fb::Arena> graphArenas;
+  std::map<int64_t, int> arenaNumbers;
+  std::vector<Offset<fb::Port>> inputPorts, outputPorts;
   // Of the op that is being written.
   std::string name;
   bool isTraced = false;

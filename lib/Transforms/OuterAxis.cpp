@@ -1,6 +1,9 @@
 #include "OuterAxis.h"
 
 #include "kerf/Analysis/Layers.h"
+#include "kerf/Verify/Batch.h"
+
+#include "support/Error.h"
 
 #include "mlir/IR/Threading.h"
 
@@ -9,19 +12,28 @@ using namespace mlir;
 namespace kerf {
 namespace {
 
-LogicalResult checkModel(func::FuncOp original, ArrayRef<func::FuncOp> ranks, MeshAxis axis,
-                         int64_t size) {
-  auto refuse = [&] { return emitError(original.getLoc()) << nameOf(axis) << "=" << size << " "; };
+/// Why the model cannot have the axis, if so.
+std::string findObstacle(func::FuncOp original, MeshAxis axis) {
   if (!isLanguageModel(original))
-    return refuse() << "needs a language model, from token ids to logits, and @"
-                    << original.getName() << " is none; shard it along tp";
+    return axis == MeshAxis::Dp
+               ? verifier::findBatch(original).problem
+               : cat("needs a language model, from token ids to logits, and @",
+                     original.getName().str(), " is none; shard it along tp or dp");
   DenseSet<Value> free = findFreeValues(original);
   for (Operation &op : original.front().without_terminator())
     if (!isa<SequenceOpInterface>(op) && !isTokenwise(&op) &&
         (op.getNumResults() == 0 || !free.contains(op.getResult(0)) ||
          isPerToken(op.getResultTypes()[0]) || llvm::any_of(op.getOperandTypes(), isPerToken)))
-      return refuse() << "needs each op but attention to treat the tokens one by one, and "
-                      << getDisplayName(&op) << " ('" << op.getName() << "') does not";
+      return cat("needs each op but attention to treat the tokens one by one, and ",
+                 getDisplayName(&op), " ('", op.getName().getStringRef().str(), "') does not");
+  return "";
+}
+
+LogicalResult checkModel(func::FuncOp original, ArrayRef<func::FuncOp> ranks, MeshAxis axis,
+                         int64_t size) {
+  auto refuse = [&] { return emitError(original.getLoc()) << nameOf(axis) << "=" << size << " "; };
+  if (std::string obstacle = findObstacle(original, axis); !obstacle.empty())
+    return refuse() << obstacle;
   if (ranks.empty() || llvm::is_contained(ranks, nullptr))
     return refuse() << "needs the rank functions that --kerf-partition makes";
   Mesh mesh = getMesh(ranks.front()).value_or(Mesh());

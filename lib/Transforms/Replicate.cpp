@@ -114,6 +114,14 @@ struct ReplicatePass : impl::ReplicatePassBase<ReplicatePass> {
 
   void runOnOperation() override {
     auto add = [&](func::FuncOp original, ArrayRef<func::FuncOp> ranks) -> LogicalResult {
+      // A graph's replicas are copies, to which the runtime hands their rows of the inputs.
+      if (!isLanguageModel(original)) {
+        if (shardWeights || shardExperts)
+          return emitError(original.getLoc())
+                 << (shardWeights ? "shard-weights" : "shard-experts")
+                 << " needs a language model, from token ids to logits";
+        return addOuterAxis(ranks, MeshAxis::Dp, static_cast<int>(dp), [](func::FuncOp, int) {});
+      }
       func::FuncOp last = ranks.back();
       if (shardWeights && !getLayer(last.front().getTerminator()))
         return emitError(original.getLoc())

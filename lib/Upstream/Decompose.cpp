@@ -1,6 +1,6 @@
 // The composite and sequence ops, as their descriptions in the dialect define them. Each computes
 // in f32.
-#include "Decompose.h"
+#include "kerf/Upstream/Decompose.h"
 
 #include "llvm/ADT/TypeSwitch.h"
 

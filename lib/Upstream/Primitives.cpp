@@ -1,7 +1,7 @@
 #include "Primitives.h"
 
-#include "Decompose.h"
 #include "Scalars.h"
+#include "kerf/Upstream/Decompose.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"

@@ -1,7 +1,7 @@
 // Takes a module's kerf ops apart until only upstream's are left.
-#include "Decompose.h"
 #include "Primitives.h"
 #include "Translation.h"
+#include "kerf/Upstream/Decompose.h"
 
 #include "kerf/Upstream/Upstream.h"
 

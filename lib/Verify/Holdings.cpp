@@ -1,5 +1,7 @@
 #include "Collectives.h"
 
+#include "kerf/Verify/Batch.h"
+
 #include "support/Error.h"
 
 #include "mlir/IR/Threading.h"
@@ -37,8 +39,11 @@ std::optional<Fault> findRanks(func::FuncOp original, SmallVector<func::FuncOp> 
                    cat("is one of ", own.ranks(), " ranks, and another is one of ", mesh.ranks())};
     if (own != mesh)
       return Fault{function, cat("has the mesh ", own.str(), ", and another has ", mesh.str())};
-    if (mesh.ranks() != mesh[MeshAxis::Tp] && !hasLanguageModelSignature(original))
+    if (mesh[MeshAxis::Cp] * mesh[MeshAxis::Pp] > 1 && !hasLanguageModelSignature(original))
       return Fault{function, cat("has the mesh ", own.str(), ", which needs a language model")};
+    if (*rank == 0 && mesh[MeshAxis::Dp] > 1 && !isLanguageModel(original))
+      if (std::string problem = findBatch(original).problem; !problem.empty())
+        return Fault{function, cat("has the mesh ", own.str(), ", which ", problem)};
     if (ranks[*rank])
       return Fault{function, cat("is a second function for rank ", *rank)};
     bool returns = mesh.isLast(static_cast<int>(*rank), MeshAxis::Pp);

@@ -21,6 +21,25 @@ class StatusCode(IntEnum):
     KERF_QUEUE_FULL = 10
 
 
+class Dtype(IntEnum):
+    KERF_F32 = 0
+    KERF_BF16 = 1
+    KERF_F16 = 2
+    KERF_I64 = 3
+    KERF_I32 = 4
+    KERF_BOOL = 5
+
+
+class Tensor(Struct):
+    _fields_ = (
+        ("struct_size", ctypes.c_size_t),
+        ("dtype", ctypes.c_int),
+        ("dims", ctypes.c_size_t),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("data", ctypes.c_void_p),
+    )
+
+
 class Launch(IntEnum):
     KERF_LAUNCH_AUTO = 0
     KERF_LAUNCH_THREADS = 1
@@ -59,6 +78,9 @@ class EngineOptions(Struct):
         ("trace", ctypes.POINTER(TraceOptions)),
         ("max_requests", ctypes.c_int32),
         ("mpi_communicator", ctypes.c_void_p),
+        ("tensors", ctypes.POINTER(Tensor)),
+        ("tensor_names", ctypes.POINTER(ctypes.c_char_p)),
+        ("tensor_count", ctypes.c_size_t),
     )
 
 
@@ -143,25 +165,6 @@ class RequestState(Struct):
         ("logit_rows", ctypes.c_size_t),
         ("first_token_seconds", ctypes.c_double),
         ("last_token_seconds", ctypes.c_double),
-    )
-
-
-class Dtype(IntEnum):
-    KERF_F32 = 0
-    KERF_BF16 = 1
-    KERF_F16 = 2
-    KERF_I64 = 3
-    KERF_I32 = 4
-    KERF_BOOL = 5
-
-
-class Tensor(Struct):
-    _fields_ = (
-        ("struct_size", ctypes.c_size_t),
-        ("dtype", ctypes.c_int),
-        ("dims", ctypes.c_size_t),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("data", ctypes.c_void_p),
     )
 
 

@@ -35,6 +35,29 @@ TraceOptions convert(const kerf_trace_options &given) {
           given.values};
 }
 
+std::vector<StoredTensor> readTensors(const kerf_engine_options &given) {
+  std::vector<StoredTensor> tensors;
+  for (const char *name : copyArray(given.tensor_names, given.tensor_count)) {
+    kerf_tensor own = readStructAt(given.tensors, tensors.size());
+    require(name && own.dtype >= KERF_F32 && own.dtype <= KERF_BOOL,
+            "a tensor has no name, or an unknown dtype");
+    auto type = static_cast<ScalarType>(own.dtype);
+    Shape shape = copyArray(own.shape, own.dims);
+    int64_t bytes = countElements({countElements(shape), sizeOf(type)});
+    require(own.data || bytes == 0, "a tensor's data is NULL");
+    tensors.push_back(
+        {.name = name,
+         .file = std::make_shared<File>("the tensors in memory", own.data, bytes),
+         .typeName = std::string(storedNameOf(type)),
+         .dtype = isFloat(type) ? std::optional(static_cast<DType>(type)) : std::nullopt,
+         .shape = shape,
+         .bytes = bytes});
+  }
+  require(tensors.empty() || !given.trace,
+          "a trace reads its weights later, and so needs a folder");
+  return tensors;
+}
+
 EngineOptions convert(const char *bundle, const kerf_engine_options &given) {
   require(given.launch >= KERF_LAUNCH_AUTO && given.launch <= KERF_LAUNCH_MPI, "launch is unknown");
   require(given.threads >= 0 && given.threads <= kMaxThreads, "threads must be from 0 to 4096");
@@ -55,7 +78,8 @@ EngineOptions convert(const char *bundle, const kerf_engine_options &given) {
           given.timeout_seconds,
           given.trace ? std::optional(convert(readStruct(given.trace))) : std::nullopt,
           given.max_requests,
-          given.mpi_communicator};
+          given.mpi_communicator,
+          readTensors(given)};
 }
 
 RequestOptions convert(const kerf_request_options &given) {

@@ -1,5 +1,5 @@
 #include "capi/Guard.h"
-#include "graph/GraphEngine.h"
+#include "serve/GraphEngine.h"
 
 using namespace kerf;
 using namespace kerf::runtime;

@@ -58,6 +58,10 @@ public:
     return bytes > kSlabBytes / 256 ? blocks.emplace_back(bytes).data() : carve(bytes);
   }
 
+  void release(std::byte *memory) override {
+    blocks.remove_if([&](const HostPages &pages) { return pages.data() == memory; });
+  }
+
   Matrix loadMatrix(Matrix matrix, const RowReader &read) override {
     matrix.data = carve(bytesOf(matrix) + kSlack);
     if (bytesOf(matrix) > 0)
@@ -182,7 +186,7 @@ private:
   std::byte *carve(int64_t bytes) {
     bytes = roundUp(bytes, 64);
     if (bytes > slab.size()) {
-      HostPages &pages = blocks.emplace_back(std::max(bytes, kSlabBytes));
+      HostPages &pages = slabs.emplace_back(std::max(bytes, kSlabBytes));
       pages.preferHugePages();
       slab = {pages.data(), pages.data() + std::max(bytes, kSlabBytes)};
     }
@@ -198,7 +202,7 @@ private:
   ProcessGroup &group;
   ThreadPool pool;
   cpu::Context context{pool, hasFastBf16()};
-  std::list<HostPages> blocks;
+  std::list<HostPages> blocks, slabs;
   Slab slab;
   Background background{group};
 };

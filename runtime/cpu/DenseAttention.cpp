@@ -1,4 +1,4 @@
-// Attention without a cache, a query at a time.
+// Attention without a cache, as two matmuls for each tile of queries.
 #include "cpu/Tensors.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -13,49 +13,127 @@ namespace {
 
 float *floatsOf(const Strided &tensor) { return reinterpret_cast<float *>(tensor.data); }
 
-/// Writes the keys' weights, and returns their sum.
-float weigh(const DenseAttention &op, const portable::Query &own, float *weights) {
-  const float *query = floatsOf(op.query) + own.query;
-  float peak = -INFINITY;
-  for (int64_t index = 0; index < own.keys; ++index) {
-    const float *key = floatsOf(op.key) + own.key + index * op.keyStep;
-    Vec products = splat(0);
-    for (int64_t at = 0; at < op.size; at += kLanes)
-      products = hn::MulAdd(loadFirst(query + at, op.size - at), loadFirst(key + at, op.size - at),
-                            products);
-    weights[index] = own.score<Memory>(op, index, sumOf(products));
-    peak = std::max(peak, weights[index]);
+/// The vectors of sums that each query of a tile has.
+constexpr int kWidth = kHas32Registers ? 4 : 2;
+constexpr int64_t kBlockKeys = kWidth * kLanes;
+/// A task transposes its head's keys once, and takes up to this many queries through them.
+constexpr int64_t kTaskQueries = 40 * kTileQueries;
+
+/// Each of the rows `left` times `Width` vectors of `right`, whose rows are `stride` apart.
+template <int Width, size_t Count, typename Use>
+HWY_NOINLINE void multiplyRows(std::array<const float *, Count> left, const float *right,
+                               int64_t stride, int64_t depth, const Use &use) {
+  std::array<std::array<Vec, Width>, Count> sums;
+  for (auto &own : sums)
+    own.fill(splat(0));
+#pragma GCC unroll 1
+  for (int64_t at = 0; at < depth; ++at, right += stride) {
+#pragma GCC unroll 6
+    for (size_t i = 0; i < Count; ++i) {
+#pragma GCC unroll 4
+      for (int v = 0; v < Width; ++v)
+        sums[i][v] = hn::MulAdd(splat(left[i][at]), load(right + v * kLanes), sums[i][v]);
+    }
   }
-  std::fill_n(weights + own.keys, kLanes, -INFINITY);
-  Vec expSum = splat(0);
-  for (int64_t index = 0; index < own.keys; index += kLanes) {
-    store(exp(load(weights + index) - splat(peak == -INFINITY ? 0 : peak)), weights + index);
-    expSum += load(weights + index);
+#pragma GCC unroll 6
+  for (size_t i = 0; i < Count; ++i) {
+#pragma GCC unroll 4
+    for (int v = 0; v < Width; ++v)
+      use(i, v * kLanes, sums[i][v]);
   }
-  return sumOf(expSum);
+}
+
+/// As blocks of [feature][key].
+void packKeys(const DenseAttention &op, const float *keys, int64_t count, float *packed) {
+  for (int64_t key = 0; key < count; ++key)
+    for (int64_t feature = 0; feature < op.size; ++feature)
+      packed[(key / kBlockKeys * op.size + feature) * kBlockKeys + key % kBlockKeys] =
+          keys[key * op.keyStep + feature];
+}
+
+void applyMask(const DenseAttention &op, const portable::Query &own, float *scores) {
+  bool selects = op.mask.type == ScalarType::I64;
+  if (!op.mask.data || op.maskStep != 1) {
+    for (int64_t key = 0; key < own.keys && (op.mask.data || selects || op.mask.real != 0); ++key)
+      scores[key] = own.masked<Memory>(op, key, scores[key]);
+  } else if (selects) {
+    const int64_t *keeps = reinterpret_cast<const int64_t *>(op.mask.data) + own.mask;
+    std::transform(
+        scores, scores + own.keys, keeps, scores,
+        [other = op.maskedScore](float score, int64_t keep) { return keep ? score : other; });
+  } else {
+    std::transform(scores, scores + own.keys, floatsOf(op.mask) + own.mask, scores, std::plus());
+  }
+}
+
+/// Turns the first `count` scores into weights, and returns what their products are divided by.
+float weigh(float *scores, int64_t count) {
+  Vec highest = splat(-INFINITY), expSum = splat(0);
+  for (int64_t key = 0; key < count; key += kLanes)
+    highest = hn::Max(highest, load(scores + key));
+  float peak = hn::GetLane(hn::MaxOfLanes(Floats(), highest));
+  for (int64_t key = 0; key < count; key += kLanes) {
+    store(exp(load(scores + key) - splat(peak == -INFINITY ? 0 : peak)), scores + key);
+    expSum += load(scores + key);
+  }
+  return sumOf(expSum) == 0 ? 1 : sumOf(expSum);
+}
+
+template <size_t Count>
+void attendTile(const DenseAttention &op, portable::Place place, const float *packed,
+                float *scores) {
+  int64_t &query = place.indices[place.dims - 1], first = query,
+          pitch = roundUp(op.keys, kBlockKeys);
+  int64_t keys = op.isCausal ? std::min<int64_t>(op.keys, first + Count) : op.keys;
+  portable::Query own(op, place);
+  std::array<const float *, Count> queries, weights;
+  for (size_t i = 0; i < Count; ++i) {
+    queries[i] = floatsOf(op.query) + own.query + i * op.query.strides[place.dims - 1];
+    weights[i] = scores + i * pitch;
+  }
+  for (int64_t key = 0; key < keys; key += kBlockKeys)
+    multiplyRows<kWidth>(queries, packed + key * op.size, kBlockKeys, op.size,
+                         [&](size_t i, int64_t at, Vec sums) HWY_ATTR {
+                           store(sums * splat(op.scale), scores + i * pitch + key + at);
+                         });
+  std::array<float, Count> factors;
+  for (size_t i = 0; i < Count; ++i, ++query) {
+    portable::Query each(op, place);
+    applyMask(op, each, scores + i * pitch);
+    std::fill(scores + i * pitch + each.keys, scores + i * pitch + roundUp(keys, kLanes),
+              -INFINITY);
+    factors[i] = 1 / weigh(scores + i * pitch, keys);
+  }
+  const float *values = floatsOf(op.value) + own.value;
+  int64_t feature = 0;
+  auto write = [&](size_t i, int64_t at, Vec sums) HWY_ATTR {
+    storeFirst(sums * splat(factors[i]),
+               floatsOf(op.out) + own.out + i * op.out.strides[place.dims - 1] + feature + at,
+               op.width - feature - at);
+  };
+  for (; feature + kWidth * kLanes <= op.width; feature += kWidth * kLanes)
+    multiplyRows<kWidth>(weights, values + feature, op.valueStep, keys, write);
+  for (; feature < op.width; feature += 2 * kLanes)
+    multiplyRows<2>(weights, values + feature, op.valueStep, keys, write);
 }
 
 void runDenseAttention(const DenseAttention &op, ThreadPool &pool) {
-  constexpr int64_t kRun = 16;
-  int64_t room = op.keys + kLanes, count = op.extents.count();
-  std::vector<float> scratch(room * pool.size());
-  pool.forEach(ceilDiv(count, kRun), [&](int64_t task, int thread) {
-    float *weights = &scratch[thread * room];
-    for (int64_t number = task * kRun; number < std::min(count, (task + 1) * kRun); ++number) {
-      portable::Query own(op, {op.extents, number});
-      float expSum = weigh(op, own, weights);
-      Vec norm = splat(expSum == 0 ? 0 : 1 / expSum);
-      for (int64_t at = 0; at < op.width; at += 2 * kLanes) {
-        const float *value = floatsOf(op.value) + own.value + at;
-        Vec low = splat(0), high = splat(0);
-        for (int64_t index = 0; index < own.keys; ++index, value += op.valueStep) {
-          low = hn::MulAdd(splat(weights[index]), load(value), low);
-          high = hn::MulAdd(splat(weights[index]), load(value + kLanes), high);
-        }
-        storeFirst(low * norm, floatsOf(op.out) + own.out + at, op.width - at);
-        storeFirst(high * norm, floatsOf(op.out) + own.out + at + kLanes, op.width - at - kLanes);
-      }
-    }
+  int64_t queries = op.extents.width(), runs = ceilDiv(queries, kTaskQueries);
+  int64_t pitch = roundUp(op.keys, kBlockKeys), room = pitch * (op.size + kTileQueries);
+  std::vector<float> scratch(room * pool.size() + 16);
+  // Loads that cross cache lines would take twice as long.
+  float *start =
+      scratch.data() + (0 - reinterpret_cast<uintptr_t>(scratch.data())) % 64 / sizeof(float);
+  pool.forEach(op.extents.count() / queries * runs, [&](int64_t task, int thread) {
+    float *packed = start + thread * room;
+    int64_t first = task % runs * kTaskQueries, end = std::min(queries, first + kTaskQueries);
+    portable::Place place(op.extents, task / runs * queries + end - 1);
+    portable::Query last(op, place);
+    packKeys(op, floatsOf(op.key) + last.key, last.keys, packed);
+    for (int64_t &query = place.indices[place.dims - 1] = first; query < end; query += kTileQueries)
+      withCount<kTileQueries>(end - query, [&](auto count) {
+        attendTile<count>(op, place, packed, packed + pitch * op.size);
+      });
   });
 }
 

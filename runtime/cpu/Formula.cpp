@@ -61,19 +61,19 @@ void runStep(MapFunction function, const Operands &in, float *out, int64_t count
   default: break;
   }
   for (int64_t i = 0; i < count; ++i) {
-    std::array x{in[0][i], in[1][i], in[2][i], 0.0F};
+    std::array x{in[0][i], in[1][i], in[2][i]};
     out[i] = portable::apply(function, x.data(), {});
   }
 }
 // clang-format on
 #undef KERF_VECTORS
 
-void evaluateRow(const Formula &kernel, const portable::Place &place) {
+void evaluateRow(const Formula &kernel, const portable::Place &place, int64_t width) {
   constexpr int kValues = kMaxFormulaInputs + kMaxFormulaSteps;
   HWY_ALIGN std::array<std::array<float, kTile>, kValues> scratch;
   std::array<const float *, kValues> values;
   int last = place.dims - 1;
-  for (int64_t first = 0, width = kernel.extents.width(); first < width; first += kTile) {
+  for (int64_t first = 0; first < width; first += kTile) {
     int64_t count = std::min(kTile, width - first), padded = roundUp(count, kLanes);
     for (int index = 0; index < kernel.inputs; ++index) {
       const Strided &in = kernel.in[index];
@@ -122,8 +122,8 @@ namespace kerf::runtime::cpu {
 HWY_EXPORT(evaluateRow);
 HWY_EXPORT(addUp);
 
-void evaluate(const Formula &kernel, const portable::Place &place) {
-  HWY_DYNAMIC_DISPATCH(evaluateRow)(kernel, place);
+void evaluate(const Formula &kernel, const portable::Place &place, int64_t width) {
+  HWY_DYNAMIC_DISPATCH(evaluateRow)(kernel, place, width);
 }
 
 float sumFloats(const float *values, int64_t count) {

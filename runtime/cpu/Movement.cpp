@@ -20,15 +20,16 @@ float elementAt(const Matrix &matrix, int64_t row, int64_t column) {
 
 void run(const Embed &kernel, const StepView &step, Context &context) {
   const Matrix &table = kernel.table;
-  context.pool.forEachRow(step.rows, table.columns, [&](int64_t row) {
-    int64_t id = (kernel.byPosition ? step.positions : step.tokens)[row] - kernel.firstRow;
+  context.pool.forEachRow(kernel.out.rows(step), table.columns, [&](int64_t row) {
+    int64_t id =
+        kernel.ids ? kernel.ids[row] : (kernel.byPosition ? step.positions : step.tokens)[row];
     float *out = rowOf(kernel.out, row);
-    if (id < 0 || id >= table.rows) {
+    if (id < kernel.firstRow || id - kernel.firstRow >= table.rows) {
       std::fill_n(out, table.columns, 0);
       return;
     }
     for (int64_t column = 0; column < table.columns; ++column)
-      out[column] = elementAt(table, id, column);
+      out[column] = elementAt(table, id - kernel.firstRow, column);
   });
 }
 

@@ -1,63 +1,59 @@
 #include "cpu/Tensors.h"
 
+#include "support/Numbers.h"
+
 #include <cstring>
 
 namespace kerf::runtime::cpu {
 namespace {
 
-/// Calls `body(place)` at the start of each row.
+/// Calls `body(place, count)` for runs along the last dimension, which is cut where it is long.
 template <typename Body>
-void forEachRow(const Extents &extents, int64_t costOfPlace, ThreadPool &pool, const Body &body) {
-  int64_t width = extents.width();
-  pool.forEachRow(extents.count() / width, width * costOfPlace,
-                  [&](int64_t row) { body(portable::Place(extents, row * width)); });
+void forEachRun(const Extents &extents, int64_t costOfPlace, ThreadPool &pool, const Body &body) {
+  int64_t width = extents.width(), longest = roundUp(1 + (1 << 14) / (costOfPlace + 1), 16);
+  int64_t runs = ceilDiv(width, longest);
+  pool.forEachRow(extents.count() / width * runs, std::min(width, longest) * costOfPlace,
+                  [&](int64_t run) {
+                    int64_t first = run % runs * longest;
+                    body(portable::Place(extents, run / runs * width + first),
+                         std::min(longest, width - first));
+                  });
 }
 
 template <typename AnyKernel>
 void runPortably(const AnyKernel &kernel, int64_t costOfPlace, ThreadPool &pool) {
-  forEachRow(kernel.extents, costOfPlace, pool, [&](const portable::Place &place) {
-    portable::run<Memory>(kernel, place, kernel.extents.width());
+  forEachRun(kernel.extents, costOfPlace, pool, [&](const portable::Place &place, int64_t count) {
+    portable::run<Memory>(kernel, place, count);
   });
 }
 
-void start(const Map &kernel, ThreadPool &pool) {
-  const Strided &in = kernel.in[0], &out = kernel.out;
-  int last = kernel.extents.dims - 1;
-  if (kernel.function != MapFunction::Convert || kernel.givesTruth || !in.data ||
-      in.type != out.type || in.strides[last] != 1 || out.strides[last] != 1) {
-    runPortably(kernel, 4, pool);
-    return;
-  }
-  int64_t size = sizeOf(in.type);
-  forEachRow(kernel.extents, 1, pool, [&](const portable::Place &place) {
-    std::memcpy(out.data + place.offsetIn(out) * size, in.data + place.offsetIn(in) * size,
-                kernel.extents.width() * size);
-  });
-}
+void start(const Map &kernel, ThreadPool &pool) { runPortably(kernel, 4, pool); }
+void start(const Check &kernel, ThreadPool &pool) { runPortably(kernel, 1, pool); }
 
 void start(const Formula &kernel, ThreadPool &pool) {
-  forEachRow(kernel.extents, 1, pool,
-             [&](const portable::Place &place) { evaluate(kernel, place); });
+  forEachRun(kernel.extents, 1, pool,
+             [&](const portable::Place &place, int64_t count) { evaluate(kernel, place, count); });
 }
 
 void start(const Gather &kernel, ThreadPool &pool) {
   const Gather::Index &index = kernel.indices[0];
   int last = kernel.extents.dims - 1;
-  bool copiesRows = kernel.count == 1 && !kernel.isLookup && kernel.in.data &&
-                    index.values.strides[last] == 0 && kernel.in.type == kernel.out.type &&
-                    kernel.in.strides[last] == 1 && kernel.out.strides[last] == 1;
-  int64_t size = sizeOf(kernel.in.type), width = kernel.extents.width();
-  forEachRow(kernel.extents, copiesRows ? 1 : 8, pool, [&](const portable::Place &place) {
-    int64_t row = copiesRows
-                      ? portable::read<int64_t, Memory>(index.values, place.offsetIn(index.values))
-                      : -1;
-    if (row < 0 || row >= index.size)
-      portable::run<Memory>(kernel, place, width);
-    else
-      std::memcpy(kernel.out.data + place.offsetIn(kernel.out) * size,
-                  kernel.in.data + (place.offsetIn(kernel.in) + row * index.stride) * size,
-                  width * size);
-  });
+  bool copiesRows = kernel.count == 1 && kernel.in.data && index.values.strides[last] == 0 &&
+                    kernel.in.type == kernel.out.type && kernel.in.strides[last] == 1 &&
+                    kernel.out.strides[last] == 1;
+  int64_t size = sizeOf(kernel.in.type);
+  forEachRun(
+      kernel.extents, copiesRows ? 1 : 8, pool, [&](const portable::Place &place, int64_t width) {
+        int64_t row =
+            copiesRows ? portable::read<int64_t, Memory>(index.values, place.offsetIn(index.values))
+                       : -1;
+        if (row < 0 || row >= index.size)
+          portable::run<Memory>(kernel, place, width);
+        else
+          std::memcpy(kernel.out.data + place.offsetIn(kernel.out) * size,
+                      kernel.in.data + (place.offsetIn(kernel.in) + row * index.stride) * size,
+                      width * size);
+      });
 }
 
 void start(const Scan &kernel, ThreadPool &pool) {

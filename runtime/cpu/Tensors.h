@@ -17,8 +17,8 @@ struct Memory {
 };
 
 void run(const TensorKernel &kernel, ThreadPool &pool);
-/// The row of places that starts at `place`.
-void evaluate(const Formula &kernel, const portable::Place &place);
+/// `width` places from `place` on, along the last dimension.
+void evaluate(const Formula &kernel, const portable::Place &place, int64_t width);
 float sumFloats(const float *values, int64_t count);
 void attend(const DenseAttention &kernel, ThreadPool &pool);
 

@@ -56,6 +56,10 @@ public:
     return allocations.emplace_back(allocateOnGpu(bytes)).get();
   }
 
+  void release(std::byte *memory) override {
+    std::erase_if(allocations, [&](const DeviceMemory &own) { return own.get() == memory; });
+  }
+
   Matrix loadMatrix(Matrix matrix, const RowReader &read) override {
     matrix.data = loadRows(matrix, read);
     return matrix;
@@ -171,10 +175,10 @@ public:
     check(status, "cudaStreamEndCapture");
     cudaGraphExec_t graph = nullptr;
     check(cudaGraphInstantiate(&graph, captured, 0), "cudaGraphInstantiate");
-    graphs.emplace_back(graph);
+    std::shared_ptr<std::remove_pointer_t<cudaGraphExec_t>> kept(graph, cudaGraphExecDestroy);
     check(cudaGraphUpload(graph, stream.get()), "cudaGraphUpload");
     wait(); // Each capture has the time limit to itself.
-    return [this, graph] { check(cudaGraphLaunch(graph, stream.get()), "cudaGraphLaunch"); };
+    return [this, kept] { check(cudaGraphLaunch(kept.get(), stream.get()), "cudaGraphLaunch"); };
   }
 
 private:
@@ -260,10 +264,8 @@ private:
   Linears linears{context};
   std::vector<DeviceMemory> allocations;
   int64_t scratchBytes = 0;
-  // Destroyed from the last up. NCCL waits for the graphs that use a communicator, and freeing
-  // memory waits for NCCL's kernels.
+  // It is destroyed first, since freeing memory waits for NCCL's kernels.
   std::unique_ptr<Links> links;
-  std::vector<Owned<cudaGraphExec_t, cudaGraphExecDestroy>> graphs;
 };
 
 } // namespace

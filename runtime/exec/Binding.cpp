@@ -2,6 +2,7 @@
 
 #include "format/Bundle.h"
 #include "format/Program_generated.h"
+#include "hal/State.h"
 #include "support/Numbers.h"
 #include "trace/Summary.h"
 
@@ -22,41 +23,65 @@ DType typeOf(fb::ElementType type) {
   return static_cast<DType>(type);
 }
 
-/// The arenas' bytes for each row: for tokens, then for outputs.
-std::array<int64_t, 2> arenaSizes(const fb::Program &program, bool traced) {
-  std::array sizes = traced
-                         ? std::array{program.traced_token_arena(), program.traced_output_arena()}
-                         : std::array{program.token_arena(), program.output_arena()};
-  require(isExtent(sizes[0]) && isExtent(sizes[1]), "an arena has a bad size");
-  return sizes;
+bool runsAtLoad(const fb::Instruction &instruction) {
+  const auto *formula = instruction.operation_as_Formula();
+  const auto *along = instruction.operation_as_Along();
+  return (formula && formula->out()->parameter() >= 0) || (along && along->out()->parameter() >= 0);
 }
 
 class Binder {
 public:
-  Binder(const fb::Program &program, const StepLimits &limits, const Mesh &mesh, int rank,
-         Parameters &parameters, Device &device, bool traced)
-      : mesh(mesh), rank(rank), parameters(parameters), device(device),
-        rowBytes(arenaSizes(program, traced)), capacity{limits.rows, limits.outputs} {
-    for (size_t kind : {0, 1})
-      arenas[kind] = device.allocate(rowBytes[kind] * capacity[kind]);
-    int64_t noFault = 0;
-    faultWord = device.allocate(sizeof(noFault));
-    device.upload(faultWord, &noFault, sizeof(noFault));
+  /// Without `arenas`, it takes the instructions that run at load.
+  Binder(const fb::Program &program, const Surroundings &where, const Arenas *arenas,
+         const Sizes &sizes)
+      : mesh(where.mesh), rank(where.rank), parameters(where.parameters), device(where.device),
+        fault(where.fault), arenas(arenas), sizes(sizes) {
     for (const fb::Instruction *instruction : *program.instructions()) {
       name = instruction->name() ? instruction->name()->str() : "";
       require(instruction->steps() <= fb::Steps::MAX, "an instruction has unknown steps");
       steps = static_cast<Steps>(instruction->steps());
       require(instruction->traced() || !instruction->operation_as_Probe(),
               "a probe is not marked as traced");
-      if (traced || !instruction->traced())
+      if (const auto *measure = instruction->operation_as_Measure(); measure && arenas) {
+        if (!sizes.find(measure->size())) {
+          bound.measures = measure->size();
+          bound.outputs = {{whole(measure->in())}};
+          break;
+        }
+      } else if ((where.traced || !instruction->traced()) && runsAtLoad(*instruction) == !arenas) {
         bindAny<fb::Embed, fb::Linear, fb::Norm, fb::Elementwise, fb::Rotary, fb::Attention,
                 fb::Copy, fb::AllReduce, fb::AllGather, fb::ReduceScatter, fb::Probe,
                 fb::SumSquares, fb::Route, fb::Experts, fb::AttentionMerge, fb::GatherRows,
                 fb::ScatterRows, fb::Send, fb::Receive, fb::GatherWeight, fb::Await,
                 fb::LocalArgmax, fb::Formula, fb::Along, fb::Convolution, fb::Recurrence,
-                fb::SelectKeys>(*instruction);
+                fb::SelectKeys, fb::DenseAttention, fb::Check>(*instruction);
+      }
       ends.push_back(bound.instructions.size());
     }
+    if (arenas && program.inputs())
+      bindPorts(program);
+    else if (arenas)
+      bindLogits(program);
+  }
+
+  BoundProgram bound;
+
+private:
+  void bindPorts(const fb::Program &program) {
+    require(program.outputs(), "a graph has no outputs");
+    for (const fb::Port *input : *program.inputs())
+      bound.inputs.push_back({whole(input->buffer())});
+    for (const fb::Port *output : *program.outputs()) {
+      if (bound.measures)
+        return;
+      require(output->shape(), "an output has no shape");
+      Port &port = bound.outputs.emplace_back(whole(output->buffer()));
+      for (int64_t term : *output->shape())
+        port.shape.push_back(sizes.ofTerm(term));
+    }
+  }
+
+  void bindLogits(const fb::Program &program) {
     bound.logits = view(program.logits());
     require(mesh.isLast(rank, MeshAxis::Pp)
                 ? bound.logits.outputs && bound.logits.share == Share::Whole
@@ -66,9 +91,6 @@ public:
         statistic(program.candidates(), bound.logits, 2 * int64_t{mesh[MeshAxis::Tp]});
   }
 
-  BoundProgram bound;
-
-private:
   template <typename... Tables>
   void bindAny(const fb::Instruction &stored) {
     auto attempt = [&](const auto *table) {
@@ -83,27 +105,20 @@ private:
     bound.instructions.push_back({name, std::move(work), steps, std::exchange(stateOwner, {})});
   }
 
-  /// What depends only on weights runs here, once.
   void add(StridedWork work) {
-    if (work.mayFault)
-      bound.fault = faultWord;
-    if (work.rows) {
-      add(std::make_unique<StridedWork>(work));
-      return;
-    }
-    work.launch(device, {});
-    device.download(nullptr, nullptr, 0);
+    bound.mayFault |= !work.fault.empty();
+    add(std::make_unique<StridedWork>(std::move(work)));
   }
 
-  OperandSource operandSource() {
-    return {[this](const fb::View *stored) { return view(stored); },
-            parameters,
-            device,
-            {reinterpret_cast<int64_t *>(faultWord), std::ssize(bound.instructions) + 1}};
+  template <OneOf<fb::Along, fb::Check, fb::DenseAttention, fb::Formula> Table>
+  StridedWork bind(const Table &op) {
+    return bindStrided(op, {name,
+                            [this](const fb::View *stored) { return view(stored); },
+                            parameters,
+                            sizes,
+                            device,
+                            {fault, std::ssize(bound.instructions) + 1}});
   }
-
-  StridedWork bind(const fb::Formula &op) { return bindStrided(op, operandSource()); }
-  StridedWork bind(const fb::Along &op) { return bindStrided(op, operandSource()); }
 
   /// The last instruction that stored instruction `number` was bound to, if any.
   Instruction *boundTo(int number) {
@@ -132,31 +147,17 @@ private:
   View view(const fb::View *stored) {
     if (!stored)
       return {};
-    View rows = rowsOf(stored->rows());
-    bool outputs = rows.outputs;
-    DType type = typeOf(stored->type());
-    int64_t copies = rows.share == Share::AllReplicas ? mesh[MeshAxis::Dp] : 1;
-    require(isExtent(stored->offset()) && isExtent(stored->stride()) &&
-                isExtent(stored->column()) && isExtent(stored->width()) &&
-                stored->column() + stored->width() <= stored->stride() &&
-                stored->offset() % kRowAlignment == 0 &&
-                stored->stride() == strideFor(stored->stride(), type) &&
-                stored->offset() + stored->stride() * sizeOf(type) * copies <= rowBytes[outputs],
-            "a buffer lies outside its arena");
-    return {arenas[outputs] + stored->offset() * capacity[outputs] +
-                stored->column() * sizeOf(type),
-            stored->stride(),
-            stored->width(),
-            type,
-            outputs,
-            rows.share};
+    require(arenas, "a buffer is used at load");
+    bool isOfAll = rowsOf(stored->rows()).share == Share::AllReplicas;
+    return arenas->locate(*stored, isOfAll ? mesh[MeshAxis::Dp] : 1);
   }
 
   /// A view that has the rows and type of `out`, and `width` columns.
   View like(const fb::View *stored, const View &out, std::optional<int64_t> width = {}) {
     View own = view(stored);
-    require(!stored || (own.outputs == out.outputs && own.share == out.share &&
-                        own.type == out.type && own.width == width.value_or(out.width)),
+    require(!stored ||
+                (own.outputs == out.outputs && own.share == out.share && own.count == out.count &&
+                 own.type == out.type && own.width == width.value_or(out.width)),
             "an instruction's buffers do not match");
     return own;
   }
@@ -178,7 +179,7 @@ private:
   }
 
   static bool hasIds(const View &buffer) {
-    return !buffer.outputs && buffer.share != Share::AllReplicas;
+    return !buffer.outputs && buffer.share != Share::AllReplicas && buffer.count < 0;
   }
 
   static int64_t divisor(int64_t size, const View &view) {
@@ -203,7 +204,14 @@ private:
   Kernel bind(const fb::Embed &op) {
     Embed kernel{parameters.get(op.table(), true), op.ids() == fb::Ids::Positions, op.first_row(),
                  view(op.out())};
-    require(kernel.table.columns == kernel.out.width && hasIds(kernel.out) &&
+    if (op.id_buffer()) {
+      View ids = whole(op.id_buffer());
+      require(kernel.out.count >= 0 && ids.count * ids.stride * sizeOf(ids.type) >=
+                                           kernel.out.count * sizeOf(ScalarType::I64),
+              "a lookup has too few ids");
+      kernel.ids = reinterpret_cast<const int64_t *>(ids.data);
+    }
+    require(kernel.table.columns == kernel.out.width && (kernel.ids || hasIds(kernel.out)) &&
                 isExtent(kernel.firstRow) && kernel.table.count == 1 && !kernel.table.isQuantized(),
             "a table does not match its buffer");
     return kernel;
@@ -212,8 +220,8 @@ private:
   Kernel bind(const fb::Linear &op) {
     View in = view(op.in()), out = whole(op.out());
     const Matrix &weight = parameters.get(op.weight(), true);
-    require(in.outputs == out.outputs && in.share == out.share && weight.columns == in.width &&
-                weight.rows == out.width && weight.count == 1,
+    require(in.outputs == out.outputs && in.share == out.share && in.count == out.count &&
+                weight.columns == in.width && weight.rows == out.width && weight.count == 1,
             "a matrix does not match its buffers");
     return Linear{in, weight, vector(op.bias(), out.width, out.type), out};
   }
@@ -311,7 +319,7 @@ private:
     int64_t size = divisor(op.head_size(), key), kvHeads = key.width / size;
     int64_t valueSize = divisor(op.value_size() ? op.value_size() : size, out),
             heads = out.width / valueSize;
-    require(!out.outputs && isExtent(op.window()) && (op.window() > 0 || !op.chunked()) &&
+    require(hasIds(out) && isExtent(op.window()) && (op.window() > 0 || !op.chunked()) &&
                 isExtent(op.head_offset()) && isExtent(op.group_size()) && isExtent(size) &&
                 isExtent(valueSize) && heads + op.head_offset() <= kvHeads * op.group_size(),
             "query heads do not match their key/value heads");
@@ -408,7 +416,7 @@ private:
   /// A buffer of a kernel whose state cannot be split along cp.
   View ofWholeRequests(const fb::View *stored) {
     View out = view(stored);
-    require(!out.outputs && out.share == Share::Whole && mesh[MeshAxis::Cp] == 1 && out.width > 0,
+    require(hasIds(out) && out.share == Share::Whole && mesh[MeshAxis::Cp] == 1 && out.width > 0,
             "a layer with state needs all tokens");
     return out;
   }
@@ -593,10 +601,9 @@ private:
   int rank;
   Parameters &parameters;
   Device &device;
-  std::byte *faultWord = nullptr;
-  // For tokens, then for outputs.
-  std::array<int64_t, 2> rowBytes, capacity;
-  std::array<std::byte *, 2> arenas{};
+  int64_t *fault;
+  const Arenas *arenas;
+  const Sizes &sizes;
   /// Of the instruction that is being bound.
   std::string name;
   Steps steps = Steps::All;
@@ -607,18 +614,13 @@ private:
 
 } // namespace
 
-int64_t strideFor(int64_t width, DType type) {
-  return roundUp(width, kRowAlignment / sizeOf(type));
+BoundProgram bindLoading(const fb::Program &program, const Surroundings &where) {
+  return std::move(Binder(program, where, nullptr, {}).bound);
 }
 
-int64_t arenaBytes(const fb::Program &program, const StepLimits &limits, bool traced) {
-  auto [perToken, perOutput] = arenaSizes(program, traced);
-  return perToken * limits.rows + perOutput * limits.outputs;
-}
-
-BoundProgram bindProgram(const fb::Program &program, const StepLimits &limits, const Mesh &mesh,
-                         int rank, Parameters &parameters, Device &device, bool traced) {
-  return std::move(Binder(program, limits, mesh, rank, parameters, device, traced).bound);
+BoundProgram bindProgram(const fb::Program &program, const Surroundings &where,
+                         const Arenas &arenas, const Sizes &sizes) {
+  return std::move(Binder(program, where, &arenas, sizes).bound);
 }
 
 } // namespace kerf::runtime

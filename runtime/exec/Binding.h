@@ -1,6 +1,7 @@
 // Turns a stored program into kernels and collectives with device pointers.
 #pragma once
 
+#include "exec/Arenas.h"
 #include "exec/StridedWork.h"
 #include "format/Mesh.h"
 
@@ -61,6 +62,15 @@ struct Instruction {
   Steps steps = Steps::All;
   /// The earlier instruction whose state it reads, if it keeps none of its own.
   std::optional<size_t> stateOwner;
+  /// Whether its pages are in the pool for windows.
+  bool hasWindowPages = false;
+};
+
+/// An input or an output of a graph: dense elements of `buffer`'s type, or integers.
+struct Port {
+  View buffer;
+  /// Of an output.
+  Shape shape;
 };
 
 /// The kernels' state is not yet placed.
@@ -72,19 +82,37 @@ struct BoundProgram {
   View candidates;
   /// A bit for each Share that a buffer has.
   std::bitset<4> shares;
-  /// If present, a word on the device: 0, or one more than an instruction that met a bad index.
-  std::byte *fault = nullptr;
+  /// Whether an instruction may raise the fault flag. Its code is one more than its index.
+  bool mayFault = false;
+  std::vector<Port> inputs, outputs;
+  /// If present, it ends early, with the value of this size in its one output.
+  std::optional<int> measures;
+
+  bool communicatesAlong(MeshAxis axis) const {
+    return std::ranges::any_of(instructions, [&](const Instruction &each) {
+      const auto *collective = std::get_if<Collective>(&each.work);
+      return collective && collective->axis == axis;
+    });
+  }
 };
 
-/// The bytes of the arenas.
-int64_t arenaBytes(const fb::Program &program, const StepLimits &limits, bool traced);
+/// What a rank's programs are bound to.
+struct Surroundings {
+  const Mesh &mesh;
+  int rank;
+  Parameters &parameters;
+  Device &device;
+  /// The words of a FaultFlag.
+  int64_t *fault;
+  /// Unless it is set, the probes and all that only they need are left out.
+  bool traced = false;
+};
 
-/// Allocates the arenas, and checks that every kernel's operands fit. Unless `traced`, it leaves
-/// out the probes and all that only they need.
-BoundProgram bindProgram(const fb::Program &program, const StepLimits &limits, const Mesh &mesh,
-                         int rank, Parameters &parameters, Device &device, bool traced);
+/// The instructions that fill in computed parameters, and so run once, at load.
+BoundProgram bindLoading(const fb::Program &program, const Surroundings &where);
 
-/// The elements from one row to the next in a buffer of `width` columns.
-int64_t strideFor(int64_t width, DType type);
+/// All others. It checks that every kernel's operands fit.
+BoundProgram bindProgram(const fb::Program &program, const Surroundings &where,
+                         const Arenas &arenas, const Sizes &sizes = {});
 
 } // namespace kerf::runtime

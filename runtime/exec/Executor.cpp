@@ -1,28 +1,13 @@
 #include "exec/Executor.h"
 
 #include "exec/Tracer.h"
-#include "hal/State.h"
 
 #include <bit>
-#include <cmath>
-#include <utility>
 
 namespace kerf::runtime {
 namespace {
 
-/// In a shorter step, reading the weights twice would cost more than overlapping saves.
-constexpr int64_t kRowsToSplit = 128;
-
-/// That which it keeps itself.
-std::optional<KernelState> stateIn(const Instruction &instruction) {
-  return instruction.stateOwner ? std::nullopt : findState(std::get_if<Kernel>(&instruction.work));
-}
-
-size_t poolOf(const KernelState &state, int32_t window) {
-  if (state.isSlot)
-    return kSlotPool;
-  return state.window > 0 && state.window <= window ? kWindowPool : kFullPool;
-}
+using FaultWords = std::array<int64_t, 2>;
 
 const View &resultOf(const Kernel &kernel) {
   return std::visit(
@@ -36,6 +21,9 @@ const View &resultOf(const Kernel &kernel) {
 }
 
 StepLimits limitsOf(const View &result, StepLimits limits) {
+  // Few sizes, since a device keeps the scratch memory of each.
+  if (result.count >= 0)
+    limits.rows = static_cast<int64_t>(std::bit_ceil<uint64_t>(result.count));
   if (result.share == Share::AllReplicas) {
     limits.rows *= limits.replicas;
     limits.outputs *= limits.replicas;
@@ -43,280 +31,111 @@ StepLimits limitsOf(const View &result, StepLimits limits) {
   return limits;
 }
 
-/// The ranks' tokens ascend, so a tie goes to the lowest, as in Sample.
-int32_t globalArgmax(std::span<const float> candidates) {
-  size_t best = 0;
-  for (size_t entry = 0; entry < candidates.size(); entry += 2) {
-    if (std::isnan(candidates[entry]))
-      return kNotFinite;
-    best = candidates[entry] > candidates[best] ? entry : best;
-  }
-  return static_cast<int32_t>(std::lround(candidates[best + 1]));
-}
-
 } // namespace
 
-Executor::Executor(std::vector<BoundProgram> copies, const StepLimits &limits, const Mesh &mesh,
-                   ProcessGroup &group, Device &device)
-    : limits(limits), group(group), device(device),
-      samples(mesh.isLast(group.rank, MeshAxis::Pp) &&
-              group.rank % mesh.stride(MeshAxis::Pp) == 0) {
-  for (BoundProgram &program : copies) {
-    LocalStep step(limits, mesh, group.rank, program.shares, device);
-    Sample sample{program.logits,
-                  reinterpret_cast<int32_t *>(device.allocate(limits.outputs * kWordBytes))};
-    microBatches.push_back({std::move(program), std::move(step), sample});
-  }
-  for (const Instruction &instruction : microBatches.front().program.instructions)
+Executor::Executor(ProcessGroup &group, Device &device)
+    : device(device), fault(reinterpret_cast<int64_t *>(device.allocate(sizeof(FaultWords)))),
+      group(group) {
+  lowerFlag();
+}
+
+void Executor::lowerFlag() {
+  FaultWords none{};
+  device.upload(reinterpret_cast<std::byte *>(fault), none.data(), sizeof(none));
+}
+
+void Executor::prepare(const BoundProgram &program, const StepLimits &limits) {
+  for (const Instruction &instruction : program.instructions)
     if (const auto *kernel = std::get_if<Kernel>(&instruction.work))
       device.prepare(*kernel, limitsOf(resultOf(*kernel), limits));
-  if (samples)
-    device.prepare(microBatches.front().sample, limits);
-  servesOtherReplicas = communicatesAlong(MeshAxis::Dp);
-  outcome.reserve(2 + limits.outputs);
-  hostCandidates.resize(limits.outputs * microBatches.front().program.candidates.stride);
 }
 
-int32_t Executor::windowBelow(int32_t context) const {
-  int32_t widest = 0;
-  for (const Instruction &instruction : microBatches.front().program.instructions)
-    if (std::optional<KernelState> state = stateIn(instruction); state && state->window < context)
-      widest = std::max(widest, static_cast<int32_t>(state->window));
-  return widest;
-}
-
-PerPool Executor::pageBytes(int32_t window) const {
-  PerPool bytes{};
-  for (const Instruction &instruction : microBatches.front().program.instructions)
-    if (std::optional<KernelState> state = stateIn(instruction); state && !state->borrowsPages)
-      bytes[poolOf(*state, window)] += state->bytes;
-  return bytes;
-}
-
-bool Executor::communicatesAlong(MeshAxis axis) const {
-  return std::ranges::any_of(microBatches.front().program.instructions,
-                             [&](const Instruction &each) {
-                               const auto *collective = std::get_if<Collective>(&each.work);
-                               return collective && collective->axis == axis;
-                             });
-}
-
-void Executor::allocateCache(PerPool pages, int32_t window) {
-  pooledWindow = window;
-  PerPool bytes = pageBytes(window);
-  for (int64_t &count : pages)
-    ++count; // The scratch page or slot.
-  std::byte *start = device.allocate(bytesOf(pages, bytes));
-  for (MicroBatch &batch : microBatches) {
-    std::byte *next = start;
-    std::vector<std::byte *> places;
-    for (Instruction &instruction : batch.program.instructions) {
-      places.push_back(next);
-      if (instruction.stateOwner)
-        placeState(std::get<Kernel>(instruction.work), places[*instruction.stateOwner]);
-      if (std::optional<KernelState> state = stateIn(instruction)) {
-        placeState(std::get<Kernel>(instruction.work), next);
-        if (!state->borrowsPages)
-          next += pages[poolOf(*state, window)] * state->bytes;
-      }
-    }
-  }
-}
-
-void Executor::warmUp(int32_t context) {
-  // More rows than the kernels for a few rows take.
-  constexpr int64_t kRows = 9;
-  std::vector<int32_t> zeros(std::min<int64_t>({kRows, limits.rows, context}));
-  StepBuilder builder(limits);
-  builder.addOutput(builder.add(zeros, 0, {&kScratchPage, 1}), {});
-  std::vector<StepWords> round(limits.replicas);
-  for (StepWords &words : round)
-    builder.write(words);
-  appendReplicaCounts(round);
-  NamedRange range(device, kStartUpRange);
-  run(round.front(), [] {});
-}
-
-void Executor::capture(std::span<const int32_t> batchSizes, bool greedy) {
-  hasGreedy = greedy;
-  StepBuilder builder(limits);
-  StepWords words;
-  for (int32_t rows : batchSizes) {
-    builder.clear();
-    builder.pad(rows);
-    builder.write(words);
-    select(words, /*splits=*/false);
-    for (Steps kind : {Steps::WithLogits, Steps::Greedy})
-      if (steps = kind; kind == Steps::WithLogits || hasGreedy)
-        if (auto replay = device.capture([&] { issue(); }))
-          captured[{rows, kind}] = std::move(replay);
-  }
-}
-
-void Executor::select(const StepWords &words, bool splits) {
-  int32_t rows = viewStep(words, words.data()).rows, middle = splits ? (rows + 1) / 2 : rows;
-  active = std::span(microBatches).first(1 + splits);
-  active.front().step.select(words, 0, middle);
-  if (splits)
-    active.back().step.select(words, middle, rows);
-}
-
-void Executor::run(const StepWords &words, const std::function<void()> &relay) {
-  StepView step = viewStep(words, words.data());
-  pendingRelay = &relay;
-  bool isGreedy = hasGreedy && !tracer && !step.keepsLogits &&
-                  std::all_of(step.sampling, step.sampling + step.outputs, [](const Sampling &how) {
-                    return how.temperature == 0 && how.adjustments == 0;
-                  });
-  steps = isGreedy ? Steps::Greedy : Steps::WithLogits;
-  if (tracer) {
-    relayOnce();
-    tracer->beginStep(step);
-  }
-  select(words, microBatches.size() > 1 && step.chunks > 0 &&
-                    step.rows >= std::clamp<int64_t>(limits.rows / 2, 2, kRowsToSplit));
-  // A replica without requests still has weights or experts that the others need.
-  if (step.rows > 0 || servesOtherReplicas) {
-    for (MicroBatch &batch : active)
-      batch.step.upload();
-    bool isDecode = step.chunks == 0 && step.outputs == step.rows;
-    NamedRange range(device, isDecode ? "decode step" : "prefill step");
-    if (auto replay = captured.find({step.rows, steps}); isDecode && replay != captured.end())
-      replay->second();
-    else
-      issue();
-  }
-  relayOnce();
-  collect(step);
-  if (tracer)
-    tracer->endStep();
-}
-
-void Executor::relayOnce() {
-  if (const auto *relay = std::exchange(pendingRelay, nullptr))
-    (*relay)();
-}
-
-void Executor::collectTokens(const MicroBatch &batch, std::span<int32_t> tokens) {
-  if (steps == Steps::WithLogits) {
-    device.download(tokens.data(), reinterpret_cast<std::byte *>(batch.sample.tokens),
-                    std::ssize(tokens) * kWordBytes);
-    return;
-  }
-  const View &candidates = batch.program.candidates;
-  device.download(hostCandidates.data(), candidates.data,
-                  ((std::ssize(tokens) - 1) * candidates.stride + candidates.width) * kWordBytes);
-  for (size_t row = 0; row < tokens.size(); ++row)
-    tokens[row] =
-        globalArgmax(std::span(hostCandidates).subspan(row * candidates.stride, candidates.width));
+void Executor::runLoading(const fb::Program &program, const Surroundings &where) {
+  BoundProgram loading = bindLoading(program, where);
+  for (Instruction &instruction : loading.instructions)
+    std::get<std::unique_ptr<StridedWork>>(instruction.work)->launch(device, {});
+  device.download(nullptr, nullptr, 0);
+  checkFault(loading);
 }
 
 void Executor::checkFault(const BoundProgram &program) {
-  int64_t code = 0;
-  if (program.fault)
-    device.download(&code, program.fault, sizeof(code));
-  if (code > 0 && code <= std::ssize(program.instructions))
-    fail(ErrorCode::InvalidArgument, program.instructions[code - 1].name,
-         " met an index outside its tensor, or divided an integer by 0");
-}
-
-void Executor::collect(const StepCounts &step) {
-  if (!samples || step.outputs == 0)
-    device.download(nullptr, nullptr, 0);
-  std::ranges::for_each(active, [&](const MicroBatch &batch) { checkFault(batch.program); });
-  outcome = {step.rows, step.outputs};
-  for (const MicroBatch &batch : active) {
-    int64_t count = samples ? batch.step.view(Share::Whole).outputs : 0;
-    outcome.resize(outcome.size() + count);
-    if (count > 0)
-      collectTokens(batch, std::span(outcome).last(count));
-  }
-  if (!samples || !step.keepsLogits)
+  FaultWords words{};
+  if (program.mayFault)
+    device.download(words.data(), reinterpret_cast<std::byte *>(fault), sizeof(words));
+  auto [code, value] = words;
+  if (code == 0)
     return;
-  std::vector<float> row;
-  outcome.reserve(outcome.size() + step.outputs * logits().width);
-  for (const MicroBatch &batch : active) {
-    for (int64_t output = 0; output < batch.step.view(Share::Whole).outputs; ++output) {
-      row.clear();
-      downloadRows(device, batch.program.logits, output, 1, row);
-      std::ranges::transform(row, std::back_inserter(outcome), std::bit_cast<int32_t, float>);
-    }
-  }
+  lowerFlag();
+  const auto &work =
+      *std::get<std::unique_ptr<StridedWork>>(program.instructions.at(code - 1).work);
+  throw InputRefused(work.faultSuffix.empty() ? work.fault
+                                              : cat(work.fault, value, work.faultSuffix));
 }
 
-void Executor::issue() {
-  for (MicroBatch &batch : active)
-    batch.next = 0;
+void Executor::issue(std::span<Pass> passes, Steps steps, const std::function<void()> &beforeSend) {
+  takesTurns = passes.size() > 1;
   // The first half is always a turn ahead, so the second finds its keys in the cache.
-  while (active.back().next < active.back().program.instructions.size())
-    for (MicroBatch &batch : active)
-      advance(batch);
+  while (passes.back().next < passes.back().program->instructions.size())
+    for (Pass &pass : passes)
+      advance(pass, steps, beforeSend);
   exchange.joinAll();
-  for (MicroBatch &batch : active) {
-    if (samples && steps == Steps::WithLogits && batch.step.count(batch.sample.logits) > 0) {
-      NamedRange range(device, "sample");
-      device.launch(batch.sample, batch.step.view(Share::Whole));
-    }
-  }
 }
 
-void Executor::advance(MicroBatch &batch) {
-  std::vector<Instruction> &instructions = batch.program.instructions;
-  while (batch.next < instructions.size()) {
-    auto &[name, work, only, owner] = instructions[batch.next++];
+void Executor::advance(Pass &pass, Steps steps, const std::function<void()> &beforeSend) {
+  std::vector<Instruction> &instructions = pass.program->instructions;
+  while (pass.next < instructions.size()) {
+    auto &[name, work, only, owner, hasWindowPages] = instructions[pass.next++];
     if (only != Steps::All && only != steps)
       continue;
     group.checkAbandoned();
     NamedRange range(device, name.c_str());
     if (const auto *kernel = std::get_if<Kernel>(&work)) {
-      launch(*kernel, batch.step);
+      launch(*kernel, hasWindowPages, *pass.step);
     } else if (const auto *strided = std::get_if<std::unique_ptr<StridedWork>>(&work)) {
-      if (const View &rows = (*strided)->rows; batch.step.count(rows) > 0)
-        (*strided)->launch(device, batch.step.view(rows.share));
+      (*strided)->launch(device, pass.step->view((*strided)->rows.share));
     } else if (const auto *await = std::get_if<Await>(&work)) {
-      exchange.finish(std::get<Collective>(instructions[await->start].work), batch.step);
+      exchange.finish(std::get<Collective>(instructions[await->start].work), *pass.step);
     } else if (const auto *probe = std::get_if<Probe>(&work)) {
       if (tracer) // The warm-up has none.
         tracer->record(name, *probe,
-                       batch.step.rows(probe->buffer.share, probe->buffer.outputs).numbers);
+                       pass.step->rows(probe->buffer.share, probe->buffer.outputs).numbers);
     } else {
-      communicate(std::get<Collective>(work), batch);
-      if (active.size() > 1)
+      if (std::get<Collective>(work).kind == Collective::Kind::Send)
+        beforeSend();
+      communicate(std::get<Collective>(work), pass);
+      if (takesTurns)
         return;
     }
   }
 }
 
-void Executor::communicate(Collective &collective, MicroBatch &batch) {
-  std::span rest = std::span(batch.program.instructions).subspan(batch.next);
+void Executor::communicate(Collective &collective, Pass &pass) {
+  std::span rest = std::span(pass.program->instructions).subspan(pass.next);
   for (const Instruction &later : rest) {
     if (const auto *linear = std::get_if<Linear>(std::get_if<Kernel>(&later.work))) {
       device.expect(linear->weight);
       break;
     }
   }
-  if (collective.kind == Collective::Kind::Send)
-    relayOnce();
   const auto *next = rest.empty() ? nullptr : &rest.front().work;
   if (const auto *norm = std::get_if<Norm>(std::get_if<Kernel>(next));
-      norm && collective.isFused && !tracer && exchange.runFused(collective, *norm, batch.step)) {
-    ++batch.next;
+      norm && collective.isFused && !tracer && exchange.runFused(collective, *norm, *pass.step)) {
+    ++pass.next;
     return;
   }
   const auto *await = std::get_if<Await>(next);
-  bool hasTime = active.size() > 1 || !await || await->start + 1 != batch.next;
-  exchange.start(collective, batch.step, collective.isDetached && hasTime);
+  bool hasTime = takesTurns || !await || await->start + 1 != pass.next;
+  exchange.start(collective, *pass.step, collective.isDetached && hasTime);
   if (!collective.isDetached)
-    exchange.finish(collective, batch.step);
+    exchange.finish(collective, *pass.step);
 }
 
-void Executor::launch(const Kernel &kernel, const LocalStep &step) {
+void Executor::launch(const Kernel &kernel, bool hasWindowPages, const LocalStep &step) {
   const View &out = resultOf(kernel);
   if (step.count(out) == 0)
     return;
   StepView own = step.view(out.share);
-  if (std::optional<KernelState> state = findState(&kernel);
-      state && poolOf(*state, pooledWindow) == kWindowPool)
+  if (hasWindowPages)
     own.firstPages = own.firstWindowPages;
   if (const auto *copy = std::get_if<Copy>(&kernel); copy && copy->in.share != out.share)
     device.launch(Copy{copy->in, out, step.rows(out.share, out.outputs).picksOnDevice}, own);

@@ -1,9 +1,7 @@
-// Runs one rank's program on its device, a step at a time.
+// Issues the instructions of bound programs to one rank's device.
 #pragma once
 
 #include "exec/Exchange.h"
-
-#include <map>
 
 namespace kerf::runtime {
 
@@ -11,77 +9,44 @@ class Tracer;
 
 class Executor {
 public:
-  /// With two copies of the program, each with arenas of its own, a long prefill runs as two
-  /// halves.
-  Executor(std::vector<BoundProgram> copies, const StepLimits &limits, const Mesh &mesh,
-           ProcessGroup &group, Device &device);
-
-  /// The widest window below `context`, or 0. The layers that have one get pages of their own.
-  int32_t windowBelow(int32_t context) const;
-  /// The bytes of one page or slot, over all layers.
-  PerPool pageBytes(int32_t window) const;
-  bool communicatesAlong(MeshAxis axis) const;
-  /// Whether this is the rank that picks its replica's tokens.
-  bool isSampler() const { return samples; }
-  /// Null before the last stage.
-  const View &logits() const { return microBatches.front().program.logits; }
-
-  // Before the first step, in this order:
-  void connect(MeshAxis axis, Communicator &ranks) { exchange.connect(axis, ranks); }
-  /// For a program that was bound with its probes.
-  void trace(Tracer &to) { tracer = &to; }
-  void allocateCache(PerPool pages, int32_t window);
-  /// Runs a short prefill on the scratch page, so that its kernels are loaded. All ranks call it.
-  void warmUp(int32_t context);
-  /// Captures a decode step for each of these batch sizes, where the device can. With `greedy`, it
-  /// captures greedy steps apart: all stages must, since a send and its receive have to come from
-  /// the same capture.
-  void capture(std::span<const int32_t> batchSizes, bool greedy);
-  /// Whether greedy steps pick their tokens without gathering the logits.
-  bool hasGreedySteps() const { return static_cast<bool>(microBatches.front().program.candidates); }
-
-  /// Runs a step to its end. It calls `relay` once, when the next stage needs to know of the step.
-  void run(const StepWords &words, const std::function<void()> &relay);
-  /// On the rank that samples, of the last step: its rows and outputs, a token for each output,
-  /// and their logits if it keeps them.
-  const ProcessGroup::Words &results() const { return outcome; }
-
-private:
-  struct MicroBatch {
-    BoundProgram program;
-    LocalStep step;
-    Sample sample;
+  /// A program on its way through a step.
+  struct Pass {
+    BoundProgram *program = nullptr;
+    const LocalStep *step = nullptr;
     size_t next = 0;
   };
 
-  void select(const StepWords &words, bool splits);
-  void issue();
-  /// Runs to the micro-batch's end or, if another takes turns with it, past its next collective.
-  void advance(MicroBatch &batch);
-  void communicate(Collective &collective, MicroBatch &batch);
-  void launch(const Kernel &kernel, const LocalStep &step);
-  void relayOnce();
-  void checkFault(const BoundProgram &program);
-  void collect(const StepCounts &step);
-  void collectTokens(const MicroBatch &batch, std::span<int32_t> tokens);
+  Executor(ProcessGroup &group, Device &device);
 
-  StepLimits limits;
-  ProcessGroup &group;
+  void connect(MeshAxis axis, Communicator &ranks) { exchange.connect(axis, ranks); }
+  /// Sets aside what its kernels need. A graph's have no limits but their own rows.
+  void prepare(const BoundProgram &program, const StepLimits &limits = {});
+
+  /// Several passes take turns at each collective. It calls `beforeSend` before each send.
+  void issue(
+      std::span<Pass> passes, Steps steps = Steps::All,
+      const std::function<void()> &beforeSend = [] {});
+  /// Throws InputRefused if a kernel met a bad index, id or divisor, and lowers the flag.
+  void checkFault(const BoundProgram &program);
+  /// Runs those instructions of `program` that depend only on weights.
+  void runLoading(const fb::Program &program, const Surroundings &where);
+
   Device &device;
-  bool samples;
-  bool servesOtherReplicas = false, hasGreedy = false;
-  int32_t pooledWindow = 0;
+  /// For the programs' FaultFlag.
+  int64_t *const fault;
+  /// For programs that were bound with their probes.
   Tracer *tracer = nullptr;
-  std::vector<MicroBatch> microBatches;
-  /// Those of the current step.
-  std::span<MicroBatch> active;
+
+private:
+  void lowerFlag();
+  /// Runs to the end or, if another pass takes turns with it, past its next collective.
+  void advance(Pass &pass, Steps steps, const std::function<void()> &beforeSend);
+  void communicate(Collective &collective, Pass &pass);
+  void launch(const Kernel &kernel, bool hasWindowPages, const LocalStep &step);
+
+  ProcessGroup &group;
   Exchange exchange{device};
-  const std::function<void()> *pendingRelay = nullptr;
-  ProcessGroup::Words outcome;
-  /// The kind of the current step.
-  Steps steps = Steps::WithLogits;
-  std::vector<float> hostCandidates;
-  std::map<std::pair<int32_t, Steps>, std::function<void()>> captured;
+  bool takesTurns = false;
 };
 
 } // namespace kerf::runtime

@@ -74,8 +74,20 @@ Model::Model(const EngineOptions &options, ModelKind kind) : bundle(options.bund
          kind == ModelKind::Graph
              ? " is a language model, which takes --tokens"
              : " is no language model; it takes --inputs and --outputs, or kerf_graph_run");
-  if (options.randomWeights && !options.weights.empty())
+  if (bundle.needsUpgrade())
+    fail(ErrorCode::InvalidFile, options.bundle.string(),
+         " is a graph of Kerf 0.1.0; upgrade it once with 'kerf-compile ", options.bundle.string(),
+         " -o NEW'");
+  if (options.randomWeights && !(options.weights.empty() && options.tensors.empty()))
     fail(ErrorCode::InvalidArgument, "give a folder of weights or random weights, not both");
+  if (std::vector<StoredTensor> all = options.tensors; !all.empty()) {
+    if (!options.weights.empty())
+      for (Checkpoint stored(options.weights); const auto &[name, tensor] : stored.all())
+        all.push_back(tensor);
+    weights = std::make_shared<WeightSource>(
+        Checkpoint(options.weights.empty() ? "memory" : options.weights, all), /*isForeign=*/true);
+    return;
+  }
   const auto &folder = options.weights.empty() ? bundle.manifest().weights : options.weights;
   if (folder.empty() && !options.randomWeights && bundle.manifest().needsWeights)
     fail(ErrorCode::InvalidArgument, options.bundle.string(),

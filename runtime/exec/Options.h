@@ -1,6 +1,8 @@
 // The C++ forms of the C API's options. kerf/runtime.h documents the fields; 0 is the default.
 #pragma once
 
+#include "format/Safetensors.h"
+
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -34,6 +36,7 @@ struct EngineOptions {
   std::optional<TraceOptions> trace;
   int32_t maxRequests = 0;
   const void *mpiCommunicator = nullptr;
+  std::vector<StoredTensor> tensors;
 };
 
 /// As kerf_logit_rule.

@@ -37,16 +37,22 @@ std::optional<Json> findManifest(const fs::path &folder) {
 
 nlohmann::ordered_json toJson(const std::vector<TensorSpec> &specs) {
   auto list = nlohmann::ordered_json::array();
-  for (const TensorSpec &spec : specs)
+  for (const TensorSpec &spec : specs) {
     list.push_back({{"name", spec.name}, {"dtype", nameOf(spec.type)}, {"shape", spec.shape}});
+    if (spec.batchDim >= 0)
+      list.back()["batch_dim"] = spec.batchDim;
+  }
   return list;
 }
 
 std::optional<std::vector<TensorSpec>> parseSpecs(const Json &list) try {
   std::vector<TensorSpec> specs;
-  for (const Json &spec : list.get<Json::array_t>())
+  for (const Json &spec : list.get<Json::array_t>()) {
     specs.push_back({spec.at("name"), parseScalarType(spec.at("dtype").get<std::string>()).value(),
-                     spec.at("shape")});
+                     spec.at("shape"), spec.value("batch_dim", -1)});
+    if (specs.back().batchDim >= std::ssize(specs.back().shape))
+      return std::nullopt;
+  }
   return specs;
 } catch (const std::exception &) {
   return std::nullopt;
@@ -123,14 +129,14 @@ struct LayoutCheck : flatbuffers::IterationVisitor {
   }
 };
 
-bool followsSchema(const std::string &program, bool isGraph) try {
+bool followsSchema(const std::string &program, bool hasNodes) try {
   const auto *bytes = reinterpret_cast<const uint8_t *>(program.data());
   flatbuffers::Verifier verifier(bytes, program.size(), /*_max_depth=*/16,
                                  /*_max_tables=*/kMaxProgramBytes);
-  if (!(isGraph ? fb::VerifyGraphBuffer(verifier) : fb::VerifyProgramBuffer(verifier)))
+  if (!(hasNodes ? fb::VerifyGraphBuffer(verifier) : fb::VerifyProgramBuffer(verifier)))
     return false;
   LayoutCheck check;
-  IterateFlatBuffer(bytes, isGraph ? fb::GraphTypeTable() : fb::ProgramTypeTable(), &check);
+  IterateFlatBuffer(bytes, hasNodes ? fb::GraphTypeTable() : fb::ProgramTypeTable(), &check);
   return true;
 } catch (const std::invalid_argument &) {
   return false;
@@ -203,7 +209,8 @@ Bundle::Bundle(const fs::path &folder) : folder(folder) {
     return *value;
   };
 
-  if (int version = integer(json["version"], "version", 2, INT32_MAX); version > kBundleVersion)
+  int version = integer(json["version"], "version", 2, INT32_MAX);
+  if (version > kBundleVersion)
     fail(ErrorCode::InvalidFile, origin, " has format version ", version,
          ", and this Kerf reads up to ", kBundleVersion, "; upgrade Kerf, or compile it again");
   identity = identityOf(json);
@@ -214,7 +221,8 @@ Bundle::Bundle(const fs::path &folder) : folder(folder) {
   content.target = named("target", parseTarget);
   content.dtype = named("dtype", parseDType);
   std::optional<Mesh> mesh = readMesh(json["mesh"]);
-  require(mesh && (json["kind"] != "graph" || mesh->ranks() == (*mesh)[MeshAxis::Tp]), "mesh");
+  require(mesh && (json["kind"] != "graph" || (*mesh)[MeshAxis::Cp] * (*mesh)[MeshAxis::Pp] == 1),
+          "mesh");
   content.mesh = *mesh;
   require(json["kind"] == "graph" || json["kind"] == "language_model", "kind");
   if (json["kind"] == "graph") {
@@ -222,6 +230,7 @@ Bundle::Bundle(const fs::path &folder) : folder(folder) {
     require(inputs.has_value(), "inputs");
     require(outputs.has_value(), "outputs");
     content.kind = ModelKind::Graph;
+    hasNodes = version == 2;
     content.inputs = *inputs;
     content.outputs = *outputs;
     content.needsWeights = json["needs_weights"] != false;
@@ -258,13 +267,15 @@ Bundle::Bundle(const fs::path &folder) : folder(folder) {
     require(content.packed->checksums.size() - checksums.size() <= 1, "packed");
     content.weights = folder;
   }
+  if (Json &source = json["source"];
+      source.is_object() && source["repository"].is_string() && source["commit"].is_string())
+    content.source = {source["repository"], source["commit"]};
 }
 
 std::string Bundle::readProgram(int rank) const {
   fs::path path = folder / programFile(rank);
   std::string program = readFile(path, kMaxProgramBytes);
-  if (checksumOf(program) != checksums.at(rank) ||
-      !followsSchema(program, content.kind == ModelKind::Graph))
+  if (checksumOf(program) != checksums.at(rank) || !followsSchema(program, hasNodes))
     fail(ErrorCode::InvalidFile, path.string(),
          " is damaged, or belongs to another bundle; compile the model again");
   return program;

@@ -77,7 +77,9 @@ public:
   /// Of all that the ranks must agree on. Where the weights lie is no part of that.
   uint64_t fingerprint() const { return identity; }
 
-  /// The rank's serialised fb::Program or fb::Graph, checked against the manifest and the schema.
+  /// Whether it is a graph of Kerf 0.1.0, whose ranks have an fb::Graph and cannot run as they are.
+  bool needsUpgrade() const { return hasNodes; }
+  /// The rank's serialised fb::Program, checked against the manifest and the schema.
   std::string readProgram(int rank) const;
 
   /// Refuses a `folder` that exists and is neither empty nor a bundle, or whose content would be
@@ -96,6 +98,7 @@ private:
   Manifest content;
   std::vector<std::string> checksums;
   uint64_t identity = 0;
+  bool hasNodes = false;
 };
 
 } // namespace kerf

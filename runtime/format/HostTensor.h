@@ -48,6 +48,8 @@ struct TensorSpec {
   ScalarType type = ScalarType::F32;
   /// -1 for a dynamic size.
   Shape shape;
+  /// The dimension along which replicas share it out, or -1 if each has all of it.
+  int batchDim = -1;
 };
 
 } // namespace kerf

@@ -7,8 +7,7 @@ namespace kerf {
 
 constexpr int kMaxFormulaInputs = 12, kMaxFormulaSteps = 20;
 
-/// Those of kerf.map; a * b + c * d and a * b - c * d; those of kerf.activation. Bundles store
-/// them.
+/// Those of kerf.map, then those of kerf.activation. Bundles store them.
 enum class MapFunction : uint8_t {
   Convert,
   Neg,
@@ -40,8 +39,6 @@ enum class MapFunction : uint8_t {
   Or,
   Xor,
   Select,
-  AddProducts,
-  SubProducts,
   Silu,
   Gelu,
   GeluTanh,

@@ -47,6 +47,8 @@ public:
 
   /// Memory that lasts as long as the device, aligned for any kernel, with unknown contents.
   virtual std::byte *allocate(int64_t bytes) = 0;
+  /// Gives back a result of `allocate` that no work uses any more.
+  virtual void release(std::byte *memory) = 0;
   /// Fills in the data of `matrix`.
   virtual Matrix loadMatrix(Matrix matrix, const RowReader &read) = 0;
   /// What `loadMatrix` fills.
@@ -80,7 +82,8 @@ public:
   virtual void join(int64_t ticket) = 0;
 
   /// Captures the launches and collectives that `work` issues, without running them, and returns a
-  /// function that runs them. It is empty if the device gains nothing by that.
+  /// function that runs them. It is empty if the device gains nothing by that, and must not
+  /// outlive the device.
   virtual std::function<void()> capture(const std::function<void()> & /*work*/) { return {}; }
 };
 

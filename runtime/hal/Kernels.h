@@ -20,8 +20,12 @@ struct View {
   bool outputs = false;
   /// A kernel is launched with the step of its result's share.
   Share share = Share::Whole;
+  /// Unless it is -1, it has this many rows in any step, as a graph's buffers do.
+  int32_t count = -1;
 
-  int64_t rows(const StepCounts &step) const { return outputs ? step.outputs : step.rows; }
+  int64_t rows(const StepCounts &step) const {
+    return count >= 0 ? count : outputs ? step.outputs : step.rows;
+  }
   explicit operator bool() const { return data != nullptr; }
   bool operator==(const View &) const = default;
 };
@@ -34,6 +38,8 @@ struct Embed {
   bool byPosition = false;
   int64_t firstRow = 0;
   View out;
+  /// If present, in place of the step's.
+  const int64_t *ids = nullptr;
 };
 
 /// `in * transpose(weight) + bias`. It may overwrite `out` up to the next multiple of 8 columns.

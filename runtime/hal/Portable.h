@@ -49,7 +49,7 @@ struct Place {
   }
 
   int dims;
-  int64_t indices[kMaxDims] = {};
+  int64_t indices[kMaxKernelDims] = {};
 };
 
 template <typename T, typename Memory>
@@ -123,8 +123,6 @@ KERF_PORTABLE float apply(MapFunction function, const float *x, const FaultFlag 
   case MapFunction::FloorDiv: return x[1] == 0 ? x[0] / x[1] : rintf((x[0] - remainderOf(x[0], x[1])) / x[1]);
   case MapFunction::Rem: return remainderOf(x[0], x[1]);
   case MapFunction::Pow: return x[1] == 2 ? x[0] * x[0] : powf(x[0], x[1]);
-  case MapFunction::AddProducts: return x[0] * x[1] + x[2] * x[3];
-  case MapFunction::SubProducts: return x[0] * x[1] - x[2] * x[3];
   case MapFunction::Silu: return x[0] * sigmoidOf(x[0]);
   case MapFunction::Gelu: return 0.5F * x[0] * erfcf(-0.70710678F * x[0]);
   case MapFunction::GeluTanh: return x[0] * sigmoidOf(x[0] * (1.5957691216F + 0.0713548163F * x[0] * x[0]));
@@ -136,9 +134,16 @@ KERF_PORTABLE float apply(MapFunction function, const float *x, const FaultFlag 
 }
 // clang-format on
 
+KERF_PORTABLE void raise(const FaultFlag &fault, int64_t value = 0) {
+  if (fault.word[0] == 0) {
+    fault.word[1] = value;
+    fault.word[0] = fault.code;
+  }
+}
+
 KERF_PORTABLE int64_t divide(bool wantsRest, int64_t a, int64_t b, const FaultFlag &fault) {
   if (b == 0 || (b == -1 && a == INT64_MIN)) {
-    *fault.word = fault.code;
+    raise(fault);
     return 0;
   }
   bool roundedUp = a % b != 0 && (a < 0) != (b < 0);
@@ -174,19 +179,27 @@ KERF_PORTABLE int64_t apply(MapFunction function, const int64_t *x, const FaultF
 
 // Each `run` takes `count` places from `place` on, along the last dimension.
 
-template <typename T, typename Memory>
-KERF_PORTABLE void runAs(const Map &op, const Place &place, int64_t count) {
+template <typename Memory>
+KERF_PORTABLE void run(const Map &op, const Place &place, int64_t count) {
   int last = place.dims - 1;
-  int64_t starts[4] = {}, to = place.offsetIn(op.out);
+  int64_t starts[3] = {}, to = place.offsetIn(op.out);
   for (int input = 0; input < op.count; ++input)
     starts[input] = place.offsetIn(op.in[input]);
   for (int64_t step = 0; step < count; ++step) {
-    T x[4] = {};
+    int64_t x[3] = {};
     for (int input = 0; input < op.count; ++input)
-      x[input] = read<T, Memory>(op.in[input], starts[input] + step * op.in[input].strides[last]);
-    T y = apply(op.function, x, op.fault);
-    write<Memory>(op.out, to + step * op.out.strides[last], op.givesTruth ? T(y != 0) : y);
+      x[input] =
+          read<int64_t, Memory>(op.in[input], starts[input] + step * op.in[input].strides[last]);
+    write<Memory>(op.out, to + step * op.out.strides[last], apply(op.function, x, op.fault));
   }
+}
+
+template <typename Memory>
+KERF_PORTABLE void run(const Check &op, Place place, int64_t count) {
+  for (; count > 0; --count, ++place.indices[place.dims - 1])
+    if (auto value = read<int64_t, Memory>(op.in, place.offsetIn(op.in));
+        value < op.least || value > op.most)
+      raise(op.fault, value);
 }
 
 template <typename T, typename Memory>
@@ -197,15 +210,13 @@ KERF_PORTABLE void runAs(const Gather &op, Place place, int64_t count) {
     for (int number = 0; number < op.count; ++number) {
       const Gather::Index &index = op.indices[number];
       auto at = read<int64_t, Memory>(index.values, place.offsetIn(index.values));
-      if (op.isLookup)
-        at = at < op.firstRow ? -1 : at - op.firstRow;
-      else if (at < 0)
+      if (at < 0)
         at += index.size;
       exists &= at >= 0 && at < index.size;
       from += exists ? at * index.stride : 0;
     }
-    if (!exists && !op.isLookup)
-      *op.fault.word = op.fault.code;
+    if (!exists)
+      raise(op.fault);
     write<Memory>(op.out, place.offsetIn(op.out), exists ? read<T, Memory>(op.in, from) : T(0));
   }
 }
@@ -249,7 +260,7 @@ KERF_PORTABLE void runAs(const Scatter &op, Place place, int64_t count) {
     for (int64_t step = 0, first = place.offsetIn(op.indices); step < op.count; ++step) {
       auto index = read<int64_t, Memory>(op.indices, first + step * op.indexStep);
       if (index < 0 || index >= op.length) {
-        *op.fault.word = op.fault.code;
+        raise(op.fault);
         continue;
       }
       int64_t at = to + index * op.outStep;
@@ -290,10 +301,7 @@ KERF_PORTABLE Candidate nextBest(const TopK &op, int64_t from, Candidate last, i
 
 template <typename Memory, typename AnyKernel>
 KERF_PORTABLE void run(const AnyKernel &op, const Place &place, int64_t count) {
-  bool isIntegral = op.out.type == ScalarType::I64;
-  if constexpr (std::is_same_v<AnyKernel, Map>)
-    isIntegral = op.isIntegral;
-  if (isIntegral)
+  if (op.out.type == ScalarType::I64)
     runAs<int64_t, Memory>(op, place, count);
   else
     runAs<float, Memory>(op, place, count);
@@ -335,13 +343,10 @@ struct Query {
       keys = place.indices[place.dims - 1] + 1;
   }
 
-  /// From the product of the query and key number `index`.
+  /// From the scaled product of the query and key number `index`.
   template <typename Memory>
-  KERF_PORTABLE float score(const DenseAttention &op, int64_t index, float product) const {
+  KERF_PORTABLE float masked(const DenseAttention &op, int64_t index, float scaled) const {
     auto term = read<float, Memory>(op.mask, mask + index * op.maskStep);
-    float scaled = product * op.scale;
-    if (op.softCap != 0)
-      scaled = op.softCap * tanhf(scaled / op.softCap);
     if (op.mask.type == ScalarType::I64)
       return term != 0 ? scaled : op.maskedScore;
     return scaled + term;

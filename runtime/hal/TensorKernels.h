@@ -11,10 +11,13 @@ namespace kerf::runtime {
 
 // These have plain arrays, since device code reads them.
 
+/// A kernel has one more for the rows, and one for a sum.
+constexpr int kMaxKernelDims = kMaxDims + 2;
+
 /// The places at which a kernel works.
 struct Extents {
   int32_t dims = 1;
-  int64_t sizes[kMaxDims] = {1};
+  int64_t sizes[kMaxKernelDims] = {1};
 
   int64_t width() const { return sizes[dims - 1]; }
   int64_t count() const { return countElements({sizes, sizes + dims}); }
@@ -29,22 +32,30 @@ struct Strided {
   float real = 0;
   int64_t integer = 0;
   /// In elements.
-  int64_t strides[kMaxDims] = {};
+  int64_t strides[kMaxKernelDims] = {};
 };
 
-/// Where a kernel writes `code` if it meets a bad index or divisor.
+/// Where a kernel writes `code` if it meets a bad index or divisor, unless one is there already.
+/// A Check writes its integer to the next word.
 struct FaultFlag {
   int64_t *word = nullptr;
   int64_t code = 0;
 };
 
+/// One function of integers.
 struct Map {
   Extents extents;
   MapFunction function = MapFunction::Convert;
-  /// Whether to compute in integers, and whether to store only 0 or 1.
-  bool isIntegral = false, givesTruth = false;
   int32_t count = 0;
-  Strided in[4], out;
+  Strided in[3], out;
+  FaultFlag fault;
+};
+
+/// Flags an integer that is not from `least` to `most`.
+struct Check {
+  Extents extents;
+  int64_t least = 0, most = 0;
+  Strided in;
   FaultFlag fault;
 };
 
@@ -78,7 +89,8 @@ struct Scatter {
   FaultFlag fault;
 };
 
-/// Reads `in` at its own place plus, for each index, that index times its stride.
+/// Reads `in` at its own place plus, for each index, that index times its stride. A negative
+/// one counts from the end.
 struct Gather {
   struct Index {
     Strided values;
@@ -88,10 +100,6 @@ struct Gather {
   Extents extents;
   int32_t count = 0;
   Index indices[kMaxDims];
-  /// For a lookup: it is subtracted from the index, and one outside `in` gives 0. Otherwise a
-  /// negative index counts from the end.
-  bool isLookup = false;
-  int64_t firstRow = 0;
   Strided in, out;
   FaultFlag fault;
 };
@@ -122,10 +130,9 @@ struct DenseAttention {
   float scale = 1, maskedScore = 0;
   bool isCausal = false;
   Strided query, key, value, mask, out;
-  /// As in an Attention.
-  float softCap = 0;
 };
 
-using TensorKernel = std::variant<Map, Gather, Scan, Dot, DenseAttention, Formula, TopK, Scatter>;
+using TensorKernel =
+    std::variant<Map, Gather, Scan, Dot, DenseAttention, Formula, TopK, Scatter, Check>;
 
 } // namespace kerf::runtime

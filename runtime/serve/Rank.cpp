@@ -80,9 +80,10 @@ Rank::Rank(const LocalRanks &local, const EngineOptions &options, ProcessGroup &
     limits = chooseLimits(manifest, options);
     stored = model.bundle.readProgram(group.rank);
     program = fb::GetProgram(stored.data());
+    requireIntact(!program->inputs(), "its program is that of a graph");
     weightBytes = Parameters::memoryNeeded(*program);
-    arenas = arenaBytes(*program, limits.step, traced) +
-             (overlaps ? arenaBytes(*program, halved(limits.step), traced) : 0);
+    arenas = Arenas(*program, limits.step, traced).bytes() +
+             (overlaps ? Arenas(*program, halved(limits.step), traced).bytes() : 0);
     weights = model.weightsOf(group.rank);
     for (const fb::Parameter *parameter : *program->parameters())
       weights->check(*parameter);
@@ -98,7 +99,7 @@ Rank::Rank(const LocalRanks &local, const EngineOptions &options, ProcessGroup &
   allocateCache(options, manifest.target);
   // A kernel's first launch waits for the GPU, which must not happen while that waits for a peer.
   if (manifest.target == Target::Cuda && group.size > 1)
-    untilOneFails(group, [&] { executor->warmUp(limits.maxContext); });
+    untilOneFails(group, [&] { runner->warmUp(limits.maxContext); });
   capture();
   if (!traced) {
     std::string().swap(stored);
@@ -106,7 +107,7 @@ Rank::Rank(const LocalRanks &local, const EngineOptions &options, ProcessGroup &
     return;
   }
   tracer = std::make_unique<Tracer>(*options.trace, manifest, *weights, group, *device);
-  executor->trace(*tracer);
+  executor->tracer = tracer.get();
 }
 
 bool Rank::holdsOnAny(bool holds) const { return std::ranges::max(exchangeNumbers(group, holds)); }
@@ -131,29 +132,34 @@ void Rank::refuseUnreadTensors(const fb::Program &program) const {
 void Rank::capture() {
   // NCCL wants a collective captured on all its ranks or on none. Replicas that gather weights
   // have steps of different sizes, and so could not agree on a graph.
-  if (holdsOnAny(executor->communicatesAlong(MeshAxis::Dp)))
+  if (holdsOnAny(runner->program().communicatesAlong(MeshAxis::Dp)))
     limits.batchSizes.clear();
-  bool greedy = holdsOnAny(executor->hasGreedySteps());
+  bool greedy = holdsOnAny(runner->hasGreedySteps());
   together(group, [&] {
-    executor->capture(limits.batchSizes, greedy);
+    runner->capture(limits.batchSizes, greedy);
     device->download(nullptr, nullptr, 0);
   });
 }
 
 void Rank::load(const fb::Program &program, size_t copies, bool traced) {
   Parameters parameters(program, *weights, *device, group);
+  executor = std::make_unique<Executor>(group, *device);
+  Surroundings where{mesh, group.rank, parameters, *device, executor->fault, traced};
+  executor->runLoading(program, where);
   std::vector<BoundProgram> bound;
-  while (bound.size() < copies)
-    bound.push_back(bindProgram(program, bound.empty() ? limits.step : halved(limits.step), mesh,
-                                group.rank, parameters, *device, traced));
-  executor = std::make_unique<Executor>(std::move(bound), limits.step, mesh, group, *device);
-  requireIntact(!executor->logits() || executor->logits().width == limits.vocabSize,
+  while (bound.size() < copies) {
+    Arenas arenas(program, bound.empty() ? limits.step : halved(limits.step), traced);
+    arenas.place(device->allocate(arenas.bytes()));
+    bound.push_back(bindProgram(program, where, arenas));
+  }
+  runner = std::make_unique<StepRunner>(std::move(bound), limits.step, mesh, group, *executor);
+  requireIntact(!runner->logits() || runner->logits().width == limits.vocabSize,
                 "its logits do not match vocab_size");
 }
 
 void Rank::connect() {
   for (MeshAxis axis : kMeshAxes) {
-    if (!holdsOnAny(executor->communicatesAlong(axis)))
+    if (!holdsOnAny(runner->program().communicatesAlong(axis)))
       continue;
     ProcessGroup &subgroup = *subgroups.emplace_back(group.split(mesh.groupOf(group.rank, axis)));
     together(group,
@@ -163,16 +169,16 @@ void Rank::connect() {
 
 void Rank::allocateCache(const EngineOptions &options, Target target) {
   limits.window = static_cast<int32_t>(
-      std::ranges::max(exchangeNumbers(group, executor->windowBelow(limits.maxContext))));
+      std::ranges::max(exchangeNumbers(group, runner->windowBelow(limits.maxContext))));
   PerPool pages{};
   together(group, [&] {
     pages = affordablePages(options, limits, target, /*hasPeers=*/!subgroups.empty(),
-                            device->memory(), executor->pageBytes(limits.window));
+                            device->memory(), runner->pageBytes(limits.window));
   });
   for (int64_t &count : pages)
     count = std::ranges::min(exchangeNumbers(group, count));
   setPages(limits, pages);
-  together(group, [&] { executor->allocateCache(pages, limits.window); });
+  together(group, [&] { runner->allocateCache(pages, limits.window); });
 }
 
 const StepWords &Rank::restMessage() {
@@ -204,12 +210,12 @@ void Rank::finish() {
 }
 
 void Rank::run(const StepWords &words) {
-  executor->run(words, [&] {
+  runner->run(words, [&] {
     if (!mesh.isLast(group.rank, MeshAxis::Pp))
       relay(words);
   });
-  if (group.rank != 0 && executor->isSampler())
-    group.post(0, executor->results());
+  if (group.rank != 0 && runner->isSampler())
+    group.post(0, runner->results());
 }
 
 void Rank::relay(const StepWords &words) {

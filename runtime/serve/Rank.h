@@ -1,8 +1,8 @@
 // One rank of a language model: it loads in step with the others, and then runs what it is told.
 #pragma once
 
-#include "exec/Executor.h"
 #include "exec/LocalRanks.h"
+#include "exec/StepRunner.h"
 #include "exec/Tracer.h"
 #include "serve/Scheduler.h"
 
@@ -48,6 +48,7 @@ private:
 public:
   std::unique_ptr<Device> device;
   std::unique_ptr<Executor> executor;
+  std::unique_ptr<StepRunner> runner;
 
 private:
   std::unique_ptr<Tracer> tracer;

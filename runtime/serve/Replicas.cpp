@@ -62,7 +62,7 @@ void Replicas::complete() {
   for (Scheduler &scheduler : schedulers) {
     if (sampler != 0)
       group.take(sampler, results);
-    std::span<const int32_t> words = sampler == 0 ? rank.executor->results() : results;
+    std::span<const int32_t> words = sampler == 0 ? rank.runner->results() : results;
     if (int32_t rows = words[0], outputs = words[1]; rows > 0)
       scheduler.complete(words.subspan(2, outputs), std::as_bytes(words.subspan(2 + outputs)));
     sampler += each;

@@ -4,7 +4,9 @@
 #include "support/Numbers.h"
 
 #include <cerrno>
+#include <cstring>
 #include <fcntl.h>
+#include <random>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -37,9 +39,20 @@ File::File(fs::path path) : filePath(std::move(path)) {
       cat(status.st_ino, ",", fileSize, ",", status.st_ctim.tv_sec, ".", status.st_ctim.tv_nsec);
 }
 
-File::~File() { ::close(descriptor); }
+File::File(std::string_view name, const void *memory, int64_t bytes)
+    : filePath(name), memory(static_cast<const char *>(memory)), fileSize(bytes),
+      fileStamp(cat(std::random_device()(), ",", std::random_device()())) {}
+
+File::~File() {
+  if (descriptor >= 0)
+    ::close(descriptor);
+}
 
 void File::read(int64_t offset, void *to, int64_t bytes) const {
+  if (memory && offset + bytes <= fileSize) {
+    std::memcpy(to, memory + offset, bytes);
+    return;
+  }
   for (int64_t done = 0; done < bytes;) {
     ssize_t got = ::pread(descriptor, static_cast<char *>(to) + done, bytes - done, offset + done);
     if (got > 0)

@@ -12,6 +12,8 @@ namespace kerf {
 class File {
 public:
   explicit File(std::filesystem::path path);
+  /// Of memory, which must last while it is read. `name` is for errors.
+  File(std::string_view name, const void *memory, int64_t bytes);
   File(const File &) = delete;
   File &operator=(const File &) = delete;
   ~File();
@@ -27,6 +29,7 @@ public:
 private:
   std::filesystem::path filePath;
   int descriptor = -1;
+  const char *memory = nullptr;
   int64_t fileSize = 0;
   std::string fileStamp;
 };

@@ -140,7 +140,7 @@ std::vector<const StoredTensor *> WeightSource::essentialTensors() const {
 void WeightSource::check(const fb::Parameter &parameter) const {
   shapeOf(parameter);
   for (const fb::Piece *piece : *parameter.pieces()) {
-    if (!checkpoint || piece->values())
+    if (!checkpoint || piece->values() || parameter.holds_integers())
       continue;
     if (isForeign)
       checkForeign(*piece);
@@ -170,7 +170,11 @@ HostTensor WeightSource::readIntegers(const fb::Parameter &parameter) const {
   if (!checkpoint)
     fail(ErrorCode::InvalidArgument, spec.names[0],
          " holds integers, which cannot be made up; give --weights DIR");
-  return readTensor(checkpoint->requireIntegers(spec.names, spec.shape));
+  require(2 * countElements(spec.shape) == parameter.rows() && !parameter.is_matrix() &&
+              parameter.type() == fb::ElementType::F32,
+          "a parameter has a bad size");
+  return readTensor(checkpoint->requireIntegers(spec.names, spec.shape))
+      .convertedTo(ScalarType::I64);
 }
 
 RowReader WeightSource::reader(const fb::Parameter &parameter) const {
@@ -179,6 +183,13 @@ RowReader WeightSource::reader(const fb::Parameter &parameter) const {
 
 Matrix WeightSource::load(const fb::Parameter &parameter, Device &device) const {
   Matrix matrix = shapeOf(parameter);
+  auto upload = [&](std::span<const std::byte> bytes) {
+    matrix.data = device.allocate(std::ssize(bytes));
+    device.upload(matrix.data, bytes.data(), std::ssize(bytes));
+    return matrix;
+  };
+  if (parameter.holds_integers())
+    return upload(readIntegers(parameter).bytes);
   Pieces pieces(parameter, checkpoint.get(), random.get());
   if (parameter.quantized())
     return loadCodes(matrix, pieces, device);
@@ -188,9 +199,7 @@ Matrix WeightSource::load(const fb::Parameter &parameter, Device &device) const 
   // Zeros follow, for a linear that writes past its last column.
   std::vector<std::byte> values(roundUp(matrix.rows + 1, 16) * sizeOf(matrix.type));
   pieces(0, matrix.rows, values.data(), 1);
-  matrix.data = device.allocate(std::ssize(values));
-  device.upload(matrix.data, values.data(), std::ssize(values));
-  return matrix;
+  return upload(values);
 }
 
 } // namespace kerf::runtime

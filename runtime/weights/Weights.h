@@ -48,10 +48,8 @@ public:
   /// A vector is returned as a dense matrix of one column.
   Matrix load(const fb::Parameter &parameter, Device &device) const;
 
-  /// The whole stored tensor that `parameter` names, which is one of integers.
-  HostTensor readIntegers(const fb::Parameter &parameter) const;
-
 private:
+  HostTensor readIntegers(const fb::Parameter &parameter) const;
   void checkForeign(const fb::Piece &piece) const;
 
   std::unique_ptr<Checkpoint> checkpoint;

@@ -47,7 +47,7 @@ private:
   std::byte *data;
 };
 
-TEST_P(KernelTest, AMapOfFloatsRepeatsItsOperands) {
+TEST_P(KernelTest, EachFunctionOfFloatsRepeatsItsOperands) {
   using enum MapFunction;
   using Definition = double (*)(double, double);
   const std::vector<std::pair<MapFunction, Definition>> functions{
@@ -77,9 +77,7 @@ TEST_P(KernelTest, AMapOfFloatsRepeatsItsOperands) {
       {Ne, [](double a, double b) -> double { return a != b; }},
       {Lt, [](double a, double b) -> double { return a < b; }},
       {Le, [](double a, double b) -> double { return a <= b; }},
-      {Select, [](double a, double b) { return a != 0 ? b : 3; }},
-      {AddProducts, [](double a, double b) { return a * b + 3 * a; }},
-      {SubProducts, [](double a, double b) { return a * b - 3 * a; }}};
+      {Select, [](double a, double b) { return a != 0 ? b : 3; }}};
   constexpr int64_t kRows = 5, kWidth = 67;
   const Values column{0.5, -0.75, 2, -1.5, 1};
   for (auto [function, definition] : functions) {
@@ -93,15 +91,12 @@ TEST_P(KernelTest, AMapOfFloatsRepeatsItsOperands) {
     }
     Buffer in = filled(x, kRows, kWidth, 3), other = filled(column, kRows, 1);
     Buffer out(*device, activations, kRows, kWidth);
-    device->launch(
-        Map{.extents = extentsOf({kRows, kWidth}),
-            .function = function,
-            .count = function < Add       ? 1
-                     : function < Select  ? 2
-                     : function == Select ? 3
-                                          : 4,
-            .in = {rowsOf(in), strided(other, {other.view.stride, 0}), {.real = 3}, rowsOf(in)},
-            .out = rowsOf(out)});
+    device->launch(Formula{.extents = extentsOf({kRows, kWidth}),
+                           .inputs = 3,
+                           .count = 1,
+                           .in = {rowsOf(in), strided(other, {other.view.stride, 0}), {.real = 3}},
+                           .out = rowsOf(out),
+                           .steps = {{function, {0, 1, 2}}}});
     EXPECT_TRUE(isClose(out.read(), want, activations)) << static_cast<int>(function);
   }
 }
@@ -144,7 +139,7 @@ TEST_P(KernelTest, AScatterAddsEqualIndicesAndFlagsOneOutside) {
   Buffer in = filled({1, 2, 4, 8, 16, 32}, 2, 3);
   for (int64_t last : {1, 4}) {
     Buffer out(*device, activations, 2, 4);
-    Integers indices(*device, {3, 0, 3, 2, 0, last}), flag(*device, {0});
+    Integers indices(*device, {3, 0, 3, 2, 0, last}), flag(*device, {0, 0});
     device->launch(Scatter{extentsOf({2}), 3, 4, 1, 1, 1, rowsOf(in), indices.seenWith({3}),
                            rowsOf(out), flag.asFlag(7)});
     EXPECT_EQ(out.read(), (Values{2, 0, 0, 5, 16, last == 1 ? 32.0 : 0, 8, 0}));
@@ -161,9 +156,8 @@ TEST_P(KernelTest, AMapOfIntegersIsExactAndFlagsADivisionByZero) {
       {Xor, {5, -5, -6, kLarge - 1}}, {And, {2, 0, 5, 1}},
       {Or, {7, -5, -1, kLarge}},      {Lt, {0, 1, 0, 0}}};
   Integers left(*device, {7, -7, 7, kLarge}), right(*device, {2, 2, -3, 1});
-  Integers out(*device, {0, 0, 0, 0}), flag(*device, {0});
+  Integers out(*device, {0, 0, 0, 0}), flag(*device, {0, 0});
   Map kernel{.extents = extentsOf({4}),
-             .isIntegral = true,
              .count = 2,
              .in = {left.seenWith({1}), right.seenWith({1})},
              .out = out.seenWith({1}),
@@ -180,23 +174,20 @@ TEST_P(KernelTest, AMapOfIntegersIsExactAndFlagsADivisionByZero) {
   EXPECT_EQ(flag.read()[0], 5);
 }
 
-TEST_P(KernelTest, AGatherCountsFromTheEndAndALookupGivesZeros) {
+TEST_P(KernelTest, AGatherCountsFromTheEndAndFlagsAnIndexOutside) {
   constexpr int64_t kRows = 6, kWidth = 37;
   Values x = draw(kRows * kWidth, activations);
   Buffer in = filled(x, kRows, kWidth);
   // For each case: the indices, the rows that they mean or -1 for zeros, and the fault.
   using Numbers = std::vector<int64_t>;
-  for (const auto &[isLookup, indices, rows, fault] :
-       {std::tuple(false, Numbers{5, -1, -6, 2}, Numbers{5, 5, 0, 2}, 0),
-        std::tuple(false, Numbers{0, 6, -7, 1}, Numbers{0, -1, -1, 1}, 9),
-        std::tuple(true, Numbers{9, 10, 15, 16}, Numbers{-1, 0, 5, -1}, 0)}) {
-    Integers list(*device, indices), flag(*device, {0});
+  for (const auto &[indices, rows, fault] :
+       {std::tuple(Numbers{5, -1, -6, 2}, Numbers{5, 5, 0, 2}, 0),
+        std::tuple(Numbers{0, 6, -7, 1}, Numbers{0, -1, -1, 1}, 9)}) {
+    Integers list(*device, indices), flag(*device, {0, 0});
     Buffer out(*device, activations, 4, kWidth);
     device->launch(Gather{.extents = extentsOf({4, kWidth}),
                           .count = 1,
                           .indices = {{list.seenWith({1, 0}), kRows, in.view.stride}},
-                          .isLookup = isLookup,
-                          .firstRow = isLookup ? 10 : 0,
                           .in = strided(in, {0, 1}),
                           .out = rowsOf(out),
                           .fault = flag.asFlag(9)});
@@ -206,6 +197,14 @@ TEST_P(KernelTest, AGatherCountsFromTheEndAndALookupGivesZeros) {
     EXPECT_EQ(out.read(), want);
     EXPECT_EQ(flag.read()[0], fault);
   }
+}
+
+TEST_P(KernelTest, ACheckKeepsTheFirstFaultWithItsInteger) {
+  Integers ids(*device, {0, 9, 3, -2}), flag(*device, {0, 0});
+  device->launch(Check{extentsOf({4}), -2, 9, ids.seenWith({1}), flag.asFlag(1)});
+  device->launch(Check{extentsOf({4}), 0, 9, ids.seenWith({1}), flag.asFlag(2)});
+  device->launch(Check{extentsOf({4}), -2, 8, ids.seenWith({1}), flag.asFlag(3)});
+  EXPECT_EQ(flag.read(), (std::vector<int64_t>{2, -2}));
 }
 
 TEST_P(KernelTest, AScanGoesDownTheColumnsOrAlongTheRows) {
@@ -261,7 +260,7 @@ TEST_P(KernelTest, ADotIsAMatmul) {
 
 TEST_P(KernelTest, DenseAttentionGroupsHeadsAndMasks) {
   // With the offset, the three heads read key/value heads 0, 1 and 1.
-  constexpr int64_t kHeads = 3, kQueries = 5, kKeys = 37, kSize = 12, kWidth = 35;
+  constexpr int64_t kHeads = 3, kQueries = 15, kKeys = 77, kSize = 12, kWidth = 99;
   Values q = draw(kHeads * kQueries * kSize, activations), k = draw(2 * kKeys * kSize, activations);
   Values v = draw(2 * kKeys * kWidth, activations), bias = draw(kQueries * kKeys, activations);
   std::vector<int64_t> keeps(kQueries * kKeys);
@@ -270,9 +269,8 @@ TEST_P(KernelTest, DenseAttentionGroupsHeadsAndMasks) {
   Buffer query = filled(q, kHeads * kQueries, kSize), key = filled(k, 2 * kKeys, kSize);
   Buffer value = filled(v, 2 * kKeys, kWidth), added = filled(bias, kQueries, kKeys);
   Integers selected(*device, keeps);
-  for (auto [isCausal, selects, cap] :
-       {std::tuple(true, false, 0.0F), std::tuple(false, true, 0.0F),
-        std::tuple(false, false, 1.5F)}) {
+  for (auto [isCausal, selects] :
+       {std::pair(true, false), std::pair(false, true), std::pair(false, false)}) {
     Values want;
     for (int64_t row = 0; row < kHeads * kQueries; ++row) {
       int64_t own = row % kQueries, first = (row / kQueries + 1) / 2 * kKeys;
@@ -282,7 +280,6 @@ TEST_P(KernelTest, DenseAttentionGroupsHeadsAndMasks) {
         const double *features = q.data() + row * kSize;
         double score =
             0.25 * std::inner_product(features, features + kSize, &k[(first + at) * kSize], 0.0);
-        score = cap != 0 ? cap * std::tanh(score / cap) : score;
         double weight = selects ? static_cast<double>(keeps[own * kKeys + at]) * std::exp(score)
                                 : std::exp(score + bias[own * kKeys + at]);
         total += weight;
@@ -315,9 +312,8 @@ TEST_P(KernelTest, DenseAttentionGroupsHeadsAndMasks) {
                                   .value = strided(value, {}),
                                   .mask = selects ? selected.seenWith({0, kKeys})
                                                   : strided(added, {0, added.view.stride}),
-                                  .out = byQuery(out),
-                                  .softCap = cap});
-    EXPECT_TRUE(isClose(out.read(), want, activations)) << isCausal << selects << cap;
+                                  .out = byQuery(out)});
+    EXPECT_TRUE(isClose(out.read(), want, activations)) << isCausal << selects;
   }
 }
 

@@ -79,5 +79,43 @@ def test_ranks_written_by_hand(target, command, tmp_path):
 @pytest.mark.parametrize("rows", [1, 4])
 def test_dynamic_sizes_that_do_not_fit(rows, command, tmp_path):
     inputs = [torch.randn(shape) for shape in [(rows, 6), (5, 6), (7, 6), (7, 6), (6,)]]
-    assert "rank 0: add@11: " in refusal(*command(MODEL, inputs, "--mesh", "tp=3"))
+    message = refusal(*command(MODEL, inputs, "--mesh", "tp=3"))
+    assert f"add@11: its operands need the same size, and have 5 and {rows}" in message
     assert not (tmp_path / "out").exists()
+
+
+MEASURED = """
+func.func @main(%x: tensor<?xi64>, %n: tensor<i64>) -> (tensor<?xi64>, tensor<?x?xi64>) {
+  %0 = kerf.reduce sum %x dim 0 : tensor<?xi64> -> tensor<1xi64>
+  %1 = kerf.reshape %0 : tensor<1xi64> -> tensor<i64>
+  %2 = kerf.iota %1 : (tensor<i64>) -> tensor<?xi64>
+  %3 = kerf.broadcast %2, %n : (tensor<?xi64>, tensor<i64>) -> tensor<?x?xi64>
+  return %2, %3 : tensor<?xi64>, tensor<?x?xi64>
+}
+"""
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_sizes_that_only_the_device_knows(target, command, tmp_path):
+    flags = ["--mesh", "tp=2", "--target", target]
+    call(*command(MEASURED, [torch.tensor([3, 40]), torch.tensor(2)], *flags))
+    got = load_file(tmp_path / "out")
+    torch.testing.assert_close(got["output.1"], torch.arange(43).expand(2, 43))
+    negative = [torch.tensor([3, -4]), torch.tensor(2)]
+    assert "iota@5: a size is negative" in refusal(*command(MEASURED, negative, *flags))
+
+
+def test_more_rows_than_a_step_of_tokens_has(command, tmp_path):
+    x, table, ids = torch.randn(33000, 3, 2), torch.randn(3, 2), torch.randint(3, (33000, 3))
+    call(*command(BY_HAND, [x, table, ids], "--target", "cuda"))
+    torch.testing.assert_close(load_file(tmp_path / "out")["output.0"], table[ids] * x)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 7])
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_replicas_share_out_the_batch(rows, target, command, tmp_path):
+    inputs = [torch.randn(shape) for shape in [(rows, 6), (rows, 6), (7, 6), (7, 6), (6,)]]
+    call(*command(MODEL, inputs, "--mesh", "tp=2,dp=3", "--target", target))
+    x, residual, up, down, bias = inputs
+    want = residual + (x @ up.T).relu() @ down + bias + x @ down.T @ up
+    torch.testing.assert_close(load_file(tmp_path / "out")["y"], want)

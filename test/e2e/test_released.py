@@ -1,13 +1,14 @@
 """What each release stored still opens, and gives the right values. test/released has samples."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import reference
 import torch
 from cases import Case
-from conftest import BIN, call, plan_of
+from conftest import BIN, call, plan_of, refusal
 from safetensors.torch import load_file
 
 import kerf
@@ -59,8 +60,31 @@ def test_ir(name, old, bundle):
 def test_a_saved_module_and_its_bundles(old, bundle, tmp_path):
     compiled = bundle(old / "module/model.mlir", "--mesh", "tp=3")
     check_module(old, tmp_path, compiled, "--weights", old / "module")
-    check_module(old, tmp_path, old / "graph.bundle", "--weights", old / "module")
-    check_module(old, tmp_path, old / "packed-graph.bundle")
+    files = ["--inputs", old / "module/inputs.safetensors", "--outputs", tmp_path / "out"]
+    for name, weights in ("graph", ["--weights", old / "module"]), ("packed-graph", []):
+        stored = old / f"{name}.bundle"
+        assert f"'kerf-compile {stored} -o NEW'" in refusal("kerf-run", stored, *weights, *files)
+        call("kerf-compile", stored, "-o", tmp_path / name)
+        check_module(old, tmp_path, tmp_path / name, *weights)
+
+
+def test_a_graph_of_every_node_is_upgraded(old, tmp_path):
+    files = ["--inputs", old / "nodes/inputs.safetensors", "--outputs", tmp_path / "out"]
+    for name in "cpu", "cuda":
+        call("kerf-compile", old / f"nodes/{name}.bundle", "-o", tmp_path / name)
+        call("kerf-run", tmp_path / name, "--weights", old / "nodes", *files)
+        want = load_file(old / "nodes/outputs.safetensors")
+        torch.testing.assert_close(load_file(tmp_path / "out"), want)
+
+
+def test_a_packed_graph_is_upgraded_in_place(old, tmp_path):
+    shutil.copytree(old / "packed-graph.bundle", tmp_path / "own")
+    assert "no other option" in refusal("kerf-compile", tmp_path / "own", "--mesh", "tp=3")
+    call("kerf-compile", tmp_path / "own", "-o", tmp_path / "own")
+    check_module(old, tmp_path, tmp_path / "own")
+    call("kerf-merge", tmp_path / "own", "-o", tmp_path / "merged")
+    got, want = (load_file(f / "model.safetensors") for f in (tmp_path / "merged", old / "module"))
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
 def test_a_trace(old, bundle, tmp_path):

@@ -1,10 +1,10 @@
 // The input is a manifest and rank 0's program. A bundle that loads is also run.
 #include "Target.h"
 
-#include "format/Graph_generated.h"
 #include "format/Json.h"
-#include "graph/GraphEngine.h"
+#include "format/Program_generated.h"
 #include "serve/Engine.h"
+#include "serve/GraphEngine.h"
 
 using namespace kerf;
 
@@ -27,7 +27,7 @@ void writeBundle(const std::filesystem::path &folder, std::string_view text,
 void runLanguageModel(const runtime::EngineOptions &options, const std::string &program) {
   const fb::Program &stored = *fb::GetProgram(program.data());
   if (runtime::Parameters::memoryNeeded(stored) > kMostBytes ||
-      runtime::arenaBytes(stored, {8, 8}, options.trace.has_value()) > kMostBytes)
+      runtime::Arenas(stored, {8, 8}, options.trace.has_value()).bytes() > kMostBytes)
     return;
   runtime::Engine engine(options);
   engine.submit({{.prompt = {0, 1, 2}, .maxNewTokens = 2}})[0]->wait(SIZE_MAX, -1);
@@ -35,24 +35,20 @@ void runLanguageModel(const runtime::EngineOptions &options, const std::string &
 
 void runGraph(const runtime::EngineOptions &options, const Manifest &manifest,
               const std::string &program) {
-  int64_t bytes = 0;
-  const fb::Graph &graph = *fb::GetGraph(program.data());
-  for (const fb::Parameter *parameter : *graph.parameters())
-    runtime::addBytesOf(*parameter, bytes);
-  auto withSmallSizes = [&](Shape shape) {
-    std::ranges::replace(shape, -1, 3);
-    if (countElements(shape) > kMostBytes / 64 || bytes > kMostBytes)
-      fail(ErrorCode::OutOfMemory, "too large to be worth running");
-    return shape;
-  };
-  for (const fb::Node *node : *graph.nodes())
-    withSmallSizes({node->shape()->begin(), node->shape()->end()});
+  const fb::Program &stored = *fb::GetProgram(program.data());
   std::vector<HostTensor> inputs;
+  runtime::Sizes::Given given;
   for (const TensorSpec &spec : manifest.inputs) {
-    Shape shape = withSmallSizes(spec.shape);
+    Shape &shape = given.inputs.emplace_back(spec.shape);
+    std::ranges::replace(shape, -1, 3);
+    if (countElements(shape) > kMostBytes / 64)
+      return;
     inputs.push_back(
         {spec.type, shape, std::vector<std::byte>(countElements(shape) * sizeOf(spec.type))});
   }
+  if (runtime::Parameters::memoryNeeded(stored) > kMostBytes ||
+      runtime::Arenas(stored, runtime::Sizes(stored, given)).bytes() > kMostBytes)
+    return;
   runtime::GraphEngine(options).run(inputs);
 }
 
@@ -71,7 +67,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) try {
   Bundle bundle(options.bundle);
   const Manifest &manifest = bundle.manifest();
   std::string program = bundle.readProgram(0);
-  if (manifest.mesh.ranks() > 1 || manifest.target != Target::Cpu)
+  if (manifest.mesh.ranks() > 1 || manifest.target != Target::Cpu || bundle.needsUpgrade())
     return 0;
   if (manifest.kind == ModelKind::Graph) {
     runGraph(options, manifest, program);

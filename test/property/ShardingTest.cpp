@@ -14,8 +14,8 @@
 #include "kerf/Verify/Gradients.h"
 
 #include "format/Safetensors.h"
-#include "graph/GraphEngine.h"
 #include "serve/Engine.h"
+#include "serve/GraphEngine.h"
 #include "support/Columns.h"
 #include "support/Numbers.h"
 

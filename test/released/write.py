@@ -7,6 +7,7 @@ usage: write.py NEW_FOLDER
 """
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -29,6 +30,7 @@ EXPERTS = DENSE | dict(
     moe_intermediate_size=6,
     quantization_config={"quant_method": "fp8", "weight_block_size": [4, 8]},
 )  # fmt: skip
+NODES = Path(__file__).resolve().parent / "0.1.0/nodes/model.mlir"
 BUNDLES = {
     "tp": "dense --mesh tp=2",
     "cuda": "dense --mesh tp=2 --target cuda --sequence-parallel --overlap",
@@ -55,6 +57,22 @@ def write_module() -> None:
     run("kerf-compile module/model.mlir --mesh tp=2 --weights module --pack -o packed-graph.bundle")
 
 
+def write_nodes() -> None:
+    """The outputs are those of the release itself."""
+    Path("nodes").mkdir()
+    Path("nodes/model.mlir").write_text(NODES.read_text())
+    torch.manual_seed(0)
+    found = re.findall(r'weight "(\w+)" : tensor<(.*)xf32>', Path("nodes/model.mlir").read_text())
+    weights = {name: torch.randn(*map(int, shape.split("x"))) / 2 for name, shape in found}
+    save_file(weights | {"order": torch.tensor([7, -1])}, "nodes/model.safetensors")
+    save_file({"ids": torch.tensor([3, 22, 0, 11, 7])}, "nodes/inputs.safetensors")
+    run("kerf-compile nodes/model.mlir --mesh tp=2 -o nodes/cpu.bundle")
+    options = "--mesh tp=4 --expert-parallel --target cuda"
+    run(f"kerf-compile nodes/model.mlir {options} -o nodes/cuda.bundle")
+    files = "--inputs nodes/inputs.safetensors --outputs nodes/outputs.safetensors"
+    run(f"kerf-run nodes/cpu.bundle --weights nodes {files}")
+
+
 def main(folder: Path) -> None:
     folder.mkdir()
     os.chdir(folder)
@@ -79,6 +97,7 @@ def main(folder: Path) -> None:
         run("kerf-bench tp.bundle --weights dense --prompt 4 --generate 2 --json")
     )
     write_module()
+    write_nodes()
 
 
 if __name__ == "__main__":

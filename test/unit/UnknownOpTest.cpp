@@ -174,11 +174,8 @@ TEST_F(UnknownOp, HasItsPagesOrItsSlotCounted) {
 }
 
 TEST_F(UnknownOp, GoesIntoNoBundle) {
-  func::FuncOp model = parse(kModel);
+  parse(kModel);
   ASSERT_EQ(shard({}), "");
-  Manifest manifest;
-  EXPECT_TRUE(failed(describeGraph(model, manifest)));
-  EXPECT_PRED2(says, errors, "test.scan");
   EXPECT_PRED2(says, run([](PassManager &passes) { buildLoweringPipeline(passes, Target::Cpu); }),
                "'test.scan' op has no kernel");
 }

@@ -24,6 +24,18 @@ def LowerToRuntimePass : Pass<"kerf-lower-to-runtime", "::mlir::func::FuncOp"> {
   let dependentDialects = ["::kerf::rt::RuntimeDialect"];
 }
 
+def LowerGraphPass : Pass<"kerf-lower-graph", "::mlir::ModuleOp"> {
+  let summary = "Lower the rank functions of a graph, which is any other function, to `kerf_rt`";
+  let description = [{
+    Each size becomes a formula of the inputs' sizes, and what ops need of those becomes a
+    requirement that the runtime checks. Transposes, slices, broadcasts and most reshapes become
+    strides. A chain of elementwise ops becomes one formula, an op that depends only on weights runs
+    at load, and one without a kernel is decomposed.
+  }];
+  let options = [Option<"target", "target", "std::string", [{"cpu"}], "cpu or cuda">];
+  let dependentDialects = ["::kerf::rt::RuntimeDialect"];
+}
+
 def SelectOutputsPass : Pass<"kerf-select-outputs", "::mlir::func::FuncOp"> {
   let summary = "After the last op that needs all tokens, compute only those with wanted logits";
   let description = [{
@@ -55,9 +67,10 @@ def SplitSamplingPass : Pass<"kerf-split-sampling", "::mlir::ModuleOp"> {
 }
 
 def PlanArenaPass : Pass<"kerf-plan-arena", "::mlir::func::FuncOp"> {
-  let summary = "Place the buffers in one arena for tokens and one for outputs, by liveness";
+  let summary = "Place the buffers in an arena for each number of rows, by liveness";
   let description = [{
-    Offsets and sizes are in bytes for each row, so one plan serves any step size. A result never
+    A language model has one for tokens and one for outputs. Offsets and sizes are in bytes for each
+    row, so one plan serves any step and any inputs. A result never
     overlaps its op's operands. Ops that only probes need are marked `kerf_rt.traced`, and their
     buffers come after all others.
   }];

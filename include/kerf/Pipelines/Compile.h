@@ -45,6 +45,8 @@ struct CompileResult {
   std::string planJson;
   /// The prediction and the alternatives: as text, as JSON, and as a page with the plan.
   std::string choiceText, choiceJson, report;
+  /// Whether the model was a graph bundle of Kerf 0.1.0, whose plan stays as it was.
+  bool isUpgrade = false;
 };
 
 /// Reports errors and remarks as diagnostics of `context`, which has `registerDialects`' dialects.

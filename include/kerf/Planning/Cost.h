@@ -133,7 +133,7 @@ private:
   int64_t requestsOf(const Mesh &mesh) const;
   double requestBytes(Footprint size, const Mesh &mesh) const;
   double cacheBytes(Footprint size, const Mesh &mesh) const;
-  double stepTokens() const;
+  double stepTokens(const Mesh &mesh) const;
   Times combine(const Mesh &mesh, const StageTimer &timer) const;
   Duration timeLayer(const ModelWork &work, const Roofline &roofline, const Phase &phase,
                      const Mesh &mesh,

@@ -86,6 +86,7 @@ struct ModelWork {
   int64_t elementBytes = 2;
   /// 0 if it has no limit.
   int64_t contextLength = 0;
+  bool allowsReplicas = true;
 
   bool isLanguageModel() const { return layers.size() > 1; }
   bool hasSlots() const {

@@ -39,23 +39,36 @@ Type BufferType::parse(AsmParser &parser) {
   }
   bool outputs = false;
   Share share = Share::Whole;
+  std::optional<int64_t> rows;
   for (StringRef word; succeeded(parser.parseOptionalComma());) {
     if (parser.parseKeyword(&word))
       return {};
+    if (word == "rows") {
+      bool isEntry = succeeded(parser.parseOptionalKeyword("size"));
+      int64_t number = 0;
+      if (parser.parseInteger(number))
+        return {};
+      rows = isEntry ? ~number : number;
+      continue;
+    }
     outputs |= word == "outputs";
     share = symbolizeShare(word).value_or(share);
     if (word != "outputs" && !symbolizeShare(word)) {
-      parser.emitError(parser.getNameLoc(), "expected 'outputs', 'stripe', 'run' or 'replicas'");
+      parser.emitError(parser.getNameLoc(),
+                       "expected 'outputs', 'stripe', 'run', 'replicas' or 'rows'");
       return {};
     }
   }
-  return parser.parseGreater() ? Type() : get(parser.getContext(), width, element, outputs, share);
+  return parser.parseGreater() ? Type()
+                               : get(parser.getContext(), width, element, outputs, share, rows);
 }
 
 void BufferType::print(AsmPrinter &printer) const {
   printer << "<" << getWidth() << " x " << getElementType() << (getOutputs() ? ", outputs" : "");
   if (getShare() != Share::Whole)
     printer << ", " << stringifyShare(getShare());
+  if (std::optional<int64_t> rows = getRows())
+    printer << (*rows < 0 ? ", rows size " : ", rows ") << (*rows < 0 ? ~*rows : *rows);
   printer << ">";
 }
 
@@ -75,7 +88,8 @@ LogicalResult ViewOp::verify() {
 bool isLowered(func::FuncOp function) {
   return function.getBody().hasOneBlock() && function.getNumArguments() == 0 &&
          (function.getNumResults() == 0
-              ? getRank(function) && !function.getOps<SendOp>().empty()
+              ? getRank(function) &&
+                    (function->hasAttr(kSizes) || !function.getOps<SendOp>().empty())
               : function.getNumResults() == 1 && isa<BufferType>(function.getResultTypes()[0]));
 }
 
@@ -104,6 +118,21 @@ void eraseDeadOps(func::FuncOp function) {
 
 int64_t getRowBytes(BufferType type) {
   return roundUp(type.getWidth() * type.getElementBytes(), kRowAlignment);
+}
+
+BufferType getStagingType(BufferType type, ArrayRef<int64_t> counts) {
+  int64_t bytes = 0;
+  for (int64_t count : counts)
+    bytes += getRowBytes(type.withWidth(count));
+  return type.withWidth(bytes / type.getElementBytes());
+}
+
+void addCheckOfIds(EmbeddingOp lookup, int64_t rows) {
+  OpBuilder builder(lookup);
+  CheckOp::create(builder, lookup.getLoc(), lookup.getIds(), builder.getArrayAttr({}), 0, rows - 1,
+                  builder.getStrArrayAttr(
+                      {getDisplayName(lookup) + ": id ",
+                       " is outside the table, whose ids are 0 to " + std::to_string(rows - 1)}));
 }
 
 std::pair<Value, int64_t> getUnderlyingBuffer(Value value) {

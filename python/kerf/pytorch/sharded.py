@@ -41,9 +41,29 @@ def _writing(folder: Path) -> Iterator[None]:
         raise KerfError(f"cannot write {folder}: {error.strerror or error}") from error
 
 
-def _digest_of(file: Path) -> bytes:
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha1").digest()
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().cpu().contiguous()
+
+
+def _digest_of(tensors: Mapping[str, torch.Tensor]) -> bytes:
+    digest = hashlib.sha1()
+    for tensor in map(_dense, tensors.values()):
+        digest.update((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+    return digest.digest()
+
+
+def _describe(tensors: Sequence[torch.Tensor]) -> "ctypes.Array[capi.Tensor]":
+    """For dense tensors, which must outlive the result."""
+    described = [
+        capi.Tensor(
+            dtype=list(DTYPES).index(tensor.dtype),
+            dims=tensor.ndim,
+            shape=(ctypes.c_int64 * tensor.ndim)(*tensor.shape),
+            data=tensor.data_ptr() or None,
+        )
+        for tensor in tensors
+    ]
+    return (capi.Tensor * len(described))(*described)
 
 
 class _WithoutGradient(torch.autograd.Function):
@@ -98,11 +118,14 @@ class ShardedModule(torch.nn.Module):
             self.plan: dict[str, Any] = read_object(bundle / "plan.json")
             if not self._has_values():
                 return
-            if not self._stored:
-                save_tensors(self._weights, folder / "model.safetensors")
-                self._digest = _digest_of(folder / "model.safetensors")
-            source = self._stored.gather(folder) if self._stored else folder
-            engine_options.weights = os.fsencode(source)
+            if self._stored:
+                engine_options.weights = os.fsencode(self._stored.folder)
+            else:
+                self._digest = _digest_of(self._weights)
+            given = self._stored.unsaved if self._stored else self._weights
+            tensors = [*map(_dense, given.values())]
+            engine_options.tensors, engine_options.tensor_count = _describe(tensors), len(tensors)
+            engine_options.tensor_names = (ctypes.c_char_p * len(given))(*map(str.encode, given))
             self._start(bundle, engine_options, options)
 
     def _has_values(self) -> bool:
@@ -128,17 +151,17 @@ class ShardedModule(torch.nn.Module):
         tensors = self._weights
         if self._stored:
             tensors = {name: self._stored.read(name) for name in tensors}
+        elif self._has_values() and _digest_of(tensors) != self._digest:
+            raise KerfError(
+                "the module's weights have changed since kerf.shard copied them; "
+                "shard it again to save it"
+            )
         with _writing(path):
             path.mkdir(parents=True, exist_ok=True)
             with replacing(*files[: 1 + self._has_values()]) as staged:
                 staged[0].write_text(self.ir, "utf-8")
                 if self._has_values():
                     save_tensors(tensors, staged[1])
-                    if not self._stored and _digest_of(staged[1]) != self._digest:
-                        raise KerfError(
-                            "the module's weights have changed since kerf.shard copied them; "
-                            "shard it again to save it"
-                        )
 
     def extra_repr(self) -> str:
         return f"mesh={self.plan['mesh']}, target={self.target!r}"
@@ -192,21 +215,10 @@ class ShardedModule(torch.nn.Module):
         return tensors
 
     def _run(self, handle: ctypes.c_void_p, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        inputs = [tensor.detach().cpu().contiguous() for tensor in inputs]
-        described = [
-            capi.Tensor(
-                dtype=list(DTYPES).index(tensor.dtype),
-                dims=tensor.ndim,
-                shape=(ctypes.c_int64 * tensor.ndim)(*tensor.shape),
-                data=tensor.data_ptr() or None,
-            )
-            for tensor in inputs
-        ]
+        inputs = [*map(_dense, inputs)]
         results, info, outputs = ctypes.c_void_p(), capi.GraphInfo(), []
         self._api.kerf_graph_get_info(handle, info)
-        self._api.kerf_graph_run(
-            handle, (capi.Tensor * len(inputs))(*described), len(inputs), results
-        )
+        self._api.kerf_graph_run(handle, _describe(inputs), len(inputs), results)
         try:
             for index in range(info.output_count):
                 own = capi.Tensor()

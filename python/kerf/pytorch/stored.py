@@ -1,6 +1,5 @@
 """A module's weights in a folder of safetensors, under the names that they have there."""
 
-import json
 import sys
 import warnings
 from collections import defaultdict
@@ -78,7 +77,7 @@ def compute_buffer(module: Any, name: str) -> torch.Tensor | None:
 
 class StoredWeights:
     def __init__(self, module: torch.nn.Module, folder: Path) -> None:
-        self._module, self._folder = module, folder
+        self._module, self.folder = module, folder
         self._files: dict[str, Path] = {}
         hub.refuse_adapter(folder, str(folder))
         for file in hub.weight_files(folder):
@@ -94,7 +93,8 @@ class StoredWeights:
         for name, own in zip(stored, _names_in_module(module, stored), strict=True):
             if own in self._state:
                 self._names[id(self._state[own])].append(name)
-        self._unsaved: dict[str, torch.Tensor] = {}
+        # The tensors that are never saved, and so come from the module.
+        self.unsaved: dict[str, torch.Tensor] = {}
         self._found: set[str] = set()
 
     def find(self, name: str, tensor: torch.Tensor) -> list[str]:
@@ -107,14 +107,14 @@ class StoredWeights:
             self._found.add(name)
             return [name]
         if name in self._state:
-            raise KerfError(f"the checkpoint in {self._folder} has no tensor {name}")
+            raise KerfError(f"the checkpoint in {self.folder} has no tensor {name}")
         values = compute_buffer(self._module, name) if tensor.is_meta else tensor
         if values is None:
             raise KerfError(
-                f"{name} is not saved with the weights in {self._folder}, and has no values on the "
+                f"{name} is not saved with the weights in {self.folder}, and has no values on the "
                 "meta device; create that tensor on the CPU"
             )
-        self._unsaved[name] = values
+        self.unsaved[name] = values
         return [name]
 
     def file_of(self, name: str) -> Path:
@@ -142,23 +142,11 @@ class StoredWeights:
         if unused := self.refuse_scales():
             more = f" and {len(unused) - 8} more" * (len(unused) > 8)
             names = ", ".join(unused[:8]) + more
-            warnings.warn(f"the module does not use {names} of {self._folder}", stacklevel=4)
+            warnings.warn(f"the module does not use {names} of {self.folder}", stacklevel=4)
 
     def read(self, name: str) -> torch.Tensor:
-        if name in self._unsaved:
-            return self._unsaved[name]
+        if name in self.unsaved:
+            return self.unsaved[name]
         with safe_open(self._files[name], "pt") as content:
             tensor: torch.Tensor = content.get_tensor(name)
         return tensor
-
-    def gather(self, scratch: Path) -> Path:
-        """A checkpoint that also has the tensors which are never saved."""
-        if not self._unsaved:
-            return self._folder
-        # An index can name only files under its own folder.
-        (scratch / "given").symlink_to(self._folder.absolute())
-        places = {n: f"given/{file.relative_to(self._folder)}" for n, file in self._files.items()}
-        save_tensors(self._unsaved, scratch / "unsaved")
-        index = {"weight_map": places | dict.fromkeys(self._unsaved, "unsaved")}
-        (scratch / hub.INDEX).write_text(json.dumps(index))
-        return scratch

@@ -100,22 +100,22 @@ __global__ void mergeAttention(AttentionMerge op) {
 
 /// Row r of `out` is row `rows[r] - firstRow` of `in`, or zeros if `in` has no such row. Without
 /// `rows` it is row r.
-template <typename T, int V>
-__global__ void gatherRows(View in, int64_t inRows, const int32_t *rows, int64_t firstRow,
-                           View out) {
+template <typename T, int V, typename Index>
+__global__ void gatherRows(View in, int64_t inRows, const Index *rows, int64_t firstRow, View out) {
   forEachVector<V>(out.width, [&](int64_t row, int64_t column) {
-    int64_t source = rows ? rows[row] - firstRow : row;
+    int64_t source = !rows ? row : rows[row] < firstRow ? -1 : rows[row] - firstRow;
     bool exists = source >= 0 && source < inRows;
     store(exists ? load<V>(rowOf<T>(in, source) + column) : Floats<V>{},
           rowOf<T>(out, row) + column);
   });
 }
 
-void startGather(const View &in, int64_t inRows, const int32_t *rows, int64_t firstRow,
-                 const View &out, const StepView &step, const Context &context) {
+template <typename Index = int32_t>
+void startGather(const View &in, int64_t inRows, const std::type_identity_t<Index> *rows,
+                 int64_t firstRow, const View &out, const StepView &step, const Context &context) {
   dispatch(out.type, isAligned(out.type, {in, out}), [&](auto element, auto v) {
-    startOver(gatherRows<decltype(element), v>, out.rows(step), out.width / v, context, in, inRows,
-              rows, firstRow, out);
+    startOver(gatherRows<decltype(element), v, Index>, out.rows(step), out.width / v, context, in,
+              inRows, rows, firstRow, out);
   });
 }
 
@@ -146,14 +146,17 @@ void launch(const Elementwise &kernel, const StepView &step, const Context &cont
 
 void launch(const Embed &kernel, const StepView &step, const Context &context) {
   const Matrix &table = kernel.table;
-  startGather({table.data, strideOf(table), table.columns}, table.rows,
-              kernel.byPosition ? step.positions : step.tokens, kernel.firstRow, kernel.out, step,
-              context);
+  View rows{table.data, strideOf(table), table.columns};
+  if (kernel.ids)
+    startGather<int64_t>(rows, table.rows, kernel.ids, kernel.firstRow, kernel.out, step, context);
+  else
+    startGather(rows, table.rows, kernel.byPosition ? step.positions : step.tokens, kernel.firstRow,
+                kernel.out, step, context);
 }
 
 void launch(const Copy &kernel, const StepView &step, const Context &context) {
   const int32_t *rows = kernel.out.outputs && !kernel.in.outputs ? step.outputRows : kernel.rows;
-  startGather(kernel.in, kMaxStepTokens, rows, 0, kernel.out, step, context);
+  startGather(kernel.in, INT32_MAX, rows, 0, kernel.out, step, context);
 }
 
 void launch(const AttentionMerge &kernel, const StepView &step, const Context &context) {

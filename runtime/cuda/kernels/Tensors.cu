@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kThreads, 1) evaluate(Formula op, int64_t coun
     for (int index = 0; index < op.count; ++index) {
       const uint8_t *operands = op.steps[index].operands;
       float x[] = {values[operands[0]][thread], values[operands[1]][thread],
-                   values[operands[2]][thread], 0};
+                   values[operands[2]][thread]};
       values[op.inputs + index][thread] = portable::apply(op.steps[index].function, x, {});
     }
     portable::write<Memory>(op.out, place.offsetIn(op.out),
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kWarp, 1) attendDensely(DenseAttention op, int
         float product = 0;
         for (int64_t feature = 0; feature < op.size; ++feature)
           product += widen(query[feature]) * widen(keys[(first + lane) * op.keyStep + feature]);
-        score = own.score<Memory>(op, first + lane, product);
+        score = own.masked<Memory>(op, first + lane, product * op.scale);
       }
       float before = peak;
       peak = reduceWarp(fmaxf(peak, score), Max());

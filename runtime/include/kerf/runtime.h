@@ -49,6 +49,26 @@ KERF_API kerf_status_code kerf_status_get_code(const kerf_status *status);
 KERF_API const char *kerf_status_get_message(const kerf_status *status);
 KERF_API void kerf_status_free(kerf_status *status);
 
+/* ---- Tensors ---- */
+
+typedef enum kerf_dtype {
+  KERF_F32 = 0,
+  KERF_BF16 = 1,
+  KERF_F16 = 2,
+  KERF_I64 = 3,
+  KERF_I32 = 4,
+  KERF_BOOL = 5 /* a byte each */
+} kerf_dtype;
+
+/* In host memory, dense and row-major. */
+typedef struct kerf_tensor {
+  size_t struct_size;
+  kerf_dtype dtype;
+  size_t dims;
+  const int64_t *shape;
+  const void *data;
+} kerf_tensor;
+
 /* ---- Engine ---- */
 
 typedef struct kerf_engine kerf_engine;
@@ -108,6 +128,11 @@ typedef struct kerf_engine_options {
   /* Points to the MPI_Comm whose processes are the ranks; Kerf works on a duplicate of it. MPI must
    * have MPI_THREAD_MULTIPLE if the host calls it too while the engine lives. Default: all. */
   const void *mpi_communicator;
+  /* Weights in memory, each with its name in `tensor_names`. They go before those of `weights`, and
+   * are read only while the engine is being created. */
+  const kerf_tensor *tensors;
+  const char *const *tensor_names;
+  size_t tensor_count;
 } kerf_engine_options;
 
 typedef struct kerf_engine_info {
@@ -248,24 +273,6 @@ KERF_API void kerf_request_release(kerf_request *request);
 typedef struct kerf_graph kerf_graph;
 typedef struct kerf_outputs kerf_outputs;
 
-typedef enum kerf_dtype {
-  KERF_F32 = 0,
-  KERF_BF16 = 1,
-  KERF_F16 = 2,
-  KERF_I64 = 3,
-  KERF_I32 = 4,
-  KERF_BOOL = 5 /* a byte each */
-} kerf_dtype;
-
-/* In host memory, dense and row-major. */
-typedef struct kerf_tensor {
-  size_t struct_size;
-  kerf_dtype dtype;
-  size_t dims;
-  const int64_t *shape;
-  const void *data;
-} kerf_tensor;
-
 typedef struct kerf_graph_info {
   size_t struct_size;
   /* This process's first rank. Only rank 0 takes inputs. */
@@ -284,9 +291,10 @@ KERF_API kerf_status *kerf_graph_create(const char *bundle, const kerf_engine_op
 KERF_API void kerf_graph_destroy(kerf_graph *graph);
 KERF_API kerf_status *kerf_graph_get_info(const kerf_graph *graph, kerf_graph_info *info);
 KERF_API kerf_status *kerf_graph_serve(kerf_graph *graph);
-/* Runs to the end; calls from several threads take turns. Floats of any type serve for floats, and
- * integers for integers. The graph stays usable if an input's type or static size is wrong, an id
- * or index is out of range, or a kerf.require fails. After any other error it returns that one. */
+/* Runs to the end; calls from several threads take turns. Replicas share out the batch. Floats of
+ * any type serve for floats, and integers for integers. The graph stays usable if an input's type
+ * or size is wrong, an id or index is out of range, or a kerf.require fails. After any other error
+ * it returns that one. */
 KERF_API kerf_status *kerf_graph_run(kerf_graph *graph, const kerf_tensor *inputs, size_t count,
                                      kerf_outputs **outputs);
 /* The tensor's pointers stay valid until the outputs are released. */

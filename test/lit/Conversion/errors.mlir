@@ -1,8 +1,16 @@
 // RUN: kerf-opt %s --split-input-file --kerf-auto-shard=simple-shard --kerf-lower --verify-diagnostics
 
-// expected-error @below {{only a language model can be lowered}}
-func.func @signature(%x: tensor<?x4xf32>) -> tensor<?x4xf32> {
-  return %x : tensor<?x4xf32>
+// expected-error @below {{an argument is 'tensor<?x4xi8>', and a bundle takes and gives only}}
+func.func @signature(%x: tensor<?x4xi8>) -> tensor<?x4xi8> {
+  return %x : tensor<?x4xi8>
+}
+
+// -----
+
+// expected-error @below {{not these:}}
+func.func @foreign_in_a_graph(%x: tensor<?x4xf32>) -> tensor<?x4xf32> {
+  %y = math.exp %x : tensor<?x4xf32>
+  return %y : tensor<?x4xf32>
 }
 
 // -----

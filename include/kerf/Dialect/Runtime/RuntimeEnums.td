@@ -21,7 +21,8 @@ def Runtime_AlongKind : I32EnumAttr<"AlongKind", "op along a dimension", [
     I32EnumAttrCase<"Max", 2, "max">, I32EnumAttrCase<"Min", 3, "min">,
     I32EnumAttrCase<"Cumsum", 4, "cumsum">, I32EnumAttrCase<"Softmax", 5, "softmax">,
     I32EnumAttrCase<"TopK", 6, "top_k">, I32EnumAttrCase<"Scatter", 7, "scatter">,
-    I32EnumAttrCase<"Take", 8, "take">, I32EnumAttrCase<"Dot", 9, "dot">]> {
+    I32EnumAttrCase<"Take", 8, "take">, I32EnumAttrCase<"Dot", 9, "dot">,
+    I32EnumAttrCase<"Gather", 10, "gather">]> {
   let cppNamespace = "::kerf::rt";
 }
 

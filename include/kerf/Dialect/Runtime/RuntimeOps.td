@@ -30,13 +30,20 @@ def Runtime_Buffer : TypeDef<Runtime_Dialect, "Buffer"> {
     `!kerf_rt.buffer<576 x f32>` has 576 columns, of floats or of i64. With `, outputs` it has a row only for each token
     whose logits are wanted. With `, stripe` it has only its context-parallel shard of them, and
     with `, run` only its sequence-parallel shard. With `, replicas` it has the tokens of all replicas.
+
+    A graph's buffer says how many rows it has: `, rows 64`, or `, rows size 3` for that entry of the
+    function's `kerf_rt.sizes`.
   }];
   let parameters = (ins "int64_t":$width, "::mlir::Type":$elementType, "bool":$outputs,
-                        "::kerf::rt::Share":$share);
+                        "::kerf::rt::Share":$share, "std::optional<int64_t>":$rows);
+  let builders = [TypeBuilder<(ins "int64_t":$width, "::mlir::Type":$elementType, "bool":$outputs,
+                                   "::kerf::rt::Share":$share), [{
+    return $_get($_ctxt, width, elementType, outputs, share, std::nullopt);
+  }]>];
   let hasCustomAssemblyFormat = 1;
   let extraClassDeclaration = [{
     BufferType withWidth(int64_t width) const {
-      return get(getContext(), width, getElementType(), getOutputs(), getShare());
+      return get(getContext(), width, getElementType(), getOutputs(), getShare(), getRows());
     }
     int64_t getElementBytes() const { return getElementType().getIntOrFloatBitWidth() / 8; }
   }];
@@ -105,8 +112,9 @@ def Runtime_ShareOp : Runtime_Op<"share", [Pure, RowWise]> {
 }
 
 def Runtime_EmbedOp : Runtime_Op<"embed", [Pure]> {
-  let summary = "`kerf.embedding` of the step's tokens, or of its positions";
-  let arguments = (ins Runtime_Parameter:$table, UnitAttr:$positions, I64Attr:$first_row);
+  let summary = "`kerf.embedding` of the step's tokens, of its positions, or of a graph's `ids`";
+  let arguments = (ins Runtime_Parameter:$table, UnitAttr:$positions, I64Attr:$first_row,
+                       Optional<Runtime_Buffer>:$ids);
   let results = (outs Runtime_Buffer:$result);
   let example = [{%y = kerf_rt.embed %w {first_row = 0} : (!w) -> !x}];
 }
@@ -204,6 +212,10 @@ def Runtime_FormulaOp : Runtime_Op<"formula", [Pure, RowWise]> {
     an array of its offset and each dimension's size and stride. `steps` has four numbers for each
     function: which it is, and its operands, counted through the inputs and the earlier steps. It is
     computed in f32 unless `integral`. A result that is no buffer is computed once, at load.
+
+    A language model's layouts are those of one row. A graph's cover the buffer, and have two numbers
+    for an offset or a stride: rows, then columns. A negative one is the complement of an entry of
+    `kerf_rt.sizes`, and so is a number of the type `index`, without the complement.
   }];
   let arguments = (ins Variadic<Runtime_Array>:$inputs, ArrayAttr:$layouts, DenseI8ArrayAttr:$steps,
                        UnitAttr:$integral);
@@ -214,12 +226,64 @@ def Runtime_FormulaOp : Runtime_Op<"formula", [Pure, RowWise]> {
 def Runtime_AlongOp : Runtime_Op<"along", [Pure, RowWise]> {
   let summary = "A reduction, scan, choice or product along each operand's last dimension";
   let details = [{
-    `layouts` is as in `kerf_rt.formula`.
+    `layouts` is as in `kerf_rt.formula`. The input of a `gather` has a further dimension for each index.
   }];
   let arguments = (ins Runtime_AlongKind:$kind, Variadic<Runtime_Array>:$inputs, ArrayAttr:$layouts);
   let results = (outs Runtime_Array:$result);
   let assemblyFormat = "$kind operands attr-dict `:` functional-type(operands, results)";
   let example = [{%y = kerf_rt.along mean %x {layouts = [array<i64: 0, 8, 1>, array<i64: 0, 1, 1>]} : (!x) -> !one}];
+}
+
+def Runtime_AssembleOp : Runtime_Op<"assemble", [Pure]> {
+  let summary = "Copies parts of a graph's buffers to places in a new one";
+  let details = [{
+    `layouts` has two entries for each part, as in `kerf_rt.formula`: where it is, and where it goes.
+  }];
+  let arguments = (ins Variadic<Runtime_Array>:$inputs, ArrayAttr:$layouts);
+  let results = (outs Runtime_Array:$result);
+  let example = [{%y = kerf_rt.assemble %x {layouts = [array<i64: 0, 0, 8, 0, 1>, array<i64: 0, 8, 8, 0, 1>]} : (!x) -> !wide}];
+}
+
+def Runtime_DenseAttentionOp : Runtime_Op<"dense_attention", [Pure]> {
+  let summary = "`kerf.sdpa`, in a graph";
+  let details = [{
+    `layouts` has those of the queries, the keys, the values, the mask and the result.
+  }];
+  let arguments = (ins Variadic<Runtime_Array>:$inputs, ArrayAttr:$layouts, I64Attr:$group_size,
+                       I64Attr:$head_offset, F32Attr:$scale, F32Attr:$masked_score, UnitAttr:$causal);
+  let results = (outs Runtime_Buffer:$result);
+  let example = [{%y = kerf_rt.dense_attention %x, %x, %x {layouts = [], group_size = 1, head_offset = 0, scale = 0.35 : f32, masked_score = 0.0 : f32} : (!x, !x, !x) -> !x}];
+}
+
+def Runtime_InputOp : Runtime_Op<"input"> {
+  let summary = "An argument of a graph, dense and row-major";
+  let arguments = (ins I64Attr:$index);
+  let results = (outs Runtime_Buffer:$result);
+  let assemblyFormat = "$index attr-dict `:` qualified(type($result))";
+  let example = [{%y = kerf_rt.input 0 : !kerf_rt.buffer<16 x f32, rows size 2>}];
+}
+
+def Runtime_OutputOp : Runtime_Op<"output"> {
+  let summary = "The next result of a graph, dense and row-major";
+  let arguments = (ins Runtime_Buffer:$input, DenseI64ArrayAttr:$shape);
+  let example = [{kerf_rt.output %wide {shape = array<i64: -1, 16>} : (!wide) -> ()}];
+}
+
+def Runtime_MeasureOp : Runtime_Op<"measure"> {
+  let summary = "Makes an integer on the device the `entry` of `kerf_rt.sizes`";
+  let arguments = (ins Runtime_Buffer:$input, I32Attr:$entry);
+  let example = [{%count = kerf_rt.input 0 : !kerf_rt.buffer<8 x i64, rows 1>
+    kerf_rt.measure %count {entry = 0 : i32} : (!kerf_rt.buffer<8 x i64, rows 1>) -> ()}];
+}
+
+def Runtime_CheckOp : Runtime_Op<"check"> {
+  let summary = "Refuses a graph's inputs unless each integer is from `least` to `most`";
+  let details = [{
+    If `message` has two parts, the integer goes between them. Before lowering, it has no layout.
+  }];
+  let arguments = (ins Variadic<AnyType>:$inputs, ArrayAttr:$layouts, I64Attr:$least, I64Attr:$most,
+                       StrArrayAttr:$message);
+  let example = [{kerf_rt.check %one {layouts = [array<i64: 0, 0>], least = 1, most = 1, message = ["the mask is empty"]} : (!one) -> ()}];
 }
 
 def Runtime_RotaryOp : Runtime_Op<"rotary", [Pure]> {

@@ -2,7 +2,8 @@
 // time.
 #pragma once
 
-#include "graph/GraphRank.h"
+#include "serve/GraphRank.h"
+#include "serve/Tensors.h"
 
 #include <condition_variable>
 #include <mutex>
@@ -28,8 +29,14 @@ private:
   /// Runs `job` on each rank's thread, and throws the first error.
   void onEachRank(const std::function<void(size_t index)> &job);
   void work(size_t index);
-  /// Takes rank 0's inputs and runs them. Nothing if that sent none.
-  std::optional<std::vector<HostTensor>> takePart(size_t index, std::vector<int32_t> words);
+  /// Any error of `work` but a refusal ends all ranks.
+  template <typename Work>
+  auto orAbandon(size_t index, const Work &work);
+  /// The inputs of each replica that gets some.
+  std::vector<Tensors> shareOut(Tensors inputs) const;
+  Tensors lead(const std::vector<Tensors> &shares);
+  /// Takes its inputs from rank 0 and runs them. False if that has stopped.
+  bool follow(size_t index);
   void stop();
 
   LocalRanks local;

@@ -1,3 +1,4 @@
+// The composite ops in terms of primitive ones.
 #pragma once
 
 #include "kerf/Dialect/Kerf/TensorBuilder.h"

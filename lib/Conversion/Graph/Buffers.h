@@ -1,0 +1,84 @@
+// Makes the buffers of a graph's rank function, and copies between their layouts.
+#pragma once
+
+#include "../Packs.h"
+#include "Shapes.h"
+#include "Tensor.h"
+
+#include "format/Target.h"
+
+namespace kerf::graph {
+
+/// A result before its op is made.
+struct Result {
+  mlir::Type type;
+  Tensor tensor;
+
+  Tensor in(mlir::Value array) const {
+    Tensor made = tensor;
+    made.array = array;
+    return made;
+  }
+};
+
+class Buffers {
+public:
+  Buffers(mlir::func::FuncOp function, Target target);
+  Buffers(const Buffers &) = delete;
+  Buffers &operator=(const Buffers &) = delete;
+  ~Buffers() { kernels->dropAllReferences(); }
+
+  /// Puts the new ops in place of the function's body.
+  void commit();
+
+  /// The type in which the device holds the value's elements.
+  mlir::Type elementOf(mlir::Value value) const;
+  Tensor tensorOf(mlir::Value value);
+  /// Whether it depends only on weights.
+  static bool isAtLoad(const Tensor &tensor);
+  /// An op that gives a vector runs at load.
+  mlir::OpBuilder &builderFor(mlir::Type result);
+  mlir::ArrayAttr layoutsOf(llvm::ArrayRef<Tensor> tensors);
+
+  // Places for a result.
+  Result dense(llvm::ArrayRef<Count> shape, mlir::Type element, bool atLoad = false);
+  /// As the tuned kernels and the collectives want it. The last size is static.
+  Result inRows(llvm::ArrayRef<Count> shape, mlir::Type element);
+  /// For an op of these `operands` that takes any layout.
+  Result placeFor(llvm::ArrayRef<Count> shape, mlir::Type element, llvm::ArrayRef<Tensor> operands);
+
+  /// Copies each of `parts` to the `places` in `result`, which have their shapes.
+  Tensor assemble(const Result &result, llvm::ArrayRef<Tensor> parts,
+                  llvm::ArrayRef<Tensor> places);
+  Tensor copy(const Tensor &tensor, const Result &result) {
+    return assemble(result, tensor, result.tensor);
+  }
+
+  // Each copies only if it must.
+  Tensor reshape(const Tensor &tensor, llvm::ArrayRef<Count> shape, mlir::Type element);
+  /// A buffer of its own, in the layout of `dense`.
+  mlir::Value asDense(const Tensor &tensor, mlir::Type element);
+  /// A buffer or a view, in the layout of `inRows`.
+  mlir::Value asRows(const Tensor &tensor, mlir::Type element);
+  /// Null if that would need a copy.
+  mlir::Value viewRows(const Tensor &tensor, mlir::Type element);
+  /// Null unless the value is known at load.
+  mlir::Value asVector(mlir::Value value, mlir::Type element);
+
+  mlir::func::FuncOp function;
+  SizeTable table;
+  Shapes shapes;
+  mlir::ImplicitLocOpBuilder builder;
+  Packs packs;
+  llvm::DenseMap<mlir::Value, Tensor> tensors;
+
+private:
+  rt::BufferType bufferOf(const Count &rows, int64_t width, mlir::Type element);
+
+  Target target;
+  std::unique_ptr<mlir::Block> kernels = std::make_unique<mlir::Block>();
+  /// So that linears of one value have one input, and can be merged.
+  std::vector<std::pair<Tensor, mlir::Value>> lastRows;
+};
+
+} // namespace kerf::graph

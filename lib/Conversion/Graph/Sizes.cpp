@@ -1,0 +1,192 @@
+#include "Sizes.h"
+
+#include "kerf/Dialect/Runtime/Runtime.h"
+
+#include <numeric>
+
+using namespace mlir;
+
+namespace kerf::graph {
+namespace {
+
+/// Past this, a polynomial is kept as one entry, since products of sums grow exponentially.
+constexpr size_t kMostTerms = 8;
+
+// Integers wrap round in a program too.
+int64_t wrappedSum(uint64_t a, uint64_t b) { return static_cast<int64_t>(a + b); }
+int64_t wrappedProduct(uint64_t a, uint64_t b) { return static_cast<int64_t>(a * b); }
+
+} // namespace
+
+Count::Count(int64_t number) {
+  if (number != 0)
+    terms[{}] = number;
+}
+
+Count Count::ofEntry(int entry) {
+  Count count;
+  count.terms[{entry}] = 1;
+  return count;
+}
+
+std::optional<int64_t> Count::number() const {
+  if (terms.empty())
+    return 0;
+  return terms.rbegin()->first.empty() ? std::optional(terms.begin()->second) : std::nullopt;
+}
+
+std::optional<int> Count::entry() const {
+  if (terms.size() != 1 || terms.begin()->first.size() != 1 || terms.begin()->second != 1)
+    return std::nullopt;
+  return terms.begin()->first.front();
+}
+
+std::optional<Count> Count::dividedBy(const Count &divisor) const {
+  if (divisor.terms.size() != 1 || divisor.terms.begin()->second < 0)
+    return std::nullopt;
+  const auto &[removed, by] = *divisor.terms.begin();
+  Count quotient;
+  for (const auto &[factors, coefficient] : terms) {
+    if (coefficient % by != 0 || !std::ranges::includes(factors, removed))
+      return std::nullopt;
+    std::vector<int> rest;
+    std::ranges::set_difference(factors, removed, std::back_inserter(rest));
+    quotient.terms[rest] = coefficient / by;
+  }
+  return quotient;
+}
+
+Count operator+(Count first, const Count &second) {
+  for (const auto &[factors, coefficient] : second.terms)
+    first.terms[factors] = wrappedSum(first.terms[factors], coefficient);
+  std::erase_if(first.terms, [](const auto &term) { return term.second == 0; });
+  return first;
+}
+
+Count operator*(const Count &first, const Count &second) {
+  Count sum;
+  for (const auto &[left, a] : first.terms) {
+    for (const auto &[right, b] : second.terms) {
+      std::vector<int> factors;
+      std::ranges::merge(left, right, std::back_inserter(factors));
+      Count term;
+      term.terms[factors] = wrappedProduct(a, b);
+      sum = std::move(sum) + term;
+    }
+  }
+  return sum;
+}
+
+Count productOf(ArrayRef<Count> counts) {
+  return std::accumulate(counts.begin(), counts.end(), Count(1), std::multiplies());
+}
+
+int SizeTable::add(SizeKind kind, MapFunction function, ArrayRef<int64_t> operands) {
+  Entry entry{static_cast<int64_t>(kind), static_cast<int64_t>(function)};
+  llvm::copy(operands, entry.begin() + 2);
+  auto [place, isNew] = known.try_emplace(entry, entries.size());
+  if (isNew)
+    entries.push_back(entry);
+  return place->second;
+}
+
+int SizeTable::representativeOf(int entry) const {
+  auto alias = aliases.find(entry);
+  return alias == aliases.end() ? entry : representativeOf(alias->second);
+}
+
+Count SizeTable::ofInput(int64_t argument, int64_t dim) {
+  return Count::ofEntry(representativeOf(add(SizeKind::Input, {}, {argument, dim})));
+}
+
+Count SizeTable::measured() {
+  return Count::ofEntry(add(SizeKind::Measured, {}, std::ssize(entries)));
+}
+
+Count SizeTable::apply(MapFunction function, ArrayRef<Count> operands) {
+  using enum MapFunction;
+  auto isSmall = [](const Count &count) {
+    return count.terms.size() <= kMostTerms && llvm::all_of(count.terms, [](const auto &term) {
+             return term.first.size() <= kMostTerms;
+           });
+  };
+  if (function == Convert)
+    return operands[0];
+  if ((function == Add || function == Sub || function == Mul) && llvm::all_of(operands, isSmall))
+    return function == Mul ? operands[0] * operands[1]
+                           : operands[0] + operands[1] * (function == Add ? 1 : -1);
+  // To cancel an entry would hide a division by 0.
+  if (function == FloorDiv && operands[1].number())
+    if (std::optional<Count> quotient = operands[0].dividedBy(operands[1]))
+      return *quotient;
+  SmallVector<int64_t> numbers;
+  for (const Count &operand : operands)
+    numbers.push_back(entryOf(operand));
+  numbers.resize(3, int64_t{numbers.front()});
+  return Count::ofEntry(add(SizeKind::Function, function, numbers));
+}
+
+Count SizeTable::ceilDiv(const Count &count, int64_t divisor) {
+  if (std::optional<int64_t> number = count.number())
+    return llvm::divideCeilSigned(*number, divisor);
+  std::optional<Count> quotient = count.dividedBy(divisor);
+  return quotient ? *quotient : apply(MapFunction::FloorDiv, {count + (divisor - 1), divisor});
+}
+
+int SizeTable::entryOf(const Count &count) {
+  auto combine = [&](MapFunction function, std::optional<int> first, int second) {
+    return first ? add(SizeKind::Function, function, {*first, second, second}) : second;
+  };
+  std::optional<int> sum;
+  for (const auto &[factors, coefficient] : count.terms) {
+    std::optional<int> product;
+    if (coefficient != 1 || factors.empty())
+      product = add(SizeKind::Number, {}, coefficient);
+    for (int factor : factors)
+      product = combine(MapFunction::Mul, product, factor);
+    sum = combine(MapFunction::Add, sum, product.value_or(0));
+  }
+  return sum ? *sum : add(SizeKind::Number, {}, int64_t{0});
+}
+
+int64_t SizeTable::termOf(const Count &count) {
+  std::optional<int64_t> number = count.number();
+  return number && *number >= 0 ? *number : ~int64_t{entryOf(count)};
+}
+
+Count SizeTable::asProduct(const Count &count) {
+  bool isPlain = count.isProduct() && (count.terms.empty() || count.terms.begin()->second > 0);
+  return isPlain ? count : Count::ofEntry(entryOf(count));
+}
+
+void SizeTable::requireEqual(const Count &first, const Count &second, const std::string &message,
+                             bool showsSizes) {
+  if (first == second)
+    return;
+  int a = entryOf(first), b = entryOf(second);
+  if (required.insert({a, b}).second)
+    requirements.push_back({a, b, message, showsSizes});
+  auto isOfInput = [&](int entry) {
+    return static_cast<SizeKind>(entries[entry][0]) == SizeKind::Input;
+  };
+  a = representativeOf(a);
+  b = representativeOf(b);
+  if (a != b && isOfInput(a) && isOfInput(b))
+    aliases[std::max(a, b)] = std::min(a, b);
+}
+
+void SizeTable::attachTo(Operation *function) const {
+  Builder builder(function);
+  function->setAttr(rt::kSizes,
+                    builder.getArrayAttr(llvm::map_to_vector(entries, [&](const Entry &entry) {
+                      return Attribute(builder.getDenseI64ArrayAttr(entry));
+                    })));
+  SmallVector<Attribute> list;
+  for (const auto &[first, second, message, showsSizes] : requirements)
+    list.push_back(
+        builder.getArrayAttr({builder.getStringAttr(message),
+                              builder.getDenseI32ArrayAttr({first, second, showsSizes})}));
+  function->setAttr(rt::kRequirements, builder.getArrayAttr(list));
+}
+
+} // namespace kerf::graph
