@@ -214,7 +214,7 @@ void attend(const Attention &kernel, const StepView &step, const Task &task, con
     });
 }
 
-void runAttention(const Attention &kernel, const StepView &step, Context &context) {
+void attendSingles(const Attention &kernel, const StepView &step, Context &context) {
   int64_t kvHeads = kernel.kvHeads();
   int64_t singles = step.singles * kvHeads;
   auto single = [&](int64_t index) {
@@ -226,15 +226,16 @@ void runAttention(const Attention &kernel, const StepView &step, Context &contex
     attend(kernel, step, single(index), single(next < singles ? next : index),
            context.scratchOf(thread));
   });
-  for (Chunk chunk : std::span(step.chunkList, step.chunks)) {
-    int64_t runs = ceilDiv(chunk.rows, kTileQueries);
-    context.pool.forEach(runs * kvHeads, [&](int64_t index, int thread) {
-      auto first = static_cast<int32_t>(index % runs * kTileQueries);
-      Task task{{chunk.firstRow + first, std::min<int32_t>(chunk.rows - first, kTileQueries)},
-                index / runs};
-      attend(kernel, step, task, task, context.scratchOf(thread));
-    });
-  }
+}
+
+void attendChunk(const Attention &kernel, const StepView &step, Chunk chunk, Context &context) {
+  int64_t runs = ceilDiv(chunk.rows, kTileQueries);
+  context.pool.forEach(runs * kernel.kvHeads(), [&](int64_t index, int thread) {
+    auto first = static_cast<int32_t>(index % runs * kTileQueries);
+    Task task{{chunk.firstRow + first, std::min<int32_t>(chunk.rows - first, kTileQueries)},
+              index / runs};
+    attend(kernel, step, task, task, context.scratchOf(thread));
+  });
 }
 
 } // namespace
@@ -244,17 +245,28 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace kerf::runtime::cpu {
 
-HWY_EXPORT(runAttention);
+HWY_EXPORT(attendSingles);
+HWY_EXPORT(attendChunk);
 
 void run(const Attention &kernel, const StepView &step, Context &context) {
   if (kernel.phase != Attention::Phase::Attend)
     appendToCache(kernel, step, context);
   if (kernel.phase == Attention::Phase::Append)
     return;
-  if (cachesRows(kernel))
-    attendToRows(kernel, step, context);
-  else
-    HWY_DYNAMIC_DISPATCH(runAttention)(kernel, step, context);
+  if (step.singles > 0 && cachesRows(kernel))
+    attendToRows(kernel, step, {0, step.singles}, context);
+  else if (step.singles > 0)
+    HWY_DYNAMIC_DISPATCH(attendSingles)(kernel, step, context);
+  // For fewer tokens, packing the keys would cost more than it saves.
+  constexpr int32_t kFewestForBlocks = 16;
+  for (Chunk chunk : std::span(step.chunkList, step.chunks)) {
+    if (chunk.rows >= kFewestForBlocks && canAttendInBlocks(kernel, context))
+      attendInBlocks(kernel, step, chunk, context);
+    else if (cachesRows(kernel))
+      attendToRows(kernel, step, chunk, context);
+    else
+      HWY_DYNAMIC_DISPATCH(attendChunk)(kernel, step, chunk, context);
+  }
 }
 
 void run(const AttentionMerge &kernel, const StepView &step, Context &context) {

@@ -22,7 +22,7 @@ constexpr int kCodedTileRows = kHas32Registers ? 8 : 4;
 
 /// Some rows of the input by the groups [firstGroup, endGroup).
 struct CodedTile {
-  const Linear *kernel;
+  const Product *kernel;
   int64_t firstRow, rows, firstGroup, endGroup;
   /// As [run][row][step], and each group's sum as [group][row].
   float *input, *inputSums;
@@ -32,7 +32,7 @@ struct CodedTile {
 };
 
 /// Copies one group's inputs in the order of the codes, with zeros for padding.
-void gatherGroup(const Linear &kernel, const float *row, int64_t first, int64_t count, float *to) {
+void gatherGroup(const Product &kernel, const float *row, int64_t first, int64_t count, float *to) {
   if (const int32_t *order = kernel.weight.coding.order) {
     std::transform(order + first, order + first + count, to,
                    [=](int32_t column) { return column < 0 ? 0 : row[column]; });
@@ -54,7 +54,7 @@ void packTile(const CodedTile &tile) {
     float *to = tile.input + row * kSteps;
     for (int64_t group = tile.firstGroup; group < tile.endGroup; ++group) {
       int64_t first = startOf(coding, group), count = startOf(coding, group + 1) - first;
-      gatherGroup(*tile.kernel, rowOf(tile.kernel->in, tile.firstRow + row), first, count,
+      gatherGroup(*tile.kernel, tile.kernel->input(tile.firstRow + row), first, count,
                   values.data());
       Vec sum = splat(0);
       for (int64_t at = 0; at < count; at += 2 * kLanes) {
@@ -81,7 +81,7 @@ void packTile(const CodedTile &tile) {
 template <typename Source, int Rows, int Strips>
 HWY_NOINLINE void multiplyGroups(const CodedTile &tile, int64_t firstStrip, int64_t gap) {
   constexpr int kVectors = 2 * Strips, kSteps = Source::kSteps;
-  const Linear &kernel = *tile.kernel;
+  const Product &kernel = *tile.kernel;
   const Coding coding = kernel.weight.coding;
   const std::byte *panel =
       kernel.weight.data + firstStrip / kStripsInPanel * panelBytes(kernel.weight);
@@ -106,7 +106,7 @@ HWY_NOINLINE void multiplyGroups(const CodedTile &tile, int64_t firstStrip, int6
   for (int v = 0; v < kVectors; ++v) {
     factors[v] = loadFactors<Source>(coding, panel + offsetOf(v), laneOf(v));
     for (int row = 0; row < Rows; ++row) {
-      const float *start = tile.firstGroup > 0 ? rowOf(kernel.out, tile.firstRow + row) : bias;
+      const float *start = tile.firstGroup > 0 ? kernel.output(tile.firstRow + row) : bias;
       totals[row][v] =
           start && outputOf(v) < kernel.out.width ? load(start + outputOf(v)) : splat(0);
     }
@@ -169,7 +169,7 @@ HWY_NOINLINE void multiplyGroups(const CodedTile &tile, int64_t firstStrip, int6
   // The result is a whole buffer, whose rows are padded to 16 floats.
   for (int v = 0; v < kVectors; ++v)
     for (int row = 0; row < Rows && outputOf(v) < kernel.out.width; ++row)
-      store(totals[row][v], rowOf(kernel.out, tile.firstRow + row) + outputOf(v));
+      store(totals[row][v], kernel.output(tile.firstRow + row) + outputOf(v));
 }
 
 /// Several panels side by side, so that no sum waits for its last product.
@@ -201,7 +201,7 @@ void multiplyPanel(std::span<const CodedTile> tiles, int64_t panel) {
 }
 
 template <bool IsDot>
-void multiply(const Linear &kernel, int64_t rows, Context &context) {
+void multiply(const Product &kernel, int64_t rows, Context &context) {
   const Coding &coding = kernel.weight.coding;
   int64_t groups = coding.groups(), count = ceilDiv(rows, kCodedTileRows);
   // An idle rank has no columns, and writes zeros.
@@ -300,7 +300,7 @@ void runDecode(const Matrix &weight, int64_t panel, int64_t first, int64_t end, 
     withDecoder<false>(weight.coding.codes, decode);
 }
 
-void runCodedLinear(const Linear &kernel, int64_t rows, Context &context) {
+void runCodedLinear(const Product &kernel, int64_t rows, Context &context) {
   if (context.roundsInputs && kernel.weight.type == DType::BF16)
     multiply<HWY_TARGET == HWY_AVX3>(kernel, rows, context);
   else
@@ -322,7 +322,7 @@ void decodePanel(const Matrix &weight, int64_t panel, int64_t first, int64_t end
   HWY_DYNAMIC_DISPATCH(runDecode)(weight, panel, first, end, toPairs, to);
 }
 
-void multiplyByCodes(const Linear &kernel, int64_t rows, Context &context) {
+void multiplyByCodes(const Product &kernel, int64_t rows, Context &context) {
   HWY_DYNAMIC_DISPATCH(runCodedLinear)(kernel, rows, context);
 }
 

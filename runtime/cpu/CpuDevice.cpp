@@ -84,8 +84,9 @@ public:
   void prepare(const Kernel &kernel, const StepLimits &limits) override {
     int64_t floats = 0;
     if (const auto *attention = std::get_if<Attention>(&kernel))
-      floats = cpu::kRowHeads * (cpu::kMostBlockKeys + roundUp(attention->headSize, 32) +
-                                 roundUp(attention->valueSize, 32));
+      floats = std::max(cpu::kRowHeads * (cpu::kMostBlockKeys + roundUp(attention->headSize, 32) +
+                                          roundUp(attention->valueSize, 32)),
+                        cpu::BlockSizes(*attention).floats());
     else if (const auto *selection = std::get_if<SelectKeys>(&kernel))
       floats = prepareSelection(*selection, limits);
     else if (const auto *rotary = std::get_if<Rotary>(&kernel))

@@ -5,7 +5,7 @@
 #define HWY_TARGET_INCLUDE "cpu/DenseAttention.cpp"
 #include <hwy/foreach_target.h>
 
-#include "cpu/Simd-inl.h"
+#include "cpu/Tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kerf::runtime::cpu::HWY_NAMESPACE {
@@ -19,42 +19,34 @@ constexpr int64_t kBlockKeys = kWidth * kLanes;
 /// A task transposes its head's keys once, and takes up to this many queries through them.
 constexpr int64_t kTaskQueries = 40 * kTileQueries;
 
-/// Each of the rows `left` times `Width` vectors of `right`, whose rows are `stride` apart.
-template <int Width, size_t Count, typename Use>
-HWY_NOINLINE void multiplyRows(std::array<const float *, Count> left, const float *right,
-                               int64_t stride, int64_t depth, const Use &use) {
-  std::array<std::array<Vec, Width>, Count> sums;
-  for (auto &own : sums)
-    own.fill(splat(0));
-#pragma GCC unroll 1
-  for (int64_t at = 0; at < depth; ++at, right += stride) {
-#pragma GCC unroll 6
-    for (size_t i = 0; i < Count; ++i) {
-#pragma GCC unroll 4
-      for (int v = 0; v < Width; ++v)
-        sums[i][v] = hn::MulAdd(splat(left[i][at]), load(right + v * kLanes), sums[i][v]);
-    }
-  }
-#pragma GCC unroll 6
-  for (size_t i = 0; i < Count; ++i) {
-#pragma GCC unroll 4
-    for (int v = 0; v < Width; ++v)
-      use(i, v * kLanes, sums[i][v]);
-  }
-}
-
 /// As blocks of [feature][key].
 void packKeys(const DenseAttention &op, const float *keys, int64_t count, float *packed) {
-  for (int64_t key = 0; key < count; ++key)
-    for (int64_t feature = 0; feature < op.size; ++feature)
-      packed[(key / kBlockKeys * op.size + feature) * kBlockKeys + key % kBlockKeys] =
-          keys[key * op.keyStep + feature];
+  for (int64_t key = 0; key < count; key += kLanes)
+    for (int64_t feature = 0; feature < op.size; feature += kLanes)
+      transposeSquare(
+          [&](int64_t index) {
+            return keys + std::min(key + index, count - 1) * op.keyStep + feature;
+          },
+          packed + key / kBlockKeys * kBlockKeys * roundUp(op.size, kLanes) + feature * kBlockKeys +
+              key % kBlockKeys,
+          kBlockKeys);
+}
+
+/// Rows that lie far apart are not fetched ahead by the processor.
+void prefetchRows(const float *rows, int64_t count, int64_t stride, int64_t width) {
+  for (int64_t row = 0; row < count; ++row)
+    for (int64_t column = 0; column < width; column += kLineWords)
+      __builtin_prefetch(rows + row * stride + column, 0, 2);
 }
 
 void applyMask(const DenseAttention &op, const portable::Query &own, float *scores) {
   bool selects = op.mask.type == ScalarType::I64;
-  if (!op.mask.data || op.maskStep != 1) {
-    for (int64_t key = 0; key < own.keys && (op.mask.data || selects || op.mask.real != 0); ++key)
+  // One entry may stand for all keys, and most often changes no score.
+  if (op.maskStep == 0 && own.keys > 0 &&
+      (portable::read<float, Memory>(op.mask, own.mask) != 0) == selects)
+    return;
+  if (op.maskStep != 1) {
+    for (int64_t key = 0; key < own.keys; ++key)
       scores[key] = own.masked<Memory>(op, key, scores[key]);
   } else if (selects) {
     const int64_t *keeps = reinterpret_cast<const int64_t *>(op.mask.data) + own.mask;
@@ -91,11 +83,13 @@ void attendTile(const DenseAttention &op, portable::Place place, const float *pa
     queries[i] = floatsOf(op.query) + own.query + i * op.query.strides[place.dims - 1];
     weights[i] = scores + i * pitch;
   }
+  int64_t step = op.query.strides[place.dims - 1];
+  prefetchRows(queries.back() + step, kTileQueries, step, op.size);
   for (int64_t key = 0; key < keys; key += kBlockKeys)
-    multiplyRows<kWidth>(queries, packed + key * op.size, kBlockKeys, op.size,
-                         [&](size_t i, int64_t at, Vec sums) HWY_ATTR {
-                           store(sums * splat(op.scale), scores + i * pitch + key + at);
-                         });
+    multiplyRows<float, kWidth>(queries, packed + key * roundUp(op.size, kLanes), kBlockKeys,
+                                op.size, [&](size_t i, int64_t at, Vec sums) HWY_ATTR {
+                                  store(sums * splat(op.scale), scores + i * pitch + key + at);
+                                });
   std::array<float, Count> factors;
   for (size_t i = 0; i < Count; ++i, ++query) {
     portable::Query each(op, place);
@@ -112,14 +106,15 @@ void attendTile(const DenseAttention &op, portable::Place place, const float *pa
                op.width - feature - at);
   };
   for (; feature + kWidth * kLanes <= op.width; feature += kWidth * kLanes)
-    multiplyRows<kWidth>(weights, values + feature, op.valueStep, keys, write);
+    multiplyRows<float, kWidth>(weights, values + feature, op.valueStep, keys, write);
   for (; feature < op.width; feature += 2 * kLanes)
-    multiplyRows<2>(weights, values + feature, op.valueStep, keys, write);
+    multiplyRows<float, 2>(weights, values + feature, op.valueStep, keys, write);
 }
 
 void runDenseAttention(const DenseAttention &op, ThreadPool &pool) {
   int64_t queries = op.extents.width(), runs = ceilDiv(queries, kTaskQueries);
-  int64_t pitch = roundUp(op.keys, kBlockKeys), room = pitch * (op.size + kTileQueries);
+  int64_t pitch = roundUp(op.keys, kBlockKeys), keyFloats = pitch * roundUp(op.size, kLanes);
+  int64_t room = keyFloats + pitch * kTileQueries;
   std::vector<float> scratch(room * pool.size() + 16);
   // Loads that cross cache lines would take twice as long.
   float *start =
@@ -129,10 +124,12 @@ void runDenseAttention(const DenseAttention &op, ThreadPool &pool) {
     int64_t first = task % runs * kTaskQueries, end = std::min(queries, first + kTaskQueries);
     portable::Place place(op.extents, task / runs * queries + end - 1);
     portable::Query last(op, place);
+    prefetchRows(floatsOf(op.key) + last.key, last.keys, op.keyStep, op.size);
+    prefetchRows(floatsOf(op.value) + last.value, last.keys, op.valueStep, op.width);
     packKeys(op, floatsOf(op.key) + last.key, last.keys, packed);
     for (int64_t &query = place.indices[place.dims - 1] = first; query < end; query += kTileQueries)
       withCount<kTileQueries>(end - query, [&](auto count) {
-        attendTile<count>(op, place, packed, packed + pitch * op.size);
+        attendTile<count>(op, place, packed, packed + keyFloats);
       });
   });
 }

@@ -60,17 +60,19 @@ void runExpert(const Experts &kernel, int64_t expert, std::span<const int64_t> a
                Context &context) {
   int64_t depth = kernel.weight.columns, width = kernel.weight.rows,
           count = std::ssize(assignments);
-  auto *scratch = reinterpret_cast<std::byte *>(context.expertRows.data());
-  View in{scratch, strideOf(depth), depth};
-  View out{reinterpret_cast<std::byte *>(rowOf(in, count)), strideOf(width), width};
-  context.pool.forEachRow(count, depth, [&](int64_t index) {
+  View out{reinterpret_cast<std::byte *>(context.expertRows.data()), strideOf(width), width};
+  bool writesInPlace = !kernel.combines && width == out.stride;
+  std::array<float *, kBlockRows> inRows, outRows;
+  for (int64_t index = 0; index < count; ++index) {
     auto [row, slot] = std::div(assignments[index], kernel.slots);
-    std::copy_n(rowOf(kernel.in, row) + (kernel.hasInputSlots() ? slot * depth : 0), depth,
-                rowOf(in, index));
-  });
-  run(Linear{in, matrixOf(kernel.weight, expert), nullptr, out},
-      {{.rows = static_cast<int32_t>(count)}}, context);
-  context.pool.forEachRow(count, width, [&](int64_t index) {
+    inRows[index] = rowOf(kernel.in, row) + (kernel.hasInputSlots() ? slot * depth : 0);
+    outRows[index] = writesInPlace ? rowOf(kernel.out, row) + slot * width : rowOf(out, index);
+  }
+  multiply({{{.width = depth}, matrixOf(kernel.weight, expert), nullptr, out},
+            inRows.data(),
+            outRows.data()},
+           count, context);
+  context.pool.forEachRow(writesInPlace ? 0 : count, width, [&](int64_t index) {
     auto [row, slot] = std::div(assignments[index], kernel.slots);
     const float *product = rowOf(out, index);
     float *result = rowOf(kernel.out, row);
@@ -78,9 +80,7 @@ void runExpert(const Experts &kernel, int64_t expert, std::span<const int64_t> a
       std::copy_n(product, width, result + slot * width);
       return;
     }
-    float gate = rowOf(kernel.gates, row)[expert];
-    for (int64_t column = 0; column < width; ++column)
-      result[column] += gate * product[column];
+    addScaled(product, rowOf(kernel.gates, row)[expert], result, width);
   });
 }
 
@@ -97,16 +97,21 @@ void prepare(const Experts &kernel, int64_t rows, Context &context) {
     buffer.resize(std::max(std::ssize(buffer), size));
   };
   const Matrix &weight = kernel.weight;
-  reserve(context.expertRows,
-          std::min(rows, kBlockRows) * (strideOf(weight.columns) + strideOf(weight.rows)));
+  reserve(context.expertRows, std::min(rows, kBlockRows) * strideOf(weight.rows));
   reserve(context.expertStarts, weight.count + 2);
   reserve(context.assignments, rows * kernel.slots);
 }
 
 void run(const Experts &kernel, const StepView &step, Context &context) {
   int64_t rows = kernel.out.rows(step);
-  context.pool.forEachRow(rows, kernel.out.width, [&](int64_t row) {
-    std::fill_n(rowOf(kernel.out, row), kernel.out.width, 0);
+  context.pool.forEachRow(kernel.gates ? rows : 0, kernel.out.width, [&](int64_t row) {
+    // Chosen experts fill the leading slots, unless each has its own.
+    const float *gates = rowOf(kernel.gates, row);
+    int64_t experts = kernel.weight.count, filled = 0;
+    if (!kernel.combines && kernel.slots < experts)
+      filled = std::min(experts - std::count(gates, gates + experts, 0.0F), kernel.slots) *
+               kernel.weight.rows;
+    std::fill_n(rowOf(kernel.out, row) + filled, kernel.out.width - filled, 0);
   });
   groupByExpert(kernel, rows, context);
   for (int64_t expert = 0; expert < kernel.weight.count; ++expert)

@@ -71,7 +71,7 @@ struct Context {
   float *shared = nullptr;
   float *perThread = nullptr;
   int64_t perThreadFloats = 0;
-  /// For Experts: a block of rows on their way into a matmul and out of it, and its assignments.
+  /// For Experts: a block of rows on their way out of a matmul, and its assignments.
   std::vector<float> expertRows;
   std::vector<int64_t> expertStarts, assignments;
   /// For SelectKeys: two arrays of `mostScores` for each thread.
@@ -85,14 +85,27 @@ inline float *rowOf(const View &view, int64_t row) {
   return reinterpret_cast<float *>(view.data) + row * view.stride;
 }
 
+/// A Linear whose rows may lie anywhere.
+struct Product : Linear {
+  /// Each is null if the rows are those of the view.
+  float *const *inRows = nullptr, *const *outRows = nullptr;
+
+  float *input(int64_t row) const { return inRows ? inRows[row] : rowOf(in, row); }
+  float *output(int64_t row) const { return outRows ? outRows[row] : rowOf(out, row); }
+};
+
+void multiply(const Product &kernel, int64_t rows, Context &context);
+
 /// Reorders kPanelRows rows of `matrix`, each a record or its padded columns, into a panel.
 void packPanel(const Matrix &matrix, const std::byte *rows, std::byte *panel);
 
 /// The place of the first of the highest values, or kNotFinite if any is not finite.
 int32_t findBest(std::span<const float> values);
 
+void addScaled(const float *values, float factor, float *to, int64_t count);
+
 /// For a quantised matrix, and from 1 to kMostRowsForCodes rows.
-void multiplyByCodes(const Linear &kernel, int64_t rows, Context &context);
+void multiplyByCodes(const Product &kernel, int64_t rows, Context &context);
 constexpr int64_t kMostRowsForCodes = 24;
 /// Writes the values at the positions [first, end), which are whole runs, as a panel of f32 or
 /// bf16.
@@ -128,8 +141,31 @@ inline bool cachesRows(const Attention &kernel) { return kernel.isLatent || kern
 /// [slot][feature]. In the first form, the features of bf16 come in pairs, as a matrix's columns
 /// do.
 void appendToCache(const Attention &kernel, const StepView &step, Context &context);
-/// The second half, for a cache of rows.
-void attendToRows(const Attention &kernel, const StepView &step, Context &context);
+/// The second half for some of the step's rows, with a cache of rows.
+void attendToRows(const Attention &kernel, const StepView &step, Chunk rows, Context &context);
+
+/// Of the scratch memory in which `attendInBlocks` works, which stays in the second-level cache.
+struct BlockSizes {
+  static constexpr int64_t kMostQueries = 64 * kTileQueries;
+
+  explicit BlockSizes(const Attention &kernel)
+      : pairs(roundUp(kernel.headSize, 32) / 2), features(roundUp(kernel.valueSize, 64)),
+        keys(pairs + features <= 256 ? 256 : 128),
+        queries(std::clamp<int64_t>((1 << 14) / (pairs + features), 1, 64) * kTileQueries) {}
+
+  int64_t floats() const {
+    return queries * (pairs + features) + keys * (pairs + features / 2 + kTileQueries);
+  }
+
+  int64_t pairs, features, keys, queries;
+};
+
+inline bool canAttendInBlocks(const Attention &kernel, const Context &context) {
+  return context.roundsInputs && kernel.cacheType == DType::BF16 && kernel.headSize % 2 == 0 &&
+         !kernel.selection;
+}
+/// The second half, for a chunk of a prompt.
+void attendInBlocks(const Attention &kernel, const StepView &step, Chunk chunk, Context &context);
 
 inline const float *queryOf(const Attention &kernel, int64_t row, int64_t head) {
   return rowOf(kernel.rotation.pairs ? kernel.out : kernel.query, row) + head * kernel.headSize;

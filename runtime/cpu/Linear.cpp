@@ -58,11 +58,11 @@ Vec gatherLanes(const Coding &coding, const float *row, int64_t position) {
 
 /// Zeros follow the input's last column.
 template <typename T>
-void packRows(const Linear &kernel, const Block &block, int64_t tile, float *packed) {
+void packRows(const Product &kernel, const Block &block, int64_t tile, float *packed) {
   int64_t start = block.startOf(tile), height = block.startOf(tile + 1) - start;
   int64_t words = wordsInRow<T>(block), first = block.firstColumn * (kIsPair<T> ? 2 : 1);
   for (int64_t row = 0; row < height; ++row) {
-    const float *whole = rowOf(kernel.in, block.firstRow + start + row), *from = whole + first;
+    const float *whole = kernel.input(block.firstRow + start + row), *from = whole + first;
     auto read = [&](int64_t column) {
       if (kernel.weight.coding.order)
         return gatherLanes(kernel.weight.coding, whole, first + column);
@@ -79,7 +79,7 @@ void packRows(const Linear &kernel, const Block &block, int64_t tile, float *pac
 
 /// Passes over a panel once for each tile and strip. Each pass fetches a part of the next panel.
 template <typename T>
-void multiplyPanel(const Linear &kernel, const Block &block, int64_t panel, const float *input,
+void multiplyPanel(const Product &kernel, const Block &block, int64_t panel, const float *input,
                    float *scratch) {
   constexpr int64_t kColumnBytes = kPanelRows * sizeof(T), kLineColumns = kLineWords / kHalves<T>;
   const Matrix &weight = kernel.weight;
@@ -115,7 +115,7 @@ void multiplyPanel(const Linear &kernel, const Block &block, int64_t panel, cons
 }
 
 template <typename T>
-void multiplyBlock(const Linear &kernel, const Block &block, Context &context) {
+void multiplyBlock(const Product &kernel, const Block &block, Context &context) {
   context.pool.forEach(
       block.tiles(), [&](int64_t tile, int) { packRows<T>(kernel, block, tile, context.shared); });
   forEachPanelRun(kernel, context.pool, [&](int64_t first, int64_t end, int thread) {
@@ -131,7 +131,7 @@ void multiplyBlock(const Linear &kernel, const Block &block, Context &context) {
 }
 
 template <typename T>
-void multiply(const Linear &kernel, int64_t rows, Context &context) {
+void multiply(const Product &kernel, int64_t rows, Context &context) {
   // Codes are decoded in whole runs.
   const Matrix &weight = kernel.weight;
   int64_t together = weight.isQuantized() ? kRunCodes / (kIsPair<T> ? 2 : 1) : 1;
@@ -153,7 +153,7 @@ void multiply(const Linear &kernel, int64_t rows, Context &context) {
   }
 }
 
-void runLinear(const Linear &kernel, const StepView &step, Context &context) {
+void runLinear(const Product &kernel, int64_t rows, Context &context) {
   constexpr bool kHasDot = HWY_TARGET == HWY_AVX3;
   const Matrix &weight = kernel.weight;
   auto *product = weight.type == DType::F32 || weight.isQuantized() ? multiply<float>
@@ -161,7 +161,7 @@ void runLinear(const Linear &kernel, const StepView &step, Context &context) {
                                                                     : multiply<Pair>;
   if (kHasDot && context.roundsInputs && weight.type == DType::BF16)
     product = multiply<std::conditional_t<kHasDot, DotPair, Pair>>;
-  product(kernel, kernel.out.rows(step), context);
+  product(kernel, rows, context);
 }
 
 } // namespace
@@ -173,12 +173,15 @@ namespace kerf::runtime::cpu {
 
 HWY_EXPORT(runLinear);
 
-void run(const Linear &kernel, const StepView &step, Context &context) {
-  if (int64_t rows = kernel.out.rows(step);
-      kernel.weight.isQuantized() && rows > 0 && rows <= kMostRowsForCodes)
+void multiply(const Product &kernel, int64_t rows, Context &context) {
+  if (kernel.weight.isQuantized() && rows > 0 && rows <= kMostRowsForCodes)
     multiplyByCodes(kernel, rows, context);
   else
-    HWY_DYNAMIC_DISPATCH(runLinear)(kernel, step, context);
+    HWY_DYNAMIC_DISPATCH(runLinear)(kernel, rows, context);
+}
+
+void run(const Linear &kernel, const StepView &step, Context &context) {
+  multiply({kernel}, kernel.out.rows(step), context);
 }
 
 } // namespace kerf::runtime::cpu

@@ -127,9 +127,9 @@ private:
   std::array<RunningSoftmax, kRowHeads> softmax;
 };
 
-void runRowAttention(const Attention &kernel, const StepView &step, Context &context) {
+void runRowAttention(const Attention &kernel, const StepView &step, Chunk rows, Context &context) {
   int64_t readers = std::min(kernel.groupSize, kernel.heads()),
-          groups = step.rows * kernel.kvHeads();
+          groups = rows.rows * kernel.kvHeads();
   // Where there are few tokens, the threads share out their heads.
   int64_t each =
       std::min(roundUp(ceilDiv(readers, ceilDiv(context.pool.size(), groups)), 4), kRowHeads);
@@ -140,7 +140,8 @@ void runRowAttention(const Attention &kernel, const StepView &step, Context &con
     int64_t skipped = task % tiles * each;
     if (Readers own{all.first + skipped, std::min(all.count - skipped, each)}; own.count > 0)
       withElement(kernel.cacheType, [&]<typename T>(T *) {
-        HeadTile<T>(kernel, step, row, kvHead, own, context.scratchOf(thread)).run();
+        HeadTile<T>(kernel, step, rows.firstRow + row, kvHead, own, context.scratchOf(thread))
+            .run();
       });
   });
 }
@@ -154,8 +155,8 @@ namespace kerf::runtime::cpu {
 
 HWY_EXPORT(runRowAttention);
 
-void attendToRows(const Attention &kernel, const StepView &step, Context &context) {
-  HWY_DYNAMIC_DISPATCH(runRowAttention)(kernel, step, context);
+void attendToRows(const Attention &kernel, const StepView &step, Chunk rows, Context &context) {
+  HWY_DYNAMIC_DISPATCH(runRowAttention)(kernel, step, rows, context);
 }
 
 } // namespace kerf::runtime::cpu

@@ -97,6 +97,11 @@ int32_t findBestIn(const float *values, int64_t count) {
   return static_cast<int32_t>(std::find(values + start, values + count, peak) - values);
 }
 
+void addScaledRow(const float *values, float factor, float *to, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes)
+    storeFirst(hn::MulAdd(load(values + i), splat(factor), load(to + i)), to + i, count - i);
+}
+
 void mapRow(const Elementwise &kernel, int64_t row) {
   int64_t period = kernel.other ? kernel.other.width : kernel.out.width;
   for (int64_t first = 0; first < kernel.out.width; first += period) {
@@ -139,6 +144,12 @@ int32_t findBest(std::span<const float> values) {
 
 void run(const SumSquares &kernel, const StepView &step, Context &context) {
   HWY_DYNAMIC_DISPATCH(runSumSquares)(kernel, step, context);
+}
+
+HWY_EXPORT(addScaledRow);
+
+void addScaled(const float *values, float factor, float *to, int64_t count) {
+  HWY_DYNAMIC_DISPATCH(addScaledRow)(values, factor, to, count);
 }
 
 HWY_EXPORT(runElementwise);

@@ -62,6 +62,30 @@ HWY_INLINE void storeFirst(Vec values, float *to, int64_t count) {
   std::copy_n(lanes.begin(), std::max<int64_t>(count, 0), to);
 }
 
+/// Writes a square of kLanes words from each of `rowOf(index)` as columns, in rows `stride` apart.
+template <typename RowOf>
+HWY_INLINE void transposeSquare(const RowOf &rowOf, float *to, int64_t stride) {
+  std::array<Vec, kLanes> rows;
+  HWY_ALIGN std::array<float, kLanes * kLanes> zipped;
+#pragma GCC unroll 16
+  for (int64_t index = 0; index < kLanes; ++index)
+    rows[index] = load(rowOf(index));
+  // Each perfect shuffle moves one bit of the row's number to the column's.
+#pragma GCC unroll 4
+  for (int64_t round = 1; round < kLanes; round *= 2) {
+#pragma GCC unroll 8
+    for (int64_t index = 0; index < kLanes / 2; ++index)
+      hn::StoreInterleaved2(rows[index], rows[index + kLanes / 2], Floats(),
+                            &zipped[2 * index * kLanes]);
+#pragma GCC unroll 16
+    for (int64_t index = 0; index < kLanes; ++index)
+      rows[index] = load(&zipped[index * kLanes]);
+  }
+#pragma GCC unroll 16
+  for (int64_t index = 0; index < kLanes; ++index)
+    store(rows[index], to + index * stride);
+}
+
 /// 0 below -87, and capped at that of 88. That narrow range makes it half the work of Highway's
 /// Exp, at an error of about 1e-7. It keeps a NaN.
 HWY_INLINE Vec exp(Vec x) {

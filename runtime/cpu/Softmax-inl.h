@@ -57,12 +57,23 @@ public:
 
   /// Turns the scores of the slots [first, last) into weights, and sets `decay`.
   HWY_INLINE void weigh(float *scores, int64_t first, int64_t last) {
+    Vec shift = findShift(scores, first, last), expSum = splat(0);
+    for (int64_t key = 0; key < last - first; key += kLanes) {
+      Vec weights = exp(load(scores + key) - shift);
+      store(weights, scores + key);
+      expSum += weights;
+    }
+    addWeights(expSum);
+  }
+
+  /// The first half of that: masks the scores, and returns what to subtract from them.
+  HWY_INLINE Vec findShift(float *scores, int64_t first, int64_t last) {
     int64_t count = roundUp(last - first, kLanes);
     if (kernel->softCap != 0 || kernel->slopes || kernel->relativeBias)
       adjust(scores, first, count);
     std::fill(scores, scores + std::clamp<int64_t>(slots.begin - first, 0, count), kMasked);
     std::fill(scores + std::clamp<int64_t>(slots.end - first, 0, count), scores + count, kMasked);
-    Vec highest = splat(peak), expSum = splat(0);
+    Vec highest = splat(peak);
     for (int64_t key = 0; key < count; key += kLanes)
       highest = hn::Max(highest, load(scores + key));
     // A new peak is rare, so the weights need not wait for it to be found.
@@ -71,14 +82,10 @@ public:
       float before = std::exchange(peak, hn::GetLane(hn::MaxOfLanes(Floats(), highest)));
       decay = std::exp(before - peak);
     }
-    Vec shift = splat(peak == kMasked ? 0 : peak); // None of its keys has come yet.
-    for (int64_t key = 0; key < count; key += kLanes) {
-      Vec weights = exp(load(scores + key) - shift);
-      store(weights, scores + key);
-      expSum += weights;
-    }
-    expSums = hn::MulAdd(expSums, splat(decay), expSum);
+    return splat(peak == kMasked ? 0 : peak); // None of its keys has come yet.
   }
+
+  HWY_INLINE void addWeights(Vec sums) { expSums = hn::MulAdd(expSums, splat(decay), sums); }
 
   /// Writes the result. If `isPaired`, each two vectors of `totals` have the even and the odd
   /// features.

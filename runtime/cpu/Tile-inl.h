@@ -65,10 +65,35 @@ HWY_INLINE Vec addProduct(Vec x, Vec weights, Vec sum) {
                                     : hn::MulAdd(x, weights, sum);
 }
 
+/// Each of the rows `left` times `Width` vectors of `right`, whose rows are `stride` apart.
+/// `use` gets each sum, with its row and its first column.
+template <typename T, int Width, size_t Count, typename Use>
+HWY_NOINLINE void multiplyRows(std::array<const float *, Count> left, const float *right,
+                               int64_t stride, int64_t depth, const Use &use) {
+  std::array<std::array<Vec, Width>, Count> sums;
+  for (auto &own : sums)
+    own.fill(splat(0));
+#pragma GCC unroll 1
+  for (int64_t at = 0; at < depth; ++at, right += stride) {
+#pragma GCC unroll 6
+    for (size_t i = 0; i < Count; ++i) {
+#pragma GCC unroll 4
+      for (int v = 0; v < Width; ++v)
+        sums[i][v] = addProduct<T>(splat(left[i][at]), load(right + v * kLanes), sums[i][v]);
+    }
+  }
+#pragma GCC unroll 6
+  for (size_t i = 0; i < Count; ++i) {
+#pragma GCC unroll 4
+    for (int v = 0; v < Width; ++v)
+      use(i, v * kLanes, sums[i][v]);
+  }
+}
+
 /// Calls `body(first, end, thread)` for runs of the panels. A task starts with nothing fetched, so
 /// tasks are long. A few for each thread even out the load.
 template <typename Body>
-void forEachPanelRun(const Linear &kernel, ThreadPool &pool, const Body &body) {
+void forEachPanelRun(const Product &kernel, ThreadPool &pool, const Body &body) {
   int64_t panels = ceilDiv(kernel.out.width, kPanelRows), threads = pool.size();
   int64_t perTask =
       roundUp(std::max<int64_t>(threads == 1 ? panels : panels / (8 * threads), 1), 4);
@@ -78,7 +103,7 @@ void forEachPanelRun(const Linear &kernel, ThreadPool &pool, const Body &body) {
 }
 
 struct Tile {
-  const Linear &kernel;
+  const Product &kernel;
   /// The tile's rows of the input, as packRows leaves them.
   const float *input;
   int64_t firstRow;
@@ -111,7 +136,7 @@ HWY_INLINE void prefetchStream(const T *column) {
 /// lie `gap` panels apart.
 template <typename T, int Rows, int Strips, bool Streams>
 HWY_NOINLINE void multiplyTile(const Tile &tile, int64_t firstStrip, int64_t gap) {
-  const Linear &kernel = tile.kernel;
+  const Product &kernel = tile.kernel;
   std::array<const T *, Strips> weights;
   std::array<int64_t, Strips> lanes, outputs;
   for (int strip = 0; strip < Strips; ++strip) {
@@ -129,7 +154,7 @@ HWY_NOINLINE void multiplyTile(const Tile &tile, int64_t firstStrip, int64_t gap
   const auto *bias = reinterpret_cast<const float *>(kernel.bias);
 #pragma GCC unroll 12
   for (int row = 0; row < Rows; ++row) {
-    const float *start = tile.firstColumn > 0 ? rowOf(kernel.out, tile.firstRow + row) : bias;
+    const float *start = tile.firstColumn > 0 ? kernel.output(tile.firstRow + row) : bias;
 #pragma GCC unroll 16
     for (int v = 0; v < kVectors; ++v) {
       int64_t column = outputs[v / 2] + v % 2 * kLanes;
@@ -178,7 +203,7 @@ HWY_NOINLINE void multiplyTile(const Tile &tile, int64_t firstStrip, int64_t gap
 #pragma GCC unroll 16
     for (int v = 0; v < kVectors; ++v)
       if (int64_t column = outputs[v / 2] + v % 2 * kLanes; column < kernel.out.width)
-        store(sums[row][v], rowOf(kernel.out, tile.firstRow + row) + column);
+        store(sums[row][v], kernel.output(tile.firstRow + row) + column);
   }
 }
 

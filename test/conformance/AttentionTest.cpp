@@ -222,9 +222,12 @@ void AttentionTest::checkRaggedSteps(const Heads &heads) {
       History &request = requests.at(index);
       step.add(std::vector<int32_t>(count), static_cast<int32_t>(request.keys.size()),
                request.pages);
+      // A long chunk's scores are a matmul, where the features come in pairs.
+      DType ofQueries =
+          count >= 16 && heads.size % 2 == 0 && !heads.selected ? productInputs() : activations;
       for (int token = 0; token < count; ++token) {
         int64_t position = std::ssize(request.keys);
-        Values query = withoutTies(activations, draw(width, activations), heads, position);
+        Values query = withoutTies(ofQueries, draw(width, activations), heads, position);
         Values key = withoutTies(dtype, draw(kvWidth, activations), heads, position);
         append(queries, query);
         append(keys, key);
@@ -233,7 +236,7 @@ void AttentionTest::checkRaggedSteps(const Heads &heads) {
                    heads.isLatent ? roundedTo(dtype, {key.begin(), key.begin() + valueWidth})
                                   : draw(valueWidth, dtype)));
         request.keys.push_back(roundedTo(dtype, rotated(key, heads.size, frequencies, position)));
-        query = roundedTo(activations, rotated(query, heads.size, frequencies, position));
+        query = roundedTo(ofQueries, rotated(query, heads.size, frequencies, position));
         Extras extras = drawExtras(heads, position);
         biases.insert(biases.end(), extras.bias.begin(), extras.bias.end());
         for (int64_t entry : extras.selection)
@@ -351,7 +354,7 @@ TEST_P(AttentionTest, EachContextShardGivesItsTermsOfTheAttention) {
       Values queries;
       std::array<Values, kContextShards> terms;
       for (int32_t row = 0; row < rows; ++row) {
-        Values query = draw(width, activations);
+        Values query = draw(width, productInputs());
         request.keys.push_back(draw(kvWidth, dtype));
         request.values.push_back(heads.isLatent ? request.keys.back() : draw(kvWidth, dtype));
         append(queries, query);
