@@ -19,8 +19,8 @@ ASSERTIONS = $(if $(filter test test-all,$(MAKECMDGOALS)),-DKERF_ASSERTIONS=ON,\
                $(if $(filter bench gpu-kit,$(MAKECMDGOALS)),-DKERF_ASSERTIONS=OFF))
 TIMED = @scripts/timed
 
-.PHONY: all configure demo test test-all architectures test-env lint format docs generate bench \
-        fuzz gpu-kit everything clean
+.PHONY: all configure demo serve test test-all architectures test-env lint format docs generate \
+        bench fuzz gpu-kit everything clean
 .NOTPARALLEL:
 
 ## The commands, in build/bin.
@@ -38,7 +38,7 @@ everything: configure
 
 build/bin/kerf: pyproject.toml | configure
 	python3 -m venv build/venv
-	build/venv/bin/pip install --quiet --config-settings=wheel.cmake=false --editable .
+	build/venv/bin/pip install --quiet --config-settings=wheel.cmake=false --editable '.[serve]'
 	mkdir -p build/bin && ln -sf ../venv/bin/kerf $@ && touch $@
 
 test-env: configure
@@ -46,6 +46,9 @@ test-env: configure
 
 demo: all
 	build/bin/kerf generate $(MODEL) --mesh $(MESH) "$(PROMPT)"
+
+serve: all
+	build/bin/kerf serve $(MODEL) --mesh $(MESH)
 
 test: everything
 	$(TIMED) ctest ctest --test-dir build --output-on-failure --parallel 2
@@ -93,6 +96,7 @@ bench: everything $(KERF_CACHE)/peers
 	PYTHONPATH=python $(TEST_BIN)/python test/bench/compiling.py build/bin
 	PYTHONPATH=python $(TEST_BIN)/python test/bench/training.py build/bin
 	PYTHONPATH=python $(TEST_BIN)/python test/bench/modules.py build/bin
+	PYTHONPATH=python:$(KERF_CACHE)/peers $(TEST_BIN)/python test/bench/serving.py $(KERF_CACHE)/clients/bin
 	python3 test/bench/mesh.py build/bin
 	python3 test/bench/predictions.py build/bin
 

@@ -20,7 +20,7 @@ kerf_test_program(kerf-conformance
 
 kerf_test_program(kerf-unit-tests
   SOURCES unit/AssignerTest.cpp unit/EngineTest.cpp unit/HalfTest.cpp unit/IndicesTest.cpp
-          unit/NcclTest.cpp unit/PlanningTest.cpp unit/SchedulerTest.cpp unit/SearchTest.cpp
+          unit/NcclTest.cpp unit/PlanningTest.cpp unit/CacheTest.cpp unit/SchedulerTest.cpp unit/SearchTest.cpp
           unit/UnknownOpTest.cpp
   LIBRARIES KerfCompiler KerfCApi)
 target_include_directories(kerf-unit-tests PRIVATE emulation emulation/include)

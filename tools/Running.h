@@ -40,7 +40,9 @@ using RequestHandle = std::unique_ptr<kerf_request, void (*)(kerf_request *)>;
 
 class EngineFlags {
 public:
-  explicit EngineFlags(Command &command) {
+  /// `shortcuts` is the default of the prefix cache, of speculation and of timed chunks.
+  explicit EngineFlags(Command &command, kerf_choice shortcuts = KERF_DEFAULT) {
+    options.prefix_cache = options.speculation = options.timed_chunks = shortcuts;
     command.add_option("BUNDLE", bundle, "A folder that kerf-compile wrote")->required();
     auto *folder = command.add_option("--weights", weights, "Read the weights from this folder");
     folder->type_name("DIR");
@@ -60,6 +62,19 @@ public:
            [this](const std::string &text) { options.kv_memory = parseSize(text); });
     parsed("--gpus", "IDS", "The GPU of each rank on this host; 0,0 shares one",
            [this](const std::string &text) { gpus = parseIds("--gpus", text); });
+    auto choice = [&](const char *names, kerf_choice &value, const char *help) {
+      command.add_flag_function(
+          names, [&value](int64_t count) { value = count > 0 ? KERF_ON : KERF_OFF; }, help);
+    };
+    choice("--prefix-cache,!--no-prefix-cache", options.prefix_cache,
+           "Share the pages of requests that begin alike");
+    choice("--timed-chunks,!--no-timed-chunks", options.timed_chunks,
+           "Size prefill chunks by time, beside decodes");
+    parsed("--speculate", "ngram|BUNDLE|off", "Draft from the text itself, or with a small model",
+           [this](const std::string &text) {
+             options.speculation = text == "off" ? KERF_OFF : KERF_ON;
+             draft = text == "off" || text == "ngram" ? "" : text;
+           });
     command
         .add_option("--timeout", options.timeout_seconds,
                     "How long a rank waits for another in a step (default: 1200; CUDA: 120)")
@@ -83,6 +98,7 @@ public:
 
   const kerf_engine_options *complete() {
     options.weights = weights.empty() ? nullptr : weights.c_str();
+    options.draft_bundle = draft.empty() ? nullptr : draft.c_str();
     options.gpus = gpus.data();
     options.gpu_count = gpus.size();
     return &options;
@@ -93,7 +109,7 @@ public:
   kerf_engine_info info{sizeof(kerf_engine_info)};
 
 private:
-  std::string weights;
+  std::string weights, draft;
   std::vector<int32_t> gpus;
 };
 

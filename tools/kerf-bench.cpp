@@ -111,7 +111,7 @@ int main(int argc, char **argv) {
   Command command("kerf-bench", "Times a bundle's prefill and decode.",
                   "kerf-bench model.bundle --prompt 128 --generate 32 --random-weights --json\n"
                   "  kerf-bench --calibrate -o profile.json");
-  EngineFlags flags(command);
+  EngineFlags flags(command, KERF_OFF);
   Workload work;
   bool asJson = false;
   auto count = [&](const char *name, int32_t &value, const char *help) {

@@ -46,6 +46,12 @@ class Launch(IntEnum):
     KERF_LAUNCH_MPI = 2
 
 
+class Choice(IntEnum):
+    KERF_DEFAULT = 0
+    KERF_ON = 1
+    KERF_OFF = 2
+
+
 class TraceOptions(Struct):
     _fields_ = (
         ("struct_size", ctypes.c_size_t),
@@ -81,6 +87,10 @@ class EngineOptions(Struct):
         ("tensors", ctypes.POINTER(Tensor)),
         ("tensor_names", ctypes.POINTER(ctypes.c_char_p)),
         ("tensor_count", ctypes.c_size_t),
+        ("prefix_cache", ctypes.c_int),
+        ("timed_chunks", ctypes.c_int),
+        ("speculation", ctypes.c_int),
+        ("draft_bundle", ctypes.c_char_p),
     )
 
 
@@ -98,6 +108,23 @@ class EngineInfo(Struct):
         ("device", ctypes.c_char_p),
         ("replicas", ctypes.c_int32),
         ("max_requests", ctypes.c_int32),
+    )
+
+
+class EngineStats(Struct):
+    _fields_ = (
+        ("struct_size", ctypes.c_size_t),
+        ("waiting_requests", ctypes.c_int64),
+        ("running_requests", ctypes.c_int64),
+        ("held_tokens", ctypes.c_int64),
+        ("kept_tokens", ctypes.c_int64),
+        ("steps", ctypes.c_int64),
+        ("prompt_tokens", ctypes.c_int64),
+        ("cached_prompt_tokens", ctypes.c_int64),
+        ("generated_tokens", ctypes.c_int64),
+        ("preemptions", ctypes.c_int64),
+        ("draft_tokens", ctypes.c_int64),
+        ("accepted_draft_tokens", ctypes.c_int64),
     )
 
 
@@ -142,6 +169,18 @@ class RequestOptions(Struct):
         ("no_repeat_ngram_size", ctypes.c_int32),
         ("logit_rules", ctypes.POINTER(LogitRule)),
         ("logit_rule_count", ctypes.c_size_t),
+        ("logprobs", ctypes.c_bool),
+        ("top_logprobs", ctypes.c_int32),
+        ("score_from", ctypes.c_int32),
+        ("constrained", ctypes.c_bool),
+        ("cache_salt", ctypes.c_char_p),
+    )
+
+
+class Logprob(ctypes.Structure):
+    _fields_ = (
+        ("token", ctypes.c_int32),
+        ("logprob", ctypes.c_float),
     )
 
 
@@ -165,6 +204,9 @@ class RequestState(Struct):
         ("logit_rows", ctypes.c_size_t),
         ("first_token_seconds", ctypes.c_double),
         ("last_token_seconds", ctypes.c_double),
+        ("logprobs", ctypes.POINTER(Logprob)),
+        ("logprob_rows", ctypes.c_size_t),
+        ("cached_tokens", ctypes.c_int32),
     )
 
 
@@ -192,6 +234,7 @@ FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     ),
     "kerf_engine_destroy": (None, [ctypes.c_void_p]),
     "kerf_engine_get_info": (STATUS, [ctypes.c_void_p, ctypes.POINTER(EngineInfo)]),
+    "kerf_engine_get_stats": (STATUS, [ctypes.c_void_p, ctypes.POINTER(EngineStats)]),
     "kerf_engine_serve": (STATUS, [ctypes.c_void_p]),
     "kerf_count_gpus": (STATUS, [ctypes.POINTER(ctypes.c_int32)]),
     "kerf_calibrate": (STATUS, [ctypes.c_bool, ctypes.POINTER(ctypes.c_char_p)]),
@@ -208,8 +251,25 @@ FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
         STATUS,
         [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_double, ctypes.POINTER(RequestState)],
     ),
+    "kerf_request_allow": (
+        STATUS,
+        [ctypes.c_void_p, ctypes.POINTER(ctypes.c_uint32), ctypes.c_size_t],
+    ),
     "kerf_request_cancel": (None, [ctypes.c_void_p]),
     "kerf_request_release": (None, [ctypes.c_void_p]),
+    "kerf_watcher_create": (
+        STATUS,
+        [ctypes.POINTER(ctypes.c_void_p), ctypes.POINTER(ctypes.c_int32)],
+    ),
+    "kerf_watcher_destroy": (None, [ctypes.c_void_p]),
+    "kerf_request_watch": (
+        STATUS,
+        [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_uint64],
+    ),
+    "kerf_watcher_take": (
+        ctypes.c_size_t,
+        [ctypes.c_void_p, ctypes.POINTER(ctypes.c_uint64), ctypes.c_size_t],
+    ),
     "kerf_graph_create": (
         STATUS,
         [ctypes.c_char_p, ctypes.POINTER(EngineOptions), ctypes.POINTER(ctypes.c_void_p)],

@@ -1,22 +1,25 @@
-"""The `kerf` command: generate, compile and export, with hub names."""
+"""The `kerf` command: generate, serve, compile and export, with hub names."""
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, cast
 
 from kerf import __version__, frontends, planning
-from kerf.engine import RequestOptions, load
+from kerf.engine import RequestOptions
 from kerf.errors import KerfError
 from kerf.files import parse_json, read_text, replacing
+from kerf.loading import load
 from kerf.tools import find_tool, run_tool
 
 EXAMPLES = {
     "generate": 'kerf generate HuggingFaceTB/SmolLM2-135M-Instruct --mesh tp=2 "What is a kerf?"',
+    "serve": "kerf serve HuggingFaceTB/SmolLM2-135M-Instruct --mesh tp=2 --port 8000",
     "compile": "kerf compile Qwen/Qwen2.5-7B --mesh tp=8",
     "export": "kerf export HuggingFaceTB/SmolLM3-3B -o model.mlir",
 }
@@ -39,6 +42,12 @@ def _ids(text: str) -> list[int]:
         ) from None
 
 
+def _size(text: str) -> int:
+    if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])i?)?B?", text.strip(), re.I)):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a size, such as 512M or 2G")
+    return int(float(size[1]) * 1024 ** " KMGT".index((size[2] or " ").upper()))
+
+
 def _biases(text: str) -> dict[int, float]:
     try:
         pairs = [entry.split("=") for entry in text.split(",")]
@@ -58,6 +67,29 @@ class _CompileHelp(argparse.Action):
         options = theirs[theirs.index("  -o ") : theirs.index("\nExample:")]
         print(f"{own}\nAs for kerf-compile:\n{options}\nExample:{example}", end="")
         parser.exit()
+
+
+def _add_loading(add: Callable[..., object]) -> None:
+    """The options of `kerf.load`."""
+    add("--mesh", type=_mesh, metavar="tp=N", help="the ranks along each axis (default: tp=1)")
+    add("--target", type=str.lower, choices=("cpu", "cuda"), help="default: cuda, given the GPUs")
+    add("--dtype", metavar="f32|bf16|f16", help="default: the checkpoint's")
+    add("--quantize", metavar="int4|fp8", help="quantise the weights as they load")
+    for flag, metavar in planning.FLAGS.items():
+        if metavar:
+            kind = {"N": int, "N,N,...": _ids}.get(metavar, str)
+            add(f"--{flag}", type=cast(Any, kind), metavar=metavar, help="as for kerf-compile")
+        else:
+            add(f"--{flag}", action="store_true", help="as for kerf-compile")
+    add("--weights", metavar="DIR", help="as for kerf-run")
+    add("--gpus", type=_ids, metavar="IDS", help="as for kerf-run")
+    for limit in ("threads", "max-context", "step-tokens"):
+        add(f"--{limit}", type=int, metavar="N", help="as for kerf-run")
+    add("--timeout", dest="timeout_seconds", type=float, metavar="SECONDS", help="as for kerf-run")
+    add("--kv-memory", type=_size, metavar="SIZE", help="as for kerf-run")
+    for choice in ("prefix-cache", "timed-chunks"):
+        add(f"--{choice}", action=argparse.BooleanOptionalAction, help="default: on")
+    add("--speculate", metavar="ngram|MODEL|off", help="default: ngram on the CPU, off on CUDA")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -91,16 +123,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = add_command("generate", "Continue a text, or answer a message.").add_argument
     add("prompt")
-    add("--mesh", type=_mesh, metavar="tp=N", help="the ranks along each axis (default: tp=1)")
-    add("--target", type=str.lower, choices=("cpu", "cuda"), help="default: cuda, given the GPUs")
-    add("--dtype", metavar="f32|bf16|f16", help="default: the checkpoint's")
-    add("--quantize", metavar="int4|fp8", help="quantise the weights as they load")
-    for flag, metavar in planning.FLAGS.items():
-        if metavar:
-            kind = {"N": int, "N,N,...": _ids}.get(metavar, str)
-            add(f"--{flag}", type=cast(Any, kind), metavar=metavar, help="as for kerf-compile")
-        else:
-            add(f"--{flag}", action="store_true", help="as for kerf-compile")
+    _add_loading(add)
     add("--max-new-tokens", type=int, metavar="N", help="default: 256")
     add("--min-new-tokens", type=int, metavar="N", help="default: the model's")
     add("--temperature", type=float, metavar="T", help="sample (default: 0, greedy)")
@@ -118,11 +141,28 @@ def _parser() -> argparse.ArgumentParser:
     add("--raw", dest="chat", action="store_false", help="do not apply the chat template")
     add("--tools", type=Path, metavar="FILE", help="a JSON array of tools for the chat template")
     add("--chat-template-kwargs", metavar="JSON", help="such as '{\"enable_thinking\": false}'")
-    add("--weights", metavar="DIR", help="as for kerf-run")
-    add("--gpus", type=_ids, metavar="IDS", help="as for kerf-run")
-    for limit in ("threads", "max-context", "step-tokens"):
-        add(f"--{limit}", type=int, metavar="N", help="as for kerf-run")
-    add("--timeout", dest="timeout_seconds", type=float, metavar="SECONDS", help="as for kerf-run")
+    add("--json-schema", type=Path, metavar="FILE", help="answer with JSON that follows it")
+    add = add_command("serve", "Serve a model over OpenAI's HTTP interface.").add_argument
+    add("--host", metavar="ADDRESS", help="default: 127.0.0.1; any other needs a key")
+    add("--port", type=int, metavar="N", help="default: 8000; 0 takes a free one")
+    add("--api-key", metavar="KEY", help="what clients must send (default: $KERF_API_KEY)")
+    add("--no-api-key", action="store_true", help="let anyone who reaches the address use it")
+    add("--served-model-name", dest="name", metavar="NAME", help="default: the model as given")
+    add("--max-batch", type=int, metavar="N", help="as for kerf-run")
+    add("--max-requests", type=int, metavar="N", help="that run or wait (default: 1024)")
+    add(
+        "--max-body-size",
+        type=_size,
+        metavar="SIZE",
+        help="default: 1M, and 64 for each token of context",
+    )
+    add(
+        "--drain-seconds",
+        type=float,
+        metavar="S",
+        help="for open requests, at SIGTERM (default: 60)",
+    )
+    _add_loading(add)
     summary = "Shard a model and print the plan. Options follow the model."
     add = add_command("compile", summary, add_help=False, allow_abbrev=False).add_argument
     add("-h", "--help", action=_CompileHelp, nargs=0, help="show this help message and exit")
@@ -181,6 +221,8 @@ def _generate(options: argparse.Namespace) -> int:
     request = {name: given.pop(name) for name in RequestOptions.__annotations__ if name in given}
     if file := request.get("tools"):
         request["tools"] = parse_json(read_text(file), list, file)
+    if file := request.get("json_schema"):
+        request["json_schema"] = parse_json(read_text(file), dict, file)
     if (variables := request.get("chat_template_kwargs")) is not None:
         request["chat_template_kwargs"] = parse_json(variables, dict, "--chat-template-kwargs")
     with load(model, **given) as engine:
@@ -193,6 +235,17 @@ def _generate(options: argparse.Namespace) -> int:
     return 0
 
 
+def _serve(options: argparse.Namespace) -> int:
+    try:
+        from kerf.serving.running import serve
+    except ImportError as error:
+        raise KerfError(f"kerf serve needs {error.name}: pip install 'kerf[serve]'") from error
+    given = vars(options)
+    del given["command"]
+    serve(**given)
+    return 0
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     warnings.showwarning = lambda text, *_, **__: print(f"\nkerf: warning: {text}", file=sys.stderr)
@@ -202,6 +255,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
         if options.command == "generate":
             return _generate(options)
+        if options.command == "serve":
+            return _serve(options)
         return _export(options) if options.command == "export" else _compile(options, rest)
     except KerfError as error:
         print(f"kerf: error: {error}", file=sys.stderr)

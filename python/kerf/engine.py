@@ -1,33 +1,36 @@
-"""Compiles a model, starts its ranks, and generates text."""
+"""A running bundle, which generates and scores text."""
 
+import asyncio
 import os
 import signal
 import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from ctypes import c_void_p
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self, TypedDict, Unpack, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypedDict, Unpack, cast
 
 from kerf import capi, generation_config, hub, native, sampling, text
-from kerf.compiling import run_compiler
 from kerf.errors import KerfError
-from kerf.files import Snapshot, read_object, scratch_folder
-from kerf.options import CompileOptions, Planning
-from kerf.request import Request, StopWatcher
+from kerf.files import Snapshot, read_object
+from kerf.request import Logprob, Request, StopWatcher
 from kerf.sampling import Array, Ids, Sampling
 from kerf.streaming import TextStream
 from kerf.text import Prompt, Tokenizer
+
+if TYPE_CHECKING:
+    from kerf.constraints import Constraints
 
 
 class Limits(TypedDict, total=False):
     """As kerf-run's options of the same names. `kv_memory` is in bytes.
 
-    `max_requests` bounds those that have been submitted and have not finished.
+    `max_requests` bounds those that have been submitted and have not finished. `speculate` is
+    "ngram", "off" or a draft model.
     """
 
     threads: int
@@ -37,10 +40,25 @@ class Limits(TypedDict, total=False):
     kv_memory: int
     timeout_seconds: float
     max_requests: int
+    prefix_cache: bool | None
+    timed_chunks: bool | None
+    speculate: str | os.PathLike[str] | None
 
 
-class LoadOptions(Planning, Limits, total=False):
-    pass
+class Stats(NamedTuple):
+    """As kerf_engine_stats."""
+
+    waiting_requests: int
+    running_requests: int
+    held_tokens: int
+    kept_tokens: int
+    steps: int
+    prompt_tokens: int
+    cached_prompt_tokens: int
+    generated_tokens: int
+    preemptions: int
+    draft_tokens: int
+    accepted_draft_tokens: int
 
 
 class Chat(TypedDict, total=False):
@@ -64,6 +82,22 @@ def _address_of(communicator: Any) -> int | None:
     return int(mpi._addressof(communicator))
 
 
+def draft_of(limits: Mapping[str, Any]) -> str | os.PathLike[str] | None:
+    speculate: str | os.PathLike[str] | None = limits.get("speculate")
+    return None if speculate in ("ngram", "off") else speculate
+
+
+def _fields_of(limits: Mapping[str, Any]) -> dict[str, Any]:
+    """For kerf_engine_options."""
+    fields, draft = dict(limits), draft_of(limits)
+    speculate = fields.pop("speculate", None)
+    fields["speculation"] = None if speculate is None else speculate != "off"
+    for name in ("prefix_cache", "timed_chunks", "speculation"):
+        if (is_on := fields.pop(name, None)) is not None:
+            fields[name] = capi.Choice.KERF_ON if is_on else capi.Choice.KERF_OFF
+    return fields | {"draft_bundle": os.fsencode(draft) if draft else None}
+
+
 @contextmanager
 def _ending_on_interrupt() -> Iterator[None]:
     """For a call that Python cannot interrupt: Ctrl-C ends the process, and is not put off."""
@@ -82,6 +116,12 @@ def _is_text(prompt: Prompt | Ids) -> bool:
     return isinstance(prompt, str) or (
         isinstance(prompt, Sequence) and any(isinstance(item, Mapping) for item in prompt)
     )
+
+
+def _require_list(method: str, prompts: Sequence[Any]) -> None:
+    text.refuse_bytes(prompts)
+    if isinstance(prompts, str) or any(isinstance(prompt, Mapping) for prompt in prompts):
+        raise TypeError(f"{method} takes a list of prompts; put a single one in a list")
 
 
 class Engine:
@@ -106,7 +146,7 @@ class Engine:
             gpus=native.int_array(gpus),
             gpu_count=len(gpus),
             mpi_communicator=_address_of(communicator),
-            **limits,
+            **_fields_of(limits),
         )
         # Held while the handle is in use, so that no other thread destroys it then.
         self._lock = threading.Lock()
@@ -135,6 +175,10 @@ class Engine:
         self.rank: int = info.rank
         self.ranks: int = info.ranks
         self.max_context: int = info.max_context
+        self.max_requests: int = info.max_requests
+        self.vocab_size: int = info.vocab_size
+        self.kv_tokens: int = info.kv_tokens
+        self._end_tokens: list[int] = manifest["eos_tokens"]
 
     def close(self) -> None:
         """Cancels the requests that have not finished."""
@@ -151,6 +195,19 @@ class Engine:
     def tokenizer(self) -> Tokenizer:
         return self._new_tokenizer()
 
+    @cached_property
+    def _constraints(self) -> "Constraints":
+        from kerf.constraints import Constraints
+
+        return Constraints(self.tokenizer._backend, self.vocab_size, self._end_tokens)
+
+    def stats(self) -> Stats:
+        """As of the last step. It raises KerfError if a rank has failed."""
+        stats = capi.EngineStats()
+        with self._lock:
+            self._api.kerf_engine_get_stats(self._open_handle(), stats)
+        return Stats(*(getattr(stats, name) for name in Stats._fields))
+
     def submit(self, prompt: Prompt | Ids, **options: Unpack[RequestOptions]) -> Request:
         """Queues a string, a list of chat messages or token ids, and returns at once.
 
@@ -158,11 +215,19 @@ class Engine:
         """
         return self._submit([prompt], options)[0]
 
+    def submit_all(
+        self, prompts: Sequence[Prompt | Ids], *, n: int = 1, **options: Unpack[RequestOptions]
+    ) -> list[Request]:
+        """Queues `n` samples of each prompt in turn, which share its pages; or raises and queues
+        none."""
+        _require_list("submit_all", prompts)
+        if n < 1:
+            raise KerfError(f"n must be at least 1, not {n}")
+        return self._submit(prompts, options, n)
+
     def generate(self, prompts: Sequence[Prompt], **options: Unpack[RequestOptions]) -> list[str]:
         """The new text for each prompt, which is a string or a list of chat messages."""
-        text.refuse_bytes(prompts)
-        if isinstance(prompts, str) or any(isinstance(prompt, Mapping) for prompt in prompts):
-            raise TypeError("generate takes a list of prompts; put a single one in a list")
+        _require_list("generate", prompts)
         with self._running(prompts, options) as requests:
             for request in requests:
                 request.wait()
@@ -172,6 +237,56 @@ class Engine:
         """Yields the new text piece by piece. Closing the iterator cancels the request."""
         with self._running([prompt], options) as requests:
             yield from requests[0].text()
+
+    async def generate_async(
+        self, prompts: Sequence[Prompt], **options: Unpack[RequestOptions]
+    ) -> list[str]:
+        """As `generate`, for asyncio. Cancelling it cancels the requests."""
+        _require_list("generate_async", prompts)
+        with self._owning(await asyncio.to_thread(self._submit, prompts, options)) as requests:
+            for request in requests:
+                await request.wait_async()
+            return ["".join(request.text()) for request in requests]
+
+    async def stream_async(
+        self, prompt: Prompt, **options: Unpack[RequestOptions]
+    ) -> AsyncIterator[str]:
+        """As `stream`, for asyncio."""
+        with self._owning(await asyncio.to_thread(self._submit, [prompt], options)) as requests:
+            async for piece in requests[0].text_async():
+                yield piece
+
+    def score(
+        self,
+        prompts: Sequence[Prompt | Ids],
+        continuations: Sequence[str | Ids] | None = None,
+        *,
+        top_logprobs: int = 0,
+        cache_salt: str = "",
+    ) -> list[list[Logprob]]:
+        """The log-probability of each token of each prompt's continuation, or without those, of
+        each prompt's own tokens after the first. A string gets no chat template."""
+        for given in (prompts, continuations or []):
+            _require_list("score", given)
+        if continuations is not None and len(continuations) != len(prompts):
+            raise KerfError(f"{len(prompts)} prompt(s) have {len(continuations)} continuation(s)")
+        options = {"max_new_tokens": 1, "top_logprobs": top_logprobs, "cache_salt": cache_salt}
+        with ExitStack() as stack:
+            requests = []
+            for index, prompt in enumerate(prompts):
+                ids, _ = self._encode(prompt, {"chat": False})
+                start, more = (1, ()) if continuations is None else (len(ids), continuations[index])
+                if not ids:
+                    raise KerfError("a prompt is empty; it needs at least one token")
+                if isinstance(more, str):
+                    more = self.tokenizer.encode(more, False, add_special_tokens=False)
+                whole = [*ids, *native.int_array(more)]
+                requests += stack.enter_context(
+                    self._running([whole], options | {"score_from": start})
+                )
+            for request in requests:
+                request.wait()
+            return [request.logprobs()[:-1] for request in requests]
 
     def generate_ids(
         self, prompts: Sequence[Ids] | Array, **options: Unpack[Sampling]
@@ -203,7 +318,9 @@ class Engine:
     def _new_stream(self, after: Sequence[int], stop: Sequence[str]) -> TextStream:
         return self.tokenizer.stream(after, stop)
 
-    def _submit(self, prompts: Sequence[Prompt | Ids], given: Mapping[str, Any]) -> list[Request]:
+    def _submit(
+        self, prompts: Sequence[Prompt | Ids], given: Mapping[str, Any], n: int = 1
+    ) -> list[Request]:
         how = cast(Chat, {key: given[key] for key in given.keys() & Chat.__annotations__.keys()})
         rest = {key: given[key] for key in given.keys() - how.keys()}
         options = sampling.combine(self._config.defaults, rest)
@@ -215,27 +332,38 @@ class Engine:
                 *(special[each] for each in stop if each in special),
             ]
         encoded = [self._encode(prompt, how) for prompt in prompts]
-        each = [
-            sampling.request_options(ids, at, options, self._config)
+        schema = options.get("json_schema")
+        constraints = None if schema is None else self._constraints
+        matcher = None if schema is None else self._constraints.compile(schema)
+        firsts = [
+            sampling.request_options(ids, at * n, options, self._config)
             for at, (ids, _) in enumerate(encoded)
         ]
+        each = [sampling.resampled(firsts[at // n], at, options) for at in range(len(firsts) * n)]
         batch, handles = (capi.RequestOptions * len(each))(*each), (c_void_p * len(each))()
         with self._lock:
             self._api.kerf_engine_submit(self._open_handle(), batch, len(each), handles)
         requests = [
-            Request(handle, partial(self._new_stream, context, stop), has_stops=bool(stop))
-            for handle, (_, context) in zip(handles, encoded, strict=True)
+            Request(
+                handle, each[at], partial(self._new_stream, encoded[at // n][1], stop), bool(stop)
+            )
+            for at, handle in enumerate(handles)
         ]
         if stop:
             self._watcher.watch(requests)
+        if constraints and matcher:
+            for request in requests:
+                constraints.guide(request, matcher)
         return requests
 
-    @contextmanager
     def _running(
         self, prompts: Sequence[Prompt | Ids], options: Mapping[str, Any]
-    ) -> Iterator[list[Request]]:
+    ) -> AbstractContextManager[list[Request]]:
+        return self._owning(self._submit(prompts, options))
+
+    @contextmanager
+    def _owning(self, requests: list[Request]) -> Iterator[list[Request]]:
         """For requests that the caller does not see, and so cannot ask why they ended."""
-        requests = self._submit(prompts, options)
         try:
             yield requests
         finally:
@@ -246,46 +374,3 @@ class Engine:
             raise KerfError("the engine was closed before the request finished")
         if "context" in reasons:
             warnings.warn(f"stopped at the context length of {self.max_context}", stacklevel=4)
-
-
-def load(
-    model: str | os.PathLike[str],
-    *,
-    frontend: str = "auto",
-    revision: str | None = None,
-    weights: str | os.PathLike[str] | None = None,
-    gpus: Sequence[int] = (),
-    communicator: Any = None,
-    **named: Unpack[LoadOptions],
-) -> Engine:
-    """Starts a hub model, a checkpoint's folder or a bundle.
-
-    `revision` is a branch, tag or commit on the hub. The other options are kerf.compile's and
-    kerf-run's. The target is by default CUDA where there are enough GPUs, else the CPU; a line on
-    standard error says which. With one of mpi4py's communicators, its processes are the ranks.
-    """
-    limits = cast(
-        Limits, {key: value for key, value in named.items() if key in Limits.__annotations__}
-    )
-    options = CompileOptions({key: value for key, value in named.items() if key not in limits})
-    pins_weights = weights is not None and not hub.is_name(model)
-    path = hub.resolve(model, with_weights=True, revision=None if pins_weights else revision)
-    folder = None
-    if weights is not None:
-        folder = hub.resolve(
-            weights, with_weights=True, revision=revision if pins_weights else None
-        )
-    if (path / "bundle.json").exists():
-        if options.flags:
-            raise KerfError(f"{path} is a compiled bundle, so {options.flags[0]} cannot apply")
-        engine = Engine(path, weights=folder, gpus=gpus, communicator=communicator, **limits)
-        options.target = engine.target
-    else:
-        options.choose_target(gpus)
-        with scratch_folder() as scratch:
-            bundle = scratch / path.resolve().name
-            run_compiler(path, options, frontend, bundle)
-            engine = Engine(bundle, weights=folder, gpus=gpus, communicator=communicator, **limits)
-    if engine.rank == 0:
-        options.announce(engine.ranks, engine.device)
-    return engine

@@ -76,6 +76,12 @@ class GenerationConfig:
                 f"{origin}: a list of biased, banned or forced tokens is not as transformers "
                 f"writes it: {error}"
             ) from error
+        # A server samples as the model's makers do, where the other interfaces are greedy.
+        self.sampling: dict[str, Any] = {"temperature": 1.0} | {
+            key: config[key] for key in ("temperature", "top_k", "top_p", "min_p") if key in config
+        }
+        if config.get("do_sample") is False:
+            self.sampling["temperature"] = 0.0
         self._min_length: int = config.get("min_length", 0)
         self.defaults: dict[str, Any] = {
             "repetition_penalty": penalty,

@@ -1,14 +1,15 @@
 """A request that an engine is working on."""
 
+import ctypes
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from kerf import capi, native
+from kerf import capi, native, watching
 from kerf.errors import KerfError
 from kerf.streaming import TextStream
 
@@ -41,6 +42,15 @@ class Timing(NamedTuple):
     last_token: float
 
 
+class Logprob(NamedTuple):
+    """The natural logarithm of a token's probability, before temperature, penalties and masks."""
+
+    token: int
+    logprob: float
+    top: dict[int, float]
+    """The likeliest tokens at its place, the highest first."""
+
+
 class _Progress(NamedTuple):
     state: capi.RequestState
     """Its tokens may run on past a stop string."""
@@ -49,20 +59,33 @@ class _Progress(NamedTuple):
     ends_with_end_token: bool
 
 
+def _count_of(tokens: int | None) -> int:
+    return sys.maxsize if tokens is None else min(max(tokens, 0), 1 << 31)
+
+
 class Request:
     """Make one with `Engine.submit`. Any thread may use it, and dropping it cancels it.
 
     Each method but `cancel` raises KerfError if the request has failed.
     """
 
-    def __init__(self, handle: int, new_stream: Callable[[], TextStream], has_stops: bool) -> None:
+    def __init__(
+        self,
+        handle: int,
+        options: capi.RequestOptions,
+        new_stream: Callable[[], TextStream],
+        has_stops: bool,
+    ) -> None:
         self._api, self._handle, self._new_stream = native.library(), handle, new_stream
         # At exit, other threads may still be waiting for it.
         weakref.finalize(self, self._api.kerf_request_release, handle).atexit = False
         # It has read the first `_scanned` tokens, in search of a stop string.
         self._scanner = new_stream() if has_stops else None
         self._scanned = 0
-        self._lock = threading.Lock()
+        self._lock, self._identity = threading.Lock(), object()
+        self._failure: KerfError | None = None
+        self._top: int = options.top_logprobs
+        self.prompt_tokens: int = options.prompt_length
 
     def poll(self) -> State:
         """Returns at once."""
@@ -70,8 +93,27 @@ class Request:
 
     def wait(self, *, tokens: int | None = None, timeout: float | None = None) -> State:
         """Returns once it has finished or has so many tokens, or after `timeout` seconds."""
-        now = self._wait(sys.maxsize if tokens is None else min(max(tokens, 0), 1 << 31), timeout)
+        now = self._wait(_count_of(tokens), timeout)
         return State(now.state.tokens[: now.length], now.reason)
+
+    async def wait_async(self, *, tokens: int | None = None, timeout: float | None = None) -> State:
+        """As `wait`, for asyncio. Cancelling it does not cancel the request."""
+        now = await self._wait_async(_count_of(tokens), timeout)
+        return State(now.state.tokens[: now.length], now.reason)
+
+    def logprobs(self, start: int = 0) -> list[Logprob]:
+        """So far, from number `start` on: those of the prompt's scored tokens, then of the new."""
+        now, width = self._look(0, 0), 1 + self._top
+        rows = now.state.logprob_rows - (now.state.token_count - now.length)
+        pairs = [(p.token, p.logprob) for p in now.state.logprobs[start * width : rows * width]]
+        return [
+            Logprob(*pairs[at], dict(pairs[at + 1 : at + width]))
+            for at in range(0, len(pairs), width)
+        ]
+
+    def cached_tokens(self) -> int:
+        """The prompt's tokens that the prefix cache had; 0 before the request has started."""
+        return int(self._look(0, 0).state.cached_tokens)
 
     def timing(self) -> Timing:
         """So far; 0 before the first token."""
@@ -89,6 +131,25 @@ class Request:
     def text(self) -> Iterator[str]:
         """Yields the text in pieces as it comes, without the token or string that ended it."""
         return self._new_stream().pieces(self._stream(with_end_token=False))
+
+    def __aiter__(self) -> AsyncIterator[int]:
+        return self._stream_async(with_end_token=True)
+
+    async def text_async(self) -> AsyncIterator[str]:
+        """As `text`, for asyncio."""
+        stream = self._new_stream()
+        async for token in self._stream_async(with_end_token=False):
+            if not stream.stopped and (piece := stream.step(token)):
+                yield piece
+        if rest := stream.finish():
+            yield rest
+
+    def _allow(self, mask: "ctypes.Array[ctypes.c_uint32]") -> None:
+        self._api.kerf_request_allow(self._handle, mask, len(mask))
+
+    def _fail(self, error: KerfError) -> None:
+        self._failure = KerfError(str(error), error.code)
+        self.cancel()
 
     def _has_stop_string(self, state: capi.RequestState, end: int) -> bool:
         if self._scanner is None:
@@ -112,7 +173,7 @@ class Request:
         if self._has_stop_string(state, state.token_count - has_end_token):
             self.cancel()
             return _Progress(state, self._scanned, "stop", False)
-        if failure:
+        if failure := failure or self._failure:
             raise failure
         return _Progress(state, state.token_count, reason, has_end_token)
 
@@ -123,6 +184,19 @@ class Request:
             now = self._look(tokens, min(left, _POLL_SECONDS))
             if now.reason or now.length >= tokens or time.monotonic() >= deadline:
                 return now
+
+    async def _wait_async(self, tokens: int, timeout: float | None) -> _Progress:
+        await watching.until(self._identity, self._handle, tokens, timeout)
+        return self._look(0, 0)
+
+    async def _stream_async(self, *, with_end_token: bool) -> AsyncIterator[int]:
+        given, reason = 0, None
+        while reason is None:
+            state, count, reason, has_end_token = await self._wait_async(given + 1, None)
+            end = count - (has_end_token and not with_end_token)
+            for token in state.tokens[given:end]:
+                yield token
+            given = end
 
     def _stream(self, *, with_end_token: bool) -> Iterator[int]:
         given, reason = 0, None

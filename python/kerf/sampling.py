@@ -1,5 +1,6 @@
 """How a request picks its tokens: the caller's options, over those of generation_config.json."""
 
+import json
 import operator
 import secrets
 import warnings
@@ -40,6 +41,11 @@ class Sampling(TypedDict, total=False):
     ignore_eos: bool
     stop_tokens: Ids
     stop: str | Sequence[str]
+    json_schema: Mapping[str, Any]
+    logprobs: bool
+    top_logprobs: int
+    score_from: int
+    cache_salt: str
 
 
 def _by_id(biases: Mapping[Any, float]) -> dict[int, float]:
@@ -77,6 +83,9 @@ def request_options(
     """For prompt `index` of a batch, from the result of `combine`."""
     fields: dict[str, Any] = dict(sampling)
     del fields["stop"]
+    fields["constrained"] = fields.pop("json_schema", None) is not None
+    if salt := fields.pop("cache_salt", ""):
+        fields["cache_salt"] = json.dumps(salt).encode()  # C would end it at a NUL.
     seed, biases = fields.pop("seed", None), fields.pop("logit_bias")
     ids, stops = native.int_array(prompt), native.int_array(fields.pop("stop_tokens", ()))
     pairs = map(capi.LogitBias, native.int_array(list(biases)), biases.values())
@@ -93,6 +102,17 @@ def request_options(
         logit_bias_count=len(biases),
         logit_rules=(capi.LogitRule * len(rules))(*rules),
         logit_rule_count=len(rules),
-        seed=secrets.randbits(64) if seed is None else operator.index(seed) + index,
+        seed=_seed_of(seed, index),
         **fields,
     )
+
+
+def resampled(options: capi.RequestOptions, index: int, sampling: Sampling) -> capi.RequestOptions:
+    """A copy for place `index` of the batch. It points into the original, which must outlive it."""
+    copy = capi.RequestOptions.from_buffer_copy(options)
+    copy.seed = _seed_of(sampling.get("seed"), index)
+    return copy
+
+
+def _seed_of(seed: int | None, index: int) -> int:
+    return secrets.randbits(64) if seed is None else operator.index(seed) + index

@@ -23,9 +23,13 @@ def _whole_characters(tokenizer: Any, tokens: Sequence[int]) -> list[int]:
 class TextStream:
     """`after` is the context, which decides such things as a first token's leading space."""
 
-    def __init__(self, tokenizer: Any, after: Sequence[int], stop: Sequence[str]) -> None:
-        self._tokenizer, self._stop = tokenizer, stop
-        self._decoder = DecodeStream(_whole_characters(tokenizer, after), skip_special_tokens=True)
+    def __init__(
+        self, tokenizer: Any, after: Sequence[int], stop: Sequence[str], skips_special: bool = True
+    ) -> None:
+        self._tokenizer, self._stop, self._skips_special = tokenizer, stop, skips_special
+        self._decoder = DecodeStream(
+            _whole_characters(tokenizer, after), skip_special_tokens=self._skips_special
+        )
         # The tokens whose text is not yet known, and how many of them the decoder has seen.
         self._undecoded: list[int] = []
         self._seen = 0
@@ -37,7 +41,7 @@ class TextStream:
         text = self._held + self._decode(token)
         # One token may hold whole characters and the start of another.
         is_searched = self._stop and len(self._undecoded) <= _SEARCHED_TOKENS
-        ahead = self._tokenizer.decode(self._undecoded).rstrip(_REPLACEMENT) if is_searched else ""
+        ahead = self._text(self._undecoded).rstrip(_REPLACEMENT) if is_searched else ""
         last = self._cut_at_stop(text + ahead)
         if self.stopped:
             return last
@@ -51,8 +55,15 @@ class TextStream:
                 yield piece
             if self.stopped:
                 return
-        if rest := self._cut_at_stop(self._held + self._tokenizer.decode(self._undecoded)):
+        if rest := self.finish():
             yield rest
+
+    def finish(self) -> str:
+        """After the last token: the text that was held back."""
+        return "" if self.stopped else self._cut_at_stop(self._held + self._text(self._undecoded))
+
+    def _text(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=self._skips_special))
 
     def _cut_at_stop(self, text: str) -> str:
         starts = [start for stop in self._stop if (start := text.find(stop)) >= 0]
@@ -68,7 +79,7 @@ class TextStream:
         self._undecoded.append(token)
         # The decoder reads all undecoded tokens at each step, so a long run of U+FFFD skips it.
         if len(self._undecoded) > _CHARACTER_TOKENS and all(
-            self._tokenizer.decode(self._undecoded[-count:]).endswith(_REPLACEMENT)
+            self._text(self._undecoded[-count:]).endswith(_REPLACEMENT)
             for count in range(1, _CHARACTER_TOKENS + 1)
         ):
             return ""
@@ -78,8 +89,8 @@ class TextStream:
         except Exception:  # tokenizers raises the base class.
             # An invalid byte turns its whole run of byte tokens into U+FFFD, and so changes text
             # that has been given out. Decoding starts again at the first token that has not.
-            piece = self._tokenizer.decode(self._undecoded)
-            self._decoder = DecodeStream(self._undecoded, skip_special_tokens=True)
+            piece = self._text(self._undecoded)
+            self._decoder = DecodeStream(self._undecoded, skip_special_tokens=self._skips_special)
         if piece:
             self._undecoded = []
         self._seen = len(self._undecoded)

@@ -105,6 +105,7 @@ class Tokenizer:
         *,
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_special_tokens: bool = True,
     ) -> list[int]:
         """By default, a string becomes a user's message if the model has a chat template."""
         refuse_bytes(prompt)
@@ -114,7 +115,9 @@ class Tokenizer:
             return self._apply_template(messages, tools, chat_template_kwargs or {})
         if tools or chat_template_kwargs:
             raise KerfError("tools and chat_template_kwargs need a chat template, and none applies")
-        return list(self._tokenizer.encode(prompt, verbose=False))
+        return list(
+            self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens, verbose=False)
+        )
 
     def _apply_template(
         self, messages: Conversation, tools: Sequence[Any] | None, variables: Mapping[str, Any]
@@ -148,10 +151,16 @@ class Tokenizer:
                 f"the model's chat template failed on these messages: {error}"
             ) from error
 
-    def stream(self, after: Sequence[int] = (), stop: Sequence[str] = ()) -> TextStream:
+    def stream(
+        self,
+        after: Sequence[int] = (),
+        stop: Sequence[str] = (),
+        *,
+        skip_special_tokens: bool = True,
+    ) -> TextStream:
         """For the text that follows the tokens `after`."""
         _require_unicode(stop, "a stop string")
-        return TextStream(self._backend, after, stop)
+        return TextStream(self._backend, after, stop, skip_special_tokens)
 
     def decode(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """Yields the text in pieces of whole characters, without special tokens."""

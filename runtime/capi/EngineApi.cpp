@@ -16,7 +16,11 @@ struct kerf_engine : Engine {
 
 struct kerf_request {
   std::shared_ptr<Request> request;
-  size_t vocabSize;
+  Owner owner;
+};
+
+struct kerf_watcher {
+  std::shared_ptr<Watcher> watcher = std::make_shared<Watcher>();
   Owner owner;
 };
 
@@ -64,6 +68,10 @@ EngineOptions convert(const char *bundle, const kerf_engine_options &given) {
   require(given.max_context >= 0 && given.max_batch >= 0 && given.step_tokens >= 0 &&
               given.kv_memory >= 0 && given.timeout_seconds >= 0 && given.max_requests >= 0,
           "a limit is negative; 0 means its default");
+  for (kerf_choice choice : {given.prefix_cache, given.timed_chunks, given.speculation})
+    require(choice >= KERF_DEFAULT && choice <= KERF_OFF, "a kerf_choice is unknown");
+  require(!given.draft_bundle || given.speculation != KERF_OFF,
+          "there is a draft model, but speculation is off");
   return {bundle,
           given.weights ? given.weights : "",
           given.random_weights,
@@ -79,7 +87,11 @@ EngineOptions convert(const char *bundle, const kerf_engine_options &given) {
           given.trace ? std::optional(convert(readStruct(given.trace))) : std::nullopt,
           given.max_requests,
           given.mpi_communicator,
-          readTensors(given)};
+          readTensors(given),
+          static_cast<Choice>(given.prefix_cache),
+          static_cast<Choice>(given.timed_chunks),
+          static_cast<Choice>(given.speculation),
+          given.draft_bundle ? given.draft_bundle : ""};
 }
 
 RequestOptions convert(const kerf_request_options &given) {
@@ -105,7 +117,12 @@ RequestOptions convert(const kerf_request_options &given) {
           given.frequency_penalty,
           std::move(biases),
           given.no_repeat_ngram_size,
-          std::move(rules)};
+          std::move(rules),
+          given.logprobs,
+          given.top_logprobs,
+          given.score_from,
+          given.constrained,
+          given.cache_salt ? given.cache_salt : ""};
 }
 
 } // namespace
@@ -158,6 +175,17 @@ kerf_status *kerf_engine_get_info(const kerf_engine *engine, kerf_engine_info *i
   });
 }
 
+kerf_status *kerf_engine_get_stats(kerf_engine *engine, kerf_engine_stats *stats) {
+  return guard([&] {
+    require(engine, "engine is NULL");
+    engine->owner.check();
+    Statistics now = engine->statistics();
+    writeStruct(stats, {0, now.waitingRequests, now.runningRequests, now.heldTokens, now.keptTokens,
+                        now.steps, now.promptTokens, now.cachedPromptTokens, now.generatedTokens,
+                        now.preemptions, now.draftTokens, now.acceptedDraftTokens});
+  });
+}
+
 kerf_status *kerf_engine_serve(kerf_engine *engine) {
   return guard([&] {
     require(engine, "engine is NULL");
@@ -198,7 +226,7 @@ kerf_status *kerf_engine_submit(kerf_engine *engine, const kerf_request_options 
     }
     std::vector<std::shared_ptr<Request>> queued = engine->submit(std::move(batch));
     for (size_t index = 0; index < count; ++index) {
-      *handles[index] = {queued[index], static_cast<size_t>(engine->info().limits.vocabSize)};
+      handles[index]->request = queued[index];
       requests[index] = handles[index].release();
     }
   });
@@ -211,13 +239,52 @@ kerf_status *kerf_request_wait(kerf_request *request, size_t token_count, double
     request->owner.check();
     sizeOfStruct(state);
     Request::State now = request->request->wait(token_count, timeout_seconds);
-    writeStruct(state,
-                {0, static_cast<kerf_finish>(now.finish), now.generated.data(),
-                 now.generated.size(), now.logits.data(), now.logits.size() / request->vocabSize,
-                 now.firstTokenSeconds, now.lastTokenSeconds});
+    writeStruct(
+        state,
+        {0, static_cast<kerf_finish>(now.finish), now.generated.data(), now.generated.size(),
+         now.logits.data(), now.logits.size() / request->request->vocabSize, now.firstTokenSeconds,
+         now.lastTokenSeconds, reinterpret_cast<const kerf_logprob *>(now.logprobs.data()),
+         now.logprobs.size() / (1 + request->request->options.topLogprobs), now.cachedTokens});
     if (now.error)
       throw Error(*now.error);
   });
+}
+
+kerf_status *kerf_request_allow(kerf_request *request, const uint32_t *mask, size_t word_count) {
+  return guard([&] {
+    require(request && mask, "request or mask is NULL");
+    request->owner.check();
+    request->request->allow({mask, word_count});
+  });
+}
+
+kerf_status *kerf_watcher_create(kerf_watcher **watcher, int32_t *descriptor) {
+  return guard([&] {
+    require(watcher && descriptor, "watcher or descriptor is NULL");
+    *watcher = nullptr;
+    *watcher = new kerf_watcher;
+    *descriptor = (*watcher)->watcher->descriptor;
+  });
+}
+
+void kerf_watcher_destroy(kerf_watcher *watcher) {
+  if (watcher && watcher->owner.isThisProcess())
+    delete watcher;
+}
+
+kerf_status *kerf_request_watch(kerf_request *request, size_t token_count, kerf_watcher *watcher,
+                                uint64_t tag) {
+  return guard([&] {
+    require(request && watcher, "request or watcher is NULL");
+    request->owner.check();
+    request->request->watch(token_count, watcher->watcher, tag);
+  });
+}
+
+size_t kerf_watcher_take(kerf_watcher *watcher, uint64_t *tags, size_t capacity) {
+  return watcher && tags && watcher->owner.isThisProcess()
+             ? watcher->watcher->take({tags, capacity})
+             : 0;
 }
 
 void kerf_request_cancel(kerf_request *request) {

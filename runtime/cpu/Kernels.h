@@ -102,6 +102,9 @@ void packPanel(const Matrix &matrix, const std::byte *rows, std::byte *panel);
 /// The place of the first of the highest values, or kNotFinite if any is not finite.
 int32_t findBest(std::span<const float> values);
 
+/// The sum of exp(value - peak).
+float sumExps(std::span<const float> values, float peak);
+
 void addScaled(const float *values, float factor, float *to, int64_t count);
 
 /// For a quantised matrix, and from 1 to kMostRowsForCodes rows.
@@ -128,6 +131,7 @@ void run(const Recurrence &kernel, const StepView &step, Context &context);
 void run(const Copy &kernel, const StepView &step, Context &context);
 void run(const Sample &kernel, const StepView &step, Context &context);
 void run(const LocalArgmax &kernel, const StepView &step, Context &context);
+void run(const Score &kernel, const StepView &step, Context &context);
 void run(const SumSquares &kernel, const StepView &step, Context &context);
 void run(const Route &kernel, const StepView &step, Context &context);
 void run(const Experts &kernel, const StepView &step, Context &context);

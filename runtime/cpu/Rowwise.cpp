@@ -97,6 +97,14 @@ int32_t findBestIn(const float *values, int64_t count) {
   return static_cast<int32_t>(std::find(values + start, values + count, peak) - values);
 }
 
+float sumExpsIn(const float *values, int64_t count, float peak) {
+  Vec sums = splat(0);
+  for (int64_t i = 0; i < count; i += kLanes)
+    sums += hn::IfThenElseZero(hn::FirstN(Floats(), std::min(count - i, kLanes)),
+                               exp(load(values + i) - splat(peak)));
+  return sumOf(sums);
+}
+
 void addScaledRow(const float *values, float factor, float *to, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes)
     storeFirst(hn::MulAdd(load(values + i), splat(factor), load(to + i)), to + i, count - i);
@@ -144,6 +152,12 @@ int32_t findBest(std::span<const float> values) {
 
 void run(const SumSquares &kernel, const StepView &step, Context &context) {
   HWY_DYNAMIC_DISPATCH(runSumSquares)(kernel, step, context);
+}
+
+HWY_EXPORT(sumExpsIn);
+
+float sumExps(std::span<const float> values, float peak) {
+  return HWY_DYNAMIC_DISPATCH(sumExpsIn)(values.data(), std::ssize(values), peak);
 }
 
 HWY_EXPORT(addScaledRow);

@@ -54,11 +54,13 @@ float findFloor(Logits logits, const Sampling &how, Weights weight, float *scrat
 /// `scratch` has room for two rows.
 int32_t pick(Logits logits, const Sampling &how, const StepView &step, float *scratch) {
   int32_t chosen = findBest(logits);
-  if (how.adjustments > 0 && chosen != kNotFinite) {
+  if (portable::isAdjusted(how) && chosen != kNotFinite) {
     float *adjusted = scratch + logits.size();
     std::ranges::copy(logits, adjusted);
     for (const Adjustment &change : std::span(portable::adjustmentsOf(how, step), how.adjustments))
       adjusted[change.token] = portable::adjust(logits[change.token], change, how);
+    for (int token = 0; how.firstMaskWord >= 0 && token < std::ssize(logits); ++token)
+      adjusted[token] = portable::allows(how, step, token) ? adjusted[token] : -FLT_MAX;
     logits = {adjusted, logits.size()};
     chosen = findBest(logits);
   }
@@ -77,7 +79,40 @@ int32_t pick(Logits logits, const Sampling &how, const StepView &step, float *sc
   return chosen;
 }
 
+/// Writes pairs of a logit and its token, the highest first.
+void findLikeliest(Logits logits, int64_t firstToken, int64_t count, float *pairs) {
+  for (int64_t token = 0; count > 0 && token < std::ssize(logits); ++token) {
+    int64_t place = count;
+    for (; place > 0 && logits[token] > pairs[2 * place - 2]; --place)
+      if (place < count)
+        std::copy_n(pairs + 2 * place - 2, 2, pairs + 2 * place);
+    if (place < count) {
+      pairs[2 * place] = logits[token];
+      pairs[2 * place + 1] = static_cast<float>(firstToken + token);
+    }
+  }
+}
+
 } // namespace
+
+void run(const Score &kernel, const StepView &step, Context &context) {
+  context.pool.forEach(step.outputs, [&](int64_t row, int) {
+    const Sampling &how = step.sampling[row];
+    if (how.likeliest < 0)
+      return;
+    Logits logits(rowOf(kernel.logits, row), kernel.logits.width);
+    float *out = rowOf(kernel.out, row);
+    std::fill_n(out, Score::kColumns, -INFINITY);
+    if (int32_t best = findBest(logits); !logits.empty() && best != kNotFinite)
+      out[Score::kPeak] = logits[best];
+    out[Score::kSum] = sumExps(logits, out[Score::kPeak]);
+    int64_t target =
+        (how.target < 0 && kernel.picked ? kernel.picked[row] : how.target) - kernel.firstToken;
+    if (target >= 0 && target < std::ssize(logits))
+      out[Score::kTarget] = logits[target];
+    findLikeliest(logits, kernel.firstToken, how.likeliest, out + Score::kLikeliest);
+  });
+}
 
 void run(const Sample &kernel, const StepView &step, Context &context) {
   context.pool.forEach(step.outputs, [&](int64_t row, int thread) {

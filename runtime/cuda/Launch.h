@@ -30,6 +30,7 @@ void launch(const Recurrence &kernel, const StepView &step, const Context &conte
 void launch(const Copy &kernel, const StepView &step, const Context &context);
 void launch(const Sample &kernel, const StepView &step, const Context &context);
 void launch(const LocalArgmax &kernel, const StepView &step, const Context &context);
+void launch(const Score &kernel, const StepView &step, const Context &context);
 void launch(const SumSquares &kernel, const StepView &step, const Context &context);
 void launch(const Route &kernel, const StepView &step, const Context &context);
 void launch(const Experts &kernel, const StepView &step, const Context &context);

@@ -15,6 +15,8 @@ public:
 
   void connect(MeshAxis axis, Communicator &ranks) { along[static_cast<size_t>(axis)] = &ranks; }
 
+  Communicator &ranksAlong(MeshAxis axis) const { return *along[static_cast<size_t>(axis)]; }
+
   /// If it `detaches`, later kernels run beside it, up to `finish`.
   void start(Collective &collective, const LocalStep &step, bool detaches);
   void finish(const Collective &collective, const LocalStep &step);

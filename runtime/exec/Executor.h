@@ -19,6 +19,7 @@ public:
   Executor(ProcessGroup &group, Device &device);
 
   void connect(MeshAxis axis, Communicator &ranks) { exchange.connect(axis, ranks); }
+  Communicator &along(MeshAxis axis) const { return exchange.ranksAlong(axis); }
   /// Sets aside what its kernels need. A graph's have no limits but their own rows.
   void prepare(const BoundProgram &program, const StepLimits &limits = {});
 

@@ -13,6 +13,8 @@ namespace kerf::runtime {
 
 enum class Launch : uint8_t { Auto, Threads, Mpi };
 
+enum class Choice : uint8_t { Default, On, Off };
+
 struct TraceOptions {
   std::filesystem::path folder;
   std::vector<int32_t> ranks, steps;
@@ -37,6 +39,10 @@ struct EngineOptions {
   int32_t maxRequests = 0;
   const void *mpiCommunicator = nullptr;
   std::vector<StoredTensor> tensors;
+  Choice prefixCache = Choice::Default;
+  Choice timedChunks = Choice::Default;
+  Choice speculation = Choice::Default;
+  std::filesystem::path draftBundle;
 };
 
 /// As kerf_logit_rule.
@@ -64,6 +70,13 @@ struct RequestOptions {
   std::vector<std::pair<int32_t, float>> logitBias;
   int32_t noRepeatNgramSize = 0;
   std::vector<LogitRule> logitRules;
+  bool logprobs = false;
+  int32_t topLogprobs = 0;
+  int32_t scoreFrom = 0;
+  bool constrained = false;
+  std::string cacheSalt;
+  /// For a draft: the number of the draw that picks its first token.
+  int32_t firstDraw = 0;
 };
 
 } // namespace kerf::runtime

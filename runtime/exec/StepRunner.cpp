@@ -24,6 +24,15 @@ size_t poolOf(const KernelState &state, int32_t window) {
   return state.window > 0 && state.window <= window ? kWindowPool : kFullPool;
 }
 
+/// In many rows, so that a copy keeps a GPU busy.
+View viewOfSlot(std::byte *data, int64_t bytes) {
+  int64_t width = std::gcd(bytes / kWordBytes, 1024);
+  return {.data = data,
+          .stride = width,
+          .width = width,
+          .count = static_cast<int32_t>(bytes / kWordBytes / width)};
+}
+
 /// The ranks' tokens ascend, so a tie goes to the lowest, as in Sample.
 int32_t globalArgmax(std::span<const float> candidates) {
   size_t best = 0;
@@ -46,13 +55,14 @@ StepRunner::StepRunner(std::vector<BoundProgram> copies, const StepLimits &limit
     LocalStep step(limits, mesh, group.rank, program.shares, device);
     Sample sample{program.logits,
                   reinterpret_cast<int32_t *>(device.allocate(limits.outputs * kWordBytes))};
-    microBatches.push_back({std::move(program), std::move(step), sample});
+    Scorer scorer(program, sample, limits.outputs, mesh[MeshAxis::Tp], device);
+    microBatches.push_back({std::move(program), std::move(step), sample, std::move(scorer)});
   }
   executor.prepare(program(), limits);
   if (samples)
     device.prepare(microBatches.front().sample, limits);
   servesOtherReplicas = program().communicatesAlong(MeshAxis::Dp);
-  outcome.reserve(2 + limits.outputs);
+  outcome.reserve(2 + limits.outputs * (1 + int64_t{sizeof(Logprobs)} / kWordBytes));
   hostCandidates.resize(limits.outputs * program().candidates.stride);
 }
 
@@ -80,6 +90,7 @@ void StepRunner::allocateCache(PerPool pages, int32_t window) {
   for (MicroBatch &batch : microBatches) {
     std::byte *next = start;
     std::vector<std::byte *> places;
+    slots.clear();
     for (Instruction &instruction : batch.program.instructions) {
       places.push_back(next);
       if (std::optional<KernelState> own = findState(std::get_if<Kernel>(&instruction.work)))
@@ -88,6 +99,8 @@ void StepRunner::allocateCache(PerPool pages, int32_t window) {
         placeState(std::get<Kernel>(instruction.work), places[*instruction.stateOwner]);
       if (std::optional<KernelState> state = stateIn(instruction)) {
         placeState(std::get<Kernel>(instruction.work), next);
+        if (state->isSlot && state->bytes > 0)
+          slots.push_back(viewOfSlot(next, state->bytes));
         if (!state->borrowsPages)
           next += pages[poolOf(*state, window)] * state->bytes;
       }
@@ -101,12 +114,16 @@ void StepRunner::warmUp(int32_t context) {
   std::vector<int32_t> zeros(std::min<int64_t>({kRows, limits.rows, context}));
   StepBuilder builder(limits);
   builder.addOutput(builder.add(zeros, 0, {&kScratchPage, 1}), {});
+  builder.addCopies(std::array{SlotCopy{kScratchPage, 1}});
   std::vector<StepWords> round(limits.replicas);
   for (StepWords &words : round)
     builder.write(words);
   appendReplicaCounts(round);
   NamedRange range(device, kStartUpRange);
   run(round.front(), [] {});
+  MicroBatch &batch = microBatches.front();
+  batch.scorer.warmUp(batch.step.view(Share::Whole));
+  device.download(nullptr, nullptr, 0);
 }
 
 void StepRunner::capture(std::span<const int32_t> batchSizes, bool greedy) {
@@ -139,7 +156,7 @@ void StepRunner::run(const StepWords &words, const std::function<void()> &relay)
   Tracer *tracer = executor.tracer;
   bool isGreedy = hasGreedy && !tracer && !step.keepsLogits &&
                   std::all_of(step.sampling, step.sampling + step.outputs, [](const Sampling &how) {
-                    return how.temperature == 0 && how.adjustments == 0;
+                    return how.temperature == 0 && how.adjustments == 0 && how.firstMaskWord < 0;
                   });
   steps = isGreedy ? Steps::Greedy : Steps::WithLogits;
   if (tracer) {
@@ -154,15 +171,30 @@ void StepRunner::run(const StepWords &words, const std::function<void()> &relay)
       batch.step.upload();
     bool isDecode = step.chunks == 0 && step.outputs == step.rows;
     NamedRange range(device, isDecode ? "decode step" : "prefill step");
+    copySlots(step);
     if (auto replay = captured.find({step.rows, steps}); isDecode && replay != captured.end())
       replay->second();
     else
       issue();
+    for (MicroBatch &batch : active)
+      if (step.scores && (samples || steps == Steps::Greedy))
+        batch.scorer.launch(batch.step.view(Share::Whole), steps, executor);
   }
   relayOnce();
   collect(step);
   if (tracer)
     tracer->endStep();
+}
+
+void StepRunner::copySlots(const StepView &step) {
+  for (auto [from, to] : std::span(step.copyList, step.slotCopies)) {
+    for (const View &first : slots) {
+      Copy copy{first, first};
+      copy.in.data += first.stride * first.count * kWordBytes * from;
+      copy.out.data += first.stride * first.count * kWordBytes * to;
+      device.launch(copy, active.front().step.view(Share::Whole));
+    }
+  }
 }
 
 void StepRunner::relayOnce() {
@@ -184,7 +216,7 @@ void StepRunner::collectTokens(const MicroBatch &batch, std::span<int32_t> token
         globalArgmax(std::span(hostCandidates).subspan(row * candidates.stride, candidates.width));
 }
 
-void StepRunner::collect(const StepCounts &step) {
+void StepRunner::collect(const StepView &step) {
   if (!samples || step.outputs == 0)
     device.download(nullptr, nullptr, 0);
   std::ranges::for_each(active,
@@ -195,6 +227,12 @@ void StepRunner::collect(const StepCounts &step) {
     outcome.resize(outcome.size() + count);
     if (count > 0)
       collectTokens(batch, std::span(outcome).last(count));
+  }
+  for (int64_t first = 0; MicroBatch &batch : active) {
+    // `outcome` has the room, so that its tokens stay where they are.
+    if (size_t count = batch.step.view(Share::Whole).outputs; samples && step.scores && count > 0)
+      batch.scorer.collect({step.sampling + first, count}, {&outcome[2 + first], count}, outcome);
+    first += batch.step.view(Share::Whole).outputs;
   }
   if (!samples || !step.keepsLogits)
     return;

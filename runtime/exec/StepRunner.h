@@ -1,7 +1,7 @@
 // Runs one rank of a language model, a step at a time: its cache, its captured steps and sampling.
 #pragma once
 
-#include "exec/Executor.h"
+#include "exec/Scorer.h"
 
 #include <map>
 
@@ -38,7 +38,7 @@ public:
   /// Runs a step to its end. It calls `relay` once, when the next stage needs to know of the step.
   void run(const StepWords &words, const std::function<void()> &relay);
   /// On the rank that samples, of the last step: its rows and outputs, a token for each output,
-  /// and their logits if it keeps them.
+  /// their Logprobs if it scores any, and their logits if it keeps them.
   const ProcessGroup::Words &results() const { return outcome; }
 
 private:
@@ -46,12 +46,14 @@ private:
     BoundProgram program;
     LocalStep step;
     Sample sample;
+    Scorer scorer;
   };
 
   void select(const StepWords &words, bool splits);
+  void copySlots(const StepView &step);
   void issue();
   void relayOnce();
-  void collect(const StepCounts &step);
+  void collect(const StepView &step);
   void collectTokens(const MicroBatch &batch, std::span<int32_t> tokens);
 
   StepLimits limits;
@@ -60,6 +62,8 @@ private:
   bool samples;
   bool servesOtherReplicas = false, hasGreedy = false;
   std::vector<MicroBatch> microBatches;
+  /// Each kernel's first slot, as a view.
+  std::vector<View> slots;
   /// Those of the current step.
   std::span<MicroBatch> active;
   const std::function<void()> *pendingRelay = nullptr;

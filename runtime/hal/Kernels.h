@@ -265,7 +265,7 @@ struct Copy {
 
 /// For each output, picks a token as the step's `sampling` says, or gives kNotFinite. Ties at the
 /// edge of the top k or top p are kept, the draw goes by token id, and greedy takes the lowest.
-/// Adjustments leave `logits` as they are.
+/// Adjustments, and then the mask, leave `logits` as they are.
 struct Sample {
   View logits;
   int32_t *tokens = nullptr;
@@ -280,8 +280,24 @@ struct LocalArgmax {
   View out;
 };
 
-using Kernel =
-    std::variant<Embed, Linear, Norm, Elementwise, Rotary, Attention, Copy, Sample, SumSquares,
-                 Route, Experts, AttentionMerge, LocalArgmax, Convolution, Recurrence, SelectKeys>;
+/// For each output that the step scores, what log-probabilities need from some of the vocabulary.
+/// Where a logit is not finite, the result is unknown.
+struct Score {
+  /// The columns of `out`, which is f32: the highest logit, the sum of exp(logit - highest), and
+  /// the target's logit. Then come a logit and its token for each of the likeliest, of which the
+  /// lower token wins a tie. A logit that is not there is minus infinity.
+  static constexpr int64_t kPeak = 0, kSum = 1, kTarget = 2, kLikeliest = 3,
+                           kColumns = kLikeliest + 2 * int64_t{kMostLikeliest};
+
+  View logits;
+  int64_t firstToken = 0;
+  /// If present, for each output the target where the step has none.
+  const int32_t *picked = nullptr;
+  View out;
+};
+
+using Kernel = std::variant<Embed, Linear, Norm, Elementwise, Rotary, Attention, Copy, Sample,
+                            SumSquares, Route, Experts, AttentionMerge, LocalArgmax, Convolution,
+                            Recurrence, SelectKeys, Score>;
 
 } // namespace kerf::runtime

@@ -25,6 +25,14 @@ KERF_PORTABLE const Adjustment *adjustmentsOf(const Sampling &how, const StepVie
   return reinterpret_cast<const Adjustment *>(step.pages + how.firstAdjustment);
 }
 
+KERF_PORTABLE bool isAdjusted(const Sampling &how) {
+  return how.adjustments > 0 || how.firstMaskWord >= 0;
+}
+
+KERF_PORTABLE bool allows(const Sampling &how, const StepView &step, int token) {
+  return how.firstMaskWord < 0 || (step.pages[how.firstMaskWord + token / 32] >> token % 32 & 1);
+}
+
 /// A finite logit stays finite, so that a ban is not taken for an overflow.
 KERF_PORTABLE float adjust(float logit, const Adjustment &change, const Sampling &how) {
   logit += change.bias;

@@ -41,7 +41,7 @@ concept OneOf = (std::is_same_v<Kind, Kinds> || ...);
 /// A kernel that is neither listed here nor has an overload above does not compile.
 template <typename Kind>
 concept Stateless = OneOf<Kind, AttentionMerge, Copy, Elementwise, Embed, Experts, Linear,
-                          LocalArgmax, Norm, Rotary, Route, Sample, SumSquares>;
+                          LocalArgmax, Norm, Rotary, Route, Sample, Score, SumSquares>;
 
 std::optional<KernelState> stateOf(const Stateless auto &) { return std::nullopt; }
 

@@ -26,7 +26,7 @@ void take(const int32_t *&cursor, const T *&array, int64_t count) {
 } // namespace
 
 StepView viewStep(const StepWords &words, const int32_t *copy) {
-  StepView step{{words[0], words[1], words[2], words[3], words[4], words[5]}};
+  StepView step{{words[0], words[1], words[2], words[3], words[4], words[5], words[6], words[7]}};
   const int32_t *cursor = copy + kWords<StepCounts>;
   take(cursor, step.tokens, step.rows);
   take(cursor, step.positions, step.rows);
@@ -37,6 +37,7 @@ StepView viewStep(const StepWords &words, const int32_t *copy) {
   take(cursor, step.outputRows, step.outputs);
   take(cursor, step.sampling, step.outputs);
   take(cursor, step.chunkList, step.chunks);
+  take(cursor, step.copyList, step.slotCopies);
   step.pages = cursor;
   return step;
 }
@@ -56,8 +57,8 @@ int32_t countOfReplica(const StepWords &words, int replica, int replicas, bool o
 
 int64_t StepLimits::words() const {
   return kWords<StepCounts> + 6 * rows + (1 + kWords<Sampling>)*outputs +
-         (kWords<Chunk> + 2 * requestPages) * requests + kWords<Adjustment> * adjustments +
-         2 * replicas;
+         (kWords<Chunk> + 2 * kWords<SlotCopy> + 2 * requestPages) * requests +
+         kWords<Adjustment> * adjustments + 2 * replicas;
 }
 
 StepBuilder::StepBuilder(const StepLimits &limits)
@@ -67,6 +68,7 @@ StepBuilder::StepBuilder(const StepLimits &limits)
     perRow->reserve(limits.rows);
   sampling.reserve(limits.outputs);
   chunks.reserve(limits.requests);
+  copies.reserve(2 * limits.requests);
   pages.reserve(2 * limits.requests * limits.requestPages +
                 kWords<Adjustment> * limits.adjustments);
 }
@@ -79,6 +81,7 @@ void StepBuilder::clear() {
     list->clear();
   sampling.clear();
   chunks.clear();
+  copies.clear();
 }
 
 int32_t StepBuilder::add(std::span<const int32_t> newTokens, int32_t position,
@@ -111,17 +114,29 @@ int32_t StepBuilder::add(std::span<const int32_t> newTokens, int32_t position,
   return firstRow;
 }
 
-void StepBuilder::addOutput(int32_t row, Sampling how, std::span<const Adjustment> adjustments) {
+void StepBuilder::addOutput(int32_t row, Sampling how, std::span<const Adjustment> adjustments,
+                            std::span<const uint32_t> mask) {
   if (!adjustments.empty()) {
     how.adjustments = static_cast<int32_t>(adjustments.size());
     how.firstAdjustment = static_cast<int32_t>(pages.size());
-    how.slot = slots++;
-    adjustmentCount += how.adjustments;
     append(pages, adjustments);
   }
+  if (!mask.empty()) {
+    how.firstMaskWord = static_cast<int32_t>(pages.size());
+    append(pages, mask);
+  }
+  if (!adjustments.empty() || !mask.empty())
+    how.slot = slots++;
+  adjustmentCount += how.adjustments + StepLimits::costOfMask(std::ssize(mask));
+  sizes.scores |= how.likeliest >= 0;
   outputRows.push_back(row);
   sampling.push_back(how);
   ++sizes.outputs;
+}
+
+void StepBuilder::addCopies(std::span<const SlotCopy> list) {
+  copies.insert(copies.end(), list.begin(), list.end());
+  sizes.slotCopies = static_cast<int32_t>(copies.size());
 }
 
 void StepBuilder::pad(int32_t rows) {
@@ -138,6 +153,7 @@ void StepBuilder::write(StepWords &words) const {
     append<int32_t>(words, *list);
   append<Sampling>(words, sampling);
   append<Chunk>(words, chunks);
+  append<SlotCopy>(words, copies);
   append<int32_t>(words, pages);
 }
 

@@ -44,8 +44,29 @@ struct Sampling {
   float repetitionPenalty = 1, presencePenalty = 0, frequencyPenalty = 0;
   /// The number of its adjustments, each of another token, and their first word in `pages`.
   int32_t adjustments = 0, firstAdjustment = 0;
-  /// Its number among the step's outputs that have adjustments, of which a request has one at most.
+  /// Unless it is -1, the first word in `pages` of a bit for each token: whether it may be picked.
+  int32_t firstMaskWord = -1;
+  /// Its number among the step's outputs that are adjusted, of which a request has one at most.
   int32_t slot = 0;
+  /// Unless it is -1, the output is scored, along with so many of its likeliest tokens.
+  int32_t likeliest = -1;
+  /// The token to score, or -1 for the one that is picked.
+  int32_t target = -1;
+};
+
+constexpr int32_t kMostLikeliest = 20;
+
+/// As kerf_logprob.
+struct Logprob {
+  int32_t token = 0;
+  float logprob = 0;
+};
+/// Of a scored output: its target, and then its likeliest tokens.
+using Logprobs = std::array<Logprob, 1 + kMostLikeliest>;
+
+/// Saves or restores a recurrent state, before the step's own work.
+struct SlotCopy {
+  int32_t from, to;
 };
 
 /// What sampling gives for a row that holds NaN or infinity.
@@ -72,6 +93,9 @@ struct StepCounts {
   int32_t outputs = 0;
   /// Whether rank 0 wants those logits, and not only the tokens.
   int32_t keepsLogits = 0;
+  /// Whether any output is scored.
+  int32_t scores = 0;
+  int32_t slotCopies = 0;
 };
 
 /// A step whose arrays are in some device's memory. Their places depend only on the counts, so a
@@ -90,7 +114,9 @@ struct StepView : StepCounts {
   const int32_t *outputRows = nullptr;
   const Sampling *sampling = nullptr;
   const Chunk *chunkList = nullptr;
-  /// The lists whose lengths are not among the counts: page numbers, and adjustments.
+  /// Only on the host.
+  const SlotCopy *copyList = nullptr;
+  /// The lists whose lengths are not among the counts: page numbers, adjustments and masks.
   const int32_t *pages = nullptr;
 };
 
@@ -113,11 +139,12 @@ struct StepLimits {
   int64_t requestPages = 0;
   /// The positions that a page spans, over all context shards.
   int32_t pageTokens = kPageTokens;
-  /// Over all outputs.
+  /// Over all outputs. A mask counts as the adjustments that would take its room.
   int64_t adjustments = 0;
   int64_t replicas = 1;
 
   int64_t words() const;
+  static int64_t costOfMask(int64_t words) { return (words + 2) / 3; }
 };
 
 /// After construction, it allocates nothing for steps within `limits`.
@@ -131,7 +158,10 @@ public:
   int32_t add(std::span<const int32_t> tokens, int32_t position, std::span<const int32_t> pages,
               int32_t later = 0, std::span<const int32_t> windowPages = {},
               int32_t stateSlot = kScratchPage);
-  void addOutput(int32_t row, Sampling sampling, std::span<const Adjustment> adjustments = {});
+  void addOutput(int32_t row, Sampling sampling, std::span<const Adjustment> adjustments = {},
+                 std::span<const uint32_t> mask = {});
+  /// At most two for each request.
+  void addCopies(std::span<const SlotCopy> list);
   int64_t adjustmentsLeft() const { return maxAdjustments - adjustmentCount; }
   void keepLogits() { sizes.keepsLogits = 1; }
   /// Adds rows up to `rows` that write to kScratchPage and are all outputs.
@@ -148,6 +178,7 @@ private:
       outputRows, pages;
   std::vector<Sampling> sampling;
   std::vector<Chunk> chunks;
+  std::vector<SlotCopy> copies;
 };
 
 } // namespace kerf::runtime

@@ -6,6 +6,23 @@
 
 namespace kerf::runtime {
 
+namespace {
+
+bool penalizesRepeats(const RequestOptions &options) {
+  return options.repetitionPenalty != 0 && options.repetitionPenalty != 1;
+}
+
+bool penalizesCounts(const RequestOptions &options) {
+  return options.presencePenalty != 0 || options.frequencyPenalty != 0;
+}
+
+} // namespace
+
+bool Adjustments::areNeeded(const RequestOptions &options) {
+  return penalizesRepeats(options) || penalizesCounts(options) || !options.logitBias.empty() ||
+         !options.logitRules.empty() || options.noRepeatNgramSize > 0;
+}
+
 size_t Adjustments::placeOf(int32_t token) {
   auto [entry, isNew] = places.try_emplace(token, list.size());
   if (isNew)
@@ -49,8 +66,7 @@ std::span<const Adjustment> Adjustments::update(const RequestOptions &options,
   for (auto [place, bias] : lastingBiases)
     list[place].bias = bias;
   lastingBiases.clear();
-  bool repeats = options.repetitionPenalty != 0 && options.repetitionPenalty != 1;
-  bool counts = options.presencePenalty != 0 || options.frequencyPenalty != 0;
+  bool repeats = penalizesRepeats(options), counts = penalizesCounts(options);
   for (; seen < tokens.size(); ++seen) {
     bool isGenerated = seen >= options.prompt.size();
     if (repeats || (counts && isGenerated)) {

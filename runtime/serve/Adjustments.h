@@ -10,6 +10,8 @@ namespace kerf::runtime {
 
 class Adjustments {
 public:
+  static bool areNeeded(const RequestOptions &options);
+
   /// For the token that follows `tokens`, which are the prompt and those generated so far. Each
   /// call has the tokens of the last one, and perhaps more. Empty if the request has none.
   std::span<const Adjustment> update(const RequestOptions &options,

@@ -7,6 +7,9 @@ namespace {
 /// same figure, in lib/Planning/Cost.cpp.
 constexpr int64_t kLeastKeptForNccl = 256 << 20;
 
+/// Beyond one for each request.
+constexpr int64_t kSpareSlots = 4;
+
 PerPool wantedPages(const SchedulerLimits &limits) {
   const StepLimits &step = limits.step;
   int64_t full = std::min<int64_t>(step.requests * step.requestPages, INT32_MAX - 1);
@@ -50,6 +53,11 @@ PerPool affordablePages(const EngineOptions &options, const SchedulerLimits &lim
                                    (budget - least[kFullPool] * full) / windowed});
   if (full > 0)
     pages[kFullPool] = std::min(pages[kFullPool], (budget - pages[kWindowPool] * windowed) / full);
+  // What is left holds snapshots for the prefix cache.
+  if (int64_t left = budget - pages[kFullPool] * full - pages[kWindowPool] * windowed;
+      limits.sharesPrefixes)
+    pages[kSlotPool] +=
+        std::min(slot > 0 ? left / slot : INT64_MAX, limits.step.requests + kSpareSlots);
   if (bytesOf(pages, pageBytes) > share)
     fail(ErrorCode::OutOfMemory, "a KV cache of ", formatBytes(bytesOf(pages, pageBytes)),
          " does not fit the ", formatBytes(share), " of memory that is free; lower --kv-memory");

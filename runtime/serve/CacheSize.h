@@ -1,9 +1,10 @@
 // How many pages the KV cache gets.
 #pragma once
 
+#include "exec/Options.h"
 #include "format/Bundle.h"
 #include "hal/Device.h"
-#include "serve/Scheduler.h"
+#include "serve/Limits.h"
 
 namespace kerf::runtime {
 

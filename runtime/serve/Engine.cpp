@@ -1,5 +1,7 @@
 #include "serve/Engine.h"
 
+#include "serve/Checks.h"
+
 #include <utility>
 
 namespace kerf::runtime {
@@ -48,6 +50,12 @@ void Engine::stop() {
 void Engine::runRank(ProcessGroup &group, int threadCount) {
   std::unique_ptr<Rank> rank;
   try {
+    // It loads first, since the model's cache takes the memory that is left.
+    together(group, [&] {
+      if (group.rank == 0 && !options.draftBundle.empty())
+        draftModel = std::make_unique<DraftModel>(
+            options, static_cast<int32_t>(local.model->bundle.manifest().vocabSize));
+    });
     rank = std::make_unique<Rank>(local, options, group, threadCount);
     {
       std::scoped_lock lock(mutex);
@@ -76,34 +84,51 @@ void Engine::runRank(ProcessGroup &group, int threadCount) {
   changed.notify_all();
 }
 
-/// Waits for work. False if the engine is stopping.
-bool Engine::takeRequests(ProcessGroup &group, Replicas &replicas) {
-  constexpr std::chrono::milliseconds kCheckEvery(200);
+/// Unless it `hasWork`, it waits for some. False if the engine is stopping.
+bool Engine::takeRequests(ProcessGroup &group, Replicas &replicas, bool hasWork) {
+  using namespace std::chrono_literals;
+  constexpr auto kCheckEvery = 200ms, kMaskTime = 2ms;
   std::unique_lock lock(mutex);
-  auto hasWork = [&] { return stopping || !arrived.empty() || !replicas.idle(); };
-  if (!hasWork()) {
+  latest = replicas.statistics();
+  auto hasNews = [&] { return stopping || !arrived.empty() || desk->hasNews; };
+  // Without a moment for its mask, a constrained request would miss every other step.
+  if (replicas.expectsMask())
+    changed.wait_for(lock, kMaskTime, [&] { return !replicas.expectsMask(); });
+  if (!hasWork && !hasNews()) {
     lock.unlock();
     replicas.rest();
     lock.lock();
-    while (!changed.wait_for(lock, kCheckEvery, hasWork))
+    while (!changed.wait_for(lock, kCheckEvery, hasNews))
       group.checkAbandoned();
   }
-  if (!arrived.empty())
+  desk->hasNews = false;
+  if (!arrived.empty()) {
     replicas.add(std::exchange(arrived, {}));
+    latest = replicas.statistics();
+  }
   return !stopping;
 }
 
 void Engine::lead(ProcessGroup &group, Rank &rank) {
-  Replicas replicas(rank, group, /*usesOne=*/options.trace.has_value());
+  Replicas replicas(rank, group, /*usesOne=*/options.trace.has_value(), draftModel.get());
   try {
-    while (takeRequests(group, replicas))
-      replicas.advance();
+    for (bool hasWork = false; takeRequests(group, replicas, hasWork);)
+      hasWork = replicas.advance();
     replicas.finishAll(std::nullopt);
     replicas.stop();
   } catch (const std::exception &) {
     replicas.finishAll(abandon(group));
     throw;
   }
+}
+
+Statistics Engine::statistics() {
+  std::scoped_lock lock(mutex);
+  if (failure)
+    throw Error(*failure);
+  Statistics now = latest;
+  now.waitingRequests += std::ssize(arrived);
+  return now;
 }
 
 std::vector<std::shared_ptr<Request>> Engine::submit(std::vector<RequestOptions> batch) {
@@ -124,13 +149,12 @@ std::vector<std::shared_ptr<Request>> Engine::submit(std::vector<RequestOptions>
   std::scoped_lock lock(mutex);
   if (failure)
     throw Error(*failure);
-  if (*openRequests + std::ssize(requests) > facts.maxRequests)
-    fail(ErrorCode::QueueFull, "the queue is full: ", openRequests->load(),
-         " request(s) are open, ", requests.size(), " more came, and max_requests is ",
-         facts.maxRequests);
-  *openRequests += std::ssize(requests);
+  if (desk->open + std::ssize(requests) > facts.maxRequests)
+    fail(ErrorCode::QueueFull, "the queue is full: ", desk->open.load(), " request(s) are open, ",
+         requests.size(), " more came, and max_requests is ", facts.maxRequests);
+  desk->open += std::ssize(requests);
   for (const std::shared_ptr<Request> &request : requests)
-    request->openRequests = openRequests;
+    request->desk = desk;
   arrived.insert(arrived.end(), requests.begin(), requests.end());
   changed.notify_all();
   return requests;

@@ -29,13 +29,16 @@ public:
   /// Queues all of `batch`, or throws and queues none.
   std::vector<std::shared_ptr<Request>> submit(std::vector<RequestOptions> batch);
 
+  /// Throws if a rank has failed.
+  Statistics statistics();
+
   /// For a process without rank 0: waits until that stops, and throws if this rank failed.
   void serve();
 
 private:
   void runRank(ProcessGroup &group, int threads);
   void lead(ProcessGroup &group, Rank &rank);
-  bool takeRequests(ProcessGroup &group, Replicas &replicas);
+  bool takeRequests(ProcessGroup &group, Replicas &replicas, bool hasWork);
   void stop();
 
   EngineOptions options;
@@ -43,13 +46,15 @@ private:
   Info facts;
   std::vector<std::thread> threads;
 
-  std::mutex mutex;
-  std::condition_variable changed;
+  std::unique_ptr<DraftModel> draftModel;
+  std::shared_ptr<Desk> desk = std::make_shared<Desk>();
+  std::mutex &mutex = desk->mutex;
+  std::condition_variable &changed = desk->changed;
+  Statistics latest;
   size_t readyRanks = 0, endedRanks = 0;
   bool stopping = false;
   std::optional<Error> failure;
   std::vector<std::shared_ptr<Request>> arrived;
-  std::shared_ptr<std::atomic<int64_t>> openRequests = std::make_shared<std::atomic<int64_t>>();
 };
 
 } // namespace kerf::runtime

@@ -11,6 +11,8 @@ namespace kerf::runtime {
 namespace {
 
 constexpr int32_t kDefaultBatch = 64;
+/// A step has room for this many outputs even with a small batch, for drafts and scored prompts.
+constexpr int32_t kLeastOutputs = 32;
 /// Enough for a default batch in which each request has 8,192 different tokens.
 constexpr int64_t kStepAdjustments = 1 << 19;
 
@@ -43,11 +45,19 @@ SchedulerLimits chooseLimits(const Manifest &manifest, const EngineOptions &opti
   auto context = options.maxContext ? options.maxContext : manifest.contextLength;
   int contextShards = manifest.mesh[MeshAxis::Cp];
   int32_t pageTokens = kPageTokens * contextShards;
+  // What is compared from run to run should not depend on earlier requests, or on the clock.
+  bool isObserved = options.trace || options.keepLogits;
+  auto isOn = [&](Choice choice, bool isUsual) {
+    return choice == Choice::Default ? isUsual && !isObserved : choice == Choice::On;
+  };
+  // On CUDA, a step with drafts is not a captured one, and has not been timed.
+  bool speculates = !options.draftBundle.empty() || isOn(options.speculation, !onCuda);
   // Which rows a context shard has depends on their positions, so its steps cannot be captured in a
   // CUDA graph.
-  return {.step = {rows, options.keepLogits ? rows : batch, batch, ceilDiv(context, pageTokens),
-                   pageTokens,
-                   std::clamp(kStepAdjustments, manifest.vocabSize, batch * manifest.vocabSize),
+  return {.step = {rows, options.keepLogits ? rows : std::clamp(kLeastOutputs, batch, rows), batch,
+                   ceilDiv(context, pageTokens), pageTokens,
+                   std::clamp(kStepAdjustments, manifest.vocabSize, batch * manifest.vocabSize) +
+                       StepLimits::costOfMask(ceilDiv(manifest.vocabSize, 32)),
                    manifest.mesh[MeshAxis::Dp]},
           .maxContext = static_cast<int32_t>(context),
           .vocabSize = static_cast<int32_t>(manifest.vocabSize),
@@ -56,7 +66,10 @@ SchedulerLimits chooseLimits(const Manifest &manifest, const EngineOptions &opti
           .batchSizes =
               tuned && contextShards == 1 ? batchSizesUpTo(batch) : std::vector<int32_t>(),
           .restartLengths = manifest.restartLengths,
-          .depth = options.trace ? 1 : manifest.mesh[MeshAxis::Pp]};
+          .depth = options.trace ? 1 : manifest.mesh[MeshAxis::Pp],
+          .sharesPrefixes = isOn(options.prefixCache, true),
+          .timesChunks = isOn(options.timedChunks, options.stepTokens == 0),
+          .speculativeRows = speculates ? (onCuda ? 32 : 12) : 0};
 }
 
 /// Those of the second half of a prefill.
@@ -177,7 +190,13 @@ void Rank::allocateCache(const EngineOptions &options, Target target) {
   });
   for (int64_t &count : pages)
     count = std::ranges::min(exchangeNumbers(group, count));
+  if (!holdsOnAny(runner->pageBytes(limits.window)[kSlotPool] > 0))
+    pages[kSlotPool] = 0;
   setPages(limits, pages);
+  // A host's pages take memory only once they are used, and nobody has set all of it aside.
+  if (target == Target::Cpu && !options.kvMemory)
+    limits.idlePages = {std::max(pages[kFullPool] / 4, limits.step.requestPages),
+                        pages[kWindowPool], pages[kSlotPool] / 4 + 4};
   together(group, [&] { runner->allocateCache(pages, limits.window); });
 }
 

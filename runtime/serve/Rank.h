@@ -4,7 +4,7 @@
 #include "exec/LocalRanks.h"
 #include "exec/StepRunner.h"
 #include "exec/Tracer.h"
-#include "serve/Scheduler.h"
+#include "serve/Limits.h"
 
 namespace kerf::runtime {
 

@@ -5,12 +5,12 @@
 
 namespace kerf::runtime {
 
-Replicas::Replicas(Rank &rank, ProcessGroup &group, bool usesOne)
+Replicas::Replicas(Rank &rank, ProcessGroup &group, bool usesOne, DraftModel *draftModel)
     : rank(rank), group(group), usable(usesOne ? 1 : rank.mesh[MeshAxis::Dp]),
-      steps(rank.mesh[MeshAxis::Dp]) {
+      steps(rank.mesh[MeshAxis::Dp]), starts(rank.limits.depth) {
   schedulers.reserve(steps.size());
   for (StepWords &words : steps) {
-    schedulers.emplace_back(rank.limits);
+    schedulers.emplace_back(rank.limits, draftModel);
     words.reserve(rank.limits.step.words());
   }
 }
@@ -20,17 +20,28 @@ void Replicas::add(std::vector<std::shared_ptr<Request>> requests) {
   std::iota(order.begin(), order.end(), 0);
   auto loadOf = [&](size_t index) { return Scheduler::loadOf(*requests[index]); };
   std::ranges::sort(order, {}, [&](size_t index) { return std::pair(-loadOf(index), index); });
-  std::vector<int64_t> loads(usable);
+  std::vector<int64_t> loads(usable), costs(usable);
   std::ranges::transform(std::span(schedulers).first(usable), loads.begin(), &Scheduler::load);
   for (size_t index : order) {
-    chosen[index] = std::ranges::min_element(loads) - loads.begin();
+    for (size_t replica = 0; usable > 1 && replica < usable; ++replica)
+      costs[replica] = loads[replica] - schedulers[replica].cachedTokensOf(*requests[index]);
+    chosen[index] = std::ranges::min_element(costs) - costs.begin();
     loads[chosen[index]] += loadOf(index);
   }
   for (size_t index = 0; index < requests.size(); ++index)
     schedulers[chosen[index]].add(std::move(requests[index]));
 }
 
-bool Replicas::idle() const { return std::ranges::all_of(schedulers, &Scheduler::idle); }
+bool Replicas::expectsMask() const {
+  return std::ranges::any_of(schedulers, &Scheduler::expectsMask);
+}
+
+Statistics Replicas::statistics() const {
+  Statistics sums;
+  for (const Scheduler &scheduler : schedulers)
+    scheduler.addTo(sums);
+  return sums;
+}
 
 /// The first stage's ranks pass it on to the others.
 void Replicas::tell(size_t replica, const StepWords &words) {
@@ -46,6 +57,7 @@ bool Replicas::start() {
   if (!hasRows)
     return false;
   isResting = false;
+  starts[(completed + underWay) % starts.size()] = std::chrono::steady_clock::now();
   appendReplicaCounts(steps);
   group.state->timeout = rank.timeoutSeconds;
   for (size_t replica = 0; replica < steps.size(); ++replica)
@@ -59,20 +71,26 @@ bool Replicas::start() {
 void Replicas::complete() {
   int each = rank.mesh.stride(MeshAxis::Dp);
   int sampler = each - rank.mesh.stride(MeshAxis::Pp);
+  auto start = starts[completed++ % starts.size()];
   for (Scheduler &scheduler : schedulers) {
     if (sampler != 0)
       group.take(sampler, results);
     std::span<const int32_t> words = sampler == 0 ? rank.runner->results() : results;
-    if (int32_t rows = words[0], outputs = words[1]; rows > 0)
-      scheduler.complete(words.subspan(2, outputs), std::as_bytes(words.subspan(2 + outputs)));
+    std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
+    if (int32_t rows = words[0]; rows > 0)
+      scheduler.complete(words.subspan(2), took.count());
     sampler += each;
   }
   --underWay;
 }
 
-void Replicas::advance() {
-  if ((!start() && underWay > 0) || underWay == rank.limits.depth)
+bool Replicas::advance() {
+  bool started = start();
+  if (underWay == 0)
+    return false;
+  if (!started || underWay == rank.limits.depth)
     complete();
+  return true;
 }
 
 void Replicas::rest() {

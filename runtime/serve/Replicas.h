@@ -2,20 +2,23 @@
 #pragma once
 
 #include "serve/Rank.h"
+#include "serve/Scheduler.h"
 
 namespace kerf::runtime {
 
 class Replicas {
 public:
   /// A trace has one replica's steps, so with `usesOne` the others get no requests.
-  Replicas(Rank &rank, ProcessGroup &group, bool usesOne);
+  Replicas(Rank &rank, ProcessGroup &group, bool usesOne, DraftModel *draftModel);
 
-  /// Assigns them, the longest first, each to the replica that has the least to do.
+  /// Assigns them, the longest first, each to the replica that would have the least to do.
   void add(std::vector<std::shared_ptr<Request>> requests);
-  bool idle() const;
+  bool expectsMask() const;
+  Statistics statistics() const;
 
-  /// Starts a round if a stage is free for it, and else waits for the oldest.
-  void advance();
+  /// Starts a round if a stage is free for it, and else waits for the oldest. False if there is
+  /// nothing to do until a request has news.
+  bool advance();
   /// Tells the ranks that no step is due, so that they wait without a timeout.
   void rest();
   /// Lets the rounds under way end, and then the ranks.
@@ -33,6 +36,9 @@ private:
   size_t usable;
   std::vector<StepWords> steps;
   ProcessGroup::Words results;
+  /// When each round under way began, as a ring.
+  std::vector<std::chrono::steady_clock::time_point> starts;
+  size_t completed = 0;
   int underWay = 0;
   bool isResting = true;
 };

@@ -1,117 +1,95 @@
 #include "serve/Scheduler.h"
 
-#include "support/Numbers.h"
 #include "support/Random.h"
 
 #include <algorithm>
-#include <cmath>
-#include <set>
+#include <cstring>
 #include <utility>
 
 namespace kerf::runtime {
 namespace {
 
-template <typename... Parts>
-void require(bool holds, const Parts &...why) {
-  if (!holds)
-    fail(ErrorCode::InvalidArgument, why...);
-}
+constexpr size_t kLogprobWords = sizeof(Logprobs) / sizeof(int32_t); // NOLINT(bugprone-sizeof-*)
 
 /// The last generated token is never fed, so it needs no place in the cache.
 int64_t mostFed(const Request &request) {
   return std::ssize(request.options.prompt) + request.limit - 1;
 }
 
-void checkSampling(const RequestOptions &options, int32_t vocabSize) {
-  auto requireId = [&](const char *what, int32_t token) {
-    require(token >= 0 && token < vocabSize, what, token,
-            " is outside the vocabulary, whose ids are 0 to ", vocabSize - 1);
-  };
-  for (int32_t token : options.stopTokens)
-    requireId("the stop token ", token);
-  std::set<int32_t> banned;
-  for (auto [token, bias] : options.logitBias) {
-    requireId("the biased token ", token);
-    require(bias < INFINITY, "the logit bias of token ", token, " is ", bias,
-            ", but must be a number or minus infinity");
-    if (std::isinf(bias))
-      banned.insert(token);
-  }
-  for (const LogitRule &rule : options.logitRules) {
-    requireId("the biased token ", rule.token);
-    require(!std::isnan(rule.bias), "the logit bias of token ", rule.token, " is not a number");
-  }
-  require(std::ssize(banned) < vocabSize, "the logit biases ban every token");
-  require(std::isfinite(options.temperature) && options.temperature >= 0,
-          "the temperature must be 0 (greedy) or more, not ", options.temperature);
-  require(options.topK >= 0, "top-k must be 0 (off) or more, not ", options.topK);
-  require(options.topP >= 0 && options.topP <= 1, "top-p must be above 0 and at most 1, not ",
-          options.topP);
-  require(options.minP >= 0 && options.minP <= 1, "min-p must be from 0 to 1, not ", options.minP);
-  require(std::isfinite(options.repetitionPenalty) && options.repetitionPenalty >= 0,
-          "the repetition penalty must be above 0, not ", options.repetitionPenalty);
-  require(std::isfinite(options.presencePenalty) && std::isfinite(options.frequencyPenalty),
-          "the presence and frequency penalties must be finite");
-  require(options.noRepeatNgramSize >= 0, "the size of n-grams not to repeat is negative");
+/// Whether the token that follows `position` gets log-probabilities.
+bool isScored(const RequestOptions &options, int64_t position) {
+  return options.logprobs &&
+         position + 1 >= (options.scoreFrom ? options.scoreFrom : std::ssize(options.prompt));
 }
 
-Sampling samplingOf(const Request &request) {
+/// For the output at `position`. If the next token is known, it is only scored.
+Sampling samplingOf(const Request &request, int64_t position) {
   const RequestOptions &options = request.options;
+  int32_t likeliest = isScored(options, position) ? options.topLogprobs : -1;
+  if (position + 1 < std::ssize(request.tokens()))
+    return {.likeliest = likeliest, .target = request.tokens()[position + 1]};
+  int64_t draw = options.firstDraw + position + 1 - std::ssize(options.prompt);
   return {.temperature = options.temperature,
           .topK = options.topK,
           .topP = options.topP > 0 ? options.topP : 1,
-          .uniform = uniformAt(options.seed, request.generated()),
+          .uniform = uniformAt(options.seed, draw),
           .minP = options.minP,
           .repetitionPenalty = options.repetitionPenalty > 0 ? options.repetitionPenalty : 1,
           .presencePenalty = options.presencePenalty,
-          .frequencyPenalty = options.frequencyPenalty};
+          .frequencyPenalty = options.frequencyPenalty,
+          .likeliest = likeliest};
 }
 
 } // namespace
 
-std::shared_ptr<Request> makeRequest(RequestOptions options, const SchedulerLimits &limits) {
-  int64_t length = std::ssize(options.prompt), room = limits.maxContext - length + 1;
-  const char *cause =
-      limits.cacheLimitsContext ? " (the KV cache holds no more; see --kv-memory)" : "";
-  require(length > 0, "the prompt is empty; it needs at least one token");
-  require(room > 0, "the prompt has ", length, " tokens, which is past the context length of ",
-          limits.maxContext, cause);
-  for (const int32_t &token : options.prompt)
-    require(token >= 0 && token < limits.vocabSize, "token ", token, " at position ",
-            &token - options.prompt.data(), " is outside the vocabulary, whose ids are 0 to ",
-            limits.vocabSize - 1);
-  require(options.maxNewTokens >= 0, "the number of tokens to generate is negative");
-  require(!options.ignoreEos || options.maxNewTokens <= room, "a prompt of ", length,
-          " tokens and ", options.maxNewTokens, " new ones are past the context length of ",
-          limits.maxContext, cause, "; at most ", room, " can be generated");
-  checkSampling(options, limits.vocabSize);
-  require(!options.keepLogits || limits.keepLogits,
-          "a request can keep its logits only in an engine that was created with keep_logits");
-  int64_t limit = options.maxNewTokens ? std::min<int64_t>(options.maxNewTokens, room) : room;
-  return std::make_shared<Request>(std::move(options), static_cast<int32_t>(limit));
+std::span<const int32_t> Scheduler::Entry::skippable() const {
+  return request->tokens().first(std::min<size_t>(request->tokens().size() - 1, reportsFrom));
 }
 
-int32_t Scheduler::Pool::take() {
-  if (returned.empty())
-    return static_cast<int32_t>(++touched);
-  int32_t page = returned.back();
-  returned.pop_back();
-  return page;
-}
-
-Scheduler::Scheduler(SchedulerLimits given)
-    : limits(std::move(given)), builder(limits.step),
-      pools{{{limits.pages[kFullPool]}, {limits.pages[kWindowPool]}, {limits.pages[kSlotPool]}}},
+Scheduler::Scheduler(SchedulerLimits given, DraftModel *draftModel)
+    : limits(std::move(given)), draftModel(draftModel), builder(limits.step), cache(limits),
       steps(limits.depth) {
-  for (std::vector<Part> &parts : steps)
-    parts.reserve(limits.step.requests);
+  for (Step &step : steps)
+    step.parts.reserve(limits.step.requests);
 }
 
 void Scheduler::add(std::shared_ptr<Request> request) {
   openTokens += loadOf(*request);
   request->reportCancellationTo(cancellations);
-  const Request *key = request.get();
-  entries[key] = waiting.insert(waiting.end(), {std::move(request)});
+  const RequestOptions &options = request->options;
+  Entry &entry = waiting.emplace_back(std::move(request));
+  if (options.keepLogits || options.scoreFrom)
+    entry.reportsFrom = options.keepLogits ? 0 : options.scoreFrom - 1;
+  entries[entry.request.get()] = std::prev(waiting.end());
+}
+
+/// Past a restart length, the same tokens have other keys.
+std::string Scheduler::scopeOf(const Request &request) const {
+  auto isPassed = [&](int32_t length) { return length < std::ssize(request.tokens()); };
+  return cat(std::ranges::count_if(limits.restartLengths, isPassed), " ",
+             request.options.cacheSalt);
+}
+
+int64_t Scheduler::cachedTokensOf(const Request &request) {
+  return cache.match(scopeOf(request), request.tokens()).usable * limits.step.pageTokens;
+}
+
+bool Scheduler::expectsMask() const {
+  return std::ranges::any_of(running, [&](const Entry &entry) {
+    return entry.request && entry.advancedAt == completed && entry.request->lacksMask() &&
+           !entry.request->cancelled;
+  });
+}
+
+void Scheduler::addTo(Statistics &sums) const {
+  sums.waitingRequests += std::ssize(waiting);
+  sums.runningRequests += std::ssize(entries) - std::ssize(waiting);
+  sums.heldTokens += cache.pool(kFullPool).heldPages() * limits.step.pageTokens;
+  sums.keptTokens += cache.pool(kFullPool).idlePages() * limits.step.pageTokens;
+  for (auto total : {&Statistics::steps, &Statistics::promptTokens, &Statistics::cachedPromptTokens,
+                     &Statistics::generatedTokens, &Statistics::preemptions,
+                     &Statistics::draftTokens, &Statistics::acceptedDraftTokens})
+    sums.*total += totals.*total;
 }
 
 void Scheduler::dropCancelled() {
@@ -128,73 +106,113 @@ void Scheduler::dropCancelled() {
   dropRetired();
 }
 
-/// What a request of so many tokens holds between steps.
-PerPool Scheduler::pagesFor(int64_t tokens) const {
-  int64_t pages = ceilDiv(tokens, limits.step.pageTokens);
-  return {pages, std::min(pages, limits.windowPages())};
+/// Whether a running request is about to compute more of this one's beginning than the cache has.
+bool Scheduler::waitsForAnother(const Entry &entry, int64_t cachedPages) {
+  std::span<const int32_t> tokens = entry.skippable();
+  for (Entry &other : running) {
+    if (other.unfed() <= 1 || other.holding.scope != entry.holding.scope)
+      continue;
+    int64_t alike =
+        std::ranges::mismatch(tokens, other.request->options.prompt).in1 - tokens.begin();
+    auto common = static_cast<int32_t>(alike - alike % limits.step.pageTokens);
+    if (common <= std::max<int64_t>(other.fed, cachedPages * limits.step.pageTokens) ||
+        common >= std::ssize(other.request->tokens()))
+      continue;
+    if (other.snapshots[0] <= other.fed && other.snapshots[1] != common)
+      other.snapshots[0] = common;
+    if (!limits.hasSlots() || std::ranges::count(other.snapshots, common) > 0)
+      return true;
+  }
+  return false;
 }
 
 void Scheduler::admit() {
   // Each running request that will grow keeps a page, or a new one would soon be thrown out again.
-  PerPool kept{};
+  PerPool spare{};
   auto keepFor = [&](const Entry &entry) {
-    PerPool most = entry.request ? pagesFor(mostFed(*entry.request)) : PerPool();
+    PerPool most = entry.request ? cache.pagesFor(mostFed(*entry.request)) : PerPool();
     for (size_t pool : {kFullPool, kWindowPool})
-      kept[pool] += std::ssize(entry.pages[pool]) < most[pool];
+      spare[pool] += std::ssize(entry.holding.pages[pool]) < most[pool];
   };
   std::ranges::for_each(running, keepFor);
-  Pool &slots = pools[kSlotPool];
-  while (!waiting.empty() && std::ssize(running) < limits.step.requests &&
-         (slots.size == 0 || slots.free() > 0)) {
-    Entry &entry = waiting.front();
-    PerPool needed = pagesFor(entry.unfed());
-    for (size_t pool : {kFullPool, kWindowPool})
-      if (needed[pool] + kept[pool] > pools[pool].free())
-        return;
-    for (size_t pool : {kFullPool, kWindowPool}) {
-      entry.pages[pool].reserve(needed[pool] ? pagesFor(mostFed(*entry.request))[kFullPool] : 0);
-      while (std::ssize(entry.pages[pool]) < needed[pool])
-        entry.pages[pool].push_back(pools[pool].take());
+  int64_t passedOver = 0;
+  for (auto next = waiting.begin();
+       next != waiting.end() && std::ssize(running) + passedOver < limits.step.requests;) {
+    Entry &entry = *next;
+    Request &request = *entry.request;
+    entry.holding.scope = scopeOf(request);
+    auto [known, usable] = cache.match(entry.holding.scope, entry.skippable());
+    if (limits.sharesPrefixes && waitsForAnother(entry, usable)) {
+      ++passedOver;
+      ++next;
+      continue;
     }
-    entry.stateSlot = slots.size > 0 ? slots.take() : kScratchPage;
+    if (!cache.open(entry.holding, usable, entry.unfed(), mostFed(request), spare))
+      return;
+    int32_t page = limits.step.pageTokens;
+    auto prompt = static_cast<int32_t>(request.options.prompt.size());
+    entry.fed = static_cast<int32_t>(usable) * page;
+    entry.snapshots = {static_cast<int32_t>(known) * page, (prompt - 1) / page * page};
+    if (!std::exchange(entry.hasStarted, true)) {
+      request.setCachedTokens(entry.fed);
+      totals.promptTokens += prompt;
+      totals.cachedPromptTokens += entry.fed;
+    }
     keepFor(entry);
     entry.isWaiting = false;
-    running.splice(running.end(), waiting, waiting.begin());
+    running.splice(running.end(), waiting, next++);
   }
 }
 
-/// Takes pages for the positions before `end`, and returns how far they reach.
-int32_t Scheduler::extend(Entry &entry, int32_t end) {
-  int64_t needed = ceilDiv(end, limits.step.pageTokens), held = needed;
-  for (size_t pool = 0; pool <= (limits.window ? kWindowPool : kFullPool); ++pool) {
-    while (std::ssize(entry.pages[pool]) < needed && pools[pool].free() > 0)
-      entry.pages[pool].push_back(pools[pool].take());
-    held = std::min(held, std::ssize(entry.pages[pool]));
-  }
-  return static_cast<int32_t>(std::min<int64_t>(end, held * limits.step.pageTokens));
-}
-
-/// Gives each request, from the oldest on, a page for its next token. Every stage runs the steps in
-/// order, so a page can be used again while earlier steps are still under way.
+/// Gives each request, from the oldest on, a page for its next token.
 void Scheduler::makeRoom() {
   for (Entry &entry : running)
-    while (entry.request && limits.window > 0 &&
-           (entry.passed + 1) * limits.step.pageTokens <= entry.fed + 1 - limits.window)
-      pools[kWindowPool].returned.push_back(
-          std::exchange(entry.pages[kWindowPool][entry.passed++], kScratchPage));
+    if (entry.request)
+      cache.passWindow(entry.holding, entry.fed);
   // Those from `after` on have steps under way, and so cannot give up their pages.
   auto after = running.end();
   bool hasVictims = true;
   for (auto entry = running.begin(); entry != running.end(); ++entry) {
     hasVictims &= entry != after;
-    while (entry->unfed() > 0 && extend(*entry, entry->fed + 1) == entry->fed && hasVictims &&
-           std::prev(after) != entry) {
-      if (std::prev(after)->stepsUnderWay == 0)
+    while (entry->unfed() > 0 && cache.extend(entry->holding, entry->fed + 1) == entry->fed &&
+           hasVictims && std::prev(after) != entry) {
+      if (std::prev(after)->stepsUnderWay == 0) {
+        ++totals.preemptions;
         preempt(std::prev(after));
-      else
+      } else {
         --after;
+      }
     }
   }
+}
+
+/// A wrong draft must leave no trace, and each position must be sampled as it would be alone.
+int32_t Scheduler::mostDrafts(const Entry &entry) const {
+  const Request &request = *entry.request;
+  if (limits.hasSlots() || request.options.keepLogits || request.options.constrained ||
+      Adjustments::areNeeded(request.options))
+    return 0;
+  int32_t most = request.limit - request.generated() - 1;
+  for (int32_t length : limits.restartLengths)
+    most = length > entry.fed ? std::min(most, length - entry.fed - 1) : most;
+  return most;
+}
+
+void Scheduler::draft(int64_t decodes, bool hasPrompts) {
+  int64_t rows = std::min({int64_t{limits.speculativeRows}, limits.step.rows, limits.step.outputs});
+  auto each = static_cast<int32_t>(hasPrompts || decodes == 0 ? 0 : rows / decodes - 1);
+  for (Entry &entry : running) {
+    if (entry.unfed() == 0)
+      continue;
+    if (int32_t most = entry.decodes() ? std::min(each, mostDrafts(entry)) : 0; most <= 0)
+      entry.drafts.set({});
+    else if (draftModel)
+      draftModel->ask(*entry.request, entry.drafts.wish(most), entry.drafts);
+    else
+      entry.drafts.lookUp(entry.request->tokens(), most);
+  }
+  if (draftModel)
+    draftModel->answer();
 }
 
 bool Scheduler::plan(StepWords &words) {
@@ -202,32 +220,49 @@ bool Scheduler::plan(StepWords &words) {
   makeRoom();
   admit();
 
-  // With several stages, the work is spread over enough steps to keep each of them busy.
   int64_t decodes = 0, promptTokens = 0, rows = limits.step.rows;
   for (const Entry &entry : running) {
-    decodes += entry.unfed() <= 1;
+    decodes += entry.unfed() == 0 || entry.decodes();
     promptTokens += entry.unfed() > 1 ? entry.unfed() : 0;
   }
-  int64_t chunk = std::max({promptTokens / 8 / limits.depth, rows / 8, int64_t{64}});
-  std::vector<Part> &parts = steps[planned % steps.size()];
-  parts.clear();
+  // With several stages, the work is spread over enough steps to keep each of them busy.
+  int64_t mostDecodes = ceilDiv(decodes, limits.depth);
+  int64_t chunk =
+      limits.depth > 1 ? std::max({promptTokens / 8 / limits.depth, rows / 8, int64_t{64}}) : rows;
+  if (limits.speculativeRows > 0)
+    draft(mostDecodes, promptTokens > 0);
+  Step &step = steps[planned % steps.size()];
+  step.parts.clear();
   builder.clear();
   const StepCounts &counts = builder.counts();
-  // Decodes go first, so that a long prompt stalls nobody.
-  for (auto entry = running.begin(); entry != running.end(); ++entry)
-    if (entry->unfed() == 1 && counts.rows < ceilDiv(decodes, limits.depth))
-      addToStep(entry, 1, parts);
-  rows = limits.depth > 1 ? std::min(rows, counts.rows + chunk) : rows;
+  // Decodes go first, so that a long prompt stalls nobody. Those with drafts are chunks.
+  for (bool hasDrafts : {false, true})
+    for (auto entry = running.begin(); entry != running.end(); ++entry)
+      if (entry->decodes() && entry->drafts.tokens().empty() != hasDrafts &&
+          std::ssize(step.parts) < mostDecodes)
+        addToStep(entry, 1, step);
+  step.decodes = static_cast<int32_t>(step.parts.size());
+  int32_t decodeRows = counts.rows;
+  if (limits.timesChunks)
+    chunk = std::min(chunk, pacer.promptRows(mostDecodes));
+  rows = std::min(rows, decodeRows + chunk);
   for (auto entry = running.begin(); entry != running.end(); ++entry)
     if (entry->unfed() > 1)
-      addToStep(entry, shareOf(entry, static_cast<int32_t>(rows) - counts.rows), parts);
+      addToStep(entry, shareOf(entry, static_cast<int32_t>(rows) - counts.rows), step);
+  step.promptRows = counts.rows - decodeRows;
 
   auto padded = std::ranges::lower_bound(limits.batchSizes, counts.rows);
   if (counts.rows > 0 && counts.chunks == 0 && counts.outputs == counts.rows &&
       padded != limits.batchSizes.end())
     builder.pad(*padded);
+  if (counts.rows > 0) {
+    builder.addCopies(cache.copies);
+    cache.copies.clear();
+    step.counts = counts;
+    sharePrompts(step);
+    ++planned;
+  }
   builder.write(words);
-  planned += counts.rows > 0;
   return counts.rows > 0;
 }
 
@@ -240,87 +275,146 @@ int32_t Scheduler::shareOf(Entries::iterator entry, int32_t room) {
   return room - static_cast<int32_t>(std::min<int64_t>(wanted, room / 2));
 }
 
-void Scheduler::addToStep(Entries::iterator entry, int32_t room, std::vector<Part> &parts) {
-  const RequestOptions &options = entry->request->options;
-  int32_t fed = entry->fed, unfed = entry->unfed();
-  int32_t rows = extend(*entry, fed + std::min(unfed, room)) - fed;
+void Scheduler::addToStep(Entries::iterator entry, int32_t room, Step &step) {
+  Request &request = *entry->request;
+  int32_t fed = entry->fed, size = fed + entry->unfed();
+  int32_t firstOutput = std::min(std::max(entry->reportsFrom, fed), size - 1);
+  bool lacksMask = request.lacksMask();
+  auto end = static_cast<int32_t>(
+      std::min<int64_t>({size - lacksMask, fed + room,
+                         firstOutput + limits.step.outputs - builder.counts().outputs}));
+  for (int32_t snapshot : entry->snapshots)
+    if (limits.hasSlots() && limits.sharesPrefixes && snapshot > fed)
+      end = std::min(end, snapshot);
+  end = cache.extend(entry->holding, end);
   std::span<const Adjustment> adjustments;
-  if (rows == unfed)
-    adjustments = entry->adjustments.update(options, entry->request->tokens());
-  // Those of the oldest request always fit, and the others wait for a later step.
-  if (rows == 0 || std::ssize(adjustments) > builder.adjustmentsLeft())
-    return;
-  int32_t end =
-      rows + builder.add(entry->request->tokens().subspan(fed, rows), fed, entry->pages[kFullPool],
-                         unfed - rows, entry->pages[kWindowPool], entry->stateSlot);
-  int32_t outputs =
-      options.keepLogits ? std::clamp(fed + rows - entry->fedBefore, 0, rows) : rows == unfed;
-  parts.push_back({entry, builder.counts().outputs, outputs, rows == unfed});
-  for (int32_t row = end - outputs; row < end; ++row) {
-    if (row == end - 1 && rows == unfed)
-      builder.addOutput(row, samplingOf(*entry->request), adjustments);
-    else
-      builder.addOutput(row, Sampling());
+  std::span<const uint32_t> mask;
+  if (end == size) {
+    adjustments = entry->adjustments.update(request.options, request.tokens());
+    mask = request.mask();
   }
-  if (options.keepLogits)
+  // Those of the oldest request always fit, and the others wait for a later step.
+  if (end == fed || std::ssize(adjustments) + StepLimits::costOfMask(std::ssize(mask)) >
+                        builder.adjustmentsLeft())
+    return;
+
+  std::span<const int32_t> tokens = request.tokens().subspan(fed, end - fed);
+  std::array<int32_t, 1 + Drafts::kMost> guessed{tokens.back()};
+  auto drafts = static_cast<int32_t>(entry->drafts.tokens().size());
+  if (drafts > 0) {
+    entry->drafts.truncate(drafts = cache.extend(entry->holding, end + drafts) - end);
+    std::ranges::copy(entry->drafts.tokens(), guessed.begin() + 1);
+    tokens = std::span(guessed).first(1 + drafts);
+    totals.draftTokens += drafts;
+  }
+  const Holding &holding = entry->holding;
+  int32_t firstRow = builder.add(tokens, fed, holding.pages[kFullPool], size - end,
+                                 holding.pages[kWindowPool], holding.stateSlot);
+  step.parts.push_back(
+      {entry, builder.counts().outputs, std::max(end + drafts - firstOutput, 0), firstOutput});
+  for (int32_t position = firstOutput; position < end + drafts; ++position) {
+    if (position == size - 1)
+      builder.addOutput(firstRow + position - fed, samplingOf(request, position), adjustments,
+                        mask);
+    else
+      builder.addOutput(firstRow + position - fed, samplingOf(request, position));
+  }
+  if (request.options.keepLogits)
     builder.keepLogits();
-  entry->fed += rows;
+  entry->reportsFrom = end == size ? INT32_MAX : std::max(entry->reportsFrom, end);
+  entry->fed = end;
   ++entry->stepsUnderWay;
 }
 
-void Scheduler::complete(std::span<const int32_t> sampled, std::span<const std::byte> logits) {
-  for (const auto &[entry, firstOutput, outputs, isLast] : steps[completed++ % steps.size()]) {
-    --entry->stepsUnderWay;
-    if (!entry->request)
+/// Generated tokens are shared only at the end, so that a decode step allocates nothing.
+void Scheduler::sharePrompts(const Step &step) {
+  for (const Part &part : step.parts) {
+    Entry &entry = *part.entry;
+    if (entry.fed > std::ssize(entry.request->options.prompt))
       continue;
-    if (entry->request->options.keepLogits) {
-      std::vector<float> &kept = entry->request->logits;
-      size_t width = limits.vocabSize, count = outputs * width;
-      kept.resize(kept.size() + count);
-      std::ranges::copy(logits.subspan(firstOutput * width * sizeof(float), count * sizeof(float)),
-                        std::as_writable_bytes(std::span(kept).last(count)).begin());
-    }
-    if (isLast)
-      advance(entry, sampled[firstOutput + outputs - 1]);
+    cache.share(entry.holding, entry.request->tokens().first(entry.fed));
+    if (limits.hasSlots() && std::ranges::count(entry.snapshots, entry.fed) > 0)
+      cache.snapshot(entry.holding);
+  }
+}
+
+void Scheduler::complete(std::span<const int32_t> results, double seconds) {
+  const Step &step = steps[completed++ % steps.size()];
+  ++totals.steps;
+  pacer.observe(step.decodes, step.promptRows, seconds);
+  for (const Part &part : step.parts) {
+    --part.entry->stepsUnderWay;
+    completePart(part, step.counts, results);
   }
   dropRetired();
 }
 
+void Scheduler::completePart(const Part &part, const StepCounts &counts,
+                             std::span<const int32_t> results) {
+  Entry &entry = *part.entry;
+  std::span scores =
+      results.subspan(counts.outputs, counts.scores ? counts.outputs * kLogprobWords : 0);
+  std::span logits = results.subspan(counts.outputs + scores.size());
+  for (int32_t index = 0; entry.request && index < part.outputs; ++index) {
+    Request &request = *entry.request;
+    size_t output = part.firstOutput + index, width = limits.vocabSize;
+    int32_t position = part.position + index, token = results[output];
+    bool isNew = position + 1 == std::ssize(request.tokens());
+    if (request.options.keepLogits) {
+      request.logits.resize(request.logits.size() + width);
+      std::memcpy(&request.logits[request.logits.size() - width], &logits[output * width],
+                  width * sizeof(float));
+    }
+    if (token == kNotFinite && (isNew || isScored(request.options, position))) {
+      retire(entry, Finish::Failed,
+             Error(ErrorCode::NotFinite,
+                   cat("the logits at position ", position, " hold NaN or infinity; a weight may ",
+                       "be damaged, or in f16 a value may have overflowed")));
+      return;
+    }
+    if (isScored(request.options, position)) {
+      Logprobs row;
+      std::memcpy(static_cast<void *>(&row), &scores[output * kLogprobWords], sizeof(row));
+      request.addLogprobs(row);
+    }
+    if (!isNew)
+      continue;
+    // A part with drafts has no other outputs.
+    bool wasGuessed = entry.drafts.check(index, token);
+    advance(part.entry, token);
+    if (!wasGuessed || !entry.request)
+      return;
+    ++entry.fed;
+    ++totals.acceptedDraftTokens;
+  }
+}
+
 void Scheduler::advance(Entries::iterator entry, int32_t token) {
   Request &request = *entry->request;
-  if (token == kNotFinite) {
-    retire(*entry, Finish::Failed,
-           Error(ErrorCode::NotFinite,
-                 cat("the logits at position ", entry->fed - 1, " hold NaN or infinity; a weight ",
-                     "may be damaged, or in f16 a value may have overflowed")));
-    return;
-  }
-  request.append(token);
+  Finish reason = Finish::Running;
   if (std::ranges::count(request.options.stopTokens, token) > 0)
-    retire(*entry, Finish::Stop);
+    reason = Finish::Stop;
   else if (!request.options.ignoreEos && std::ranges::count(limits.eosTokens, token) > 0)
-    retire(*entry, Finish::Eos);
-  else if (request.generated() == request.limit)
-    retire(*entry,
-           request.limit == request.options.maxNewTokens ? Finish::Length : Finish::Context);
+    reason = Finish::Eos;
+  else if (request.generated() + 1 == request.limit)
+    reason = request.limit == request.options.maxNewTokens ? Finish::Length : Finish::Context;
+  request.append(token, reason != Finish::Running);
+  entry->advancedAt = completed;
+  ++totals.generatedTokens;
+  if (reason != Finish::Running)
+    retire(*entry, reason);
   else if (std::ranges::count(limits.restartLengths, entry->fed) > 0)
     preempt(entry);
 }
 
 void Scheduler::releasePages(Entry &entry) {
-  for (size_t pool : {kFullPool, kWindowPool}) {
-    std::remove_copy(entry.pages[pool].rbegin(), entry.pages[pool].rend(),
-                     std::back_inserter(pools[pool].returned), kScratchPage);
-    entry.pages[pool].clear();
-  }
-  if (entry.stateSlot != kScratchPage)
-    pools[kSlotPool].returned.push_back(std::exchange(entry.stateSlot, kScratchPage));
-  entry.passed = 0;
+  cache.share(entry.holding, entry.request->tokens().first(entry.fed));
+  cache.close(entry.holding);
 }
 
 void Scheduler::preempt(Entries::iterator entry) {
   releasePages(*entry);
-  entry->fedBefore = std::max(entry->fedBefore, std::exchange(entry->fed, 0));
+  entry->fed = 0;
   entry->isWaiting = true;
   waiting.splice(waiting.begin(), running, entry);
 }

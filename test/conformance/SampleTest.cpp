@@ -74,6 +74,55 @@ TEST_P(KernelTest, SamplingFollowsTheStatedRule) {
   }
 }
 
+TEST_P(KernelTest, AMaskGoesBeforeAnyBias) {
+  constexpr int64_t kWidth = 2050;
+  Values logits(3 * kWidth, 0);
+  std::vector<uint32_t> mask(ceilDiv(kWidth, 32));
+  mask[0] = 1U << 31;
+  mask.back() = 2;
+  StepBuilder step(kLimits);
+  std::array<Adjustment, 2> biases{{{5, 90}, {2049, 1}}};
+  auto addRow = [&] { return step.add(std::array{0}, 0, std::array{0}); };
+  step.addOutput(addRow(), {}, {}, mask);
+  step.addOutput(addRow(), {}, biases, mask);
+  step.addOutput(addRow(), {.temperature = 0.5F, .topP = 0.99F, .uniform = 0.6F}, {}, mask);
+  View view = filled(logits, 3, kWidth).view;
+  view.outputs = true;
+  std::vector<int32_t> got(3);
+  std::byte *tokens = device->allocate(std::ssize(got) * 4);
+  run(Sample{view, reinterpret_cast<int32_t *>(tokens)}, step);
+  device->download(got.data(), tokens, std::ssize(got) * 4);
+  EXPECT_EQ(got, (std::vector{31, 2049, 2049}));
+}
+
+TEST_P(KernelTest, AScoreSumsUpAPartOfTheVocabulary) {
+  for (int64_t width : {0, 2, 3001}) {
+    Values logits(width, -4);
+    if (width > 2) {
+      logits[2500] = logits[1200] = 2;
+      logits[3000] = 1;
+    }
+    StepBuilder step(kLimits);
+    step.addOutput(step.add(std::array{0}, 0, std::array{0}), {.likeliest = 4, .target = 3100});
+    View view = filled(logits, 1, width).view;
+    Buffer sums(*device, DType::F32, 1, Score::kColumns);
+    view.outputs = sums.view.outputs = true;
+    run(Score{view, 100, nullptr, sums.view}, step);
+    Values got = sums.read(), likeliest;
+    for (int64_t at = Score::kLikeliest; at < Score::kColumns && std::isfinite(got[at]); at += 2)
+      likeliest.insert(likeliest.end(), {got[at], got[at + 1]});
+    if (width > 2) {
+      EXPECT_EQ(likeliest, (Values{2, 1300, 2, 2600, 1, 3100, -4, 100}));
+      EXPECT_NEAR(got[Score::kSum], 2 + std::exp(-1) + 2998 * std::exp(-6), 1e-4);
+    } else {
+      EXPECT_EQ(likeliest, width ? (Values{-4, 100, -4, 101}) : Values());
+      EXPECT_EQ(got[Score::kSum], width);
+    }
+    EXPECT_EQ(got[Score::kPeak], width ? likeliest[0] : -INFINITY);
+    EXPECT_EQ(got[Score::kTarget], width > 2 ? 1 : -INFINITY);
+  }
+}
+
 TEST_P(KernelTest, ALocalArgmaxTakesTheFirstBestToken) {
   constexpr int64_t kWidth = 3001;
   Values logits(3 * kWidth, -9);

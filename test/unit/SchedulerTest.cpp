@@ -1,4 +1,5 @@
 #include "serve/Scheduler.h"
+#include "serve/Checks.h"
 
 #include <gtest/gtest.h>
 

@@ -3,6 +3,8 @@
 #include "cuda/kernels/Common.cuh"
 #include "hal/Portable.h"
 
+#include <climits>
+
 namespace kerf::runtime::cuda {
 namespace {
 
@@ -62,14 +64,40 @@ public:
   }
 
   /// In f32, so that a small penalty is not rounded away.
-  __device__ void writeAdjusted(const Sampling &how, const Adjustment *changes, float *to) const {
+  __device__ void writeAdjusted(const Sampling &how, const StepView &step, float *to) const {
     forEach([&](float logit, int index) { to[index] = logit; });
     __syncthreads();
     for (int index = threadIndex(); index < how.adjustments; index += threadCount()) {
-      Adjustment change = changes[index];
+      Adjustment change = portable::adjustmentsOf(how, step)[index];
       to[change.token] = portable::adjust(widen(logits[change.token]), change, how);
     }
     __syncthreads();
+#pragma unroll 1
+    for (int token = threadIndex(); how.firstMaskWord >= 0 && token < size; token += threadCount())
+      if (!portable::allows(how, step, token))
+        to[token] = -FLT_MAX;
+    __syncthreads();
+  }
+
+  /// The likeliest token after that one, or the first if it is -1. It is -1 if there is none.
+  __device__ int nextAfter(int previous) const {
+    auto keyOf = [](float logit, int token) {
+      return static_cast<unsigned long long>(orderOf(logit)) << 32 | ~static_cast<uint32_t>(token);
+    };
+    unsigned long long limit = previous < 0 ? ULLONG_MAX : keyOf(at(previous), previous), best = 0;
+    forEach([&](float logit, int index) {
+      unsigned long long key = keyOf(logit, index);
+      best = key < limit && key > best ? key : best;
+    });
+    return static_cast<int>(~reduceBlock(best, Max()) & UINT32_MAX);
+  }
+
+  __device__ float sumExps(float peak) const {
+    return sumFrom(0, [&](float logit) { return expf(logit - peak); });
+  }
+
+  __device__ float at(int64_t token) const {
+    return token >= 0 && token < size ? widen(logits[token]) : -INFINITY;
   }
 
 private:
@@ -149,11 +177,11 @@ __global__ void __launch_bounds__(kThreads, 1) sample(Sample op, StepView step, 
   Row<T, V> row(op.logits, static_cast<int>(blockIdx.x));
   Sampling how = step.sampling[blockIdx.x];
   int peak = row.best();
-  if (peak == kNotFinite || how.adjustments == 0) {
+  if (peak == kNotFinite || !portable::isAdjusted(how)) {
     row.choose(how, peak, op.tokens + blockIdx.x);
     return;
   }
-  row.writeAdjusted(how, portable::adjustmentsOf(how, step), rowOf<float>(adjusted, how.slot));
+  row.writeAdjusted(how, step, rowOf<float>(adjusted, how.slot));
   Row<float, 1> own(adjusted, how.slot);
   own.choose(how, own.best(), op.tokens + blockIdx.x);
 }
@@ -170,6 +198,30 @@ __global__ void __launch_bounds__(kThreads, 1) localArgmax(LocalArgmax op) {
                                                : column % 2 == 0
                                                    ? logit
                                                    : static_cast<float>(op.firstToken + token);
+}
+
+template <typename T, int V>
+__global__ void __launch_bounds__(kThreads, 1) score(Score op, StepView step) {
+  ptx::awaitPredecessor();
+  Sampling how = step.sampling[blockIdx.x];
+  if (how.likeliest < 0)
+    return;
+  Row<T, V> row(op.logits, static_cast<int>(blockIdx.x));
+  auto write = [&](int64_t column, float value) {
+    if (threadIndex() == 0)
+      rowOf<float>(op.out, blockIdx.x)[column] = value;
+  };
+  int token = row.nextAfter(-1);
+  write(Score::kPeak, row.at(token));
+  write(Score::kSum, row.sumExps(row.at(token)));
+  write(Score::kTarget,
+        row.at((how.target < 0 && op.picked ? op.picked[blockIdx.x] : how.target) - op.firstToken));
+  for (int64_t place = 0; place < kMostLikeliest; ++place) {
+    write(Score::kLikeliest + 2 * place, place < how.likeliest ? row.at(token) : -INFINITY);
+    write(Score::kLikeliest + 2 * place + 1, static_cast<float>(op.firstToken + token));
+    if (token >= 0 && place + 1 < how.likeliest)
+      token = row.nextAfter(token);
+  }
 }
 
 /// The last vector of a row may reach into its padding.
@@ -193,6 +245,12 @@ void launch(const Sample &kernel, const StepView &step, const Context &context) 
   dispatchOnLogits(kernel.logits, [&](auto element, auto v, unsigned threads) {
     start(sample<decltype(element), v>, gridOf(step.outputs), threads, 0, context, kernel, step,
           adjusted);
+  });
+}
+
+void launch(const Score &kernel, const StepView &step, const Context &context) {
+  dispatchOnLogits(kernel.logits, [&](auto element, auto v, unsigned threads) {
+    start(score<decltype(element), v>, gridOf(step.outputs), threads, 0, context, kernel, step);
   });
 }
 

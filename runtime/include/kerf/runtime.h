@@ -79,6 +79,12 @@ typedef enum kerf_launch {
   KERF_LAUNCH_MPI = 2
 } kerf_launch;
 
+typedef enum kerf_choice {
+  KERF_DEFAULT = 0, /* as the field says */
+  KERF_ON = 1,
+  KERF_OFF = 2
+} kerf_choice;
+
 /* Records each op's tensors in a folder, for kerf-diff. An empty filter lets everything through. */
 typedef struct kerf_trace_options {
   size_t struct_size;
@@ -133,6 +139,17 @@ typedef struct kerf_engine_options {
   const kerf_tensor *tensors;
   const char *const *tensor_names;
   size_t tensor_count;
+  /* The next three change results by rounding alone. With `keep_logits` or `trace` their default is
+   * off. Requests that begin alike share the pages of that prefix. Default: on. */
+  kerf_choice prefix_cache;
+  /* Beside requests that decode, prompts go in chunks that make a step about five times as long.
+   * Default: on, unless `step_tokens` is given. */
+  kerf_choice timed_chunks;
+  /* A step also checks drafts of the next tokens, taken from the request's own text. Default: on
+   * for the CPU, off for CUDA. */
+  kerf_choice speculation;
+  /* The bundle of a small model with the same tokenizer, which then gives the drafts. */
+  const char *draft_bundle;
 } kerf_engine_options;
 
 typedef struct kerf_engine_info {
@@ -154,6 +171,24 @@ typedef struct kerf_engine_info {
   int32_t max_requests;
 } kerf_engine_info;
 
+typedef struct kerf_engine_stats {
+  size_t struct_size;
+  int64_t waiting_requests;
+  int64_t running_requests;
+  /* The tokens of the KV cache's pages that requests hold, and that only the prefix cache keeps. */
+  int64_t held_tokens;
+  int64_t kept_tokens;
+  /* The rest count from the engine's start. */
+  int64_t steps;
+  int64_t prompt_tokens;
+  /* Those of them that the prefix cache had. */
+  int64_t cached_prompt_tokens;
+  int64_t generated_tokens;
+  int64_t preemptions;
+  int64_t draft_tokens;
+  int64_t accepted_draft_tokens;
+} kerf_engine_stats;
+
 /* Loads the weights and starts the ranks. Under MPI, all processes call it. `options` may be NULL.
  */
 KERF_API kerf_status *kerf_engine_create(const char *bundle, const kerf_engine_options *options,
@@ -161,6 +196,8 @@ KERF_API kerf_status *kerf_engine_create(const char *bundle, const kerf_engine_o
 /* Cancels what is unfinished. On rank 0 it also ends the other processes' kerf_engine_serve. */
 KERF_API void kerf_engine_destroy(kerf_engine *engine);
 KERF_API kerf_status *kerf_engine_get_info(const kerf_engine *engine, kerf_engine_info *info);
+/* As of the last step. If a rank has failed, it returns that error instead. */
+KERF_API kerf_status *kerf_engine_get_stats(kerf_engine *engine, kerf_engine_stats *stats);
 /* For MPI processes other than rank 0: waits until rank 0 destroys its engine. */
 KERF_API kerf_status *kerf_engine_serve(kerf_engine *engine);
 
@@ -196,7 +233,8 @@ typedef struct kerf_logit_rule {
 } kerf_logit_rule;
 
 /* A token is picked from the logits after the biases, then the repetition penalty, then the other
- * penalties. Kept logits are those before all that. Nothing is read from generation_config.json. */
+ * penalties and the mask. Kept logits and log-probabilities are those before all that. Nothing is
+ * read from generation_config.json. */
 typedef struct kerf_request_options {
   size_t struct_size;
   const int32_t *prompt;
@@ -230,7 +268,23 @@ typedef struct kerf_request_options {
   int32_t no_repeat_ngram_size;
   const kerf_logit_rule *logit_rules;
   size_t logit_rule_count;
+  /* Give the log-probability of each generated token. The next two imply it. */
+  bool logprobs;
+  /* With each, give so many of the likeliest tokens at that place; at most 20. */
+  int32_t top_logprobs;
+  /* Also give those of the prompt's tokens from this one on. Token 0 has none. */
+  int32_t score_from;
+  /* Each token waits for its kerf_request_allow. */
+  bool constrained;
+  /* It shares cached pages only with requests that have the same text here. */
+  const char *cache_salt;
 } kerf_request_options;
+
+typedef struct kerf_logprob {
+  int32_t token;
+  /* The natural logarithm. */
+  float logprob;
+} kerf_logprob;
 
 typedef enum kerf_finish {
   KERF_RUNNING = 0,
@@ -255,6 +309,12 @@ typedef struct kerf_request_state {
   /* From submission to the first generated token, and to the latest. */
   double first_token_seconds;
   double last_token_seconds;
+  /* From the first generated token on: a row of 1 + `top_logprobs` for each scored token of the
+   * prompt, and then for each generated one. It has that token, and then the likeliest. */
+  const kerf_logprob *logprobs;
+  size_t logprob_rows;
+  /* The prompt's tokens that the prefix cache had. */
+  int32_t cached_tokens;
 } kerf_request_state;
 
 /* Queues `count` requests at once, so that they can share steps. If one is refused, none runs. */
@@ -264,9 +324,27 @@ KERF_API kerf_status *kerf_engine_submit(kerf_engine *engine, const kerf_request
  * that is not negative. Then it fills `state`, and returns the request's error if it failed. */
 KERF_API kerf_status *kerf_request_wait(kerf_request *request, size_t token_count,
                                         double timeout_seconds, kerf_request_state *state);
+/* For a constrained request, once before each token: bit t % 32 of word t / 32 says whether token t
+ * may be picked. */
+KERF_API kerf_status *kerf_request_allow(kerf_request *request, const uint32_t *mask,
+                                         size_t word_count);
 KERF_API void kerf_request_cancel(kerf_request *request);
 /* Cancels and frees a request. It may outlive its engine. */
 KERF_API void kerf_request_release(kerf_request *request);
+
+/* ---- Watchers: waiting for many requests in an event loop ---- */
+
+typedef struct kerf_watcher kerf_watcher;
+
+/* `descriptor` is readable while the watcher has tags. Only poll it, and only until the watcher is
+ * destroyed, which may be before its requests end. */
+KERF_API kerf_status *kerf_watcher_create(kerf_watcher **watcher, int32_t *descriptor);
+KERF_API void kerf_watcher_destroy(kerf_watcher *watcher);
+/* The watcher gets `tag`, once, when kerf_request_wait for `token_count` would not have to wait. */
+KERF_API kerf_status *kerf_request_watch(kerf_request *request, size_t token_count,
+                                         kerf_watcher *watcher, uint64_t tag);
+/* Moves up to `capacity` tags to `tags`, and returns their number. */
+KERF_API size_t kerf_watcher_take(kerf_watcher *watcher, uint64_t *tags, size_t capacity);
 
 /* ---- Graphs: bundles of a function that is no language model ---- */
 

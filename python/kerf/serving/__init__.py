@@ -1,0 +1,1 @@
+"""`kerf serve`: an engine behind OpenAI's HTTP interface."""
