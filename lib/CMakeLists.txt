@@ -32,7 +32,7 @@ kerf_layer(KerfUpstream Upstream USES Dialect format support
 # The verifier is worth having because it shares nothing with the planner.
 kerf_layer(KerfVerify Verify USES Dialect format support
   SOURCES Alignment.cpp Arithmetic.cpp Batch.cpp Collectives.cpp Gradients.cpp Holdings.cpp Indices.cpp
-          Interpreter.cpp Original.cpp OtherDialects.cpp SplitNorms.cpp Tokens.cpp)
+          Interpreter.cpp Original.cpp Order.cpp OtherDialects.cpp SplitNorms.cpp Tokens.cpp)
 kerf_layer(KerfAnalysis Analysis USES Dialect Planning format support
   SOURCES AxisGraph.cpp Blocks.cpp FunctionAxes.cpp Layers.cpp Patterns.cpp PerExpert.cpp Shares.cpp
           Work.cpp)

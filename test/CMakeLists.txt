@@ -12,7 +12,7 @@ endfunction()
 add_subdirectory(soak)
 
 kerf_test_program(kerf-conformance
-  SOURCES conformance/AttentionTest.cpp conformance/CollectivesTest.cpp conformance/ExpertsTest.cpp
+  SOURCES conformance/AttentionTest.cpp conformance/BitsTest.cpp conformance/CollectivesTest.cpp conformance/ExpertsTest.cpp
           conformance/RecurrentTest.cpp conformance/SelectKeysTest.cpp
           conformance/Harness.cpp conformance/RowKernelsTest.cpp conformance/SampleTest.cpp
           conformance/TensorKernelsTest.cpp

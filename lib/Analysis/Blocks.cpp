@@ -37,6 +37,8 @@ std::vector<BlockShape> findBlockShapes(func::FuncOp function) {
   for (BlockAttr block :
        function->getAttrOfType<ArrayAttr>(attr::kBlocks).getAsRange<BlockAttr>()) {
     BlockShape &shape = shapes.emplace_back();
+    // Shares that are gathered must be in the order of their ranks.
+    shape.rotates = !function->hasAttr(attr::kReproducible);
     shape.assignsExperts = block.getStrategy() == Strategy::ExpertParallel;
     for (AxisAttr axis : block.getAxes())
       shape.axes.push_back({axis.getUnits(), axis.getUnitSize(), axis.getHeads() > 0,

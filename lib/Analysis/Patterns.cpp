@@ -99,6 +99,28 @@ public:
   /// Over the simple shard: collectives saved, elements moved less, and earliness.
   decltype(Candidate::gain) gain{};
 
+  /// The ops that must leave the pattern if no sum is to be split: those that sum over its axes,
+  /// and those that would hand one of them a value that cannot be gathered.
+  DenseSet<Operation *> findSumming() const {
+    DenseSet<Operation *> leaving;
+    auto cannotBeGathered = [&](Attribute layout) {
+      auto cut = dyn_cast<CutAttr>(layout);
+      return cut && (cut.getAxes().size() > 1 || block.axes[cut.getAxes()[0]].getLeader());
+    };
+    for (auto [index, entry] : llvm::reverse(llvm::zip_equal(ops, block.ops))) {
+      auto [op, cuts] = entry;
+      const RuledOp &ruled = function.ops[index];
+      bool leaves = splitFactor(ruled, FactorKind::Sum) || splitFactor(ruled, FactorKind::Pooled);
+      for (OpResult result : op->getResults())
+        leaves |= cannotBeGathered(cuts[op->getNumOperands() + result.getResultNumber()]) &&
+                  llvm::any_of(result.getUsers(),
+                               [&](Operation *user) { return leaving.contains(user); });
+      if (leaves)
+        leaving.insert(op);
+    }
+    return leaving;
+  }
+
 private:
   struct Segments {
     SmallVector<int64_t> axes, strides;
@@ -465,20 +487,29 @@ Detection detectBlocks(func::FuncOp function, DetectionOptions options) {
   FunctionAxes axes(function);
   std::optional<PatternSearch> search;
   if (!options.simpleShard)
-    search.emplace(axes, options.expertParallel);
+    search.emplace(axes, options.expertParallel && !options.reproducible);
   TinyWeights tiny(function, axes);
   Detection found;
   auto &[blocks, whole] = found;
+  DenseSet<Operation *> leaving;
   for (auto [index, ruled] : llvm::enumerate(axes.ops)) {
-    if (const Pattern *pattern = search ? search->patternOf(index) : nullptr) {
-      if (index == *pattern->ops.begin())
-        blocks.push_back(pattern->block);
-    } else if (std::optional<DetectedBlock> block = blockAlone(ruled)) {
+    const Pattern *pattern = search ? search->patternOf(index) : nullptr;
+    if (pattern && index == *pattern->ops.begin()) {
+      if (options.reproducible)
+        leaving.insert_range(pattern->findSumming());
+      std::erase_if(blocks.emplace_back(pattern->block).ops,
+                    [&](const auto &entry) { return leaving.contains(entry.first); });
+      if (blocks.back().ops.empty())
+        blocks.pop_back();
+    }
+    if (pattern && !leaving.contains(ruled.op))
+      continue;
+    if (std::optional<DetectedBlock> block = blockAlone(ruled)) {
       if (const char *reason = search && !getPin(ruled.op) ? tiny.whyWhole(ruled) : nullptr) {
         whole.emplace_back(ruled.op, reason);
         continue;
       }
-      if (search && ruled.isProjection() && block->strategy == Strategy::Simple &&
+      if (search && !pattern && ruled.isProjection() && block->strategy == Strategy::Simple &&
           getPin(ruled.op) != Pin::Gathered)
         block->obstacle = search->obstacleOf(index);
       blocks.push_back(*block);

@@ -11,7 +11,8 @@ namespace {
 
 constexpr uint64_t kFeatureDim = kExpertDim + 1;
 
-/// No collective is one of these: each rank decides for itself, and they must agree on its size.
+/// Each rank decides for itself, and they must agree on the size of a collective. They do on a
+/// gather along tp, since all of them have the same ops around it and the same gates.
 bool treatsExpertsAlike(Operation *any) {
   return TypeSwitch<Operation *, bool>(any)
       .Case<ActivationOp, ScaleOp, AddOp, MulOp, RmsNormOp, LayerNormOp>([](auto) { return true; })
@@ -22,6 +23,8 @@ bool treatsExpertsAlike(Operation *any) {
       })
       .Case<SliceOp, SplitOp, ConcatOp, ReduceOp>(
           [](auto op) { return op.getDim() >= kFeatureDim; })
+      .Case([](AllGatherOp op) { return op.getAxis() == "tp" && op.getDim() >= kFeatureDim; })
+      .Case([](AwaitOp) { return true; })
       .Default(false);
 }
 

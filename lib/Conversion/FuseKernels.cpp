@@ -102,7 +102,11 @@ struct FuseKernelsPass : impl::FuseKernelsPassBase<FuseKernelsPass> {
     // A deep model's ops do not fit in the cache, so each walk over them counts.
     auto norms = llvm::to_vector(function.getOps<rt::NormOp>());
     llvm::transform(norms, norms.begin(), fuseResidual);
+    // These two skip a rounding, and whether they apply can depend on the mesh.
+    bool isReproducible = function->hasAttr(attr::kReproducible);
     for (Operation &op : function.front()) {
+      if (isReproducible)
+        break;
       if (auto binary = dyn_cast<rt::ElementwiseOp>(op))
         fuseActivation(binary);
       else if (auto attention = dyn_cast<rt::AttentionOp>(op))

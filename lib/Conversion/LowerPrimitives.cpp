@@ -78,6 +78,7 @@ Attribute alongLast(Builder &builder, ArrayRef<int64_t> common, const Layout &la
 } // namespace
 
 Primitives::Primitives(Lowering &lowering) : all(lowering) {
+  bool makesChains = !all.function->hasAttr(attr::kReproducible);
   auto isFormula = [&](Operation *op) {
     return op && own.contains(op) && (becomesFormula(op) || hasTunedElementwiseKernel(op));
   };
@@ -87,7 +88,7 @@ Primitives::Primitives(Lowering &lowering) : all(lowering) {
     bool runsAtLoad = !isPerToken(op.getResult(0).getType());
     auto endsChain = [&](Value operand) {
       operand = beforeReshapes(operand);
-      return isFormula(operand.getDefiningOp()) && isPerToken(operand.getType()) &&
+      return makesChains && isFormula(operand.getDefiningOp()) && isPerToken(operand.getType()) &&
              llvm::all_of(findReaders(operand), [](Operation *reader) {
                return hasTunedElementwiseKernel(reader) || isa<MapOp>(reader);
              });
@@ -101,7 +102,7 @@ Primitives::Primitives(Lowering &lowering) : all(lowering) {
       own.insert(&op);
   }
   for (Operation &op : llvm::reverse(all.function.front()))
-    if (hasTunedElementwiseKernel(&op) &&
+    if (makesChains && hasTunedElementwiseKernel(&op) &&
         llvm::all_of(findReaders(op.getResult(0)), [&](Operation *reader) {
           return isFormula(reader) && (isa<MapOp>(reader) || hasTunedElementwiseKernel(reader));
         }))
@@ -112,6 +113,8 @@ Formula::Term Primitives::termOf(Formula &formula, Value operand, Value result, 
   Value source = beforeReshapes(operand);
   if (auto constant = source.getDefiningOp<ConstantOp>())
     return formula.number(numberOf(constant));
+  // A chain skips roundings, and where it ends depends on the mesh.
+  fuses &= !all.function->hasAttr(attr::kReproducible);
   if (auto known = formulas.find(source); fuses && known != formulas.end() &&
                                           differOnlyByOnes(source, result) &&
                                           differOnlyByOnes(operand, result))

@@ -20,7 +20,8 @@ namespace {
 
 std::optional<std::vector<ModelWork>> findWorks(func::FuncOp function, const ShardingOptions &given,
                                                 bool searches) {
-  bool hasExperts = !function.getOps<DispatchOp>().empty() && !given.simpleShard;
+  bool hasExperts =
+      !function.getOps<DispatchOp>().empty() && !given.simpleShard && !given.reproducible;
   std::vector<ModelWork> works;
   for (int experts = 0; experts <= (searches && hasExperts && !given.expertParallel); ++experts) {
     for (int tokens = 0;
@@ -213,7 +214,8 @@ std::optional<Choice> findChoice(func::FuncOp function, const ShardingOptions &g
     choice.planReport.compareWith(ownCosts, "Kerf's own plan");
   }
   for (PlanReport::Entry &entry : choice.planReport.entries)
-    entry.options += given.simpleShard ? " --simple-shard" : "";
+    entry.options += cat(given.simpleShard ? " --simple-shard" : "",
+                         given.reproducible ? " --reproducible" : "");
   return choice;
 }
 
@@ -273,7 +275,8 @@ std::optional<ModelWork> findWork(func::FuncOp original, const ShardingOptions &
   PassManager detect(context), insert(context);
   if (!options.tpPlan.empty())
     detect.addPass(createReadTpPlanPass({options.tpPlan}));
-  detect.addPass(createDetectPatternsPass({options.simpleShard, options.expertParallel}));
+  detect.addPass(createDetectPatternsPass(
+      {options.simpleShard, options.expertParallel, options.reproducible}));
   insert.addPass(createPlanPass({2}));
   insert.addPass(createFindLayersPass());
   insert.addPass(createInsertCollectivesPass({options.sequenceParallel}));
@@ -289,6 +292,7 @@ std::optional<ModelWork> findWork(func::FuncOp original, const ShardingOptions &
   work.sequenceParallel = options.sequenceParallel;
   work.expertParallel = options.expertParallel;
   work.shardExperts = options.shardExperts;
+  work.isReproducible = options.reproducible;
   if (isLanguageModel(original))
     work.stageCosts = Layers(original).costs;
   else

@@ -60,7 +60,8 @@ struct LoweringFlags : PassPipelineOptions<LoweringFlags> {
 void buildAutoShardPipeline(OpPassManager &modulePasses, const ShardingOptions &options) {
   if (!options.tpPlan.empty())
     modulePasses.addPass(createReadTpPlanPass({options.tpPlan}));
-  modulePasses.addPass(createDetectPatternsPass({options.simpleShard, options.expertParallel}));
+  modulePasses.addPass(createDetectPatternsPass(
+      {options.simpleShard, options.expertParallel, options.reproducible}));
   modulePasses.addPass(createPlanPass(
       {options.tp, options.minLocalSize, llvm::to_vector(options.split), options.wholeGroups}));
   if (options.pp != 1 || options.shardWeights)

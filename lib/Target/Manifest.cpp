@@ -42,6 +42,10 @@ LogicalResult describeGraph(func::FuncOp original, Manifest &manifest) {
   if (manifest.mesh[MeshAxis::Cp] > 1 || manifest.mesh[MeshAxis::Pp] > 1)
     return emitError(original.getLoc())
            << "only a language model can have the mesh " << manifest.mesh.str();
+  if (original->hasAttr(attr::kReproducible))
+    return emitError(original.getLoc())
+           << "only a language model's bundle can be reproducible, since a graph's kernels are "
+              "chosen by its sizes";
   manifest.kind = ModelKind::Graph;
   manifest.needsWeights = !getCheckpointWeights(original).empty();
   for (LinearOp linear : original.getOps<LinearOp>())
@@ -65,6 +69,7 @@ LogicalResult describeModel(func::FuncOp original, Manifest &manifest) {
   constexpr int64_t kDefaultContextLength = 4096;
   auto logits = cast<RankedTensorType>(original.getResultTypes()[0]);
   manifest.dtype = toDType(logits);
+  manifest.isReproducible = original->hasAttr(attr::kReproducible);
   manifest.vocabSize = logits.getShape().back();
   if (manifest.vocabSize < 1 || manifest.vocabSize > INT32_MAX)
     return emitError(original.getLoc()) << "cannot sample from " << logits;

@@ -230,6 +230,7 @@ Plan::Plan(func::FuncOp original) {
       reasons && mesh[MeshAxis::Tp] > 1)
     for (NamedAttribute entry : reasons)
       whole[cast<StringAttr>(entry.getValue()).str()].push_back(entry.getName().str());
+  isReproducible = original->hasAttr(attr::kReproducible);
   ranks.resize(functions.size());
   int64_t most = -1;
   for (auto [rank, function] : llvm::enumerate(functions)) {
@@ -263,7 +264,7 @@ std::string Plan::toJson() const {
   out << "}" << (stages.empty() ? "" : ",\n  \"stages\": " + dump(stages)) << ",\n  \"blocks\": [";
   lines(blocks, [&](BlockAttr block) { return dump(describe(block, mesh[MeshAxis::Tp])); });
   out << "\n  ]" << (whole.empty() ? "" : ",\n  \"whole\": " + dump(whole))
-      << ",\n  \"weights\": {";
+      << (isReproducible ? ",\n  \"reproducible\": true" : "") << ",\n  \"weights\": {";
   llvm::ListSeparator separator(",");
   for (const auto &[name, weight] : weights)
     printEntries(name, weight,

@@ -61,6 +61,17 @@ std::vector<Row> placesOf(const Plan &plan) {
   return rows;
 }
 
+std::string describeReproducible(const Plan &plan) {
+  int64_t patterns = llvm::count_if(
+      plan.blocks, [](BlockAttr block) { return block.getStrategy() == Strategy::ColumnRow; });
+  return cat("reproducible: no sum is split",
+             plan.mesh[MeshAxis::Tp] > 1 && patterns > 0
+                 ? cat(", so each of ", patterns,
+                       " column/row blocks ends in two all-gathers, not one all-reduce")
+                 : "",
+             "\n");
+}
+
 } // namespace
 
 std::vector<std::vector<BlockAttr>> Plan::groupBlocks() const {
@@ -131,7 +142,8 @@ std::string Plan::toTable() const {
   return cat(alignColumns(kinds), kept, "\n", alignColumns(shares),
              hidesReplicas ? cat("this is the first of ", mesh[MeshAxis::Dp], " replicas\n") : "",
              rotates ? "remainders rotate between layers; these shares are the first one's\n" : "",
-             "\ncollectives per step: ", counts.empty() ? "none" : llvm::join(counts, ", "), "\n");
+             "\ncollectives per step: ", counts.empty() ? "none" : llvm::join(counts, ", "), "\n",
+             isReproducible ? describeReproducible(*this) : "");
 }
 
 } // namespace kerf

@@ -40,6 +40,16 @@ void noteWhole(func::FuncOp function, const Detection &detection) {
     function->setAttr(attr::kWhole, entries.getDictionary(function.getContext()));
 }
 
+LogicalResult markReproducible(func::FuncOp function) {
+  for (Operation &op : function.getOps())
+    if (std::optional<Pin> pin = getPin(&op);
+        !isa<EmbeddingOp>(op) && (pin == Pin::Rows || pin == Pin::Sliced || pin == Pin::Experts))
+      return emitError(op.getLoc()) << "this op is pinned to a split of its sum, whose bits would "
+                                       "depend on the ranks; drop the pin or reproducible";
+  function->setAttr(attr::kReproducible, UnitAttr::get(function.getContext()));
+  return success();
+}
+
 struct DetectPatternsPass : impl::DetectPatternsPassBase<DetectPatternsPass> {
   using Base::Base;
 
@@ -58,8 +68,9 @@ struct DetectPatternsPass : impl::DetectPatternsPassBase<DetectPatternsPass> {
     if (expertParallel && !assignsExperts)
       emitRemark(getOperation().getLoc())
           << "expert-parallel is ignored, since "
-          << (simpleShard ? "the simple shard splits every linear by columns"
-                          : "the model has no experts that can be assigned whole");
+          << (simpleShard    ? "the simple shard splits every linear by columns"
+              : reproducible ? "reproducible splits each expert by columns, and never their sum"
+                             : "the model has no experts that can be assigned whole");
   }
 
   /// Returns whether some block assigns whole experts.
@@ -68,9 +79,14 @@ struct DetectPatternsPass : impl::DetectPatternsPassBase<DetectPatternsPass> {
     function->removeAttr(attr::kMesh);
     function->removeAttr(attr::kBlocks);
     function.walk(removeShardingAnnotations);
+    function->removeAttr(attr::kReproducible);
+    if (reproducible && failed(markReproducible(function))) {
+      signalPassFailure();
+      return assignsExperts;
+    }
     Builder builder(&getContext());
     SmallVector<Attribute> blocks;
-    Detection detection = detectBlocks(function, {simpleShard, expertParallel});
+    Detection detection = detectBlocks(function, {simpleShard, expertParallel, reproducible});
     noteWhole(function, detection);
     for (const DetectedBlock &block : detection.blocks) {
       assignsExperts |= block.strategy == Strategy::ExpertParallel;

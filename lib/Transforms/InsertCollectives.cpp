@@ -200,7 +200,8 @@ LogicalResult insertCollectives(func::FuncOp original, bool sequenceParallel) {
 
   poolNorms(function);
   poolGroupNorms(function);
-  addBeforeReducing(function);
+  if (!function->hasAttr(attr::kReproducible))
+    addBeforeReducing(function);
   if (sequenceParallel && getRankCount(function) > 1 && isLanguageModel(original))
     balanceTokens(function);
   else if (sequenceParallel)

@@ -126,6 +126,10 @@ struct ReplicatePass : impl::ReplicatePassBase<ReplicatePass> {
       if (shardWeights && !getLayer(last.front().getTerminator()))
         return emitError(original.getLoc())
                << "shard-weights needs --kerf-find-layers before --kerf-insert-collectives";
+      if (shardExperts && original->hasAttr(attr::kReproducible))
+        return emitError(original.getLoc())
+               << "shard-experts cannot be reproducible, since it splits "
+                  "the sum over the experts; use shard-weights";
       if (shardExperts && failed(checkShardExperts(original, ranks)))
         return failure();
       return addOuterAxis(ranks, MeshAxis::Dp, static_cast<int>(dp),

@@ -52,6 +52,9 @@ struct SplitContextPass : impl::SplitContextPassBase<SplitContextPass> {
 
   void runOnOperation() override {
     auto add = [&](func::FuncOp original, ArrayRef<func::FuncOp> ranks) -> LogicalResult {
+      if (original->hasAttr(attr::kReproducible))
+        return emitError(original.getLoc()) << "cp cannot be reproducible, since it splits each "
+                                               "attention's sum over the keys; use tp or pp";
       for (SequenceOpInterface op : original.getOps<SequenceOpInterface>())
         if (auto attention = dyn_cast<AttentionOp>(*op); !attention || attention.getSparse())
           return op.emitOpError()

@@ -1,5 +1,6 @@
 #include "kerf/Transforms/Passes.h"
 #include "kerf/Verify/Gradients.h"
+#include "kerf/Verify/Order.h"
 
 using namespace mlir;
 
@@ -28,8 +29,9 @@ LogicalResult verifySharding(ModuleOp module, AnalysisManager analyses) {
            << "there are no rank functions to verify; run --kerf-auto-shard first";
   for (func::FuncOp original : originals) {
     const auto &holdings = analyses.getChildAnalysis<verifier::HoldingsAnalysis>(original).holdings;
-    if (std::optional<verifier::Fault> fault =
-            holdings.fault ? holdings.fault : verifier::checkGradients(original, holdings)) {
+    std::optional<verifier::Fault> fault =
+        holdings.fault ? holdings.fault : verifier::checkGradients(original, holdings);
+    if (fault = fault ? fault : verifier::checkOrder(original, holdings); fault) {
       Location place = fault->op->getLoc();
       auto named = place->findInstanceOf<NameLoc>();
       return emitError(place) << "'" << fault->op->getName() << "' "

@@ -17,6 +17,7 @@ class PlanningOptions(TypedDict, total=False):
     whole_groups: bool
     tp_plan: str | os.PathLike[str] | None
     shard_experts: bool
+    reproducible: bool
     devices: int | None
     nodes: int | None
     hardware: str | os.PathLike[str] | None
@@ -40,6 +41,7 @@ FLAGS = {
     "whole-groups": "",
     "tp-plan": "FILE",
     "shard-experts": "",
+    "reproducible": "",
     "devices": "N",
     "nodes": "N",
     "hardware": "NAME|FILE",

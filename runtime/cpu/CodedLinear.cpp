@@ -201,7 +201,7 @@ void multiplyPanel(std::span<const CodedTile> tiles, int64_t panel) {
 }
 
 template <bool IsDot>
-void multiply(const Product &kernel, int64_t rows, Context &context) {
+void multiply(const Product &kernel, int64_t firstRow, int64_t rows, Context &context) {
   const Coding &coding = kernel.weight.coding;
   int64_t groups = coding.groups(), count = ceilDiv(rows, kCodedTileRows);
   // An idle rank has no columns, and writes zeros.
@@ -210,12 +210,12 @@ void multiply(const Product &kernel, int64_t rows, Context &context) {
   for (int64_t pass = 0; pass < passes; ++pass) {
     int64_t first = groups * pass / passes, end = groups * (pass + 1) / passes;
     int64_t words = (startOf(coding, end) - startOf(coding, first)) / (IsDot ? 2 : 1);
-    std::array<CodedTile, kMostRowsForCodes / kCodedTileRows> room;
+    std::array<CodedTile, kBlockRows / kCodedTileRows> room;
     std::span tiles(room.data(), count);
     for (int64_t index = 0; index < count; ++index) {
       int64_t row = rows * index / count;
       tiles[index] = {&kernel,
-                      row,
+                      firstRow + row,
                       rows * (index + 1) / count - row,
                       first,
                       end,
@@ -301,10 +301,10 @@ void runDecode(const Matrix &weight, int64_t panel, int64_t first, int64_t end, 
 }
 
 void runCodedLinear(const Product &kernel, int64_t rows, Context &context) {
-  if (context.roundsInputs && kernel.weight.type == DType::BF16)
-    multiply<HWY_TARGET == HWY_AVX3>(kernel, rows, context);
-  else
-    multiply<false>(kernel, rows, context);
+  bool isDot = context.roundsInputs && kernel.weight.type == DType::BF16;
+  for (int64_t first = 0; first < rows; first += kBlockRows)
+    (isDot ? multiply<HWY_TARGET == HWY_AVX3>
+           : multiply<false>)(kernel, first, std::min(rows - first, kBlockRows), context);
 }
 
 } // namespace

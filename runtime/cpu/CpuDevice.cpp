@@ -43,10 +43,11 @@ public:
     context.shared = allocateFloats(cpu::kBlockFloats);
   }
 
-  std::string describe() const override {
-    int64_t targets = hwy::SupportedTargets() & HWY_TARGETS;
-    return cat(processorName(), " (", hwy::TargetName(targets & -targets),
-               context.roundsInputs ? " with bf16)" : ")");
+  std::string describe() const override { return cat(processorName(), " (", instructions(), ")"); }
+
+  std::string makeReproducible() override {
+    context.isReproducible = true;
+    return instructions();
   }
 
   bool roundsToBf16() const override { return context.roundsInputs; }
@@ -126,6 +127,11 @@ public:
   void join(int64_t ticket) override { background.await(ticket); }
 
 private:
+  std::string instructions() const {
+    int64_t targets = hwy::SupportedTargets() & HWY_TARGETS;
+    return cat(hwy::TargetName(targets & -targets), context.roundsInputs ? " with bf16" : "");
+  }
+
   template <typename AnyKernel>
   static void requireF32(const AnyKernel &kernel) {
     bool isF32 = true;

@@ -68,6 +68,8 @@ struct Context {
   ThreadPool &pool;
   /// Whether matmuls with bf16 matrices round their input, and use the bf16 instructions.
   bool roundsInputs = false;
+  /// Whether many rows must go the way of one, where another would round differently.
+  bool isReproducible = false;
   float *shared = nullptr;
   float *perThread = nullptr;
   int64_t perThreadFloats = 0;
@@ -107,7 +109,7 @@ float sumExps(std::span<const float> values, float peak);
 
 void addScaled(const float *values, float factor, float *to, int64_t count);
 
-/// For a quantised matrix, and from 1 to kMostRowsForCodes rows.
+/// For a quantised matrix. Above kMostRowsForCodes rows, decoding it first is faster.
 void multiplyByCodes(const Product &kernel, int64_t rows, Context &context);
 constexpr int64_t kMostRowsForCodes = 24;
 /// Writes the values at the positions [first, end), which are whole runs, as a panel of f32 or
@@ -165,8 +167,8 @@ struct BlockSizes {
 };
 
 inline bool canAttendInBlocks(const Attention &kernel, const Context &context) {
-  return context.roundsInputs && kernel.cacheType == DType::BF16 && kernel.headSize % 2 == 0 &&
-         !kernel.selection;
+  return context.roundsInputs && !context.isReproducible && kernel.cacheType == DType::BF16 &&
+         kernel.headSize % 2 == 0 && !kernel.selection;
 }
 /// The second half, for a chunk of a prompt.
 void attendInBlocks(const Attention &kernel, const StepView &step, Chunk chunk, Context &context);

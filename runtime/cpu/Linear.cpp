@@ -174,7 +174,7 @@ namespace kerf::runtime::cpu {
 HWY_EXPORT(runLinear);
 
 void multiply(const Product &kernel, int64_t rows, Context &context) {
-  if (kernel.weight.isQuantized() && rows > 0 && rows <= kMostRowsForCodes)
+  if (kernel.weight.isQuantized() && (rows <= kMostRowsForCodes || context.isReproducible))
     multiplyByCodes(kernel, rows, context);
   else
     HWY_DYNAMIC_DISPATCH(runLinear)(kernel, rows, context);

@@ -254,7 +254,8 @@ void runRecurrence(const Recurrence &op, const StepView &step, Context &context)
     if (step.positions[rows.firstRow] == 0)
       std::fill_n(state, vectors * kLanes * op.keySize, 0);
     int64_t row = rows.firstRow, end = row + rows.rows;
-    for (; row + kChunkTokens <= end; row += kChunkTokens) {
+    for (; row + kChunkTokens <= end && (op.rates || !context.isReproducible);
+         row += kChunkTokens) {
       if (op.rates)
         scan<kChunkTokens>(op, row, column, state);
       else

@@ -46,6 +46,11 @@ public:
     return cat("GPU ", placement.gpu, " (", properties.name, ")");
   }
 
+  std::string makeReproducible() override {
+    context.isReproducible = true;
+    return cat("compute capability ", properties.major, ".", properties.minor);
+  }
+
   MemoryInfo memory() const override {
     size_t free = 0, total = 0;
     check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");

@@ -16,6 +16,8 @@ struct Context {
   float *scratch = nullptr;
   /// For SelectKeys: the most keys that a request has.
   int64_t mostKeys = 0;
+  /// Whether each op must take one kernel, whatever its sizes and its alignment.
+  bool isReproducible = false;
 };
 
 void launch(const Embed &kernel, const StepView &step, const Context &context);
@@ -39,7 +41,8 @@ void launch(const TensorKernel &kernel, const Context &context);
 /// A linear with no input columns: its bias, or zeros.
 void launchEmptyLinear(const Linear &kernel, const StepView &step, const Context &context);
 
-/// A linear with a quantised matrix, which it decodes in registers.
+/// A linear with a quantised matrix, which it decodes in registers. In a reproducible context it
+/// takes any, on tiles that sum each output in the order of its columns.
 void launchFewRows(const Linear &kernel, int64_t rows, const Context &context);
 /// An estimate of the most rows that suit that. On tensor cores it reads the codes for each 24
 /// rows, whereas to decode them for cuBLASLt is to read them, and to write and read 16 bits for

@@ -36,7 +36,7 @@ auto timeOf(cudaStream_t stream, const Work &work) {
 } // namespace
 
 int64_t Linears::prepare(const Linear &kernel, int64_t rows) {
-  if (!kernel.weight.isQuantized())
+  if (!kernel.weight.isQuantized() || context.isReproducible)
     return 0;
   if (weightsOf(kernel) >= kFewestToTime &&
       std::pair(rows, weightsOf(kernel)) > std::pair(rowsOfLargest, weightsOf(largest))) {
@@ -66,9 +66,9 @@ void Linears::launch(const Linear &kernel, const StepView &step) {
   int64_t rows = kernel.out.rows(step);
   if (kernel.in.width == 0)
     launchEmptyLinear(kernel, step, context);
-  else if (!kernel.weight.isQuantized())
+  else if (!kernel.weight.isQuantized() && !context.isReproducible)
     gemm.launch(kernel, rows, context.stream);
-  else if (rows <= fewRows.value_or(fewRowsFor(kernel.weight)))
+  else if (context.isReproducible || rows <= fewRows.value_or(fewRowsFor(kernel.weight)))
     launchFewRows(kernel, rows, context);
   else
     launchInSlabs(kernel, rows);

@@ -91,6 +91,8 @@ void Executor::advance(Pass &pass, Steps steps, const std::function<void()> &bef
     NamedRange range(device, name.c_str());
     if (const auto *kernel = std::get_if<Kernel>(&work)) {
       launch(*kernel, hasWindowPages, *pass.step);
+      if (pass.score && std::holds_alternative<LocalArgmax>(*kernel))
+        launch(*pass.score, false, *pass.step);
     } else if (const auto *strided = std::get_if<std::unique_ptr<StridedWork>>(&work)) {
       (*strided)->launch(device, pass.step->view((*strided)->rows.share));
     } else if (const auto *await = std::get_if<Await>(&work)) {

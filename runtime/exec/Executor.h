@@ -13,6 +13,8 @@ public:
   struct Pass {
     BoundProgram *program = nullptr;
     const LocalStep *step = nullptr;
+    /// If present, it runs right after the local argmax, whose logits then give up their memory.
+    const Score *score = nullptr;
     size_t next = 0;
   };
 

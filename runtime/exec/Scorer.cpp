@@ -37,10 +37,11 @@ void Scorer::launch(const StepView &step, Steps steps, Executor &executor) {
   if (step.outputs == 0 || !(hasParts || whole.logits))
     return;
   NamedRange range(device, "score");
-  device.launch(hasParts ? part : whole, step);
   std::ranges::fill(counts, step.outputs * kStride);
   if (hasParts)
     executor.along(MeshAxis::Tp).allGather(part.out.data, gathered, counts, DType::F32);
+  else
+    device.launch(whole, step);
 }
 
 void Scorer::collect(std::span<const Sampling> outputs, std::span<const int32_t> picked,

@@ -14,6 +14,8 @@ public:
 
   /// Loads its kernels, with no collective.
   void warmUp(const StepView &step);
+  /// For a greedy step to run among its own work.
+  const Score &ofOwnPart() const { return part; }
   /// After the step's own work. All ranks call it in a greedy step, and else the one that samples.
   void launch(const StepView &step, Steps steps, Executor &executor);
   /// On the rank that samples: appends the Logprobs of each output, as words.

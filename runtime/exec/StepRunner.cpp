@@ -137,7 +137,7 @@ void StepRunner::capture(std::span<const int32_t> batchSizes, bool greedy) {
     select(words, /*splits=*/false);
     for (Steps kind : {Steps::WithLogits, Steps::Greedy})
       if (steps = kind; kind == Steps::WithLogits || hasGreedy)
-        if (auto replay = device.capture([&] { issue(); }))
+        if (auto replay = device.capture([&] { issue(/*scores=*/false); }))
           captured[{rows, kind}] = std::move(replay);
   }
 }
@@ -154,7 +154,7 @@ void StepRunner::run(const StepWords &words, const std::function<void()> &relay)
   StepView step = viewStep(words, words.data());
   pendingRelay = &relay;
   Tracer *tracer = executor.tracer;
-  bool isGreedy = hasGreedy && !tracer && !step.keepsLogits &&
+  bool isGreedy = hasGreedy && !tracer && !step.keepsLogits && !(step.scores && scoresWhole) &&
                   std::all_of(step.sampling, step.sampling + step.outputs, [](const Sampling &how) {
                     return how.temperature == 0 && how.adjustments == 0 && how.firstMaskWord < 0;
                   });
@@ -172,10 +172,11 @@ void StepRunner::run(const StepWords &words, const std::function<void()> &relay)
     bool isDecode = step.chunks == 0 && step.outputs == step.rows;
     NamedRange range(device, isDecode ? "decode step" : "prefill step");
     copySlots(step);
-    if (auto replay = captured.find({step.rows, steps}); isDecode && replay != captured.end())
+    if (auto replay = captured.find({step.rows, steps});
+        isDecode && !step.scores && replay != captured.end())
       replay->second();
     else
-      issue();
+      issue(step.scores);
     for (MicroBatch &batch : active)
       if (step.scores && (samples || steps == Steps::Greedy))
         batch.scorer.launch(batch.step.view(Share::Whole), steps, executor);
@@ -247,10 +248,11 @@ void StepRunner::collect(const StepView &step) {
   }
 }
 
-void StepRunner::issue() {
+void StepRunner::issue(bool scores) {
   std::array<Executor::Pass, 2> passes;
   for (size_t index = 0; index < active.size(); ++index)
-    passes[index] = {&active[index].program, &active[index].step};
+    passes[index] = {&active[index].program, &active[index].step,
+                     scores ? &active[index].scorer.ofOwnPart() : nullptr};
   executor.issue(std::span(passes).first(active.size()), steps, [this] { relayOnce(); });
   for (MicroBatch &batch : active) {
     if (samples && steps == Steps::WithLogits && batch.step.count(batch.sample.logits) > 0) {

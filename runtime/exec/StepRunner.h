@@ -41,6 +41,9 @@ public:
   /// their Logprobs if it scores any, and their logits if it keeps them.
   const ProcessGroup::Words &results() const { return outcome; }
 
+  /// Whether a step that scores gathers the logits, so that their sum does not depend on tp.
+  bool scoresWhole = false;
+
 private:
   struct MicroBatch {
     BoundProgram program;
@@ -51,7 +54,7 @@ private:
 
   void select(const StepWords &words, bool splits);
   void copySlots(const StepView &step);
-  void issue();
+  void issue(bool scores);
   void relayOnce();
   void collect(const StepView &step);
   void collectTokens(const MicroBatch &batch, std::span<int32_t> tokens);

@@ -84,6 +84,7 @@ std::string toJson(const Manifest &manifest, const std::vector<std::string> &che
     json["eos_tokens"] = manifest.eosTokens;
     json["restart_lengths"] = manifest.restartLengths;
     json["overlap"] = manifest.overlaps;
+    json["reproducible"] = manifest.isReproducible;
   }
   if (!manifest.fault.empty())
     json["fault"] = manifest.fault;
@@ -244,6 +245,7 @@ Bundle::Bundle(const fs::path &folder) : folder(folder) {
     for (const Json &length : json["restart_lengths"])
       content.restartLengths.push_back(integer(length, "restart_lengths", 1, INT32_MAX));
     content.overlaps = json["overlap"] == true;
+    content.isReproducible = json["reproducible"] == true;
   }
   if (json["fault"].is_string())
     content.fault = json["fault"];

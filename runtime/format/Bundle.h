@@ -54,6 +54,8 @@ struct Manifest {
   std::vector<int32_t> restartLengths;
   /// Whether a long prefill runs as two halves that take turns at each collective.
   bool overlaps = false;
+  /// Whether no sum is split, and the kernels must keep one order in every batch.
+  bool isReproducible = false;
   // Of a graph:
   std::vector<TensorSpec> inputs, outputs;
   bool needsWeights = true;

@@ -42,6 +42,10 @@ public:
   /// Whether it rounds an f32 input to bf16 for a matmul with a bf16 matrix.
   virtual bool roundsToBf16() const { return false; }
 
+  /// From now on, a row's result has the same bits whatever else is in the step, and however a
+  /// request is cut into chunks. Returns what else those bits depend on, in words.
+  virtual std::string makeReproducible() = 0;
+
   /// Whether its kernels take activations of this type.
   virtual bool computesIn(DType /*type*/) const { return true; }
 

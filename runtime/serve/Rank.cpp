@@ -106,7 +106,14 @@ Rank::Rank(const LocalRanks &local, const EngineOptions &options, ProcessGroup &
   if (traced)
     checkTrace(*options.trace, group, *program);
   device = startDevice(manifest.target, options, group, threads, weightBytes, arenas);
+  if (manifest.isReproducible) {
+    std::vector<std::string> kinds = group.exchange(device->makeReproducible());
+    if (auto other = std::ranges::adjacent_find(kinds, std::not_equal_to()); other != kinds.end())
+      fail(ErrorCode::InvalidArgument, "the bundle is reproducible, and its ranks would round ",
+           "differently: one has ", other[0], ", and another ", other[1]);
+  }
   untilOneFails(group, [&] { load(*program, 1 + overlaps, traced); });
+  runner->scoresWhole = manifest.isReproducible;
   device->tune();
   connect();
   allocateCache(options, manifest.target);

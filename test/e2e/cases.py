@@ -352,6 +352,15 @@ SLOT_CASES = [
     Case(3, compile_flags=("--split", "2,5,1"), run_flags=("--max-batch", "1")),
 ]
 
+# With --reproducible, each has the bits of one rank.
+REPRODUCIBLE_CASES = [
+    Case(2, compile_flags=("--split", "3,1", "--expert-parallel"), run_flags=("--threads", "5")),
+    Case(3, run_flags=("--step-tokens", "7"), mpi=True),
+    Case(7),
+    Case(3, pp=2, compile_flags=(SEQUENCE, OVERLAP), run_flags=SHORT_STEPS),
+    Case(2, dp=2, compile_flags=(SHARD, "--simple-shard")),
+]
+
 
 def cases_of(model):
     if model == "deepseek-wide":

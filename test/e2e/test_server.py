@@ -169,7 +169,7 @@ TYPED = [
         (OWN, "[/T]b[C]{oops[/C]!", {"content": "b[C]{oops[/C]!"}),
     ],
 )  # fmt: skip
-@pytest.mark.parametrize("size", [1, 3, 999])
+@pytest.mark.parametrize("size", [1, 2, 5])
 def test_an_answer_parses_however_it_is_cut(template, text, want, size):
     parser = (
         parsing.Templated(template, "[A][T]", ())

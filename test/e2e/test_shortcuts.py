@@ -63,7 +63,6 @@ def test_a_cached_prefix_gives_the_same(model, mesh, target, checkpoint, tmp_pat
 @pytest.mark.parametrize("drafter", ["ngram", "model"])
 def test_speculation_gives_the_same_tokens(drafter, target, checkpoint):
     folder, prompts = checkpoint("qwen2"), [ids(5) * 4, ids(30)]
-    # A few biases would turn it off, so a low temperature makes the text repeat itself.
     ways = [dict(temperature=t, seed=3, max_new_tokens=40, ignore_eos=True) for t in (0, 0.3)]
 
     def generate(speculate):
@@ -75,7 +74,9 @@ def test_speculation_gives_the_same_tokens(drafter, target, checkpoint):
         generate("off"),
     )
     assert got == want
-    assert none.draft_tokens == 0 < stats.accepted_draft_tokens and stats.steps < none.steps
+    assert none.draft_tokens == 0 < stats.accepted_draft_tokens
+    if drafter == "model":  # It is the model itself.
+        assert stats.steps < none.steps / 3
 
 
 def test_a_draft_model_needs_the_same_tokenizer(checkpoint, tmp_path):

@@ -21,6 +21,8 @@ struct DetectionOptions {
   bool simpleShard = false;
   /// Split expert weights by expert wherever that makes a pattern.
   bool expertParallel = false;
+  /// Split no sum but an embedding's, which has one term that is not 0.
+  bool reproducible = false;
 };
 
 struct Detection {

@@ -76,6 +76,7 @@ struct ModelWork {
 
   /// The options that it was detected with.
   bool sequenceParallel = false, expertParallel = false, shardExperts = false;
+  bool isReproducible = false;
   std::vector<BlockShape> blocks;
   std::vector<LayerWork> kinds;
   /// The embedding, each layer and the head. A graph that is no language model has one in all.
@@ -93,7 +94,8 @@ struct ModelWork {
     return hasOp([](const OpWork &op) { return op.slotBytes > 0; });
   }
   bool allowsContextParallelism() const {
-    return !hasOp([](const OpWork &op) { return op.slotBytes > 0 || op.selectsKeys; });
+    return !isReproducible &&
+           !hasOp([](const OpWork &op) { return op.slotBytes > 0 || op.selectsKeys; });
   }
   bool hasOp(bool (*holds)(const OpWork &)) const {
     return std::ranges::any_of(

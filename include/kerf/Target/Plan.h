@@ -53,6 +53,7 @@ struct Plan {
   /// By mnemonic, in one step of the rank that has the most.
   std::map<std::string, int64_t> collectives;
   std::vector<Rank> ranks;
+  bool isReproducible = false;
 };
 
 Box toBox(const std::vector<Ranges> &held);

@@ -46,6 +46,8 @@ def Overlap : Switch<"overlap", "overlap", "Overlap collectives with computation
 def Split : Counts<"split", "split", "The share of each tensor-parallel rank (default: equal)">;
 def WholeGroups : Switch<"wholeGroups", "whole-groups",
   "Let no rank read part of two key/value heads' groups">;
+def Reproducible : Switch<"reproducible", "reproducible",
+  "Give the same bits on every mesh and in every batch">;
 def TpPlan : Text<"tpPlan", "tp-plan", "FILE", "Pin weights as a transformers tp_plan does">;
 
 def Devices : Count<"devices", "devices", "0", "Search the mesh's open axes, for so many devices">;
@@ -67,7 +69,7 @@ def Objective : Text<"objective", "objective", "GOAL", "What to choose for (defa
 def ShardingOptions {
   list<Option> members = [Tp, MinLocalSize, SimpleShard, ExpertParallel, Cp, Pp, Dp, Stages,
                           SequenceParallel, ShardWeights, Overlap, Split, WholeGroups, TpPlan,
-                          ShardExperts];
+                          ShardExperts, Reproducible];
 }
 def SearchOptions {
   list<Option> members = [Devices, Nodes, Hardware, Memory, Prompt, Generate, Batch, Objective];

@@ -67,8 +67,12 @@ def DetectPatternsPass : Pass<"kerf-detect-patterns", "::mlir::ModuleOp"> {
     that communicates least. A linear in no pattern gets the simple shard, with a remark that names
     the op in the way. The answer does not depend on the number of ranks. It is recorded as
     `kerf.blocks` on the function, and `kerf.block` and `kerf.cuts` on the ops.
+
+    With `reproducible`, no sum is split: a pattern's last linears get the simple shard, and its
+    norms stay whole. The function gets `kerf.reproducible`, which the later passes obey and
+    `--kerf-verify-sharding` checks.
   }];
-  let options = [SimpleShard, ExpertParallel];
+  let options = [SimpleShard, ExpertParallel, Reproducible];
   let dependentDialects = ["::kerf::KerfDialect"];
 }
 

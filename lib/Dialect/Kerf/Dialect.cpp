@@ -155,6 +155,8 @@ LogicalResult KerfDialect::verifyOperationAttribute(Operation *op, NamedAttribut
     return expect(isListOf<WeightPartAttr>(value), "a list of #kerf.weight_part");
   if (function && name == attr::kReplicas)
     return expect(integerIn(value, 1, kMaxRanks).has_value(), "from 1 to " + Twine(kMaxRanks));
+  if (function && name == attr::kReproducible)
+    return expect(isa<UnitAttr>(value), "a unit attribute");
   if (function && name == attr::kWhole) {
     auto reasons = dyn_cast<DictionaryAttr>(value);
     auto isText = [](NamedAttribute entry) { return isa<StringAttr>(entry.getValue()); };

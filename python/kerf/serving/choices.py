@@ -62,7 +62,7 @@ class Choice:
                 texts.append(self.stream.finish())
                 stopped = self.stream.stopped or (reason in _STOPS and self.most is None)
                 piece.finish_reason = "stop" if stopped else "length"
-            piece.found += self.parser.feed("".join(texts))
+            piece.found = [one for text in texts for one in self.parser.feed(text)]
             if piece.finish_reason:
                 piece.found += self.parser.finish()
                 yield piece

@@ -76,11 +76,11 @@ class Templated(Parser):
     def __init__(self, template: Any, prefix: str, tools: Sequence[Any]) -> None:
         self._parser: ResponseParser | None = ResponseParser(template, prefix, tools=list(tools))
         # The text since the last piece that was given out.
-        self._held: list[str] = []
+        self._held = ""
         self._streamed: set[str] = set()
 
     def feed(self, text: str) -> Iterable[Found]:
-        self._held.append(text)
+        self._held += text
         with suppress(Exception):  # A template's parsers may raise anything.
             if self._parser:
                 return list(self._translate(self._parser.feed(text)))
@@ -93,7 +93,7 @@ class Templated(Parser):
         return self._give_up()
 
     def _give_up(self) -> Iterable[Found]:
-        text, self._held, self._parser = "".join(self._held), [], None
+        text, self._held, self._parser = self._held, "", None
         return super().feed(text)
 
     def _translate(self, events: Iterable[Mapping[str, Any]]) -> Iterator[Found]:
@@ -110,8 +110,10 @@ class Templated(Parser):
             else:
                 is_new = closes and field not in self._streamed and event["value"]
                 found = [Found(field, str(event["value"]))] if is_new else []
-            if found:
-                self._held = []
+            for _, value in found:
+                self._held = (
+                    self._held.partition(value)[2] if value and isinstance(value, str) else ""
+                )
             yield from found
 
     def _calls(self, value: Any) -> list[Found]:

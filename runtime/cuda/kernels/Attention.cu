@@ -212,6 +212,12 @@ void launch(const Attention &kernel, const StepView &step, const Context &contex
     appendToCache(kernel, step, context);
   if (kernel.phase == Attention::Phase::Append)
     return;
+  if (context.isReproducible) {
+    StepView unsplit = step;
+    unsplit.singles = 0;
+    startPlainly(kernel, geometryOf(kernel, 0, context), unsplit, 0, step.rows, context);
+    return;
+  }
   Geometry geometry = geometryOf(kernel, step.singles, context);
   if (fitsTensorCores(kernel)) {
     attendOnTensorCores(kernel, geometry, step, context);

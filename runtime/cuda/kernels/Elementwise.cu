@@ -137,7 +137,7 @@ __global__ void sum(View terms, int count, View out) {
 
 void launch(const Elementwise &kernel, const StepView &step, const Context &context) {
   const View &out = kernel.out;
-  dispatch(out.type, isAligned(out.type, {kernel.in, kernel.other, out}),
+  dispatch(out.type, isAligned(out.type, {kernel.in, kernel.other, out}) && !context.isReproducible,
            [&](auto element, auto v) {
              startOver(elementwise<decltype(element), v>, out.rows(step), out.width / v, context,
                        kernel);

@@ -95,7 +95,7 @@ void launch(const Norm &kernel, const StepView &step, const Context &context) {
   const View &out = kernel.out;
   auto groups = static_cast<int>(out.width / kernel.size);
   bool aligned = isAligned(out.type, {kernel.in, kernel.residual, kernel.sum, out}, {kernel.size});
-  dispatch(out.type, aligned, [&](auto element, auto v) {
+  dispatch(out.type, aligned && !context.isReproducible, [&](auto element, auto v) {
     start(norm<decltype(element), v>, gridOf(out.rows(step) * groups),
           threadsFor(kernel.size / v, 1024), 0, context, kernel, groups);
   });

@@ -131,7 +131,8 @@ private:
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 1) multiplyByTiles(Product op) {
   ptx::awaitPredecessor();
-  for (int first = 0; first < op.count(); first += kTile)
+  for (int first = static_cast<int>(blockIdx.z) * kTile; first < op.count();
+       first += static_cast<int>(gridDim.z) * kTile)
     Tile<T>(op, first).run();
 }
 
@@ -155,17 +156,21 @@ __global__ void decodeRows(Stack from, int firstRow, View to) {
 }
 
 void startProduct(const Product &op, int64_t matrices, bool hasFewRows, const Context &context) {
+  hasFewRows &= !context.isReproducible;
   if (hasFewRows && op.weight.perSpan > 0 && op.in.view.type != DType::F32) {
     launchCodes(op, matrices, context);
     return;
   }
+  // With experts, there are blocks enough without spreading a matrix's rows over several.
+  int64_t tiles =
+      op.groups.counts ? 1 : std::min<int64_t>(ceilDiv(op.groups.capacity, kTile), UINT16_MAX);
   dispatch(op.in.view.type, false, [&](auto element, auto) {
     using T = decltype(element);
     if (hasFewRows)
       start(multiplyByWarps<T>, gridOf(ceilDiv(op.weight.rows, kWarps), matrices), kThreads, 0,
             context, op);
     else
-      start(multiplyByTiles<T>, gridOf(ceilDiv(op.weight.rows, kTile), matrices), kThreads,
+      start(multiplyByTiles<T>, gridOf(ceilDiv(op.weight.rows, kTile), matrices, tiles), kThreads,
             Tile<T>::kSharedBytes, context, op);
   });
 }

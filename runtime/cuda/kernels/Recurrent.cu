@@ -48,12 +48,10 @@ __device__ Features loadFeatures(const View &view, int64_t row, int64_t column, 
                                     : loadFeatures(rowOf<F16>(view, row) + column, count);
 }
 
-/// One token of each request. Each column of a state is a recurrence of its own, which `lanes`
+/// One token of a request. Each column of a state is a recurrence of its own, which `lanes`
 /// neighbouring threads hold in their registers.
-__global__ void __launch_bounds__(kSlotThreads, 1)
-    recur(Recurrence op, StepView step, int64_t slotBytes, int lanes, bool decaysByFeature) {
-  ptx::awaitPredecessor();
-  int row = static_cast<int>(blockIdx.x);
+__device__ void recurOnce(const Recurrence &op, const StepView &step, int row, int64_t slotBytes,
+                          int lanes, bool decaysByFeature) {
   int64_t wanted = (blockIdx.y * kSlotThreads + threadIndex()) / lanes, width = op.out.width;
   int first = threadIndex() % lanes * kFeaturesOfLane;
   // Threads past the end hold no features, but take part in the shuffles.
@@ -95,6 +93,15 @@ __global__ void __launch_bounds__(kSlotThreads, 1)
       kept[j] = state.at[j];
 }
 
+__global__ void __launch_bounds__(kSlotThreads, 1)
+    recur(Recurrence op, StepView step, int64_t slotBytes, int lanes, bool decaysByFeature) {
+  ptx::awaitPredecessor();
+  Chunk rows = portable::rowsOfRequest(step, static_cast<int>(blockIdx.x));
+#pragma unroll 1
+  for (int row = rows.firstRow; row < rows.firstRow + rows.rows; ++row)
+    recurOnce(op, step, row, slotBytes, lanes, decaysByFeature);
+}
+
 } // namespace
 
 void launch(const Convolution &kernel, const StepView &step, const Context &context) {
@@ -113,11 +120,11 @@ void checkRecurrence(const Recurrence &kernel) {
 }
 
 void launch(const Recurrence &kernel, const StepView &step, const Context &context) {
-  if (int lanes = lanesFor(kernel, kFeaturesOfLane); step.singles > 0)
-    start(recur, gridOf(step.singles, ceilDiv(kernel.out.width * lanes, kSlotThreads)),
-          kSlotThreads, 0, context, kernel, step, kernel.slotBytes(), lanes,
-          kernel.decaysByFeature());
-  if (step.chunks > 0)
+  int requests = step.singles + (context.isReproducible ? step.chunks : 0);
+  if (int lanes = lanesFor(kernel, kFeaturesOfLane); requests > 0)
+    start(recur, gridOf(requests, ceilDiv(kernel.out.width * lanes, kSlotThreads)), kSlotThreads, 0,
+          context, kernel, step, kernel.slotBytes(), lanes, kernel.decaysByFeature());
+  if (step.chunks > 0 && !context.isReproducible)
     launchChunks(kernel, step, context);
 }
 

@@ -115,7 +115,7 @@ size_t tableBytes(const Rotation &rotation) { return 2 * sizeof(float) * rotatio
 void launch(const Rotary &kernel, const StepView &step, const Context &context) {
   const View &out = kernel.out;
   bool aligned = isAligned(out.type, {kernel.in, out}, {kernel.headSize, kernel.rotation.pairs});
-  dispatch(out.type, aligned, [&](auto element, auto v) {
+  dispatch(out.type, aligned && !context.isReproducible, [&](auto element, auto v) {
     start(rotary<decltype(element), v>, gridOf(step.rows), threadsFor(out.width / v, kThreads),
           tableBytes(kernel.rotation), context, kernel, step,
           static_cast<int>(out.width / kernel.headSize));

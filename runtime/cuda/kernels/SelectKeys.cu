@@ -207,7 +207,7 @@ void launch(const SelectKeys &kernel, const StepView &step, const Context &conte
               context.scratch,
               ceilDiv(context.mostKeys, kernel.groupSize)};
   int64_t batch = std::max<int64_t>(kMostScoreBytes / (all.pitch * sizeOf(DType::F32)), 1);
-  bool fits = kernel.key.width <= kWidestKey &&
+  bool fits = !context.isReproducible && kernel.key.width <= kWidestKey &&
               isAligned(kernel.key.type, {kernel.query}, {kernel.key.width});
   dispatch(kernel.key.type, false, [&](auto element, auto) {
     using T = decltype(element);

@@ -60,6 +60,7 @@ constexpr llvm::StringLiteral kOriginal = "kerf.original";
 constexpr llvm::StringLiteral kRank = "kerf.rank";
 constexpr llvm::StringLiteral kStages = "kerf.stages";
 constexpr llvm::StringLiteral kWhole = "kerf.whole";
+constexpr llvm::StringLiteral kReproducible = "kerf.reproducible";
 // On a function for training: the weights to train, the replicas that run its ranks, and its
 // #kerf.weight_part attributes.
 constexpr llvm::StringLiteral kTrained = "kerf.trained";
