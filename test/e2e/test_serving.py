@@ -173,6 +173,6 @@ if everyone := world.gather(tokens):
 
 def test_the_documented_example():
     download("HuggingFaceTB/SmolLM2-135M-Instruct")
-    [text] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/embedding.md").read_text(), re.DOTALL)
+    [text] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/serving.md").read_text(), re.DOTALL)
     output = run_python(text)
     assert "Paris" in output and output.endswith("cancelled\n")
