@@ -315,8 +315,10 @@ class Engine:
         ids = native.int_array(prompt)[:]
         return ids, ids
 
-    def _new_stream(self, after: Sequence[int], stop: Sequence[str]) -> TextStream:
-        return self.tokenizer.stream(after, stop)
+    def _new_stream(self, after: Sequence[int], options: Sampling) -> TextStream:
+        return self.tokenizer.stream(
+            after, options["stop"], min_new_tokens=options["min_new_tokens"]
+        )
 
     def _submit(
         self, prompts: Sequence[Prompt | Ids], given: Mapping[str, Any], n: int = 1
@@ -345,7 +347,10 @@ class Engine:
             self._api.kerf_engine_submit(self._open_handle(), batch, len(each), handles)
         requests = [
             Request(
-                handle, each[at], partial(self._new_stream, encoded[at // n][1], stop), bool(stop)
+                handle,
+                each[at],
+                partial(self._new_stream, encoded[at // n][1], options),
+                bool(stop),
             )
             for at, handle in enumerate(handles)
         ]

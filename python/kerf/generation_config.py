@@ -94,18 +94,22 @@ class GenerationConfig:
             },
         }
 
-    def rules(self, prompt_length: int, least: int | None, most: int) -> list[Rule]:
-        """For a request of `least` to `most` new tokens."""
-        rules = self._rules(prompt_length, least, min(most, _FOREVER))
+    def rules(
+        self, prompt_length: int, least: int | None, most: int, stops: Sequence[int]
+    ) -> list[Rule]:
+        """For a request of `least` to `most` new tokens, with those stop tokens."""
+        rules = self._rules(prompt_length, least, min(most, _FOREVER), [*self._end_tokens, *stops])
         return [rule for rule in rules if 0 <= rule.token < self._vocab_size]
 
-    def _rules(self, prompt_length: int, least: int | None, most: int) -> Iterator[Rule]:
+    def _rules(
+        self, prompt_length: int, least: int | None, most: int, ends: Sequence[int]
+    ) -> Iterator[Rule]:
         for ids, bias in self._sequences.items():
             if len(ids) > 1:
                 yield Rule(ids[-1], bias, len(ids) - prompt_length, _FOREVER, ids[:-1])
         least = self._min_length - prompt_length if least is None else least
         if least > 0:
-            yield from (Rule(id, -math.inf, 0, min(least - 1, _FOREVER)) for id in self._end_tokens)
+            yield from (Rule(id, -math.inf, 0, min(least - 1, _FOREVER)) for id in ends)
         # A first token is forced only after a prompt of one token, and the last one goes before it.
         start = int(bool(self._first) and prompt_length == 1)
         if start and not (self._last and most == 1):

@@ -71,6 +71,10 @@ def combine(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Sampling:
     for name in ("max_new_tokens", "top_p", "repetition_penalty"):
         if c_float(min(both.get(name, 1), 1)).value == 0:
             raise KerfError(f"{name} must be above 0")
+    if both.get("json_schema") is not None and both.get("ignore_eos"):
+        raise KerfError(
+            "ignore_eos cannot go with a JSON schema, since nothing may follow the value"
+        )
     cuts = both.get("top_k") or both.get("top_p", 1) < 1 or both.get("min_p")
     if cuts and not both.get("temperature"):
         warnings.warn("top_k, top_p and min_p do nothing without a temperature", stacklevel=5)
@@ -91,7 +95,9 @@ def request_options(
     pairs = map(capi.LogitBias, native.int_array(list(biases)), biases.values())
     rules = [
         capi.LogitRule(*rule[:-1], native.int_array(rule.after), len(rule.after))
-        for rule in config.rules(len(ids), fields.pop("min_new_tokens"), fields["max_new_tokens"])
+        for rule in config.rules(
+            len(ids), fields.pop("min_new_tokens"), fields["max_new_tokens"], stops[:]
+        )
     ]
     return capi.RequestOptions(
         prompt=ids,

@@ -21,12 +21,22 @@ def _whole_characters(tokenizer: Any, tokens: Sequence[int]) -> list[int]:
 
 
 class TextStream:
-    """`after` is the context, which decides such things as a first token's leading space."""
+    """`after` is the context, which decides such things as a first token's leading space.
+
+    Stop strings are sought only after the first `least` tokens.
+    """
 
     def __init__(
-        self, tokenizer: Any, after: Sequence[int], stop: Sequence[str], skips_special: bool = True
+        self,
+        tokenizer: Any,
+        after: Sequence[int],
+        stop: Sequence[str],
+        skips_special: bool = True,
+        least: int = 0,
     ) -> None:
-        self._tokenizer, self._stop, self._skips_special = tokenizer, stop, skips_special
+        self._tokenizer, self._skips_special = tokenizer, skips_special
+        self._all_stops, self._least = stop, least
+        self._stop: Sequence[str] = ()
         self._decoder = DecodeStream(
             _whole_characters(tokenizer, after), skip_special_tokens=self._skips_special
         )
@@ -38,6 +48,8 @@ class TextStream:
 
     def step(self, token: int) -> str:
         """The text that is now certain. It leaves out the stop string and what follows."""
+        self._least -= 1
+        self._stop = self._all_stops if self._least < 0 else ()
         text = self._held + self._decode(token)
         # One token may hold whole characters and the start of another.
         is_searched = self._stop and len(self._undecoded) <= _SEARCHED_TOKENS
@@ -75,13 +87,22 @@ class TextStream:
         starts = range(max(len(text) - len(stop) + 1, 0), len(text))
         return next((start for start in starts if stop.startswith(text[start:])), len(text))
 
+    def _has_no_text(self, token: int) -> bool:
+        is_known = self._tokenizer.id_to_token(token) is not None
+        return not is_known or self._text([token]) != self._tokenizer.decode([token], False)
+
     def _decode(self, token: int) -> str:
+        if self._has_no_text(token):  # A long run of them would be read again at each step.
+            return ""
         self._undecoded.append(token)
         # The decoder reads all undecoded tokens at each step, so a long run of U+FFFD skips it.
         if len(self._undecoded) > _CHARACTER_TOKENS and all(
             self._text(self._undecoded[-count:]).endswith(_REPLACEMENT)
             for count in range(1, _CHARACTER_TOKENS + 1)
         ):
+            return ""
+        # One invalid byte can also hide any number of valid ones, so it is asked ever more seldom.
+        if self._seen > _SEARCHED_TOKENS and len(self._undecoded) < self._seen * 1.25:
             return ""
         piece: str | None
         try:

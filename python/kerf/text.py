@@ -157,10 +157,11 @@ class Tokenizer:
         stop: Sequence[str] = (),
         *,
         skip_special_tokens: bool = True,
+        min_new_tokens: int | None = None,
     ) -> TextStream:
         """For the text that follows the tokens `after`."""
         _require_unicode(stop, "a stop string")
-        return TextStream(self._backend, after, stop, skip_special_tokens)
+        return TextStream(self._backend, after, stop, skip_special_tokens, min_new_tokens or 0)
 
     def decode(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """Yields the text in pieces of whole characters, without special tokens."""

@@ -172,6 +172,11 @@ private:
   std::thread thread;
 };
 
+/// NCCL has kernels of lower latency for buffers that lie at the same place of a window on all
+/// ranks. The arenas differ from rank to rank, so a small all-reduce is copied in and out.
+constexpr int64_t kWindowBytes = 1 << 20;
+using WindowMemory = std::unique_ptr<void, decltype([](void *memory) { ncclMemFree(memory); })>;
+
 class NcclLink final : public Communicator {
 public:
   NcclLink(Links &links, Watchdog &watchdog, ProcessGroup &group)
@@ -192,10 +197,41 @@ public:
     });
   }
 
-  void allReduce(const std::byte *in, std::byte *out, int64_t count, DType type) override {
-    runTogether("ncclAllReduce", [&] {
-      return ncclAllReduce(in, out, count, toNccl(type), ncclSum, communicator, stream);
+  /// `memory` must outlast the communicator, whose end also ends the window.
+  void openWindow(WindowMemory &memory) {
+    together(group, [&] {
+      void *allocated = nullptr;
+      check(ncclMemAlloc(&allocated, kWindowBytes), "ncclMemAlloc");
+      memory.reset(allocated);
     });
+    together(group, [&] {
+      watchdog.begin();
+      watchdog.call("ncclCommWindowRegister", communicator, [&] {
+        return ncclCommWindowRegister(communicator, memory.get(), kWindowBytes, &handle,
+                                      NCCL_WIN_COLL_SYMMETRIC);
+      });
+      watchdog.end(true);
+    });
+    // There is none where the cards cannot reach each other's memory.
+    if (std::ranges::min(exchangeNumbers(group, handle != nullptr)))
+      window = static_cast<std::byte *>(memory.get());
+  }
+
+  void allReduce(const std::byte *in, std::byte *out, int64_t count, DType type) override {
+    int64_t bytes = count * sizeOf(type);
+    if (!window || bytes > kWindowBytes / 2) {
+      sum(in, out, count, type);
+      return;
+    }
+    auto copy = [&](std::byte *to, const std::byte *from) {
+      links.run([&] {
+        cuda::check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream),
+                    "a copy for an all-reduce");
+      });
+    };
+    copy(window, in);
+    sum(window, window + kWindowBytes / 2, count, type);
+    copy(out, window + kWindowBytes / 2);
   }
 
   // NCCL's own take one count for all, so uneven ones are a group with one call for each rank.
@@ -233,6 +269,12 @@ public:
   }
 
 private:
+  void sum(const std::byte *in, std::byte *out, int64_t count, DType type) {
+    runTogether("ncclAllReduce", [&] {
+      return ncclAllReduce(in, out, count, toNccl(type), ncclSum, communicator, stream);
+    });
+  }
+
   template <typename Call>
   void run(const char *what, const Call &start) {
     links.run([&] { watchdog.call(what, communicator, start); });
@@ -266,6 +308,8 @@ private:
   ProcessGroup &group;
   cudaStream_t stream;
   ncclComm_t communicator = nullptr;
+  ncclWindow_t handle = nullptr;
+  std::byte *window = nullptr;
 };
 
 class NcclLinks final : public Links {
@@ -274,12 +318,17 @@ public:
       : Links(context.stream), watchdog(world, gpu, startSeconds) {}
 
   Communicator &connect(ProcessGroup &group) override {
-    return links.emplace_back(*this, watchdog, group);
+    NcclLink &link = links.emplace_back(*this, watchdog, group);
+    const char *setting = std::getenv("KERF_NCCL_WINDOWS");
+    if (std::ranges::min(exchangeNumbers(group, setting && std::string_view(setting) == "1")))
+      link.openWindow(windows.emplace_back());
+    return link;
   }
   void begin() override { watchdog.begin(); }
   void end(bool succeeded) override { watchdog.end(succeeded); }
 
 private:
+  std::list<WindowMemory> windows;
   Watchdog watchdog;
   std::list<NcclLink> links;
 };

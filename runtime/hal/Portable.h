@@ -33,14 +33,15 @@ KERF_PORTABLE bool allows(const Sampling &how, const StepView &step, int token) 
   return how.firstMaskWord < 0 || (step.pages[how.firstMaskWord + token / 32] >> token % 32 & 1);
 }
 
-/// A finite logit stays finite, so that a ban is not taken for an overflow.
+/// A finite logit stays finite, so that a ban is not taken for an overflow. It also stays above
+/// what a mask gives, so that bans cannot force a token that the mask forbids.
 KERF_PORTABLE float adjust(float logit, const Adjustment &change, const Sampling &how) {
   logit += change.bias;
   if (change.generated >= 0)
     logit = logit < 0 ? logit * how.repetitionPenalty : logit / how.repetitionPenalty;
   if (change.generated > 0)
     logit -= how.presencePenalty + how.frequencyPenalty * static_cast<float>(change.generated);
-  return fminf(fmaxf(logit, -FLT_MAX), FLT_MAX);
+  return fminf(fmaxf(logit, -FLT_MAX / 2), FLT_MAX);
 }
 
 struct Place {

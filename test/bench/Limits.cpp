@@ -1,7 +1,9 @@
-// Measures the CPU's read bandwidth and f32 FMA peak, and prints them as JSON: once at the start,
-// and again for each line of input.
+// Measures the CPU's read bandwidth and the peak of its matmuls' instruction, and prints them as
+// JSON: once at the start, and again for each line of input.
 //
 // usage: kerf-cpu-limits THREADS
+#include "comm/ThreadGroup.h"
+#include "cpu/CpuDevice.h"
 #include "cpu/Host.h"
 #include "cpu/Kernels.h"
 
@@ -11,7 +13,7 @@
 #define HWY_TARGET_INCLUDE "Limits.cpp"
 #include <hwy/foreach_target.h>
 
-#include "cpu/Simd-inl.h"
+#include "cpu/Tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kerf::runtime::cpu::HWY_NAMESPACE {
@@ -31,20 +33,25 @@ float readAll(const float *data, int64_t count, int64_t streams, bool prefetches
   return sumOf(total);
 }
 
-/// Returns the operations done. Twelve chains cover the latency of two FMA units.
+/// Returns the operations done. The chains cover the latency of two units.
+template <typename T>
 double multiplyInRegisters(int64_t rounds, float *sink) {
-  std::array<Vec, 12> chains;
+  std::array<Vec, kHas32Registers ? 24 : 12> chains;
   for (size_t i = 0; i < chains.size(); ++i)
     chains[i] = splat(static_cast<float>(i));
   Vec factor = splat(0.5F + *sink * 0), term = splat(*sink);
   for (int64_t round = 0; round < rounds; ++round) {
-#pragma GCC unroll 12
+#pragma GCC unroll 24
     for (Vec &chain : chains)
-      chain = hn::MulAdd(chain, factor, term);
+      chain = addProduct<T>(factor, term, chain);
   }
   for (Vec chain : chains)
     *sink += sumOf(chain) * 0x1p-20F;
-  return 2.0 * chains.size() * kLanes * static_cast<double>(rounds);
+  return (kIsPair<T> ? 4.0 : 2.0) * chains.size() * kLanes * static_cast<double>(rounds);
+}
+
+double multiplyAtPeak(bool hasBf16, float *sink) {
+  return (hasBf16 ? multiplyInRegisters<DotPair> : multiplyInRegisters<float>)(10'000'000, sink);
 }
 
 } // namespace
@@ -56,7 +63,7 @@ namespace kerf::runtime::cpu {
 namespace {
 
 HWY_EXPORT(readAll);
-HWY_EXPORT(multiplyInRegisters);
+HWY_EXPORT(multiplyAtPeak);
 
 /// Each thread returns how much it did.
 template <typename Work>
@@ -88,10 +95,11 @@ void measure(int threads) {
   for (int turn = 0; turn < 80; ++turn)
     totals[turn % 8] += read(turn % 8, 1);
   auto best = static_cast<int>(std::ranges::max_element(totals) - totals.begin());
+  bool hasBf16 = createCpuDevice(*createThreadGroups(1, false)[0], {})->roundsToBf16();
   std::string line;
   do {
     double flops = rateOf(pool, [&](int64_t part) {
-      return HWY_DYNAMIC_DISPATCH(multiplyInRegisters)(20'000'000, data + part * kFloats);
+      return HWY_DYNAMIC_DISPATCH(multiplyAtPeak)(hasBf16, data + part * kFloats);
     });
     std::cout << R"({"bytes_per_s": )" << read(best, 6) << R"(, "flops": )" << flops << "}\n"
               << std::flush;

@@ -31,13 +31,31 @@ def write_checkpoint(config, folder):
     (folder / "config.json").write_text(json.dumps(config))
 
 
+def add_tokenizer(writer, folder):
+    """That of SmolLM2."""
+    import gguf
+
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    ids, special = tokenizer["model"]["vocab"], {one["id"] for one in tokenizer["added_tokens"]}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(ids, key=ids.get))
+    kinds = (gguf.TokenType.NORMAL, gguf.TokenType.CONTROL)
+    writer.add_token_types([kinds[id in special] for id in range(len(ids))])
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer)
+
+
 def write_gguf(folder, dtype, file):
     import gguf
 
     config = json.loads((folder / "config.json").read_text())
     head_size = config["hidden_size"] // config["num_attention_heads"]
     writer = gguf.GGUFWriter(file, "llama")
-    writer.add_tokenizer_model("none")
+    if (folder / "tokenizer.json").exists():
+        add_tokenizer(writer, folder)
+    else:
+        writer.add_tokenizer_model("none")
+    writer.add_rope_freq_base(config.get("rope_theta", 10000))
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])

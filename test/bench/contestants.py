@@ -12,6 +12,9 @@ import os
 import sys
 import time
 
+# A benchmark repeats its prompts, and random weights repeat their tokens.
+PLAIN = dict(prefix_cache=False, speculate="off", timed_chunks=False)
+
 
 def workloads(version=None):
     print(json.dumps({"version": version}), flush=True)
@@ -40,7 +43,7 @@ def time_steps(work, step):
 def run_kerf(bundle, threads):
     import kerf
 
-    with kerf.load(bundle, threads=int(threads), max_batch=16) as engine:
+    with kerf.load(bundle, threads=int(threads), max_batch=16, **PLAIN) as engine:
         if engine.rank != 0:
             engine.serve()
             return

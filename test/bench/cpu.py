@@ -1,6 +1,6 @@
 """Kerf at tp=2 on two cores, beside the machine's limits and its peers.
 
-usage: cpu.py BIN [limits] [sharding] [peers] [footprint]
+usage: cpu.py BIN [limits] [sharding] [reproducible] [peers] [footprint]
 
 A shared machine's speed drifts, so each ratio is of runs that follow each other.
 """
@@ -74,14 +74,13 @@ class Contest:
             command = [tools / "kerf-compile", self.model, "--mesh", f"tp={ranks}", "-o"]
             subprocess.run([*command, scratch / f"tp{ranks}"], check=True, capture_output=True)
 
-    def kerf(self, ranks=2, mpi=False, settings=()):
-        command = [*CONTESTANT, "kerf", self.scratch / f"tp{ranks}", 2 - mpi]
-        return started("env", *settings, *MPIRUN * mpi, *command)
+    def kerf(self, ranks=2, mpi=False):
+        return started(*MPIRUN * mpi, *CONTESTANT, "kerf", self.scratch / f"tp{ranks}", 2 - mpi)
 
     def limits(self):
         with (
             started(self.tools / "kerf-cpu-limits", 2) as probe,
-            self.kerf(settings=["KERF_CPU_BF16=0"]) as kerf,  # The peak is that of f32.
+            self.kerf() as kerf,
         ):
 
             def between_probes(**work):
@@ -92,7 +91,7 @@ class Contest:
                 *[between_probes() for _ in range(ROUNDS)], strict=True
             )
             report("read bandwidth, GB/s", [rate / 1e9 for rate in bandwidth], ".0f")
-            report("f32 FMA peak, GFLOP/s", [rate / 1e9 for rate in peak], ".0f")
+            report("peak, GFLOP/s", [rate / 1e9 for rate in peak], ".0f")
             for name, rates, work, most in [
                 ("decode", decode, decode_bytes(self.config), bandwidth),
                 ("prefill", prefill, prefill_flops(self.config), peak),
@@ -103,12 +102,22 @@ class Contest:
                     [a * work / b for a, b in zip(rates, most, strict=True)],
                     ".0%",
                 )
-            report("decode at batch 16, over batch 1",
-                   [kerf(batch=16)[1] / kerf()[1] for _ in range(SLOW_ROUNDS)])  # fmt: skip
+            shares = [
+                rate
+                / min(16 * bandwidth / decode_bytes(self.config), peak / decode_bytes(self.config))
+                for _, rate, bandwidth, peak in (
+                    between_probes(batch=16) for _ in range(SLOW_ROUNDS)
+                )
+            ]  # A weight of two bytes takes two operations.
+            report("decode at batch 16, of the lower limit", shares, ".0%")
             if self.config["max_position_embeddings"] > 4096:
                 work = decode_bytes(self.config) + 4096 * cache_bytes(self.config)
                 # The prefill is too long for a probe before it to say much.
-                shares = [kerf(4080)[1] * work / probe()["bytes_per_s"] for _ in range(5)]
+                rounds = [(kerf()[0], *kerf(4080), probe()["bytes_per_s"]) for _ in range(5)]
+                report(
+                    "prefill of 4,096 tokens, over that of 128", [b / a for a, b, _, _ in rounds]
+                )
+                shares = [rate * work / most for _, _, rate, most in rounds]
                 report("decode at 4,096 tokens, of the bandwidth", shares, ".0%")
 
     @staticmethod
@@ -126,6 +135,18 @@ class Contest:
                 self.compare(
                     name, partial(split, generate=8), partial(whole, generate=8), 3 * ROUNDS
                 )
+
+    def reproducible(self):
+        bundle = self.scratch / "reproducible"
+        command = [self.tools / "kerf-compile", self.model, "--mesh=tp=2", "--reproducible"]
+        subprocess.run([*command, "-o", bundle], check=True, capture_output=True)
+        with started(*CONTESTANT, "kerf", bundle, 2) as fixed, self.kerf() as usual:
+            self.compare(
+                "reproducible over the default",
+                partial(fixed, generate=12),
+                partial(usual, generate=12),
+                2 * ROUNDS,
+            )
 
     def peers(self):
         peers = {}
@@ -170,4 +191,7 @@ def main(tools, parts):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2:] or ["limits", "sharding", "peers", "footprint"])
+    main(
+        Path(sys.argv[1]),
+        sys.argv[2:] or ["limits", "sharding", "reproducible", "peers", "footprint"],
+    )

@@ -76,7 +76,7 @@ TEST_P(KernelTest, SamplingFollowsTheStatedRule) {
 
 TEST_P(KernelTest, AMaskGoesBeforeAnyBias) {
   constexpr int64_t kWidth = 2050;
-  Values logits(3 * kWidth, 0);
+  Values logits(4 * kWidth, 0);
   std::vector<uint32_t> mask(ceilDiv(kWidth, 32));
   mask[0] = 1U << 31;
   mask.back() = 2;
@@ -86,13 +86,15 @@ TEST_P(KernelTest, AMaskGoesBeforeAnyBias) {
   step.addOutput(addRow(), {}, {}, mask);
   step.addOutput(addRow(), {}, biases, mask);
   step.addOutput(addRow(), {.temperature = 0.5F, .topP = 0.99F, .uniform = 0.6F}, {}, mask);
-  View view = filled(logits, 3, kWidth).view;
+  step.addOutput(addRow(), {}, std::array<Adjustment, 2>{{{31, -INFINITY}, {2049, -INFINITY}}},
+                 mask);
+  View view = filled(logits, 4, kWidth).view;
   view.outputs = true;
-  std::vector<int32_t> got(3);
+  std::vector<int32_t> got(4);
   std::byte *tokens = device->allocate(std::ssize(got) * 4);
   run(Sample{view, reinterpret_cast<int32_t *>(tokens)}, step);
   device->download(got.data(), tokens, std::ssize(got) * 4);
-  EXPECT_EQ(got, (std::vector{31, 2049, 2049}));
+  EXPECT_EQ(got, (std::vector{31, 2049, 2049, 31}));
 }
 
 TEST_P(KernelTest, AScoreSumsUpAPartOfTheVocabulary) {

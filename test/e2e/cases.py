@@ -379,6 +379,15 @@ def cases_of(model):
     return own + COMBINED_CASES + meshes * (model in MESH_MODELS)
 
 
+def reproducible_on_gpu(model):
+    """The first is what the others must equal."""
+    wanted = ("qwen2", "qwen2-gptq", "olmo2", "qwen3-moe-fp8", "glm-dsa", "qwen3.5", "jamba")
+    return [
+        replace(case, dtype="bf16", compile_flags=(*case.compile_flags, "--reproducible"))
+        for case in [Case(1), *REPRODUCIBLE_CASES] * (model in wanted)
+    ]
+
+
 def cases_on_gpu(model):
     is_cut_short = model in EXPORTED and model not in [*RECURRENT, *SPARSE, "deepseek-wide"]
     return FEW_CASES + COMBINED_CASES if is_cut_short else cases_of(model)

@@ -51,3 +51,7 @@ def serving(model, *flags, launcher=(), key="none"):
             yield Server(process, log, found[1], key)
         finally:
             process.terminate()
+            try:
+                process.wait(90)
+            finally:
+                process.kill()

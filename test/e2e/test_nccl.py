@@ -29,6 +29,14 @@ def test_the_watchdog_stays_out_of_a_communicator_in_use(launcher, on_cuda):
     on_cuda("--mesh tp=2", "--max-batch", 1, launcher=launcher, KERF_EMULATED_FAULT="slow-calls")
 
 
+@pytest.mark.parametrize("launcher", [(), mpirun(3)], ids=["threads", "mpi"])
+def test_small_sums_go_through_a_window_that_is_checked_at_the_start(launcher, on_cuda):
+    compiled = on_cuda("--mesh tp=3 --overlap", launcher=launcher, KERF_NCCL_WINDOWS="1")
+    fault = {"KERF_EMULATED_FAULT": "corrupt-window"}
+    assert "checks the GPUs" in refusal("kerf-run", compiled, *RUN, KERF_NCCL_WINDOWS="1", **fault)
+    call("kerf-run", compiled, *RUN, **fault)
+
+
 def test_the_start_does_not_count_against_the_timeout(on_cuda):
     on_cuda("--mesh tp=2", "--timeout", 3, KERF_EMULATED_FAULT="slow-start")
 

@@ -30,19 +30,17 @@ def run(bundle, prompts, *flags, launcher=()):
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
 @pytest.mark.parametrize("model", MODELS | EXPORTED)
 def test_the_same_bits(model, dtype, target, checkpoint, bundle, tmp_path):
-    folder = source = checkpoint(model)
+    folder = checkpoint(model)
+    source = folder / "config.json"
     if model in EXPORTED:
         source = tmp_path / "model.mlir"
         assert cli.main(["export", str(folder), "--dtype", dtype, "-o", str(source)]) == 0
 
     def compiled(case):
-        return bundle(
-            source,
-            "--weights",
-            folder,
-            *replace(case, dtype=dtype).compile_arguments(target),
-            "--reproducible",
-        )
+        flags = replace(case, dtype=dtype).compile_arguments(target)
+        if model in EXPORTED:  # Its type is that of the export.
+            flags = [flag for flag in flags if flag not in ("--dtype", dtype)]
+        return bundle(source, "--weights", folder, *flags, "--reproducible")
 
     tokens, want = run(compiled(Case(1)), [PROMPT], "--generate=5", "--threads=1")
     assert torch.equal(run(tmp_path / "bundle", [PROMPT + tokens[:-1]], "--generate=1")[1], want)
@@ -67,7 +65,7 @@ def test_no_shortcut_changes_a_bit(target, checkpoint):
     with kerf.load(folder, prefix_cache=False, speculate="off", **options) as engine:
         want = scores(engine, [])
     with kerf.load(folder, mesh={"tp": 3}, speculate=folder, kv_memory=30_000, **options) as engine:
-        assert scores(engine, [PROMPT[:50], *OTHERS]) == want
+        assert scores(engine, [*OTHERS, PROMPT[:50]]) == want
         stats = engine.stats()
     assert stats.preemptions and stats.cached_prompt_tokens and stats.accepted_draft_tokens
 
@@ -103,5 +101,5 @@ def test_what_cannot_keep_the_promise_is_refused(flags, checkpoint):
 def test_the_verifier_finds_a_split_sum(model, axes, checkpoint, tmp_path):
     call("kerf-translate", "--import-hf", checkpoint(model), "-o", file := tmp_path / "m.mlir")
     text = call("kerf-opt", file, f"--kerf-auto-shard={axes}").stdout
-    file.write_text(text.replace(" attributes {", " attributes {kerf.reproducible, "))
+    file.write_text(text.replace("kerf.context_length", "kerf.reproducible, kerf.context_length"))
     assert "is not reproducible" in refusal("kerf-opt", file, "--kerf-verify-sharding")

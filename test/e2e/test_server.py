@@ -27,6 +27,7 @@ TEMPLATE = (
     "{{ c.function.arguments.to }}{% endfor %}{% endfor %}{{ ending }}"
 )
 CUT = {"type": "function", "function": {"name": "cut", "parameters": {
+    "$schema": "http://json-schema.org/draft-04/schema#",
     "type": "object", "required": ["to"], "additionalProperties": False,
     "properties": {"to": {"$ref": "#/$defs/size"}}, "$defs": {"size": {"enum": [1, 2]}},
 }}}  # fmt: skip
@@ -94,6 +95,15 @@ def test_echo_gives_the_scores_of_transformers(server, folder):
             assert scores[: len(want)] == pytest.approx(want, abs=1e-4)
     assert answer.choices[0].text.startswith("".join(answer.choices[0].logprobs.tokens[:15]))
     assert answer.choices[0].text.startswith("a kerf is a cut")
+    assert answer.choices[1].logprobs.text_offset[:3] == [0, 0, 1]
+
+
+def test_min_tokens_holds_off_every_stop(server):
+    first, second = spell("ab")
+    biases = {"logit_bias": {first: 100, second: 50}}
+    by_id = chat(server, **biases, extra_body={"min_tokens": 3, "stop_token_ids": [first]})
+    by_text = chat(server, **biases, stop="a", extra_body={"min_tokens": 3})
+    assert [one.choices[0].message.content for one in (by_id, by_text)] == ["bbb", "aaa"]
 
 
 def test_a_tokens_bytes_are_its_own(server):
@@ -152,9 +162,10 @@ OWN = {"start_anchor": "[A]", "fields": {
     "thinking": {"open": "[T]", "close": "[/T]"}, "content": {},
     "tool_calls": {"open": "[C]", "close": "[/C]", "repeats": True, "content": "json"},
 }}  # fmt: skip
-TYPED = [
-    {"function": {"name": "f", "parameters": {"properties": {"a": {"type": "string"}, "b": {}}}}}
-]
+TYPED = [{"function": {"name": "f", "parameters": {
+    "properties": {"a": {"type": "string"}, "b": {}, "c": {"$ref": "#/$defs/c"}},
+    "$defs": {"c": {"enum": ["1"]}},
+}}}]  # fmt: skip
 
 
 @pytest.mark.parametrize(
@@ -165,7 +176,13 @@ TYPED = [
         (None, '<tool_call>{"name": "f", "ar', {"content": '<tool_call>{"name": "f", "ar'}),
         (None, "<tool_call>\n<function=f>\n<parameter=a>\n1\n</parameter><parameter=b>1</parameter>"
                "</function>\n</tool_call>\n", {"tool_calls": 'f{"a": "1", "b": 1}'}),
-        (OWN, 'a[/T]b[C]{"name": "f"}[/C]', {"reasoning_content": "a", "content": "b", "tool_calls": "f{}"}),
+        (None, "a <tool_call>{bad}</tool_call> b", {"content": "a <tool_call>{bad}</tool_call> b"}),
+        (None, '<tool_call>{"name": "f", "arguments": {"a": NaN}}', None),
+        (None, "<tool_call><function=f><parameter=a>x<parameter=b>1</parameter></function>", None),
+        (None, "<tool_call><function=f><parameter=c>1</parameter></function>",
+         {"tool_calls": 'f{"c": "1"}'}),
+        (OWN, 'a[/T]b[C]{"name": "f"}[/C]',
+         {"reasoning_content": "a", "content": "b", "tool_calls": "f{}"}),
         (OWN, "[/T]b[C]{oops[/C]!", {"content": "b[C]{oops[/C]!"}),
     ],
 )  # fmt: skip
@@ -180,7 +197,7 @@ def test_an_answer_parses_however_it_is_cut(template, text, want, size):
     got = {}
     for field, value in [*found, *parser.finish()]:
         got[field] = got.get(field, "") + "".join(value)
-    assert got == want
+    assert got == (want or {"content": text})
 
 
 @pytest.mark.parametrize(
@@ -189,6 +206,8 @@ def test_an_answer_parses_however_it_is_cut(template, text, want, size):
         ({"model": "other"}, 404, "does not exist"),
         ({"messages": []}, 400, "messages"),
         ({"temperature": -1}, 400, "temperature"),
+        ({"min_tokens": 3, "max_tokens": 2}, 400, "min_tokens"),
+        ({"response_format": {"type": "json_object"}, "ignore_eos": True}, 400, "ignore_eos"),
         ({"n": 129}, 400, "n: "),
         ({"n": 9}, 400, "max_requests is 8"),
         ({"typical_p": 0.5}, 400, "typical_p is not supported"),

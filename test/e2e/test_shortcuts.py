@@ -131,6 +131,9 @@ def test_a_schema_holds_for_a_model_that_knows_no_json(speller):
     for answer in map(json.loads, texts):
         assert answer["kind"] in ("saw", "läßt") and set(answer["sizes"]) <= {True, False}
     assert len(free.wait().tokens) == 30
+    bans = dict(no_repeat_ngram_size=2, min_new_tokens=50)
+    (text,) = speller.generate(["a"], json_schema={"const": "aaaa"}, **bans)
+    assert json.loads(text) == "aaaa"
 
 
 @pytest.mark.parametrize(

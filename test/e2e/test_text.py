@@ -50,6 +50,8 @@ def theirs(folder, messages=HELLO, **options):
      ("a", "한\udcffb c", "한\ufffdb c"), ("a", "b\udced\udc95", "b\ufffd\ufffd"),
      ("a", "한\udcff", "한\ufffd"), ("a\ufffd", " b", None), ("a", "b\ufffd", None),
      ("\ufffd\ufffd", " b", None),
+     pytest.param("a", "\udcff" + "1" * 200_000 + " b", "\ufffd" * 200_001 + " b",
+                  id="hidden bytes"),
      pytest.param("a", "\ufffd" * 20000 + "한 b", None, id="a long run of U+FFFD")],
 )  # fmt: skip
 def test_text_comes_in_whole_characters(before, text, want, engine):

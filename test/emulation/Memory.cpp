@@ -165,9 +165,8 @@ cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
 // The host's side must be pinned. CUDA would accept pageable memory, and wait.
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {
-  bool uploads = kind == cudaMemcpyHostToDevice;
-  return copy(to, uploads ? currentDevice() : kPinned, from, uploads ? kPinned : currentDevice(),
-              bytes, stream);
+  return copy(to, kind == cudaMemcpyDeviceToHost ? kPinned : currentDevice(), from,
+              kind == cudaMemcpyHostToDevice ? kPinned : currentDevice(), bytes, stream);
 }
 
 cudaError_t cudaMemcpyPeerAsync(void *to, int toDevice, const void *from, int fromDevice,

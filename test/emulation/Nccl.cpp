@@ -1,8 +1,9 @@
 // NCCL's API, held to the rules of its user guide and of its source at version 2.28.
 //
-// KERF_EMULATED_FAULT plants one of: "corrupt" (wrong sums), "stall:R" (rank R never joins after
-// the start-up), "error:R" (rank R gets an asynchronous error then), "slow-start" (a communicator
-// takes 4 s to make), "slow-calls" (a call outlasts the watchdog's period).
+// KERF_EMULATED_FAULT plants one of: "corrupt" (wrong sums), "corrupt-window" (only in one),
+// "stall:R" (rank R never joins after the start-up), "error:R" (rank R gets an asynchronous error
+// then), "slow-start" (a communicator takes 4 s to make), "slow-calls" (a call outlasts the
+// watchdog's period).
 #include "NcclMember.h"
 
 #include <cstdio>
@@ -30,6 +31,7 @@ struct ncclComm { // NOLINT(readability-identifier-naming)
   std::shared_ptr<void> inGraphs = std::make_shared<int>();
   int64_t captures = 0, lastCapture = 0;
   int64_t bufferBytes = 0;
+  std::span<std::byte> window;
   std::jthread progress;
 };
 
@@ -41,6 +43,11 @@ thread_local bool groupIsPending = false;
 
 std::set<ncclComm_t> &liveCommunicators() {
   static std::set<ncclComm_t> all;
+  return all;
+}
+
+std::set<void *> &fromMemAlloc() {
+  static std::set<void *> all;
   return all;
 }
 
@@ -104,6 +111,11 @@ ncclResult_t issue(Kind kind, const void *in, void *out, size_t count, ncclDataT
     return reject(ncclUnhandledCudaError, "Cuda failure 2 'out of memory'");
   DType narrow = type == ncclFloat16 ? DType::F16 : DType::BF16;
   Call call{kind, type == ncclFloat32 ? DType::F32 : narrow, count, root};
+  for (size_t side = 0; const void *buffer : {in, static_cast<const void *>(out)}) {
+    auto offset =
+        reinterpret_cast<uintptr_t>(buffer) - reinterpret_cast<uintptr_t>(comm->window.data());
+    call.offsets[side++] = offset < comm->window.size() ? static_cast<int64_t>(offset) : -1;
+  }
   auto start = [=] { return queue(comm, call, in, out, stream); };
   comm->caller = std::this_thread::get_id();
   if (comm->blocks)
@@ -243,6 +255,47 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
   for (const auto &start : std::exchange(comm->pending, {}))
     *state = start() ? ncclUnhandledCudaError : *state;
   return ncclSuccess;
+}
+
+ncclResult_t ncclMemAlloc(void **memory, size_t bytes) {
+  if (cudaMalloc(memory, bytes) != cudaSuccess)
+    return reject(ncclUnhandledCudaError, "Cuda failure 2 'out of memory'");
+  std::scoped_lock lock(globalLock());
+  fromMemAlloc().insert(*memory);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclMemFree(void *memory) {
+  {
+    std::scoped_lock lock(globalLock());
+    if (std::ranges::any_of(liveCommunicators(),
+                            [&](ncclComm_t comm) { return comm->window.data() == memory; }) ||
+        fromMemAlloc().erase(memory) == 0) {
+      std::fprintf(stderr, "emulated NCCL: ncclMemFree of a live window, or of other memory\n");
+      std::abort();
+    }
+  }
+  return cudaFree(memory) ? ncclUnhandledCudaError : ncclSuccess;
+}
+
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *memory, size_t bytes,
+                                    ncclWindow_t *window, int) {
+  Visit visit(comm);
+  std::scoped_lock lock(globalLock());
+  if (visit.status() != ncclSuccess || !fromMemAlloc().contains(memory))
+    return reject(ncclInvalidArgument, "a window needs memory from ncclMemAlloc");
+  comm->caller = std::this_thread::get_id();
+  // All ranks take part, and the handle comes only once the caller has asked.
+  comm->member->meet();
+  comm->window = {static_cast<std::byte *>(memory), bytes};
+  auto finish = [=] {
+    *window = static_cast<ncclWindow_t>(memory);
+    return cudaSuccess;
+  };
+  if (comm->blocks)
+    return finish() ? ncclUnhandledCudaError : ncclSuccess;
+  comm->pending.emplace_back(finish);
+  return ncclInProgress;
 }
 
 ncclResult_t ncclGroupStart() {

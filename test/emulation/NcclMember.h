@@ -31,6 +31,8 @@ struct Call {
   int root;
   /// 0 if it is not captured, and else the number of its capture among the communicator's.
   int64_t capture = 0;
+  /// Of its input and its output in a symmetric window, or -1.
+  std::array<int64_t, 2> offsets{-1, -1};
 
   bool operator==(const Call &) const = default;
 };
@@ -157,7 +159,10 @@ private:
       }
       if (!meet())
         return;
-      std::vector<float> total(count, hasFault("corrupt") ? 1.0F : 0.0F);
+      std::vector<float> total(
+          count, (hasFault("corrupt") || (call.offsets[0] >= 0 && hasFault("corrupt-window")))
+                     ? 1.0F
+                     : 0.0F);
       for (int peer = 0; peer < size && source < 0; ++peer)
         std::ranges::transform(total, slots[peer].values, total.begin(), std::plus());
       if (source >= 0) // Bit for bit: a weight's words need not be numbers.

@@ -17,7 +17,7 @@ sys.path += [str(TEST / "e2e"), str(TEST / "bench")]
 
 import torch  # noqa: E402
 import training  # noqa: E402
-from cases import EXPORTED, MODELS, cases_on_gpu  # noqa: E402
+from cases import EXPORTED, MODELS, cases_on_gpu, reproducible_on_gpu  # noqa: E402
 from modules import EXAMPLES  # noqa: E402
 from safetensors.torch import save_file  # noqa: E402
 from test_pytorch_ops import GROUPS, Applying  # noqa: E402
@@ -100,13 +100,23 @@ def main(build):
         copy_with_libraries(build / f"bin/kerf-{name}", kit / "bin", kit / "lib")
     copy_mpi(kit)
     for model, config in (MODELS | EXPORTED).items():
-        for case in cases_on_gpu(model):
+        for case in cases_on_gpu(model) + reproducible_on_gpu(model):
             bundle = kit / "bundles" / model / case.name()
             compile_bundle(build, config, case.compile_arguments("cuda"), bundle)
         compile_bundle(build, config, ["--dtype", "f32"], kit / "bundles" / model / "cpu")
     compile_bundle(build, LLAMA_8B, ["--target", "cuda"], kit / "bundles/llama-8b")
     awq = LLAMA_8B | {"quantization_config": {"quant_method": "awq"}}
     compile_bundle(build, awq, ["--target=cuda", "--dtype=f16"], kit / "bundles/llama-8b-awq")
+    for ranks in range(2, 9):
+        compile_bundle(
+            build,
+            LLAMA_8B,
+            ["--target=cuda", f"--mesh=tp={ranks}"],
+            kit / f"bundles/llama-8b-tp{ranks}",
+        )
+    compile_bundle(
+        build, LLAMA_8B, ["--target=cuda", "--reproducible"], kit / "bundles/llama-8b-reproducible"
+    )
     # They are much alike, and so shrink to little.
     shutil.make_archive(kit / "bundles", "xztar", kit / "bundles")
     shutil.rmtree(kit / "bundles")

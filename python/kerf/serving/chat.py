@@ -24,7 +24,7 @@ def _for_template(message: Message, place: str) -> Json:
     result["role"] = {"developer": "system"}.get(message.role, message.role)
     if not isinstance(message.content, str):
         for part in message.content:
-            if part.type != "text" or part.text is None:
+            if part.type not in ("text", "input_text", "output_text") or part.text is None:
                 reason = (
                     f"{place} has a part of type {part.type!r} without text; Kerf reads only text"
                 )
@@ -49,6 +49,7 @@ def _schema_of_call(function: Function, number: int) -> Json:
     arguments = {"type": "object", "$id": f"urn:kerf:tool:{number}"} | (
         function.parameters or {"additionalProperties": False}
     )
+    arguments.pop("$schema", None)  # An older dialect would not know that id.
     return {
         "type": "object",
         "properties": {"name": {"const": function.name}, "arguments": arguments},
@@ -86,6 +87,12 @@ class ChatJob(Job):
             chat_template_kwargs=self._variables(),
         )
         schema = forced or self.schema()
+        continues = self._variables().get("continue_final_message")
+        if continues and schema is not None:
+            reason = (
+                "a schema holds for a whole answer, so continue_final_message cannot go with it"
+            )
+            raise ApiError(400, reason, "continue_final_message")
         new_parser, shown = self._choose_parser(prompt, tools, schema is not None, bool(forced))
         special = set(engine.tokenizer.special_ids.values())
         requests = self.submit(
@@ -95,12 +102,12 @@ class ChatJob(Job):
             logprobs=body.logprobs,
             top_logprobs=body.top_logprobs,
         )
-        context = prompt if body.continue_final_message else []
+        context = prompt if continues else []
         self.choices = [
             Choice(
                 index,
                 request,
-                engine.tokenizer.stream(context, self.stop, skip_special_tokens=False),
+                self.new_stream(context, skips_special=False),
                 new_parser(),
                 hidden=special.difference(shown) if body.skip_special_tokens else (),
                 has_logprobs=body.logprobs,

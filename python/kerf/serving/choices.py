@@ -9,6 +9,8 @@ from kerf.serving.parsing import Found, Parser
 from kerf.streaming import TextStream
 
 _STOPS = ("eos", "stop")
+# To decode more would hold up the event loop.
+_MOST_AT_ONCE = 512
 
 
 @dataclass
@@ -45,6 +47,9 @@ class Choice:
             if reason == "cancelled":
                 raise ApiError(503, "the server is shutting down")
             count = count if self.most is None else min(count, self.most)
+            is_behind = count > self.tokens + _MOST_AT_ONCE
+            if is_behind:
+                count, reason, has_end_token = self.tokens + _MOST_AT_ONCE, None, False
             texts = []
             for token in state.tokens[self.tokens : count]:
                 self.tokens += 1
@@ -69,5 +74,5 @@ class Choice:
                 return
             if piece.found or piece.logprobs:
                 yield piece
-            if (seconds := pause()) != 0:
+            if not is_behind and (seconds := pause()) != 0:
                 await self.request._wait_async(1 << 31, seconds)

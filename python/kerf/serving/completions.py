@@ -9,6 +9,7 @@ from kerf.serving.errors import ApiError
 from kerf.serving.jobs import Job, Json
 from kerf.serving.parsing import Parser
 from kerf.serving.protocol import Completion
+from kerf.streaming import TextStream
 
 _USUAL_TOKENS = 16
 
@@ -45,9 +46,7 @@ class CompletionJob(Job):
         )
         for index, request in enumerate(requests):
             prompt = self._prompts[index // body.n]
-            stream = tokenizer.stream(
-                prompt, self.stop, skip_special_tokens=body.skip_special_tokens
-            )
+            stream = self.new_stream(prompt, skips_special=body.skip_special_tokens)
             self.choices.append(
                 Choice(
                     index,
@@ -59,8 +58,9 @@ class CompletionJob(Job):
                     most=0 if body.max_tokens == 0 else None,
                 )
             )
-        # For each choice that has begun, where the text of its next token starts.
+        # For each choice that has begun, where the text of its next token starts, and its decoder.
         self._offsets: dict[int, int] = {}
+        self._decoders: dict[int, TextStream] = {}
 
     def whole(self, pieces: Sequence[Piece]) -> Json:
         found = [one for piece in pieces for one in piece.found]
@@ -91,10 +91,15 @@ class CompletionJob(Job):
     def _logprobs(
         self, index: int, rows: Sequence[tuple[int, float | None, dict[int, float] | None]]
     ) -> Json:
+        if index not in self._decoders:
+            self._decoders[index] = self.engine.tokenizer.stream(
+                () if self.body.echo else self._prompts[index // self.body.n],
+                skip_special_tokens=self.body.skip_special_tokens,
+            )
         tokens, offsets = [self.spell(token) for token, _, _ in rows], []
-        for token in tokens:
+        for token, _, _ in rows:
             offsets.append(self._offsets[index])
-            self._offsets[index] += len(token)
+            self._offsets[index] += len(self._decoders[index].step(token))
         return {
             "tokens": tokens,
             "token_logprobs": [logprob for _, logprob, _ in rows],

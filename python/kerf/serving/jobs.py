@@ -12,6 +12,7 @@ from kerf.request import Request
 from kerf.serving.choices import Choice, Piece
 from kerf.serving.errors import ApiError
 from kerf.serving.protocol import Generation
+from kerf.streaming import TextStream
 
 Json = dict[str, Any]
 
@@ -61,13 +62,18 @@ class Job(ABC):
 
     def schema(self) -> Json | None:
         given = self.body.response_format
+        if given and given.json_schema and given.type != "json_schema":
+            reason = f"response_format has a json_schema, but the type {given.type}"
+            raise ApiError(400, reason, "response_format")
         if given is None or given.type == "text":
             return None
         if given.type == "json_object":
             return {"type": "object"}
         if given.json_schema is None:
             raise ApiError(400, "response_format lacks its json_schema", "response_format")
-        return given.json_schema.schema_
+        # Then keywords that cannot be enforced are passed over, and not refused.
+        lenient = {} if given.json_schema.strict else {"x-guidance": {"lenient": True}}
+        return given.json_schema.schema_ | lenient
 
     def submit(self, prompts: Sequence[list[int]], most: int | None, **more: Any) -> list[Request]:
         body, context = self.body, self.engine.max_context
@@ -77,6 +83,10 @@ class Job(ABC):
                 400,
                 f"the prompt has {longest} tokens, and the maximum context length is {context}",
                 code="context_length_exceeded",
+            )
+        if most is not None and (body.min_tokens or 0) > most:
+            raise ApiError(
+                400, f"min_tokens is above the {most} tokens that are allowed", "min_tokens"
             )
         options = self.engine._config.sampling | body.model_dump(
             include=_AS_THEY_ARE, exclude_none=True
@@ -102,6 +112,11 @@ class Job(ABC):
             stop_tokens=[*body.stop_token_ids, *(special[s] for s in self.stop if s in special)],
             **options,
             **more,
+        )
+
+    def new_stream(self, after: Sequence[int], *, skips_special: bool) -> TextStream:
+        return self.engine.tokenizer.stream(
+            after, self.stop, skip_special_tokens=skips_special, min_new_tokens=self.body.min_tokens
         )
 
     def spell(self, token: int) -> str:

@@ -2,15 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import reduce
+from operator import getitem
 from typing import Any, NamedTuple
 
 from transformers.utils.chat_parsing.response_parser import ResponseParser
 
 THINK, CALL = ("<think>", "</think>"), ("<tool_call>", "</tool_call>")
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.S)
-_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.S)
+_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?((?:(?!<parameter=).)*?)\n?</parameter>", re.S)
 
 
 class Call(NamedTuple):
@@ -32,15 +34,24 @@ def _call_of(value: Any) -> Call:
     arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     if not (isinstance(function["name"], str) and isinstance(arguments, dict)):
         raise ValueError("no call")
-    return Call(function["name"], json.dumps(arguments, ensure_ascii=False))
+    return Call(function["name"], json.dumps(arguments, ensure_ascii=False, allow_nan=False))
 
 
 def _calls_in(value: Any) -> list[Found]:
-    """Empty unless all are calls."""
-    with suppress(AttributeError, KeyError, ValueError):
-        listed = value if isinstance(value, list) else [value]
-        return [Found("tool_calls", _call_of(each)) for each in listed]
-    return []
+    """Raises unless all are calls."""
+    listed = value if isinstance(value, list) and value else [value]
+    return [Found("tool_calls", _call_of(each)) for each in listed]
+
+
+def _may_be_text(schema: Mapping[str, Any], text: str, root: Mapping[str, Any]) -> bool:
+    if reference := schema.get("$ref"):
+        return _may_be_text(reduce(getitem, reference.split("/")[1:], root), text, root)
+    options = [*schema.get("anyOf", []), *schema.get("oneOf", []), *schema.get("allOf", [])]
+    return (
+        "string" in schema.get("type", "")
+        or text in [*schema.get("enum", []), schema.get("const")]
+        or any(_may_be_text(option, text, root) for option in options)
+    )
 
 
 class Parser:
@@ -71,7 +82,7 @@ class ForcedCalls(Parser):
 
 
 class Templated(Parser):
-    """By one of transformers' response templates. What does not parse becomes content."""
+    """By one of transformers' response templates. After a failure, the rest is content."""
 
     def __init__(self, template: Any, prefix: str, tools: Sequence[Any]) -> None:
         self._parser: ResponseParser | None = ResponseParser(template, prefix, tools=list(tools))
@@ -81,20 +92,18 @@ class Templated(Parser):
 
     def feed(self, text: str) -> Iterable[Found]:
         self._held += text
-        with suppress(Exception):  # A template's parsers may raise anything.
-            if self._parser:
-                return list(self._translate(self._parser.feed(text)))
-        return self._give_up()
+        return self._parse(lambda parser: parser.feed(text))
 
     def finish(self) -> Iterable[Found]:
-        with suppress(Exception):
-            if self._parser:
-                return list(self._translate(self._parser.finalize()[1]))
-        return self._give_up()
+        return self._parse(lambda parser: parser.finalize()[1])
 
-    def _give_up(self) -> Iterable[Found]:
-        text, self._held, self._parser = self._held, "", None
-        return super().feed(text)
+    def _parse(self, step: Callable[[ResponseParser], Iterable[Any]]) -> Iterable[Found]:
+        held = self._held
+        with suppress(Exception):  # A template's parsers may raise anything.
+            if self._parser:
+                return list(self._translate(step(self._parser)))
+        self._held, self._parser = "", None
+        return super().feed(held)
 
     def _translate(self, events: Iterable[Mapping[str, Any]]) -> Iterator[Found]:
         for event in events:
@@ -117,7 +126,7 @@ class Templated(Parser):
             yield from found
 
     def _calls(self, value: Any) -> list[Found]:
-        return _calls_in(value) or [Found("content", json.dumps(value, ensure_ascii=False))]
+        return _calls_in(value)
 
 
 class Tagged(Templated):
@@ -139,27 +148,25 @@ class Tagged(Templated):
             }
         super().__init__({"start_anchor": "\0", "fields": fields}, "", ())
         self._schemas = {
-            tool["function"]["name"]: tool["function"].get("parameters", {}).get("properties")
-            for tool in tools
+            tool["function"]["name"]: tool["function"].get("parameters") for tool in tools
         }
         if is_thinking:
             self.feed(THINK[0])
 
     def _calls(self, value: Any) -> list[Found]:
-        parsed = None
-        if function := _FUNCTION.fullmatch(value):
-            name, pairs = function[1], _PARAMETER.findall(function[2])
-            parsed = {"name": name, "arguments": {k: self._typed(name, k, v) for k, v in pairs}}
-        with suppress(ValueError):
-            parsed = parsed or json.loads(value)
-        return _calls_in(parsed) or [Found("content", CALL[0] + value)]
+        function = _FUNCTION.fullmatch(value)
+        if not function or _PARAMETER.sub("", function[2]).strip():
+            return _calls_in(json.loads(value))
+        name, pairs = function[1], _PARAMETER.findall(function[2])
+        return _calls_in(
+            {"name": name, "arguments": {k: self._typed(name, k, v) for k, v in pairs}}
+        )
 
     def _typed(self, function: str, parameter: str, text: str) -> Any:
         """This form writes a string without quotes, so only its schema tells it from JSON."""
-        with suppress(AttributeError, KeyError, TypeError, ValueError):
-            schema = self._schemas[function][parameter]
-            options = [schema, *schema.get("anyOf", []), *schema.get("oneOf", [])]
-            if not any("string" in option.get("type", "") for option in options):
+        with suppress(AttributeError, KeyError, RecursionError, TypeError, ValueError):
+            root = self._schemas[function]
+            if not _may_be_text(root["properties"][parameter], text, root):
                 return json.loads(
                     {"True": "true", "False": "false", "None": "null"}.get(text, text)
                 )

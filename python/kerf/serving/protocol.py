@@ -145,4 +145,5 @@ class Chat(Generation):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     reasoning_effort: str | None = None
+    functions: Annotated[list[Any], Field(max_length=0)] = []
     modalities: list[Literal["text"]] = []

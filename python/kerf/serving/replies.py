@@ -14,6 +14,8 @@ from kerf.serving.jobs import Job, encode
 
 # How often the text of an answer that is not streamed is searched for its stop strings.
 _SEARCH_SECONDS = 0.05
+# To spell more would hold up the event loop.
+_MANY_LOGPROBS = 32
 
 
 def refusal(error: errors.ApiError) -> Response:
@@ -83,7 +85,9 @@ class Reply(Response):
         try:
             async for piece in _merged([choice.pieces(lambda: pause) for choice in job.choices]):
                 pieces[piece.index].append(piece)
-            is_large = job.choices[0].has_logprobs
+            is_large = (
+                sum(len(one.logprobs) for own in pieces.values() for one in own) > _MANY_LOGPROBS
+            )
             body = await asyncio.to_thread(render) if is_large else render()
             response = Response(body, media_type="application/json")
             self._status = 200
@@ -99,12 +103,14 @@ class Reply(Response):
         def events(*values: object) -> bytes:
             return b"".join(b"data: %s\n\n" % encode(value) for value in values)
 
-        has_usage = options.include_usage and options.continuous_usage_stats
+        def render(piece: Piece) -> bytes:
+            has_usage = options.include_usage and options.continuous_usage_stats
+            return events(*(job.answer([part], has_usage=has_usage) for part in job.parts(piece)))
+
         try:
             async for piece in _merged([choice.pieces(self._pause) for choice in job.choices]):
-                body = events(
-                    *(job.answer([part], has_usage=has_usage) for part in job.parts(piece))
-                )
+                is_large = len(piece.logprobs) > _MANY_LOGPROBS
+                body = await asyncio.to_thread(render, piece) if is_large else render(piece)
                 await send({"type": "http.response.body", "body": body, "more_body": True})
             last = events(job.answer([], has_usage=True)) if options.include_usage else b""
             self._status = 200

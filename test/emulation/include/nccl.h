@@ -20,6 +20,9 @@ enum ncclRedOp_t { ncclSum = 0 };
 
 using ncclComm_t = struct ncclComm *;
 
+using ncclWindow_t = struct ncclWindow_vidmem *;
+#define NCCL_WIN_COLL_SYMMETRIC 1
+
 struct ncclUniqueId {
   char internal[128];
 };
@@ -37,6 +40,10 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int ranks, ncclUniqueId id
 ncclResult_t ncclCommDestroy(ncclComm_t comm);
 ncclResult_t ncclCommAbort(ncclComm_t comm);
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state);
+ncclResult_t ncclMemAlloc(void **memory, size_t bytes);
+ncclResult_t ncclMemFree(void *memory);
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *memory, size_t bytes,
+                                    ncclWindow_t *window, int flags);
 ncclResult_t ncclGroupStart();
 ncclResult_t ncclGroupEnd();
 ncclResult_t ncclAllReduce(const void *in, void *out, size_t count, ncclDataType_t type,
