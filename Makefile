@@ -87,12 +87,10 @@ $(KERF_CACHE)/peers: | test-env
 	$(TEST_BIN)/pip install --quiet --target $@ --no-deps --no-binary llama-cpp-python \
 	  llama-cpp-python diskcache gguf accelerate psutil
 
-# The server's load generator, its evaluation harness and its peer.
-$(KERF_CACHE)/clients:
-	micromamba create --yes --quiet --prefix $@ -c conda-forge python=3.12 pip pytorch-cpu 'llama.cpp=*=cpu*'
-	$@/bin/pip install --quiet guidellm 'lm-eval[api]' transformers accelerate
+$(KERF_CACHE)/clients/bin/llama-server: | configure
+	scripts/install-clients $(KERF_CACHE)/clients
 
-bench: everything $(KERF_CACHE)/peers $(KERF_CACHE)/clients
+bench: everything $(KERF_CACHE)/peers $(KERF_CACHE)/clients/bin/llama-server
 	PYTHONPATH=python:$(KERF_CACHE)/peers $(TEST_BIN)/python test/bench/cpu.py build/bin
 	PYTHONPATH=python:$(KERF_CACHE)/peers $(TEST_BIN)/python test/bench/quantized.py build/bin
 	PYTHONPATH=python $(TEST_BIN)/python test/bench/perplexity.py build/bin

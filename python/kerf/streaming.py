@@ -52,7 +52,7 @@ class TextStream:
         self._stop = self._all_stops if self._least < 0 else ()
         text = self._held + self._decode(token)
         # One token may hold whole characters and the start of another.
-        is_searched = self._stop and len(self._undecoded) <= _SEARCHED_TOKENS
+        is_searched = self._stop and 0 < len(self._undecoded) <= _SEARCHED_TOKENS
         ahead = self._text(self._undecoded).rstrip(_REPLACEMENT) if is_searched else ""
         last = self._cut_at_stop(text + ahead)
         if self.stopped:
@@ -88,8 +88,9 @@ class TextStream:
         return next((start for start in starts if stop.startswith(text[start:])), len(text))
 
     def _has_no_text(self, token: int) -> bool:
-        is_known = self._tokenizer.id_to_token(token) is not None
-        return not is_known or self._text([token]) != self._tokenizer.decode([token], False)
+        if self._tokenizer.id_to_token(token) is None:
+            return True
+        return self._skips_special and self._text([token]) != self._tokenizer.decode([token], False)
 
     def _decode(self, token: int) -> str:
         if self._has_no_text(token):  # A long run of them would be read again at each step.

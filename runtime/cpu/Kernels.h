@@ -104,8 +104,13 @@ void packPanel(const Matrix &matrix, const std::byte *rows, std::byte *panel);
 /// The place of the first of the highest values, or kNotFinite if any is not finite.
 int32_t findBest(std::span<const float> values);
 
-/// The sum of exp(value - peak).
-float sumExps(std::span<const float> values, float peak);
+/// A logit's weight is exp((logit - peak) / temperature), or 0 if that is under `least`, or if the
+/// logit is under `floor`.
+struct Weighing {
+  float peak, temperature = 1, floor = -INFINITY, least = 0;
+};
+/// Returns the sum of the weights. If `to` is present, it gets them, in whole vectors.
+float weigh(std::span<const float> logits, Weighing how, float *to = nullptr);
 
 void addScaled(const float *values, float factor, float *to, int64_t count);
 

@@ -97,11 +97,17 @@ int32_t findBestIn(const float *values, int64_t count) {
   return static_cast<int32_t>(std::find(values + start, values + count, peak) - values);
 }
 
-float sumExpsIn(const float *values, int64_t count, float peak) {
+float weighAll(const float *logits, int64_t count, Weighing how, float *to) {
   Vec sums = splat(0);
-  for (int64_t i = 0; i < count; i += kLanes)
-    sums += hn::IfThenElseZero(hn::FirstN(Floats(), std::min(count - i, kLanes)),
-                               exp(load(values + i) - splat(peak)));
+  for (int64_t i = 0; i < count; i += kLanes) {
+    Vec own = load(logits + i), weights = exp((own - splat(how.peak)) / splat(how.temperature));
+    auto isKept = hn::And(own >= splat(how.floor), weights >= splat(how.least));
+    weights = hn::IfThenElseZero(hn::And(isKept, hn::FirstN(Floats(), std::min(count - i, kLanes))),
+                                 weights);
+    sums += weights;
+    if (to)
+      store(weights, to + i);
+  }
   return sumOf(sums);
 }
 
@@ -154,10 +160,10 @@ void run(const SumSquares &kernel, const StepView &step, Context &context) {
   HWY_DYNAMIC_DISPATCH(runSumSquares)(kernel, step, context);
 }
 
-HWY_EXPORT(sumExpsIn);
+HWY_EXPORT(weighAll);
 
-float sumExps(std::span<const float> values, float peak) {
-  return HWY_DYNAMIC_DISPATCH(sumExpsIn)(values.data(), std::ssize(values), peak);
+float weigh(std::span<const float> logits, Weighing how, float *to) {
+  return HWY_DYNAMIC_DISPATCH(weighAll)(logits.data(), std::ssize(logits), how, to);
 }
 
 HWY_EXPORT(addScaledRow);

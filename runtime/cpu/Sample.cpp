@@ -2,53 +2,70 @@
 #include "hal/Portable.h"
 
 #include <cfloat>
+#include <utility>
 
 namespace kerf::runtime::cpu {
 namespace {
 
 using Logits = std::span<const float>;
 
-struct Weights {
-  float peak, temperature;
-  /// Weights below this count as 0.
-  float least = 0;
+/// Sums of so many weights are taken in f32, and theirs in f64.
+constexpr size_t kRun = 512;
 
-  double operator()(float logit) const {
-    float weight = std::exp((logit - peak) / temperature);
-    return weight >= least ? weight : 0;
-  }
-};
+Logits runAt(Logits logits, size_t first) {
+  return logits.subspan(first, std::min(kRun, logits.size() - first));
+}
 
-double massFrom(Logits logits, float floor, Weights weight) {
-  double expSum = 0;
-  for (float logit : logits)
-    expSum += logit >= floor ? weight(logit) : 0;
-  return expSum;
+double massOf(Logits logits, Weighing how) {
+  double mass = 0;
+  for (size_t first = 0; first < logits.size(); first += kRun)
+    mass += weigh(runAt(logits, first), how);
+  return mass;
 }
 
 /// The lowest logit that top-k and top-p keep.
-float findFloor(Logits logits, const Sampling &how, Weights weight, float *scratch) {
+float findFloor(Logits logits, const Sampling &how, float peak, float *scratch) {
   float floor = -FLT_MAX;
   if (how.topK > 0 && how.topK < std::ssize(logits)) {
-    float *end = std::ranges::copy(logits, scratch).out;
-    std::nth_element(scratch, scratch + how.topK - 1, end, std::greater());
-    floor = scratch[how.topK - 1];
+    // A heap is quick for a few, since most logits are under all of it.
+    floor = std::partial_sort_copy(logits.begin(), logits.end(), scratch, scratch + how.topK,
+                                   std::greater())[-1];
   }
   if (how.topP >= 1)
     return floor;
-  // Tokens below this weight cannot add up to what top-p drops, so they need not be sorted.
-  double expSum = massFrom(logits, floor, weight);
-  double negligible = (1 - how.topP) * expSum / static_cast<double>(logits.size());
+  // Tokens below this cannot add up to what top-p drops, so they need not be sorted.
+  double mass = massOf(logits, {peak, how.temperature, floor});
+  double negligible =
+      peak + how.temperature * std::log((1 - how.topP) * mass / static_cast<double>(logits.size()));
   float *end = std::ranges::copy_if(logits, scratch, [&](float logit) {
-                 return logit >= floor && weight(logit) >= negligible;
+                 return logit >= floor && logit >= std::min<double>(negligible, peak);
                }).out;
   std::sort(scratch, end, std::greater());
-  double missing = how.topP * expSum;
+  double missing = how.topP * mass;
   for (const float *logit = scratch; logit != end && missing > 0; ++logit) {
     floor = *logit;
-    missing -= weight(floor);
+    missing -= std::exp((floor - peak) / how.temperature);
   }
   return floor;
+}
+
+/// Rounding can leave a little over at the end, which goes to the last token with any weight.
+int32_t draw(Logits logits, Weighing how, float uniform) {
+  double left = uniform * massOf(logits, how), before = left;
+  size_t start = 0, chosen = 0;
+  for (size_t first = 0; first < logits.size() && left >= 0; first += kRun) {
+    if (float mass = weigh(runAt(logits, first), how); mass > 0) {
+      start = first;
+      before = std::exchange(left, left - mass);
+    }
+  }
+  std::array<float, kRun> weights{};
+  weigh(runAt(logits, start), how, weights.data());
+  for (size_t token = 0; token < kRun && before >= 0; ++token) {
+    before -= weights[token];
+    chosen = weights[token] > 0 ? token : chosen;
+  }
+  return static_cast<int32_t>(start + chosen);
 }
 
 /// `scratch` has room for two rows.
@@ -66,17 +83,9 @@ int32_t pick(Logits logits, const Sampling &how, const StepView &step, float *sc
   }
   if (how.temperature == 0 || chosen == kNotFinite)
     return chosen;
-  Weights weight{logits[chosen], how.temperature};
-  float floor = findFloor(logits, how, weight, scratch);
-  weight.least = how.minP;
-  double left = how.uniform * massFrom(logits, floor, weight);
-  for (int32_t token = 0; token < std::ssize(logits) && left >= 0; ++token) {
-    if (double own = logits[token] >= floor ? weight(logits[token]) : 0; own > 0) {
-      left -= own;
-      chosen = token;
-    }
-  }
-  return chosen;
+  float peak = logits[chosen];
+  return draw(logits, {peak, how.temperature, findFloor(logits, how, peak, scratch), how.minP},
+              how.uniform);
 }
 
 /// Writes pairs of a logit and its token, the highest first.
@@ -105,7 +114,7 @@ void run(const Score &kernel, const StepView &step, Context &context) {
     std::fill_n(out, Score::kColumns, -INFINITY);
     if (int32_t best = findBest(logits); !logits.empty() && best != kNotFinite)
       out[Score::kPeak] = logits[best];
-    out[Score::kSum] = sumExps(logits, out[Score::kPeak]);
+    out[Score::kSum] = static_cast<float>(massOf(logits, {out[Score::kPeak]}));
     int64_t target =
         (how.target < 0 && kernel.picked ? kernel.picked[row] : how.target) - kernel.firstToken;
     if (target >= 0 && target < std::ssize(logits))

@@ -142,23 +142,24 @@ class Contest:
         with (
             serving(MODEL, *FLAGS) as server,
             kerf.load(MODEL, mesh={"tp": 2}, target="cpu") as engine,
-            self.llama() as peer,
         ):
             rounds = []
             for _ in range(ROUNDS):
                 plain, net, prompt = self.generate_load(server.address)
-                rounds.append(
-                    (plain, net, self.bare_rate(engine, prompt), self.generate_load(peer)[0])
-                )
-        report("tokens/s at 16 clients", [plain for plain, *_ in rounds], ".0f")
-        report("over the bare engine", [plain / bare for plain, _, bare, _ in rounds])
-        report("and without the generator's time", [net / bare for _, net, bare, _ in rounds])
-        report("over llama.cpp's server", [plain / other for plain, _, _, other in rounds])
+                rounds.append((plain, net, self.bare_rate(engine, prompt)))
+        report("tokens/s at 16 clients", [plain for plain, _, _ in rounds], ".0f")
+        report("over the bare engine", [plain / bare for plain, _, bare in rounds])
+        report("and without the generator's time", [net / bare for _, net, bare in rounds])
+        with self.llama() as peer:
+            other = self.generate_load(peer)[0]
+        report("over one run of llama.cpp's server", [plain / other for plain, _, _ in rounds])
 
     def cache(self):
         def seconds(server, prompt):
             start = time.monotonic()
-            server.client.completions.create(model="m", prompt=prompt, max_tokens=1)
+            server.http.post(
+                "/v1/completions", json={"prompt": prompt, "max_tokens": 1}
+            ).raise_for_status()
             return time.monotonic() - start
 
         with serving(MODEL, *FLAGS) as server:

@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import ipaddress
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -27,8 +28,12 @@ from kerf.serving.replies import Reply, refusal
 
 Body = TypeVar("Body", bound=protocol.Generation)
 
-# Sending a chunk takes a core from the ranks. With more streams, a chunk has more tokens.
-_PAUSE_FOR_EACH, _LONGEST_PAUSE = 0.007, 0.1
+# With more streams, a chunk has more tokens. These are the seconds between chunks, by the most
+# streams that they are for. On the CPU, sending one takes a core from the ranks.
+_PERIODS = {
+    "cpu": {2: 0.0, 4: 0.025, 8: 0.075, math.inf: 0.2},
+    "cuda": {16: 0.0, math.inf: 0.05},
+}
 
 
 def is_loopback(host: str) -> bool:
@@ -156,7 +161,10 @@ class Service:
         return Reply(job, self._pause, partial(self._end, job))
 
     def _pause(self) -> float:
-        return min(max(len(self._jobs) - 2, 0) * _PAUSE_FOR_EACH, _LONGEST_PAUSE)
+        """All streams wake at once, so that the ranks are interrupted seldom."""
+        periods = _PERIODS[self._engine.target].items()
+        period = next(seconds for most, seconds in periods if len(self._jobs) <= most)
+        return period and period - time.monotonic() % period
 
     def _end(self, job: Job, status: int) -> None:
         self._jobs.discard(job)
