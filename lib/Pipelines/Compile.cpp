@@ -353,9 +353,14 @@ LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::
 }
 
 std::optional<CompileResult> runCompiler(const CompileOptions &options, MLIRContext &context) {
-  if (std::error_code ignored;
-      fs::exists(options.model / "bundle.json", ignored) && Bundle(options.model).needsUpgrade())
-    return upgradeGraph(options, context);
+  if (std::error_code ignored; fs::exists(options.model / "bundle.json", ignored)) {
+    if (Bundle(options.model).needsUpgrade())
+      return upgradeGraph(options, context);
+    if (!fs::exists(options.model / "config.json", ignored))
+      fail(ErrorCode::InvalidArgument, options.model.string(),
+           " is a bundle, which runs as it is and needs no upgrade; for another plan, compile its "
+           "model");
+  }
   if (!options.bundle.empty())
     Bundle::checkDestination(options.bundle, options.pack);
   FailureOr<OwningOpRef<ModuleOp>> loaded = load(options, context);

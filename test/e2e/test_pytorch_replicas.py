@@ -96,3 +96,20 @@ def test_the_planner_takes_replicas_for_a_large_batch():
         x = torch.randn(2, 5, 256)
     options = {"devices": 4, "hardware": "rtx4090", "objective": "throughput", "target": "cuda"}
     assert kerf.shard(layer, (x,), dynamic_shapes=[SIZES], **options).plan["mesh"]["dp"] == 4
+
+
+def test_a_size_may_be_a_product_of_two_others():
+    class Flat(torch.nn.Linear):
+        def forward(self, x, y):
+            return super().forward(x) + y.reshape(x.shape)
+
+    module, any_size = Flat(8, 8).eval(), torch.export.Dim.DYNAMIC
+    example, sizes = (
+        (torch.randn(4, 3, 8), torch.randn(12, 8)),
+        [{0: any_size, 1: any_size}, {0: any_size}],
+    )
+    with kerf.shard(module, example, mesh={"tp": 2}, target="cpu", dynamic_shapes=sizes) as sharded:
+        inputs = torch.randn(2, 5, 8), torch.randn(10, 8)
+        torch.testing.assert_close(sharded(*inputs), module(*inputs))
+        with pytest.raises(kerf.KerfError, match="must equal"):
+            sharded(inputs[0], example[1])

@@ -65,6 +65,7 @@ def test_a_saved_module_and_its_bundles(old, bundle, tmp_path):
         stored = old / f"{name}.bundle"
         assert f"'kerf-compile {stored} -o NEW'" in refusal("kerf-run", stored, *weights, *files)
         call("kerf-compile", stored, "-o", tmp_path / name)
+        assert "needs no upgrade" in refusal("kerf-compile", tmp_path / name)
         check_module(old, tmp_path, tmp_path / name, *weights)
 
 

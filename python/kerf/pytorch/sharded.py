@@ -208,6 +208,7 @@ class ShardedModule(torch.nn.Module):
                 if not isinstance(leaf, torch.Tensor) or leaf.dtype not in DTYPES or leaf.is_meta:
                     raise TypeError(
                         f"'{arg.name}' must be a tensor with values, of the example's type"
+                        + (f", not of {leaf.dtype}" if isinstance(leaf, torch.Tensor) else "")
                     )
                 tensors.append(leaf)
             elif isinstance(leaf, torch.Tensor) or leaf != arg.value:

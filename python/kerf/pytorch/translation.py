@@ -16,6 +16,12 @@ from kerf.pytorch.table import TRANSLATORS
 from kerf.pytorch.walk import DTYPES, Walk, aten_name, describe, expression_of, is_scalar, stand_in
 
 
+def _is_linear(size: Any) -> bool:
+    """Whether it is a multiple of one symbol, plus a number."""
+    _, rest = size.as_coeff_Add()
+    return bool(rest.as_coeff_Mul()[1].is_Symbol)
+
+
 class Translation(Walk):
     """`text` is model IR, and `weights` has the tensors that it names.
 
@@ -140,7 +146,14 @@ class Translation(Walk):
                         self._labels.setdefault(size, sympy.Symbol(f"{name}.shape[{dim}]"))
                     dynamic.append((f"dimension {dim} of '{name}'", size, actual))
         origins: dict[Any, str] = {}
-        for where, size, actual in sorted(dynamic, key=lambda entry: not entry[1].is_Symbol):
+        dynamic.sort(key=lambda entry: (not entry[1].is_Symbol, not _is_linear(entry[1])))
+        for where, size, actual in dynamic:
+            if not _is_linear(size):
+                if not size.free_symbols <= origins.keys():
+                    raise KerfError(f"{where} is made of sizes that no input has as a dimension")
+                formula = size.subs(self._labels)
+                b.require(b.map("eq", "i1", actual, size), f"{where} must equal {formula}")
+                continue
             (symbol,) = size.free_symbols
             offset, factor = size.subs(symbol, 0), size.coeff(symbol)
             if symbol not in origins:
