@@ -301,10 +301,11 @@ void runDecode(const Matrix &weight, int64_t panel, int64_t first, int64_t end, 
 }
 
 void runCodedLinear(const Product &kernel, int64_t rows, Context &context) {
-  bool isDot = context.roundsInputs && kernel.weight.type == DType::BF16;
+  auto *product = multiply<false>;
+  if (context.roundsInputs && kernel.weight.type == DType::BF16)
+    product = multiply<HWY_TARGET == HWY_AVX3>;
   for (int64_t first = 0; first < rows; first += kBlockRows)
-    (isDot ? multiply<HWY_TARGET == HWY_AVX3>
-           : multiply<false>)(kernel, first, std::min(rows - first, kBlockRows), context);
+    product(kernel, first, std::min(rows - first, kBlockRows), context);
 }
 
 } // namespace

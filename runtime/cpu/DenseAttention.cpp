@@ -117,8 +117,8 @@ void runDenseAttention(const DenseAttention &op, ThreadPool &pool) {
   int64_t room = keyFloats + pitch * kTileQueries;
   std::vector<float> scratch(room * pool.size() + 16);
   // Loads that cross cache lines would take twice as long.
-  float *start =
-      scratch.data() + (0 - reinterpret_cast<uintptr_t>(scratch.data())) % 64 / sizeof(float);
+  size_t skipped = (0 - reinterpret_cast<uintptr_t>(scratch.data())) % 64 / sizeof(float);
+  float *start = &scratch[skipped];
   pool.forEach(op.extents.count() / queries * runs, [&](int64_t task, int thread) {
     float *packed = start + thread * room;
     int64_t first = task % runs * kTaskQueries, end = std::min(queries, first + kTaskQueries);

@@ -2,6 +2,7 @@
 
 #include "serve/Engine.h"
 
+#include <cmath>
 #include <utility>
 
 namespace kerf::runtime {
@@ -32,7 +33,7 @@ int32_t Drafts::wish(int32_t most) {
   constexpr float kWorthAStep = 0.4F;
   constexpr int32_t kTryAgainAfter = 32;
   int32_t wanted = 0;
-  for (float chance = chances[0]; chance >= kWorthAStep && wanted < kMost; chance *= chances[0])
+  while (wanted < kMost && std::pow(chances[0], wanted + 1) >= kWorthAStep)
     ++wanted;
   unasked = wanted > 0 ? 0 : (unasked + 1) % kTryAgainAfter;
   set({});

@@ -24,7 +24,7 @@ bool needsComparison(Operation *op) {
   auto isTruth = [](Value value) { return getElementTypeOrSelf(value).isInteger(1); };
   auto map = dyn_cast<MapOp>(op);
   return isTruth(op->getResult(0)) && !compares(op) &&
-         !(map.getFunction() >= Function::And && llvm::all_of(op->getOperands(), isTruth));
+         (map.getFunction() < Function::And || !llvm::all_of(op->getOperands(), isTruth));
 }
 
 /// Add or Mul, if it is one of those.
@@ -81,7 +81,7 @@ void ElementwiseOps::lower(Operation *op) {
   });
   bool joins = !atLoad && canJoinItsReader(op);
   // Later passes fuse tuned kernels with each other, with norms and with all-reduces.
-  if (!atLoad && !continues && !(joins && !hasTunedKernel(*result.user_begin())) && lowerTuned(op))
+  if (!atLoad && !continues && (!joins || hasTunedKernel(*result.user_begin())) && lowerTuned(op))
     return;
   if (joins)
     pending[result] = cost;
