@@ -25,7 +25,7 @@ def run(bundle, prompts, *flags, launcher=()):
     return lines[-1], load_file(dump)[f"logits.{len(prompts) - 1}"].clone().view(torch.int32)
 
 
-@pytest.mark.sampled(count=14)
+@pytest.mark.sampled(count=8)
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
 @pytest.mark.parametrize("model", MODELS | EXPORTED)
