@@ -80,14 +80,14 @@ class ChatJob(Job):
         ]
         if tools and "tools" not in self._template:
             raise ApiError(400, "the model's chat template takes no tools", "tools")
-        forced = self._forced_calls()
+        forced, variables = self._forced_calls(), self._variables()
         prompt = engine.tokenizer.encode(
             [_for_template(message, f"messages.{at}") for at, message in enumerate(body.messages)],
             tools=tools or None,
-            chat_template_kwargs=self._variables(),
+            chat_template_kwargs=variables,
         )
         schema = forced or self.schema()
-        continues = self._variables().get("continue_final_message")
+        continues = variables.get("continue_final_message")
         if continues and schema is not None:
             reason = (
                 "a schema holds for a whole answer, so continue_final_message cannot go with it"
@@ -170,10 +170,7 @@ class ChatJob(Job):
             [tokenizer.special_ids[tag] for tag in tags if tag in tokenizer.special_ids],
         )
 
-    def whole(self, pieces: Sequence[Piece]) -> Json:
-        found = [one for piece in pieces for one in piece.found]
-        logprobs = [one for piece in pieces for one in piece.logprobs]
-        piece = Piece(pieces[0].index, found, logprobs, pieces[-1].finish_reason)
+    def whole(self, piece: Piece) -> Json:
         message = self._message(piece)
         for call in message.get("tool_calls", []):
             del call["index"]

@@ -20,6 +20,11 @@ class Piece:
     logprobs: list[Logprob] = field(default_factory=list)
     finish_reason: str | None = None
 
+    def extend(self, later: "Piece") -> None:
+        self.found += later.found
+        self.logprobs += later.logprobs
+        self.finish_reason = later.finish_reason
+
 
 @dataclass
 class Choice:

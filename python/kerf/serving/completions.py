@@ -62,10 +62,8 @@ class CompletionJob(Job):
         self._offsets: dict[int, int] = {}
         self._decoders: dict[int, TextStream] = {}
 
-    def whole(self, pieces: Sequence[Piece]) -> Json:
-        found = [one for piece in pieces for one in piece.found]
-        logprobs = [one for piece in pieces for one in piece.logprobs]
-        return next(self.parts(Piece(pieces[0].index, found, logprobs, pieces[-1].finish_reason)))
+    def whole(self, piece: Piece) -> Json:
+        return next(self.parts(piece))
 
     def parts(self, piece: Piece) -> Iterator[Json]:
         text = "".join(str(one.value) for one in piece.found)

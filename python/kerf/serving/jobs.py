@@ -45,8 +45,8 @@ class Job(ABC):
         }
 
     @abstractmethod
-    def whole(self, pieces: Sequence[Piece]) -> Json:
-        """A choice of the answer, from all its pieces."""
+    def whole(self, piece: Piece) -> Json:
+        """A choice of the answer, from its pieces joined into one."""
 
     @abstractmethod
     def parts(self, piece: Piece) -> Iterator[Json]:

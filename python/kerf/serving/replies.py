@@ -1,7 +1,6 @@
 """Sends a job's answer, whole or as server-sent events, until the client goes."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 
 from starlette.responses import Response
@@ -75,19 +74,17 @@ class Reply(Response):
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         job = self._job
-        pieces: dict[int, list[Piece]] = defaultdict(list)
+        pieces = [Piece(choice.index) for choice in job.choices]
         pause = _SEARCH_SECONDS if job.stop else None
 
         def render() -> bytes:
-            choices = [job.whole(pieces[choice.index]) for choice in job.choices]
+            choices = [job.whole(piece) for piece in pieces]
             return encode(job.answer(choices, has_usage=True))
 
         try:
             async for piece in _merged([choice.pieces(lambda: pause) for choice in job.choices]):
-                pieces[piece.index].append(piece)
-            is_large = (
-                sum(len(one.logprobs) for own in pieces.values() for one in own) > _MANY_LOGPROBS
-            )
+                pieces[piece.index].extend(piece)
+            is_large = sum(len(piece.logprobs) for piece in pieces) > _MANY_LOGPROBS
             body = await asyncio.to_thread(render) if is_large else render()
             response = Response(body, media_type="application/json")
             self._status = 200
