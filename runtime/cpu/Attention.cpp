@@ -13,7 +13,7 @@ namespace kerf::runtime::cpu::HWY_NAMESPACE {
 namespace {
 
 /// Short, so that fetching one block overlaps with the work on another, even in a short context.
-constexpr int64_t kBlockKeys = kLanes < 16 ? kMostBlockKeys / 2 : kMostBlockKeys;
+constexpr int64_t kBlockKeys = kMostBlockKeys / 2;
 constexpr int64_t kBlockPages = kBlockKeys / kPageTokens;
 static_assert(kBlockKeys % (4 * kLanes) == 0 && kBlockKeys % kPageTokens == 0 &&
                   kPageTokens % kLanes == 0,
@@ -28,7 +28,7 @@ struct Task {
 template <size_t Bytes>
 HWY_INLINE void prefetch(const void *from) {
   for (size_t byte = 0; byte < Bytes; byte += 64)
-    __builtin_prefetch(static_cast<const std::byte *>(from) + byte, 0, 2);
+    __builtin_prefetch(static_cast<const std::byte *>(from) + byte);
 }
 
 /// `Count` queries of one request that read one key/value head, in the order of their tokens.
@@ -39,7 +39,7 @@ public:
   /// Towards its end, it prefetches for `following`.
   QueryTile(const Attention &kernel, const StepView &step, const Task &task, const Task &following,
             int64_t firstHead, int64_t heads, int64_t first, float *scratch)
-      : kernel(kernel), step(step), task(task), following(following), size(kernel.headSize),
+      : kernel(kernel), step(step), followingSlots(Slots::of(kernel, step.positions[following.tokens.firstRow])), ownPages(kernel, step, task.tokens.firstRow, task.kvHead), followingPages(kernel, step, following.tokens.firstRow, following.kvHead), size(kernel.headSize),
         valueSize(kernel.valueSize), stride(roundUp(valueSize, 2 * kLanes)), scores(scratch),
         totals(scratch + kTileQueries * kBlockKeys) {
     for (int i = 0; i < Count; ++i) {
@@ -79,21 +79,17 @@ private:
   /// Neighbouring features of bf16 are loaded as one word, and each is widened by one operation.
   static constexpr bool kIsPaired = kLoadsPairs<T>;
 
-  /// Pages lie anywhere, so each fetches the one that takes its place in the next block.
+  /// Pages lie anywhere, so each fetches the one that is used a block later, in whichever task.
   void findPages(int64_t first, int64_t last) {
-    auto pageOf = [&](const Task &owner, int64_t slot) {
-      return reinterpret_cast<const T *>(
-          cachedKeys(kernel, step, owner.tokens.firstRow, owner.kvHead, slot));
-    };
-    bool isLast = last == softmax.back().slots.end;
-    Slots next = isLast ? Slots::of(kernel, step.positions[following.tokens.firstRow])
-                        : Slots{last, softmax.back().slots.end};
-    for (int64_t page = 0; page < kBlockPages; ++page) {
-      int64_t slot = page * kPageTokens;
-      pages[page] = first + slot < last ? pageOf(task, first + slot) : pages[0];
-      ahead[page] = next.begin + slot < next.end
-                        ? pageOf(isLast ? following : task, next.begin + slot)
-                        : pages[page];
+    int64_t end = roundUp(softmax.back().slots.end, kPageTokens);
+    int64_t reach = std::min(kBlockKeys, end - softmax.front().slots.begin / kPageTokens * kPageTokens);
+    for (int64_t page = 0, slot = first; page < kBlockPages; ++page, slot += kPageTokens) {
+      pages[page] = ahead[page] = ownPages.at<T>(slot < last ? slot : first);
+      int64_t beyond = followingSlots.begin + slot + reach - end;
+      if (slot < last && slot + reach < end)
+        ahead[page] = ownPages.at<T>(slot + reach);
+      else if (slot < last && beyond < followingSlots.end)
+        ahead[page] = followingPages.at<T>(beyond);
     }
   }
 
@@ -194,7 +190,8 @@ private:
 
   const Attention &kernel;
   const StepView &step;
-  Task task, following;
+  Slots followingSlots;
+  HeadPages ownPages, followingPages;
   int64_t size, valueSize, stride;
   float *scores, *totals;
   std::array<const T *, kBlockPages> pages, ahead;

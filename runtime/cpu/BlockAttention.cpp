@@ -33,7 +33,7 @@ class QueryBlock {
 public:
   QueryBlock(const Attention &kernel, const StepView &step, int64_t firstRow, int64_t kvHead,
              int64_t first, int64_t count, float *scratch)
-      : kernel(kernel), step(step), sizes(kernel), firstRow(firstRow), kvHead(kvHead), count(count),
+      : kernel(kernel), pages(kernel, step, firstRow, kvHead), sizes(kernel), count(count),
         queries(scratch), totals(queries + sizes.queries * sizes.pairs),
         keys(totals + sizes.queries * sizes.features), values(keys + sizes.keys * sizes.pairs),
         scores(values + sizes.keys / 2 * sizes.features) {
@@ -65,15 +65,11 @@ public:
   }
 
 private:
-  const uint16_t *pageOf(int64_t slot) const {
-    return reinterpret_cast<const uint16_t *>(cachedKeys(kernel, step, firstRow, kvHead, slot));
-  }
-
   /// As strips of [pair of features][key]. The scores of keys that are not there get masked.
   void packKeys(int64_t block, int64_t end) {
     int64_t pairs = kernel.headSize / 2;
     for (int64_t key = 0; block + key < end; key += kPageTokens) {
-      const auto *page = reinterpret_cast<const float *>(pageOf(block + key));
+      const auto *page = pages.at<float>(block + key);
       float *to = keys + key / kStrip * kStrip * sizes.pairs + key % kStrip;
       for (int64_t pair = 0; pair < pairs && kernel.isLatent; pair += kLanes)
         transposeSquare([&](int64_t slot) { return page + slot * pairs + pair; },
@@ -88,7 +84,7 @@ private:
     hn::Repartition<uint16_t, Floats> halves;
     int64_t pitch = kernel.isLatent ? kernel.headSize : kernel.valueSize;
     for (int64_t slot = block; slot < present.end; slot += 2) {
-      const uint16_t *row = pageOf(slot) + (kernel.isLatent ? 0 : kPageTokens * kernel.headSize) +
+      const uint16_t *row = pages.at<uint16_t>(slot) + (kernel.isLatent ? 0 : kPageTokens * kernel.headSize) +
                             slot % kPageTokens * pitch;
       for (int64_t at = 0; at < kernel.valueSize; at += 2 * kLanes) {
         auto read = [&](int64_t which) HWY_ATTR {
@@ -119,10 +115,14 @@ private:
                                     [=](size_t i, int64_t at, Vec sums) HWY_ATTR {
                                       store(sums * scale, scores + i * pitch + key + at);
                                     });
+    // All shifts first, so that each one's latency hides behind the others.
+    std::array<Vec, Count> shifts;
+    for (size_t i = 0; i < Count; ++i)
+      shifts[i] = own[i].findShift(scores + i * pitch, block, block + present);
     std::array<float, Count> decays;
     for (size_t i = 0; i < Count; ++i) {
       float *weights = scores + i * pitch;
-      Vec shift = own[i].findShift(weights, block, block + present), expSum = splat(0);
+      Vec shift = shifts[i], expSum = splat(0);
       for (int64_t key = 0; key < present; key += 2 * kLanes) {
         Vec low = coarseExp(load(weights + key) - shift);
         Vec high =
@@ -143,9 +143,9 @@ private:
   }
 
   const Attention &kernel;
-  const StepView &step;
+  HeadPages pages;
   BlockSizes sizes;
-  int64_t firstRow, kvHead, count;
+  int64_t count;
   float *queries, *totals, *keys, *values, *scores;
   std::array<RunningSoftmax, BlockSizes::kMostQueries> softmax;
 };

@@ -90,8 +90,6 @@ public:
                         cpu::BlockSizes(*attention).floats());
     else if (const auto *selection = std::get_if<SelectKeys>(&kernel))
       floats = prepareSelection(*selection, limits);
-    else if (const auto *rotary = std::get_if<Rotary>(&kernel))
-      floats = rotary->headSize;
     else if (const auto *recurrence = std::get_if<Recurrence>(&kernel))
       floats = cpu::kChunkArrays * paddedState(recurrence->keySize);
     else if (const auto *sample = std::get_if<Sample>(&kernel))
@@ -101,6 +99,8 @@ public:
     std::visit(
         [&]<typename AnyKernel>(const AnyKernel &any) {
           requireF32(any);
+          if constexpr (requires { any.rotation; })
+            context.angles.reserve(any.rotation, limits.rows);
           if constexpr (requires { any.weight.coding; })
             floats = any.weight.isQuantized() ? cpu::kDecodedFloats : 0;
         },

@@ -1,6 +1,7 @@
 // The CPU's kernels. Activations are f32; weights and the cache keep their own types.
 #pragma once
 
+#include "cpu/Angles.h"
 #include "cpu/ThreadPool.h"
 #include "hal/Kernels.h"
 #include "support/Numbers.h"
@@ -79,6 +80,7 @@ struct Context {
   /// For SelectKeys: two arrays of `mostScores` for each thread.
   float *scores = nullptr;
   int64_t mostScores = 0;
+  AngleTable angles;
 
   float *scratchOf(int thread) const { return perThread + thread * perThreadFloats; }
 };
@@ -182,12 +184,24 @@ inline const float *queryOf(const Attention &kernel, int64_t row, int64_t head) 
   return rowOf(kernel.rotation.pairs ? kernel.out : kernel.query, row) + head * kernel.headSize;
 }
 
-/// The keys of `head` in the page that holds slot `position` of a row's request. Its values follow.
-inline std::byte *cachedKeys(const Attention &kernel, const StepView &step, int64_t row,
-                             int64_t head, int64_t position) {
-  int64_t page = step.pages[step.firstPages[row] + position / kPageTokens];
-  return kernel.cache + page * kernel.pageBytes() +
-         head * kPageTokens * (kernel.headSize + kernel.valueSize) * sizeOf(kernel.cacheType);
-}
+/// One key/value head's part of the pages of a row's request.
+class HeadPages {
+public:
+  HeadPages(const Attention &kernel, const StepView &step, int64_t row, int64_t head)
+      : start(kernel.cache +
+              head * kPageTokens * (kernel.headSize + kernel.valueSize) * sizeOf(kernel.cacheType)),
+        pitch(kernel.pageBytes()), numbers(step.pages + step.firstPages[row]) {}
+
+  /// The keys in the page that holds `slot`. Their values follow.
+  template <typename T>
+  T *at(int64_t slot) const {
+    return reinterpret_cast<T *>(start + numbers[slot / kPageTokens] * pitch);
+  }
+
+private:
+  std::byte *start;
+  int64_t pitch;
+  const int32_t *numbers;
+};
 
 } // namespace kerf::runtime::cpu

@@ -35,10 +35,16 @@ void streamPanels(const Tile &tile, int64_t first, int64_t end) {
 
 /// A block of the input, cut into tiles of nearly equal height.
 struct Block {
-  int64_t firstRow, rows, firstColumn, depth;
+  Block(int64_t firstRow, int64_t endRow) : firstRow(firstRow), rows(endRow - firstRow) {
+    for (int64_t tile = 0; tile <= tiles(); ++tile)
+      starts[tile] = rows * tile / tiles();
+  }
 
   int64_t tiles() const { return ceilDiv(rows, kTileRows); }
-  int64_t startOf(int64_t tile) const { return rows * tile / tiles(); }
+  int64_t startOf(int64_t tile) const { return starts[tile]; }
+
+  int64_t firstRow, rows, firstColumn = 0, depth = 0;
+  std::array<int64_t, kBlockRows / kTileRows + 1> starts;
 };
 
 /// The words that each row of a block takes up when it is packed.
@@ -61,6 +67,8 @@ template <typename T>
 void packRows(const Product &kernel, const Block &block, int64_t tile, float *packed) {
   int64_t start = block.startOf(tile), height = block.startOf(tile + 1) - start;
   int64_t words = wordsInRow<T>(block), first = block.firstColumn * (kIsPair<T> ? 2 : 1);
+  int64_t present = (kernel.in.width - first) / (std::is_same_v<T, DotPair> ? 2 : 1);
+  int64_t plain = kernel.weight.coding.order ? 0 : std::clamp<int64_t>(present, 0, words) / kLineWords * kLineWords;
   for (int64_t row = 0; row < height; ++row) {
     const float *whole = kernel.input(block.firstRow + start + row), *from = whole + first;
     auto read = [&](int64_t column) {
@@ -70,10 +78,19 @@ void packRows(const Product &kernel, const Block &block, int64_t tile, float *pa
       return left > 0 ? loadFirst(from + column, left) : splat(0);
     };
     float *to = packed + start * words + row * kLineWords;
-    for (int64_t word = 0; word < words; word += kLanes)
-      store(std::is_same_v<T, DotPair> ? roundToPairs(read(2 * word), read(2 * word + kLanes))
-                                       : read(word),
-            to + word / kLineWords * kLineWords * height + word % kLineWords);
+    auto pack = [&](int64_t word, int64_t end, auto get) HWY_ATTR {
+      for (; word < end; word += kLineWords)
+        for (int64_t at = word; at < word + kLineWords; at += kLanes)
+          store(std::is_same_v<T, DotPair> ? roundToPairs(get(2 * at), get(2 * at + kLanes)) : get(at),
+                to + word * height + at - word);
+    };
+    // Whole lines need no checks. They also fetch the next row, which may lie anywhere.
+    const float *next = kernel.input(block.firstRow + std::min(start + row + 1, block.rows - 1)) + first;
+    pack(0, plain, [=](int64_t column) HWY_ATTR {
+      __builtin_prefetch(next + column);
+      return load(from + column);
+    });
+    pack(plain, words, read);
   }
 }
 
@@ -138,7 +155,7 @@ void multiply(const Product &kernel, int64_t rows, Context &context) {
   int64_t columns = weight.isQuantized() ? weight.coding.depth / kRunCodes : columnsOf(weight),
           blocks = ceilDiv(rows, kBlockRows);
   for (int64_t index = 0; index < blocks; ++index) {
-    Block block{rows * index / blocks, rows * (index + 1) / blocks - rows * index / blocks, 0, 0};
+    Block block(rows * index / blocks, rows * (index + 1) / blocks);
     // Each pass loads and stores every sum, so a block is as deep as the caches allow.
     int64_t most = kBlockRows * kBlockDepth / (block.rows * kHalves<T>);
     if (block.rows > kStreamingRows)

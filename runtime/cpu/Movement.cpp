@@ -5,20 +5,21 @@
 namespace kerf::runtime::cpu {
 namespace {
 
-float elementAt(const Matrix &matrix, int64_t row, int64_t column) {
-  int64_t together = columnsPerWord(matrix);
-  int64_t index = row / kPanelRows * kPanelRows * paddedColumns(matrix) +
-                  (column / together * kPanelRows + row % kPanelRows) * together +
-                  column % together;
-  if (matrix.type == DType::F32)
-    return reinterpret_cast<const float *>(matrix.data)[index];
-  uint16_t bits = reinterpret_cast<const uint16_t *>(matrix.data)[index];
-  return matrix.type == DType::BF16 ? bf16ToFloat(bits) : f16ToFloat(bits);
+/// `Together` columns of a row lie side by side in its panel.
+template <typename T, int Together, auto Widen>
+void readRow(const Matrix &matrix, int64_t row, float *to) {
+  const T *from = reinterpret_cast<const T *>(matrix.data + row / kPanelRows * panelBytes(matrix)) +
+                  row % kPanelRows * Together;
+  for (int64_t column = 0, columns = matrix.columns; column < columns; ++column)
+    to[column] = Widen(from[column / Together * Together * kPanelRows + column % Together]);
 }
+
+float keep(float value) { return value; }
 
 } // namespace
 
 void run(const Embed &kernel, const StepView &step, Context &context) {
+  static constexpr std::array kReaders{readRow<float, 1, keep>, readRow<uint16_t, 2, bf16ToFloat>, readRow<uint16_t, 1, f16ToFloat>};
   const Matrix &table = kernel.table;
   context.pool.forEachRow(kernel.out.rows(step), table.columns, [&](int64_t row) {
     int64_t id =
@@ -28,8 +29,7 @@ void run(const Embed &kernel, const StepView &step, Context &context) {
       std::fill_n(out, table.columns, 0);
       return;
     }
-    for (int64_t column = 0; column < table.columns; ++column)
-      out[column] = elementAt(table, id - kernel.firstRow, column);
+    kReaders[static_cast<size_t>(table.type)](table, id - kernel.firstRow, out);
   });
 }
 

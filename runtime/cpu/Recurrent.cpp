@@ -32,15 +32,16 @@ void convolve(const Convolution &op, const StepView &step, Chunk rows, float *sl
   auto kept = [&](int64_t position) { return slot + position % reach * paddedState(width); };
   for (int64_t row = 0; row < rows.rows; ++row) {
     float *out = rowOf(op.out, rows.firstRow + row);
-    for (int64_t i = begin; i < end; ++i)
-      out[i] = op.bias ? op.bias[i] : 0;
+    fillRow(out + begin, end - begin, [bias = op.bias, begin](int64_t i) HWY_ATTR {
+      return bias ? load(bias + begin + i) : splat(0);
+    });
     for (int64_t tap = 0, from = row - reach; tap < op.taps; ++tap, from += op.dilation) {
       if (start + from < 0)
         continue;
       const float *in = from < 0 ? kept(start + from) : rowOf(op.in, rows.firstRow + from);
-      for (int64_t i = begin; i < end; i += kLanes)
-        storeFirst(hn::MulAdd(load(in + i), load(op.weight + tap * width + i), load(out + i)),
-                   out + i, end - i);
+      fillRow(out + begin, end - begin, [=, weight = op.weight + tap * width](int64_t i) HWY_ATTR {
+        return hn::MulAdd(load(in + begin + i), load(weight + begin + i), load(out + begin + i));
+      });
     }
   }
   for (int64_t row = std::max<int64_t>(rows.rows - reach, 0); row < rows.rows; ++row)

@@ -67,7 +67,7 @@ private:
     for (int64_t index = 0; index < std::ssize(keys); ++index) {
       int64_t slot = std::min(first + index, slots.end - 1);
       slot = selected ? selected[slot] : slot;
-      const auto *page = reinterpret_cast<const T *>(cachedKeys(kernel, step, row, kvHead, slot));
+      const auto *page = HeadPages(kernel, step, row, kvHead).at<T>(slot);
       keys[index] = page + slot % kPageTokens * kernel.headSize;
       values[index] = kernel.isLatent ? keys[index]
                                       : page + kPageTokens * kernel.headSize +

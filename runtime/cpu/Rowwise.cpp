@@ -12,13 +12,20 @@ namespace kerf::runtime::cpu::HWY_NAMESPACE {
 namespace {
 
 float sumOfSquares(const float *in, int64_t size, Vec mean) {
-  Vec squares = splat(0);
-  for (int64_t i = 0; i < size; i += kLanes) {
+  // Two sums, so that one need not wait for the other.
+  Vec even = splat(0), odd = splat(0);
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= size; i += 2 * kLanes) {
+    Vec x = load(in + i) - mean, y = load(in + i + kLanes) - mean;
+    even = hn::MulAdd(x, x, even);
+    odd = hn::MulAdd(y, y, odd);
+  }
+  for (; i < size; i += kLanes) {
     Vec x =
         hn::IfThenElseZero(hn::FirstN(Floats(), std::min(size - i, kLanes)), load(in + i) - mean);
-    squares = hn::MulAdd(x, x, squares);
+    even = hn::MulAdd(x, x, even);
   }
-  return sumOf(squares);
+  return sumOf(even + odd);
 }
 
 void normalize(const Norm &kernel, int64_t row, const float *in, float *out) {
@@ -32,33 +39,38 @@ void normalize(const Norm &kernel, int64_t row, const float *in, float *out) {
   float variance = kernel.squares
                        ? *rowOf(kernel.squares, row) / static_cast<float>(kernel.squaresSize)
                        : sumOfSquares(in, size, mean) / static_cast<float>(size);
-  Vec scale = splat(1 / std::sqrt(variance + kernel.epsilon));
-  for (int64_t i = 0; i < size; i += kLanes) {
+  Vec scale = splat(1 / std::sqrt(variance + kernel.epsilon)), one = splat(kernel.plusOne);
+  const auto *weight = reinterpret_cast<const float *>(kernel.weight),
+             *bias = reinterpret_cast<const float *>(kernel.bias);
+  fillRow(out, size, [=](int64_t i) HWY_ATTR {
     Vec x = (load(in + i) - mean) * scale;
-    if (kernel.weight)
-      x *= load(reinterpret_cast<const float *>(kernel.weight) + i) + splat(kernel.plusOne);
-    if (kernel.bias)
-      x += load(reinterpret_cast<const float *>(kernel.bias) + i);
-    storeFirst(x, out + i, size - i);
-  }
+    if (weight)
+      x *= load(weight + i) + one;
+    return bias ? x + load(bias + i) : x;
+  });
+}
+
+/// Adds the terms in their order, and then the residual.
+void addTerms(const Norm &kernel, int64_t row) {
+  int64_t stride = kernel.in.stride, count = kernel.terms ? kernel.termCount : 1;
+  const std::byte *own = kernel.in.data, *const *terms = kernel.terms ? kernel.terms : &own;
+  const float *residual = rowOf(kernel.residual, row);
+  fillRow(rowOf(kernel.sum, row), kernel.out.width, [=](int64_t i) HWY_ATTR {
+    auto read = [&](int64_t index) HWY_ATTR {
+      return load(reinterpret_cast<const float *>(terms[index]) + row * stride + i);
+    };
+    Vec x = read(0);
+    for (int64_t index = 1; index < count; ++index)
+      x += read(index);
+    return x + load(residual + i);
+  });
 }
 
 void normalizeRow(const Norm &kernel, int64_t row) {
-  int64_t width = kernel.out.width;
-  const float *in = rowOf(kernel.in, row);
-  if (kernel.residual) {
-    auto termOf = [&](int64_t index) {
-      return reinterpret_cast<const float *>(kernel.terms[index]) + row * kernel.in.stride;
-    };
-    for (int64_t i = 0; i < width; i += kLanes) {
-      Vec x = load((kernel.terms ? termOf(0) : in) + i);
-      for (int64_t index = 1; index < kernel.termCount; ++index)
-        x += load(termOf(index) + i);
-      storeFirst(x + load(rowOf(kernel.residual, row) + i), rowOf(kernel.sum, row) + i, width - i);
-    }
-    in = rowOf(kernel.sum, row);
-  }
-  for (int64_t first = 0; first < width; first += kernel.size)
+  if (kernel.residual)
+    addTerms(kernel, row);
+  const float *in = rowOf(kernel.residual ? kernel.sum : kernel.in, row);
+  for (int64_t first = 0; first < kernel.out.width; first += kernel.size)
     normalize(kernel, row, in + first, rowOf(kernel.out, row) + first);
 }
 
@@ -112,28 +124,32 @@ float weighAll(const float *logits, int64_t count, Weighing how, float *to) {
 }
 
 void addScaledRow(const float *values, float factor, float *to, int64_t count) {
-  for (int64_t i = 0; i < count; i += kLanes)
-    storeFirst(hn::MulAdd(load(values + i), splat(factor), load(to + i)), to + i, count - i);
+  fillRow(to, count, [=](int64_t i) HWY_ATTR {
+    return hn::MulAdd(load(values + i), splat(factor), load(to + i));
+  });
 }
 
+template <Function Activation>
 void mapRow(const Elementwise &kernel, int64_t row) {
   int64_t period = kernel.other ? kernel.other.width : kernel.out.width;
+  const float *other = kernel.other ? rowOf(kernel.other, row) : nullptr;
   for (int64_t first = 0; first < kernel.out.width; first += period) {
-    const float *in = rowOf(kernel.in, row) + first;
-    for (int64_t i = 0; i < period; i += kLanes) {
-      Vec x = apply(kernel.function, load(in + i) * splat(kernel.scale));
-      if (kernel.combine == Combine::Add)
-        x += load(rowOf(kernel.other, row) + i);
-      else if (kernel.combine == Combine::Mul)
-        x *= load(rowOf(kernel.other, row) + i);
-      storeFirst(x, rowOf(kernel.out, row) + first + i, period - i);
-    }
+    fillRow(rowOf(kernel.out, row) + first, period,
+            [in = rowOf(kernel.in, row) + first, other, scale = splat(kernel.scale),
+             combine = kernel.combine](int64_t i) HWY_ATTR {
+              Vec x = apply(Activation, load(in + i) * scale);
+              return combine == Combine::Add ? x + load(other + i) : combine == Combine::Mul ? x * load(other + i) : x;
+            });
   }
 }
 
 void runElementwise(const Elementwise &kernel, const StepView &step, Context &context) {
-  context.pool.forEachRow(kernel.out.rows(step), kernel.out.width,
-                          [&](int64_t row) { mapRow(kernel, row); });
+  constexpr int kFunctions = static_cast<int>(Function::Sigmoid) + 1;
+  withCount<kFunctions>(static_cast<int>(kernel.function) + 1, [&](auto number) {
+    context.pool.forEachRow(kernel.out.rows(step), kernel.out.width, [&](int64_t row) {
+      mapRow<static_cast<Function>(number - 1)>(kernel, row);
+    });
+  });
 }
 
 } // namespace

@@ -62,6 +62,24 @@ HWY_INLINE void storeFirst(Vec values, float *to, int64_t count) {
   std::copy_n(lanes.begin(), std::max<int64_t>(count, 0), to);
 }
 
+HWY_INLINE void prefetchToWrite(const float *line) {
+#if HWY_TARGET == HWY_AVX3 // Its compiler flags leave this instruction out.
+  asm volatile("prefetchw (%0)" : : "r"(line));
+#else
+  __builtin_prefetch(line, 1);
+#endif
+}
+
+/// Writes `vectorAt(i)` at each place i where a vector starts, and nothing past `count`.
+template <typename VectorAt>
+HWY_INLINE void fillRow(float *to, int64_t count, const VectorAt &vectorAt) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes)
+    store(vectorAt(i), to + i);
+  if (i < count)
+    storeFirst(vectorAt(i), to + i, count - i);
+}
+
 /// Writes a square of kLanes words from each of `rowOf(index)` as columns, in rows `stride` apart.
 template <typename RowOf>
 HWY_INLINE void transposeSquare(const RowOf &rowOf, float *to, int64_t stride) {

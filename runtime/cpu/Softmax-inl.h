@@ -22,7 +22,8 @@ struct Slots {
 
   static Slots of(const Attention &kernel, int64_t position) {
     auto before = [&](int64_t end) {
-      return ceilDiv(end - kernel.contextShard.index, kernel.contextShard.count);
+      auto [shard, shards] = kernel.contextShard;
+      return shards == 1 ? end : ceilDiv(end - shard, shards);
     };
     int64_t first = kernel.isChunked ? position / kernel.window * kernel.window
                                      : std::max<int64_t>(position + 1 - kernel.window, 0);
@@ -71,16 +72,24 @@ public:
     int64_t count = roundUp(last - first, kLanes);
     if (kernel->softCap != 0 || kernel->slopes || kernel->relativeBias)
       adjust(scores, first, count);
-    std::fill(scores, scores + std::clamp<int64_t>(slots.begin - first, 0, count), kMasked);
-    std::fill(scores + std::clamp<int64_t>(slots.end - first, 0, count), scores + count, kMasked);
+    int64_t begin = slots.begin - first, end = slots.end - first;
     Vec highest = splat(peak);
-    for (int64_t key = 0; key < count; key += kLanes)
-      highest = hn::Max(highest, load(scores + key));
+    for (int64_t key = 0; key < count; key += kLanes) {
+      Vec own = load(scores + key);
+      if (key < begin || key + kLanes > end) {
+        auto before = [&](int64_t limit) HWY_ATTR {
+          return hn::FirstN(Floats(), std::clamp<int64_t>(limit - key, 0, kLanes));
+        };
+        own = hn::IfThenElse(hn::AndNot(before(begin), before(end)), own, splat(kMasked));
+        store(own, scores + key);
+      }
+      highest = hn::Max(highest, own);
+    }
     // A new peak is rare, so the weights need not wait for it to be found.
     decay = 1;
     if (!hn::AllTrue(Floats(), highest == splat(peak))) {
       float before = std::exchange(peak, hn::GetLane(hn::MaxOfLanes(Floats(), highest)));
-      decay = std::exp(before - peak);
+      decay = before == kMasked ? 0 : std::exp(before - peak);
     }
     return splat(peak == kMasked ? 0 : peak); // None of its keys has come yet.
   }
@@ -95,8 +104,9 @@ public:
     for (int64_t feature = 0; isPaired && feature < size; feature += 2 * kLanes)
       hn::StoreInterleaved2(load(totals + feature), load(totals + feature + kLanes), Floats(),
                             totals + feature);
+    Vec share = splat(1 / expSum);
     for (int64_t feature = 0; feature < size; feature += kLanes)
-      storeFirst(load(totals + feature) / splat(expSum), out + feature, size - feature);
+      storeFirst(load(totals + feature) * share, out + feature, size - feature);
     if (kernel->logSumExps)
       rowOf(kernel->logSumExps, row)[head] = peak + std::log(expSum);
   }

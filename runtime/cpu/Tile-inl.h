@@ -124,12 +124,17 @@ inline int64_t columnsOf(const Matrix &weight) {
 /// ones, several are, each fetched a little ahead, and into the first-level cache.
 constexpr bool kPrefersOneStream = kStripsInPanel == 1;
 
+/// Weights are used once. DotPair runs only on AMD's processors, where a non-temporal prefetch
+/// still fills the second-level cache, and spares the third.
+template <typename T>
+constexpr int kLocality = std::is_same_v<T, DotPair> ? 0 : 2;
+
 template <typename T>
 HWY_INLINE void prefetchStream(const T *column) {
   const auto *ahead =
       reinterpret_cast<const std::byte *>(column) + (kPrefersOneStream ? 2048 : 384);
   for (size_t byte = 0; byte < kPanelRows * sizeof(T); byte += kLineBytes)
-    __builtin_prefetch(ahead + byte, 0, kPrefersOneStream ? 2 : 3);
+    __builtin_prefetch(ahead + byte, 0, kPrefersOneStream ? kLocality<T> : 3);
 }
 
 /// Multiplies `Rows` rows by `Strips` strips from `firstStrip` on: by one, or by whole panels that
@@ -159,6 +164,10 @@ HWY_NOINLINE void multiplyTile(const Tile &tile, int64_t firstStrip, int64_t gap
     for (int v = 0; v < kVectors; ++v) {
       int64_t column = outputs[v / 2] + v % 2 * kLanes;
       sums[row][v] = start && column < kernel.out.width ? load(start + column) : splat(0);
+      // Other ranks may have read these lines. Sums that were just loaded need no fetch, and the
+      // next panel's do.
+      if (!Streams)
+        prefetchToWrite(kernel.output(tile.firstRow + row) + column + (tile.firstColumn > 0 ? kPanelRows : 0));
     }
   }
 
@@ -168,7 +177,7 @@ HWY_NOINLINE void multiplyTile(const Tile &tile, int64_t firstStrip, int64_t gap
   for (int64_t at = 0, depth = tile.depth, fetches = tile.fetches; at < depth;) {
 #pragma GCC unroll 1
     for (int64_t line = 0; !Streams && line < fetches; ++line, ahead += kLineBytes)
-      __builtin_prefetch(ahead, 0, 2);
+      __builtin_prefetch(ahead, 0, kLocality<T>);
     int64_t lineEnd = (at | (kLineColumns - 1)) + 1;
     // Unrolled, this loop would spill sums.
 #pragma GCC unroll 1

@@ -19,14 +19,20 @@ HWY_BEFORE_NAMESPACE();
 namespace kerf::runtime::cpu::HWY_NAMESPACE {
 namespace {
 
-/// Touches every cache line, in `streams` parts side by side, which keeps more misses in flight.
-float readAll(const float *data, int64_t count, int64_t streams, bool prefetches) {
+/// Touches every cache line, in one of 12 ways: in 1 to 8 parts side by side, which keeps more
+/// misses in flight, and with each kind of prefetch.
+float readAll(const float *data, int64_t count, int way) {
+  enum class Prefetch : uint8_t { None, Cached, NonTemporal };
   constexpr int64_t kLine = 16;
+  int64_t streams = 1 << way / 3;
+  auto prefetch = static_cast<Prefetch>(way % 3);
   Vec total = splat(0);
   for (int64_t at = 0, length = count / streams; at < length; at += kLine) {
     for (const float *line = data + at; line < data + count; line += length) {
-      if (prefetches)
+      if (prefetch == Prefetch::Cached)
         __builtin_prefetch(line + 32 * kLine, 0, 2);
+      else if (prefetch == Prefetch::NonTemporal)
+        __builtin_prefetch(line + 32 * kLine, 0, 0);
       total = hn::Or(total, load(line));
     }
   }
@@ -86,14 +92,14 @@ void measure(int threads) {
     return rateOf(pool, [&](int64_t part) {
       float *own = data + part * kFloats;
       for (int pass = 0; pass < passes; ++pass)
-        *own = HWY_DYNAMIC_DISPATCH(readAll)(own, kFloats, 1 << way / 2, way % 2) * 0x1p-28F;
+        *own = HWY_DYNAMIC_DISPATCH(readAll)(own, kFloats, way) * 0x1p-28F;
       return static_cast<double>(kBytes) * passes;
     });
   };
   // The best way to read is found first. A limit is then a sustained rate, as a model's is.
-  std::array<double, 8> totals{};
-  for (int turn = 0; turn < 80; ++turn)
-    totals[turn % 8] += read(turn % 8, 1);
+  std::array<double, 12> totals{};
+  for (int turn = 0; turn < 96; ++turn)
+    totals[turn % 12] += read(turn % 12, 1);
   auto best = static_cast<int>(std::ranges::max_element(totals) - totals.begin());
   bool hasBf16 = createCpuDevice(*createThreadGroups(1, false)[0], {})->roundsToBf16();
   std::string line;
