@@ -22,9 +22,6 @@ kerf_layer(KerfImport Import USES Dialect format support
   SOURCES Config.cpp Decoder.cpp Families/Falcon.cpp Families/Gemma.cpp Families/Gpt2.cpp
           Families/GptNeox.cpp Families/Llama.cpp Families/Olmo2.cpp Families/Phi3.cpp
           Families/Qwen.cpp HuggingFace.cpp ModelBuilder.cpp QuantizationConfig.cpp Rope.cpp)
-kerf_layer(KerfRaise Raise USES Dialect format support
-  SOURCES Algebra.cpp Attention.cpp Contractions.cpp Latents.cpp Layers.cpp Normalize.cpp Norms.cpp
-          Raise.cpp Shapes.cpp Views.cpp Weights.cpp)
 kerf_layer(KerfUpstream Upstream USES Dialect format support
   SOURCES Calls.cpp Constants.cpp Decompose.cpp Elementwise.cpp FromLinalg.cpp FromStableHlo.cpp
           FromTensor.cpp Indexing.cpp Inlining.cpp Primitives.cpp Scalars.cpp StandIns.cpp
@@ -34,8 +31,11 @@ kerf_layer(KerfVerify Verify USES Dialect format support
   SOURCES Alignment.cpp Arithmetic.cpp Batch.cpp Collectives.cpp Gradients.cpp Holdings.cpp Indices.cpp
           Interpreter.cpp Original.cpp Order.cpp OtherDialects.cpp SplitNorms.cpp Tokens.cpp)
 kerf_layer(KerfAnalysis Analysis USES Dialect Planning format support
-  SOURCES AxisGraph.cpp Blocks.cpp FunctionAxes.cpp Layers.cpp Patterns.cpp PerExpert.cpp Shares.cpp
-          Work.cpp)
+  SOURCES AxisGraph.cpp Blocks.cpp FunctionAxes.cpp Layers.cpp Patterns.cpp PerExpert.cpp Shapes.cpp
+          Shares.cpp Sizes.cpp Work.cpp)
+kerf_layer(KerfRaise Raise USES Analysis Dialect format support
+  SOURCES Algebra.cpp Attention.cpp Contractions.cpp KnownSizes.cpp Latents.cpp Layers.cpp
+          Normalize.cpp Norms.cpp Raise.cpp Shapes.cpp Softmax.cpp Views.cpp Weights.cpp)
 kerf_layer(KerfTransforms Transforms
   USES Analysis Dialect Planning Raise Upstream Verify format support
   SOURCES DeriveGradients.cpp DetectPatterns.cpp ExtractRank.cpp InsertCollectives.cpp OuterAxis.cpp
@@ -44,8 +44,7 @@ kerf_layer(KerfTransforms Transforms
           SplitStages.cpp ToLinalg.cpp VerifySharding.cpp)
 kerf_layer(KerfConversion Conversion USES Analysis Dialect Upstream Verify format support
   SOURCES AddProbes.cpp ChosenExperts.cpp Formula.cpp FuseKernels.cpp Graph/Buffers.cpp
-          Graph/Elementwise.cpp Graph/Kernels.cpp Graph/Shapes.cpp Graph/Sizes.cpp Graph/Tensor.cpp
-          LowerCollectives.cpp LowerGraph.cpp
+          Graph/Elementwise.cpp Graph/Kernels.cpp Graph/Tensor.cpp LowerCollectives.cpp LowerGraph.cpp
           LowerPrimitives.cpp LowerSequenceOps.cpp LowerToRuntime.cpp Lowering.cpp MergeLinears.cpp
           PlanArena.cpp SelectOutputs.cpp SplitSampling.cpp)
 kerf_layer(KerfTarget Target USES Analysis Dialect Import Planning Verify format support

@@ -1,4 +1,4 @@
-// Other spellings of a mean, a variance, a softmax and the activations.
+// Other spellings of a mean, a variance and the activations.
 #include "Patterns.h"
 
 #include <cmath>
@@ -7,22 +7,6 @@ using namespace mlir;
 
 namespace kerf::raising {
 namespace {
-
-ReduceOp reductionOf(Value value, Reduction kind) {
-  auto op = value ? value.getDefiningOp<ReduceOp>() : nullptr;
-  return op && op.getKind() == kind ? op : nullptr;
-}
-
-/// The ways to read `value` as a dividend and a divisor.
-SmallVector<std::pair<Value, Value>, 2> quotientsOf(Value value) {
-  SmallVector<std::pair<Value, Value>, 2> found;
-  if (MapOp quotient = mapOf(value, Function::Div))
-    found.emplace_back(quotient.getOperand(0), quotient.getOperand(1));
-  for (auto [x, factor] : operandOrders(value, Function::Mul))
-    if (Value divisor = baseOf(factor, -1))
-      found.emplace_back(x, divisor);
-  return found;
-}
 
 LogicalResult raiseMean(MapOp op, PatternRewriter &rewriter) {
   bool divides = op.getFunction() == Function::Div;
@@ -82,31 +66,6 @@ LogicalResult weighLast(MapOp op, PatternRewriter &rewriter) {
   return failure();
 }
 
-/// A softmax is the same whatever is subtracted from a whole row, so that need not be its maximum.
-LogicalResult raiseSoftmax(MapOp op, PatternRewriter &rewriter) {
-  for (auto [dividend, divisor] : quotientsOf(op)) {
-    ReduceOp sum = reductionOf(beforeConversions(divisor), Reduction::Sum);
-    MapOp power = mapOf(beforeConversions(dividend), Function::Exp);
-    if (!sum || !power || beforeConversions(sum.getInput()) != power)
-      continue;
-    Value x = power.getOperand(0);
-    if (MapOp shifted = mapOf(x, Function::Sub);
-        shifted && shapeOf(shifted.getOperand(0)) == shapeOf(x)) {
-      ArrayRef<int64_t> shift = shapeOf(shifted.getOperand(1));
-      size_t fromEnd = shapeOf(x).size() - sum.getDim();
-      if (shift.size() < fromEnd || shift[shift.size() - fromEnd] == 1)
-        x = shifted.getOperand(0);
-    }
-    if (!isFloat(x) || !isFloat(op))
-      continue;
-    rewriter.replaceOp(op,
-                       convert(rewriter, SoftmaxOp::create(rewriter, op.getLoc(), x, sum.getDim()),
-                               op.getType().getElementType()));
-    return success();
-  }
-  return failure();
-}
-
 /// x, if `value` is 1 + exp(-x).
 Value logisticOf(Value value) {
   for (auto [one, other] : operandOrders(value, Function::Add)) {
@@ -138,7 +97,7 @@ LogicalResult raiseActivation(MapOp op, PatternRewriter &rewriter) {
 } // namespace
 
 void addAlgebraPatterns(RewritePatternSet &patterns) {
-  patterns.add(raiseMean).add(centerVariance).add(weighLast).add(raiseSoftmax).add(raiseActivation);
+  patterns.add(raiseMean).add(centerVariance).add(weighLast).add(raiseActivation);
 }
 
 } // namespace kerf::raising

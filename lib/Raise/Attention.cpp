@@ -137,23 +137,42 @@ Verdict verdictOn(Value value, Value scores, int limit = 16) {
   return Other;
 }
 
-/// PyTorch's attention gives zeros to a query that sees no key, and so does `kerf.sdpa`.
-SoftmaxOp guardedSoftmaxOf(Value value) {
-  MapOp guard = mapOf(value, Function::Select);
-  auto softmax = guard ? guard.getOperand(2).getDefiningOp<SoftmaxOp>() : nullptr;
-  return softmax && guard->hasOneUse() && constantOf(guard.getOperand(1)) == 0.0F &&
-                 verdictOn(guard.getOperand(0), softmax.getInput()) == Verdict::AllMasked
-             ? softmax
-             : nullptr;
-}
+/// Attention's weights. `kerf.sdpa` gives zeros to a query that sees no key, so it needs no select
+/// that does the same: PyTorch's, of whole rows, or one by a mask that the scores had too.
+struct Weights {
+  SoftmaxOp softmax;
+  MapOp guard;
+  bool zeroesWhere = false, isOfRows = false;
+
+  static Weights of(Value value) {
+    Weights own{value.getDefiningOp<SoftmaxOp>(), mapOf(value, Function::Select)};
+    if (!own.guard || !own.guard->hasOneUse())
+      return own;
+    own.zeroesWhere = constantOf(own.guard.getOperand(1)) == 0.0F;
+    Value kept = own.guard.getOperand(own.zeroesWhere ? 2 : 1);
+    if (shapeOf(kept) == shapeOf(value) &&
+        (own.zeroesWhere || constantOf(own.guard.getOperand(2)) == 0.0F))
+      own.softmax = beforeConversions(kept).getDefiningOp<SoftmaxOp>();
+    own.isOfRows = own.softmax && verdictOn(own.guard.getOperand(0), own.softmax.getInput()) ==
+                                      (own.zeroesWhere ? Verdict::AllMasked : Verdict::AnySeen);
+    return own;
+  }
+
+  bool isGuardNeeded(const Scores &scores) {
+    return guard && !isOfRows && llvm::none_of(scores.masks, [&](const Scores::Mask &mask) {
+             return mask.tensor == guard.getOperand(0) && mask.fill == -INFINITY &&
+                    mask.fillsWhere == zeroesWhere;
+           });
+  }
+};
 
 LogicalResult raiseAttention(MatmulOp op, PatternRewriter &rewriter) {
   // Within each token of a language model, it stays primitive ops, which have kernels there.
   if (auto function = op->getParentOfType<func::FuncOp>();
       function && isLanguageModel(function) && isPerToken(op.getType()))
     return failure();
-  SoftmaxOp guarded = guardedSoftmaxOf(beforeConversions(op.getLhs()));
-  auto softmax = guarded ? guarded : beforeConversions(op.getLhs()).getDefiningOp<SoftmaxOp>();
+  Weights weights = Weights::of(beforeConversions(op.getLhs()));
+  SoftmaxOp softmax = weights.softmax;
   if (!softmax)
     return failure();
   auto refuse = [&](const char *why) {
@@ -163,10 +182,12 @@ LogicalResult raiseAttention(MatmulOp op, PatternRewriter &rewriter) {
     return refuse("something else also reads the softmax");
   if (softmax.getDim() + 1 != shapeOf(softmax).size())
     return refuse("the softmax is not along the last dimension");
-  std::optional<Scores> scores = Scores::match(softmax.getInput(), {}, guarded ? 2 : 1);
+  std::optional<Scores> scores = Scores::match(softmax.getInput(), {}, weights.isOfRows ? 2 : 1);
   if (!scores)
     return refuse("the scores are not a matmul with only positive constant factors and masks "
                   "after it, or something else also reads them");
+  if (weights.isGuardNeeded(*scores))
+    return refuse("the softmax is masked again, and not as its scores were");
   // Only minus infinity means the same added as filled in.
   if (scores->masks.size() > 1 && llvm::any_of(scores->masks, [](const Scores::Mask &mask) {
         return mask.fill && *mask.fill != -INFINITY;

@@ -10,6 +10,8 @@ namespace {
 
 using Loops = Groups::value_type;
 
+bool repeats(const Atom &atom) { return atom.dim == Atom::kRepeated; }
+
 class Contraction {
 public:
   /// The views' dimensions are the result's, and then the one that is summed.
@@ -163,8 +165,23 @@ private:
 
 } // namespace
 
+std::optional<View> sumProducts(ViewBuilder &b, View lhs, View rhs, size_t dim) {
+  auto hasWhatOtherLacks = [](const View &own, const View &other) {
+    return llvm::any_of(llvm::zip(own.dims, other.dims), [](auto both) {
+      return !llvm::all_of(std::get<0>(both), repeats) && llvm::all_of(std::get<1>(both), repeats);
+    });
+  };
+  for (View *view : {&lhs, &rhs})
+    if (view->dims[dim].empty() || llvm::any_of(view->dims[dim], repeats))
+      return std::nullopt;
+  if (!hasWhatOtherLacks(lhs, rhs) || !hasWhatOtherLacks(rhs, lhs))
+    return std::nullopt;
+  for (View *view : {&lhs, &rhs})
+    view->dims.push_back(std::exchange(view->dims[dim], Atoms()));
+  return Contraction(b, b.align({lhs, rhs})).run();
+}
+
 View multiply(ViewBuilder &b, View lhs, View rhs) {
-  auto repeats = [](const Atom &atom) { return atom.dim == Atom::kRepeated; };
   if (llvm::any_of(lhs.dims.back(), repeats))
     lhs = b.settled(lhs);
   if (llvm::any_of(rhs.dims.end()[-2], repeats))

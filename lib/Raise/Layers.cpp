@@ -55,30 +55,62 @@ bool isHalfOf(Value value, Value x, unsigned which) {
   return op->getNumResults() == 2 && value == op->getResult(which);
 }
 
-/// Whether `value` is concat(-b, a), for the halves a and b of `x`.
-bool isQuarterTurnOf(Value value, Value x) {
+/// x, if `value` is concat(-b, a) for the halves a and b of x.
+Value findQuarterTurned(Value value) {
   auto concat = value.getDefiningOp<ConcatOp>();
-  if (!concat || concat.getType() != x.getType() || concat.getParts().size() != 2 ||
-      concat.getDim() + 1 != shapeOf(x).size())
-    return false;
+  if (!concat || concat.getParts().size() != 2 || concat.getDim() + 1 != shapeOf(value).size())
+    return nullptr;
   MapOp negated = mapOf(concat.getParts()[0], Function::Neg);
-  return negated && isHalfOf(negated.getOperand(0), x, 1) && isHalfOf(concat.getParts()[1], x, 0);
+  Operation *half = concat.getParts()[1].getDefiningOp();
+  Value x = isa_and_present<SliceOp, SplitOp>(half) ? half->getOperand(0) : nullptr;
+  return negated && x && x.getType() == value.getType() && isHalfOf(negated.getOperand(0), x, 1) &&
+                 isHalfOf(concat.getParts()[1], x, 0)
+             ? x
+             : nullptr;
+}
+
+/// `value` before its features were taken in pairs, whose halves are then single features.
+Value beforePairing(Value value) {
+  auto paired = value.getDefiningOp<ReshapeOp>();
+  ArrayRef<int64_t> shape = shapeOf(value);
+  return paired && shape.size() > 1 && shape.back() == 2 &&
+                 shapeOf(paired.getInput()).size() + 1 == shape.size() && shape.end()[-2] > 1 &&
+                 shapeOf(paired.getInput()).drop_back() == shape.drop_back(2)
+             ? paired.getInput()
+             : value;
+}
+
+Value twice(OpBuilder &builder, Value factor) {
+  return ConcatOp::create(builder, factor.getLoc(), ValueRange{factor, factor}, rankOf(factor) - 1);
 }
 
 LogicalResult raiseRotation(MapOp op, PatternRewriter &rewriter) {
-  auto isFactor = [&](Value value) {
-    return isFloat(value) && shapeOf(value).take_back() == shapeOf(op).take_back();
+  auto isFactor = [&](Value value, Value of) {
+    bool isOfPairs = shapeOf(of).back() == 2 && shapeOf(value).take_back() == ArrayRef<int64_t>(1);
+    return isFloat(value) && (isOfPairs || shapeOf(value).take_back() == shapeOf(of).take_back());
   };
   bool hasConcat = false;
   for (auto [straight, crossed] : operandOrders(op, Function::Add))
-    for (auto [x, cos] : operandOrders(straight, Function::Mul))
+    for (auto [x, cos] : operandOrders(beforePairing(straight), Function::Mul))
       for (auto [turned, sin] : operandOrders(crossed, Function::Mul)) {
         hasConcat |= turned.getDefiningOp<ConcatOp>() != nullptr;
-        if (x.getType() == op.getType() && isFloat(x) && isFloat(straight) && isFloat(crossed) &&
-            isFactor(cos) && isFactor(sin) && isQuarterTurnOf(turned, x)) {
-          rewriter.replaceOpWithNewOp<RotateOp>(op, op.getType(), x, cos, sin);
-          return success();
-        }
+        Value whole = findQuarterTurned(turned);
+        if (!whole || whole.getType() != op.getType() ||
+            beforeReshapes(whole) != beforeReshapes(x) ||
+            shapeOf(x) != shapeOf(beforePairing(straight)) || !isFloat(x) || !isFloat(straight) ||
+            !isFloat(crossed) || !isFactor(cos, x) || !isFactor(sin, op))
+          continue;
+        auto fitted = [&](Value factor) {
+          int64_t size = shapeOf(factor).back();
+          return size == shapeOf(op).back() ? factor
+                 : size == 1 ? twice(rewriter, factor)
+                             : reshape(rewriter, factor,
+                                       spliced(shapeOf(factor), rankOf(factor) - 1, 1,
+                                               shapeOf(op).take_back(2)));
+        };
+        Value cosines = fitted(cos);
+        rewriter.replaceOpWithNewOp<RotateOp>(op, op.getType(), whole, cosines, fitted(sin));
+        return success();
       }
   if (!hasConcat)
     return failure();
@@ -97,9 +129,6 @@ LogicalResult raiseRotationOfHalves(ConcatOp op, PatternRewriter &rewriter) {
     return isFloat(value) &&
            llvm::is_contained(operandOrders(value, Function::Mul), std::pair(x, y));
   };
-  auto twice = [&](Value factor) -> Value {
-    return ConcatOp::create(rewriter, op.getLoc(), ValueRange{factor, factor}, rankOf(factor) - 1);
-  };
   for (auto [a, cos] : operandOrders(left.getOperand(0), Function::Mul)) {
     Value x = isa_and_present<SliceOp, SplitOp>(a.getDefiningOp())
                   ? a.getDefiningOp()->getOperand(0)
@@ -112,8 +141,8 @@ LogicalResult raiseRotationOfHalves(ConcatOp op, PatternRewriter &rewriter) {
             llvm::all_of(std::array{cos, sin}, [&](Value factor) {
               return isFloat(factor) && shapeOf(factor).take_back() == shapeOf(a).take_back();
             })) {
-          Value cosines = twice(cos);
-          rewriter.replaceOpWithNewOp<RotateOp>(op, op.getType(), x, cosines, twice(sin));
+          Value cosines = twice(rewriter, cos);
+          rewriter.replaceOpWithNewOp<RotateOp>(op, op.getType(), x, cosines, twice(rewriter, sin));
           return success();
         }
   }

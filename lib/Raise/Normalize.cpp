@@ -1,5 +1,6 @@
 // Rebuilds a function's primitive ops on views. Each op then works in the layout in which its main
 // operand was computed, and repeats the others by itself, so that an idiom's ops are neighbours.
+#include "KnownSizes.h"
 #include "Patterns.h"
 #include "Views.h"
 
@@ -73,11 +74,15 @@ bool isNeutral(Function function, size_t index, double number) {
 
 class Normalizer {
 public:
-  explicit Normalizer(func::FuncOp function) : function(function), b(function) {}
+  explicit Normalizer(func::FuncOp function)
+      : function(function), b(function), known(function, b) {}
 
   void run() {
     SmallVector<Operation *> replaced;
-    for (Operation &op : llvm::make_early_inc_range(function.front())) {
+    auto all = llvm::to_vector(llvm::make_pointer_range(function.front()));
+    known.requireEqualInputs();
+    noteSizes(function.getArguments());
+    for (Operation &op : llvm::make_pointee_range(all)) {
       b.setInsertionPoint(&op);
       b.setLoc(op.getLoc());
       if (std::optional<View> view = rebuild(&op)) {
@@ -93,12 +98,22 @@ public:
       });
       for (Value result : op.getResults())
         b.originOf(result);
+      noteSizes(op.getResults());
+      if (auto check = dyn_cast<RequireOp>(op); check && constantOf(check.getCondition()) == 1.0F)
+        replaced.push_back(&op);
     }
     for (Operation *op : llvm::reverse(replaced))
       op->erase();
   }
 
 private:
+  void noteSizes(ValueRange values) {
+    for (Value value : values)
+      for (int64_t dim : llvm::seq(isKerfTensor(value.getType()) ? rankOf(value) : 0))
+        if (Value size = known.sizeOf(value, dim))
+          b.noteSize(value, dim, size);
+  }
+
   View viewOf(Value value) {
     auto found = views.find(value);
     return found == views.end() ? b.viewOf(value) : found->second;
@@ -111,11 +126,12 @@ private:
     if (!llvm::all_of(llvm::concat<Value>(any->getOperands(), any->getResults()), isPlain) ||
         !any->getDiscardableAttrDictionary().empty())
       return std::nullopt;
+    if (Value size = isa<DimOp, MapOp>(any) ? known.valueOf(any->getResult(0)) : nullptr)
+      return View{size};
     return TypeSwitch<Operation *, std::optional<View>>(any)
         .Case<ReshapeOp, TransposeOp, BroadcastOp, FlattenOp, UnflattenOp, DimOp, MatmulOp, MapOp,
-              ActivationOp>([&](auto op) { return rebuildOp(op); })
-        .Case<ReduceOp, SoftmaxOp, CumsumOp, SliceOp, ConcatOp>(
-            [&](auto op) { return rebuildAlong(op, op.getDim()); })
+              ActivationOp, ReduceOp, SliceOp, GatherOp>([&](auto op) { return rebuildOp(op); })
+        .Case<SoftmaxOp, CumsumOp, ConcatOp>([&](auto op) { return rebuildAlong(op, op.getDim()); })
         .Default(std::nullopt);
   }
 
@@ -192,6 +208,51 @@ private:
   View rebuildOp(MatmulOp op) {
     View lhs = viewOf(op.getLhs());
     return multiply(b, lhs, viewOf(op.getRhs()));
+  }
+
+  View rebuildOp(ReduceOp op) {
+    MapOp product = op.getKind() == Reduction::Sum ? mapOf(op.getInput(), Function::Mul) : nullptr;
+    auto isAlike = [&](Value x) {
+      return getElementTypeOrSelf(x) == op.getType().getElementType();
+    };
+    std::optional<View> sum;
+    if (product && product->hasOneUse() && views.contains(product) && isFloat(op) &&
+        llvm::all_of(product.getOperands(), isAlike)) {
+      View lhs = withRankOf(product.getOperand(0), product);
+      sum = sumProducts(b, lhs, withRankOf(product.getOperand(1), product), op.getDim());
+    }
+    return sum ? *sum : rebuildAlong(op, op.getDim());
+  }
+
+  /// A slice of a dynamic dimension often takes all of it.
+  std::optional<View> rebuildOp(GatherOp op) {
+    View view = viewOf(op.getInput());
+    const Atoms &atoms = view.dims[op.getDim()];
+    auto places = viewOf(op.getIndices()[0]).base.getDefiningOp<IotaOp>();
+    if (op.getIndices().size() != 1 || rankOf(op.getIndices()[0]) != 1)
+      return std::nullopt;
+    if (places && !places.getSizes().empty() && atoms.size() == 1 &&
+        atoms[0].size.value == places.getSizes()[0])
+      return view;
+    if (ShapedType::isDynamic(shapeOf(op)[op.getDim()]))
+      return std::nullopt;
+    return rebuildAlong(op, op.getDim(), b.valueOf(viewOf(op.getIndices()[0])));
+  }
+
+  /// Every second feature is one half of each pair.
+  View rebuildOp(SliceOp op) {
+    ArrayRef<Range> ranges = op.getRanges().getRanges();
+    int64_t count = std::ssize(ranges), first = count > 1 ? ranges[0].begin : 0;
+    bool takesHalves = count > 1 && shapeOf(op.getInput())[op.getDim()] == 2 * count &&
+                       llvm::all_of(llvm::seq(count), [&](int64_t pair) {
+                         return ranges[pair] == Range{2 * pair + first, 2 * pair + first + 1};
+                       });
+    View view = viewOf(op.getInput());
+    std::optional<Atoms> pair = takesHalves ? b.takeMinor(view, op.getDim(), 2) : std::nullopt;
+    if (!pair || pair->front().dim == Atom::kRepeated)
+      return rebuildAlong(op, op.getDim());
+    view.base = b.slice(view.base, pair->front().dim, first, 1);
+    return view;
   }
 
   /// The loops that any operand has, in the order of the main one's dimensions.
@@ -275,10 +336,57 @@ private:
                : operand;
   }
 
+  /// For each dimension of `whole`, the loops that it has been split into. Empty if `operand` is
+  /// not `whole`, with only its dimensions split and sizes of 1 added or dropped.
+  static Groups loopsOf(const Aligned &all, const Operand &operand, Value whole) {
+    auto loops = llvm::filter_to_vector(llvm::seq(std::ssize(all.loops)),
+                                        [&](int64_t loop) { return operand.has(loop); });
+    llvm::sort(loops, [&](int64_t x, int64_t y) { return operand.dims[x] > operand.dims[y]; });
+    Groups groups;
+    for (int64_t size : shapeOf(whole)) {
+      groups.emplace_back();
+      while (size != 1) {
+        int64_t own = loops.empty() ? 0 : all.loops[loops.back()].size.fixed;
+        if (own != size && (own < 1 || size < 1 || size % own != 0))
+          return {};
+        size = own == size ? 1 : size / own;
+        groups.back().push_back(loops.pop_back_val());
+      }
+    }
+    return loops.empty() ? groups : Groups();
+  }
+
+  /// What scales the rows of attention's result is computed in the layout of its weights, where it
+  /// can be seen to be their sum.
+  std::optional<View> weighRows(Operation *op, const Aligned &all) {
+    auto map = dyn_cast<MapOp>(op);
+    if (!map || (map.getFunction() != Function::Div && map.getFunction() != Function::Mul))
+      return std::nullopt;
+    for (size_t side : {0, 1}) {
+      const Operand &main = all.operands[side], &factor = all.operands[1 - side];
+      auto product = beforeReshapes(main.base).getDefiningOp<MatmulOp>();
+      if (!product || !b.originOf(product.getLhs()).isScores || !b.originOf(factor.base).isScores)
+        continue;
+      Groups layout = loopsOf(all, main, product), rows = layout;
+      if (layout.empty() || llvm::any_of(llvm::seq(std::ssize(all.loops)), [&](int64_t loop) {
+            return factor.has(loop) != (main.has(loop) && !llvm::is_contained(layout.back(), loop));
+          }))
+        continue;
+      rows.back().clear();
+      std::array<Value, 2> operands;
+      operands[side] = product;
+      operands[1 - side] = b.arrange(all, factor, rows, /*recomputes=*/true);
+      return all.viewOf(b, copyOf(op, operands, shapeOf(product)), layout, all.dims);
+    }
+    return std::nullopt;
+  }
+
   template <typename Elementwise>
   View rebuildOp(Elementwise op) {
     Aligned all = b.align(
         llvm::map_to_vector<3>(op->getOperands(), [&](Value x) { return withRankOf(x, op); }));
+    if (std::optional<View> view = weighRows(op, all))
+      return *view;
     Groups layout = layoutFor(all);
     auto shape = llvm::map_to_vector(layout, [&](const auto &group) {
       return group.empty() ? 1 : all.loops[group[0]].size.fixed;
@@ -304,13 +412,14 @@ private:
   }
 
   /// The op's dimension is one more loop, whose size differs between the operands.
-  View rebuildAlong(Operation *op, size_t dim) {
+  View rebuildAlong(Operation *op, size_t dim, Value indices = nullptr) {
     SmallVector<View, 3> parts;
-    for (Value operand : op->getOperands()) {
+    OperandRange tensors = op->getOperands().drop_back(indices ? 1 : 0);
+    for (Value operand : tensors) {
       View &view = parts.emplace_back(viewOf(operand));
       auto repeats = [](const Atom &atom) { return atom.dim == Atom::kRepeated; };
       if (view.dims[dim].size() != 1 || repeats(view.dims[dim][0]) ||
-          (op->getNumOperands() > 1 && llvm::any_of(view.dims, [&](const Atoms &atoms) {
+          (tensors.size() > 1 && llvm::any_of(view.dims, [&](const Atoms &atoms) {
              return llvm::any_of(atoms, repeats);
            })))
         view = b.settled(view);
@@ -332,6 +441,8 @@ private:
     int64_t place = llvm::find(layout, Groups::value_type{loop}) - layout.begin();
     auto operands = llvm::map_to_vector(
         all.operands, [&](const Operand &own) { return b.arrange(all, own, layout); });
+    if (indices)
+      operands.push_back(indices);
     Size size = shapeOf(op->getResult(0))[dim];
     if (ShapedType::isDynamic(size.fixed)) {
       size = given[0].size;
@@ -360,6 +471,7 @@ private:
 
   func::FuncOp function;
   ViewBuilder b;
+  KnownSizes known;
   DenseMap<Value, View> views;
 };
 

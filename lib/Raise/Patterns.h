@@ -17,6 +17,7 @@ void addFlatteningPatterns(mlir::RewritePatternSet &patterns);
 void addWeightPatterns(mlir::RewritePatternSet &patterns);
 /// Bring other spellings of means, softmax and activations to the one that the others match.
 void addAlgebraPatterns(mlir::RewritePatternSet &patterns);
+void addSoftmaxPatterns(mlir::RewritePatternSet &patterns);
 /// Find norms, rotations and linears among `kerf.map` and its like.
 void addNormPatterns(mlir::RewritePatternSet &patterns);
 void addLayerPatterns(mlir::RewritePatternSet &patterns);
@@ -44,6 +45,22 @@ inline std::optional<float> constantOf(mlir::Value value) { return getNumber(val
 
 /// v, if `value` is v to this power.
 mlir::Value baseOf(mlir::Value value, float exponent);
+
+inline ReduceOp reductionOf(mlir::Value value, Reduction kind) {
+  auto op = value ? value.getDefiningOp<ReduceOp>() : nullptr;
+  return op && op.getKind() == kind ? op : nullptr;
+}
+
+/// The ways to read `value` as a dividend and a divisor.
+inline llvm::SmallVector<std::pair<mlir::Value, mlir::Value>, 2> quotientsOf(mlir::Value value) {
+  llvm::SmallVector<std::pair<mlir::Value, mlir::Value>, 2> found;
+  if (MapOp quotient = mapOf(value, Function::Div))
+    found.emplace_back(quotient.getOperand(0), quotient.getOperand(1));
+  for (auto [x, factor] : operandOrders(value, Function::Mul))
+    if (mlir::Value divisor = baseOf(factor, -1))
+      found.emplace_back(x, divisor);
+  return found;
+}
 
 inline bool isFloat(mlir::Value value) {
   return mlir::isa<mlir::FloatType>(mlir::getElementTypeOrSelf(value));

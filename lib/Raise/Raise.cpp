@@ -34,8 +34,10 @@ void raiseIdioms(Operation *root, bool explains, bool isNormalized) {
     if (!isNormalized)
       raising::addFlatteningPatterns(patterns);
     raising::addWeightPatterns(patterns);
-    if (stage == Algebra)
+    if (stage == Algebra) {
       raising::addAlgebraPatterns(patterns);
+      raising::addSoftmaxPatterns(patterns);
+    }
     if (stage >= Idioms) {
       raising::addNormPatterns(patterns);
       raising::addLayerPatterns(patterns);

@@ -314,6 +314,9 @@ Value ViewBuilder::recompute(Value value, const Groups &groups, int limit) {
                                       : ArrayRef(group) == ArrayRef(static_cast<int64_t>(dim)));
   if (isSame)
     return value;
+  // A batch of 1 comes and goes on the way, and must not make two copies of one op.
+  if (groups.size() > 3 && groups[0].size() == 1 && shapeOf(value)[groups[0][0]] == 1)
+    return withUnit(recompute(value, Groups(ArrayRef(groups).drop_front()), limit), 0);
   if (auto known = recomputed[value].find(groups); known != recomputed[value].end())
     return known->second;
   // A slice of more than the root has takes a fused projection apart, beside other slices.
@@ -326,41 +329,66 @@ Value ViewBuilder::recompute(Value value, const Groups &groups, int limit) {
   return recomputed[value][groups] = result;
 }
 
+/// Of one that adds or drops sizes of 1. It may also take the features in pairs, if those stay
+/// last.
+Value ViewBuilder::recomputeReshape(ReshapeOp op, const Groups &groups, int limit) {
+  Value input = op.getInput();
+  auto realDimsOf = [](Value x) {
+    return llvm::filter_to_vector(llvm::seq(rankOf(x)),
+                                  [&](int64_t dim) { return shapeOf(x)[dim] != 1; });
+  };
+  auto from = realDimsOf(input), to = realDimsOf(op);
+  bool makesPairs = to.size() == from.size() + 1 && !from.empty() && shapeOf(op).back() == 2 &&
+                    groups.size() >= 2 &&
+                    ArrayRef(groups).take_back(2) == ArrayRef(Groups{{to.end()[-2]}, {to.back()}});
+  size_t kept = from.size() - makesPairs;
+  if (to.size() != from.size() + makesPairs ||
+      !llvm::equal(ArrayRef(from).take_front(kept), ArrayRef(to).take_front(kept),
+                   [&](int64_t x, int64_t y) { return shapeOf(input)[x] == shapeOf(op)[y]; }))
+    return nullptr;
+  Groups earlier(groups.size() - makesPairs);
+  for (auto [group, dims] : llvm::zip(groups, earlier))
+    for (int64_t dim : group)
+      if (const auto *place = llvm::find(to, dim); place != to.end())
+        dims.push_back(from[place - to.begin()]);
+  if (makesPairs) {
+    Value source = recompute(input, earlier, limit);
+    return reshape(source,
+                   spliced(shapeOf(source), earlier.size() - 1, 1, {shapeOf(op)[to.end()[-2]], 2}));
+  }
+  // Half of a pair stays last, and otherwise the features do, where norms need them.
+  if (!groups.empty() && groups.back() == Groups::value_type{rankOf(op) - 1} &&
+      earlier.back().empty() && shapeOf(input).take_back() == ArrayRef<int64_t>(1))
+    earlier.back().push_back(rankOf(input) - 1);
+  size_t units = 0;
+  for (; !earlier.empty() && earlier.back().empty(); ++units)
+    earlier.pop_back();
+  Value source = recompute(input, earlier, limit);
+  return reshape(source,
+                 spliced(shapeOf(source), earlier.size(), 0, SmallVector<int64_t>(units, 1)));
+}
+
 /// Null if the op cannot work in that layout.
 Value ViewBuilder::recomputeOp(Operation *op, const Groups &groups, int limit) {
-  if (auto reshape = dyn_cast<ReshapeOp>(op)) {
-    // Of one that only adds or drops sizes of 1.
-    auto realDimsOf = [](Value x) {
-      return llvm::filter_to_vector(llvm::seq(rankOf(x)),
-                                    [&](int64_t dim) { return shapeOf(x)[dim] != 1; });
-    };
-    auto from = realDimsOf(reshape.getInput()), to = realDimsOf(reshape);
-    if (!llvm::equal(from, to, [&](int64_t x, int64_t y) {
-          return shapeOf(reshape.getInput())[x] == shapeOf(reshape)[y];
-        }))
-      return nullptr;
-    Groups earlier(groups.size());
-    for (auto [group, dims] : llvm::zip(groups, earlier))
-      for (int64_t dim : group)
-        if (const auto *place = llvm::find(to, dim); place != to.end())
-          dims.push_back(from[place - to.begin()]);
-    // The features stay last, where norms need them.
-    size_t units = 0;
-    for (; !earlier.empty() && earlier.back().empty(); ++units)
-      earlier.pop_back();
-    Value source = recompute(reshape.getInput(), earlier, limit);
-    return this->reshape(
-        source, spliced(shapeOf(source), earlier.size(), 0, SmallVector<int64_t>(units, 1)));
-  }
-  if (!isa<MapOp, ActivationOp, ReduceOp, SoftmaxOp, SliceOp, ConcatOp>(op))
+  if (auto reshape = dyn_cast<ReshapeOp>(op))
+    return recomputeReshape(reshape, groups, limit);
+  auto gather = dyn_cast<GatherOp>(op);
+  bool picks = gather && gather.getIndices().size() == 1 && rankOf(gather.getIndices()[0]) == 1;
+  if (!picks && !isa<MapOp, ActivationOp, ReduceOp, SoftmaxOp, SliceOp, ConcatOp>(op))
     return nullptr;
   Value result = op->getResult(0);
   auto along = op->getAttrOfType<IntegerAttr>("dim");
   const auto *own = along ? llvm::find(groups, Groups::value_type{along.getInt()}) : nullptr;
+  // A statistic has lost the dimension that it was taken along.
+  if (own == groups.end() && isa<ReduceOp>(op) && !groups.empty() && groups.back().empty()) {
+    Groups whole(groups);
+    whole.back().push_back(along.getInt());
+    return recomputeOp(op, whole, limit);
+  }
   if (own == groups.end())
     return nullptr;
   SmallVector<Groups> ofOperands;
-  for (Value operand : op->getOperands()) {
+  for (Value operand : op->getOperands().drop_back(picks)) {
     int64_t offset = rankOf(result) - rankOf(operand);
     auto isMissing = [&](int64_t dim) {
       return shapeOf(result)[dim] != 1 && (dim < offset || shapeOf(operand)[dim - offset] == 1);
@@ -381,6 +409,7 @@ Value ViewBuilder::recomputeOp(Operation *op, const Groups &groups, int limit) {
   SmallVector<Value> operands;
   for (auto [operand, mine] : llvm::zip(op->getOperands(), ofOperands))
     operands.push_back(recompute(operand, mine, limit));
+  llvm::append_range(operands, op->getOperands().take_back(picks));
   auto shape = llvm::map_to_vector(groups, [&](const auto &group) {
     auto sizes = llvm::map_to_vector(group, [&](int64_t dim) { return shapeOf(result)[dim]; });
     return ShapedType::isStaticShape(sizes) ? llvm::product_of(sizes) : ShapedType::kDynamic;

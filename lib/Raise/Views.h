@@ -63,6 +63,10 @@ class ViewBuilder : public TensorBuilder {
 public:
   explicit ViewBuilder(mlir::func::FuncOp function);
 
+  /// From here on, views of `value` have that size.
+  void noteSize(mlir::Value value, int64_t dim, mlir::Value size) {
+    dynamicSizes[{value, dim}] = size;
+  }
   /// Of `value` itself.
   View viewOf(mlir::Value value);
   /// With a dimension of its base for each of its own.
@@ -92,6 +96,7 @@ private:
   bool unify(llvm::MutableArrayRef<View> views, size_t dim);
   mlir::Value regroup(mlir::Value value, const Groups &groups, bool swapsMatmul = false);
   mlir::Value recompute(mlir::Value value, const Groups &groups, int limit);
+  mlir::Value recomputeReshape(ReshapeOp op, const Groups &groups, int limit);
   mlir::Value recomputeOp(mlir::Operation *op, const Groups &groups, int limit);
 
   llvm::DenseMap<std::pair<mlir::Value, int64_t>, mlir::Value> dynamicSizes;
@@ -103,5 +108,7 @@ private:
 
 /// A matmul as a linear if one side is a weight, and else in the layout of attention.
 View multiply(ViewBuilder &b, View lhs, View rhs);
+/// The sum of `lhs * rhs` along `dim`, if that is a matmul of matrices.
+std::optional<View> sumProducts(ViewBuilder &b, View lhs, View rhs, size_t dim);
 
 } // namespace kerf::raising

@@ -53,9 +53,11 @@ public:
         .Cases({"dot", "dot_general"}, &StableHloOp::dot)
         .Case("dynamic_slice", &StableHloOp::dynamicSlice)
         .Case("dynamic_update_slice", &StableHloOp::updateSlice)
-        .Case("gather", &StableHloOp::gather)
+        .Cases({"gather", "dynamic_gather"}, &StableHloOp::gather)
+        .Case("get_dimension_size", &StableHloOp::dimension)
         .Cases({"iota", "dynamic_iota"}, &StableHloOp::iota)
         .Case("pad", &StableHloOp::padded)
+        .Case("real_dynamic_slice", &StableHloOp::realSlice)
         .Case("reduce", &StableHloOp::reduce)
         .Case("reduce_window", &StableHloOp::runningSum)
         .Case("scan", &StableHloOp::scan)
@@ -77,6 +79,21 @@ private:
   SmallVector<Size> sizes() {
     expect(ShapedType::isStaticShape(shapeOf(op->getResult(0))), "its shape is dynamic");
     return llvm::to_vector_of<Size>(shapeOf(op->getResult(0)));
+  }
+
+  /// With the dynamic ones from the last operand, if the op is of the kind that has one for that.
+  SmallVector<Size> statedSizes() {
+    if (!op->getName().stripDialect().starts_with("dynamic_"))
+      return sizes();
+    return sizesFrom(
+        [&](int64_t dim) { return entryOf(b, operand(op->getNumOperands() - 1), dim); });
+  }
+
+  SmallVector<Size> sizesFrom(function_ref<Value(int64_t)> dynamic) {
+    return llvm::map_to_vector(llvm::seq(rank()), [&](int64_t dim) {
+      int64_t size = shapeOf(op->getResult(0))[dim];
+      return ShapedType::isDynamic(size) ? Size(dynamic(dim)) : size;
+    });
   }
 
   int64_t rank() { return rankOf(op->getResult(0)); }
@@ -101,16 +118,48 @@ private:
   Value iota() {
     int64_t dim = numbers("iota_dimension", 1)[0];
     otherDims(rank(), dim);
-    return b.broadcast(b.convert(b.iota(sizes()[dim], dim, rank()), element()), sizes());
+    SmallVector<Size> all = statedSizes();
+    return b.broadcast(b.convert(b.iota(all[dim], dim, rank()), element()), all);
   }
 
   Value broadcast() {
-    return b.broadcast(b.place(operand(0), numbers("broadcast_dimensions"), rank()), sizes());
+    Value x = b.place(operand(0), numbers("broadcast_dimensions"), rank());
+    SmallVector<Size> all = statedSizes();
+    for (auto [dim, size] : llvm::enumerate(all))
+      if (size.value && ShapedType::isDynamic(shapeOf(x)[dim]))
+        RequireOp::create(
+            b, b.map(Function::Eq, {b.sizeOf(x, static_cast<int64_t>(dim)).value, size.value}),
+            "a dynamic size of 1 cannot be repeated");
+    return b.broadcast(x, all);
   }
 
   Value reshape() {
-    expect(ShapedType::isStaticShape(shapeOf(op->getResult(0))), "its shape is dynamic");
-    return b.reshape(operand(0), shapeOf(op->getResult(0)));
+    return reshapeTo(b, operand(0), shapeOf(op->getResult(0)),
+                     op->getNumOperands() > 1 ? op->getOperand(1) : nullptr);
+  }
+
+  Value dimension() {
+    return b.convert(b.valueOf(b.sizeOf(operand(0), numbers("dimension", 1)[0])), element());
+  }
+
+  /// Its starts, limits and strides are tensors.
+  Value realSlice() {
+    Value x = operand(0);
+    expectFit(rankOf(x) == rank());
+    auto entry = [&](size_t which, int64_t dim) { return entryOf(b, operand(which), dim); };
+    SmallVector<Size> loops = sizesFrom([&](int64_t dim) {
+      Value back = b.sub(entry(1, dim), entry(2, dim));
+      return b.map(Function::Neg, b.map(Function::FloorDiv, {back, entry(3, dim)}));
+    });
+    auto sizeIn = [&](size_t which, int64_t dim) {
+      std::optional<double> number = getNumber(entry(which, dim));
+      return number ? Size(static_cast<int64_t>(*number)) : Size(entry(which, dim));
+    };
+    for (int64_t dim : llvm::seq(rank())) {
+      Size first = sizeIn(1, dim);
+      x = sliceAlong(b, x, dim, first, loops[dim], sizeIn(3, dim));
+    }
+    return x;
   }
 
   Value transpose() { return b.transpose(operand(0), numbers("permutation")); }
@@ -123,8 +172,9 @@ private:
   Value slice() {
     Numbers firsts = numbers("start_indices", rank()), steps = numbers("strides", rank());
     Value x = operand(0);
+    expectFit(rankOf(x) == rank() && llvm::all_of(steps, [](int64_t step) { return step > 0; }));
     for (int64_t dim : llvm::seq(rank()))
-      x = b.slice(x, dim, firsts[dim], sizes()[dim].fixed, steps[dim]);
+      x = sliceAlong(b, x, dim, firsts[dim], sizes()[dim], steps[dim]);
     return x;
   }
 
@@ -145,15 +195,19 @@ private:
 
   /// Where a window of `count` indices starts in dimension `dim` of `x`: it is moved to lie inside.
   Value startIn(Value x, int64_t dim, int64_t count, Value wanted) {
-    expect(ShapedType::isStatic(shapeOf(x)[dim]), "its shape is dynamic");
-    expectFit(count >= 0 && count <= shapeOf(x)[dim] && getElementTypeOrSelf(wanted).isInteger());
-    return b.clamp(wanted, b.integer(0), b.integer(shapeOf(x)[dim] - count));
+    expect(ShapedType::isStatic(count), "its window is dynamic");
+    Size size = b.sizeOf(x, dim);
+    expectFit(count >= 0 && (size.value || count <= size.fixed) &&
+              getElementTypeOrSelf(wanted).isInteger());
+    return b.clamp(wanted, b.integer(0),
+                   size.value ? b.sub(size.value, b.integer(count))
+                              : b.integer(size.fixed - count));
   }
 
   /// The window along `loop`, or its one index if that is -1.
   Index window(Value x, int64_t dim, int64_t loop, Value wanted) {
-    int64_t count = loop < 0 ? 1 : sizes()[loop].fixed;
-    if (!wanted || count == shapeOf(x)[dim])
+    int64_t count = loop < 0 ? 1 : shapeOf(op->getResult(0))[loop];
+    if (!wanted || (count == shapeOf(x)[dim] && ShapedType::isStatic(count)))
       return {loop};
     Value start = startIn(x, dim, count, wanted);
     return {.values = count == 1 ? start : b.add(b.iota(count, loop, rank()), start)};
@@ -172,6 +226,7 @@ private:
   Value updateSlice() {
     Value x = operand(0), update = operand(1);
     expectFit(rankOf(update) == rankOf(x));
+    expect(ShapedType::isStaticShape(shapeOf(x)), "its shape is dynamic");
     auto starts = llvm::map_to_vector(llvm::seq(rankOf(x)), [&](int64_t dim) {
       return startIn(x, dim, shapeOf(update)[dim], b.reshape(operand(2 + dim), {}));
     });
@@ -199,6 +254,15 @@ private:
       ofInput[dim] = loop;
     for (auto [dim, own] : llvm::zip(batching, paired))
       ofInput[dim] = ofStarts[own];
+    SmallVector<Size> loops = sizesFrom([&](int64_t loop) {
+      if (const auto *own = llvm::find(ofStarts, loop); own != ofStarts.end())
+        return b.valueOf(b.sizeOf(starts, own - ofStarts.begin()));
+      int64_t dim = llvm::find(ofInput, loop) - ofInput.begin();
+      Value count = entryOf(b, operand(2), dim);
+      if (!llvm::is_contained(mapped, dim))
+        x = sliceAlong(b, x, dim, 0, Size(count), 1);
+      return count;
+    });
     auto indices = llvm::map_to_vector(llvm::seq(rankOf(x)), [&](int64_t dim) {
       const auto *found = llvm::find(mapped, dim);
       return window(
@@ -207,7 +271,7 @@ private:
               ? nullptr
               : b.place(b.slice(starts, vectorDim, found - mapped.begin(), 1), ofStarts, rank()));
     });
-    return b.broadcast(readAt(b, x, indices, sizes()), sizes());
+    return b.broadcast(readAt(b, x, indices, loops), loops);
   }
 
   /// The loops are the result's dimensions, and then those that are summed. Kerf sums in f32,

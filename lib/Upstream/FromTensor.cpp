@@ -4,8 +4,6 @@
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "llvm/ADT/TypeSwitch.h"
 
-#include <numeric>
-
 using namespace mlir;
 
 namespace kerf::upstream {
@@ -41,34 +39,8 @@ Value translate(Translation &b, tensor::ExpandShapeOp op) {
   return b.reshape(x, shapeOf(op));
 }
 
-/// Dynamic shapes meet in one of two dimensions, whose second has the features that both end in.
 Value translate(Translation &b, tensor::ReshapeOp op) {
-  Value x = b.tensorOf(op.getSource());
-  ArrayRef<int64_t> from = shapeOf(x), to = shapeOf(op);
-  if (ShapedType::isStaticShape(from) && ShapedType::isStaticShape(to))
-    return b.reshape(x, to);
-  auto stated = op.getShape().getDefiningOp<ConcatOp>();
-  expect(!ShapedType::isStaticShape(from) && !ShapedType::isStaticShape(to) &&
-             (to.size() == 1 || (stated && stated.getParts().size() == to.size())),
-         "Kerf cannot follow its shape");
-  auto tailOf = [](ArrayRef<int64_t> shape) {
-    return shape.take_back(llvm::find(llvm::reverse(shape), ShapedType::kDynamic) - shape.rbegin());
-  };
-  int64_t common = std::gcd(llvm::product_of(tailOf(from)), llvm::product_of(tailOf(to)));
-  expect(common > 0, "it has no elements");
-  auto endingInCommon = [&](ArrayRef<int64_t> shape) {
-    SmallVector<int64_t> own(shape.drop_back(tailOf(shape).size()));
-    own.append({llvm::product_of(tailOf(shape)) / common, common});
-    return own;
-  };
-  x = b.reshape(x, endingInCommon(from));
-  x = b.merge(x, {rankOf(x) - 1, 1});
-  Values dynamic;
-  for (auto [dim, size] : llvm::enumerate(to))
-    if (ShapedType::isDynamic(size) && llvm::is_contained(to.take_front(dim), size))
-      dynamic.push_back(b.convert(b.reshape(stated.getParts()[dim], {}), b.getI64Type()));
-  auto type = RankedTensorType::get(endingInCommon(to), getElementTypeOrSelf(x));
-  return b.reshape(UnflattenOp::create(b, type, x, dynamic, 0), to);
+  return reshapeTo(b, b.tensorOf(op.getSource()), shapeOf(op), op.getShape());
 }
 
 /// A size that becomes static or dynamic is gathered.
@@ -90,19 +62,13 @@ Value translate(Translation &b, tensor::ConcatOp op) {
 }
 
 Value translate(Translation &b, tensor::ExtractSliceOp op) {
-  Value source = b.tensorOf(op.getSource());
-  auto loops =
-      llvm::map_to_vector(op.getMixedSizes(), [&](OpFoldResult size) { return b.sizeOf(size); });
-  SmallVector<Index> indices;
-  for (auto [offset, stride] : llvm::zip(op.getMixedOffsets(), op.getMixedStrides())) {
-    int64_t loop = std::ssize(indices);
-    Size first = b.sizeOf(offset), step = b.sizeOf(stride);
-    Index &index = indices.emplace_back(Index{loop, first.fixed, step.fixed});
-    if (first.value || step.value || loops[loop].value)
-      index.values = b.add(b.mul(b.iota(loops[loop], loop, rankOf(source)), b.valueOf(step)),
-                           b.valueOf(first));
+  Value x = b.tensorOf(op.getSource());
+  for (auto [dim, offset, size, stride] :
+       llvm::enumerate(op.getMixedOffsets(), op.getMixedSizes(), op.getMixedStrides())) {
+    Size first = b.sizeOf(offset), count = b.sizeOf(size);
+    x = sliceAlong(b, x, static_cast<int64_t>(dim), first, count, b.sizeOf(stride));
   }
-  return b.reshape(readAt(b, source, indices, loops), shapeOf(op));
+  return b.reshape(x, shapeOf(op));
 }
 
 /// A concatenation of what lies before the slice, the slice, and what lies after it.

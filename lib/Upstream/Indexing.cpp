@@ -2,6 +2,10 @@
 // its dimension whole on every rank.
 #include "Translation.h"
 
+#include "mlir/IR/Matchers.h"
+
+#include <numeric>
+
 using namespace mlir;
 
 namespace kerf::upstream {
@@ -105,6 +109,61 @@ Value readAt(TensorBuilder &b, Value source, ArrayRef<Index> given, ArrayRef<Siz
   else if (!lookups.empty())
     source = b.gather(source, lookups, 0);
   return b.place(source, targets, std::ssize(loops));
+}
+
+Value entryOf(TensorBuilder &b, Value vector, int64_t index) {
+  expectFit(rankOf(vector) == 1 && index < shapeOf(vector)[0] &&
+            getElementTypeOrSelf(vector).isInteger());
+  // From the parts that it was made of, so that it is seen to be a size.
+  if (auto list = vector.getDefiningOp<ConcatOp>())
+    for (Value part : list.getParts())
+      if ((index -= shapeOf(part)[0]) < 0)
+        return entryOf(b, part, index + shapeOf(part)[0]);
+  if (DenseIntElementsAttr numbers; matchPattern(vector, m_Constant(&numbers)))
+    return b.integer(numbers.getValues<APInt>()[index].getSExtValue());
+  Value entry = isa_and_present<BroadcastOp>(vector.getDefiningOp())
+                    ? vector.getDefiningOp()->getOperand(0)
+                    : b.slice(vector, 0, index, 1);
+  entry = b.reshape(entry, {});
+  if (auto narrowed = entry.getDefiningOp<MapOp>();
+      narrowed && narrowed.getFunction() == Function::Convert &&
+      getElementTypeOrSelf(narrowed.getOperand(0)).isInteger(64))
+    return narrowed.getOperand(0);
+  return b.convert(entry, b.getI64Type());
+}
+
+Value sliceAlong(TensorBuilder &b, Value x, int64_t dim, Size first, Size count, Size step) {
+  if (!first.value && !count.value && !step.value && step.fixed > 0 &&
+      ShapedType::isStatic(shapeOf(x)[dim]))
+    return b.slice(x, dim, first.fixed, count.fixed, step.fixed);
+  return b.gather(x, b.add(b.mul(b.iota(count), b.valueOf(step)), b.valueOf(first)), dim);
+}
+
+/// Dynamic shapes meet in one of two dimensions, whose second has the features that both end in.
+Value reshapeTo(Translation &b, Value x, ArrayRef<int64_t> to, Value stated) {
+  ArrayRef<int64_t> from = shapeOf(x);
+  if (ShapedType::isStaticShape(from) && ShapedType::isStaticShape(to))
+    return b.reshape(x, to);
+  expect(!ShapedType::isStaticShape(from) && !ShapedType::isStaticShape(to) && stated,
+         "Kerf cannot follow its shape");
+  auto tailOf = [](ArrayRef<int64_t> shape) {
+    return shape.take_back(llvm::find(llvm::reverse(shape), ShapedType::kDynamic) - shape.rbegin());
+  };
+  int64_t common = std::gcd(llvm::product_of(tailOf(from)), llvm::product_of(tailOf(to)));
+  expect(common > 0, "it has no elements");
+  auto endingInCommon = [&](ArrayRef<int64_t> shape) {
+    SmallVector<int64_t> own(shape.drop_back(tailOf(shape).size()));
+    own.append({llvm::product_of(tailOf(shape)) / common, common});
+    return own;
+  };
+  x = b.reshape(x, endingInCommon(from));
+  x = b.merge(x, {rankOf(x) - 1, 1});
+  Values dynamic;
+  for (auto [dim, size] : llvm::enumerate(to))
+    if (ShapedType::isDynamic(size) && llvm::is_contained(to.take_front(dim), size))
+      dynamic.push_back(entryOf(b, b.tensorOf(stated), static_cast<int64_t>(dim)));
+  auto type = RankedTensorType::get(endingInCommon(to), getElementTypeOrSelf(x));
+  return b.reshape(UnflattenOp::create(b, type, x, dynamic, 0), to);
 }
 
 Value overwrite(TensorBuilder &b, Value x, Value part, ArrayRef<Value> starts) {

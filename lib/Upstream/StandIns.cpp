@@ -27,6 +27,8 @@ public:
       return parseReduce();
     if (name == "convolution")
       return parseConvolution();
+    if (name == "custom_call")
+      return parseCustomCall();
     if (!isKnown())
       return refuse();
     if (std::string label; name == "composite" && succeeded(parser.parseOptionalString(&label)))
@@ -44,14 +46,11 @@ private:
   bool isKnown() const {
     constexpr StringRef kNames =
         "abs add and broadcast_in_dim ceil clamp compare composite concatenate convert cosine "
-        "divide "
-        "dot dot_general dynamic_broadcast_in_dim dynamic_iota dynamic_reshape dynamic_slice "
-        "dynamic_update_slice erf erfc exponential exponential_minus_one floor fma iota is_finite "
-        "log "
-        "log_plus_one logistic maximum minimum multiply negate not optimization_barrier or pad "
-        "power "
-        "remainder reshape return reverse rsqrt select sign sine slice sqrt square subtract tanh "
-        "transpose xor yield";
+        "divide dot dot_general dynamic_broadcast_in_dim dynamic_iota dynamic_reshape "
+        "dynamic_slice dynamic_update_slice erf erfc exponential exponential_minus_one floor fma "
+        "get_dimension_size iota is_finite log log_plus_one logistic maximum minimum multiply "
+        "negate not optimization_barrier or pad power real_dynamic_slice remainder reshape return "
+        "reverse rsqrt select sign sine slice sqrt square subtract tanh transpose xor yield";
     StringRef plain = name;
     if (state.name.getDialectNamespace() == "chlo")
       plain.consume_front("broadcast_");
@@ -82,6 +81,16 @@ private:
       return failure();
     state.addTypes(value.getType());
     return success();
+  }
+
+  /// `@target(%x, %y) {attributes} : types`
+  ParseResult parseCustomCall() {
+    StringAttr target;
+    if (parser.parseSymbolName(target, "call_target_name", state.attributes) ||
+        parser.parseOperandList(operands, AsmParser::Delimiter::Paren) ||
+        parser.parseOptionalAttrDict(state.attributes))
+      return failure();
+    return parseTypes();
   }
 
   ParseResult parseItem() {

@@ -42,6 +42,18 @@ bool isUpstreamTensorOp(Operation *op) {
                       llvm::IsaPred<TensorType>);
 }
 
+/// The message, if `op` is how JAX checks dynamic sizes. It is cut where the sizes would be filled
+/// in.
+StringAttr shapeAssertionOf(Operation *op) {
+  auto target = op->getAttrOfType<StringAttr>("call_target_name"),
+       message = op->getAttrOfType<StringAttr>("error_message");
+  if (op->getName().getStringRef() != "stablehlo.custom_call" || !target ||
+      target != "shape_assertion" || !message || op->getNumOperands() == 0 ||
+      op->getNumResults() > 0)
+    return nullptr;
+  return StringAttr::get(op->getContext(), message.getValue().split(" Obtained dimension").first);
+}
+
 Values translateOp(Translation &b, Operation *op) {
   Values results;
   for (Type type : op->getResultTypes())
@@ -79,6 +91,8 @@ std::string replaceByKerfOps(Operation *op) {
     Values results;
     if (auto check = dyn_cast<cf::AssertOp>(op))
       RequireOp::create(b, b.tensorOf(check.getArg()), check.getMsgAttr());
+    else if (StringAttr message = shapeAssertionOf(op))
+      RequireOp::create(b, b.tensorOf(op->getOperand(0)), message);
     else
       results = translateOp(b, op);
     for (auto [result, old] : llvm::zip(results, op->getResults())) {
@@ -142,7 +156,8 @@ void translateFunction(func::FuncOp function) {
   DenseMap<Operation *, std::string> reasons;
   for (Operation &op : llvm::make_early_inc_range(function.front())) {
     // An empty tensor is translated where it is read, since an op that stays may write to it.
-    if ((!isUpstreamTensorOp(&op) && !isa<cf::AssertOp>(op)) || isa<tensor::EmptyOp>(op))
+    if ((!isUpstreamTensorOp(&op) && !isa<cf::AssertOp>(op) && !shapeAssertionOf(&op)) ||
+        isa<tensor::EmptyOp>(op))
       continue;
     if (std::string reason = replaceByKerfOps(&op); !reason.empty())
       reasons[&op] = reason;

@@ -75,6 +75,17 @@ struct Index {
 mlir::Value readAt(TensorBuilder &b, mlir::Value source, llvm::ArrayRef<Index> indices,
                    llvm::ArrayRef<Size> loops);
 
+/// One integer of a vector, as an i64.
+mlir::Value entryOf(TensorBuilder &b, mlir::Value vector, int64_t index);
+
+/// A gather, unless all is static. One that turns out to take everything is dropped later.
+mlir::Value sliceAlong(TensorBuilder &b, mlir::Value x, int64_t dim, Size first, Size count,
+                       Size step);
+
+/// The vector `stated` has the sizes of `to`. It may be null if they are static.
+mlir::Value reshapeTo(Translation &b, mlir::Value x, llvm::ArrayRef<int64_t> to,
+                      mlir::Value stated);
+
 /// `x` with `part` in place of its elements from `starts` on. Both have static shapes.
 mlir::Value overwrite(TensorBuilder &b, mlir::Value x, mlir::Value part,
                       llvm::ArrayRef<mlir::Value> starts);

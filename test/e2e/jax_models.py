@@ -55,7 +55,13 @@ def pairs(x):
     return jnp.stack([a * cos - b * sin, b * cos + a * sin], -1).reshape(x.shape)
 
 
-ROTATIONS = [quarter_turn, halves, pairs]
+def every_two(x):
+    cos, sin = jnp.cos(angles(x)[..., np.arange(SIZE) // 2]), jnp.sin(angles(x).repeat(2, -1))
+    turned = jnp.stack([-x[..., 1::2], x[..., ::2]], -1).reshape(x.shape)
+    return x * cos + turned * sin
+
+
+ROTATIONS = [quarter_turn, halves, pairs, every_two]
 
 
 def causal(q):
@@ -106,16 +112,51 @@ def head_by_head(q, k, v):
     return jax.vmap(one, -2, -2)(q, *repeated(q, k, v))
 
 
-ATTENTIONS = [built_in, by_einsum, by_matmul, in_groups, keys_first, head_by_head]
+def with_where(q, k, v):
+    k, v = repeated(q, k, v)
+    weights = jax.nn.softmax(jnp.einsum("...thd,...shd->...hts", q, k) / 2, where=causal(q))
+    return jnp.einsum("...hts,...shd->...thd", weights, v)
+
+
+def by_logsumexp(q, k, v):
+    groups = q.reshape(*k.shape[:-1], -1, SIZE)
+    scores = jnp.where(causal(q), jnp.einsum("...tkgd,...skd->...kgts", groups, k) / 2, -jnp.inf)
+    weights = jnp.exp(scores - jax.nn.logsumexp(scores, -1, keepdims=True))
+    return jnp.einsum("...kgts,...skd->...tkgd", weights, v).reshape(q.shape)
+
+
+def by_log_softmax(q, k, v):
+    k, v = repeated(q, k, v)
+    scores = jnp.where(causal(q), jnp.einsum("...thd,...shd->...hts", q, k) / 2, -1e30)
+    return jnp.einsum("...hts,...shd->...thd", jnp.exp(jax.nn.log_softmax(scores)), v)
+
+
+def divided_last(q, k, v):
+    groups = q.reshape(*k.shape[:-1], -1, SIZE)
+    scores = jnp.einsum("...tkgd,...skd->...tkgs", groups, k) / 2
+    powers = jnp.exp(scores - scores.max(-1, keepdims=True)) * causal(q)[:, None, None]
+    mixed = jnp.einsum("...tkgs,...skd->...tkgd", powers, v)
+    return (mixed / powers.sum(-1)[..., None]).reshape(q.shape)
+
+
+def by_sums(q, k, v):
+    k, v = (x[..., None, :, :, :] for x in repeated(q, k, v))
+    scores = (q[..., None, :, :] * k).sum(-1) / 2
+    powers = jnp.where(causal(q)[..., None], jnp.exp(scores), 0)
+    return (powers[..., None] * v).sum(-3) * (1 / powers.sum(-2))[..., None]
+
+
+ATTENTIONS = [built_in, by_einsum, by_matmul, in_groups, keys_first, head_by_head, with_where,
+              by_logsumexp, by_log_softmax, divided_last, by_sums]  # fmt: skip
 WEIGHTS = ["matrices", "transposed", "by head", "fused"]
 
 
 def spelling(seed):
-    """The first 30 seeds have every attention with every norm."""
+    """The first 55 seeds have every attention with every norm."""
     dice = np.random.default_rng(seed)
     heads, kv_heads = [(6, 2), (28, 4), (5, 5), (4, 1)][dice.integers(4)]
     return SimpleNamespace(
-        attend=ATTENTIONS[seed % 6], norm=NORMS[seed % 5], rotate=ROTATIONS[dice.integers(3)],
+        attend=ATTENTIONS[seed % 11], norm=NORMS[seed % 5], rotate=ROTATIONS[dice.integers(4)],
         heads=heads, kv_heads=kv_heads, weights=WEIGHTS[dice.integers(4)],
         batch=[(), (1,), (2,)][dice.integers(3)], norms_heads=dice.random() < 0.3,
         has_constants=dice.random() < 0.3, is_generic=dice.random() < 0.3,

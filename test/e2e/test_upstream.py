@@ -24,8 +24,12 @@ from kerf import cli
 HERE = Path(__file__).parent
 
 
-def write(folder, function, arguments, is_generic=False):
-    exported = jax.export.export(jax.jit(function, keep_unused=True))(*arguments)
+def write(folder, function, arguments, is_generic=False, first_shape=None):
+    stated = list(arguments)
+    if first_shape:
+        sizes = jax.export.symbolic_shape(first_shape, like=stated[0].shape)
+        stated[0] = jax.ShapeDtypeStruct(sizes, stated[0].dtype)
+    exported = jax.export.export(jax.jit(function, keep_unused=True))(*stated)
     (folder / "model.mlir").write_text(text := exported.mlir_module())
     if is_generic:
         with mlir.make_ir_context():
@@ -56,7 +60,7 @@ def assert_close(got, want):
 
 
 @pytest.mark.sampled(count=20)
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(220))
 def test_every_spelling_gets_balanced_heads_and_two_all_reduces(seed, tmp_path):
     how = models.spelling(seed)
     function, arguments = models.transformer(how)
@@ -64,7 +68,7 @@ def test_every_spelling_gets_balanced_heads_and_two_all_reduces(seed, tmp_path):
     raised = call("kerf-opt", model, "--kerf-raise").stdout
     norm = "layer_norm" if "layer" in how.norm.__name__ else "rms_norm"
     assert raised.count(f"kerf.{norm} ") >= 2 and "kerf.reduce" not in raised, how
-    assert raised.count("kerf.rotate") == 2 * (how.rotate is not models.pairs), how
+    assert raised.count("kerf.rotate") == 2 and raised.count("kerf.sdpa") == 1, how
     ranks = 8 if how.heads == 28 else 3
     plan = plan_of(model, tmp_path, "--mesh", f"tp={ranks}")
     assert {name: n for name, n in plan["collectives"].items() if n} == {"all_reduce": 2}, how
@@ -73,6 +77,21 @@ def test_every_spelling_gets_balanced_heads_and_two_all_reduces(seed, tmp_path):
     assert max(counts) == math.ceil(how.heads / ranks), how
     target = "cuda" if seed % 4 == 0 else "cpu"
     assert_close(run(model, "--mesh", "tp=3", "--target", target), function(*arguments))
+
+
+@pytest.mark.sampled(count=8)
+@pytest.mark.parametrize("seed", range(55))
+def test_a_dynamic_batch_and_length_change_nothing(seed, tmp_path):
+    how = models.spelling(seed)
+    function, arguments = models.transformer(how)
+    shape = ["t, _", "_, t, _", "b, t, _"][sum(how.batch)]
+    model = write(tmp_path, function, arguments, how.is_generic, shape)
+    plan = plan_of(model, tmp_path, "--mesh", "tp=3")
+    assert {name: n for name, n in plan["collectives"].items() if n} == {"all_reduce": 2}, how
+    (attention,) = (block for block in plan["blocks"] if block["kind"] == "attention")
+    counts = [rank["heads"][1] - rank["heads"][0] for rank in attention["ranks"]]
+    assert max(counts) == math.ceil(how.heads / 3), how
+    assert_close(run(model, "--mesh", "tp=3"), function(*arguments))
 
 
 @pytest.mark.parametrize("name", models.OPS)

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "../Packs.h"
-#include "Shapes.h"
 #include "Tensor.h"
+#include "kerf/Analysis/Shapes.h"
 
 #include "format/Target.h"
 

@@ -1,7 +1,7 @@
 // Where a graph's value lies in a buffer, and the ways to look at it without a copy.
 #pragma once
 
-#include "Sizes.h"
+#include "kerf/Analysis/Sizes.h"
 
 namespace kerf::graph {
 

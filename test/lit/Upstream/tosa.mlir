@@ -34,6 +34,7 @@ func.func @main(%x: !x, %w: tensor<6x4xf32>) -> !y {
 }
 
 // CHECK-LABEL: @dynamic(
+// CHECK: kerf.require {{.*}} "dimension 0 of input 1 must equal dimension 0 of input 0"
 // CHECK-NEXT: kerf.add %arg0, %arg1
 func.func private @dynamic(%x: tensor<?x4xf32>, %y: tensor<?x4xf32>) -> tensor<?x4xf32> {
   %0 = tosa.add %x, %y : (tensor<?x4xf32>, tensor<?x4xf32>) -> tensor<?x4xf32>

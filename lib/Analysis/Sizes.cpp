@@ -1,4 +1,4 @@
-#include "Sizes.h"
+#include "kerf/Analysis/Sizes.h"
 
 #include "kerf/Dialect/Runtime/Runtime.h"
 
@@ -99,6 +99,58 @@ Count SizeTable::ofInput(int64_t argument, int64_t dim) {
   return Count::ofEntry(representativeOf(add(SizeKind::Input, {}, {argument, dim})));
 }
 
+std::optional<std::pair<int64_t, int64_t>> SizeTable::inputOf(int entry) const {
+  if (static_cast<SizeKind>(entries[entry][0]) != SizeKind::Input)
+    return std::nullopt;
+  return std::pair(entries[entry][2], entries[entry][3]);
+}
+
+bool SizeTable::isNeverNegative(const Count &count) const {
+  // With a larger coefficient, or more factors, a term could wrap round.
+  return llvm::all_of(count.terms, [&](const auto &term) {
+    return term.second > 0 && term.second <= INT32_MAX && term.first.size() <= 4 &&
+           llvm::all_of(term.first, [&](int entry) { return inputOf(entry).has_value(); });
+  });
+}
+
+/// The result, if the operands' signs or values settle it.
+std::optional<Count> SizeTable::decide(MapFunction function, ArrayRef<Count> x) const {
+  using enum MapFunction;
+  std::optional<int64_t> first = x[0].number();
+  if (function == Neg)
+    return x[0] * -1;
+  if (function == Abs && isNeverNegative(x[0]))
+    return x[0];
+  if (function == Select && (first || x[1] == x[2]))
+    return x[first == 0 ? 2 : 1];
+  if (x.size() != 2)
+    return std::nullopt;
+  if (std::optional<int64_t> second = x[1].number(); first && second) {
+    if (function == And || function == Or || function == Xor)
+      return function == And  ? *first & *second
+             : function == Or ? *first | *second
+                              : *first ^ *second;
+  }
+  auto isAtMost = [&](const Count &a, const Count &b, int64_t margin = 0) {
+    auto isModest = [&](const Count &own) {
+      return isNeverNegative(own) || isNeverNegative(own * -1);
+    };
+    return isModest(a) && isModest(b) && isNeverNegative(b + a * -1 + -margin);
+  };
+  if (function == Eq || function == Ne) {
+    if (x[0] == x[1] || isAtMost(x[0], x[1], 1) || isAtMost(x[1], x[0], 1))
+      return (x[0] == x[1]) == (function == Eq);
+  } else if (function == Lt || function == Le) {
+    if (bool holds = isAtMost(x[0], x[1], function == Lt);
+        holds || isAtMost(x[1], x[0], function == Le))
+      return holds;
+  } else if (function == Min || function == Max) {
+    if (bool isOrdered = isAtMost(x[0], x[1]); isOrdered || isAtMost(x[1], x[0]))
+      return x[isOrdered == (function == Max)];
+  }
+  return std::nullopt;
+}
+
 Count SizeTable::measured() {
   return Count::ofEntry(add(SizeKind::Measured, {}, std::ssize(entries)));
 }
@@ -115,8 +167,9 @@ Count SizeTable::apply(MapFunction function, ArrayRef<Count> operands) {
   if ((function == Add || function == Sub || function == Mul) && llvm::all_of(operands, isSmall))
     return function == Mul ? operands[0] * operands[1]
                            : operands[0] + operands[1] * (function == Add ? 1 : -1);
-  // To cancel an entry would hide a division by 0.
-  if (function == FloorDiv && operands[1].number())
+  if (std::optional<Count> settled = decide(function, operands))
+    return *settled;
+  if (function == FloorDiv && (operands[1].number() || cancelsSizes))
     if (std::optional<Count> quotient = operands[0].dividedBy(operands[1]))
       return *quotient;
   SmallVector<int64_t> numbers;
@@ -166,12 +219,9 @@ void SizeTable::requireEqual(const Count &first, const Count &second, const std:
   int a = entryOf(first), b = entryOf(second);
   if (required.insert({a, b}).second)
     requirements.push_back({a, b, message, showsSizes});
-  auto isOfInput = [&](int entry) {
-    return static_cast<SizeKind>(entries[entry][0]) == SizeKind::Input;
-  };
   a = representativeOf(a);
   b = representativeOf(b);
-  if (a != b && isOfInput(a) && isOfInput(b))
+  if (a != b && inputOf(a) && inputOf(b))
     aliases[std::max(a, b)] = std::min(a, b);
 }
 

@@ -1,4 +1,4 @@
-#include "Shapes.h"
+#include "kerf/Analysis/Shapes.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/IR/TypeUtilities.h"

@@ -1,8 +1,7 @@
 // The shape of each value of a graph, in terms of the sizes of its inputs.
 #pragma once
 
-#include "Sizes.h"
-
+#include "kerf/Analysis/Sizes.h"
 #include "kerf/Dialect/Kerf/Kerf.h"
 
 namespace kerf::graph {

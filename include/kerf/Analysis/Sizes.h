@@ -37,7 +37,12 @@ Count productOf(llvm::ArrayRef<Count> counts);
 
 class SizeTable {
 public:
+  /// Whether a division by a size of 0 may give anything, as in upstream's dialects.
+  bool cancelsSizes = false;
+
   Count ofInput(int64_t argument, int64_t dim);
+  /// The argument and the dimension, if the entry is the size of one.
+  std::optional<std::pair<int64_t, int64_t>> inputOf(int entry) const;
   /// A new entry, which the program reads from the device.
   Count measured();
   Count apply(MapFunction function, llvm::ArrayRef<Count> operands);
@@ -68,6 +73,8 @@ private:
 
   int add(SizeKind kind, MapFunction function, llvm::ArrayRef<int64_t> operands);
   int representativeOf(int entry) const;
+  bool isNeverNegative(const Count &count) const;
+  std::optional<Count> decide(MapFunction function, llvm::ArrayRef<Count> x) const;
 
   std::vector<Entry> entries;
   std::map<Entry, int> known;

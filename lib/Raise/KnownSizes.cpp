@@ -1,0 +1,70 @@
+#include "KnownSizes.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/IR/TypeUtilities.h"
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace mlir;
+
+namespace kerf::raising {
+
+KnownSizes::KnownSizes(func::FuncOp function, TensorBuilder &b) : function(function), b(b) {
+  auto isReadable = [](Operation &op) {
+    return (isa_and_present<KerfDialect>(op.getDialect()) || isa<arith::ConstantOp>(op)) &&
+           llvm::all_of(op.getResultTypes(), isKerfTensor);
+  };
+  table.cancelsSizes = true;
+  if (llvm::all_of(function.getArgumentTypes(), isKerfTensor) &&
+      llvm::any_of(function.getArguments(),
+                   [](Value x) { return !ShapedType::isStaticShape(shapeOf(x)); }) &&
+      llvm::all_of(function.front().without_terminator(), isReadable))
+    shapes.emplace(function, table);
+}
+
+void KnownSizes::requireEqualInputs() {
+  if (!shapes)
+    return;
+  for (BlockArgument argument : function.getArguments()) {
+    for (int64_t dim : llvm::seq(rankOf(argument))) {
+      std::optional<int> entry = shapes->of(argument)[dim].entry();
+      auto source = entry ? table.inputOf(*entry) : std::nullopt;
+      if (source && *source != std::pair<int64_t, int64_t>(argument.getArgNumber(), dim))
+        RequireOp::create(
+            b, b.map(Function::Eq, {b.sizeOf(argument, dim).value, sizeOf(argument, dim)}),
+            llvm::formatv("dimension {0} of input {1} must equal dimension {2} of input {3}", dim,
+                          argument.getArgNumber(), source->second, source->first)
+                .str());
+    }
+  }
+}
+
+Value KnownSizes::valueOf(Value scalar) {
+  std::optional<graph::Count> count = shapes ? shapes->valueOf(scalar) : std::nullopt;
+  Type element = getElementTypeOrSelf(scalar);
+  if (count && element.isInteger(1))
+    return count->number() ? b.truth(*count != 0) : nullptr;
+  Value wide = count ? build(*count) : nullptr;
+  return wide ? b.convert(wide, element) : nullptr;
+}
+
+Value KnownSizes::sizeOf(Value tensor, int64_t dim) {
+  return shapes && !shapes->of(tensor)[dim].number() ? build(shapes->of(tensor)[dim]) : nullptr;
+}
+
+Value KnownSizes::build(const graph::Count &count) {
+  if (std::optional<int64_t> number = count.number())
+    return b.integer(*number);
+  if (auto known = built.find(count); known != built.end() || !count.isProduct())
+    return count.isProduct() ? known->second : nullptr;
+  if (std::optional<int> entry = count.entry()) {
+    auto source = table.inputOf(*entry);
+    return built[count] = source
+                              ? b.sizeOf(function.getArgument(source->first), source->second).value
+                              : nullptr;
+  }
+  graph::Count last = graph::Count::ofEntry(count.terms.begin()->first.back());
+  Value rest = build(count.dividedBy(last).value_or(0)), factor = build(last);
+  return built[count] = rest && factor ? b.mul(factor, rest) : nullptr;
+}
+
+} // namespace kerf::raising

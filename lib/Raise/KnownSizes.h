@@ -1,0 +1,32 @@
+// Writers compute one dynamic size in many ways. This gives it one value, so that sizes can be
+// compared by identity.
+#pragma once
+
+#include "kerf/Analysis/Shapes.h"
+#include "kerf/Dialect/Kerf/TensorBuilder.h"
+
+namespace kerf::raising {
+
+/// It knows products of the arguments' sizes, and nothing in a function with other dialects' ops.
+/// Each value is built where `b` stands when it is first asked for.
+class KnownSizes {
+public:
+  KnownSizes(mlir::func::FuncOp function, TensorBuilder &b);
+
+  /// Builds the checks that sizes which now have one value are indeed equal.
+  void requireEqualInputs();
+  /// Of a value of the function as it was. Each is null if it is not known.
+  mlir::Value valueOf(mlir::Value scalar);
+  mlir::Value sizeOf(mlir::Value tensor, int64_t dim);
+
+private:
+  mlir::Value build(const graph::Count &count);
+
+  mlir::func::FuncOp function;
+  TensorBuilder &b;
+  graph::SizeTable table;
+  std::optional<graph::Shapes> shapes;
+  std::map<graph::Count, mlir::Value> built;
+};
+
+} // namespace kerf::raising
