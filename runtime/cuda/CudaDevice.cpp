@@ -122,15 +122,20 @@ public:
 
   void tune() override {
     std::optional<int64_t> own;
+    std::string choices;
     together(group, [&] {
       NamedRange range(*this, kStartUpRange);
       own = linears.measureFewRows();
+      choices = linears.timeAlgorithms();
     });
+    linears.setAlgorithms(group.exchange(choices));
     // The two ways round differently, and what is replicated must have the same bits on all ranks.
     if (int64_t rows = std::ranges::min(exchangeNumbers(group, own.value_or(INT64_MAX)));
         rows != INT64_MAX)
       linears.setFewRows(rows);
   }
+
+  void expect(const Matrix &weight) override { linears.expect(weight); }
 
   void enterRange(const char *name) override { nvtxRangePushA(name); }
   void leaveRange() override { nvtxRangePop(); }

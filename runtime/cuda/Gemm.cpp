@@ -40,7 +40,7 @@ void set(cublasLtMatmulPreference_t preference, cublasLtMatmulPreferenceAttribut
 
 } // namespace
 
-Gemm::Gemm() : workspace(allocateOnGpu(kWorkspaceBytes)) {
+Gemm::Gemm(int candidates) : candidates(candidates), workspace(allocateOnGpu(kWorkspaceBytes)) {
   cublasLtHandle_t created = nullptr;
   check(cublasLtCreate(&created), "cublasLtCreate");
   handle.reset(created);
@@ -83,41 +83,55 @@ Gemm::Plan Gemm::makePlan(const Linear &kernel, int64_t rows) const {
   set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignmentOf(kernel.out.data));
   set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignmentOf(kernel.out.data));
 
-  cublasLtMatmulHeuristicResult_t best{};
+  plan.algorithms.resize(candidates);
   int found = 0;
   check(cublasLtMatmulAlgoGetHeuristic(handle.get(), operation, plan.weight.get(), plan.in.get(),
-                                       plan.out.get(), plan.out.get(), preference, 1, &best,
-                                       &found),
+                                       plan.out.get(), plan.out.get(), preference, candidates,
+                                       plan.algorithms.data(), &found),
         "cublasLtMatmulAlgoGetHeuristic");
   if (found == 0)
     fail(ErrorCode::DeviceFailure, "cuBLASLt has no algorithm for ", rows, " x ", weight.columns,
          " by ", weight.columns, " x ", weight.rows, " in ", nameOf(weight.type));
-  plan.algorithm = best.algo;
+  plan.algorithms.resize(found);
   return plan;
 }
 
-void Gemm::launch(const Linear &kernel, int64_t rows, cudaStream_t stream) {
-  std::array<int64_t, 10> key{rows,
-                              kernel.weight.rows,
-                              kernel.weight.columns,
-                              kernel.in.stride,
-                              kernel.out.stride,
-                              static_cast<int64_t>(kernel.in.type),
-                              static_cast<int64_t>(kernel.out.type),
-                              alignmentOf(kernel.in.data),
-                              alignmentOf(kernel.out.data),
-                              kernel.bias != nullptr};
+Gemm::Key Gemm::keyOf(const Linear &kernel, int64_t rows) {
+  return {rows,
+          kernel.weight.rows,
+          kernel.weight.columns,
+          kernel.in.stride,
+          kernel.out.stride,
+          static_cast<int64_t>(kernel.in.type),
+          static_cast<int64_t>(kernel.out.type),
+          alignmentOf(kernel.in.data),
+          alignmentOf(kernel.out.data),
+          kernel.bias != nullptr};
+}
+
+const Gemm::Plan &Gemm::planFor(const Linear &kernel, int64_t rows) {
+  Key key = keyOf(kernel, rows);
   auto found = plans.find(key);
   if (found == plans.end())
     found = plans.emplace(key, makePlan(kernel, rows)).first;
-  const Plan &plan = found->second;
+  return found->second;
+}
+
+void Gemm::choose(const Key &key, size_t index) {
+  if (auto found = plans.find(key); found != plans.end())
+    found->second.chosen = index < found->second.algorithms.size() ? index : 0;
+}
+
+void Gemm::launch(const Linear &kernel, int64_t rows, cudaStream_t stream) {
+  const Plan &plan = planFor(kernel, rows);
   if (kernel.bias)
     set(plan.operation.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, kernel.bias);
   const float one = 1, zero = 0;
   check(cublasLtMatmul(handle.get(), plan.operation.get(), &one, kernel.weight.data,
                        plan.weight.get(), kernel.in.data, plan.in.get(), &zero, kernel.out.data,
-                       plan.out.get(), kernel.out.data, plan.out.get(), &plan.algorithm,
-                       workspace.get(), kWorkspaceBytes, stream),
+                       plan.out.get(), kernel.out.data, plan.out.get(),
+                       &plan.algorithms[plan.chosen].algo, workspace.get(), kWorkspaceBytes,
+                       stream),
         "cublasLtMatmul");
 }
 

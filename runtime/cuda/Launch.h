@@ -1,6 +1,7 @@
 // The CUDA kernels' host side.
 #pragma once
 
+#include "cuda/Experiments.h"
 #include "cuda/Resources.h"
 #include "hal/Kernels.h"
 #include "hal/TensorKernels.h"
@@ -18,6 +19,7 @@ struct Context {
   int64_t mostKeys = 0;
   /// Whether each op must take one kernel, whatever its sizes and its alignment.
   bool isReproducible = false;
+  Experiments experiments = Experiments::fromEnvironment();
 };
 
 void launch(const Embed &kernel, const StepView &step, const Context &context);
@@ -66,6 +68,9 @@ bool kernelsAwaitPredecessors();
 /// Adds `terms` arrays of `count` elements, which lie `pitch` elements apart, in f32 and in order.
 void launchSum(const std::byte *in, int terms, int64_t pitch, int64_t count, DType type,
                std::byte *out, const Context &context);
+
+/// Starts to bring that memory into the second-level cache, and does not wait for it.
+void launchPrefetch(const std::byte *first, int64_t bytes, const Context &context);
 
 /// Checks that the kernels can run this attention, and returns the scratch memory that they need.
 int64_t prepareAttention(const Attention &kernel, const StepLimits &limits, const Context &context);

@@ -1,12 +1,16 @@
 #include "cuda/Linears.h"
 
 #include <chrono>
+#include <sstream>
+#include <utility>
 
 namespace kerf::runtime::cuda {
 namespace {
 
 /// Below this many weights, a time would be that of the launches.
 constexpr int64_t kFewestToTime = 1 << 20;
+/// An algorithm is timed on several layers in turn, so that the weights come from memory.
+constexpr size_t kTimedLayers = 8;
 
 /// Many rows multiply a quantised matrix through cuBLASLt, a decoded slab at a time. This is the
 /// first slab, which is small enough to stay in the second-level cache.
@@ -36,6 +40,11 @@ auto timeOf(cudaStream_t stream, const Work &work) {
 } // namespace
 
 int64_t Linears::prepare(const Linear &kernel, int64_t rows) {
+  if (context.experiments.timesGemms && !context.isReproducible && !kernel.weight.isQuantized() &&
+      weightsOf(kernel) > 0 && rows > 0)
+    for (int64_t count : {int64_t{1}, rows})
+      if (std::vector<Linear> &own = alike[Gemm::keyOf(kernel, count)]; own.size() < kTimedLayers)
+        own.push_back(kernel);
   if (!kernel.weight.isQuantized() || context.isReproducible)
     return 0;
   if (weightsOf(kernel) >= kFewestToTime &&
@@ -62,8 +71,57 @@ std::optional<int64_t> Linears::measureFewRows() {
   return rows;
 }
 
+std::string Linears::timeAlgorithms() {
+  std::ostringstream choices;
+  for (const auto &[key, kernels] : std::exchange(alike, {})) {
+    int64_t rows = key[0];
+    size_t best = 0;
+    auto least = std::chrono::steady_clock::duration::max();
+    for (size_t index = 0, count = gemm.countAlgorithms(kernels[0], rows); index < count; ++index) {
+      gemm.choose(key, index);
+      auto time = timeOf(context.stream, [&] {
+        for (const Linear &kernel : kernels)
+          gemm.launch(kernel, rows, context.stream);
+      });
+      if (time < least) {
+        least = time;
+        best = index;
+      }
+    }
+    for (int64_t number : key)
+      choices << number << ' ';
+    choices << best << '\n';
+  }
+  return choices.str();
+}
+
+/// What is replicated must have the same bits on all ranks, so the last rank that has a shape
+/// decides.
+void Linears::setAlgorithms(const std::vector<std::string> &all) {
+  for (const std::string &text : all) {
+    std::istringstream choices(text);
+    for (Gemm::Key key; !(choices >> std::ws).eof();) {
+      size_t index = 0;
+      for (int64_t &number : key)
+        choices >> number;
+      choices >> index;
+      gemm.choose(key, index);
+    }
+  }
+}
+
+void Linears::expect(const Matrix &weight) {
+  // About what arrives during the small kernels between two linears. Many rows leave time enough.
+  constexpr int64_t kMostBytes = 8 << 20, kMostRows = 64;
+  if (context.experiments.prefetchesWeights && lastRows <= kMostRows &&
+      std::exchange(expected, weight.data) != weight.data)
+    launchPrefetch(weight.data, std::min(paddedRows(weight) * rowBytesOf(weight), kMostBytes),
+                   context);
+}
+
 void Linears::launch(const Linear &kernel, const StepView &step) {
-  int64_t rows = kernel.out.rows(step);
+  int64_t rows = lastRows = kernel.out.rows(step);
+  expected = nullptr;
   if (kernel.in.width == 0)
     launchEmptyLinear(kernel, step, context);
   else if (!kernel.weight.isQuantized() && !context.isReproducible)

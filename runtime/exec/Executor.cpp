@@ -91,6 +91,8 @@ void Executor::advance(Pass &pass, Steps steps, const std::function<void()> &bef
     NamedRange range(device, name.c_str());
     if (const auto *kernel = std::get_if<Kernel>(&work)) {
       launch(*kernel, hasWindowPages, *pass.step);
+      if (std::holds_alternative<Linear>(*kernel))
+        expectNextWeight(pass);
       if (pass.score && std::holds_alternative<LocalArgmax>(*kernel))
         launch(*pass.score, false, *pass.step);
     } else if (const auto *strided = std::get_if<std::unique_ptr<StridedWork>>(&work)) {
@@ -111,14 +113,18 @@ void Executor::advance(Pass &pass, Steps steps, const std::function<void()> &bef
   }
 }
 
-void Executor::communicate(Collective &collective, Pass &pass) {
-  std::span rest = std::span(pass.program->instructions).subspan(pass.next);
-  for (const Instruction &later : rest) {
+void Executor::expectNextWeight(const Pass &pass) {
+  for (const Instruction &later : std::span(pass.program->instructions).subspan(pass.next)) {
     if (const auto *linear = std::get_if<Linear>(std::get_if<Kernel>(&later.work))) {
       device.expect(linear->weight);
-      break;
+      return;
     }
   }
+}
+
+void Executor::communicate(Collective &collective, Pass &pass) {
+  std::span rest = std::span(pass.program->instructions).subspan(pass.next);
+  expectNextWeight(pass);
   const auto *next = rest.empty() ? nullptr : &rest.front().work;
   if (const auto *norm = std::get_if<Norm>(std::get_if<Kernel>(next));
       norm && collective.isFused && !tracer && exchange.runFused(collective, *norm, *pass.step)) {

@@ -44,6 +44,7 @@ private:
   void lowerFlag();
   /// Runs to the end or, if another pass takes turns with it, past its next collective.
   void advance(Pass &pass, Steps steps, const std::function<void()> &beforeSend);
+  void expectNextWeight(const Pass &pass);
   void communicate(Collective &collective, Pass &pass);
   void launch(const Kernel &kernel, bool hasWindowPages, const LocalStep &step);
 

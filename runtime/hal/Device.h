@@ -70,7 +70,7 @@ public:
   virtual void launch(const Kernel &kernel, const StepView &step) = 0;
   /// It needs no preparing, and has at least one place.
   virtual void launch(const TensorKernel &kernel) = 0;
-  /// A hint, before a collective: this is the next matrix to be read.
+  /// A hint, after a matmul or before a collective: this is the next matrix to be read.
   virtual void expect(const Matrix & /*weight*/) {}
   /// Names the work between the two calls, for a profiler.
   virtual void enterRange(const char * /*name*/) {}

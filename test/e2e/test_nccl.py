@@ -3,6 +3,7 @@
 import pytest
 import torch
 from conftest import call, mpirun, refusal
+from safetensors.torch import load_file
 
 import kerf
 
@@ -79,3 +80,15 @@ def test_a_norm_waits_for_a_computed_weight():
 )
 def test_a_launcher_of_one_process_leaves_the_ranks_to_threads(settings, on_cuda):
     on_cuda("--mesh tp=3", **settings)
+
+
+@pytest.mark.parametrize("name", ["prefetch-cache", "prefetch-weights", "time-gemms"])
+def test_an_experiment_changes_no_result(name, checkpoint, bundle, tmp_path):
+    compiled = bundle(checkpoint("llama-tied"), "--target=cuda", "--mesh=tp=3", "--dtype=bf16")
+    flags = ["--tokens", ",".join(str(n % 60) for n in range(200)), "--generate=3", "--logits"]
+    call("kerf-run", compiled, *flags, tmp_path / "usual")
+    call("kerf-run", compiled, *flags, tmp_path / "tried", KERF_CUDA_EXPERIMENTS=name)
+    usual, tried = (load_file(tmp_path / own)["logits.0"] for own in ("usual", "tried"))
+    assert (tried - usual).norm() <= 0.02 * (name == "time-gemms") * usual.norm()
+    message = refusal("kerf-run", compiled, *RUN, KERF_CUDA_EXPERIMENTS=f"{name}, faster")
+    assert "KERF_CUDA_EXPERIMENTS lists 'faster'" in message

@@ -153,13 +153,19 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t p
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t operation,
                                               cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
                                               cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
-                                              cublasLtMatmulPreference_t preference, int,
+                                              cublasLtMatmulPreference_t preference, int wanted,
                                               cublasLtMatmulHeuristicResult_t *results,
                                               int *found) {
-  // The algorithm takes all that the preference offers.
-  std::ranges::copy(preference->alignments, results->algo.data);
-  results->workspaceSize = results->algo.data[4] = preference->workspace;
-  *found = 1;
+  if (wanted <= 0)
+    return CUBLAS_STATUS_INVALID_VALUE;
+  // Both algorithms take all that the preference offers. The second sums from the other end.
+  *found = std::min(wanted, 2);
+  for (int index = 0; index < *found; ++index) {
+    cublasLtMatmulHeuristicResult_t &result = results[index];
+    std::ranges::copy(preference->alignments, result.algo.data);
+    result.workspaceSize = result.algo.data[4] = preference->workspace;
+    result.algo.data[5] = index;
+  }
   return checkProblem(*operation, *a, *b, *c, *d);
 }
 
@@ -182,11 +188,15 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
     return CUBLAS_STATUS_INVALID_VALUE;
 
   auto work = [=, scale = *static_cast<const float *>(alpha), op = *operation, left = *aLayout,
-               right = *bLayout, out = *dLayout, device = handle->device] {
+               right = *bLayout, out = *dLayout, device = handle->device,
+               isBackwards = algorithm->data[5] == 1] {
     requireAccess(workspace, workspaceBytes, device, "the workspace");
     requireMatrix(d, out, device);
     markComputed(d);
     std::vector<float> as = readColumns(a, left, device), bs = readColumns(b, right, device);
+    for (std::vector<float> *own : {&as, &bs})
+      for (auto first = own->begin(); isBackwards && first != own->end(); first += left.rows)
+        std::reverse(first, first + left.rows);
     std::vector<float> bias(out.rows), column(out.rows);
     if (op.epilogue == CUBLASLT_EPILOGUE_BIAS)
       bias = readColumns(op.bias, {out.type, out.rows, 1, out.rows}, device);

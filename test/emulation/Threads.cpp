@@ -217,6 +217,11 @@ const Offer *exchange(const Offer &mine) {
 
 void *dynamicShared() { return machine->shared.data(); }
 
+void prefetch(const void *address) {
+  if (std::string why = checkAccess(address, 1, machine->device); !why.empty())
+    trap("prefetches a pointer that " + why);
+}
+
 void queueCopy(void *to, const void *from) {
   checkKernelAccess(to, 16);
   if (from)

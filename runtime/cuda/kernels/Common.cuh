@@ -12,6 +12,8 @@
 namespace kerf::runtime::cuda {
 
 constexpr int kWarp = 32;
+/// Of the second-level cache.
+constexpr int kLineBytes = 128;
 constexpr unsigned kAllLanes = 0xffffffff;
 
 enum class Bf16 : uint16_t {};

@@ -133,6 +133,12 @@ __global__ void sum(View terms, int count, View out) {
   });
 }
 
+__global__ void prefetchLines(const std::byte *first, int64_t lines) {
+  if (int64_t line = int64_t{blockIdx.x} * threadCount() + threadIndex(); line < lines)
+    ptx::prefetch(first + line * kLineBytes);
+  ptx::awaitPredecessor(); // The next kernel waits only for this one.
+}
+
 } // namespace
 
 void launch(const Elementwise &kernel, const StepView &step, const Context &context) {
@@ -171,6 +177,12 @@ void launch(const AttentionMerge &kernel, const StepView &step, const Context &c
 void launchEmptyLinear(const Linear &kernel, const StepView &step, const Context &context) {
   startGather({const_cast<std::byte *>(kernel.bias), 0, kernel.out.width},
               kernel.bias ? kernel.out.rows(step) : 0, nullptr, 0, kernel.out, step, context);
+}
+
+void launchPrefetch(const std::byte *first, int64_t bytes, const Context &context) {
+  constexpr int kThreads = 256;
+  if (int64_t lines = bytes / kLineBytes; lines > 0)
+    start(prefetchLines, gridOf(ceilDiv(lines, kThreads)), kThreads, 0, context, first, lines);
 }
 
 void launchSum(const std::byte *in, int terms, int64_t pitch, int64_t count, DType type,

@@ -11,6 +11,7 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarp;
 constexpr int kTileKeys = 64;
+constexpr int kTilesAhead = 2;
 constexpr int kPrefillQueries = kWarps * 16;
 /// Wider heads leave no registers for slopes or a relative bias.
 constexpr int kWidestWithBias = 128;
@@ -40,7 +41,19 @@ public:
     return firstPosition + (first + min(query, count - 1)) / readers.size();
   }
 
-  __device__ void attend(Run keys) {
+  /// Brings the first `tiles` tiles of the keys, and their values, into the second-level cache.
+  __device__ void prefetch(Run keys, int tiles) const {
+    static_assert(kThreads == 2 * kTileKeys);
+    bool isValue = threadIndex() >= kTileKeys;
+    int end = min(keys.end, keys.begin + tiles * kTileKeys);
+    for (int key = keys.begin + threadIndex() % kTileKeys; key < end; key += kTileKeys) {
+      const T *row = isValue ? cache.value(kvHead, key) : cache.key(kvHead, key);
+      for (int at = 0; at < (isValue ? cache.valueSize : cache.size); at += kLineBytes / sizeof(T))
+        ptx::prefetch(row + at);
+    }
+  }
+
+  __device__ void attend(Run keys, bool prefetches = false) {
     fetch(queryTile, kQueries, count, cache.size,
           [&](int query) { return cuda::queryOf<T>(op, tokenOf(query), headOf(query)); });
     fetchKeys</*Values=*/false>(keys);
@@ -51,6 +64,8 @@ public:
     for (; keys.begin < keys.end; keys.begin += kTileKeys) {
       Run next{keys.begin + kTileKeys, keys.end};
       float scores[kWarpKeys / 8][4] = {};
+      if (prefetches)
+        prefetch({keys.begin + kTilesAhead * kTileKeys, keys.end}, 1);
       awaitTile();
       score(scores);
       __syncthreads();
@@ -312,7 +327,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   tile.writeResults();
 }
 
-template <typename T, int D>
+/// With `Prefetches`, the cache is on its way while the kernels before this one still run.
+template <typename T, int D, bool Prefetches>
 __global__ void __launch_bounds__(kThreads, 1)
     decode(Attention op, Geometry geometry, StepView step, float *scratch) {
   int row = static_cast<int>(blockIdx.x), index = static_cast<int>(blockIdx.y);
@@ -320,10 +336,12 @@ __global__ void __launch_bounds__(kThreads, 1)
   Tile<T, D, true> tile(op, geometry, step, {row, 1}, index % geometry.kvHeads,
                         index / geometry.kvHeads * kDecodeQueries);
   Run keys = geometry.keysOf(step.positions[row], split);
+  if (Prefetches && !tile.isEmpty())
+    tile.prefetch(keys, kTilesAhead);
   ptx::awaitPredecessor();
   if (tile.isEmpty() || keys.size() <= 0)
     return;
-  tile.attend(keys);
+  tile.attend(keys, Prefetches);
   tile.writePartials(scratch, split);
 }
 
@@ -356,7 +374,8 @@ void prepareTensorCores(const Attention &kernel) {
   withShape(kernel, [](auto element, auto size) {
     using T = decltype(element);
     allowSharedMemory(prefill<T, size>, Tile<T, size, false>::kSharedBytes);
-    allowSharedMemory(decode<T, size>, Tile<T, size, true>::kSharedBytes);
+    allowSharedMemory(decode<T, size, false>, Tile<T, size, true>::kSharedBytes);
+    allowSharedMemory(decode<T, size, true>, Tile<T, size, true>::kSharedBytes);
   });
 }
 
@@ -371,7 +390,7 @@ void attendOnTensorCores(const Attention &kernel, const Geometry &geometry, cons
                    step.chunks),
             kThreads, Tile<T, size, false>::kSharedBytes, context, kernel, geometry, step);
     if (step.singles > 0)
-      start(decode<T, size>,
+      start(context.experiments.prefetchesCache ? decode<T, size, true> : decode<T, size, false>,
             gridOf(step.singles, geometry.kvHeads * ceilDiv(readers, kDecodeQueries),
                    geometry.splits),
             kThreads, Tile<T, size, true>::kSharedBytes, context, kernel, geometry, step,

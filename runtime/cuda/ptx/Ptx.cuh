@@ -50,6 +50,12 @@ __device__ inline void awaitPredecessor() {
 #endif
 }
 
+/// Brings a line of global memory into the second-level cache. Writes go through that cache, so it
+/// may come before `awaitPredecessor`.
+__device__ inline void prefetch(const void *address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
 __device__ inline uint32_t sharedAddress(const void *pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

@@ -9,6 +9,8 @@ namespace emulation {
 
 void awaitPredecessor();
 void *dynamicShared();
+/// It only checks the address.
+void prefetch(const void *address);
 /// The copy happens only when the thread awaits its group.
 void queueCopy(void *to, const void *from);
 void commitCopies();
@@ -23,6 +25,7 @@ namespace kerf::runtime::cuda::ptx {
 using emulation::awaitPredecessor;
 using emulation::commitCopies;
 using emulation::dynamicShared;
+using emulation::prefetch;
 using kerf::f16ToFloat;
 
 inline uint32_t packF16(float low, float high) {
