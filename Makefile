@@ -100,6 +100,7 @@ bench: everything $(KERF_CACHE)/peers $(KERF_CACHE)/clients/bin/llama-server
 	PYTHONPATH=python $(TEST_BIN)/python test/bench/training.py build/bin
 	PYTHONPATH=python $(TEST_BIN)/python test/bench/modules.py build/bin
 	PYTHONPATH=python:$(KERF_CACHE)/peers $(TEST_BIN)/python test/bench/serving.py $(KERF_CACHE)/clients/bin
+	build/bin/kerf-sum-orders
 	python3 test/bench/mesh.py build/bin
 	python3 test/bench/predictions.py build/bin
 

@@ -49,6 +49,10 @@ add_executable(kerf-cpu-limits bench/Limits.cpp)
 target_include_directories(kerf-cpu-limits PRIVATE bench)
 target_link_libraries(kerf-cpu-limits PRIVATE KerfCApi)
 
+add_executable(kerf-sum-orders bench/SumOrders.cpp)
+target_include_directories(kerf-sum-orders PRIVATE bench)
+target_link_libraries(kerf-sum-orders PRIVATE KerfCApi)
+
 function(kerf_test_bundle target ranks)
   add_test(NAME bundle-${target} COMMAND kerf-compile ${CMAKE_CURRENT_SOURCE_DIR}/unit/tiny.json
            --target ${target} --mesh tp=${ranks} -o ${target}-tp${ranks})
