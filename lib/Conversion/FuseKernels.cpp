@@ -103,14 +103,13 @@ struct FuseKernelsPass : impl::FuseKernelsPassBase<FuseKernelsPass> {
     auto norms = llvm::to_vector(function.getOps<rt::NormOp>());
     llvm::transform(norms, norms.begin(), fuseResidual);
     // These two skip a rounding, and whether they apply can depend on the mesh.
-    bool isReproducible = function->hasAttr(attr::kReproducible);
-    for (Operation &op : function.front()) {
-      if (isReproducible)
-        break;
-      if (auto binary = dyn_cast<rt::ElementwiseOp>(op))
-        fuseActivation(binary);
-      else if (auto attention = dyn_cast<rt::AttentionOp>(op))
-        fuseRotary(attention);
+    if (!function->hasAttr(attr::kReproducible)) {
+      for (Operation &op : function.front()) {
+        if (auto binary = dyn_cast<rt::ElementwiseOp>(op))
+          fuseActivation(binary);
+        else if (auto attention = dyn_cast<rt::AttentionOp>(op))
+          fuseRotary(attention);
+      }
     }
     DenseSet<Operation *> feeders = rt::findProbeFeeders(function);
     for (rt::NormOp norm : norms)

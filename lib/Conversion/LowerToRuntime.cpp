@@ -46,7 +46,7 @@ public:
           failed(primitives.takes(&op) ? primitives.lower(&op) : lower(&op)))
         return failure();
     }
-    commit();
+    replaceBody();
     return success();
   }
 

@@ -9,22 +9,10 @@ using namespace mlir;
 namespace kerf {
 
 Lowering::Lowering(func::FuncOp function, Target target)
-    : function(function), mesh(getMesh(function).value_or(Mesh())),
-      builder(function.getLoc(), function.getContext()), packs(function.getContext()),
-      shares(findShares(function)), target(target) {
-  builder.setInsertionPointToEnd(kernels.get());
+    : RuntimeBody(function), mesh(getMesh(function).value_or(Mesh())), shares(findShares(function)),
+      target(target) {
   for (Value result : function.front().getTerminator()->getOperands())
     findLogits(result);
-}
-
-void Lowering::commit() {
-  Block &body = function.front();
-  body.clear();
-  body.eraseArguments(0, body.getNumArguments());
-  body.getOperations().splice(body.end(), packs.block.getOperations());
-  body.getOperations().splice(body.end(), kernels->getOperations());
-  function.removeArgAttrsAttr();
-  function.setType(builder.getFunctionType({}, body.getTerminator()->getOperandTypes()));
 }
 
 /// Sampling wants more than 8 bits of mantissa, and a matmul can write f32 at no cost.
@@ -100,10 +88,6 @@ Value Lowering::floatsOf(Value value) {
   return copy.emit(builder, value.getLoc(),
                    rt::BufferType::get(type.getContext(), type.getWidth(), builder.getF32Type(),
                                        false, type.getShare()));
-}
-
-OpBuilder &Lowering::builderFor(Type result) {
-  return isa<rt::BufferType>(result) ? builder : packs.builder;
 }
 
 Value Lowering::view(Value buffer, int64_t column, int64_t width) {

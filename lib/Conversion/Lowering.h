@@ -1,7 +1,7 @@
 // What the lowering of kernels and that of collectives share.
 #pragma once
 
-#include "Packs.h"
+#include "RuntimeBody.h"
 
 #include "kerf/Analysis/Shares.h"
 
@@ -23,16 +23,10 @@ struct RowGeometry {
         inner(llvm::product_of(shapeOf(value).drop_front(dim + 1))) {}
 };
 
-/// Builds a function's runtime ops in new blocks: one for the weights, and one for the rest.
-class Lowering {
+/// Makes the buffers of a language model's rank function.
+class Lowering : public RuntimeBody {
 public:
   Lowering(mlir::func::FuncOp function, Target target);
-  Lowering(const Lowering &) = delete;
-  Lowering &operator=(const Lowering &) = delete;
-  ~Lowering() { kernels->dropAllReferences(); }
-
-  /// Puts the new blocks in place of the function's body.
-  void commit();
 
   mlir::Type elementOf(mlir::Value value);
   rt::Share shareOf(mlir::Value value) const;
@@ -46,8 +40,6 @@ public:
   mlir::Value vector(mlir::Value value, mlir::Type element);
   /// The buffer or vector, in f32. Null stays null.
   mlir::Value floatsOf(mlir::Value value);
-  /// An op that gives a vector runs at load.
-  mlir::OpBuilder &builderFor(mlir::Type result);
 
   mlir::Value view(mlir::Value buffer, int64_t column, int64_t width);
   mlir::Value join(rt::BufferType type, mlir::ValueRange parts);
@@ -57,10 +49,7 @@ public:
   /// Concatenates `parts` along a dimension that repeats `outer` times in a row.
   mlir::Value interleave(rt::BufferType type, mlir::ValueRange parts, int64_t outer);
 
-  mlir::func::FuncOp function;
   Mesh mesh;
-  mlir::ImplicitLocOpBuilder builder;
-  Packs packs;
   /// Also the parameter of each weight that is gathered, and of each value that is computed at
   /// load.
   llvm::DenseMap<mlir::Value, mlir::Value> buffers;
@@ -71,7 +60,6 @@ private:
 
   Target target;
   llvm::DenseMap<mlir::Value, mlir::Value> idColumns;
-  std::unique_ptr<mlir::Block> kernels = std::make_unique<mlir::Block>();
   llvm::SmallVector<mlir::Value, 2> logits;
 };
 

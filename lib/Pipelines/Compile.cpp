@@ -27,8 +27,6 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/SourceMgr.h"
 
-#include <atomic>
-
 using namespace mlir;
 namespace fs = std::filesystem;
 
@@ -160,54 +158,70 @@ LogicalResult checkSharded(MLIRContext *context, const CompileOptions &options,
   return success();
 }
 
+/// What the bundle needs to know of a lowered rank, from one walk over its ops.
+struct RankSurvey {
+  int64_t collectivesOfAllTokens = 0;
+  bool awaits = false, gathers = false;
+
+  LogicalResult add(Operation &op) {
+    // Most ops are probes, which nothing of the model's can make invalid.
+    if (isa<rt::ProbeOp>(op))
+      return success();
+    if (failed(op.getName().verifyInvariants(&op)))
+      return failure();
+    auto rows = dyn_cast<rt::GatherRowsOp>(op);
+    awaits |= isa<rt::AwaitOp>(op);
+    gathers |= isa<rt::GatherWeightOp>(op) ||
+               (rows && rows.getResult().getType().getShare() == rt::Share::AllReplicas);
+    collectivesOfAllTokens +=
+        rt::isCollective(&op) && !cast<rt::BufferType>(op.getResultTypes()[0]).getOutputs();
+    return success();
+  }
+};
+
 /// Lowering computes only the wanted rows after a rank's last op that needs all tokens. In IR that
 /// was sharded by hand, that op may lie between other collectives on each rank.
-LogicalResult checkRowsAgree(ArrayRef<func::FuncOp> ranks, const Mesh &mesh) {
-  SmallVector<int64_t> collectivesOfAllTokens(ranks.size());
-  parallelFor(ranks.front()->getContext(), 0, ranks.size(), [&](size_t rank) {
-    collectivesOfAllTokens[rank] =
-        llvm::count_if(ranks[rank]->getRegion(0).front(), [](Operation &op) {
-          return rt::isCollective(&op) &&
-                 !cast<rt::BufferType>(op.getResultTypes()[0]).getOutputs();
-        });
-  });
+LogicalResult checkRowsAgree(ArrayRef<func::FuncOp> ranks, ArrayRef<RankSurvey> surveys,
+                             const Mesh &mesh) {
   for (auto [rank, function] : llvm::enumerate(ranks))
     if (size_t first = rank - rank % mesh.stride(MeshAxis::Pp);
-        collectivesOfAllTokens[rank] != collectivesOfAllTokens[first])
+        surveys[rank].collectivesOfAllTokens != surveys[first].collectivesOfAllTokens)
       return emitError(function->getLoc())
              << "for a bundle, ranks " << first << " and " << rank << " must have their last "
              << "op that needs all tokens between the same two collectives";
   return success();
 }
 
-/// Two halves of a prefill would each gather the weights, and replicas halve different steps.
-bool canRunInHalves(ArrayRef<func::FuncOp> ranks) {
-  std::atomic<bool> awaits = false, gathers = false;
-  parallelForEach(ranks.front()->getContext(), ranks, [&](func::FuncOp rank) {
-    for (Operation &op : rank.front()) {
-      auto rows = dyn_cast<rt::GatherRowsOp>(op);
-      if (isa<rt::AwaitOp>(op))
-        awaits = true;
-      else if (isa<rt::GatherWeightOp>(op) ||
-               (rows && rows.getResult().getType().getShare() == rt::Share::AllReplicas))
-        gathers = true;
-    }
-  });
-  return awaits && !gathers;
-}
-
 /// Lowers the ranks of `entry` for the manifest's target, and fills in the rest of it.
-LogicalResult lowerRanks(ModuleOp module, func::FuncOp entry, Manifest &manifest) {
-  auto lower = [&] {
-    return runUnchecked(module,
-                        [&](PassManager &pm) { buildLoweringPipeline(pm, manifest.target); });
-  };
-  if (!isLanguageModel(entry))
-    return success(succeeded(lower()) && succeeded(describeGraph(entry, manifest)));
-  if (failed(lower()) || failed(checkRowsAgree(getRankFunctions(entry), manifest.mesh)))
+FailureOr<std::vector<Bundle::Program>> lowerRanks(ModuleOp module, func::FuncOp entry,
+                                                   Manifest &manifest) {
+  bool isGraph = !isLanguageModel(entry);
+  if (failed(runUnchecked(module,
+                          [&](PassManager &pm) { buildLoweringPipeline(pm, manifest.target); })) ||
+      failed(isGraph ? describeGraph(entry, manifest) : describeModel(entry, manifest)))
     return failure();
-  manifest.overlaps = canRunInHalves(getRankFunctions(entry));
-  return describeModel(entry, manifest);
+  SmallVector<func::FuncOp> ranks = getRankFunctions(entry);
+  std::vector<Bundle::Program> programs(ranks.size());
+  std::vector<RankSurvey> surveys(ranks.size());
+  // All that is left to do with a rank is done while it is in the cache.
+  auto serialize = [&](size_t index) {
+    for (Operation &op : ranks[index].getOps())
+      if (failed(surveys[index].add(op)))
+        return failure();
+    FailureOr<std::string> program = serializeProgram(ranks[index]);
+    if (failed(program))
+      return failure();
+    programs[index] = Bundle::Program(std::move(*program));
+    ranks[index].eraseBody();
+    return success();
+  };
+  if (failed(failableParallelForEachN(module.getContext(), 0, ranks.size(), serialize)) ||
+      (!isGraph && failed(checkRowsAgree(ranks, surveys, manifest.mesh))))
+    return failure();
+  // Two halves of a prefill would each gather the weights, and replicas halve different steps.
+  manifest.overlaps = !isGraph && llvm::any_of(surveys, std::mem_fn(&RankSurvey::awaits)) &&
+                      llvm::none_of(surveys, std::mem_fn(&RankSurvey::gathers));
+  return programs;
 }
 
 /// Empty if there are none.
@@ -312,28 +326,13 @@ LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::
       function.erase();
   Manifest manifest{.target = options.target, .mesh = getMesh(ranks.front()).value_or(Mesh())};
   manifest.fault = fault;
-  if (failed(lowerRanks(module, entry, manifest)))
+  FailureOr<std::vector<Bundle::Program>> programs = lowerRanks(module, entry, manifest);
+  if (failed(programs))
     return failure();
   if (!weights.empty()) {
     manifest.weights = fs::canonical(weights);
     manifest.source = findSource(manifest.weights);
   }
-  std::vector<std::string> programs(ranks.size());
-  auto serialize = [&](size_t index) {
-    func::FuncOp rank = ranks[index];
-    // Most ops are probes, which nothing of the model's can make invalid.
-    for (Operation &op : rank.getOps())
-      if (!isa<rt::ProbeOp>(op) && failed(op.getName().verifyInvariants(&op)))
-        return failure();
-    FailureOr<std::string> program = serializeProgram(rank);
-    if (failed(program))
-      return failure();
-    programs[index] = std::move(*program);
-    rank.eraseBody(); // While it is in the cache.
-    return success();
-  };
-  if (failed(failableParallelForEachN(module.getContext(), 0, ranks.size(), serialize)))
-    return failure();
   Bundle::Packer pack;
   if (options.pack) {
     FailureOr<std::map<std::string, Holders>> holders = findHolders(plan, bundled.toPack());
@@ -348,7 +347,7 @@ LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::
                          staged);
     };
   }
-  Bundle::write(options.bundle, manifest, programs, planJson, pack);
+  Bundle::write(options.bundle, manifest, *programs, planJson, pack);
   return success();
 }
 

@@ -315,12 +315,12 @@ std::optional<CompileResult> upgradeGraph(const CompileOptions &options, MLIRCon
   buildLoweringPipeline(passes, manifest.target);
   if (failed(verify(*module)) || failed(passes.run(*module)))
     return std::nullopt;
-  std::vector<std::string> programs;
+  std::vector<Bundle::Program> programs;
   for (func::FuncOp rank : ranks) {
     FailureOr<std::string> program = serializeProgram(rank);
     if (failed(program))
       return std::nullopt;
-    programs.push_back(std::move(*program));
+    programs.emplace_back(std::move(*program));
   }
   if (!manifest.weights.empty())
     manifest.weights = fs::absolute(manifest.weights);

@@ -194,23 +194,22 @@ private:
   }
 
   /// Where a window of `count` indices starts in dimension `dim` of `x`: it is moved to lie inside.
-  Value startIn(Value x, int64_t dim, int64_t count, Value wanted) {
-    expect(ShapedType::isStatic(count), "its window is dynamic");
+  Value startIn(Value x, int64_t dim, Size count, Value wanted) {
     Size size = b.sizeOf(x, dim);
-    expectFit(count >= 0 && (size.value || count <= size.fixed) &&
-              getElementTypeOrSelf(wanted).isInteger());
+    expectFit(getElementTypeOrSelf(wanted).isInteger() &&
+              (count.value || (count.fixed >= 0 && (size.value || count.fixed <= size.fixed))));
     return b.clamp(wanted, b.integer(0),
-                   size.value ? b.sub(size.value, b.integer(count))
-                              : b.integer(size.fixed - count));
+                   size.value || count.value ? b.sub(b.valueOf(size), b.valueOf(count))
+                                             : b.integer(size.fixed - count.fixed));
   }
 
   /// The window along `loop`, or its one index if that is -1.
-  Index window(Value x, int64_t dim, int64_t loop, Value wanted) {
-    int64_t count = loop < 0 ? 1 : shapeOf(op->getResult(0))[loop];
-    if (!wanted || (count == shapeOf(x)[dim] && ShapedType::isStatic(count)))
+  Index window(Value x, int64_t dim, ArrayRef<Size> loops, int64_t loop, Value wanted) {
+    Size count = loop < 0 ? 1 : loops[loop];
+    if (!wanted || (!count.value && count.fixed == shapeOf(x)[dim]))
       return {loop};
     Value start = startIn(x, dim, count, wanted);
-    return {.values = count == 1 ? start : b.add(b.iota(count, loop, rank()), start)};
+    return {.values = count.fixed == 1 ? start : b.add(b.iota(count, loop, rank()), start)};
   }
 
   Value dynamicSlice() {
@@ -218,7 +217,7 @@ private:
     expectFit(rankOf(x) == rank());
     auto indices = llvm::map_to_vector(llvm::seq(rank()), [&](int64_t dim) {
       expectFit(rankOf(operand(1 + dim)) == 0);
-      return window(x, dim, dim, operand(1 + dim));
+      return window(x, dim, sizes(), dim, operand(1 + dim));
     });
     return readAt(b, x, indices, sizes());
   }
@@ -226,7 +225,8 @@ private:
   Value updateSlice() {
     Value x = operand(0), update = operand(1);
     expectFit(rankOf(update) == rankOf(x));
-    expect(ShapedType::isStaticShape(shapeOf(x)), "its shape is dynamic");
+    expect(ShapedType::isStaticShape(shapeOf(x)) && ShapedType::isStaticShape(shapeOf(update)),
+           "its shape is dynamic");
     auto starts = llvm::map_to_vector(llvm::seq(rankOf(x)), [&](int64_t dim) {
       return startIn(x, dim, shapeOf(update)[dim], b.reshape(operand(2 + dim), {}));
     });
@@ -266,7 +266,7 @@ private:
     auto indices = llvm::map_to_vector(llvm::seq(rankOf(x)), [&](int64_t dim) {
       const auto *found = llvm::find(mapped, dim);
       return window(
-          x, dim, ofInput[dim],
+          x, dim, loops, ofInput[dim],
           found == mapped.end()
               ? nullptr
               : b.place(b.slice(starts, vectorDim, found - mapped.begin(), 1), ofStarts, rank()));

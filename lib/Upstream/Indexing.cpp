@@ -2,6 +2,7 @@
 // its dimension whole on every rank.
 #include "Translation.h"
 
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/Matchers.h"
 
 #include <numeric>
@@ -37,6 +38,15 @@ void spellOutIndices(TensorBuilder &b, Value source, MutableArrayRef<Index> indi
       index.values = b.add(
           b.mul(b.iota(count, index.loop, std::ssize(loops)), b.integer(index.step)), index.values);
   }
+}
+
+/// A vector of indices is no tensor of Kerf's, so its elements are read one by one.
+Value statedSize(Translation &b, Value shape, int64_t dim) {
+  auto list = shape.getDefiningOp<tensor::FromElementsOp>();
+  if (!list)
+    return entryOf(b, b.tensorOf(shape), dim);
+  expectFit(dim < std::ssize(list.getElements()));
+  return b.convert(b.tensorOf(list.getElements()[dim]), b.getI64Type());
 }
 
 bool isTable(Value source) {
@@ -161,7 +171,7 @@ Value reshapeTo(Translation &b, Value x, ArrayRef<int64_t> to, Value stated) {
   Values dynamic;
   for (auto [dim, size] : llvm::enumerate(to))
     if (ShapedType::isDynamic(size) && llvm::is_contained(to.take_front(dim), size))
-      dynamic.push_back(entryOf(b, b.tensorOf(stated), static_cast<int64_t>(dim)));
+      dynamic.push_back(statedSize(b, stated, static_cast<int64_t>(dim)));
   auto type = RankedTensorType::get(endingInCommon(to), getElementTypeOrSelf(x));
   return b.reshape(UnflattenOp::create(b, type, x, dynamic, 0), to);
 }

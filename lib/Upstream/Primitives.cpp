@@ -143,10 +143,20 @@ public:
       open = size > 1 ? b.map(Function::FloorDiv, {open, b.integer(size)}) : open;
     SmallVector<Value> dynamic{open};
     llvm::append_range(dynamic, op.getSizes());
-    MixedSizes sizes = sizesOf(op.getInput()), factors;
     const auto *next = dynamic.begin();
-    for (int64_t size : op.getFactors())
-      factors.push_back(mixedOf(b, ShapedType::isDynamic(size) ? Size(*next++) : size));
+    auto own = llvm::map_to_vector(op.getFactors(), [&](int64_t size) {
+      return ShapedType::isDynamic(size) ? Size(*next++) : size;
+    });
+    // Upstream cannot lower an expansion into several dynamic sizes.
+    if (dynamic.size() > 1) {
+      Value places = b.integer(0);
+      for (auto [index, size] : llvm::enumerate(own))
+        places = b.add(b.mul(places, b.valueOf(size)),
+                       b.iota(size, static_cast<int64_t>(index), std::ssize(own)));
+      return b.gather(op.getInput(), places, dim);
+    }
+    MixedSizes sizes = sizesOf(op.getInput()),
+               factors = llvm::map_to_vector(own, [&](Size size) { return mixedOf(b, size); });
     sizes.insert(sizes.erase(sizes.begin() + dim), factors.begin(), factors.end());
     return tensor::ExpandShapeOp::create(b, op.getType(), op.getInput(),
                                          groupsOf(op, rankOf(op.getInput())), sizes);
@@ -303,7 +313,7 @@ private:
     return groups;
   }
 
-  /// Through one dimension, unless it only joins or only splits static ones.
+  /// Through one dimension for each dynamic one, unless it only joins or only splits static ones.
   Value reshape(Value x, RankedTensorType type, const MixedSizes &sizes) {
     auto from = cast<RankedTensorType>(x.getType());
     if (from == type)
@@ -313,17 +323,25 @@ private:
     auto groups = from.hasStaticShape() && from.getRank() != type.getRank()
                       ? getReassociationIndicesForReshape(from, type)
                       : std::nullopt;
-    auto allOf = [](int64_t rank) {
-      return SmallVector<ReassociationIndices>(rank > 0, llvm::to_vector<2>(llvm::seq(rank)));
+    // Upstream cannot lower a group of several dynamic sizes.
+    auto runsOf = [](RankedTensorType own) {
+      SmallVector<ReassociationIndices> runs(own.getRank() > 0);
+      for (int64_t dim : llvm::seq(own.getRank())) {
+        if (own.isDynamicDim(dim) && own.getDynamicDimIndex(dim) > 0)
+          runs.emplace_back();
+        runs.back().push_back(dim);
+      }
+      return runs;
     };
     if (groups && from.getRank() > type.getRank())
       return tensor::CollapseShapeOp::create(b, type, x, *groups);
-    if (!groups && from.getRank() > 1)
-      x = tensor::CollapseShapeOp::create(b, x, allOf(from.getRank()));
+    if (!groups && from.getRank() > std::ssize(runsOf(from)))
+      x = tensor::CollapseShapeOp::create(b, x, runsOf(from));
     if (x.getType() == type)
       return x;
     return tensor::ExpandShapeOp::create(
-        b, type, x, groups.value_or(allOf(rankOf(x) ? type.getRank() : 0)), sizes);
+        b, type, x, groups.value_or(rankOf(x) ? runsOf(type) : SmallVector<ReassociationIndices>()),
+        sizes);
   }
 
   TensorBuilder &b;

@@ -24,6 +24,10 @@ FILES = [
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 ]
+# transformers announces on import that PyTorch is absent, which a tokenizer does not need.
+logging.getLogger("transformers").addFilter(
+    lambda record: not record.getMessage().startswith("PyTorch was not found")
+)
 # Arguments of apply_chat_template that would replace the template, or cut or pad its result.
 _RESERVED = {
     "chat_template", "conversation", "max_length", "padding", "return_assistant_tokens_mask",
@@ -32,10 +36,6 @@ _RESERVED = {
 
 
 def _load(folder: Path, name: str | None) -> Any:
-    # transformers announces on import that PyTorch is absent, which a tokenizer does not need.
-    logging.getLogger("transformers").addFilter(
-        lambda record: not record.getMessage().startswith("PyTorch was not found")
-    )
     from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
     config = PreTrainedConfig.from_dict({"tokenizer_class": "TokenizersBackend"})

@@ -10,7 +10,6 @@
 
 #include <flatbuffers/minireflect.h>
 
-#include <future>
 #include <regex>
 
 namespace fs = std::filesystem;
@@ -304,9 +303,8 @@ void Bundle::checkDestination(const fs::path &folder, bool packs) {
            " was changed after packing, and would be lost; move or remove it first");
 }
 
-void Bundle::write(const fs::path &folder, Manifest manifest,
-                   const std::vector<std::string> &programs, const std::string &planJson,
-                   const Packer &pack) {
+void Bundle::write(const fs::path &folder, Manifest manifest, const std::vector<Program> &programs,
+                   const std::string &planJson, const Packer &pack) {
   checkDestination(folder, pack != nullptr);
   writeFolder(folder, [&](const fs::path &staged) {
     if (fs::exists(folder))
@@ -315,16 +313,13 @@ void Bundle::write(const fs::path &folder, Manifest manifest,
       manifest.packed = pack(staged);
       manifest.weights = ".";
     }
-    // Summing takes as long as writing.
-    auto checksums = std::async([&] {
-      std::vector<std::string> all(programs.size());
-      std::ranges::transform(programs, all.begin(), checksumOf);
-      return all;
-    });
-    for (int rank = 0; rank < manifest.mesh.ranks(); ++rank)
-      OutputFile(staged / programFile(rank)).append(programs.at(rank));
+    std::vector<std::string> checksums;
+    for (int rank = 0; rank < manifest.mesh.ranks(); ++rank) {
+      OutputFile(staged / programFile(rank)).append(programs.at(rank).bytes);
+      checksums.push_back(programs[rank].checksum);
+    }
     OutputFile(staged / kPlanFile).append(planJson);
-    OutputFile(staged / kManifestFile).append(toJson(manifest, checksums.get()));
+    OutputFile(staged / kManifestFile).append(toJson(manifest, checksums));
     checkDestination(folder, pack != nullptr); // Packing may have taken an hour.
   });
 }

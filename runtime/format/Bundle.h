@@ -90,9 +90,17 @@ public:
 
   /// Writes the weights into the folder that it is given.
   using Packer = std::function<PackedFiles(const std::filesystem::path &)>;
+  /// A rank's program. It is summed as it is made, which ranks can do side by side.
+  struct Program {
+    Program() = default;
+    explicit Program(std::string content)
+        : bytes(std::move(content)), checksum(checksumOf(bytes)) {}
+
+    std::string bytes, checksum;
+  };
   /// Creates or replaces the bundle. It appears whole or not at all.
   static void write(const std::filesystem::path &folder, Manifest manifest,
-                    const std::vector<std::string> &programs, const std::string &planJson,
+                    const std::vector<Program> &programs, const std::string &planJson,
                     const Packer &pack = nullptr);
 
 private:

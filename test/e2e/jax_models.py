@@ -257,3 +257,12 @@ OPS = {
         jnp.einsum("ab,cb,ce->ae", x, table, table) + jnp.outer(x[:, 0], table[0]) + ids[0] @ ids[1]
     ),
 }
+# Each takes x of [b, t, 2], whose first sizes are dynamic, and a table of [7, 2].
+DYNAMIC_OPS = {
+    "lookup": lambda x, table: table[(x[..., 0] > 0) * 3] + x,
+    "positions": lambda x, table: x + table[jnp.arange(x.shape[1])],
+    "last": lambda x, table: x[:, -1] @ table.T,
+    "shifted": lambda x, table: jnp.concatenate([x[:, 1:], x[:, :1]], 1) * table[0],
+    "mean": lambda x, table: x.mean(1) + x.reshape(-1, 2).max(0) * table[1],
+    "swapped": lambda x, table: x.reshape(x.shape[1], x.shape[0], 2)[:, ::2] + table[2],
+}

@@ -92,6 +92,18 @@ def test_a_dynamic_batch_and_length_change_nothing(seed, tmp_path):
     counts = [rank["heads"][1] - rank["heads"][0] for rank in attention["ranks"]]
     assert max(counts) == math.ceil(how.heads / 3), how
     assert_close(run(model, "--mesh", "tp=3"), function(*arguments))
+    if seed % 4 == 0:
+        assert_close(run_lowered(model, 3), function(*arguments))
+
+
+@pytest.mark.parametrize("name", models.DYNAMIC_OPS)
+def test_ops_with_dynamic_sizes(name, tmp_path):
+    function, (x, table) = models.DYNAMIC_OPS[name], models.normal((4, 6, 2), (7, 2))
+    model = write(tmp_path, function, [x, table], first_shape="b, t, _")
+    assert_close(run(model, "--mesh", "tp=2"), function(x, table))
+    assert_close(run_lowered(model, 1), function(x, table))
+    call("kerf-opt", model, "--kerf-raise", "--kerf-to-linalg", "-o", tmp_path / "linalg.mlir")
+    assert_close(run(tmp_path / "linalg.mlir", "--mesh", "tp=2"), function(x, table))
 
 
 @pytest.mark.parametrize("name", models.OPS)
@@ -178,9 +190,10 @@ def test_damaged_stablehlo_gets_a_diagnostic_and_never_a_crash(tmp_path):
     dice, variants = np.random.default_rng(0), []
     arguments = [*models.normal((4, 6), (7, 6)), models.IDS]
     cases = [(own, arguments) for own in models.OPS.values()]
-    for function, given in [*cases, models.transformer(models.spelling(0))]:
+    layer = models.transformer(models.spelling(0))
+    for function, given, *shape in [*cases, layer, (*layer, "t, _")]:
         for is_generic in (False, True):
-            text = write(tmp_path, function, given, is_generic).read_text()
+            text = write(tmp_path, function, given, is_generic, *shape).read_text()
             # Numbers that are in no type or name, and the names of ops.
             places = [
                 *re.finditer(r"(?<=[\[ ])\d+(?=[,\]>:]| :)|(?<=stablehlo\.)\w+(?=[\" ])", text)

@@ -17,22 +17,12 @@ bool isStatic(ArrayRef<Count> shape) { return productOf(shape).number().has_valu
 } // namespace
 
 Buffers::Buffers(func::FuncOp function, Target target)
-    : function(function), shapes(function, table),
-      builder(function.getLoc(), function.getContext()), packs(function.getContext()),
-      target(target) {
-  builder.setInsertionPointToEnd(kernels.get());
-}
+    : RuntimeBody(function), shapes(function, table), target(target) {}
 
 void Buffers::commit() {
   func::ReturnOp::create(builder);
-  Block &body = function.front();
-  body.clear();
-  body.eraseArguments(0, body.getNumArguments());
-  body.getOperations().splice(body.end(), packs.block.getOperations());
-  body.getOperations().splice(body.end(), kernels->getOperations());
-  function.removeArgAttrsAttr();
   function.removeResAttrsAttr();
-  function.setType(builder.getFunctionType({}, {}));
+  replaceBody();
   table.attachTo(function);
   rt::eraseDeadOps(function);
 }
@@ -56,10 +46,6 @@ bool Buffers::isAtLoad(const Tensor &tensor) {
   return isStatic(tensor.shape) && productOf(tensor.shape) != 0 &&
          (tensor.array ? !isa<rt::BufferType>(tensor.array.getType())
                        : !integer || !integer.getType().isIndex());
-}
-
-OpBuilder &Buffers::builderFor(Type result) {
-  return isa<rt::BufferType>(result) ? builder : packs.builder;
 }
 
 ArrayAttr Buffers::layoutsOf(ArrayRef<Tensor> all) {

@@ -1,7 +1,7 @@
 // Makes the buffers of a graph's rank function, and copies between their layouts.
 #pragma once
 
-#include "../Packs.h"
+#include "../RuntimeBody.h"
 #include "Tensor.h"
 #include "kerf/Analysis/Shapes.h"
 
@@ -21,12 +21,9 @@ struct Result {
   }
 };
 
-class Buffers {
+class Buffers : public RuntimeBody {
 public:
   Buffers(mlir::func::FuncOp function, Target target);
-  Buffers(const Buffers &) = delete;
-  Buffers &operator=(const Buffers &) = delete;
-  ~Buffers() { kernels->dropAllReferences(); }
 
   /// Puts the new ops in place of the function's body.
   void commit();
@@ -36,8 +33,6 @@ public:
   Tensor tensorOf(mlir::Value value);
   /// Whether it depends only on weights.
   static bool isAtLoad(const Tensor &tensor);
-  /// An op that gives a vector runs at load.
-  mlir::OpBuilder &builderFor(mlir::Type result);
   mlir::ArrayAttr layoutsOf(llvm::ArrayRef<Tensor> tensors);
 
   // Places for a result.
@@ -65,18 +60,14 @@ public:
   /// Null unless the value is known at load.
   mlir::Value asVector(mlir::Value value, mlir::Type element);
 
-  mlir::func::FuncOp function;
   SizeTable table;
   Shapes shapes;
-  mlir::ImplicitLocOpBuilder builder;
-  Packs packs;
   llvm::DenseMap<mlir::Value, Tensor> tensors;
 
 private:
   rt::BufferType bufferOf(const Count &rows, int64_t width, mlir::Type element);
 
   Target target;
-  std::unique_ptr<mlir::Block> kernels = std::make_unique<mlir::Block>();
   /// So that linears of one value have one input, and can be merged.
   std::vector<std::pair<Tensor, mlir::Value>> lastRows;
 };

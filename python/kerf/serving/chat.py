@@ -4,7 +4,7 @@ import json
 import secrets
 import string
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -177,12 +177,12 @@ class ChatJob(Job):
         empty = {"role": "assistant", "content": None if "tool_calls" in message else ""}
         return self._choice(piece) | {"message": empty | message}
 
-    def parts(self, piece: Piece) -> Iterator[Json]:
+    def part(self, piece: Piece) -> Json:
         delta = self._message(piece)
         if piece.index not in self._begun:
             self._begun.add(piece.index)
             delta = {"role": "assistant", "content": ""} | delta
-        yield self._choice(piece) | {"delta": delta}
+        return self._choice(piece) | {"delta": delta}
 
     def _message(self, piece: Piece) -> Json:
         message: Json = {}

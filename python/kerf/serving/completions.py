@@ -1,6 +1,6 @@
 """/v1/completions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from kerf.engine import Engine
@@ -63,9 +63,9 @@ class CompletionJob(Job):
         self._decoders: dict[int, TextStream] = {}
 
     def whole(self, piece: Piece) -> Json:
-        return next(self.parts(piece))
+        return self.part(piece)
 
-    def parts(self, piece: Piece) -> Iterator[Json]:
+    def part(self, piece: Piece) -> Json:
         text = "".join(str(one.value) for one in piece.found)
         rows: list[tuple[int, float | None, dict[int, float] | None]] = [
             (token, logprob, top | {token: logprob}) for token, logprob, top in piece.logprobs
@@ -76,7 +76,7 @@ class CompletionJob(Job):
             text = (given if isinstance(given, str) else self._decode(ids)) + text
             rows.insert(0, (ids[0], None, None))
         self._offsets.setdefault(piece.index, 0)
-        yield {
+        return {
             "index": piece.index,
             "text": text,
             "logprobs": None if self.body.logprobs is None else self._logprobs(piece.index, rows),

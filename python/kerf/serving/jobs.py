@@ -4,7 +4,8 @@ import json
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
 from kerf.engine import Engine
@@ -49,8 +50,8 @@ class Job(ABC):
         """A choice of the answer, from its pieces joined into one."""
 
     @abstractmethod
-    def parts(self, piece: Piece) -> Iterator[Json]:
-        """The same for a stream, in which each is a chunk."""
+    def part(self, piece: Piece) -> Json:
+        """The same for one chunk of a stream."""
 
     def answer(self, choices: list[Json], *, has_usage: bool) -> Json:
         answer = self._head | {"object": self.OBJECTS[self.body.stream], "choices": choices}
@@ -122,9 +123,14 @@ class Job(ABC):
     def spell(self, token: int) -> str:
         """A token's own text, with the space that some decoders drop at the start."""
         backend = self.engine.tokenizer._backend
-        anchor = backend.encode("a", add_special_tokens=False).ids
-        text: str = backend.decode([*anchor, token], skip_special_tokens=False)
-        return text.removeprefix(backend.decode(anchor))
+        ids, text = self._anchor
+        return str(backend.decode([*ids, token], skip_special_tokens=False)).removeprefix(text)
+
+    @cached_property
+    def _anchor(self) -> tuple[list[int], str]:
+        backend = self.engine.tokenizer._backend
+        ids = backend.encode("a", add_special_tokens=False).ids
+        return ids, backend.decode(ids)
 
     def _usage(self) -> Json:
         firsts = [choice.request for choice in self.choices[:: self.body.n]]

@@ -102,7 +102,7 @@ class Reply(Response):
 
         def render(piece: Piece) -> bytes:
             has_usage = options.include_usage and options.continuous_usage_stats
-            return events(*(job.answer([part], has_usage=has_usage) for part in job.parts(piece)))
+            return events(job.answer([job.part(piece)], has_usage=has_usage))
 
         try:
             async for piece in _merged([choice.pieces(self._pause) for choice in job.choices]):
