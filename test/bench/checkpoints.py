@@ -1,4 +1,4 @@
-"""A Llama with random bf16 weights, in the forms that the contestants read."""
+"""A Llama or Mixtral with random bf16 weights, in the forms that the contestants read."""
 
 import json
 
@@ -13,9 +13,14 @@ def write_checkpoint(config, folder):
         "input_layernorm": [hidden], "post_attention_layernorm": [hidden],
         "self_attn.q_proj": [hidden, hidden], "self_attn.o_proj": [hidden, hidden],
         "self_attn.k_proj": [kv, hidden], "self_attn.v_proj": [kv, hidden],
-        "mlp.gate_proj": [wide, hidden], "mlp.up_proj": [wide, hidden],
-        "mlp.down_proj": [hidden, wide],
     }  # fmt: skip
+    mlp = [[wide, hidden], [hidden, wide], [wide, hidden]]
+    if experts := config.get("num_local_experts"):
+        layer["block_sparse_moe.gate"] = [experts, hidden]
+        for index in range(experts):
+            layer |= {f"block_sparse_moe.experts.{index}.w{n + 1}": mlp[n] for n in range(3)}
+    else:
+        layer |= {f"mlp.{name}_proj": mlp[n] for n, name in enumerate(["gate", "down", "up"])}
     shapes = {"model.embed_tokens": [config["vocab_size"], hidden], "model.norm": [hidden]}
     if not config.get("tie_word_embeddings"):
         shapes["lm_head"] = shapes["model.embed_tokens"]
@@ -65,17 +70,31 @@ def write_gguf(folder, dtype, file):
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, tensor in load_file(folder / "model.safetensors").items():
+    tensors = load_file(folder / "model.safetensors")
+    if experts := config.get("num_local_experts"):
+        writer.add_expert_count(experts)
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        for first in [name for name in tensors if ".experts.0." in name]:
+            stack = [
+                tensors.pop(first.replace("experts.0", f"experts.{n}")) for n in range(experts)
+            ]
+            tensors[
+                first.replace("block_sparse_moe.experts.0", "feed_forward.experts").removeprefix(
+                    "model."
+                )
+            ] = torch.stack(stack)
+    for name, tensor in tensors.items():
         own = names.get_name(name, try_suffixes=[".weight"])
         if (
             "q_proj" in name or "k_proj" in name
         ):  # There, the features that turn together are adjacent.
             tensor = tensor.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
-        if tensor.ndim == 2 and dtype == "bf16":
+        is_matrix = tensor.ndim > 1 and "gate_inp" not in own
+        if is_matrix and dtype == "bf16":
             kind = gguf.GGMLQuantizationType.BF16
             writer.add_tensor(own, tensor.view(torch.uint8).numpy(), raw_dtype=kind)
         else:
-            writer.add_tensor(own, (tensor.half() if tensor.ndim == 2 else tensor.float()).numpy())
+            writer.add_tensor(own, (tensor.half() if is_matrix else tensor.float()).numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -106,22 +106,42 @@ def run_llama(file, threads):
     llama.llama_backend_init()
     model = llama.llama_model_load_from_file(os.fsencode(file), llama.llama_model_default_params())
     options = llama.llama_context_default_params()
-    options.n_ctx, options.n_threads, options.n_threads_batch = 512, int(threads), int(threads)
-    context = llama.llama_init_from_model(model, options)
+    options.n_threads = options.n_threads_batch = int(threads)
     vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
+    batch, contexts = llama.llama_batch_init(options.n_batch, 0, 1), {}
 
-    def step(tokens, is_new):
-        if is_new:
-            llama.llama_memory_clear(llama.llama_get_memory(context), False)
-        ids = (llama.llama_token * len(tokens))(*tokens)
-        if llama.llama_decode(context, llama.llama_batch_get_one(ids, len(tokens))) != 0:
+    def step(context, rows):
+        """Each row is a request, a position and a token. Returns each request's likeliest next."""
+        lasts = {request: index for index, (request, _, _) in enumerate(rows)}
+        batch.n_tokens = len(rows)
+        for index, (request, position, token) in enumerate(rows):
+            batch.token[index], batch.pos[index], batch.n_seq_id[index] = token, position, 1
+            batch.seq_id[index][0], batch.logits[index] = request, lasts[request] == index
+        if llama.llama_decode(context, batch) != 0:
             sys.exit("llama_decode failed")
-        logits = llama.llama_get_logits_ith(context, -1)
-        return int(numpy.ctypeslib.as_array(logits, (vocabulary,)).argmax())
+        logits = (llama.llama_get_logits_ith(context, index) for index in lasts.values())
+        return [int(numpy.ctypeslib.as_array(row, (vocabulary,)).argmax()) for row in logits]
+
+    def run(prompt, generate, count):
+        options.n_ctx, options.n_seq_max = count * (prompt // 256 + 2) * 256, count
+        if (key := (options.n_ctx, count)) not in contexts:
+            contexts[key] = llama.llama_init_from_model(model, options)
+        context, tokens = contexts[key], []
+        llama.llama_memory_clear(llama.llama_get_memory(context), False)
+        start = time.perf_counter()
+        for request in range(count):
+            rows = [(request, *one) for one in enumerate(prompt_of(prompt, request))]
+            for first in range(0, prompt, options.n_batch):
+                token = step(context, rows[first : first + options.n_batch])
+            tokens += token
+        middle = time.perf_counter()
+        for position in range(prompt, prompt + generate):
+            tokens = step(context, [(request, position, t) for request, t in enumerate(tokens)])
+        return count * prompt / (middle - start), count * generate / (time.perf_counter() - middle)
 
     features = llama.llama_print_system_info().decode()
     for work in workloads(f"llama-cpp-python {llama.__version__}, {features}"):
-        answer(*time_steps(work, step))
+        answer(*run(*work))
 
 
 if __name__ == "__main__":

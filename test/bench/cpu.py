@@ -1,6 +1,6 @@
 """Kerf at tp=2 on two cores, beside the machine's limits and its peers.
 
-usage: cpu.py BIN [limits] [sharding] [reproducible] [peers] [footprint]
+usage: cpu.py BIN [limits] [sharding] [reproducible] [llama] [transformers] [footprint]
 
 A shared machine's speed drifts, so each ratio is of runs that follow each other.
 """
@@ -19,10 +19,11 @@ from statistics import mean
 import footprint
 from checkpoints import write_checkpoint, write_gguf
 from figures import spread
-from workloads import SMOLLM2, TINYLLAMA, cache_bytes, decode_bytes, prefill_flops
+from workloads import EXPERTS, SMOLLM2, TINYLLAMA, cache_bytes, decode_bytes, prefill_flops
 
 ROUNDS, SLOW_ROUNDS = 9, 4
 MODELS = {"SmolLM2 135M": SMOLLM2, "TinyLlama 1.1B": TINYLLAMA}
+PARTS = ["limits", "sharding", "reproducible", "llama", "transformers", "footprint"]
 CONTESTANT = [sys.executable, Path(__file__).with_name("contestants.py")]
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", 2]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python",
@@ -102,14 +103,19 @@ class Contest:
                     [a * work / b for a, b in zip(rates, most, strict=True)],
                     ".0%",
                 )
-            shares = [
-                rate
-                / min(16 * bandwidth / decode_bytes(self.config), peak / decode_bytes(self.config))
-                for _, rate, bandwidth, peak in (
-                    between_probes(batch=16) for _ in range(SLOW_ROUNDS)
-                )
-            ]  # A weight of two bytes takes two operations.
-            report("decode at batch 16, of the lower limit", shares, ".0%")
+            if "num_local_experts" in self.config:
+                return
+            # A weight of two bytes takes two operations.
+            weights, rounds = (
+                decode_bytes(self.config),
+                [between_probes(batch=16) for _ in range(SLOW_ROUNDS)],
+            )
+            for name, cache in [("", 0), (" with the cache", 16 * 144 * cache_bytes(self.config))]:
+                shares = [
+                    rate / min(16 * bandwidth / (weights + cache), peak / weights)
+                    for _, rate, bandwidth, peak in rounds
+                ]
+                report(f"decode at batch 16, of the lower limit{name}", shares, ".0%")
             if self.config["max_position_embeddings"] > 4096:
                 work = decode_bytes(self.config) + 4096 * cache_bytes(self.config)
                 # The prefill is too long for a probe before it to say much.
@@ -148,11 +154,28 @@ class Contest:
                 2 * ROUNDS,
             )
 
-    def peers(self):
-        peers = {}
+    def llama(self):
+        works = {"": {}}
+        if "num_local_experts" not in self.config:
+            works[" at batch 16"] = dict(batch=16, generate=16)
+        if self.config["max_position_embeddings"] > 4096:
+            works[" at 4,096 tokens"] = dict(prompt=4080)
         for dtype in ("bf16", "f16"):
-            write_gguf(self.model, dtype, self.scratch / dtype)
-            peers[f"llama.cpp in {dtype}"] = [*CONTESTANT, "llama", self.scratch / dtype, 2]
+            write_gguf(self.model, dtype, self.scratch / "gguf")
+            with (
+                self.kerf() as kerf,
+                started(*CONTESTANT, "llama", self.scratch / "gguf", 2) as peer,
+            ):
+                for name, work in works.items():
+                    self.compare(
+                        f"over llama.cpp in {dtype}{name}",
+                        partial(kerf, **work),
+                        partial(peer, **work),
+                        2 if work else SLOW_ROUNDS,
+                    )
+
+    def transformers(self):
+        peers = {}
         for dtype in ("bfloat16", "float32"):
             command = [*CONTESTANT, "transformers", self.model, dtype]
             peers[f"transformers in {dtype}"] = [*command, 2]
@@ -182,16 +205,16 @@ class Contest:
 
 def main(tools, parts):
     os.environ |= {"KERF_BIN": str(tools), "GLOO_SOCKET_IFNAME": "lo"}
-    for name, config in MODELS.items():
+    runs = [(name, config, parts) for name, config in MODELS.items()]
+    if own := [part for part in parts if part in ("limits", "llama")]:
+        runs.append(("64 experts, 4 layers", EXPERTS, own))
+    for name, config, chosen in runs:
         print(name, flush=True)
         with tempfile.TemporaryDirectory() as scratch:
             contest = Contest(tools, config, Path(scratch))
-            for part in parts:
+            for part in chosen:
                 getattr(contest, part)()
 
 
 if __name__ == "__main__":
-    main(
-        Path(sys.argv[1]),
-        sys.argv[2:] or ["limits", "sharding", "reproducible", "peers", "footprint"],
-    )
+    main(Path(sys.argv[1]), sys.argv[2:] or PARTS)

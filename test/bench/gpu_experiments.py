@@ -14,9 +14,7 @@ from workloads import LLAMA_8B, decode_bytes, prefill_flops
 def main(bench, bundle, *names):
     bandwidth, flops = card_limits()
     torch.cuda.empty_cache()
-    print(
-        "| Experiments | Decode, of the limit | ms a cached token | Prefill, of the limit |"
-    )
+    print("| Experiments | Decode, of the limit | ms a cached token | Prefill, of the limit |")
     print("| --- | --- | --- | --- |\n| target | 88% | 4.5e-05 on an H100 | 85% |")
     for setting in ("", *names, ",".join(names)):
         os.environ["KERF_CUDA_EXPERIMENTS"] = setting

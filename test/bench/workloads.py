@@ -25,13 +25,21 @@ SMOLLM2 = TINYLLAMA | dict(
     num_attention_heads=9, num_key_value_heads=3, tie_word_embeddings=True,
     max_position_embeddings=8192,
 )  # fmt: skip
+# The sizes of OLMoE 1B-7B, in the architecture of Mixtral.
+EXPERTS = TINYLLAMA | dict(
+    model_type="mixtral", intermediate_size=1024, num_hidden_layers=4, num_attention_heads=16,
+    num_key_value_heads=16, num_local_experts=64, num_experts_per_tok=8,
+)  # fmt: skip
 
 
 def layer_weights(config):
-    """The elements of one layer's matrices: (q, k and v; the others)."""
+    """The elements of one layer's matrices that a token meets: (q, k and v; the others)."""
     hidden = config["hidden_size"]
     kv = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
-    return hidden * (hidden + 2 * kv), hidden * (hidden + 3 * config["intermediate_size"])
+    wide = config["intermediate_size"] * config.get("num_experts_per_tok", 1)
+    return hidden * (hidden + 2 * kv), hidden * (
+        hidden + 3 * wide + config.get("num_local_experts", 0)
+    )
 
 
 def decode_bytes(config):
