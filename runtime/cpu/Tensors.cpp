@@ -77,7 +77,16 @@ void start(const TopK &kernel, ThreadPool &pool) {
   runPortably(kernel, kernel.length * kernel.count, pool);
 }
 void start(const Scatter &kernel, ThreadPool &pool) { runPortably(kernel, kernel.length, pool); }
-void start(const Dot &kernel, ThreadPool &pool) { runPortably(kernel, kernel.depth, pool); }
+
+void start(const Dot &kernel, ThreadPool &pool) {
+  auto isF32 = [](const Strided &own) { return own.type == ScalarType::F32; };
+  if (std::optional<Matmul> matmul = Matmul::of(kernel);
+      matmul && isF32(kernel.left) && isF32(kernel.right) && isF32(kernel.out))
+    multiply(*matmul, pool);
+  else
+    runPortably(kernel, kernel.depth, pool);
+}
+
 void start(const DenseAttention &kernel, ThreadPool &pool) { attend(kernel, pool); }
 
 } // namespace

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/ThreadPool.h"
+#include "hal/Matmul.h"
 #include "hal/Portable.h"
 
 namespace kerf::runtime::cpu {
@@ -20,6 +21,8 @@ void run(const TensorKernel &kernel, ThreadPool &pool);
 /// `width` places from `place` on, along the last dimension.
 void evaluate(const Formula &kernel, const portable::Place &place, int64_t width);
 float sumFloats(const float *values, int64_t count);
+/// All three tensors are f32.
+void multiply(const Matmul &kernel, ThreadPool &pool);
 void attend(const DenseAttention &kernel, ThreadPool &pool);
 
 } // namespace kerf::runtime::cpu

@@ -31,6 +31,7 @@ import kerf  # noqa: E402
 from kerf import hub  # noqa: E402
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 FLAGS = ("--mesh=tp=2", "--target=cpu")
 CLIENTS, REQUESTS, PROMPT, GENERATE, ROUNDS = 16, 48, 128, 128, 3
 PARAGRAPH = (
@@ -239,13 +240,16 @@ class Contest:
             count, (first, last) = len(request.wait().tokens), request.timing()
             return (count - 1) / (last - first)
 
-        with (
-            kerf.load(MODEL, mesh={"tp": 2}, target="cpu", speculate="ngram") as drafting,
-            kerf.load(MODEL, mesh={"tp": 2}, target="cpu", speculate="off") as plain,
-        ):
-            for name, prompt in prompts.items():
-                ratios = [rate(drafting, prompt) / rate(plain, prompt) for _ in range(15)]
-                report(f"{name}, with n-gram drafts over without", ratios)
+        draft = self.scratch / "draft"
+        kerf.compile(MODEL, draft, mesh={"tp": 1}, target="cpu", quantize="int4")
+        for model, source, label in [(MODEL, "ngram", "n-grams"), (LARGER, str(draft), "a model")]:
+            with (
+                kerf.load(model, mesh={"tp": 2}, target="cpu", speculate=source) as drafting,
+                kerf.load(model, mesh={"tp": 2}, target="cpu", speculate="off") as plain,
+            ):
+                for name, prompt in prompts.items():
+                    ratios = [rate(drafting, prompt) / rate(plain, prompt) for _ in range(15)]
+                    report(f"{name}, with drafts from {label} over without", ratios)
 
 
 def main(clients, *parts):

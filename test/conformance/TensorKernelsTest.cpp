@@ -244,18 +244,36 @@ TEST_P(KernelTest, AScanGoesDownTheColumnsOrAlongTheRows) {
   }
 }
 
-TEST_P(KernelTest, ADotIsAMatmul) {
-  constexpr int64_t kRows = 7, kDepth = 53, kWidth = 19;
-  Values a = draw(kRows * kDepth, activations), b = draw(kDepth * kWidth, activations);
-  Values want(kRows * kWidth);
-  for (int64_t i = 0; i < kRows * kWidth; ++i)
-    for (int64_t k = 0; k < kDepth; ++k)
-      want[i] += a[i / kWidth * kDepth + k] * b[k * kWidth + i % kWidth];
-  Buffer left = filled(a, kRows, kDepth), right = filled(b, kDepth, kWidth);
-  Buffer out(*device, activations, kRows, kWidth);
-  device->launch(Dot{extentsOf({kRows, kWidth}), kDepth, 1, right.view.stride,
-                     strided(left, {left.view.stride, 0}), strided(right, {0, 1}), rowsOf(out)});
-  EXPECT_TRUE(isClose(out.read(), want, activations));
+TEST_P(KernelTest, ADotIsAMatmulInAnyLayout) {
+  constexpr int64_t kBatch = 2;
+  for (auto [rows, depth, width] :
+       {std::array<int64_t, 3>{7, 53, 5}, {1, 131, 70}, {197, 9, 3}, {35, 17, 19}}) {
+    Values a = draw(kBatch * rows * depth, activations),
+           b = draw(kBatch * depth * width, activations);
+    Buffer left = filled(a, 1, std::ssize(a)), right = filled(b, 1, std::ssize(b));
+    // Each bit transposes one of the three, or puts the right side's batch last.
+    for (int layout = 0; layout < 16; ++layout) {
+      using Strides = std::vector<int64_t>;
+      auto stridesOf = [&](int bit, int64_t height, int64_t length) {
+        return layout & bit ? Strides{height * length, 1, height}
+                            : Strides{height * length, length, 1};
+      };
+      Strides x = stridesOf(1, rows, depth), y = stridesOf(2, depth, width),
+              z = stridesOf(4, rows, width);
+      if (layout & 8)
+        y = {1, kBatch * y[1], kBatch * y[2]};
+      Values want(kBatch * rows * width);
+      for (int64_t i = 0; i < std::ssize(want); ++i)
+        for (int64_t k = 0, n = i / width / rows, row = i / width % rows; k < depth; ++k)
+          want[n * z[0] + row * z[1] + i % width * z[2]] +=
+              a[n * x[0] + row * x[1] + k * x[2]] * b[n * y[0] + k * y[1] + i % width * y[2]];
+      Buffer out(*device, activations, 1, std::ssize(want));
+      device->launch(Dot{extentsOf({kBatch, rows, width}), depth, x[2], y[1],
+                         strided(left, {x[0], x[1], 0}), strided(right, {y[0], 0, y[2]}),
+                         strided(out, z)});
+      EXPECT_TRUE(isClose(out.read(), want, activations)) << rows << " rows, layout " << layout;
+    }
+  }
 }
 
 TEST_P(KernelTest, DenseAttentionGroupsHeadsAndMasks) {

@@ -1,5 +1,6 @@
 // The tensor kernels: a thread for each place, or a warp where the work on one is long.
 #include "cuda/kernels/Common.cuh"
+#include "hal/Matmul.h"
 #include "hal/Portable.h"
 
 namespace kerf::runtime::cuda {
@@ -127,6 +128,58 @@ __global__ void __launch_bounds__(kWarp, 1) attendDensely(DenseAttention op, int
   }
 }
 
+constexpr int kSide = kWarp, kTileDepth = 32, kThreadRows = kSide * kSide / kThreads;
+using Square = float[kTileDepth][kSide + 1];
+
+/// Neighbouring threads read along whichever side is contiguous. Zeros lie outside the matrix.
+__device__ void fetchSquare(Square &to, const Strided &from, int64_t start, int64_t stride,
+                            int64_t count, int64_t step, int64_t depth) {
+  for (int item = threadIndex(); item < kSide * kTileDepth; item += kThreads) {
+    int at = step == 1 ? item % kTileDepth : item / kSide,
+        index = step == 1 ? item / kTileDepth : item % kSide;
+    to[at][index] = index < count && at < depth
+                        ? portable::read<float, Memory>(from, start + index * stride + at * step)
+                        : 0;
+  }
+}
+
+/// A block computes squares of the result, and a thread part of one column.
+__global__ void __launch_bounds__(kThreads, 1) multiplySquares(Matmul op, int64_t count) {
+  ptx::awaitPredecessor();
+  __shared__ Square left, right;
+  const Dot &dot = op.dot;
+  int64_t across = (op.columns + kSide - 1) / kSide, down = (op.rows + kSide - 1) / kSide;
+  int ownColumn = threadIndex() % kSide, ownRow = threadIndex() / kSide * kThreadRows;
+  for (int64_t number = blockIdx.x; number < count; number += gridDim.x) {
+    portable::Place place(dot.extents, number / (down * across));
+    int64_t row = number / across % down * kSide, column = number % across * kSide;
+    float sums[kThreadRows] = {};
+    for (int64_t first = 0; first < dot.depth; first += kTileDepth) {
+      __syncthreads();
+      fetchSquare(left, dot.left,
+                  place.offsetIn(dot.left) + row * op.leftRow + first * dot.leftStep, op.leftRow,
+                  op.rows - row, dot.leftStep, dot.depth - first);
+      fetchSquare(right, dot.right,
+                  place.offsetIn(dot.right) + column * op.rightColumn + first * dot.rightStep,
+                  op.rightColumn, op.columns - column, dot.rightStep, dot.depth - first);
+      __syncthreads();
+      for (int at = 0; at < kTileDepth && at < dot.depth - first && row + ownRow < op.rows &&
+                       column + ownColumn < op.columns;
+           ++at)
+#pragma unroll
+        for (int i = 0; i < kThreadRows; ++i)
+          sums[i] += left[at][ownRow + i] * right[at][ownColumn];
+    }
+#pragma unroll
+    for (int i = 0; i < kThreadRows; ++i)
+      if (row + ownRow + i < op.rows && column + ownColumn < op.columns)
+        portable::write<Memory>(dot.out,
+                                place.offsetIn(dot.out) + (row + ownRow + i) * op.outRow +
+                                    (column + ownColumn) * op.outColumn,
+                                sums[i]);
+  }
+}
+
 /// `lanes` threads take one place.
 template <typename AnyKernel>
 void startAtPlaces(void (*entry)(AnyKernel, int64_t), const AnyKernel &kernel, int lanes,
@@ -143,6 +196,17 @@ void startKernel(const AnyKernel &kernel, const Context &context) {
 
 void startKernel(const Formula &kernel, const Context &context) {
   startAtPlaces(evaluate, kernel, 1, context);
+}
+
+void startKernel(const Dot &kernel, const Context &context) {
+  std::optional<Matmul> matmul = Matmul::of(kernel);
+  if (!matmul) {
+    startAtPlaces(atEachPlace<Dot>, kernel, 1, context);
+    return;
+  }
+  int64_t count =
+      matmul->dot.extents.count() * ceilDiv(matmul->rows, kSide) * ceilDiv(matmul->columns, kSide);
+  start(multiplySquares, gridOf(std::min(count, kMaxBlocks)), kThreads, 0, context, *matmul, count);
 }
 
 void startKernel(const TopK &kernel, const Context &context) {
