@@ -76,6 +76,10 @@ void addNotes(PlanReport &planReport, const Problem &problem) {
   if (int64_t requests = ceilDiv(problem.workload.batch, mesh[MeshAxis::Dp]);
       requests > kDefaultBatch || problem.works.front().hasSlots())
     planReport.notes.push_back(cat("run it with --max-batch ", requests));
+  if (problem.works.front().isReproducible)
+    planReport.notes.push_back(
+        cat("the times count the collectives of --reproducible, but not its slower kernels",
+            hardware.host ? "" : ", which on a GPU take several times as long"));
   if (!chosen.memory.fits())
     planReport.notes.push_back("on this hardware it " + whyItLost(problem, chosen, chosen));
 }
@@ -220,14 +224,16 @@ std::vector<std::string> PlanReport::summarize() const {
   if (workload.generate == 0 || !use.fits())
     return {};
   bool needsFlag = ceilDiv(use.mostRequests, layout.mesh[MeshAxis::Dp]) > kDefaultBatch;
-  return {
-      cat("fits: the cache of ", use.mostRequests, " request(s) of ",
-          workload.prompt + workload.generate, " tokens, or of ", workload.batch, " of up to ",
-          use.longestContext, " tokens",
-          needsFlag ? cat(". To run more than ", kDefaultBatch, " at once, set --max-batch") : ""),
-      cat("speed: the first token in ", formatSeconds(times.firstToken), ", then ",
-          formatNumber(1 / times.perToken), " tokens/s for each of ", workload.batch,
-          " request(s)")};
+  return {cat("fits: the cache of ", use.mostRequests, " request(s) of ",
+              workload.prompt + workload.generate, " tokens, or of ", workload.batch, " of up to ",
+              use.longestContext, " tokens",
+              needsFlag ? cat(". To run more than ", kDefaultBatch, " at once",
+                              layout.mesh[MeshAxis::Dp] > 1 ? " on each replica" : "",
+                              ", set --max-batch")
+                        : ""),
+          cat("speed: the first token in ", formatSeconds(times.firstToken), ", then ",
+              formatNumber(1 / times.perToken), " tokens/s for each of ", workload.batch,
+              " request(s)")};
 }
 
 std::vector<TableRow> PlanReport::toRows() const {

@@ -188,6 +188,7 @@ std::string makeReport(const std::string &model, const Plan &plan, const PlanRep
     out << "<p><b>" << escape(line) << ".</b></p>\n";
   }
   out << "<p><code>" << escape(command.empty() ? planReport.entries.front().options : command)
+      << (command.empty() ? "" : "<br>kerf serve model.bundle")
       << "</code></p>\n<p>Hardware: " << escape(planReport.hardware)
       << ". Workload: " << describe(planReport.workload) << ".</p>\n";
   for (const std::string &note : planReport.notes)

@@ -39,9 +39,12 @@ public:
   /// Towards its end, it prefetches for `following`.
   QueryTile(const Attention &kernel, const StepView &step, const Task &task, const Task &following,
             int64_t firstHead, int64_t heads, int64_t first, float *scratch)
-      : kernel(kernel), step(step), followingSlots(Slots::of(kernel, step.positions[following.tokens.firstRow])), ownPages(kernel, step, task.tokens.firstRow, task.kvHead), followingPages(kernel, step, following.tokens.firstRow, following.kvHead), size(kernel.headSize),
-        valueSize(kernel.valueSize), stride(roundUp(valueSize, 2 * kLanes)), scores(scratch),
-        totals(scratch + kTileQueries * kBlockKeys) {
+      : kernel(kernel), step(step),
+        followingSlots(Slots::of(kernel, step.positions[following.tokens.firstRow])),
+        ownPages(kernel, step, task.tokens.firstRow, task.kvHead),
+        followingPages(kernel, step, following.tokens.firstRow, following.kvHead),
+        size(kernel.headSize), valueSize(kernel.valueSize), stride(roundUp(valueSize, 2 * kLanes)),
+        scores(scratch), totals(scratch + kTileQueries * kBlockKeys) {
     for (int i = 0; i < Count; ++i) {
       int64_t token = task.tokens.firstRow + (first + i) / heads;
       int64_t head = firstHead + (first + i) % heads;
@@ -82,7 +85,8 @@ private:
   /// Pages lie anywhere, so each fetches the one that is used a block later, in whichever task.
   void findPages(int64_t first, int64_t last) {
     int64_t end = roundUp(softmax.back().slots.end, kPageTokens);
-    int64_t reach = std::min(kBlockKeys, end - softmax.front().slots.begin / kPageTokens * kPageTokens);
+    int64_t reach =
+        std::min(kBlockKeys, end - softmax.front().slots.begin / kPageTokens * kPageTokens);
     for (int64_t page = 0, slot = first; page < kBlockPages; ++page, slot += kPageTokens) {
       pages[page] = ahead[page] = ownPages.at<T>(slot < last ? slot : first);
       int64_t beyond = followingSlots.begin + slot + reach - end;

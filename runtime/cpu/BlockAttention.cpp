@@ -84,7 +84,8 @@ private:
     hn::Repartition<uint16_t, Floats> halves;
     int64_t pitch = kernel.isLatent ? kernel.headSize : kernel.valueSize;
     for (int64_t slot = block; slot < present.end; slot += 2) {
-      const uint16_t *row = pages.at<uint16_t>(slot) + (kernel.isLatent ? 0 : kPageTokens * kernel.headSize) +
+      const uint16_t *row = pages.at<uint16_t>(slot) +
+                            (kernel.isLatent ? 0 : kPageTokens * kernel.headSize) +
                             slot % kPageTokens * pitch;
       for (int64_t at = 0; at < kernel.valueSize; at += 2 * kLanes) {
         auto read = [&](int64_t which) HWY_ATTR {

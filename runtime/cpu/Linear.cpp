@@ -68,7 +68,9 @@ void packRows(const Product &kernel, const Block &block, int64_t tile, float *pa
   int64_t start = block.startOf(tile), height = block.startOf(tile + 1) - start;
   int64_t words = wordsInRow<T>(block), first = block.firstColumn * (kIsPair<T> ? 2 : 1);
   int64_t present = (kernel.in.width - first) / (std::is_same_v<T, DotPair> ? 2 : 1);
-  int64_t plain = kernel.weight.coding.order ? 0 : std::clamp<int64_t>(present, 0, words) / kLineWords * kLineWords;
+  int64_t plain = kernel.weight.coding.order
+                      ? 0
+                      : std::clamp<int64_t>(present, 0, words) / kLineWords * kLineWords;
   for (int64_t row = 0; row < height; ++row) {
     const float *whole = kernel.input(block.firstRow + start + row), *from = whole + first;
     auto read = [&](int64_t column) {
@@ -81,11 +83,13 @@ void packRows(const Product &kernel, const Block &block, int64_t tile, float *pa
     auto pack = [&](int64_t word, int64_t end, auto get) HWY_ATTR {
       for (; word < end; word += kLineWords)
         for (int64_t at = word; at < word + kLineWords; at += kLanes)
-          store(std::is_same_v<T, DotPair> ? roundToPairs(get(2 * at), get(2 * at + kLanes)) : get(at),
+          store(std::is_same_v<T, DotPair> ? roundToPairs(get(2 * at), get(2 * at + kLanes))
+                                           : get(at),
                 to + word * height + at - word);
     };
     // Whole lines need no checks. They also fetch the next row, which may lie anywhere.
-    const float *next = kernel.input(block.firstRow + std::min(start + row + 1, block.rows - 1)) + first;
+    const float *next =
+        kernel.input(block.firstRow + std::min(start + row + 1, block.rows - 1)) + first;
     pack(0, plain, [=](int64_t column) HWY_ATTR {
       __builtin_prefetch(next + column);
       return load(from + column);

@@ -19,7 +19,8 @@ float keep(float value) { return value; }
 } // namespace
 
 void run(const Embed &kernel, const StepView &step, Context &context) {
-  static constexpr std::array kReaders{readRow<float, 1, keep>, readRow<uint16_t, 2, bf16ToFloat>, readRow<uint16_t, 1, f16ToFloat>};
+  static constexpr std::array kReaders{readRow<float, 1, keep>, readRow<uint16_t, 2, bf16ToFloat>,
+                                       readRow<uint16_t, 1, f16ToFloat>};
   const Matrix &table = kernel.table;
   context.pool.forEachRow(kernel.out.rows(step), table.columns, [&](int64_t row) {
     int64_t id =

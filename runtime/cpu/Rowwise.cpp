@@ -138,7 +138,9 @@ void mapRow(const Elementwise &kernel, int64_t row) {
             [in = rowOf(kernel.in, row) + first, other, scale = splat(kernel.scale),
              combine = kernel.combine](int64_t i) HWY_ATTR {
               Vec x = apply(Activation, load(in + i) * scale);
-              return combine == Combine::Add ? x + load(other + i) : combine == Combine::Mul ? x * load(other + i) : x;
+              return combine == Combine::Add   ? x + load(other + i)
+                     : combine == Combine::Mul ? x * load(other + i)
+                                               : x;
             });
   }
 }

@@ -167,7 +167,8 @@ HWY_NOINLINE void multiplyTile(const Tile &tile, int64_t firstStrip, int64_t gap
       // Other ranks may have read these lines. Sums that were just loaded need no fetch, and the
       // next panel's do.
       if (!Streams)
-        prefetchToWrite(kernel.output(tile.firstRow + row) + column + (tile.firstColumn > 0 ? kPanelRows : 0));
+        prefetchToWrite(kernel.output(tile.firstRow + row) + column +
+                        (tile.firstColumn > 0 ? kPanelRows : 0));
     }
   }
 

@@ -112,7 +112,7 @@ public:
     } else if (const auto *sample = std::get_if<Sample>(&kernel)) {
       bytes = scratchFor(*sample, limits.requests);
     } else if (const auto *linear = std::get_if<Linear>(&kernel)) {
-      bytes = linears.prepare(*linear, limits.rows);
+      bytes = linears.prepare(*linear, linear->out.outputs ? limits.outputs : limits.rows);
     }
     if (bytes > scratchBytes) {
       context.scratch = reinterpret_cast<float *>(allocate(bytes));

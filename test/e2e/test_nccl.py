@@ -90,5 +90,7 @@ def test_an_experiment_changes_no_result(name, checkpoint, bundle, tmp_path):
     call("kerf-run", compiled, *flags, tmp_path / "tried", KERF_CUDA_EXPERIMENTS=name)
     usual, tried = (load_file(tmp_path / own)["logits.0"] for own in ("usual", "tried"))
     assert (tried - usual).norm() <= 0.02 * (name == "time-gemms") * usual.norm()
+    # Without --logits, the head has room for far fewer rows than a step.
+    call("kerf-run", compiled, *RUN, "--max-batch=2", KERF_CUDA_EXPERIMENTS=name)
     message = refusal("kerf-run", compiled, *RUN, KERF_CUDA_EXPERIMENTS=f"{name}, faster")
     assert "KERF_CUDA_EXPERIMENTS lists 'faster'" in message

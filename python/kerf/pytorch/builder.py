@@ -115,7 +115,7 @@ class Builder:
             f"func.func @main({arguments}) -> ({types(results)}){attributes} {{",
             *self.lines,
             f"  return {names(results)}{' : ' * bool(results)}{types(results)}",
-            "}\n}\n",
+            "} loc(unknown)\n} loc(unknown)\n",
         ])  # fmt: skip
 
     def dropout(self, p: float) -> list[str]:
