@@ -34,8 +34,9 @@ kerf_layer(KerfAnalysis Analysis USES Dialect Planning format support
   SOURCES AxisGraph.cpp Blocks.cpp FunctionAxes.cpp Layers.cpp Patterns.cpp PerExpert.cpp Shapes.cpp
           Shares.cpp Sizes.cpp Work.cpp)
 kerf_layer(KerfRaise Raise USES Analysis Dialect format support
-  SOURCES Algebra.cpp Attention.cpp Contractions.cpp KnownSizes.cpp Latents.cpp Layers.cpp
-          Normalize.cpp Norms.cpp Raise.cpp Shapes.cpp Softmax.cpp Views.cpp Weights.cpp)
+  SOURCES Algebra.cpp Attention.cpp Constants.cpp Contractions.cpp KnownSizes.cpp Latents.cpp
+          Layers.cpp Normalize.cpp Norms.cpp Raise.cpp Shapes.cpp Softmax.cpp Views.cpp
+          Weights.cpp)
 kerf_layer(KerfTransforms Transforms
   USES Analysis Dialect Planning Raise Upstream Verify format support
   SOURCES DeriveGradients.cpp DetectPatterns.cpp ExtractRank.cpp InsertCollectives.cpp OuterAxis.cpp

@@ -1,5 +1,6 @@
 // Rebuilds a function's primitive ops on views. Each op then works in the layout in which its main
 // operand was computed, and repeats the others by itself, so that an idiom's ops are neighbours.
+#include "Constants.h"
 #include "KnownSizes.h"
 #include "Patterns.h"
 #include "Views.h"
@@ -16,40 +17,6 @@ using namespace mlir;
 namespace kerf {
 namespace raising {
 namespace {
-
-/// As the runtime computes it, for the functions that constants mostly meet.
-std::optional<double> evaluate(Function function, ArrayRef<double> x) {
-  switch (function) {
-  case Function::Convert:
-    return x[0];
-  case Function::Neg:
-    return -x[0];
-  case Function::Sqrt:
-    return std::sqrt(x[0]);
-  case Function::Rsqrt:
-    return 1 / std::sqrt(x[0]);
-  case Function::Add:
-    return x[0] + x[1];
-  case Function::Sub:
-    return x[0] - x[1];
-  case Function::Mul:
-    return x[0] * x[1];
-  case Function::Div:
-    return x[0] / x[1];
-  case Function::Pow:
-    return std::pow(x[0], x[1]);
-  case Function::Eq:
-    return x[0] == x[1];
-  case Function::Ne:
-    return x[0] != x[1];
-  case Function::Lt:
-    return x[0] < x[1];
-  case Function::Le:
-    return x[0] <= x[1];
-  default:
-    return std::nullopt;
-  }
-}
 
 /// Whether `function` gives its other operand if operand `index` is this number.
 bool isNeutral(Function function, size_t index, double number) {
@@ -224,34 +191,53 @@ private:
     return sum ? *sum : rebuildAlong(op, op.getDim());
   }
 
-  /// A slice of a dynamic dimension often takes all of it.
+  /// Writers also use a gather to take all of a dynamic dimension, to slice, and to repeat.
   std::optional<View> rebuildOp(GatherOp op) {
+    if (op.getIndices().size() != 1 || rankOf(op.getIndices()[0]) > 1)
+      return std::nullopt;
     View view = viewOf(op.getInput());
+    Value indices = b.valueOf(viewOf(op.getIndices()[0]));
     const Atoms &atoms = view.dims[op.getDim()];
-    auto places = viewOf(op.getIndices()[0]).base.getDefiningOp<IotaOp>();
-    if (op.getIndices().size() != 1 || rankOf(op.getIndices()[0]) != 1)
-      return std::nullopt;
-    if (places && !places.getSizes().empty() && atoms.size() == 1 &&
-        atoms[0].size.value == places.getSizes()[0])
+    if (auto places = indices.getDefiningOp<IotaOp>(); places && !places.getSizes().empty() &&
+                                                       atoms.size() == 1 &&
+                                                       atoms[0].size.value == places.getSizes()[0])
       return view;
-    if (ShapedType::isDynamic(shapeOf(op)[op.getDim()]))
-      return std::nullopt;
-    return rebuildAlong(op, op.getDim(), b.valueOf(viewOf(op.getIndices()[0])));
+    std::optional<View> picked = pick(view, op.getDim(), evaluateIndices(indices));
+    if (picked && rankOf(indices) == 0)
+      picked->dims.erase(picked->dims.begin() + op.getDim());
+    if (picked || rankOf(indices) == 0 || ShapedType::isDynamic(shapeOf(indices)[0]))
+      return picked;
+    return rebuildAlong(op, op.getDim(), indices);
   }
 
-  /// Every second feature is one half of each pair.
   View rebuildOp(SliceOp op) {
     ArrayRef<Range> ranges = op.getRanges().getRanges();
-    int64_t count = std::ssize(ranges), first = count > 1 ? ranges[0].begin : 0;
-    bool takesHalves = count > 1 && shapeOf(op.getInput())[op.getDim()] == 2 * count &&
-                       llvm::all_of(llvm::seq(count), [&](int64_t pair) {
-                         return ranges[pair] == Range{2 * pair + first, 2 * pair + first + 1};
-                       });
-    View view = viewOf(op.getInput());
-    std::optional<Atoms> pair = takesHalves ? b.takeMinor(view, op.getDim(), 2) : std::nullopt;
-    if (!pair || pair->front().dim == Atom::kRepeated)
-      return rebuildAlong(op, op.getDim());
-    view.base = b.slice(view.base, pair->front().dim, first, 1);
+    std::optional<View> picked;
+    if (ranges.size() > 1 && llvm::all_of(ranges, [](Range range) { return range.size() == 1; }))
+      picked = pick(viewOf(op.getInput()), op.getDim(),
+                    llvm::map_to_vector(ranges, [](Range range) { return range.begin; }));
+    return picked ? *picked : rebuildAlong(op, op.getDim());
+  }
+
+  /// Those indices of a dimension, if they repeat each index in place, or take one of each run, as
+  /// every second feature is one half of each pair.
+  std::optional<View> pick(View view, size_t dim, ArrayRef<int64_t> indices) {
+    int64_t size = b.sizeOf(view.dims[dim]).fixed, count = std::ssize(indices);
+    if (count == 0 || size < 1 || std::max(size, count) % std::min(size, count) != 0)
+      return std::nullopt;
+    int64_t copies = count / size, run = size / count;
+    for (int64_t at : llvm::seq(count))
+      if (indices[at] != (copies ? at / copies : at * run + indices[0]) || indices[at] < 0 ||
+          indices[at] >= size)
+        return std::nullopt;
+    if (copies > 1)
+      view.dims[dim].push_back({copies});
+    if (copies > 0)
+      return view;
+    std::optional<Atoms> minor = b.takeMinor(view, dim, run);
+    if (!minor || minor->size() != 1 || minor->front().dim == Atom::kRepeated)
+      return std::nullopt;
+    view.base = b.slice(view.base, minor->front().dim, indices[0], 1);
     return view;
   }
 
@@ -418,6 +404,10 @@ private:
     for (Value operand : tensors) {
       View &view = parts.emplace_back(viewOf(operand));
       auto repeats = [](const Atom &atom) { return atom.dim == Atom::kRepeated; };
+      // Pairs are stacked where their halves were computed.
+      if (isa<ConcatOp>(op) && dim + 1 == view.dims.size() && view.dims[dim].empty() &&
+          shapeOf(view.base).take_back() == ArrayRef<int64_t>(1))
+        view.dims[dim].push_back({1, rankOf(view.base) - 1});
       if (view.dims[dim].size() != 1 || repeats(view.dims[dim][0]) ||
           (tensors.size() > 1 && llvm::any_of(view.dims, [&](const Atoms &atoms) {
              return llvm::any_of(atoms, repeats);

@@ -125,9 +125,10 @@ ReduceOp sumUnderLog(Value value) {
 /// exp(x - log(sum(exp(x)))), also with a shift that is taken from both x and added to the
 /// logarithm.
 LogicalResult raiseLogSumExp(MapOp op, PatternRewriter &rewriter) {
-  MapOp difference = op.getFunction() == Function::Exp
-                         ? mapOf(beforeConversions(op.getOperand(0)), Function::Sub)
-                         : nullptr;
+  Value exponent =
+      op.getFunction() == Function::Exp ? beforeConversions(op.getOperand(0)) : nullptr;
+  auto [kept, mask] = Powers::maskedBy(exponent, -INFINITY);
+  MapOp difference = mapOf(kept ? kept : exponent, Function::Sub);
   if (!difference)
     return failure();
   Value x = difference.getOperand(0), taken = beforeConversions(difference.getOperand(1));
@@ -136,13 +137,18 @@ LogicalResult raiseLogSumExp(MapOp op, PatternRewriter &rewriter) {
   for (auto [log, shift] : readings) {
     ReduceOp sum = sumUnderLog(log);
     MapOp power = sum ? Powers::of(sum.getInput()).exp : nullptr;
-    Value exponent = power ? power.getOperand(0) : nullptr;
-    MapOp shifted = mapOf(exponent, Function::Sub);
+    Value summed = power ? power.getOperand(0) : nullptr;
+    MapOp shifted = mapOf(summed, Function::Sub);
     if (shift ? !shifted || shifted.getOperand(0) != x || shifted.getOperand(1) != shift ||
-                    withoutShift(exponent, sum.getDim()) != x
-              : exponent != x)
+                    withoutShift(summed, sum.getDim()) != x
+              : summed != x)
       continue;
     if (Value softmax = buildSoftmax(rewriter, op, power, sum)) {
+      TensorBuilder b(op);
+      b.setListener(rewriter.getListener());
+      if (Value zero = kept ? b.real(0) : nullptr)
+        softmax =
+            mask.second ? b.select(mask.first, softmax, zero) : b.select(mask.first, zero, softmax);
       rewriter.replaceOp(op, convert(rewriter, softmax, op.getType().getElementType()));
       return success();
     }

@@ -112,6 +112,8 @@ private:
       expect(expression != nullptr, "it applies an affine map to more than its loops");
       return evaluate(expression);
     }
+    if (isInvariant(scalar))
+      return b.tensorOf(scalar);
     if (auto extract = dyn_cast<tensor::ExtractOp>(inner))
       return readElements(extract);
     if (auto choice = dyn_cast<scf::IfOp>(inner))
@@ -120,6 +122,16 @@ private:
       return value;
     fail(ErrorCode::InvalidArgument, "Kerf does not read the '",
          inner->getName().getStringRef().str(), "' in its body");
+  }
+
+  /// Whether it comes from outside, or is a size of what does.
+  bool isInvariant(Value value) const {
+    auto isOutside = [&](Value own) {
+      return !op->isAncestor(own.getParentBlock()->getParentOp());
+    };
+    return isOutside(value) ||
+           (isa_and_present<tensor::DimOp, arith::IndexCastOp>(value.getDefiningOp()) &&
+            isOutside(value.getDefiningOp()->getOperand(0)));
   }
 
   /// In terms of the whole loops. Null if it is no such expression.
@@ -239,8 +251,8 @@ private:
     auto loop = choice ? choice.getFalseValue().getDefiningOp<linalg::IndexOp>() : nullptr;
     if (!test || !loop || test.getPredicate() != arith::CmpIPredicate::eq ||
         !isOneInteger(test.getRhs()) || !isZeroInteger(choice.getTrueValue()) ||
-        op->isAncestor(test.getLhs().getParentBlock()->getParentOp()) ||
-        !loops[loop.getDim()].value || ShapedType::isStatic(shapeOf(source)[dim]))
+        !isInvariant(test.getLhs()) || !loops[loop.getDim()].value ||
+        ShapedType::isStatic(shapeOf(source)[dim]))
       return std::nullopt;
     for (Value size : {b.sizeOf(source, dim).value, b.tensorOf(test.getLhs())})
       RequireOp::create(b, b.map(Function::Eq, {size, loops[loop.getDim()].value}),

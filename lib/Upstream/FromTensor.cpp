@@ -48,10 +48,15 @@ Value translate(Translation &b, tensor::CastOp op) {
   Value x = b.tensorOf(op.getSource());
   SmallVector<Size> loops;
   SmallVector<Index> indices;
+  expect(isKerfTensor(op.getType()), "Kerf has no such tensors as its result");
   for (auto [dim, size] : llvm::enumerate(shapeOf(op))) {
     indices.push_back({static_cast<int64_t>(dim)});
     Value own = b.valueOf(b.sizeOf(x, indices.back().loop));
     loops.push_back(ShapedType::isDynamic(size) ? Size(own) : size);
+    if (ShapedType::isStatic(size) && ShapedType::isDynamic(shapeOf(x)[dim]))
+      RequireOp::create(b, b.map(Function::Eq, {own, b.integer(size)}),
+                        cat("a tensor.cast says that dimension ", dim, " has the size ", size,
+                            ", and it has another"));
   }
   return readAt(b, x, indices, loops);
 }

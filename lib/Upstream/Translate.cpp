@@ -78,7 +78,8 @@ Values translateOp(Translation &b, Operation *op) {
     results = {result};
   if (results.empty() && (op->getNumResults() > 0 || !isa<linalg::LinalgOp>(op)))
     fail(ErrorCode::InvalidArgument, "Kerf does not read '", op->getName().getStringRef().str(),
-         "'");
+         "'",
+         op->hasAttr("call_target_name") ? " of " + textOf(op->getAttr("call_target_name")) : "");
   expectFit(results.size() == op->getNumResults());
   return results;
 }

@@ -61,7 +61,14 @@ def every_two(x):
     return x * cos + turned * sin
 
 
-ROTATIONS = [quarter_turn, halves, pairs, every_two]
+def unstacked(x):
+    cos, sin = (turn(angles(x)[:, 0]) for turn in (jnp.cos, jnp.sin))
+    both = x.swapaxes(-2, -3).reshape(*x.shape[:-3], x.shape[-2], x.shape[-3], -1, 2)
+    a, b = both[..., 0], both[..., 1]
+    return jnp.stack([a * cos - b * sin, a * sin + b * cos], -1).swapaxes(-3, -4).reshape(x.shape)
+
+
+ROTATIONS = [quarter_turn, halves, pairs, every_two, unstacked]
 
 
 def causal(q):
@@ -126,9 +133,9 @@ def by_logsumexp(q, k, v):
 
 
 def by_log_softmax(q, k, v):
-    k, v = repeated(q, k, v)
-    scores = jnp.where(causal(q), jnp.einsum("...thd,...shd->...hts", q, k) / 2, -1e30)
-    return jnp.einsum("...hts,...shd->...thd", jnp.exp(jax.nn.log_softmax(scores)), v)
+    k, v = (x[..., jnp.arange(q.shape[-2]) // (q.shape[-2] // k.shape[-2]), :] for x in (k, v))
+    logs = jax.nn.log_softmax(jnp.einsum("...thd,...shd->...hts", q, k) / 2, where=causal(q))
+    return jnp.einsum("...hts,...shd->...thd", jnp.exp(logs), v)
 
 
 def divided_last(q, k, v):
@@ -156,7 +163,7 @@ def spelling(seed):
     dice = np.random.default_rng(seed)
     heads, kv_heads = [(6, 2), (28, 4), (5, 5), (4, 1)][dice.integers(4)]
     return SimpleNamespace(
-        attend=ATTENTIONS[seed % 11], norm=NORMS[seed % 5], rotate=ROTATIONS[dice.integers(4)],
+        attend=ATTENTIONS[seed % 11], norm=NORMS[seed % 5], rotate=ROTATIONS[dice.integers(5)],
         heads=heads, kv_heads=kv_heads, weights=WEIGHTS[dice.integers(4)],
         batch=[(), (1,), (2,)][dice.integers(3)], norms_heads=dice.random() < 0.3,
         has_constants=dice.random() < 0.3, is_generic=dice.random() < 0.3,
@@ -261,6 +268,7 @@ OPS = {
 DYNAMIC_OPS = {
     "lookup": lambda x, table: table[(x[..., 0] > 0) * 3] + x,
     "positions": lambda x, table: x + table[jnp.arange(x.shape[1])],
+    "twice": lambda x, table: x[0][jnp.tile(jnp.arange(x.shape[1]), 2)].sum(0) + table[0],
     "last": lambda x, table: x[:, -1] @ table.T,
     "shifted": lambda x, table: jnp.concatenate([x[:, 1:], x[:, :1]], 1) * table[0],
     "mean": lambda x, table: x.mean(1) + x.reshape(-1, 2).max(0) * table[1],

@@ -53,3 +53,44 @@ func.func @checked(%x: tensor<?xf32>) -> tensor<?xf32> {
       : (tensor<?xf32>, tensor<1xi32>, tensor<1xi32>, tensor<1xi32>) -> tensor<?xf32>
   return %y : tensor<?xf32>
 }
+
+// CHECK-LABEL: @narrowed(
+// CHECK: kerf.require {{.*}} "a tensor.cast says that dimension 0 has the size 1, and it has another"
+func.func @narrowed(%x: tensor<?x4xf32>) -> tensor<1x4xf32> {
+  %y = tensor.cast %x : tensor<?x4xf32> to tensor<1x4xf32>
+  return %y : tensor<1x4xf32>
+}
+
+// torch-mlir's broadcast, which may ask for a size in its body.
+// CHECK-LABEL: @repeated(
+// CHECK-NOT: kerf.gather
+// CHECK: kerf.broadcast
+func.func @repeated(%x: tensor<?xf32>) -> tensor<3x?xf32> {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %size = tensor.dim %x, %c0 : tensor<?xf32>
+  %empty = tensor.empty(%size) : tensor<3x?xf32>
+  %y = linalg.generic {indexing_maps = [affine_map<(i, j) -> (i, j)>], iterator_types = ["parallel", "parallel"]} outs(%empty : tensor<3x?xf32>) {
+  ^bb0(%out: f32):
+    %j = linalg.index 1 : index
+    %own = tensor.dim %x, %c0 : tensor<?xf32>
+    %single = arith.cmpi eq, %own, %c1 : index
+    %at = arith.select %single, %c0, %j : index
+    %element = tensor.extract %x[%at] : tensor<?xf32>
+    linalg.yield %element : f32
+  } -> tensor<3x?xf32>
+  return %y : tensor<3x?xf32>
+}
+
+// The indices are the whole dimension twice, so the gather stays.
+// CHECK-LABEL: @tiled(
+// CHECK: kerf.gather
+func.func @tiled(%x: tensor<?xf32>) -> tensor<?xf32> {
+  %size = kerf.dim %x dim 0 : tensor<?xf32> -> tensor<i64>
+  %all = kerf.iota %size : (tensor<i64>) -> tensor<?xi64>
+  %twice = kerf.broadcast %all : (tensor<?xi64>) -> tensor<2x?xi64>
+  %flat = kerf.flatten %twice dim 0 : (tensor<2x?xi64>) -> tensor<?xi64>
+  %y = kerf.gather %x, %flat dim 0 : (tensor<?xf32>, tensor<?xi64>) -> tensor<?xf32>
+  %z = arith.negf %y : tensor<?xf32>
+  return %z : tensor<?xf32>
+}

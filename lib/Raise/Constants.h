@@ -1,0 +1,14 @@
+// The values of what follows from constants alone.
+#pragma once
+
+#include "kerf/Dialect/Kerf/TensorBuilder.h"
+
+namespace kerf::raising {
+
+/// As the runtime computes it, for the functions that constants mostly meet.
+std::optional<double> evaluate(Function function, llvm::ArrayRef<double> x);
+
+/// The elements of a short vector of integers. Empty if they are not known.
+llvm::SmallVector<int64_t> evaluateIndices(mlir::Value vector);
+
+} // namespace kerf::raising
