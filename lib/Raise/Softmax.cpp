@@ -20,8 +20,11 @@ struct Powers {
     value = beforeConversions(value);
     Powers own{mapOf(value, Function::Exp)};
     auto within = [&](Value inner, Mask mask) {
-      if (shapeOf(inner) == shapeOf(value) && getElementTypeOrSelf(mask.first).isInteger(1) &&
-          !own.exp && (own = of(inner)).exp)
+      if (own.exp || shapeOf(inner) != shapeOf(value) ||
+          !getElementTypeOrSelf(mask.first).isInteger(1))
+        return;
+      own = of(inner);
+      if (own.exp)
         own.masks.push_back(mask);
     };
     if (auto [inner, mask] = maskedBy(value, 0); inner)

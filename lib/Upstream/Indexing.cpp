@@ -125,10 +125,13 @@ Value entryOf(TensorBuilder &b, Value vector, int64_t index) {
   expectFit(rankOf(vector) == 1 && index < shapeOf(vector)[0] &&
             getElementTypeOrSelf(vector).isInteger());
   // From the parts that it was made of, so that it is seen to be a size.
-  if (auto list = vector.getDefiningOp<ConcatOp>())
-    for (Value part : list.getParts())
-      if ((index -= shapeOf(part)[0]) < 0)
-        return entryOf(b, part, index + shapeOf(part)[0]);
+  if (auto list = vector.getDefiningOp<ConcatOp>()) {
+    for (Value part : list.getParts()) {
+      if (index < shapeOf(part)[0])
+        return entryOf(b, part, index);
+      index -= shapeOf(part)[0];
+    }
+  }
   if (DenseIntElementsAttr numbers; matchPattern(vector, m_Constant(&numbers)))
     return b.integer(numbers.getValues<APInt>()[index].getSExtValue());
   Value entry = isa_and_present<BroadcastOp>(vector.getDefiningOp())

@@ -280,9 +280,10 @@ void measure() {
   HostPages pages(4 * kWords);
   pages.preferHugePages();
   // Each word is a number of up to 2 in size, as an f32 and as both of its halves.
-  std::generate_n(
-      reinterpret_cast<uint32_t *>(pages.data()), kWords,
-      [dice = std::minstd_rand()]() mutable { return (dice() * 3 & 0x83ff83ff) | 0x3c003c00; });
+  std::generate_n(reinterpret_cast<uint32_t *>(pages.data()), kWords,
+                  [dice = std::minstd_rand(std::random_device()())]() mutable {
+                    return (dice() * 3 & 0x83ff83ff) | 0x3c003c00;
+                  });
   const auto *words = reinterpret_cast<const float *>(pages.data());
   bool hasBf16 = createCpuDevice(*createThreadGroups(1, false)[0], {})->roundsToBf16();
   std::puts("The time at tp=2 over the usual way's. * marks other bits on 1, 2, 3, 5 or 7 ranks.\n"
