@@ -146,13 +146,11 @@ struct Weights {
 
   static Weights of(Value value) {
     Weights own{value.getDefiningOp<SoftmaxOp>(), mapOf(value, Function::Select)};
-    if (!own.guard || !own.guard->hasOneUse())
+    auto [kept, mask] = maskedBy(value, 0);
+    if (!kept || !value.hasOneUse())
       return own;
-    own.zeroesWhere = constantOf(own.guard.getOperand(1)) == 0.0F;
-    Value kept = own.guard.getOperand(own.zeroesWhere ? 2 : 1);
-    if (shapeOf(kept) == shapeOf(value) &&
-        (own.zeroesWhere || constantOf(own.guard.getOperand(2)) == 0.0F))
-      own.softmax = beforeConversions(kept).getDefiningOp<SoftmaxOp>();
+    own.zeroesWhere = !mask.second;
+    own.softmax = beforeConversions(kept).getDefiningOp<SoftmaxOp>();
     own.isOfRows = own.softmax && verdictOn(own.guard.getOperand(0), own.softmax.getInput()) ==
                                       (own.zeroesWhere ? Verdict::AllMasked : Verdict::AnySeen);
     return own;

@@ -10,8 +10,6 @@ namespace {
 
 using Loops = Groups::value_type;
 
-bool repeats(const Atom &atom) { return atom.dim == Atom::kRepeated; }
-
 class Contraction {
 public:
   /// The views' dimensions are the result's, and then the one that is summed.
@@ -168,11 +166,12 @@ private:
 std::optional<View> sumProducts(ViewBuilder &b, View lhs, View rhs, size_t dim) {
   auto hasWhatOtherLacks = [](const View &own, const View &other) {
     return llvm::any_of(llvm::zip(own.dims, other.dims), [](auto both) {
-      return !llvm::all_of(std::get<0>(both), repeats) && llvm::all_of(std::get<1>(both), repeats);
+      return !llvm::all_of(std::get<0>(both), isRepeated) &&
+             llvm::all_of(std::get<1>(both), isRepeated);
     });
   };
   for (View *view : {&lhs, &rhs})
-    if (view->dims[dim].empty() || llvm::any_of(view->dims[dim], repeats))
+    if (view->dims[dim].empty() || llvm::any_of(view->dims[dim], isRepeated))
       return std::nullopt;
   if (!hasWhatOtherLacks(lhs, rhs) || !hasWhatOtherLacks(rhs, lhs))
     return std::nullopt;
@@ -182,9 +181,9 @@ std::optional<View> sumProducts(ViewBuilder &b, View lhs, View rhs, size_t dim) 
 }
 
 View multiply(ViewBuilder &b, View lhs, View rhs) {
-  if (llvm::any_of(lhs.dims.back(), repeats))
+  if (llvm::any_of(lhs.dims.back(), isRepeated))
     lhs = b.settled(lhs);
-  if (llvm::any_of(rhs.dims.end()[-2], repeats))
+  if (llvm::any_of(rhs.dims.end()[-2], isRepeated))
     rhs = b.settled(rhs);
   lhs.dims.insert(lhs.dims.end() - 1, Atoms());
   rhs.dims.push_back(std::exchange(rhs.dims.end()[-2], Atoms()));

@@ -54,8 +54,10 @@ Value KnownSizes::sizeOf(Value tensor, int64_t dim) {
 Value KnownSizes::build(const graph::Count &count) {
   if (std::optional<int64_t> number = count.number())
     return b.integer(*number);
-  if (auto known = built.find(count); known != built.end() || !count.isProduct())
-    return count.isProduct() ? known->second : nullptr;
+  if (!count.isProduct())
+    return nullptr;
+  if (auto known = built.find(count); known != built.end())
+    return known->second;
   if (std::optional<int> entry = count.entry()) {
     auto source = table.inputOf(*entry);
     return built[count] = source

@@ -235,7 +235,7 @@ private:
     if (copies > 0)
       return view;
     std::optional<Atoms> minor = b.takeMinor(view, dim, run);
-    if (!minor || minor->size() != 1 || minor->front().dim == Atom::kRepeated)
+    if (!minor || minor->size() != 1 || isRepeated(minor->front()))
       return std::nullopt;
     view.base = b.slice(view.base, minor->front().dim, indices[0], 1);
     return view;
@@ -403,14 +403,13 @@ private:
     OperandRange tensors = op->getOperands().drop_back(indices ? 1 : 0);
     for (Value operand : tensors) {
       View &view = parts.emplace_back(viewOf(operand));
-      auto repeats = [](const Atom &atom) { return atom.dim == Atom::kRepeated; };
       // Pairs are stacked where their halves were computed.
       if (isa<ConcatOp>(op) && dim + 1 == view.dims.size() && view.dims[dim].empty() &&
           shapeOf(view.base).take_back() == ArrayRef<int64_t>(1))
         view.dims[dim].push_back({1, rankOf(view.base) - 1});
-      if (view.dims[dim].size() != 1 || repeats(view.dims[dim][0]) ||
+      if (view.dims[dim].size() != 1 || isRepeated(view.dims[dim][0]) ||
           (tensors.size() > 1 && llvm::any_of(view.dims, [&](const Atoms &atoms) {
-             return llvm::any_of(atoms, repeats);
+             return llvm::any_of(atoms, isRepeated);
            })))
         view = b.settled(view);
     }

@@ -43,6 +43,19 @@ inline llvm::SmallVector<std::pair<mlir::Value, mlir::Value>, 2> operandOrders(m
 
 inline std::optional<float> constantOf(mlir::Value value) { return getNumber(value); }
 
+/// A tensor of i1, and the value at which it keeps an element.
+using Mask = std::pair<mlir::Value, bool>;
+
+/// What a select keeps, if it puts `fill` in the other places.
+inline std::pair<mlir::Value, Mask> maskedBy(mlir::Value value, float fill) {
+  MapOp select = mapOf(value, Function::Select);
+  for (unsigned kept : {1, 2})
+    if (select && constantOf(select.getOperand(3 - kept)) == fill &&
+        shapeOf(select.getOperand(kept)) == shapeOf(value))
+      return {select.getOperand(kept), {select.getOperand(0), kept == 1}};
+  return {};
+}
+
 /// v, if `value` is v to this power.
 mlir::Value baseOf(mlir::Value value, float exponent);
 

@@ -10,9 +10,6 @@ namespace {
 
 /// An exponential that is 0 wherever one of its masks says so.
 struct Powers {
-  /// A tensor of i1, and the value at which it keeps an element.
-  using Mask = std::pair<Value, bool>;
-
   MapOp exp;
   SmallVector<Mask, 2> masks;
 
@@ -39,16 +36,6 @@ struct Powers {
     }
     return own;
   }
-
-  /// What a select keeps, if it puts `fill` in the other places.
-  static std::pair<Value, Mask> maskedBy(Value value, float fill) {
-    MapOp select = mapOf(value, Function::Select);
-    for (unsigned kept : {1, 2})
-      if (select && constantOf(select.getOperand(3 - kept)) == fill &&
-          shapeOf(select.getOperand(kept)) == shapeOf(value))
-        return {select.getOperand(kept), {select.getOperand(0), kept == 1}};
-    return {};
-  }
 };
 
 /// A softmax is the same whatever is subtracted from a whole row, so that need not be its maximum.
@@ -69,8 +56,7 @@ Value buildSoftmax(PatternRewriter &rewriter, Operation *op, Value dividend, Val
     return nullptr;
   Value x = withoutShift(above.exp.getOperand(0), sum.getDim());
   // What is minus infinity already needs no mask on its power.
-  for (auto inner = Powers::maskedBy(x, -INFINITY); inner.first;
-       inner = Powers::maskedBy(inner.first, -INFINITY)) {
+  for (auto inner = maskedBy(x, -INFINITY); inner.first; inner = maskedBy(inner.first, -INFINITY)) {
     llvm::erase(above.masks, inner.second);
     llvm::erase(below.masks, inner.second);
   }
@@ -130,7 +116,7 @@ ReduceOp sumUnderLog(Value value) {
 LogicalResult raiseLogSumExp(MapOp op, PatternRewriter &rewriter) {
   Value exponent =
       op.getFunction() == Function::Exp ? beforeConversions(op.getOperand(0)) : nullptr;
-  auto [kept, mask] = Powers::maskedBy(exponent, -INFINITY);
+  auto [kept, mask] = maskedBy(exponent, -INFINITY);
   MapOp difference = mapOf(kept ? kept : exponent, Function::Sub);
   if (!difference)
     return failure();

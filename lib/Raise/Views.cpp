@@ -9,8 +9,6 @@ using namespace mlir;
 namespace kerf::raising {
 namespace {
 
-bool isRepeated(const Atom &atom) { return atom.dim == Atom::kRepeated; }
-
 bool isDynamic(const Atom &atom) { return atom.size.value != nullptr; }
 
 int64_t countStatic(Value value) {

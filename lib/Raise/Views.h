@@ -19,6 +19,8 @@ struct Atom {
   bool isFeature = false;
 };
 
+inline bool isRepeated(const Atom &atom) { return atom.dim == Atom::kRepeated; }
+
 using Atoms = llvm::SmallVector<Atom, 2>;
 /// For each dimension of a result, the numbers of what is joined in it, the major one first.
 using Groups = llvm::SmallVector<llvm::SmallVector<int64_t, 2>, 4>;
