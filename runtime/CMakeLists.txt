@@ -50,9 +50,9 @@ kerf_layer(KerfComm comm USES hal support
   SOURCES ThreadGroup.cpp)
 kerf_layer(KerfCpu cpu USES hal support
   SOURCES Attention.cpp Background.cpp BlockAttention.cpp CodedLinear.cpp CpuDevice.cpp
-          DenseAttention.cpp Experts.cpp Formula.cpp Host.cpp Linear.cpp Matmul.cpp Movement.cpp
-          Panels.cpp Recurrent.cpp Rotary.cpp RowAttention.cpp Rowwise.cpp Sample.cpp SelectKeys.cpp
-          Tensors.cpp ThreadPool.cpp)
+          DenseAttention.cpp Experts.cpp Formula.cpp Host.cpp LatentAttention.cpp Linear.cpp
+          Matmul.cpp Movement.cpp Panels.cpp Recurrent.cpp Rotary.cpp RowAttention.cpp Rowwise.cpp
+          Sample.cpp SelectKeys.cpp Tensors.cpp ThreadPool.cpp)
 # Highway includes each kernel's file again for every instruction set.
 set_target_properties(KerfCpu PROPERTIES UNITY_BUILD OFF)
 # SSSE3 adds nothing over the portable code, and the kernels assume vectors of a fixed size.

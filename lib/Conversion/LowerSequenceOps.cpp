@@ -22,7 +22,7 @@ rt::AttentionOp SequenceOps::attend(CausalAttention op, bool givesLogSumExps) {
                                 all.floatsOf(op.getSlopes()),
                                 all.floatsOf(op.getRelativeBias()),
                                 all.buffers.lookup(op.getSelection())};
-  rt::AttentionOp::Properties settings;
+  rt::AttentionOp::Properties settings{};
   llvm::transform(operands, settings.operandSegmentSizes.begin(),
                   [](Value operand) { return operand != nullptr; });
   auto kernel = rt::AttentionOp::create(
@@ -46,8 +46,36 @@ rt::AttentionOp SequenceOps::attend(CausalAttention op, bool givesLogSumExps) {
   return attentions[op] = kernel;
 }
 
+/// With the linears around a latent attention, the kernel can choose on which side to apply them.
+void SequenceOps::fuseLinears(AttentionOp op, rt::AttentionOp kernel) {
+  if (!op.isLatent() || op.getWindow() || op.getSinks() || op.getSlopes() || op.getRelativeBias() ||
+      op.getSelection() || shapeOf(op).size() != 3 || !rt::hasOneReader(op))
+    return;
+  SmallVector<Value> parts{op.getQuery()};
+  if (auto joined = op.getQuery().getDefiningOp<ConcatOp>(); joined && joined.getDim() == 2)
+    parts = joined.getParts();
+  auto before = parts.front().getDefiningOp<HeadLinearOp>();
+  auto after =
+      dyn_cast<HeadLinearOp>(*llvm::find_if_not(op->getUsers(), llvm::IsaPred<rt::ProbeOp>));
+  if (parts.size() > 2 || !before || !before.getTransposed() || before.getUsedRows() == 0 ||
+      shapeOf(before).back() != op.getValueSize() || !after || after.getTransposed() ||
+      !after.getWeight().getDefiningOp<WeightOp>())
+    return;
+  kernel.getQueryMutable().assign(all.buffers[before.getInput()]);
+  kernel.getLinearsMutable().assign({all.packs.heads(before, /*transposed=*/true),
+                                     all.packs.heads(before, /*transposed=*/false),
+                                     all.packs.heads(after, /*transposed=*/false)});
+  if (parts.size() == 2)
+    kernel.getSharedQueryMutable().assign(all.arrayOf(parts[1]));
+  kernel.getResult().setType(all.typeOf(after));
+  all.buffers[after] = kernel.getResult();
+  fusedAway.insert(op);
+}
+
 Value SequenceOps::lowerOp(AttentionOp op) {
   rt::AttentionOp kernel = attend(op, /*givesLogSumExps=*/op.getSinks());
+  if (all.target == Target::Cpu)
+    fuseLinears(op, kernel);
   Value sinks = all.floatsOf(op.getSinkScores());
   if (!sinks)
     return kernel.getResult();

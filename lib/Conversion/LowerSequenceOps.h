@@ -10,10 +10,13 @@ public:
   explicit SequenceOps(Lowering &lowering) : all(lowering), builder(lowering.builder) {}
 
   mlir::LogicalResult lower(mlir::Operation *op);
+  /// Whether `value` exists only inside a kernel.
+  bool isFusedAway(mlir::Value value) const { return fusedAway.contains(value); }
 
 private:
   template <typename CausalAttention>
   rt::AttentionOp attend(CausalAttention op, bool givesLogSumExps);
+  void fuseLinears(AttentionOp op, rt::AttentionOp kernel);
   mlir::Value byColumns(mlir::Value matrix);
 
   mlir::Value lowerOp(AttentionOp op);
@@ -26,6 +29,7 @@ private:
   Lowering &all;
   mlir::ImplicitLocOpBuilder &builder;
   llvm::DenseMap<mlir::Operation *, rt::AttentionOp> attentions;
+  llvm::DenseSet<mlir::Value> fusedAway;
 };
 
 } // namespace kerf

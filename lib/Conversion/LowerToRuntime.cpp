@@ -238,17 +238,9 @@ private:
   }
 
   Value lowerOp(HeadLinearOp op) {
-    Ranges rows;
-    for (int64_t head : llvm::seq(op.getHeads())) {
-      int64_t first = head * op.getOwnedRows() + static_cast<int64_t>(op.getFirstRow());
-      appendRange(rows, {first, first + op.getUsedRows()});
-    }
-    OwningOpRef<WeightOp> weight = op.getWeight().getDefiningOp<WeightOp>().clone();
-    weight->narrow(0, rows);
-    Value stack = packs.create(
-        *weight,
-        weight->getType().clone({op.getHeads(), shapeOf(op).back(), shapeOf(op.getInput()).back()}),
-        op.getTransposed(), keepsCodes(*weight, op.getTransposed()));
+    if (Value fused = buffers.lookup(op))
+      return fused;
+    Value stack = packs.heads(op, op.getTransposed());
     int64_t count = RowGeometry(op, shapeOf(op).size() - 2).outer;
     return forEachRow(op, count, [&](Type type, auto rowOf) {
       return rt::ExpertsOp::create(builder, type, rowOf(op.getInput()), stack, /*gates=*/Value(),
@@ -338,7 +330,8 @@ private:
   void lowerProbe(rt::ProbeOp probe) {
     Value value = probe.getValue();
     bool hasColumns = isPerToken(value.getType()) && isa<FloatType>(getElementTypeOrSelf(value));
-    if (chosenOnly.contains(value) || shareOf(value) == rt::Share::AllReplicas ||
+    if (chosenOnly.contains(value) || sequenceOps.isFusedAway(value) ||
+        shareOf(value) == rt::Share::AllReplicas ||
         !(hasColumns || isStored(value) || getArgument(value)))
       return;
     probe->remove();

@@ -9,8 +9,8 @@ using namespace mlir;
 namespace kerf {
 
 Lowering::Lowering(func::FuncOp function, Target target)
-    : RuntimeBody(function), mesh(getMesh(function).value_or(Mesh())), shares(findShares(function)),
-      target(target) {
+    : RuntimeBody(function), mesh(getMesh(function).value_or(Mesh())), target(target),
+      shares(findShares(function)) {
   for (Value result : function.front().getTerminator()->getOperands())
     findLogits(result);
 }

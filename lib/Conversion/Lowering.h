@@ -50,6 +50,7 @@ public:
   mlir::Value interleave(rt::BufferType type, mlir::ValueRange parts, int64_t outer);
 
   Mesh mesh;
+  Target target;
   /// Also the parameter of each weight that is gathered, and of each value that is computed at
   /// load.
   llvm::DenseMap<mlir::Value, mlir::Value> buffers;
@@ -58,7 +59,6 @@ public:
 private:
   void findLogits(mlir::Value result);
 
-  Target target;
   llvm::DenseMap<mlir::Value, mlir::Value> idColumns;
   llvm::SmallVector<mlir::Value, 2> logits;
 };

@@ -37,6 +37,25 @@ public:
     return get(weight, weight.getType().clone(shape), transposed, keepsCodes(weight, transposed));
   }
 
+  /// Each head's matrix of `linear`, as it is stored or `transposed`.
+  mlir::Value heads(HeadLinearOp linear, bool transposed) {
+    mlir::Value &packed = known[{linear, nullptr, transposed}];
+    if (packed)
+      return packed;
+    Ranges rows;
+    for (int64_t head : llvm::seq(linear.getHeads())) {
+      int64_t first = head * linear.getOwnedRows() + static_cast<int64_t>(linear.getFirstRow());
+      appendRange(rows, {first, first + linear.getUsedRows()});
+    }
+    mlir::OwningOpRef<WeightOp> weight = linear.getWeight().getDefiningOp<WeightOp>().clone();
+    weight->narrow(0, rows);
+    std::array shape{linear.getHeads(), linear.getUsedRows(), shapeOf(*weight).back()};
+    if (transposed)
+      std::swap(shape[1], shape[2]);
+    return packed = create(*weight, weight->getType().clone(shape), transposed,
+                           keepsCodes(*weight, transposed));
+  }
+
   mlir::Block block;
   /// It adds to `block`, where the ops that run at load go too.
   mlir::OpBuilder builder;

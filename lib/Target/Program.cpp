@@ -302,11 +302,12 @@ private:
     std::array affine{-1, -1};
     for (auto [index, vector] : llvm::zip(affine, op.getAffine()))
       index = parameter(vector);
-    add(fb::CreateNorm(out, view(op.getInput()), view(op.getResidual()), view(op.getSum()),
-                       affine[0], affine[1], value(op.getSizeAttr()),
-                       op.getEpsilon().convertToFloat(), op.getCentered(), view(op.getResult()),
-                       op.getPlusOne(), view(op.getSquares()),
-                       static_cast<int64_t>(op.getSquaresSize())));
+    // A sum that nothing reads is overwritten by the result while it is still in the cache.
+    Value sum = op.getSum() && op.getSum().use_empty() ? op.getResult() : op.getSum();
+    add(fb::CreateNorm(out, view(op.getInput()), view(op.getResidual()), view(sum), affine[0],
+                       affine[1], value(op.getSizeAttr()), op.getEpsilon().convertToFloat(),
+                       op.getCentered(), view(op.getResult()), op.getPlusOne(),
+                       view(op.getSquares()), static_cast<int64_t>(op.getSquaresSize())));
   }
 
   void write(rt::SumSquaresOp op) { add(fb::CreateSumSquares(out, view(op.getInput()), view(op))); }
@@ -348,6 +349,11 @@ private:
     if (op.getCacheAttr())
       cacheOwners.try_emplace(op.getCacheAttr(), instructions.size());
     int slopes = parameter(op.getSlopes());
+    auto stacks = llvm::map_to_vector(op.getLinears(), [&](Value v) { return parameter(v); });
+    auto linears = stacks.size() != 3
+                       ? 0
+                       : fb::CreateLatentLinears(out, stacks[0], stacks[1], stacks[2],
+                                                 view(op.getSharedQuery()));
     add(fb::CreateAttention(
         out, view(op.getQuery()), view(op.getKey()), view(op.getValue()),
         value(op.getHeadSizeAttr()), value(op.getGroupSizeAttr()), value(op.getHeadOffsetAttr()),
@@ -355,7 +361,7 @@ private:
         elementTypeOf(op.getCacheType()), view(op.getResult()),
         op.getSoftCap().value_or(APFloat(0.0F)).convertToFloat(), view(op.getLogSumExp()),
         op.getChunked(), slopes, owner, value(op.getValueSizeAttr()), op.getLatent(),
-        view(op.getRelativeBias()), view(op.getSelection())));
+        view(op.getRelativeBias()), view(op.getSelection()), linears));
   }
 
   void write(rt::SelectKeysOp op) {
@@ -425,7 +431,7 @@ private:
     add(fb::CreateDenseAttentionDirect(
         out, &inputs, value(op.getGroupSizeAttr()), value(op.getHeadOffsetAttr()),
         op.getScale().convertToFloat(), op.getMaskedScore().convertToFloat(), op.getCausal(),
-        result));
+        result, op.getMayRound()));
   }
 
   void write(rt::CheckOp op) {

@@ -250,6 +250,10 @@ HWY_EXPORT(attendSingles);
 HWY_EXPORT(attendChunk);
 
 void run(const Attention &kernel, const StepView &step, Context &context) {
+  if (kernel.linears) {
+    attendThroughLinears(kernel, step, context);
+    return;
+  }
   if (kernel.phase != Attention::Phase::Attend)
     appendToCache(kernel, step, context);
   if (kernel.phase == Attention::Phase::Append)

@@ -16,17 +16,7 @@ namespace {
 
 #if HWY_TARGET == HWY_AVX3
 
-constexpr int kWidth = 4;
-constexpr int64_t kStrip = kWidth * kLanes;
-
-/// With an error of 1e-4, which rounding to bf16 hides. It keeps a NaN.
-HWY_INLINE Vec coarseExp(Vec x) {
-  Vec power = hn::Max(splat(-200), x * splat(std::numbers::log2e_v<float>));
-  Vec rest = power - hn::Floor(power);
-  Vec series = hn::MulAdd(rest, splat(0.07706704F), splat(0.22764499F));
-  series = hn::MulAdd(hn::MulAdd(series, rest, splat(0.69511679F)), rest, splat(1));
-  return {_mm512_scalef_ps(series.raw, power.raw)};
-}
+constexpr int64_t kStrip = kRowVectors * kLanes;
 
 /// The queries of a chunk that read one key/value head are numbered by token, then head.
 class QueryBlock {
@@ -41,11 +31,7 @@ public:
     for (int64_t i = 0; i < count; ++i) {
       int64_t row = firstRow + (first + i) / heads.count,
               head = heads.first + (first + i) % heads.count;
-      const float *query = queryOf(kernel, row, head);
-      for (int64_t at = 0; at < kernel.headSize; at += 2 * kLanes)
-        store(roundToPairs(loadFirst(query + at, kernel.headSize - at),
-                           loadFirst(query + at + kLanes, kernel.headSize - at - kLanes)),
-              queries + i * sizes.pairs + at / 2);
+      roundRow(queryOf(kernel, row, head), kernel.headSize, queries + i * sizes.pairs);
       softmax[i].start(kernel, step, row, head, Slots::of(kernel, step.positions[row]));
     }
     std::fill_n(totals, count * sizes.features, 0);
@@ -112,10 +98,11 @@ private:
     for (size_t i = 0; i < Count; ++i)
       left[i] = queries + (first + i) * sizes.pairs;
     for (int64_t key = 0; key < present; key += kStrip)
-      multiplyRows<DotPair, kWidth>(left, keys + key * sizes.pairs, kStrip, kernel.headSize / 2,
-                                    [=](size_t i, int64_t at, Vec sums) HWY_ATTR {
-                                      store(sums * scale, scores + i * pitch + key + at);
-                                    });
+      multiplyRows<DotPair, kRowVectors>(left, keys + key * sizes.pairs, kStrip,
+                                         kernel.headSize / 2,
+                                         [=](size_t i, int64_t at, Vec sums) HWY_ATTR {
+                                           store(sums * scale, scores + i * pitch + key + at);
+                                         });
     // All shifts first, so that each one's latency hides behind the others.
     std::array<Vec, Count> shifts;
     for (size_t i = 0; i < Count; ++i)
@@ -136,11 +123,12 @@ private:
       decays[i] = own[i].decay;
     }
     for (int64_t feature = 0; feature < kernel.valueSize; feature += kStrip)
-      multiplyRows<DotPair, kWidth>(left, values + feature * pitch / 2, kStrip, ceilDiv(present, 2),
-                                    [=](size_t i, int64_t at, Vec sums) HWY_ATTR {
-                                      float *total = totals + i * features + feature + at;
-                                      store(hn::MulAdd(load(total), splat(decays[i]), sums), total);
-                                    });
+      multiplyRows<DotPair, kRowVectors>(
+          left, values + feature * pitch / 2, kStrip, ceilDiv(present, 2),
+          [=](size_t i, int64_t at, Vec sums) HWY_ATTR {
+            float *total = totals + i * features + feature + at;
+            store(hn::MulAdd(load(total), splat(decays[i]), sums), total);
+          });
   }
 
   const Attention &kernel;

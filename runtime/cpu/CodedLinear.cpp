@@ -236,17 +236,6 @@ void multiply(const Product &kernel, int64_t firstRow, int64_t rows, Context &co
   }
 }
 
-/// From two vectors of f32 to one whose words have a bf16 of each.
-[[maybe_unused]] HWY_INLINE Vec roundToWords(Vec first, Vec second) {
-  Vec halves = roundToPairs(first, second);
-#if HWY_TARGET == HWY_AVX3
-  auto places = hn::Iota(Words(), 0) * hn::Set(Words(), 0x10001) + hn::Set(Words(), 16 << 16);
-  halves.raw =
-      _mm512_castsi512_ps(_mm512_permutexvar_epi16(places.raw, _mm512_castps_si512(halves.raw)));
-#endif
-  return halves;
-}
-
 template <typename Source>
 HWY_INLINE Vec toValues(Vec codes, int step, Vec scale, Vec shift) {
   if constexpr (Source::kIsDot) {

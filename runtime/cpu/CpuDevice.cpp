@@ -85,9 +85,7 @@ public:
   void prepare(const Kernel &kernel, const StepLimits &limits) override {
     int64_t floats = 0;
     if (const auto *attention = std::get_if<Attention>(&kernel))
-      floats = std::max(cpu::kRowHeads * (cpu::kMostBlockKeys + roundUp(attention->headSize, 32) +
-                                          roundUp(attention->valueSize, 32)),
-                        cpu::BlockSizes(*attention).floats());
+      floats = prepareAttention(*attention, limits);
     else if (const auto *selection = std::get_if<SelectKeys>(&kernel))
       floats = prepareSelection(*selection, limits);
     else if (const auto *recurrence = std::get_if<Recurrence>(&kernel))
@@ -115,7 +113,7 @@ public:
     std::visit([&](const auto &any) { cpu::run(any, step, context); }, kernel);
   }
 
-  void launch(const TensorKernel &kernel) override { cpu::run(kernel, pool); }
+  void launch(const TensorKernel &kernel) override { cpu::run(kernel, context); }
 
   void expect(const Matrix &weight) override {
     if (pool.size() == 1)
@@ -145,7 +143,19 @@ private:
       fail(ErrorCode::InvalidFile, "the program has 16-bit activations, so it is not for the CPU");
   }
 
-  /// Returns the scratch memory that a thread needs besides.
+  // The next two return the scratch memory that a thread needs besides.
+
+  int64_t prepareAttention(const Attention &kernel, const StepLimits &limits) {
+    if (!kernel.linears)
+      return cpu::scratchFloats(kernel);
+    if (int64_t floats = cpu::foldedFloats(kernel, limits.rows); floats > context.foldedFloats) {
+      context.folded = allocateFloats(floats);
+      context.foldedFloats = floats;
+    }
+    context.foldedRows.reserve(limits.rows);
+    return cpu::scratchFloats(kernel, limits.rows);
+  }
+
   int64_t prepareSelection(const SelectKeys &kernel, const StepLimits &limits) {
     if (int64_t keys = roundUp(limits.requestPages * kPageTokens, cpu::kMostBlockKeys);
         keys > context.mostScores) {

@@ -13,30 +13,14 @@ namespace {
 
 float *floatsOf(const Strided &tensor) { return reinterpret_cast<float *>(tensor.data); }
 
-/// The vectors of sums that each query of a tile has.
-constexpr int kWidth = kHas32Registers ? 4 : 2;
-constexpr int64_t kBlockKeys = kWidth * kLanes;
+constexpr int64_t kBlockKeys = kRowVectors * kLanes;
 /// A task transposes its head's keys once, and takes up to this many queries through them.
 constexpr int64_t kTaskQueries = 40 * kTileQueries;
 
-/// As blocks of [feature][key].
-void packKeys(const DenseAttention &op, const float *keys, int64_t count, float *packed) {
-  for (int64_t key = 0; key < count; key += kLanes)
-    for (int64_t feature = 0; feature < op.size; feature += kLanes)
-      transposeSquare(
-          [&](int64_t index) {
-            return keys + std::min(key + index, count - 1) * op.keyStep + feature;
-          },
-          packed + key / kBlockKeys * kBlockKeys * roundUp(op.size, kLanes) + feature * kBlockKeys +
-              key % kBlockKeys,
-          kBlockKeys);
-}
-
 /// Rows that lie far apart are not fetched ahead by the processor.
-void prefetchRows(const float *rows, int64_t count, int64_t stride, int64_t width) {
-  for (int64_t row = 0; row < count; ++row)
-    for (int64_t column = 0; column < width; column += kLineWords)
-      __builtin_prefetch(rows + row * stride + column, 0, 2);
+void prefetchRow(const float *row, int64_t width) {
+  for (int64_t column = 0; column < width; column += kLineWords)
+    __builtin_prefetch(row + column, 0, 2);
 }
 
 void applyMask(const DenseAttention &op, const portable::Query &own, float *scores) {
@@ -58,80 +42,175 @@ void applyMask(const DenseAttention &op, const portable::Query &own, float *scor
   }
 }
 
-/// Turns the first `count` scores into weights, and returns what their products are divided by.
-float weigh(float *scores, int64_t count) {
-  Vec highest = splat(-INFINITY), expSum = splat(0);
-  for (int64_t key = 0; key < count; key += kLanes)
-    highest = hn::Max(highest, load(scores + key));
-  float peak = hn::GetLane(hn::MaxOfLanes(Floats(), highest));
-  for (int64_t key = 0; key < count; key += kLanes) {
-    store(exp(load(scores + key) - splat(peak == -INFINITY ? 0 : peak)), scores + key);
-    expSum += load(scores + key);
+/// One key/value head. With DotPair, two features of a key count as one, as do two keys of a value.
+template <typename T>
+class Head {
+public:
+  static int64_t scratchFloats(const DenseAttention &op) {
+    return pitchOf(op) * (depthOf(op) + kTileQueries + roundUp(op.width, 2 * kLanes) / 2) +
+           std::max(kTileQueries, kLanes) * depthOf(op);
   }
-  return sumOf(expSum) == 0 ? 1 : sumOf(expSum);
-}
 
-template <size_t Count>
-void attendTile(const DenseAttention &op, portable::Place place, const float *packed,
-                float *scores) {
-  int64_t &query = place.indices[place.dims - 1], first = query,
-          pitch = roundUp(op.keys, kBlockKeys);
-  int64_t keys = op.isCausal ? std::min<int64_t>(op.keys, first + Count) : op.keys;
-  portable::Query own(op, place);
-  std::array<const float *, Count> queries, weights;
-  for (size_t i = 0; i < Count; ++i) {
-    queries[i] = floatsOf(op.query) + own.query + i * op.query.strides[place.dims - 1];
-    weights[i] = scores + i * pitch;
+  /// Takes the keys and values that `last` sees.
+  Head(const DenseAttention &op, const portable::Query &last, float *scratch)
+      : op(op), pitch(pitchOf(op)), depth(depthOf(op)), keys(scratch), scores(keys + pitch * depth),
+        rounded(scores + pitch * kTileQueries), values(floatsOf(op.value) + last.value),
+        valueStep(op.valueStep) {
+    packKeys(floatsOf(op.key) + last.key, last.keys);
+    if (kIsPair<T>)
+      packValues(last.keys, rounded + std::max(kTileQueries, kLanes) * depth);
   }
-  int64_t step = op.query.strides[place.dims - 1];
-  prefetchRows(queries.back() + step, kTileQueries, step, op.size);
-  for (int64_t key = 0; key < keys; key += kBlockKeys)
-    multiplyRows<float, kWidth>(queries, packed + key * roundUp(op.size, kLanes), kBlockKeys,
-                                op.size, [&](size_t i, int64_t at, Vec sums) HWY_ATTR {
-                                  store(sums * splat(op.scale), scores + i * pitch + key + at);
-                                });
-  std::array<float, Count> factors;
-  for (size_t i = 0; i < Count; ++i, ++query) {
-    portable::Query each(op, place);
-    applyMask(op, each, scores + i * pitch);
-    std::fill(scores + i * pitch + each.keys, scores + i * pitch + roundUp(keys, kLanes),
-              -INFINITY);
-    factors[i] = 1 / weigh(scores + i * pitch, keys);
-  }
-  const float *values = floatsOf(op.value) + own.value;
-  int64_t feature = 0;
-  auto write = [&](size_t i, int64_t at, Vec sums) HWY_ATTR {
-    storeFirst(sums * splat(factors[i]),
-               floatsOf(op.out) + own.out + i * op.out.strides[place.dims - 1] + feature + at,
-               op.width - feature - at);
-  };
-  for (; feature + kWidth * kLanes <= op.width; feature += kWidth * kLanes)
-    multiplyRows<float, kWidth>(weights, values + feature, op.valueStep, keys, write);
-  for (; feature < op.width; feature += 2 * kLanes)
-    multiplyRows<float, 2>(weights, values + feature, op.valueStep, keys, write);
-}
 
-void runDenseAttention(const DenseAttention &op, ThreadPool &pool) {
+  /// For `Count` queries from `place` on, which moves past them. Each fetches a key and a value
+  /// that `next` sees.
+  template <size_t Count>
+  void attend(portable::Place &place, const portable::Query &next) {
+    int64_t &query = place.indices[place.dims - 1], step = op.query.strides[place.dims - 1];
+    int64_t seen = op.isCausal ? std::min<int64_t>(op.keys, query + Count) : op.keys;
+    portable::Query own(op, place);
+    const float *first = floatsOf(op.query) + own.query;
+    std::array<const float *, Count> left;
+    for (size_t i = 0; i < Count; ++i)
+      left[i] = featuresOf(first + i * step, i);
+    float *out = floatsOf(op.out) + own.out;
+    int64_t outStep = op.out.strides[place.dims - 1];
+    for (int64_t key = 0; key < seen; key += kBlockKeys)
+      multiplyRows<T, kRowVectors>(left, keys + key * depth, kBlockKeys,
+                                   ceilDiv(op.size, kTogether),
+                                   [to = scores + key, pitch = pitch,
+                                    scale = splat(op.scale)](size_t i, int64_t at, Vec sums)
+                                       HWY_ATTR { store(sums * scale, to + i * pitch + at); });
+
+    std::array<float, Count> peaks, factors;
+    for (size_t i = 0; i < Count; ++i, ++query) {
+      prefetchRow(first + (i + Count) * step, op.size);
+      prefetchRow(out + i * outStep, op.width);
+      own.keys = op.isCausal ? std::min(op.keys, query + 1) : op.keys;
+      peaks[i] = maskAndFindPeak(own, scores + i * pitch, seen);
+      own.mask += op.mask.strides[place.dims - 1];
+    }
+    for (size_t i = 0; i < Count; ++i) {
+      if (fetched < next.keys) {
+        prefetchRow(floatsOf(op.key) + next.key + fetched * op.keyStep, op.size);
+        prefetchRow(floatsOf(op.value) + next.value + fetched++ * op.valueStep, op.width);
+      }
+      factors[i] = 1 / weigh(scores + i * pitch, seen, peaks[i]);
+      left[i] = scores + i * pitch;
+    }
+
+    int64_t feature = 0;
+    auto write = [&](size_t i, int64_t at, Vec sums) HWY_ATTR {
+      storeFirst(sums * splat(factors[i]), out + i * outStep + feature + at,
+                 op.width - feature - at);
+    };
+    for (; feature + kRowVectors * kLanes <= op.width; feature += kRowVectors * kLanes)
+      multiplyRows<T, kRowVectors>(left, values + feature, valueStep, ceilDiv(seen, kTogether),
+                                   write);
+    for (; feature < op.width; feature += 2 * kLanes)
+      multiplyRows<T, 2>(left, values + feature, valueStep, ceilDiv(seen, kTogether), write);
+  }
+
+private:
+  static constexpr int64_t kTogether = kIsPair<T> ? 2 : 1;
+
+  static int64_t pitchOf(const DenseAttention &op) { return roundUp(op.keys, kBlockKeys); }
+  static int64_t depthOf(const DenseAttention &op) {
+    return roundUp(ceilDiv(op.size, kTogether), kLanes);
+  }
+
+  /// A query or a key as the matmul takes it, which may be in row `index` of `rounded`.
+  const float *featuresOf(const float *row, int64_t index) const {
+    if (!kIsPair<T>)
+      return row;
+    roundRow(row, op.size, rounded + index * depth);
+    return rounded + index * depth;
+  }
+
+  /// As blocks of [feature][key].
+  void packKeys(const float *from, int64_t count) const {
+    std::array<const float *, kLanes> rows;
+    for (int64_t key = 0; key < count; key += kLanes) {
+      for (int64_t index = 0; index < kLanes; ++index)
+        rows[index] = featuresOf(from + std::min(key + index, count - 1) * op.keyStep, index);
+      for (int64_t feature = 0; feature < depth; feature += kLanes)
+        transposeSquare([&](int64_t index) { return rows[index] + feature; },
+                        keys + (key / kBlockKeys * depth + feature) * kBlockKeys + key % kBlockKeys,
+                        kBlockKeys);
+    }
+  }
+
+  /// As [pair of keys][feature].
+  void packValues(int64_t count, float *to) {
+    int64_t width = roundUp(op.width, 2 * kLanes);
+    for (int64_t key = 0; key < count; key += 2)
+      for (int64_t feature = 0; feature < op.width; feature += kLanes) {
+        const float *own = values + key * valueStep + feature;
+        store(roundToWords(load(own), key + 1 < count ? load(own + valueStep) : splat(0)),
+              to + key / 2 * width + feature);
+      }
+    values = to;
+    valueStep = width;
+  }
+
+  float maskAndFindPeak(const portable::Query &own, float *row, int64_t count) const {
+    applyMask(op, own, row);
+    std::fill(row + own.keys, row + roundUp(count, 2 * kLanes), -INFINITY);
+    Vec highest = splat(-INFINITY);
+    for (int64_t key = 0; key < count; key += kLanes)
+      highest = hn::Max(highest, load(row + key));
+    float peak = hn::GetLane(hn::MaxOfLanes(Floats(), highest));
+    return peak == -INFINITY ? 0 : peak;
+  }
+
+  /// Turns scores into weights, and returns what their products are divided by.
+  static float weigh(float *row, int64_t count, float peak) {
+    auto weightsAt = [=](int64_t key) HWY_ATTR {
+      return kIsPair<T> ? coarseExp(load(row + key) - splat(peak))
+                        : exp(load(row + key) - splat(peak));
+    };
+    Vec expSum = splat(0);
+    for (int64_t key = 0; key < count; key += 2 * kLanes) {
+      Vec low = weightsAt(key), high = weightsAt(key + kLanes);
+      store(kIsPair<T> ? roundToPairs(low, high) : low, row + key / kTogether);
+      if (!kIsPair<T>)
+        store(high, row + key + kLanes);
+      expSum += low + high;
+    }
+    return sumOf(expSum) == 0 ? 1 : sumOf(expSum);
+  }
+
+  const DenseAttention &op;
+  int64_t pitch, depth;
+  float *keys, *scores, *rounded;
+  const float *values;
+  int64_t valueStep, fetched = 0;
+};
+
+template <typename T>
+void attendAll(const DenseAttention &op, ThreadPool &pool) {
   int64_t queries = op.extents.width(), runs = ceilDiv(queries, kTaskQueries);
-  int64_t pitch = roundUp(op.keys, kBlockKeys), keyFloats = pitch * roundUp(op.size, kLanes);
-  int64_t room = keyFloats + pitch * kTileQueries;
+  int64_t room = Head<T>::scratchFloats(op);
   std::vector<float> scratch(room * pool.size() + 16);
   // Loads that cross cache lines would take twice as long.
   size_t skipped = (0 - reinterpret_cast<uintptr_t>(scratch.data())) % 64 / sizeof(float);
   float *start = &scratch[skipped];
-  pool.forEach(op.extents.count() / queries * runs, [&](int64_t task, int thread) {
-    float *packed = start + thread * room;
+  int64_t tasks = op.extents.count() / queries * runs;
+  pool.forEach(tasks, [&](int64_t task, int thread) {
     int64_t first = task % runs * kTaskQueries, end = std::min(queries, first + kTaskQueries);
     portable::Place place(op.extents, task / runs * queries + end - 1);
-    portable::Query last(op, place);
-    prefetchRows(floatsOf(op.key) + last.key, last.keys, op.keyStep, op.size);
-    prefetchRows(floatsOf(op.value) + last.value, last.keys, op.valueStep, op.width);
-    packKeys(op, floatsOf(op.key) + last.key, last.keys, packed);
-    for (int64_t &query = place.indices[place.dims - 1] = first; query < end; query += kTileQueries)
-      withCount<kTileQueries>(end - query, [&](auto count) {
-        attendTile<count>(op, place, packed, packed + keyFloats);
-      });
+    Head<T> head(op, portable::Query(op, place), start + thread * room);
+    // Threads take tasks in turn, so this one's next is likely to be a round further on.
+    int64_t following = std::min(task + pool.size(), tasks - 1) / runs;
+    portable::Query next(op, portable::Place(op.extents, following * queries + queries - 1));
+    for (int64_t &query = place.indices[place.dims - 1] = first; query < end;)
+      withCount<kTileQueries>(end - query,
+                              [&](auto count) { head.template attend<count>(place, next); });
   });
+}
+
+void runDenseAttention(const DenseAttention &op, Context &context) {
+  using Rounded = std::conditional_t<HWY_TARGET == HWY_AVX3, DotPair, float>;
+  (op.mayRound && context.roundsInputs ? attendAll<Rounded> : attendAll<float>)(op, context.pool);
 }
 
 } // namespace
@@ -143,8 +222,8 @@ namespace kerf::runtime::cpu {
 
 HWY_EXPORT(runDenseAttention);
 
-void attend(const DenseAttention &kernel, ThreadPool &pool) {
-  HWY_DYNAMIC_DISPATCH(runDenseAttention)(kernel, pool);
+void attend(const DenseAttention &kernel, Context &context) {
+  HWY_DYNAMIC_DISPATCH(runDenseAttention)(kernel, context);
 }
 
 } // namespace kerf::runtime::cpu

@@ -48,14 +48,6 @@ void groupByExpert(const Experts &kernel, int64_t rows, Context &context) {
   });
 }
 
-Matrix matrixOf(Matrix stack, int64_t expert) {
-  stack.data += expert * matrixBytes(stack);
-  if (stack.coding.order)
-    stack.coding.order += expert * stack.coding.orderStride;
-  stack.count = 1;
-  return stack;
-}
-
 void runExpert(const Experts &kernel, int64_t expert, std::span<const int64_t> assignments,
                Context &context) {
   int64_t depth = kernel.weight.columns, width = kernel.weight.rows,

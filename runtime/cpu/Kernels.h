@@ -43,6 +43,14 @@ inline int64_t matrixBytes(const Matrix &matrix) {
   return ceilDiv(matrix.rows, kPanelRows) * panelBytes(matrix);
 }
 
+inline Matrix matrixOf(Matrix stack, int64_t index) {
+  stack.data += index * matrixBytes(stack);
+  if (stack.coding.order)
+    stack.coding.order += index * stack.coding.orderStride;
+  stack.count = 1;
+  return stack;
+}
+
 /// A matmul works on blocks of this much of its input, which stay in the last-level cache.
 constexpr int64_t kBlockRows = 192;
 constexpr int64_t kBlockDepth = 2048;
@@ -81,6 +89,10 @@ struct Context {
   float *scores = nullptr;
   int64_t mostScores = 0;
   AngleTable angles;
+  /// For an Attention with linears: the queries and results of its folded form, and their rows.
+  float *folded = nullptr;
+  int64_t foldedFloats = 0;
+  std::vector<int32_t> foldedRows;
 
   float *scratchOf(int thread) const { return perThread + thread * perThreadFloats; }
 };
@@ -172,6 +184,18 @@ struct BlockSizes {
 
   int64_t pairs, features, keys, queries;
 };
+
+/// The scratch memory of each thread, if the kernel has no linears.
+inline int64_t scratchFloats(const Attention &kernel) {
+  return std::max(
+      kRowHeads * (kMostBlockKeys + roundUp(kernel.headSize, 32) + roundUp(kernel.valueSize, 32)),
+      BlockSizes(kernel).floats());
+}
+
+/// For a kernel with linears and steps of up to `rows`: the same, and the size of Context::folded.
+int64_t scratchFloats(const Attention &kernel, int64_t rows);
+int64_t foldedFloats(const Attention &kernel, int64_t rows);
+void attendThroughLinears(const Attention &kernel, const StepView &step, Context &context);
 
 inline bool canAttendInBlocks(const Attention &kernel, const Context &context) {
   return context.roundsInputs && !context.isReproducible && kernel.cacheType == DType::BF16 &&

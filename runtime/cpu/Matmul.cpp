@@ -12,9 +12,9 @@ HWY_BEFORE_NAMESPACE();
 namespace kerf::runtime::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int kWidth = kHas32Registers ? 4 : 2, kRows = 6;
+constexpr int kRows = 6;
 /// A block of the right side stays in the first-level cache.
-constexpr int64_t kColumns = kWidth * kLanes, kDepth = 128, kTaskRows = 32 * kRows;
+constexpr int64_t kColumns = kRowVectors * kLanes, kDepth = 128, kTaskRows = 32 * kRows;
 
 /// As [depth][kColumns]. What follows the last column is never written to the result.
 void packBlock(const Matmul &op, const float *right, int64_t columns, int64_t depth, float *to) {
@@ -54,7 +54,7 @@ void multiplyPart(const Matmul &op, const float *left, const float *right, float
             gathered[i * kDepth + at] = own[at * step];
           inputs[i] = step == 1 ? own : &gathered[i * kDepth];
         }
-        multiplyRows<float, kWidth>(
+        multiplyRows<float, kRowVectors>(
             inputs, block.data(), kColumns, depth,
             [to = &totals[row * kColumns]](size_t i, int64_t at, Vec sums)
                 HWY_ATTR { store(load(to + i * kColumns + at) + sums, to + i * kColumns + at); });

@@ -11,31 +11,34 @@ HWY_BEFORE_NAMESPACE();
 namespace kerf::runtime::cpu::HWY_NAMESPACE {
 namespace {
 
-float sumOfSquares(const float *in, int64_t size, Vec mean) {
-  // Two sums, so that one need not wait for the other.
-  Vec even = splat(0), odd = splat(0);
+/// Adds up `add(x, sum)` over a row less `mean`, in several sums that need not wait for each other.
+template <typename Add>
+HWY_INLINE float accumulate(const float *in, int64_t size, Vec mean, const Add &add) {
+  std::array<Vec, 4> sums;
+  sums.fill(splat(0));
   int64_t i = 0;
-  for (; i + 2 * kLanes <= size; i += 2 * kLanes) {
-    Vec x = load(in + i) - mean, y = load(in + i + kLanes) - mean;
-    even = hn::MulAdd(x, x, even);
-    odd = hn::MulAdd(y, y, odd);
+  for (; i + 4 * kLanes <= size; i += 4 * kLanes) {
+#pragma GCC unroll 4
+    for (int v = 0; v < 4; ++v)
+      sums[v] = add(load(in + i + v * kLanes) - mean, sums[v]);
   }
-  for (; i < size; i += kLanes) {
-    Vec x =
-        hn::IfThenElseZero(hn::FirstN(Floats(), std::min(size - i, kLanes)), load(in + i) - mean);
-    even = hn::MulAdd(x, x, even);
-  }
-  return sumOf(even + odd);
+  for (; i < size; i += kLanes)
+    sums[0] = add(
+        hn::IfThenElseZero(hn::FirstN(Floats(), std::min(size - i, kLanes)), load(in + i) - mean),
+        sums[0]);
+  return sumOf((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+float sumOfSquares(const float *in, int64_t size, Vec mean) {
+  return accumulate(in, size, mean, [](Vec x, Vec sum) HWY_ATTR { return hn::MulAdd(x, x, sum); });
 }
 
 void normalize(const Norm &kernel, int64_t row, const float *in, float *out) {
   int64_t size = kernel.size;
   Vec mean = splat(0);
-  if (kernel.centered) {
-    for (int64_t i = 0; i < size; i += kLanes)
-      mean += loadFirst(in + i, size - i);
-    mean = splat(sumOf(mean) / static_cast<float>(size));
-  }
+  if (kernel.centered)
+    mean = splat(accumulate(in, size, mean, [](Vec x, Vec sum) HWY_ATTR { return x + sum; }) /
+                 static_cast<float>(size));
   float variance = kernel.squares
                        ? *rowOf(kernel.squares, row) / static_cast<float>(kernel.squaresSize)
                        : sumOfSquares(in, size, mean) / static_cast<float>(size);
@@ -134,14 +137,19 @@ void mapRow(const Elementwise &kernel, int64_t row) {
   int64_t period = kernel.other ? kernel.other.width : kernel.out.width;
   const float *other = kernel.other ? rowOf(kernel.other, row) : nullptr;
   for (int64_t first = 0; first < kernel.out.width; first += period) {
-    fillRow(rowOf(kernel.out, row) + first, period,
-            [in = rowOf(kernel.in, row) + first, other, scale = splat(kernel.scale),
-             combine = kernel.combine](int64_t i) HWY_ATTR {
-              Vec x = apply(Activation, load(in + i) * scale);
-              return combine == Combine::Add   ? x + load(other + i)
-                     : combine == Combine::Mul ? x * load(other + i)
-                                               : x;
-            });
+    const float *in = rowOf(kernel.in, row) + first;
+    float *out = rowOf(kernel.out, row) + first;
+    const Vec scale = splat(kernel.scale);
+    // In one pass, the chain of dependent operations would be too long to overlap with the next.
+    if (Activation == Function::Gelu)
+      fillRow(out, period, [=](int64_t i) HWY_ATTR { return logOfTail(load(in + i) * scale); });
+    fillRow(out, period, [=, combine = kernel.combine](int64_t i) HWY_ATTR {
+      Vec x = load(in + i) * scale;
+      x = Activation == Function::Gelu ? gelu(x, load(out + i)) : apply(Activation, x);
+      return combine == Combine::Add   ? x + load(other + i)
+             : combine == Combine::Mul ? x * load(other + i)
+                                       : x;
+    });
   }
 }
 

@@ -130,16 +130,20 @@ HWY_INLINE Vec tanh(Vec x) {
 
 HWY_INLINE Vec sigmoid(Vec x) { return splat(1) / (splat(1) + exp(hn::Neg(x))); }
 
-/// The normal distribution function, by Abramowitz and Stegun's formula 7.1.26 for erfc, whose
-/// error of 1.5e-7 is that of f32 itself.
-HWY_INLINE Vec normalCdf(Vec x) {
-  Vec z = hn::Abs(x) * splat(0.70710678F);
-  Vec t = splat(1) / hn::MulAdd(z, splat(0.3275911F), splat(1));
-  Vec series = splat(0);
-  for (float term : {1.061405429F, -1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F})
-    series = (series + splat(term)) * t;
-  Vec tail = splat(0.5F) * series * exp(hn::Neg(z * z));
-  return hn::IfThenElse(x < splat(0), tail, splat(1) - tail);
+/// The logarithm of the normal distribution's tail beyond |x|: a minimax fit from 0 to 6, which
+/// keeps falling after that. The tail is then within 2e-7.
+HWY_INLINE Vec logOfTail(Vec x) {
+  Vec series = splat(-1.09876828e-6F);
+#pragma GCC unroll 8
+  for (float term : {1.73270673e-5F, -8.37063053e-5F, -1.99406466e-4F, 5.02577052e-3F,
+                     -3.64728644e-2F, -0.318271935F, -0.797888577F, -0.693147123F})
+    series = hn::MulAdd(series, hn::Abs(x), splat(term));
+  return series;
+}
+
+HWY_INLINE Vec gelu(Vec x, Vec logOfItsTail) {
+  Vec tail = exp(logOfItsTail);
+  return x * hn::IfThenElse(x < splat(0), tail, splat(1) - tail);
 }
 
 HWY_INLINE Vec apply(Function function, Vec x) {
@@ -149,7 +153,7 @@ HWY_INLINE Vec apply(Function function, Vec x) {
   case Function::Silu:
     return x * sigmoid(x);
   case Function::Gelu:
-    return x * normalCdf(x);
+    return gelu(x, logOfTail(x));
   case Function::GeluTanh: // (1 + tanh(u)) / 2 is sigmoid(2u).
     return x * sigmoid(x * hn::MulAdd(x * x, splat(0.0713548163F), splat(1.5957691216F)));
   case Function::Relu:

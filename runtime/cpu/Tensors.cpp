@@ -87,12 +87,17 @@ void start(const Dot &kernel, ThreadPool &pool) {
     runPortably(kernel, kernel.depth, pool);
 }
 
-void start(const DenseAttention &kernel, ThreadPool &pool) { attend(kernel, pool); }
-
 } // namespace
 
-void run(const TensorKernel &kernel, ThreadPool &pool) {
-  std::visit([&](const auto &any) { start(any, pool); }, kernel);
+void run(const TensorKernel &kernel, Context &context) {
+  std::visit(
+      [&]<typename Kind>(const Kind &any) {
+        if constexpr (std::is_same_v<Kind, DenseAttention>)
+          attend(any, context);
+        else
+          start(any, context.pool);
+      },
+      kernel);
 }
 
 } // namespace kerf::runtime::cpu

@@ -1,7 +1,7 @@
 // The CPU's tensor kernels.
 #pragma once
 
-#include "cpu/ThreadPool.h"
+#include "cpu/Kernels.h"
 #include "hal/Matmul.h"
 #include "hal/Portable.h"
 
@@ -17,12 +17,12 @@ struct Memory {
   }
 };
 
-void run(const TensorKernel &kernel, ThreadPool &pool);
+void run(const TensorKernel &kernel, Context &context);
 /// `width` places from `place` on, along the last dimension.
 void evaluate(const Formula &kernel, const portable::Place &place, int64_t width);
 float sumFloats(const float *values, int64_t count);
 /// All three tensors are f32.
 void multiply(const Matmul &kernel, ThreadPool &pool);
-void attend(const DenseAttention &kernel, ThreadPool &pool);
+void attend(const DenseAttention &kernel, Context &context);
 
 } // namespace kerf::runtime::cpu

@@ -47,6 +47,39 @@ HWY_INLINE Vec roundToPairs(Vec first, [[maybe_unused]] Vec second) {
   return first;
 }
 
+/// With an error of 1e-4, which rounding to bf16 hides. It keeps a NaN.
+HWY_INLINE Vec coarseExp(Vec x) {
+#if HWY_TARGET == HWY_AVX3
+  Vec power = hn::Max(splat(-200), x * splat(std::numbers::log2e_v<float>));
+  Vec rest = power - hn::Floor(power);
+  Vec series = hn::MulAdd(rest, splat(0.07706704F), splat(0.22764499F));
+  series = hn::MulAdd(hn::MulAdd(series, rest, splat(0.69511679F)), rest, splat(1));
+  return {_mm512_scalef_ps(series.raw, power.raw)};
+#else
+  return exp(x);
+#endif
+}
+
+/// From two vectors of f32 to one whose words have a bf16 of each.
+HWY_INLINE Vec roundToWords(Vec first, Vec second) {
+  Vec halves = roundToPairs(first, second);
+#if HWY_TARGET == HWY_AVX3
+  hn::RebindToUnsigned<Floats> words;
+  auto places = hn::Iota(words, 0) * hn::Set(words, 0x10001) + hn::Set(words, 16 << 16);
+  halves.raw =
+      _mm512_castsi512_ps(_mm512_permutexvar_epi16(places.raw, _mm512_castps_si512(halves.raw)));
+#endif
+  return halves;
+}
+
+/// Rounds `count` floats into whole vectors of pairs, which end in zeros.
+HWY_INLINE void roundRow(const float *from, int64_t count, float *to) {
+  for (int64_t at = 0; at < count; at += 2 * kLanes)
+    store(roundToPairs(loadFirst(from + at, count - at),
+                       loadFirst(from + at + kLanes, count - at - kLanes)),
+          to + at / 2);
+}
+
 /// For a Pair, `half` is which of its columns.
 template <typename T>
 HWY_INLINE Vec loadWeights(const T *from, int half) {
@@ -64,6 +97,9 @@ HWY_INLINE Vec addProduct(Vec x, Vec weights, Vec sum) {
   return std::is_same_v<T, DotPair> ? addPairProducts(x, weights, sum)
                                     : hn::MulAdd(x, weights, sum);
 }
+
+/// With this many vectors of sums for each of six rows, `multiplyRows` fills the registers.
+constexpr int kRowVectors = kHas32Registers ? 4 : 2;
 
 /// Each of the rows `left` times `Width` vectors of `right`, whose rows are `stride` apart.
 /// `use` gets each sum, with its row and its first column.
@@ -156,19 +192,23 @@ HWY_NOINLINE void multiplyTile(const Tile &tile, int64_t firstStrip, int64_t gap
 
   constexpr int kVectors = 2 * Strips;
   std::array<std::array<Vec, kVectors>, Rows> sums;
+  // Copies, which the stores cannot change.
   const auto *bias = reinterpret_cast<const float *>(kernel.bias);
+  const int64_t width = kernel.out.width;
+  const bool resumes = tile.firstColumn > 0;
+  std::array<float *, Rows> results;
 #pragma GCC unroll 12
   for (int row = 0; row < Rows; ++row) {
-    const float *start = tile.firstColumn > 0 ? kernel.output(tile.firstRow + row) : bias;
+    results[row] = kernel.output(tile.firstRow + row);
+    const float *start = resumes ? results[row] : bias;
 #pragma GCC unroll 16
     for (int v = 0; v < kVectors; ++v) {
       int64_t column = outputs[v / 2] + v % 2 * kLanes;
-      sums[row][v] = start && column < kernel.out.width ? load(start + column) : splat(0);
+      sums[row][v] = start && column < width ? load(start + column) : splat(0);
       // Other ranks may have read these lines. Sums that were just loaded need no fetch, and the
       // next panel's do.
       if (!Streams)
-        prefetchToWrite(kernel.output(tile.firstRow + row) + column +
-                        (tile.firstColumn > 0 ? kPanelRows : 0));
+        prefetchToWrite(results[row] + column + (resumes ? kPanelRows : 0));
     }
   }
 
@@ -212,8 +252,8 @@ HWY_NOINLINE void multiplyTile(const Tile &tile, int64_t firstStrip, int64_t gap
   for (int row = 0; row < Rows; ++row) {
 #pragma GCC unroll 16
     for (int v = 0; v < kVectors; ++v)
-      if (int64_t column = outputs[v / 2] + v % 2 * kLanes; column < kernel.out.width)
-        store(sums[row][v], kernel.output(tile.firstRow + row) + column);
+      if (int64_t column = outputs[v / 2] + v % 2 * kLanes; column < width)
+        store(sums[row][v], results[row] + column);
   }
 }
 

@@ -102,6 +102,8 @@ public:
       fail(ErrorCode::InvalidFile, "the program mixes element types, so it is not for CUDA");
     int64_t bytes = 0;
     if (const auto *attention = std::get_if<Attention>(&kernel)) {
+      if (attention->linears)
+        fail(ErrorCode::InvalidFile, "the program's latent attention was lowered for the CPU");
       bytes = prepareAttention(*attention, limits, context);
     } else if (const auto *selection = std::get_if<SelectKeys>(&kernel)) {
       bytes = scratchFor(*selection, limits, context);

@@ -317,8 +317,9 @@ private:
                 !((isShard || reuses) && op.rotation()),
             "an attention does not match the mesh");
     int64_t size = divisor(op.head_size(), key), kvHeads = key.width / size;
-    int64_t valueSize = divisor(op.value_size() ? op.value_size() : size, out),
-            heads = out.width / valueSize;
+    int64_t valueSize = op.value_size() ? op.value_size() : size;
+    LatentLinears linears = latentLinears(op, out);
+    int64_t heads = out.width / divisor(linears ? linears.value.rows : valueSize, out);
     require(hasIds(out) && isExtent(op.window()) && (op.window() > 0 || !op.chunked()) &&
                 isExtent(op.head_offset()) && isExtent(op.group_size()) && isExtent(size) &&
                 isExtent(valueSize) && heads + op.head_offset() <= kvHeads * op.group_size(),
@@ -328,7 +329,7 @@ private:
                 (!op.selection() ||
                  (!isShard && !op.window() && op.slopes() < 0 && !op.relative_bias())),
             "an attention has settings that do not go together");
-    Attention kernel{.query = like(op.query(), out, heads * size),
+    Attention kernel{.query = like(op.query(), out, heads * (linears ? linears.key.rows : size)),
                      .key = key,
                      .value = like(op.value(), key, kvHeads * valueSize),
                      .headSize = size,
@@ -346,7 +347,8 @@ private:
                      .slopes = floats(op.slopes(), heads),
                      .valueSize = valueSize,
                      .isLatent = op.is_latent(),
-                     .selection = positions(op.selection(), out)};
+                     .selection = positions(op.selection(), out),
+                     .linears = linears};
     if (const fb::View *bias = op.relative_bias()) {
       kernel.relativeBias = statistic(bias, out, bias->width());
       divisor(heads, kernel.relativeBias);
@@ -363,6 +365,26 @@ private:
     if (reuses)
       stateOwner = findCacheOwner(op.cache_owner(), kernel);
     return kernel;
+  }
+
+  LatentLinears latentLinears(const fb::Attention &op, const View &out) {
+    const fb::LatentLinears *stored = op.linears();
+    if (!stored)
+      return {};
+    require(op.is_latent() && op.value_size() > 0 && op.value_size() <= op.head_size() &&
+                isExtent(op.head_size()) && !op.window() && op.slopes() < 0 &&
+                !op.relative_bias() && !op.selection() && !op.log_sum_exps(),
+            "an attention has settings that do not go together");
+    const Matrix &query = parameters.get(stored->query(), true),
+                 &key = parameters.get(stored->key(), true),
+                 &value = parameters.get(stored->value(), true);
+    int64_t heads = value.count, latent = op.value_size(), shared = op.head_size() - latent;
+    require(heads > 0 && query.count == heads && key.count == heads && key.rows > 0 &&
+                query.columns == key.rows && query.rows == latent && key.columns == latent &&
+                value.columns == latent && heads * value.rows == out.width &&
+                (stored->shared_query() || shared == 0),
+            "an attention does not match its linears");
+    return {query, key, value, like(stored->shared_query(), out, heads * shared)};
   }
 
   /// Integers, with the rows of `other`.

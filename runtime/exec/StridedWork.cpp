@@ -289,11 +289,26 @@ StridedWork bindStrided(const fb::DenseAttention &stored, const OperandSource &s
                 "an attention has the wrong operands");
   auto [keyHeadStep, keyStep] = takeApart(key, size.size);
   auto [valueHeadStep, valueStep] = takeApart(value, width.size);
-  return {DenseAttention{out.extents(), scores.size, size.size, width.size, stored.group_size(),
-                         stored.head_offset(), keyHeadStep, valueHeadStep, keyStep, valueStep,
-                         scores.stride, stored.scale(), stored.masked_score(), stored.causal(),
-                         query.tensor(), key.tensor(), value.tensor(), mask.tensor(),
-                         out.tensor()}};
+  return {DenseAttention{out.extents(),
+                         scores.size,
+                         size.size,
+                         width.size,
+                         stored.group_size(),
+                         stored.head_offset(),
+                         keyHeadStep,
+                         valueHeadStep,
+                         keyStep,
+                         valueStep,
+                         scores.stride,
+                         stored.scale(),
+                         stored.masked_score(),
+                         stored.causal(),
+                         query.tensor(),
+                         key.tensor(),
+                         value.tensor(),
+                         mask.tensor(),
+                         out.tensor(),
+                         stored.may_round()}};
 }
 
 StridedWork bindStrided(const fb::Check &stored, const OperandSource &source) {

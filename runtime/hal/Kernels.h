@@ -50,7 +50,7 @@ struct Linear {
   View out;
 };
 
-/// Normalises each `size` columns of `in`, or of `sum = in + residual`.
+/// Normalises each `size` columns of `in`, or of `sum = in + residual`, which may be `out`.
 struct Norm {
   View in, residual, sum;
   const std::byte *weight = nullptr;
@@ -141,6 +141,17 @@ struct ContextShard {
   int32_t index = 0, count = 1;
 };
 
+/// The linears around an attention to a latent, each with a matrix for every head. In effect, a
+/// head's key is `key` times the latent, followed by the features that the cache has after the
+/// latent, and its value is `value` times the latent. `query` is the transpose of `key`.
+struct LatentLinears {
+  Matrix query, key, value;
+  /// Each head's query for those last features. The attention's own query has the others.
+  View sharedQuery;
+
+  explicit operator bool() const { return value.data != nullptr; }
+};
+
 /// Rotates queries and keys, appends keys and values to the cache, and attends to it.
 struct Attention {
   /// A context shard's keys have other rows than its queries, so it takes two launches. The first
@@ -181,8 +192,10 @@ struct Attention {
   /// If present, the result of a SelectKeys. A token then attends only to those positions, and
   /// there is no window, slope, bias or context shard.
   View selection;
+  /// Only on the CPU. If present, there is no window, slope, bias, selection or log-sum-exp.
+  LatentLinears linears;
 
-  int64_t heads() const { return out.width / valueSize; }
+  int64_t heads() const { return linears ? linears.value.count : out.width / valueSize; }
   int64_t kvHeads() const { return key.width / headSize; }
   int64_t pageBytes() const {
     return (key.width + (isLatent ? 0 : value.width)) * sizeOf(cacheType) * kPageTokens;

@@ -130,6 +130,8 @@ struct DenseAttention {
   float scale = 1, maskedScore = 0;
   bool isCausal = false;
   Strided query, key, value, mask, out;
+  /// Whether the model is in bf16, so that its matmuls may round their inputs to that.
+  bool mayRound = false;
 };
 
 using TensorKernel =

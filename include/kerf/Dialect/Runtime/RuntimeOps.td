@@ -247,10 +247,12 @@ def Runtime_AssembleOp : Runtime_Op<"assemble", [Pure]> {
 def Runtime_DenseAttentionOp : Runtime_Op<"dense_attention", [Pure]> {
   let summary = "`kerf.sdpa`, in a graph";
   let details = [{
-    `layouts` has those of the queries, the keys, the values, the mask and the result.
+    `layouts` has those of the queries, the keys, the values, the mask and the result. If it
+    `may_round`, the model is in bf16, and the matmuls may round their inputs to that.
   }];
   let arguments = (ins Variadic<Runtime_Array>:$inputs, ArrayAttr:$layouts, I64Attr:$group_size,
-                       I64Attr:$head_offset, F32Attr:$scale, F32Attr:$masked_score, UnitAttr:$causal);
+                       I64Attr:$head_offset, F32Attr:$scale, F32Attr:$masked_score, UnitAttr:$causal,
+                       UnitAttr:$may_round);
   let results = (outs Runtime_Buffer:$result);
   let example = [{%y = kerf_rt.dense_attention %x, %x, %x {layouts = [], group_size = 1, head_offset = 0, scale = 0.35 : f32, masked_score = 0.0 : f32} : (!x, !x, !x) -> !x}];
 }
@@ -329,10 +331,14 @@ def Runtime_AttentionOp : Runtime_Op<"attention", [AttrSizedOperandSegments]> {
 
     Along cp, the keys and values are a context-parallel shard, as in `kerf.partial_attention`. Then,
     and for sinks, it also gives each head's log-sum-exp.
+
+    `linears` are the `kerf.head_linear`s around a latent attention: that of the queries, its
+    transpose, and that of the result. `shared_query` has the features that go round the first.
   }];
   let arguments = (ins Runtime_Buffer:$query, Runtime_Buffer:$key, Runtime_Buffer:$value,
                        Optional<Runtime_Parameter>:$slopes, Optional<Runtime_Buffer>:$relative_bias,
-                       Optional<Runtime_Buffer>:$selection, I64Attr:$value_size, UnitAttr:$latent,
+                       Optional<Runtime_Buffer>:$selection, Variadic<Runtime_Parameter>:$linears,
+                       Optional<Runtime_Buffer>:$shared_query, I64Attr:$value_size, UnitAttr:$latent,
                        I64Attr:$head_size, I64Attr:$group_size, I64Attr:$head_offset,
                        I64Attr:$window, F32Attr:$scale, TypeAttr:$cache_type,
                        OptionalAttr<DenseF32ArrayAttr>:$frequencies,
@@ -344,6 +350,7 @@ def Runtime_AttentionOp : Runtime_Op<"attention", [AttrSizedOperandSegments]> {
   let results = (outs Runtime_Buffer:$result, Optional<Runtime_Buffer>:$log_sum_exp);
   let assemblyFormat = [{
     $query `,` $key `,` $value (`slopes` $slopes^)? (`plus` $relative_bias^)? (`only` $selection^)?
+    (`through` `(` $linears^ `)`)? (`and` $shared_query^)?
     attr-dict `:` functional-type(operands, results)
   }];
   let example = [{%y = kerf_rt.attention %wide, %x, %x {head_size = 8, value_size = 8, group_size = 2, head_offset = 0, window = 0, scale = 0.35 : f32, cache_type = bf16} : (!wide, !x, !x) -> !wide}];
