@@ -4,7 +4,7 @@ target_include_directories(KerfRanges PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_
 
 kerf_layer(KerfDialect Dialect USES format support
   SOURCES Kerf/AttentionOps.cpp Kerf/Attrs.cpp Kerf/Bytecode.cpp Kerf/Dialect.cpp
-          Kerf/ExpertOps.cpp Kerf/Folders.cpp Kerf/MeshOps.cpp Kerf/Ops.cpp Kerf/Quantization.cpp
+          Kerf/ExpertOps.cpp Kerf/Folders.cpp Kerf/Matrices.cpp Kerf/MeshOps.cpp Kerf/Ops.cpp Kerf/Quantization.cpp
           Kerf/RecurrentOps.cpp Kerf/ResultTypes.cpp Kerf/Rules.cpp
           Kerf/ShardingRule.cpp Kerf/TensorBuilder.cpp Kerf/TensorOps.cpp Kerf/TensorRules.cpp
           Kerf/UpstreamRules.cpp Runtime/Runtime.cpp)
@@ -53,7 +53,8 @@ kerf_layer(KerfTarget Target USES Analysis Dialect Import Planning Verify format
           Report.cpp Training.cpp)
 kerf_layer(KerfCompiler Pipelines
   USES Analysis Conversion Dialect Import Planning Target Transforms Upstream Verify format support
-  SOURCES Choose.cpp Compile.cpp Dialects.cpp Nesting.cpp Pipelines.cpp ReleasedGraph.cpp)
+  SOURCES Choose.cpp Compile.cpp Dialects.cpp LowerRanks.cpp Nesting.cpp Pipelines.cpp
+          ReleasedGraph.cpp)
 
 set(mlir_layers Analysis Compiler Conversion Dialect Import Raise Target Transforms Upstream Verify)
 foreach(name ${mlir_layers})

@@ -71,8 +71,8 @@ kerf_layer(KerfTrace trace USES hal format support
   SOURCES Summary.cpp TraceFolder.cpp)
 kerf_layer(KerfExec exec USES trace weights cpu comm hal format support
   SOURCES Arenas.cpp Binding.cpp Calibration.cpp Exchange.cpp Executor.cpp GraphRunner.cpp
-          LocalRanks.cpp LocalStep.cpp Scorer.cpp Sizes.cpp StepRunner.cpp StridedWork.cpp
-          Tracer.cpp)
+          LocalRanks.cpp LocalStep.cpp Scorer.cpp Sizes.cpp StateBinding.cpp StepRunner.cpp
+          StridedWork.cpp Tracer.cpp)
 kerf_layer(KerfServe serve USES exec weights hal format support
   SOURCES Adjustments.cpp Cache.cpp CacheSize.cpp Checks.cpp Drafts.cpp Engine.cpp GraphEngine.cpp
           GraphRank.cpp Pool.cpp Rank.cpp Replicas.cpp Request.cpp Scheduler.cpp Tensors.cpp

@@ -1,4 +1,5 @@
 #include "kerf/Analysis/Blocks.h"
+#include "kerf/Dialect/Kerf/Matrices.h"
 #include "kerf/Dialect/Kerf/Quantization.h"
 
 using namespace mlir;
@@ -16,7 +17,7 @@ const void *weightBehind(Value value) {
 }
 
 int64_t scaleGroupAlong(Value value, size_t dim) {
-  std::optional<Encoding> encoding = encodingOf(value.getDefiningOp<WeightOp>());
+  std::optional<Encoding> encoding = encodingOf(getMatrixWeight(value));
   size_t fromLast = shapeOf(value).size() - 1 - dim;
   if (!encoding || encoding->isReordered || fromLast > 1)
     return 1;

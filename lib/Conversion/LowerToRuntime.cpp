@@ -95,7 +95,7 @@ private:
                            [](auto product) { return product.getWeight(); })
                        .Case([](EmbeddingOp lookup) { return lookup.getTable(); })
                        .Default(Value());
-    if (matrix && !matrix.getDefiningOp<WeightOp>() && !isGatheredWeight(matrix))
+    if (matrix && !getMatrixWeight(matrix) && !isGatheredWeight(matrix))
       return op->emitOpError("has no kernel for a matrix that is not directly a kerf.weight");
     if (auto lookup = dyn_cast<EmbeddingOp>(op); lookup && !getArgument(lookup.getIds()))
       return op->emitOpError("has a kernel only for the ids of the function's arguments");

@@ -1,6 +1,7 @@
 // The weights of a function that is being lowered, in a block of their own.
 #pragma once
 
+#include "kerf/Dialect/Kerf/Matrices.h"
 #include "kerf/Dialect/Kerf/Quantization.h"
 #include "kerf/Dialect/Runtime/Runtime.h"
 
@@ -30,8 +31,8 @@ public:
 
   /// For a matmul, which can read a weight's codes.
   mlir::Value matrix(mlir::Value value, bool transposed = false) {
-    auto weight = value.getDefiningOp<WeightOp>();
-    llvm::SmallVector<int64_t> shape(shapeOf(weight));
+    WeightOp weight = getMatrixWeight(value);
+    llvm::SmallVector<int64_t> shape(shapeOf(value));
     if (transposed)
       std::swap(shape.end()[-2], shape.back());
     return get(weight, weight.getType().clone(shape), transposed, keepsCodes(weight, transposed));

@@ -39,6 +39,13 @@ Operation *afterOtherReplicas(Operation *last) {
   return last;
 }
 
+/// Its probes must record the same rows as where that linear is a kernel of its own.
+bool comesFromFusedLinear(Value value, Operation *last) {
+  auto attention = dyn_cast<rt::AttentionOp>(last);
+  return attention && !attention.getLinears().empty() &&
+         rt::getUnderlyingBuffer(value).first == attention.getResult();
+}
+
 struct SelectOutputsPass : impl::SelectOutputsPassBase<SelectOutputsPass> {
   void runOnOperation() override {
     func::FuncOp function = getOperation();
@@ -61,7 +68,8 @@ struct SelectOutputsPass : impl::SelectOutputsPassBase<SelectOutputsPass> {
       builder.setInsertionPoint(&op);
       for (OpOperand &operand : op.getOpOperands()) {
         auto type = dyn_cast<rt::BufferType>(operand.get().getType());
-        if (!type || type.getOutputs() || isa<rt::SelectOutputsOp, rt::ProbeOp>(op))
+        if (!type || type.getOutputs() || isa<rt::SelectOutputsOp>(op) ||
+            (isa<rt::ProbeOp>(op) && !comesFromFusedLinear(operand.get(), last)))
           continue;
         Value &rows = selected[operand.get()];
         if (!rows)

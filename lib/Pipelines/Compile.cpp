@@ -1,10 +1,11 @@
 #include "kerf/Pipelines/Compile.h"
 
+#include "LowerRanks.h"
 #include "ReleasedGraph.h"
+#include "Running.h"
 
 #include "kerf/Conversion/Passes.h"
 #include "kerf/Dialect/Diagnostics.h"
-#include "kerf/Dialect/Runtime/Runtime.h"
 #include "kerf/Import/HuggingFace.h"
 #include "kerf/Import/Weights.h"
 #include "kerf/Pipelines/Choose.h"
@@ -20,26 +21,19 @@
 #include "support/Error.h"
 #include "support/Units.h"
 
-#include "mlir/IR/Threading.h"
 #include "mlir/IR/Verifier.h"
 #include "mlir/Parser/Parser.h"
 #include "mlir/Transforms/Passes.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/SourceMgr.h"
 
+#include <future>
+
 using namespace mlir;
 namespace fs = std::filesystem;
 
 namespace kerf {
 namespace {
-
-/// Verifying the IR after each pass would double the time for a large model, so callers do that.
-LogicalResult runUnchecked(ModuleOp module, function_ref<void(PassManager &)> add) {
-  PassManager passes(module.getContext());
-  add(passes);
-  passes.enableVerifier(false);
-  return passes.run(module);
-}
 
 LogicalResult runPasses(ModuleOp module, function_ref<void(PassManager &)> add) {
   return success(succeeded(runUnchecked(module, add)) && succeeded(verify(module)));
@@ -158,72 +152,6 @@ LogicalResult checkSharded(MLIRContext *context, const CompileOptions &options,
   return success();
 }
 
-/// What the bundle needs to know of a lowered rank, from one walk over its ops.
-struct RankSurvey {
-  int64_t collectivesOfAllTokens = 0;
-  bool awaits = false, gathers = false;
-
-  LogicalResult add(Operation &op) {
-    // Most ops are probes, which nothing of the model's can make invalid.
-    if (isa<rt::ProbeOp>(op))
-      return success();
-    if (failed(op.getName().verifyInvariants(&op)))
-      return failure();
-    auto rows = dyn_cast<rt::GatherRowsOp>(op);
-    awaits |= isa<rt::AwaitOp>(op);
-    gathers |= isa<rt::GatherWeightOp>(op) ||
-               (rows && rows.getResult().getType().getShare() == rt::Share::AllReplicas);
-    collectivesOfAllTokens +=
-        rt::isCollective(&op) && !cast<rt::BufferType>(op.getResultTypes()[0]).getOutputs();
-    return success();
-  }
-};
-
-/// Lowering computes only the wanted rows after a rank's last op that needs all tokens. In IR that
-/// was sharded by hand, that op may lie between other collectives on each rank.
-LogicalResult checkRowsAgree(ArrayRef<func::FuncOp> ranks, ArrayRef<RankSurvey> surveys,
-                             const Mesh &mesh) {
-  for (auto [rank, function] : llvm::enumerate(ranks))
-    if (size_t first = rank - rank % mesh.stride(MeshAxis::Pp);
-        surveys[rank].collectivesOfAllTokens != surveys[first].collectivesOfAllTokens)
-      return emitError(function->getLoc())
-             << "for a bundle, ranks " << first << " and " << rank << " must have their last "
-             << "op that needs all tokens between the same two collectives";
-  return success();
-}
-
-/// Lowers the ranks of `entry` for the manifest's target, and fills in the rest of it.
-FailureOr<std::vector<Bundle::Program>> lowerRanks(ModuleOp module, func::FuncOp entry,
-                                                   Manifest &manifest) {
-  bool isGraph = !isLanguageModel(entry);
-  if (failed(runUnchecked(module,
-                          [&](PassManager &pm) { buildLoweringPipeline(pm, manifest.target); })) ||
-      failed(isGraph ? describeGraph(entry, manifest) : describeModel(entry, manifest)))
-    return failure();
-  SmallVector<func::FuncOp> ranks = getRankFunctions(entry);
-  std::vector<Bundle::Program> programs(ranks.size());
-  std::vector<RankSurvey> surveys(ranks.size());
-  // All that is left to do with a rank is done while it is in the cache.
-  auto serialize = [&](size_t index) {
-    for (Operation &op : ranks[index].getOps())
-      if (failed(surveys[index].add(op)))
-        return failure();
-    FailureOr<std::string> program = serializeProgram(ranks[index]);
-    if (failed(program))
-      return failure();
-    programs[index] = Bundle::Program(std::move(*program));
-    ranks[index].eraseBody();
-    return success();
-  };
-  if (failed(failableParallelForEachN(module.getContext(), 0, ranks.size(), serialize)) ||
-      (!isGraph && failed(checkRowsAgree(ranks, surveys, manifest.mesh))))
-    return failure();
-  // Two halves of a prefill would each gather the weights, and replicas halve different steps.
-  manifest.overlaps = !isGraph && llvm::any_of(surveys, std::mem_fn(&RankSurvey::awaits)) &&
-                      llvm::none_of(surveys, std::mem_fn(&RankSurvey::gathers));
-  return programs;
-}
-
 /// Empty if there are none.
 FailureOr<fs::path> findWeights(MLIRContext *context, const CompileOptions &options) {
   bool hasOwn = fs::is_directory(options.model) && Checkpoint::hasWeights(options.model);
@@ -316,17 +244,13 @@ private:
   std::optional<Checkpoint> stored, codes;
 };
 
-LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::FuncOp entry,
+LogicalResult writeBundle(const CompileOptions &options, func::FuncOp entry,
                           const BundledWeights &bundled, const Plan &plan,
                           const std::string &planJson, const std::string &fault) {
   const fs::path &weights = bundled.folder;
-  SmallVector<func::FuncOp> ranks = getRankFunctions(entry);
-  for (auto function : llvm::make_early_inc_range(module.getOps<func::FuncOp>()))
-    if (getRank(function) && function->getAttr(attr::kOriginal) != SymbolRefAttr::get(entry))
-      function.erase();
-  Manifest manifest{.target = options.target, .mesh = getMesh(ranks.front()).value_or(Mesh())};
+  Manifest manifest{.target = options.target};
   manifest.fault = fault;
-  FailureOr<std::vector<Bundle::Program>> programs = lowerRanks(module, entry, manifest);
+  FailureOr<std::vector<Bundle::Program>> programs = lowerRanks(entry, manifest);
   if (failed(programs))
     return failure();
   if (!weights.empty()) {
@@ -339,7 +263,7 @@ LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::
     if (failed(holders))
       return failure();
     if (std::vector<std::string> left = findUnpacked(weights); !left.empty())
-      emitRemark(UnknownLoc::get(module.getContext())) << "not packed: " << llvm::join(left, ", ");
+      emitRemark(UnknownLoc::get(entry.getContext())) << "not packed: " << llvm::join(left, ", ");
     pack = [&, holders = std::move(*holders)](const fs::path &staged) {
       return packWeights(options,
                          {bundled.toPack(), plan.mesh.ranks(), holders, findCompanions(weights),
@@ -349,6 +273,33 @@ LogicalResult writeBundle(const CompileOptions &options, ModuleOp module, func::
   }
   Bundle::write(options.bundle, manifest, *programs, planJson, pack);
   return success();
+}
+
+/// Verifies the sharding, and readies the ranks for a bundle. It changes nothing until `reader`, a
+/// thread that looks at them, has ended. Without verification, it returns what would have failed.
+template <typename T>
+FailureOr<std::string> verifyAndProbe(const CompileOptions &options, ModuleOp module,
+                                      func::FuncOp entry, const std::future<T> &reader) {
+  std::string fault;
+  auto takeOver = [&](ModuleOp, AnalysisManager analyses) {
+    if (const std::optional<verifier::Fault> &first =
+            analyses.getChildAnalysis<verifier::HoldingsAnalysis>(entry).holdings.fault)
+      fault = cat(getDisplayName(first->op), " ", first->message);
+    reader.wait();
+    eraseAlikeReplicas(entry, analyses);
+    return success();
+  };
+  auto build = [&](PassManager &pm) {
+    if (options.verify)
+      pm.addPass(createVerifyShardingPass());
+    if (!options.bundle.empty())
+      pm.addPass(std::make_unique<Callback<ModuleOp>>(takeOver));
+    if (!options.bundle.empty() && isLanguageModel(entry))
+      pm.addPass(createAddProbesPass());
+  };
+  if (failed(runUnchecked(module, build)))
+    return failure();
+  return fault;
 }
 
 std::optional<CompileResult> runCompiler(const CompileOptions &options, MLIRContext &context) {
@@ -382,21 +333,20 @@ std::optional<CompileResult> runCompiler(const CompileOptions &options, MLIRCont
   if (failed(ranks.empty() ? shard(options, *module, entry, choice)
                            : checkSharded(&context, options, ranks)))
     return std::nullopt;
-  std::string fault;
-  if (!options.verify && !options.bundle.empty())
-    if (std::optional<verifier::Fault> first = verifier::deriveHoldings(entry).fault)
-      fault = cat(getDisplayName(first->op), " ", first->message);
-  auto verifyAndProbe = [&](PassManager &pm) {
-    if (options.verify)
-      pm.addPass(createVerifyShardingPass());
-    if (!options.bundle.empty() && isLanguageModel(entry))
-      pm.addPass(createAddProbesPass());
-  };
-  if (failed(runUnchecked(*module, verifyAndProbe)) || failed(Plan::checkSize(entry)))
+  if (failed(Plan::checkSize(entry)))
     return std::nullopt;
   BundledWeights bundled(options, *module, entry, *weights);
-  Plan plan(entry);
-  CompileResult result{plan.toTable(), plan.toJson()};
+  // Verifying has work for only one thread, so another writes out the plan.
+  auto planning = std::async(
+      context.isMultithreadingEnabled() ? std::launch::async : std::launch::deferred, [&] {
+        Plan plan(entry);
+        CompileResult texts{plan.toTable(), plan.toJson()};
+        return std::pair(std::move(plan), std::move(texts));
+      });
+  FailureOr<std::string> fault = verifyAndProbe(options, *module, entry, planning);
+  if (failed(fault))
+    return std::nullopt;
+  auto [plan, result] = planning.get();
   if (choice) {
     result.choiceText = choice->planReport.toText();
     result.choiceJson = choice->planReport.toJson();
@@ -408,7 +358,7 @@ std::optional<CompileResult> runCompiler(const CompileOptions &options, MLIRCont
     result.report = makeReport(name, plan, choice->planReport, commandFor(options, *choice));
   }
   if (!options.bundle.empty() &&
-      failed(writeBundle(options, *module, entry, bundled, plan, result.planJson, fault)))
+      failed(writeBundle(options, entry, bundled, plan, result.planJson, *fault)))
     return std::nullopt;
   return result;
 }

@@ -33,13 +33,26 @@ LogicalResult absorbVector(MapOp op, PatternRewriter &rewriter) {
   return failure();
 }
 
-/// A weight is converted as it is read, so one that is only widened can be read in that type.
+/// `value` read in f32, if it is a weight that is only transposed and converted. Else null.
+Value readInF32(OpBuilder &builder, Value value) {
+  if (!isFloat(value))
+    return nullptr;
+  if (value.getDefiningOp<WeightOp>())
+    return convert(builder, value, builder.getF32Type());
+  if (MapOp cast = mapOf(value, Function::Convert))
+    return readInF32(builder, cast.getOperand(0));
+  auto moved = value.getDefiningOp<TransposeOp>();
+  Value stored = moved ? readInF32(builder, moved.getInput()) : nullptr;
+  return stored ? transpose(builder, stored, moved.getPermutation()) : nullptr;
+}
+
+/// A weight is converted as it is read, so one that ends up in f32 can be read in that type.
 LogicalResult retypeWeight(MapOp op, PatternRewriter &rewriter) {
-  auto weight =
-      op.getFunction() == Function::Convert ? op.getOperand(0).getDefiningOp<WeightOp>() : nullptr;
-  if (!weight || !isFloat(weight) || !op.getType().getElementType().isF32())
+  bool widens = op.getFunction() == Function::Convert && op.getType().getElementType().isF32();
+  Value wide = widens ? readInF32(rewriter, op) : nullptr;
+  if (!wide)
     return failure();
-  rewriter.replaceOp(op, convert(rewriter, weight, op.getType().getElementType()));
+  rewriter.replaceOp(op, wide);
   return success();
 }
 

@@ -1,4 +1,5 @@
 #include "Parameters.h"
+#include "kerf/Dialect/Kerf/Matrices.h"
 #include "kerf/Dialect/Kerf/Quantization.h"
 
 using namespace mlir;
@@ -89,7 +90,7 @@ SmallVector<Part, 1> partsOf(const Piece &piece, ArrayRef<int64_t> shape) {
   size_t dims = shape.size();
   if (dims < 3)
     return {{dims == 2 ? traceMatrix(stored).value() : traceVector(stored), firstRow, transposed}};
-  auto weight = stored.getDefiningOp<WeightOp>();
+  WeightOp weight = getMatrixWeight(stored);
   Selection all = traceStack(weight);
   if (!transposed)
     return {{all, firstRow, false}};

@@ -1,4 +1,4 @@
-#include "kerf/Dialect/Kerf/Kerf.h"
+#include "kerf/Dialect/Kerf/Matrices.h"
 #include "kerf/Transforms/Passes.h"
 
 #include "mlir/IR/IRMapping.h"
@@ -33,9 +33,7 @@ public:
     }
     for (Operation *reshard : absent)
       reshard->erase();
-    for (WeightOp weight : llvm::make_early_inc_range(copy.getOps<WeightOp>()))
-      if (weight->use_empty())
-        weight.erase();
+    eraseUnreadWeights(copy);
   }
 
 private:
@@ -106,12 +104,9 @@ private:
   }
 
   Value slice(Value whole, unsigned dim, RangesAttr ranges) {
-    if (auto weight = whole.getDefiningOp<WeightOp>();
-        weight && isa<FloatType>(weight.getType().getElementType())) {
-      auto part = cast<WeightOp>(builder.clone(*weight));
-      part.narrow(dim, ranges.getRanges());
-      return part;
-    }
+    if (WeightOp weight = getMatrixWeight(whole);
+        weight && isa<FloatType>(weight.getType().getElementType()))
+      return narrowMatrix(builder, whole, dim, ranges.getRanges());
     return SliceOp::create(builder, whole.getLoc(), resized(whole, dim, ranges.size()), whole, dim,
                            ranges);
   }

@@ -1,6 +1,7 @@
 #include "ShardExperts.h"
 
 #include "kerf/Analysis/PerExpert.h"
+#include "kerf/Dialect/Kerf/Matrices.h"
 #include "kerf/Planning/Assignment.h"
 
 #include "mlir/IR/TypeUtilities.h"
@@ -33,8 +34,11 @@ SmallVector<Mixture, 0> findMixtures(func::FuncOp function) {
 
 class MixtureSharder {
 public:
-  MixtureSharder(const Mixture &mixture, Range experts)
-      : mixture(mixture), experts(experts), builder(mixture.gates.getContext()) {}
+  using Parts = DenseMap<std::pair<Value, int64_t>, Value>;
+
+  /// Mixtures may share their `weights`, which must be stored once.
+  MixtureSharder(const Mixture &mixture, Range experts, Parts &weights)
+      : mixture(mixture), experts(experts), weights(weights), builder(mixture.gates.getContext()) {}
 
   void run() {
     SmallVector<Operation *> ops(mixture.ops.getArrayRef());
@@ -82,13 +86,13 @@ private:
   Value slice(Value whole, int64_t dim) {
     Ranges own;
     appendRange(own, experts);
-    auto weight = whole.getDefiningOp<WeightOp>();
-    if (!weight)
+    if (!getMatrixWeight(whole))
       return SliceOp::create(builder, whole.getLoc(), whole, dim,
                              RangesAttr::get(builder.getContext(), own));
-    auto part = cast<WeightOp>(builder.clone(*weight));
-    part.narrow(dim, own);
-    return part;
+    OpBuilder early(builder.getContext());
+    early.setInsertionPointAfterValue(whole);
+    Value &part = weights[{whole, dim}];
+    return part = part ? part : narrowMatrix(early, whole, dim, own);
   }
 
   void scatter(CombineOp terms) {
@@ -100,8 +104,8 @@ private:
 
   const Mixture &mixture;
   Range experts;
+  Parts parts, &weights;
   OpBuilder builder;
-  DenseMap<std::pair<Value, int64_t>, Value> parts;
 };
 
 } // namespace
@@ -123,11 +127,11 @@ LogicalResult checkExpertsCanBeSharded(func::FuncOp rank) {
 }
 
 void shardExperts(func::FuncOp rank, int replica, int replicas) {
+  MixtureSharder::Parts weights;
   for (const Mixture &mixture : findMixtures(rank))
-    MixtureSharder(mixture, assignEvenly(shapeOf(mixture.gates).back(), replicas)[replica]).run();
-  for (WeightOp weight : llvm::make_early_inc_range(rank.getOps<WeightOp>()))
-    if (weight->use_empty())
-      weight.erase();
+    MixtureSharder(mixture, assignEvenly(shapeOf(mixture.gates).back(), replicas)[replica], weights)
+        .run();
+  eraseUnreadWeights(rank);
 }
 
 } // namespace kerf

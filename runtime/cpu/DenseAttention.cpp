@@ -202,7 +202,8 @@ void attendAll(const DenseAttention &op, ThreadPool &pool) {
     // Threads take tasks in turn, so this one's next is likely to be a round further on.
     int64_t following = std::min(task + pool.size(), tasks - 1) / runs;
     portable::Query next(op, portable::Place(op.extents, following * queries + queries - 1));
-    for (int64_t &query = place.indices[place.dims - 1] = first; query < end;)
+    place.indices[place.dims - 1] = first;
+    for (int64_t query = first; query < end; query += kTileQueries)
       withCount<kTileQueries>(end - query,
                               [&](auto count) { head.template attend<count>(place, next); });
   });

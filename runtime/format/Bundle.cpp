@@ -315,8 +315,9 @@ void Bundle::write(const fs::path &folder, Manifest manifest, const std::vector<
     }
     std::vector<std::string> checksums;
     for (int rank = 0; rank < manifest.mesh.ranks(); ++rank) {
-      OutputFile(staged / programFile(rank)).append(programs.at(rank).bytes);
-      checksums.push_back(programs[rank].checksum);
+      const Program &program = programs.at(rank % programs.size());
+      OutputFile(staged / programFile(rank)).append(program.bytes);
+      checksums.push_back(program.checksum);
     }
     OutputFile(staged / kPlanFile).append(planJson);
     OutputFile(staged / kManifestFile).append(toJson(manifest, checksums));

@@ -98,7 +98,8 @@ public:
 
     std::string bytes, checksum;
   };
-  /// Creates or replaces the bundle. It appears whole or not at all.
+  /// Creates or replaces the bundle. It appears whole or not at all. If there are only the programs
+  /// of one replica, all replicas get those.
   static void write(const std::filesystem::path &folder, Manifest manifest,
                     const std::vector<Program> &programs, const std::string &planJson,
                     const Packer &pack = nullptr);

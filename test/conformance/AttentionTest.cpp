@@ -300,6 +300,98 @@ TEST_P(AttentionTest, ALatentServesAsKeysAndValues) {
                       .isLatent = true});
 }
 
+Values times(const Values &matrix, const Values &x) {
+  Values product(matrix.size() / x.size());
+  for (size_t row = 0; row < product.size(); ++row)
+    product[row] = std::inner_product(x.begin(), x.end(), &matrix[row * x.size()], 0.0);
+  return product;
+}
+
+/// For each head, its part of `own`, followed by its part of `shared` or, if `step` is 0, by all.
+Values joined(const Values &own, const Values &shared, int64_t heads, int64_t step) {
+  Values both;
+  for (int64_t head = 0, size = std::ssize(own) / heads; head < heads; ++head) {
+    std::copy_n(own.begin() + head * size, size, std::back_inserter(both));
+    std::copy_n(shared.begin() + head * step, step ? step : std::ssize(shared),
+                std::back_inserter(both));
+  }
+  return both;
+}
+
+TEST_P(AttentionTest, LinearsAroundALatentGiveEachHeadItsKeysAndValues) {
+  if (onCuda())
+    GTEST_SKIP() << "for CUDA, the linears are kernels of their own";
+  // Prompts are expanded, the second chunk over two segments. Short later chunks stay folded.
+  const std::vector<std::vector<std::pair<int, int>>> steps{
+      {{0, 500}, {1, 3}}, {{1, 1}, {0, 210}}, {{1, 90}, {0, 2}}, {{0, 1}, {1, 1}}};
+  constexpr int64_t kHeads = 4, kPagesEach = 45;
+  // Sums of their products need so few bits that neither form rounds its keys, values or queries.
+  auto coarse = [&](int64_t count, double divisor) {
+    Values numbers = draw(count, dtype);
+    for (double &number : numbers)
+      number = std::round(number) / divisor;
+    return numbers;
+  };
+  for (auto [latent, shared, own, valueSize] :
+       {std::array<int64_t, 4>{96, 16, 16, 32}, {45, 0, 7, 9}}) {
+    Values toKeys = coarse(kHeads * own * latent, 16), toQueries(toKeys.size());
+    Values toValues = coarse(kHeads * valueSize * latent, 16);
+    for (int64_t at = 0; at < std::ssize(toKeys); ++at)
+      toQueries[(at / latent / own * latent + at % latent) * own + at / latent % own] = toKeys[at];
+    Heads heads{kHeads, kHeads, 1, 0, own + shared, 0, 0, /*softCap=*/shared ? 0.0F : 3.0F};
+    heads.valueSize = valueSize;
+    Attention kernel{.key = {.width = latent + shared},
+                     .headSize = latent + shared,
+                     .groupSize = kHeads,
+                     .scale = 0.7F / std::sqrt(static_cast<float>(heads.size)),
+                     .cacheType = dtype,
+                     .softCap = heads.softCap,
+                     .valueSize = latent,
+                     .isLatent = true,
+                     .linears = {matrix(toQueries, latent, own, kHeads),
+                                 matrix(toKeys, own, latent, kHeads),
+                                 matrix(toValues, valueSize, latent, kHeads)}};
+    Buffer cache(*device, dtype, 1, kernel.pageBytes() / sizeOf(dtype) * 2 * kPagesEach);
+    kernel.cache = cache.view.data;
+    std::array<History, 2> requests;
+    for (int page = 2 * kPagesEach; page-- > 0;)
+      requests.at(page % 2).pages.push_back(page);
+    for (const auto &parts : steps) {
+      StepBuilder step(kLimits);
+      Values queries, sharedQueries, latents, want;
+      for (auto [index, count] : parts) {
+        History &request = requests.at(index);
+        step.add(std::vector<int32_t>(count), static_cast<int32_t>(request.keys.size()),
+                 request.pages);
+        for (int token = 0; token < count; ++token) {
+          Values query = coarse(kHeads * own, 1), sharedQuery = draw(kHeads * shared, dtype);
+          Values cached = coarse(latent, 1), sharedKey = draw(shared, dtype);
+          request.keys.push_back(joined(times(toKeys, cached), sharedKey, kHeads, 0));
+          request.values.push_back(times(toValues, cached));
+          append(want,
+                 request.attend(heads, joined(query, sharedQuery, kHeads, shared), kernel.scale));
+          append(queries, query);
+          append(sharedQueries, sharedQuery);
+          append(latents, joined(cached, sharedKey, 1, 0));
+        }
+      }
+      int64_t rows = step.counts().rows, width = kHeads * valueSize;
+      Buffer out(*device, activations, rows, width);
+      kernel.query = filled(queries, rows, kHeads * own).view;
+      kernel.linears.sharedQuery =
+          shared ? filled(sharedQueries, rows, kHeads * shared).view : View();
+      kernel.key = kernel.value = filled(latents, rows, latent + shared).view;
+      kernel.out = out.view;
+      run(kernel, step);
+      Values got = out.read();
+      for (int64_t at = 0; at < rows * width; at += width)
+        ASSERT_TRUE(isClose({&got[at], &got[at] + width}, {&want[at], &want[at] + width}, dtype))
+            << "row " << at / width << " of " << rows << ", with a latent of " << latent;
+    }
+    cache.read();
+  }
+}
+
 TEST_P(AttentionTest, OnlySelectedKeysAreRead) {
   checkRaggedSteps({.queries = 3,
                     .kv = 1,

@@ -75,12 +75,23 @@ TEST_P(KernelTest, NormEqualsTheDefinition) {
       for (size_t i = 0; i < x.size() && adds; ++i)
         sum[i] = roundTo(activations, x[i] + residual[i]);
       Buffer total(*device, activations, kRows, width), out(*device, activations, kRows, width);
-      run(Norm{filled(x, kRows, width).view, adds ? filled(residual, kRows, width).view : View(),
-               adds ? total.view : View(), affine > 0 ? vector(weight, activations) : nullptr,
-               affine > 1 ? vector(bias, activations) : nullptr, size, 0.25F, centered, out.view},
-          kRows);
+      Norm kernel{filled(x, kRows, width).view,
+                  adds ? filled(residual, kRows, width).view : View(),
+                  adds ? total.view : View(),
+                  affine > 0 ? vector(weight, activations) : nullptr,
+                  affine > 1 ? vector(bias, activations) : nullptr,
+                  size,
+                  0.25F,
+                  centered,
+                  out.view};
+      run(kernel, kRows);
       EXPECT_TRUE(isClose(out.read(), normalized(sum, size, centered, weight, bias), activations));
-      EXPECT_TRUE(!adds || total.read() == sum);
+      if (!adds)
+        continue;
+      EXPECT_EQ(total.read(), sum);
+      kernel.out = kernel.sum;
+      run(kernel, kRows);
+      EXPECT_EQ(total.read(), out.read()) << "where the result overwrites the sum";
     }
   }
 }

@@ -278,9 +278,9 @@ TEST_P(KernelTest, ADotIsAMatmulInAnyLayout) {
 
 TEST_P(KernelTest, DenseAttentionGroupsHeadsAndMasks) {
   // With the offset, the three heads read key/value heads 0, 1 and 1.
-  constexpr int64_t kHeads = 3, kQueries = 15, kKeys = 77, kSize = 12, kWidth = 99;
-  Values q = draw(kHeads * kQueries * kSize, activations), k = draw(2 * kKeys * kSize, activations);
-  Values v = draw(2 * kKeys * kWidth, activations), bias = draw(kQueries * kKeys, activations);
+  constexpr int64_t kHeads = 3, kQueries = 15, kKeys = 77, kSize = 37, kWidth = 99;
+  Values q = draw(kHeads * kQueries * kSize, dtype), k = draw(2 * kKeys * kSize, dtype);
+  Values v = draw(2 * kKeys * kWidth, dtype), bias = draw(kQueries * kKeys, activations);
   std::vector<int64_t> keeps(kQueries * kKeys);
   // The first query sees no key.
   std::generate(keeps.begin() + kKeys, keeps.end(), [&] { return random() % 2; });
@@ -330,8 +330,9 @@ TEST_P(KernelTest, DenseAttentionGroupsHeadsAndMasks) {
                                   .value = strided(value, {}),
                                   .mask = selects ? selected.seenWith({0, kKeys})
                                                   : strided(added, {0, added.view.stride}),
-                                  .out = byQuery(out)});
-    EXPECT_TRUE(isClose(out.read(), want, activations)) << isCausal << selects;
+                                  .out = byQuery(out),
+                                  .mayRound = dtype == DType::BF16});
+    EXPECT_TRUE(isClose(out.read(), want, productInputs())) << isCausal << selects;
   }
 }
 

@@ -191,6 +191,22 @@ EXPORTED = {
     ),
     # Latent attention, whose values have another size than its keys.
     "deepseek-v3": dict(LATENT, model_type="deepseek_v3"),
+    # The matrices of all experts are the rows of one.
+    "dbrx": dict(
+        model_type="dbrx", vocab_size=83, d_model=48, n_heads=6, n_layers=2, max_seq_len=512,
+        attn_config={"kv_n_heads": 2, "rope_theta": 900.0, "clip_qkv": 4.0},
+        ffn_config={"ffn_hidden_size": 37, "moe_num_experts": 6, "moe_top_k": 5},
+    ),
+    # Experts make the queries too.
+    "jetmoe": dict(
+        SMALL, model_type="jetmoe", hidden_size=48, num_key_value_heads=3, kv_channels=8,
+        num_local_experts=5, num_experts_per_tok=3, max_position_embeddings=512,
+    ),
+    # A norm on each expert's result.
+    "ergo": dict(
+        GROUPED, model_type="ergo", head_dim=8, moe_intermediate_size=37, num_experts=6, num_experts_per_tok=4,
+        max_position_embeddings=512,
+    ),
     # A latent of the real width, which takes a CUDA kernel of its own.
     "deepseek-wide": dict(
         LATENT, model_type="deepseek_v3", kv_lora_rank=512, qk_rope_head_dim=64,
@@ -229,6 +245,16 @@ RECURRENT = {
         swa_num_key_value_heads=2, swa_head_dim=16, sliding_window_size=7, rel_extent=11,
         layer_types=["hybrid_sliding", "hybrid"], moe_intermediate_size=24, n_routed_experts=4,
         num_experts_per_tok=3, n_layers_per_attn_res_block=2, max_position_embeddings=512,
+    ),
+    # A state of one number for each channel, with gates from a matrix for each block of them.
+    "recurrent-gemma": dict(
+        GROUPED, model_type="recurrent_gemma", block_types=["recurrent", "attention"], lru_width=48,
+        attention_window_size=11,
+    ),
+    # Convolutions within each head of the queries and keys.
+    "zaya": dict(
+        GROUPED, model_type="zaya", moe_intermediate_size=37, num_experts=4, router_hidden_size=16,
+        attention_bias=True, cca_time1=3, max_position_embeddings=512,
     ),
     # Mamba 1, beside attention and experts.
     "jamba": dict(
@@ -371,7 +397,12 @@ def cases_of(model):
     if model in RECURRENT:
         return FEW_CASES + SLOT_CASES
     if model in EXPORTED:
-        return FEW_CASES + EXPERT_CASES + COMBINED_CASES + MESH_CASES
+        # An attention lies between JetMoE's dispatch and its combine, so its tokens cannot travel.
+        return [
+            case
+            for case in FEW_CASES + EXPERT_CASES + COMBINED_CASES + MESH_CASES
+            if model != "jetmoe" or "--shard-experts" not in case.compile_flags
+        ]
     own = CASES if model in PLAIN else FEW_CASES + EXPERT_CASES * (model in WITH_EXPERTS)
     # In a request of four tokens, one expert that bf16 picks otherwise would spoil the median.
     meshes = [replace(case, dtype="f16") if case.dtype == "bf16" else case for case in MESH_CASES]

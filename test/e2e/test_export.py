@@ -254,12 +254,10 @@ def test_layers_that_share_a_cache_hold_it_once(tmp_path):
 
 @pytest.mark.parametrize(
     ("config", "words"),
-    [(lambda: small_config("zaya"), "aten.conv1d across tokens: in model.layers.0.self_attn"),
-     (lambda: small_config("gemma3_text", use_bidirectional_attention=True), "see later ones"),
+    [(lambda: small_config("gemma3_text", use_bidirectional_attention=True), "see later ones"),
      (lambda: {"model_type": "paligemma"}, "see later ones"),
      (lambda: small_config("llama", is_causal=False), "see later ones"),
      (lambda: small_config("rwkv"), r"request's length.*: in rwkv\.blocks\.0"),
-     (lambda: small_config("dbrx"), r"depends on values: in transformer\.blocks\.0\.ffn\.experts"),
      (lambda: MODELS["falcon-one-kv"] | {"alibi": True}, "give that type as --dtype"),
      (lambda: small_config("olmo", num_key_value_heads=3), "no multiple of its 3 key/value heads"),
      (lambda: small_config("olmo", rope_scaling={"type": "linear", "factor": 1e999}), "context"),
@@ -275,6 +273,17 @@ def test_refusals_name_the_cause(config, words, tmp_path):
     with pytest.raises(kerf.KerfError, match=words):
         kerf.compile(config_file(tmp_path, config()), tmp_path / "bundle", frontend="export")
     assert not (tmp_path / "bundle").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("zaya", "aten.conv1d across tokens: in model.layers.0.self_attn"),
+     ("dbrx", r"depends on values: in transformer\.blocks\.0\.ffn\.experts")],
+)  # fmt: skip
+def test_code_without_a_hook_or_a_replacement_is_named(name, words, tmp_path, monkeypatch):
+    monkeypatch.setattr("kerf.language.quirks.FORWARDS", {})
+    with pytest.raises(kerf.KerfError, match=words):
+        kerf.compile(config_file(tmp_path, EXPORTED[name]))
 
 
 @pytest.mark.parametrize(

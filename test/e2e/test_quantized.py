@@ -333,7 +333,7 @@ def test_quantize_gives_the_nearest_codes_on_any_mesh(
 
 
 @pytest.mark.parametrize("codes", ["int4", "fp8"])
-@pytest.mark.parametrize("model", ["gpt2", "gpt-oss"])
+@pytest.mark.parametrize("model", ["gpt2", "gpt-oss", "dbrx"])
 def test_quantize_takes_transposed_weights(model, codes, checkpoint, tmp_path):
     def logits(source, **options):
         kerf.compile(source, tmp_path / "bundle", dtype="f32", **options)

@@ -4,8 +4,10 @@ import json
 
 import pytest
 import reference
+import torch
 from cases import EXPORTED, MODELS, RECURRENT
 from conftest import call, plan_of, refusal
+from safetensors.torch import load_file
 
 import kerf
 from kerf import cli
@@ -127,3 +129,18 @@ def test_the_table_has_the_size_of_recurrent_heads(checkpoint, capfd):
     assert cli.main(["compile", str(checkpoint("mamba2")), "--mesh=tp=2"]) == 0
     table = capfd.readouterr().out
     assert "5 heads of 16 on 1 kv" in table and "state per request" in table
+
+
+@pytest.mark.parametrize(("step", "threads"), [(700, 2), (250, 4), (3, 2)])
+def test_long_latent_prompts_match_in_chunks_of_any_length(step, threads, tmp_path):
+    """Long chunks expand the cached latents, several segments of them, and short ones do not."""
+    config = EXPORTED["deepseek-v3"] | dict(kv_lora_rank=80, max_position_embeddings=2048)
+    reference.save_checkpoint(config, tmp_path / "model")
+    kerf.compile(tmp_path / "model", tmp_path / "b", mesh={"tp": 2}, dtype="f32")
+    prompt = [3 + token * token % 79 for token in range(1300)]
+    call("kerf-run", tmp_path / "b", *reference.token_flags([prompt]), "--generate=1",
+         f"--step-tokens={step}", f"--threads={threads}", "--logits", tmp_path / "l")  # fmt: skip
+    with torch.no_grad():
+        want = reference.load(tmp_path / "model")(torch.tensor([prompt])).logits[0]
+    errors = (load_file(tmp_path / "l")["logits.0"] - want).norm(dim=1) / want.norm(dim=1)
+    assert errors.max() < reference.WORST_BOUNDS["f32"]

@@ -248,6 +248,16 @@ def test_experts_on_other_replicas_are_traced(model, checkpoint, tmp_path):
     call("kerf-diff", tmp_path / "one", tmp_path / "four")
 
 
+@pytest.mark.parametrize(("mesh", "target"), [({"tp": 3, "dp": 2}, "cpu"), ({"tp": 2}, "cuda")])
+def test_a_fused_latent_attention_is_compared_with_others(mesh, target, checkpoint, tmp_path):
+    for name, options in {"one": {}, "other": dict(mesh=mesh, target=target)}.items():
+        kerf.compile(checkpoint("deepseek-v3"), tmp_path / "b", dtype="f32", **options)
+        call("kerf-run", tmp_path / "b", *reference.token_flags(PROMPTS), "--generate", 3,
+             "--ignore-eos", "--trace", tmp_path / name)  # fmt: skip
+    call("kerf-diff", tmp_path / "one", tmp_path / "other")
+    assert {"attention", "head_linear"} <= {r["kind"] for r in records(tmp_path / "one", 0)}
+
+
 def test_a_changed_expert_is_found(trace, checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint("mixtral"), tmp_path / "changed")
     experts = "model.layers.1.block_sparse_moe.experts"

@@ -145,9 +145,10 @@ private:
     double ceiling = 4 * std::sqrt(modelRounding);
     if (slot.role == Role::Input && !produced.contains(a.name))
       return ceiling;
-    // The cache has the model's type, also where activations are f32.
+    // The cache has the model's type, also where activations are f32. A head's linear may be the
+    // first record after a latent attention.
     bool isProduct = id.kind == "linear" || id.kind == "dispatch" || id.kind == "combine";
-    if (id.kind == "attention" ||
+    if (id.kind == "attention" || id.kind == "head_linear" ||
         (isProduct && (traces[0]->roundsInputs || traces[1]->roundsInputs)))
       rounding = modelRounding;
     return std::min(ceiling, kGrowth * (inherited + rounding));

@@ -1,5 +1,7 @@
 #include "kerf/Dialect/Kerf/Quantization.h"
 
+#include "kerf/Dialect/Kerf/Matrices.h"
+
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
@@ -104,9 +106,10 @@ bool keepsCodes(WeightOp weight, bool isTransposed) {
   return own && (own->isTransposed == isTransposed || (own->canBeTurned() && own->block[0] >= 8));
 }
 
-bool isUsedTransposed(WeightOp weight) {
-  return llvm::any_of(weight->getUsers(), [](Operation *user) {
+bool isUsedTransposed(Value weight) {
+  return llvm::any_of(weight.getUsers(), [](Operation *user) {
     return TypeSwitch<Operation *, bool>(user)
+        .Case([](ReshapeOp stack) { return getMatrixWeight(stack) && isUsedTransposed(stack); })
         .Case<LinearOp, DispatchOp, CombineOp>([](auto op) { return op.getTransposed(); })
         .Default(false);
   });

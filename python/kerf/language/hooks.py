@@ -1,6 +1,6 @@
 """Marks attention and experts in an export, through the hooks that transformers has for them."""
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -75,7 +75,7 @@ def refuse_unknown(hook: str, given: dict[str, Any]) -> None:
         raise UnsupportedError(f"{hook} with {', '.join(unknown)}, which Kerf does not know")
 
 
-def _attend(
+def attend(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
@@ -108,20 +108,11 @@ def _attend(
     return result.transpose(1, 2).contiguous(), None
 
 
-def _run_experts(
-    self: Any,
-    hidden_states: Tensor,
-    top_k_index: Tensor,
-    top_k_weights: Tensor,
-    *,
-    flattens: bool = True,
-    **others: Any,
-) -> Tensor:
-    refuse_unknown("experts", others | {"has_post_expert_norm": self.has_post_expert_norm or None})
+def _mix_experts(self: Any, x: Tensor, indices: Tensor, weights: Tensor, flattens: bool) -> Tensor:
     name = "gate_up_proj" if self.has_gate else "up_proj"
     weight = getattr(self, name)
-    chosen = gates(top_k_weights.to(hidden_states.dtype), top_k_index, weight.shape[0])
-    inner = dispatch(hidden_states, weight, chosen, self.is_transposed)
+    chosen = gates(weights.to(x.dtype), indices, weight.shape[0])
+    inner = dispatch(x, weight, chosen, self.is_transposed)
     if self.has_bias:
         inner = inner + getattr(self, f"{name}_bias")
     # A model's own gate expects a row for each token and expert.
@@ -134,7 +125,29 @@ def _run_experts(
     return result + chosen @ self.down_proj_bias if self.has_bias else result
 
 
-AttentionInterface.register(NAME, _attend)
+def _run_experts(
+    self: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    *,
+    flattens: bool = True,
+    **others: Any,
+) -> Tensor:
+    refuse_unknown("experts", others)
+    mix = partial(_mix_experts, self, hidden_states, flattens=flattens)
+    if not self.has_post_expert_norm:
+        return mix(top_k_index, top_k_weights)
+    # The norm needs each chosen expert's result by itself, so each choice is a mixture of one.
+    terms = (
+        self._apply_post_expert_norm(mix(index, torch.ones_like(gate)), index.squeeze(-1)) * gate
+        for index, gate in zip(top_k_index.split(1, -1), top_k_weights.split(1, -1), strict=True)
+    )
+    result: Tensor = reduce(torch.add, terms)
+    return result.to(hidden_states.dtype)
+
+
+AttentionInterface.register(NAME, attend)
 AttentionMaskInterface.register(NAME, eager_mask)
 ExpertsInterface.register(NAME, _run_experts)
 ExpertsInterface.register(UNFLATTENED, partial(_run_experts, flattens=False))

@@ -15,7 +15,7 @@ void setEncoding(WeightOp weight, const Encoding &encoding);
 bool keepsCodes(WeightOp weight, bool isTransposed);
 
 /// Whether a matmul takes it as [inputs, outputs].
-bool isUsedTransposed(WeightOp weight);
+bool isUsedTransposed(mlir::Value weight);
 
 /// The matrices that quantisers take: those of linears and experts, but not the embedding's, the
 /// output head's or the routers'.
