@@ -2,6 +2,7 @@
 
 #include "kerf/Dialect/Runtime/Runtime.h"
 
+#include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
@@ -53,6 +54,30 @@ llvm::SetVector<Value> findPerExpert(Value gates) {
         concat && !llvm::all_of(concat.getParts(), isPerExpert))
       return {};
   return values;
+}
+
+Mixture::Mixture(Value gates) : gates(gates), values(findPerExpert(gates)) {
+  for (Value value : values)
+    ops.insert(value.getDefiningOp());
+  for (Value value : values)
+    ops.insert_range(llvm::make_filter_range(value.getUsers(), llvm::IsaPred<CombineOp>));
+}
+
+bool Mixture::canMove() const {
+  auto canTravel = [&](Value operand) {
+    return values.contains(operand) || !isPerToken(operand.getType()) ||
+           isa<FloatType>(getElementTypeOrSelf(operand));
+  };
+  return !ops.empty() && shapeOf(gates).size() == 2 && llvm::all_of(ops, [&](Operation *op) {
+    return llvm::all_of(op->getOperands(), canTravel);
+  });
+}
+
+SmallVector<Mixture, 0> findMixtures(func::FuncOp function) {
+  llvm::SetVector<Value> gates;
+  for (DispatchOp dispatch : function.getOps<DispatchOp>())
+    gates.insert(dispatch.getGates());
+  return SmallVector<Mixture, 0>(gates.begin(), gates.end());
 }
 
 } // namespace kerf

@@ -2,6 +2,7 @@
 
 #include "kerf/Analysis/Blocks.h"
 #include "kerf/Analysis/Layers.h"
+#include "kerf/Analysis/PerExpert.h"
 #include "kerf/Analysis/Work.h"
 #include "kerf/Dialect/Diagnostics.h"
 #include "kerf/Dialect/Kerf/Quantization.h"
@@ -36,7 +37,8 @@ std::optional<std::vector<ModelWork>> findWorks(func::FuncOp function, const Sha
     }
   }
   if (searches && hasExperts && !given.shardExperts && !given.shardWeights &&
-      isLanguageModel(function))
+      isLanguageModel(function) &&
+      llvm::all_of(findMixtures(function), std::mem_fn(&Mixture::canMove)))
     for (size_t index : llvm::seq(works.size()))
       works.emplace_back(ModelWork(works[index])).shardExperts = true;
   return works;

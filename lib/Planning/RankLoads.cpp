@@ -98,10 +98,14 @@ Footprint RankLoads::footprintOf(int rank, int first, int end) const {
   Footprint size{to.weights - from.weights, to.cache - from.cache,
                  to.windowCache - from.windowCache, to.slots - from.slots,
                  to.experts - from.experts};
-  for (auto [earlier, layer, op] : work.ties)
-    if (first <= earlier && layer < end)
-      size.weights -= work.kinds[work.layers[layer].kind].ops[op].weightBytes.at(
-          all[byRank[layer][rank]].parts[op]);
+  for (auto [earlier, layer, op] : work.ties) {
+    if (earlier < first || layer >= end)
+      continue;
+    const OpWork &again = work.kinds[work.layers[layer].kind].ops[op];
+    double bytes = again.weightBytes.at(all[byRank[layer][rank]].parts[op]);
+    size.weights -= bytes;
+    size.experts -= again.experts > 0 ? bytes : 0;
+  }
   return size;
 }
 

@@ -4,33 +4,10 @@
 #include "kerf/Dialect/Kerf/Matrices.h"
 #include "kerf/Planning/Assignment.h"
 
-#include "mlir/IR/TypeUtilities.h"
-
 using namespace mlir;
 
 namespace kerf {
 namespace {
-
-/// The ops from the dispatches by some gates to the combines by them.
-struct Mixture {
-  explicit Mixture(Value gates) : gates(gates), values(findPerExpert(gates)) {
-    for (Value value : values)
-      ops.insert(value.getDefiningOp());
-    for (Value value : values)
-      ops.insert_range(llvm::make_filter_range(value.getUsers(), llvm::IsaPred<CombineOp>));
-  }
-
-  Value gates;
-  llvm::SetVector<Value> values;
-  llvm::SetVector<Operation *> ops;
-};
-
-SmallVector<Mixture, 0> findMixtures(func::FuncOp function) {
-  llvm::SetVector<Value> gates;
-  for (DispatchOp dispatch : function.getOps<DispatchOp>())
-    gates.insert(dispatch.getGates());
-  return SmallVector<Mixture, 0>(gates.begin(), gates.end());
-}
 
 class MixtureSharder {
 public:
@@ -111,18 +88,11 @@ private:
 } // namespace
 
 LogicalResult checkExpertsCanBeSharded(func::FuncOp rank) {
-  for (const Mixture &mixture : findMixtures(rank)) {
-    auto canTravel = [&](Value operand) {
-      return mixture.values.contains(operand) || !isPerToken(operand.getType()) ||
-             isa<FloatType>(getElementTypeOrSelf(operand));
-    };
-    if (mixture.ops.empty() || shapeOf(mixture.gates).size() != 2 ||
-        !llvm::all_of(mixture.ops,
-                      [&](Operation *op) { return llvm::all_of(op->getOperands(), canTravel); }))
+  for (const Mixture &mixture : findMixtures(rank))
+    if (!mixture.canMove())
       return emitError(mixture.gates.getLoc())
              << "shard-experts needs experts that each work alone on a token's floats, from their "
                 "dispatch to their combine, and those with these gates do not";
-  }
   return success();
 }
 

@@ -71,6 +71,22 @@ def test_long_latent_caches_get_data_parallel_attention(tmp_path):
     assert "--shard-experts" in json.loads((tmp_path / "c").read_text())["plans"][0]["options"]
 
 
+def test_the_search_moves_only_experts_that_can_move(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(dict(model_type="jetmoe", dtype="bfloat16")))
+    work = dict(objective="throughput", choice_json=tmp_path / "c")
+    kerf.compile(tmp_path, devices=7, hardware="h100", **work)
+    assert "--shard-experts" not in (tmp_path / "c").read_text()
+
+
+def test_experts_that_are_read_twice_are_counted_once(tmp_path):
+    config = dict(model_type="ergo", num_hidden_layers=2, num_experts=32, dtype="bfloat16")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    options = dict(mesh={"dp": 4}, shard_experts=True, choice_json=tmp_path / "c")
+    plan = kerf.compile(tmp_path, hardware="h100", **options)
+    predicted = json.loads((tmp_path / "c").read_text())["plans"][0]["ranks"][0]["weight_bytes"]
+    assert predicted == pytest.approx(plan["ranks"][0]["weight_bytes"], rel=0.01)
+
+
 def test_a_cancelled_request_leaves_nothing_in_its_slot(hybrid):
     with kerf.load(hybrid[0], max_batch=1) as engine:
         want = engine.generate_ids(PROMPTS[:1], max_new_tokens=9, ignore_eos=True)

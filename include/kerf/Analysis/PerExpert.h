@@ -11,4 +11,18 @@ constexpr uint64_t kExpertDim = 1;
 /// one expert from another. Else nothing.
 llvm::SetVector<mlir::Value> findPerExpert(mlir::Value gates);
 
+/// The ops from the dispatches by some gates to the combines by them.
+struct Mixture {
+  explicit Mixture(mlir::Value gates);
+
+  /// Whether a token's work could be done on another replica.
+  bool canMove() const;
+
+  mlir::Value gates;
+  llvm::SetVector<mlir::Value> values;
+  llvm::SetVector<mlir::Operation *> ops;
+};
+
+llvm::SmallVector<Mixture, 0> findMixtures(mlir::func::FuncOp function);
+
 } // namespace kerf
