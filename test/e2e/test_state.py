@@ -83,7 +83,7 @@ def test_experts_that_are_read_twice_are_counted_once(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     options = dict(mesh={"dp": 4}, shard_experts=True, choice_json=tmp_path / "c")
     plan = kerf.compile(tmp_path, hardware="h100", **options)
-    predicted = json.loads((tmp_path / "c").read_text())["plans"][0]["ranks"][0]["weight_bytes"]
+    predicted = json.loads((tmp_path / "c").read_text())["ranks"][0]["weight_bytes"]
     assert predicted == pytest.approx(plan["ranks"][0]["weight_bytes"], rel=0.01)
 
 
