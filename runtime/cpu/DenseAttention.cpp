@@ -210,8 +210,13 @@ void attendAll(const DenseAttention &op, ThreadPool &pool) {
 }
 
 void runDenseAttention(const DenseAttention &op, Context &context) {
-  using Rounded = std::conditional_t<HWY_TARGET == HWY_AVX3, DotPair, float>;
-  (op.mayRound && context.roundsInputs ? attendAll<Rounded> : attendAll<float>)(op, context.pool);
+  if constexpr (HWY_TARGET == HWY_AVX3) {
+    if (op.mayRound && context.roundsInputs) {
+      attendAll<DotPair>(op, context.pool);
+      return;
+    }
+  }
+  attendAll<float>(op, context.pool);
 }
 
 } // namespace

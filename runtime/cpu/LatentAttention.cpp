@@ -202,9 +202,9 @@ bool isFasterExpanded(const Attention &kernel, int64_t start, int64_t rows,
   Attention head = expandedForm(kernel);
   auto count = [&](int64_t projected, const Attention &form) {
     int64_t linears = kernel.valueSize * (kernel.linears.key.rows + kernel.linears.value.rows);
+    int64_t pairs = rows * start + rows * rows / 2;
     return static_cast<double>(projected * linears) +
-           static_cast<double>(rows * (start + rows / 2)) *
-               static_cast<double>(form.headSize + form.valueSize);
+           static_cast<double>(pairs) * static_cast<double>(form.headSize + form.valueSize);
   };
   return !context.isReproducible &&
          count(start + rows, head) *

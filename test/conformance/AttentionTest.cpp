@@ -319,8 +319,12 @@ Values joined(const Values &own, const Values &shared, int64_t heads, int64_t st
 }
 
 TEST_P(AttentionTest, LinearsAroundALatentGiveEachHeadItsKeysAndValues) {
-  if (onCuda())
-    GTEST_SKIP() << "for CUDA, the linears are kernels of their own";
+  if (onCuda()) { // Its lowering keeps the linears apart.
+    Attention fused{
+        .cacheType = dtype, .out = {.type = dtype}, .linears = {.value = matrix({1}, 1, 1)}};
+    EXPECT_THROW(device->prepare(fused, kLimits), Error);
+    return;
+  }
   // Prompts are expanded, the second chunk over two segments. Short later chunks stay folded.
   const std::vector<std::vector<std::pair<int, int>>> steps{
       {{0, 500}, {1, 3}}, {{1, 1}, {0, 210}}, {{1, 90}, {0, 2}}, {{0, 1}, {1, 1}}};

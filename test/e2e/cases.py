@@ -204,8 +204,8 @@ EXPORTED = {
     ),
     # A norm on each expert's result.
     "ergo": dict(
-        GROUPED, model_type="ergo", head_dim=8, moe_intermediate_size=37, num_experts=6, num_experts_per_tok=4,
-        max_position_embeddings=512,
+        GROUPED, model_type="ergo", head_dim=8, moe_intermediate_size=37, num_experts=6,
+        num_experts_per_tok=4, max_position_embeddings=512,
     ),
     # A latent of the real width, which takes a CUDA kernel of its own.
     "deepseek-wide": dict(

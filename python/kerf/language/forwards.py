@@ -89,7 +89,7 @@ def _jetmoe_attention(
     )
     rotate = sys.modules[type(self).__module__].apply_rotary_pos_emb
     query, key = rotate(query, key, *position_embeddings)
-    mixed, _ = hooks.attend(self, query, key, value, attention_mask, scaling=self.scaling)
+    mixed = hooks.attend(self, query, key, value, attention_mask, scaling=self.scaling)[0]
     by_expert = (picks.mT @ mixed[0].unflatten(1, (heads[0], -1))).transpose(1, 2).flatten(-2)
     result = hooks.combine(by_expert, experts.output_linear.weight, chosen, False)
     return (result + experts.bias).view(hidden_states.shape), None, None
@@ -97,7 +97,7 @@ def _jetmoe_attention(
 
 def _by_heads(x: Tensor, matrices: Tensor) -> Tensor:
     """Each head of [1, tokens, features] times its own matrix, of [heads, in, out]."""
-    return (x.unflatten(-1, (len(matrices), 1, -1)) @ matrices).flatten(2)
+    return (torch.unflatten(x, -1, (len(matrices), 1, -1)) @ matrices).flatten(2)
 
 
 def _recurrent_gemma(
@@ -126,7 +126,7 @@ def _zaya_projections(self: Any, hidden_states: Tensor, *_: Any) -> tuple[Tensor
             _by_heads(hooks.delayed(x, by) + first.bias[channels], tap.mT)
             for by, tap in enumerate(reversed(taps))
         )
-        return reduce(torch.add, terms, second.bias[channels]).unflatten(-1, (-1, size))
+        return torch.unflatten(reduce(torch.add, terms, second.bias[channels]), -1, (-1, size))
 
     query, key = self.q_proj(hidden_states), self.k_proj(hidden_states)
     groups = (self.num_key_value_heads, -1, size)

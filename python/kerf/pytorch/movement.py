@@ -111,7 +111,7 @@ def _first_index(b: Builder, start: Any, size: Any) -> Any:
 def _slice(b: Builder, c: Call) -> Value:
     dim = c.dim % c.x.rank
     if c.result_shape == c.x.shape:
-        return c.x
+        return b.tensor(c.x)
     start = _first_index(b, c.start, c.x.shape[dim])
     return b.narrow(c.x, dim, start, c.result_shape[dim], c.step or 1)
 
