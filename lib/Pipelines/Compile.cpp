@@ -149,6 +149,14 @@ LogicalResult checkSharded(MLIRContext *context, const CompileOptions &options,
   if (llvm::is_contained(ranks, nullptr))
     return diagnose(context, options.model.string(), " lacks the function of rank ",
                     llvm::find(ranks, nullptr) - ranks.begin());
+  // The plan is written beside the verifier, and so cannot leave this to it.
+  for (auto [rank, function] : llvm::enumerate(ranks))
+    if (Mesh own = getMesh(function).value_or(Mesh()); own != mesh)
+      return diagnose(context, options.model.string(), " has the mesh ", mesh.str(),
+                      " for rank 0, and ", own.str(), " for rank ", rank);
+  if (mesh.ranks() != std::ssize(ranks))
+    return diagnose(context, options.model.string(), " has the mesh ", mesh.str(), ", but ",
+                    ranks.size(), " ranks");
   return success();
 }
 

@@ -1,3 +1,4 @@
+#include "kerf/Dialect/Kerf/Matrices.h"
 #include "kerf/Dialect/Kerf/Quantization.h"
 #include "kerf/Transforms/Passes.h"
 
@@ -28,10 +29,14 @@ Encoding encodingFor(WeightOp weight, bool isInt4) {
 
 /// Only a matmul of its own keeps the codes. One with very few outputs saves nothing, and each of
 /// them tends to steer many features, as a gate does.
-bool gainsFrom(WeightOp weight, const Encoding &encoding) {
-  auto [outputs, inputs] = encoding.sidesOf(weight.getFullShape());
-  return outputs * 32 >= inputs &&
-         llvm::all_of(weight->getUsers(), llvm::IsaPred<LinearOp, DispatchOp, CombineOp>);
+bool gainsFrom(Value matrix, const Encoding &encoding) {
+  auto weight = matrix.getDefiningOp<WeightOp>();
+  auto [outputs, inputs] = encoding.sidesOf(weight ? weight.getFullShape() : shapeOf(matrix));
+  return llvm::all_of(matrix.getUsers(), [&](Operation *user) {
+    if (auto stack = dyn_cast<ReshapeOp>(user))
+      return getMatrixWeight(stack) && gainsFrom(stack, encoding);
+    return outputs * 32 >= inputs && isa<LinearOp, DispatchOp, CombineOp>(user);
+  });
 }
 
 struct QuantizePass : impl::QuantizePassBase<QuantizePass> {

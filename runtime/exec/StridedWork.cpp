@@ -283,7 +283,7 @@ StridedWork bindStrided(const fb::DenseAttention &stored, const OperandSource &s
     return std::pair(own.stride, keys.stride);
   };
   requireIntact(query.isOver(out) && mask.isOver(out) && query.first.data &&
-                    query.first.type == out.first.type && size.stride == 1 &&
+                    query.first.type == out.first.type && (size.stride == 1 || size.size < 2) &&
                     (width.stride == 1 || width.size < 2) && stored.group_size() > 0 &&
                     stored.head_offset() >= 0 && stored.head_offset() <= INT32_MAX,
                 "an attention has the wrong operands");

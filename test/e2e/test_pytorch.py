@@ -67,6 +67,16 @@ def test_16_bit_modules_and_idle_ranks(dtype, target):
         assert_equal(sharded, module, inputs, bound=8 * torch.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_heads_of_one_feature(target):
+    layer, x = (
+        torch.nn.TransformerEncoderLayer(4, 4, 8, batch_first=True).eval(),
+        torch.randn(2, 5, 4),
+    )
+    with kerf.shard(layer, (x,), mesh={"tp": 2}, target=target) as sharded:
+        torch.testing.assert_close(sharded(x), layer(x), atol=1e-4, rtol=1e-4)
+
+
 def test_examples_say_nothing_about_later_values():
     """Neither that two inputs are one tensor, nor that a mask is causal."""
     module = nn.Transformer(12, 3, 1, 1, 16, batch_first=True).eval()

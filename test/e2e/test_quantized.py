@@ -359,6 +359,8 @@ def test_quantize_takes_transposed_weights(model, codes, checkpoint, tmp_path):
     )
     call("kerf-merge", tmp_path / "bundle", "-o", tmp_path / "merged")
     shutil.rmtree(tmp_path / "bundle")
+    stored = load_file(tmp_path / "merged/model.safetensors")
+    assert any("mlp." in name and name.endswith("_scale") for name in stored)
     torch.testing.assert_close(logits(tmp_path / "merged"), narrow, atol=1e-4, rtol=0)
 
 
