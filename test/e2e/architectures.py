@@ -30,7 +30,7 @@ from kerf.frontends import export_ir
 SAMPLE = [
     "apertus", "bamba", "dory", "falcon_mamba", "flint", "gemma2", "gemma3n_text", "gpt_oss",
     "kimi_linear", "llama4_text", "longcat_flash", "ministral3", "mpt", "olmo", "qwen3_next",
-    "deepseek_v32", "inkling2_text", "qwen4_text",
+    "deepseek_v32", "inkling2_text", "qwen4_text", "mamba2",
 ]  # fmt: skip
 LAYERS = 4
 # The first pattern that matches a key of the default config gives its number.
