@@ -2,6 +2,7 @@
 #include "ShardExperts.h"
 
 #include "kerf/Analysis/Layers.h"
+#include "kerf/Dialect/Kerf/Matrices.h"
 #include "kerf/Planning/Assignment.h"
 #include "kerf/Transforms/Passes.h"
 
@@ -75,9 +76,7 @@ public:
       }
       operand->set(whole);
     }
-    for (WeightOp weight : llvm::make_early_inc_range(function.getOps<WeightOp>()))
-      if (weight->use_empty())
-        weight.erase();
+    eraseUnreadWeights(function);
   }
 
 private:

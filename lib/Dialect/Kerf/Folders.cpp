@@ -1,5 +1,6 @@
 // The ops' folders and canonicalisation patterns.
 #include "kerf/Dialect/Kerf/Kerf.h"
+#include "kerf/Dialect/Kerf/Matrices.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/IR/PatternMatch.h"
@@ -42,12 +43,6 @@ WeightOp weightToNarrow(Operation *op) {
   auto weight = op->getOperand(0).getDefiningOp<WeightOp>();
   bool isFloats = weight && isa<FloatType>(weight.getType().getElementType());
   return isFloats && !isFrozen(op) ? weight : nullptr;
-}
-
-Value narrowed(PatternRewriter &rewriter, WeightOp weight, unsigned dim, ArrayRef<Range> ranges) {
-  auto part = cast<WeightOp>(rewriter.clone(*weight));
-  part.narrow(dim, ranges);
-  return part;
 }
 
 } // namespace
@@ -111,7 +106,7 @@ LogicalResult SliceOp::canonicalize(SliceOp op, PatternRewriter &rewriter) {
   WeightOp weight = weightToNarrow(op);
   if (!weight)
     return failure();
-  rewriter.replaceOp(op, narrowed(rewriter, weight, op.getDim(), op.getRanges().getRanges()));
+  rewriter.replaceOp(op, narrowMatrix(rewriter, weight, op.getDim(), op.getRanges().getRanges()));
   return success();
 }
 
@@ -122,7 +117,7 @@ LogicalResult SplitOp::canonicalize(SplitOp op, PatternRewriter &rewriter) {
   Range range;
   rewriter.replaceOp(op, llvm::map_to_vector(op.getParts(), [&](Value part) {
                        range = {range.end, range.end + shapeOf(part)[op.getDim()]};
-                       return narrowed(rewriter, weight, op.getDim(), range);
+                       return narrowMatrix(rewriter, weight, op.getDim(), range);
                      }));
   return success();
 }
