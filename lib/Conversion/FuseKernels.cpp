@@ -1,3 +1,4 @@
+#include "format/Target.h"
 #include "kerf/Conversion/Passes.h"
 #include "kerf/Dialect/Runtime/Runtime.h"
 
@@ -22,11 +23,10 @@ void eraseIfUnused(Operation *op) {
     op->erase();
 }
 
-/// Returns the norm, or the one that takes its place.
-rt::NormOp fuseResidual(rt::NormOp norm) {
+void fuseResidual(rt::NormOp norm) {
   auto add = norm.getInput().getDefiningOp<rt::ElementwiseOp>();
   if (!isPlainBinary(add) || add.getMultiply() || norm.getResidual() || norm.getSquares())
-    return norm;
+    return;
   // The sum may have other users before the norm, so the fused op goes where the sum was.
   OpBuilder builder(add);
   auto fused = rt::NormOp::create(
@@ -36,18 +36,28 @@ rt::NormOp fuseResidual(rt::NormOp norm) {
   add.getResult().replaceAllUsesWith(fused.getSum());
   norm.erase();
   add.erase();
-  return fused;
 }
 
-void fuseAllReduce(rt::NormOp norm, const DenseSet<Operation *> &feeders) {
-  auto alwaysRuns = [&](Operation *op) { return !isa<rt::ProbeOp>(op) && !feeders.contains(op); };
+/// The ops that only probes need.
+using Feeders = DenseSet<Operation *>;
+
+bool alwaysRuns(Operation *op, const Feeders &feeders) {
+  return !isa<rt::ProbeOp>(op) && !feeders.contains(op);
+}
+
+/// Whether no kernel runs between the two.
+bool areAdjacent(Operation *first, Operation *second, const Feeders &feeders) {
+  return std::none_of(std::next(first->getIterator()), second->getIterator(), [&](Operation &op) {
+    return !isa<WeightOp, rt::PackOp>(op) && alwaysRuns(&op, feeders);
+  });
+}
+
+void fuseAllReduce(rt::NormOp norm, const Feeders &feeders) {
+  auto isReader = [&](Operation *op) { return alwaysRuns(op, feeders); };
   for (Value term : {norm.getInput(), norm.getResidual()}) {
     auto reduce = norm.getResidual() ? term.getDefiningOp<rt::AllReduceOp>() : nullptr;
-    auto isKernel = [&](Operation &op) {
-      return !isa<WeightOp, rt::PackOp>(op) && alwaysRuns(&op);
-    };
-    if (!reduce || llvm::count_if(term.getUsers(), alwaysRuns) != 1 ||
-        std::any_of(std::next(reduce->getIterator()), norm->getIterator(), isKernel))
+    if (!reduce || llvm::count_if(term.getUsers(), isReader) != 1 ||
+        !areAdjacent(reduce, norm, feeders))
       continue;
     norm.getResidualMutable().assign(term == norm.getInput() ? norm.getResidual()
                                                              : norm.getInput());
@@ -55,6 +65,13 @@ void fuseAllReduce(rt::NormOp norm, const DenseSet<Operation *> &feeders) {
     reduce.setFused(true);
     return;
   }
+}
+
+void fuseLinear(Operation *producer, const Feeders &feeders) {
+  for (Operation *user : producer->getResult(0).getUsers())
+    if (auto linear = dyn_cast<rt::LinearOp>(user);
+        linear && alwaysRuns(linear, feeders) && areAdjacent(producer, linear, feeders))
+      linear.setFused(true);
 }
 
 void fuseActivation(rt::ElementwiseOp binary) {
@@ -95,13 +112,19 @@ void fuseRotary(rt::AttentionOp attention) {
 }
 
 struct FuseKernelsPass : impl::FuseKernelsPassBase<FuseKernelsPass> {
+  using Base::Base;
+
   void runOnOperation() override {
     func::FuncOp function = getOperation();
+    std::optional<Target> parsed = parseTarget(target.getValue());
+    if (!parsed) {
+      emitError(function.getLoc()) << "target '" << target << "' is not cpu or cuda";
+      signalPassFailure();
+      return;
+    }
     if (!rt::isLowered(function))
       return;
-    // A deep model's ops do not fit in the cache, so each walk over them counts.
-    auto norms = llvm::to_vector(function.getOps<rt::NormOp>());
-    llvm::transform(norms, norms.begin(), fuseResidual);
+    llvm::for_each(llvm::to_vector(function.getOps<rt::NormOp>()), fuseResidual);
     // These two skip a rounding, and whether they apply can depend on the mesh.
     if (!function->hasAttr(attr::kReproducible)) {
       for (Operation &op : function.front()) {
@@ -111,9 +134,13 @@ struct FuseKernelsPass : impl::FuseKernelsPassBase<FuseKernelsPass> {
           fuseRotary(attention);
       }
     }
-    DenseSet<Operation *> feeders = rt::findProbeFeeders(function);
-    for (rt::NormOp norm : norms)
-      fuseAllReduce(norm, feeders);
+    Feeders feeders = rt::findProbeFeeders(function);
+    for (Operation &op : function.front()) {
+      if (auto norm = dyn_cast<rt::NormOp>(op))
+        fuseAllReduce(norm, feeders);
+      if (parsed == Target::Cpu && isa<rt::NormOp, rt::ElementwiseOp>(op))
+        fuseLinear(&op, feeders);
+    }
   }
 };
 

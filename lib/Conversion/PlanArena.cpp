@@ -100,6 +100,9 @@ SmallVector<Value, 4> buffersOf(Operation &any) {
           isa<rt::NormOp>(op) ? op.getOperand(0).getDefiningOp<rt::AllReduceOp>() : nullptr;
       reduce && reduce.getFused())
     add(reduce.getInput());
+  // The op that a linear is fused with runs for as long as the linear does.
+  if (auto linear = dyn_cast<rt::LinearOp>(op); linear && linear.getFused())
+    llvm::append_range(buffers, buffersOf(*linear.getInput().getDefiningOp()));
   return buffers;
 }
 

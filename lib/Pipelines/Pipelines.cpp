@@ -85,7 +85,7 @@ void buildLoweringPipeline(OpPassManager &modulePasses, Target target) {
   passes.addPass(createLowerToRuntimePass({std::string(nameOf(target))}));
   passes.addPass(createSelectOutputsPass());
   passes.addPass(createMergeLinearsPass());
-  passes.addPass(createFuseKernelsPass());
+  passes.addPass(createFuseKernelsPass({std::string(nameOf(target))}));
   modulePasses.addPass(createSplitSamplingPass());
   modulePasses.addNestedPass<func::FuncOp>(createPlanArenaPass());
 }

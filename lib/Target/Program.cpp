@@ -295,7 +295,8 @@ private:
 
   void write(rt::LinearOp op) {
     int weight = parameter(op.getWeight());
-    add(fb::CreateLinear(out, view(op.getInput()), weight, parameter(op.getBias()), view(op)));
+    add(fb::CreateLinear(out, view(op.getInput()), weight, parameter(op.getBias()), view(op),
+                         op.getFused()));
   }
 
   void write(rt::NormOp op) {

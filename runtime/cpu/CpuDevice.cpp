@@ -40,7 +40,7 @@ class CpuDevice final : public Device {
 public:
   CpuDevice(ProcessGroup &group, const DeviceOptions &options)
       : group(group), pool(options.threads, hasOwnCores(group, options.threads)) {
-    context.shared = allocateFloats(cpu::kBlockFloats);
+    context.shared = allocateFloats(cpu::kPackedFloats);
   }
 
   std::string describe() const override { return cat(processorName(), " (", instructions(), ")"); }
@@ -111,6 +111,10 @@ public:
 
   void launch(const Kernel &kernel, const StepView &step) override {
     std::visit([&](const auto &any) { cpu::run(any, step, context); }, kernel);
+  }
+
+  bool launchFused(const Kernel &first, const Linear &linear, const StepView &step) override {
+    return cpu::runFused(first, linear, step, context);
   }
 
   void launch(const TensorKernel &kernel) override { cpu::run(kernel, context); }

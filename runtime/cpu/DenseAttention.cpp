@@ -17,11 +17,22 @@ constexpr int64_t kBlockKeys = kRowVectors * kLanes;
 /// A task transposes its head's keys once, and takes up to this many queries through them.
 constexpr int64_t kTaskQueries = 40 * kTileQueries;
 
-/// Rows that lie far apart are not fetched ahead by the processor.
-void prefetchRow(const float *row, int64_t width) {
-  for (int64_t column = 0; column < width; column += kLineWords)
-    __builtin_prefetch(row + column, 0, 2);
-}
+/// Rows that lie far apart, which the processor does not fetch ahead. A call prefetches one line.
+struct UpcomingRows {
+  void add(const float *row) { rows[count++] = row; }
+
+  void operator()() {
+    if (next == count)
+      return;
+    __builtin_prefetch(rows[next] + column, 0, 2);
+    column = column + kLineWords < width ? column + kLineWords : 0;
+    next += column == 0;
+  }
+
+  int64_t width, column = 0;
+  size_t count = 0, next = 0;
+  std::array<const float *, 4 * kTileQueries> rows;
+};
 
 void applyMask(const DenseAttention &op, const portable::Query &own, float *scores) {
   bool selects = op.mask.type == ScalarType::I64;
@@ -74,26 +85,30 @@ public:
       left[i] = featuresOf(first + i * step, i);
     float *out = floatsOf(op.out) + own.out;
     int64_t outStep = op.out.strides[place.dims - 1];
+    UpcomingRows upcoming{std::max(op.size, op.width)};
+    for (size_t i = Count; i < 2 * Count; ++i) {
+      upcoming.add(first + i * step);
+      upcoming.add(out + i * outStep);
+      if (fetched < next.keys) {
+        upcoming.add(floatsOf(op.key) + next.key + fetched * op.keyStep);
+        upcoming.add(floatsOf(op.value) + next.value + fetched++ * op.valueStep);
+      }
+    }
     for (int64_t key = 0; key < seen; key += kBlockKeys)
-      multiplyRows<T, kRowVectors>(left, keys + key * depth, kBlockKeys,
-                                   ceilDiv(op.size, kTogether),
-                                   [to = scores + key, pitch = pitch,
-                                    scale = splat(op.scale)](size_t i, int64_t at, Vec sums)
-                                       HWY_ATTR { store(sums * scale, to + i * pitch + at); });
+      multiplyRows<T, kRowVectors>(
+          left, keys + key * depth, kBlockKeys, ceilDiv(op.size, kTogether),
+          [to = scores + key, pitch = pitch, scale = splat(op.scale)](size_t i, int64_t at,
+                                                                      Vec sums)
+              HWY_ATTR { store(sums * scale, to + i * pitch + at); },
+          upcoming);
 
     std::array<float, Count> peaks, factors;
     for (size_t i = 0; i < Count; ++i, ++query) {
-      prefetchRow(first + (i + Count) * step, op.size);
-      prefetchRow(out + i * outStep, op.width);
       own.keys = op.isCausal ? std::min(op.keys, query + 1) : op.keys;
       peaks[i] = maskAndFindPeak(own, scores + i * pitch, seen);
       own.mask += op.mask.strides[place.dims - 1];
     }
     for (size_t i = 0; i < Count; ++i) {
-      if (fetched < next.keys) {
-        prefetchRow(floatsOf(op.key) + next.key + fetched * op.keyStep, op.size);
-        prefetchRow(floatsOf(op.value) + next.value + fetched++ * op.valueStep, op.width);
-      }
       factors[i] = 1 / weigh(scores + i * pitch, seen, peaks[i]);
       left[i] = scores + i * pitch;
     }
@@ -105,9 +120,10 @@ public:
     };
     for (; feature + kRowVectors * kLanes <= op.width; feature += kRowVectors * kLanes)
       multiplyRows<T, kRowVectors>(left, values + feature, valueStep, ceilDiv(seen, kTogether),
-                                   write);
+                                   write, upcoming);
     for (; feature < op.width; feature += 2 * kLanes)
-      multiplyRows<T, 2>(left, values + feature, valueStep, ceilDiv(seen, kTogether), write);
+      multiplyRows<T, 2>(left, values + feature, valueStep, ceilDiv(seen, kTogether), write,
+                         upcoming);
   }
 
 private:

@@ -8,6 +8,8 @@
 
 #include <array>
 #include <cmath>
+#include <functional>
+#include <optional>
 
 namespace kerf::runtime::cpu {
 
@@ -54,8 +56,10 @@ inline Matrix matrixOf(Matrix stack, int64_t index) {
 /// A matmul works on blocks of this much of its input, which stay in the last-level cache.
 constexpr int64_t kBlockRows = 192;
 constexpr int64_t kBlockDepth = 2048;
-/// A block is copied in whole cache lines. For codes, a sum for each group follows.
-constexpr int64_t kBlockFloats = kBlockRows * (kBlockDepth + kBlockDepth / 4 + 16);
+/// A block is copied in whole cache lines.
+constexpr int64_t kBlockFloats = kBlockRows * (kBlockDepth + 16);
+/// Room for a block, and for the next one or the sums of its groups of codes.
+constexpr int64_t kPackedFloats = 2 * kBlockFloats;
 /// The most of a panel that is used over and over. It and the next stay in the second-level cache.
 constexpr int64_t kPanelBytes = 192 << 10;
 
@@ -101,16 +105,41 @@ inline float *rowOf(const View &view, int64_t row) {
   return reinterpret_cast<float *>(view.data) + row * view.stride;
 }
 
+/// A kernel whose rows a matmul computes as it comes to them.
+struct Producer {
+  static constexpr int kMostOperands = 5;
+
+  /// Nothing unless it is a Norm or an Elementwise. It refers to `kernel`.
+  static std::optional<Producer> of(const Kernel &kernel);
+
+  std::function<void(int64_t row)> run;
+  /// To prefetch: some of the buffers that it reads or writes whole rows of.
+  std::array<View, kMostOperands> operands;
+  int count = 0;
+};
+
 /// A Linear whose rows may lie anywhere.
 struct Product : Linear {
   /// Each is null if the rows are those of the view.
   float *const *inRows = nullptr, *const *outRows = nullptr;
+  /// If present, `in` is not written yet.
+  const Producer *producer = nullptr;
 
   float *input(int64_t row) const { return inRows ? inRows[row] : rowOf(in, row); }
   float *output(int64_t row) const { return outRows ? outRows[row] : rowOf(out, row); }
 };
 
+inline int64_t panelsOf(const Linear &kernel) { return ceilDiv(kernel.out.width, kPanelRows); }
+
+/// Whether the panels of each block pack the next, and so hide the time to fetch it. That takes
+/// several blocks, and panels for all threads.
+inline bool gainsByPackingAhead(const Linear &kernel, int64_t rows, const Context &context) {
+  return rows > kBlockRows && kernel.in.width > 0 && panelsOf(kernel) >= 4 * context.pool.size();
+}
+
 void multiply(const Product &kernel, int64_t rows, Context &context);
+/// See Device::launchFused.
+bool runFused(const Kernel &first, const Linear &kernel, const StepView &step, Context &context);
 
 /// Reorders kPanelRows rows of `matrix`, each a record or its padded columns, into a panel.
 void packPanel(const Matrix &matrix, const std::byte *rows, std::byte *panel);

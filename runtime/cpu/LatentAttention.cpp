@@ -57,7 +57,7 @@ struct Workspace {
       return floatRows(take(count * roundUp(width, 16)), width);
     };
     take(std::max({scratchFloats(kernel), scratchFloats(head), kDecodedFloats}));
-    packed = take(kBlockFloats);
+    packed = take(kPackedFloats);
     latents = takeRows(kBlockRows, kernel.headSize);
     head.key = takeRows(kBlockRows, head.headSize);
     head.value = takeRows(kBlockRows, head.valueSize);

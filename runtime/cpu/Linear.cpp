@@ -6,7 +6,7 @@
 #define HWY_TARGET_INCLUDE "cpu/Linear.cpp"
 #include <hwy/foreach_target.h>
 
-#include "cpu/Tile-inl.h"
+#include "cpu/Block-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kerf::runtime::cpu::HWY_NAMESPACE {
@@ -33,75 +33,11 @@ void streamPanels(const Tile &tile, int64_t first, int64_t end) {
     withCount<kStreams>(end - rest, [&](auto streams) { multiply(streams, rest, 1); });
 }
 
-/// A block of the input, cut into tiles of nearly equal height.
-struct Block {
-  Block(int64_t firstRow, int64_t endRow) : firstRow(firstRow), rows(endRow - firstRow) {
-    for (int64_t tile = 0; tile <= tiles(); ++tile)
-      starts[tile] = rows * tile / tiles();
-  }
-
-  int64_t tiles() const { return ceilDiv(rows, kTileRows); }
-  int64_t startOf(int64_t tile) const { return starts[tile]; }
-
-  int64_t firstRow, rows, firstColumn = 0, depth = 0;
-  std::array<int64_t, kBlockRows / kTileRows + 1> starts;
-};
-
-/// The words that each row of a block takes up when it is packed.
+/// Passes over a panel once for each tile and strip. Each pass fetches a part of the next panel,
+/// and of this panel's share of the rows of `next`, if that is present. It then packs those rows.
 template <typename T>
-int64_t wordsInRow(const Block &block) {
-  return roundUp(block.depth * kHalves<T>, kLineWords);
-}
-
-/// The inputs that the codes from `position` on stand for.
-Vec gatherLanes(const Coding &coding, const float *row, int64_t position) {
-  std::array<float, kLanes> lanes{};
-  for (int64_t lane = 0; lane < std::min(kLanes, coding.depth - position); ++lane)
-    if (int32_t column = coding.order[position + lane]; column >= 0)
-      lanes[lane] = row[column];
-  return load(lanes.data());
-}
-
-/// Zeros follow the input's last column.
-template <typename T>
-void packRows(const Product &kernel, const Block &block, int64_t tile, float *packed) {
-  int64_t start = block.startOf(tile), height = block.startOf(tile + 1) - start;
-  int64_t words = wordsInRow<T>(block), first = block.firstColumn * (kIsPair<T> ? 2 : 1);
-  int64_t present = (kernel.in.width - first) / (std::is_same_v<T, DotPair> ? 2 : 1);
-  int64_t plain = kernel.weight.coding.order
-                      ? 0
-                      : std::clamp<int64_t>(present, 0, words) / kLineWords * kLineWords;
-  for (int64_t row = 0; row < height; ++row) {
-    const float *whole = kernel.input(block.firstRow + start + row), *from = whole + first;
-    auto read = [&](int64_t column) {
-      if (kernel.weight.coding.order)
-        return gatherLanes(kernel.weight.coding, whole, first + column);
-      int64_t left = kernel.in.width - first - column;
-      return left > 0 ? loadFirst(from + column, left) : splat(0);
-    };
-    float *to = packed + start * words + row * kLineWords;
-    auto pack = [&](int64_t word, int64_t end, auto get) HWY_ATTR {
-      for (; word < end; word += kLineWords)
-        for (int64_t at = word; at < word + kLineWords; at += kLanes)
-          store(std::is_same_v<T, DotPair> ? roundToPairs(get(2 * at), get(2 * at + kLanes))
-                                           : get(at),
-                to + word * height + at - word);
-    };
-    // Whole lines need no checks. They also fetch the next row, which may lie anywhere.
-    const float *next =
-        kernel.input(block.firstRow + std::min(start + row + 1, block.rows - 1)) + first;
-    pack(0, plain, [=](int64_t column) HWY_ATTR {
-      __builtin_prefetch(next + column);
-      return load(from + column);
-    });
-    pack(plain, words, read);
-  }
-}
-
-/// Passes over a panel once for each tile and strip. Each pass fetches a part of the next panel.
-template <typename T>
-void multiplyPanel(const Product &kernel, const Block &block, int64_t panel, const float *input,
-                   float *scratch) {
+void multiplyPanel(const Block<T> &block, const Block<T> *next, int64_t panel, float *scratch) {
+  const Product &kernel = *block.kernel;
   constexpr int64_t kColumnBytes = kPanelRows * sizeof(T), kLineColumns = kLineWords / kHalves<T>;
   const Matrix &weight = kernel.weight;
   int64_t skipped = block.firstColumn * kColumnBytes, bytes = block.depth * kColumnBytes;
@@ -115,39 +51,42 @@ void multiplyPanel(const Product &kernel, const Block &block, int64_t panel, con
   }
   const std::byte *ahead = weight.data + (panel + 1) * panelBytes(weight) + skipped,
                   *end = ahead + bytes;
-  int64_t fetches =
-      ceilDiv(kLineColumns * kColumnBytes / kLineBytes, block.tiles() * kStripsInPanel);
-  for (int64_t index = 0; index < block.tiles(); ++index) {
-    int64_t start = block.startOf(index);
-    for (int64_t strip = panel * kStripsInPanel; strip < (panel + 1) * kStripsInPanel; ++strip) {
-      Tile tile{kernel,
-                input + start * wordsInRow<T>(block),
-                block.firstRow + start,
-                block.firstColumn,
-                block.depth,
-                ahead,
-                ahead < end ? fetches : 0,
-                decoded};
-      ahead += ceilDiv(block.depth, kLineColumns) * tile.fetches * kLineBytes;
-      withCount<kTileRows>(block.startOf(index + 1) - start,
-                           [&](auto rows) { multiplyTile<T, rows, 1, false>(tile, strip, 0); });
-    }
+  int64_t passes = block.tiles * kStripsInPanel;
+  int64_t fetches = ceilDiv(kLineColumns * kColumnBytes / kLineBytes, passes);
+  int64_t firstRow = next ? next->rows * panel / panelsOf(kernel) : 0;
+  int64_t endRow = next ? next->rows * (panel + 1) / panelsOf(kernel) : 0;
+  int64_t parts = std::max<int64_t>(passes / std::max<int64_t>(endRow - firstRow, 1), 1);
+  for (int64_t pass = 0; pass < passes; ++pass) {
+    int64_t index = pass / kStripsInPanel, row = firstRow + pass / parts;
+    Tile tile{kernel,
+              block.inputOf(index),
+              block.firstRow + block.starts[index],
+              block.firstColumn,
+              block.depth,
+              ahead,
+              ahead < end ? fetches : 0,
+              decoded,
+              next && row < endRow ? next->stretchesOf(row, pass % parts, parts) : Stretches()};
+    ahead += ceilDiv(block.depth, kLineColumns) * tile.fetches * kLineBytes;
+    withCount<kTileRows>(block.heightOf(index), [&](auto rows) {
+      multiplyTile<T, rows, 1, false>(tile, panel * kStripsInPanel + pass % kStripsInPanel, 0);
+    });
   }
+  for (int64_t row = firstRow; next && row < endRow; ++row)
+    next->packRow(row);
 }
 
 template <typename T>
-void multiplyBlock(const Product &kernel, const Block &block, Context &context) {
-  context.pool.forEach(
-      block.tiles(), [&](int64_t tile, int) { packRows<T>(kernel, block, tile, context.shared); });
-  forEachPanelRun(kernel, context.pool, [&](int64_t first, int64_t end, int thread) {
+void multiplyBlock(const Block<T> &block, const Block<T> *next, Context &context) {
+  forEachPanelRun(*block.kernel, context.pool, [&](int64_t first, int64_t end, int thread) {
     if (block.rows <= kStreamingRows) {
-      Tile tile{kernel, context.shared, block.firstRow, block.firstColumn, block.depth};
+      Tile tile{*block.kernel, block.packed, block.firstRow, block.firstColumn, block.depth};
       withCount<kStreamingRows>(block.rows,
                                 [&](auto rows) { streamPanels<T, rows>(tile, first, end); });
       return;
     }
     for (int64_t panel = first; panel < end; ++panel)
-      multiplyPanel<T>(kernel, block, panel, context.shared, context.scratchOf(thread));
+      multiplyPanel(block, next, panel, context.scratchOf(thread));
   });
 }
 
@@ -158,8 +97,10 @@ void multiply(const Product &kernel, int64_t rows, Context &context) {
   int64_t together = weight.isQuantized() ? kRunCodes / (kIsPair<T> ? 2 : 1) : 1;
   int64_t columns = weight.isQuantized() ? weight.coding.depth / kRunCodes : columnsOf(weight),
           blocks = ceilDiv(rows, kBlockRows);
-  for (int64_t index = 0; index < blocks; ++index) {
-    Block block(rows * index / blocks, rows * (index + 1) / blocks);
+  bool packsAhead = gainsByPackingAhead(kernel, rows, context);
+  std::optional<Block<T>> waiting;
+  for (int64_t index = 0, turn = 0; index < blocks; ++index) {
+    Block<T> block(kernel, rows * index / blocks, rows * (index + 1) / blocks);
     // Each pass loads and stores every sum, so a block is as deep as the caches allow.
     int64_t most = kBlockRows * kBlockDepth / (block.rows * kHalves<T>);
     if (block.rows > kStreamingRows)
@@ -169,9 +110,19 @@ void multiply(const Product &kernel, int64_t rows, Context &context) {
     for (int64_t pass = 0; pass < passes; ++pass) {
       block.firstColumn = columns * pass / passes * together;
       block.depth = columns * (pass + 1) / passes * together - block.firstColumn;
-      multiplyBlock<T>(kernel, block, context);
+      block.packed = context.shared + (packsAhead ? turn++ % 2 : 0) * kBlockFloats;
+      if (waiting)
+        multiplyBlock(*waiting, &block, context);
+      else
+        context.pool.forEach(block.tiles, [&](int64_t tile, int) { block.packTile(tile); });
+      if (packsAhead)
+        waiting = block;
+      else
+        multiplyBlock<T>(block, nullptr, context);
     }
   }
+  if (waiting)
+    multiplyBlock<T>(*waiting, nullptr, context);
 }
 
 void runLinear(const Product &kernel, int64_t rows, Context &context) {
@@ -194,8 +145,16 @@ namespace kerf::runtime::cpu {
 
 HWY_EXPORT(runLinear);
 
+namespace {
+
+bool goesByCodes(const Linear &kernel, int64_t rows, const Context &context) {
+  return kernel.weight.isQuantized() && (rows <= kMostRowsForCodes || context.isReproducible);
+}
+
+} // namespace
+
 void multiply(const Product &kernel, int64_t rows, Context &context) {
-  if (kernel.weight.isQuantized() && (rows <= kMostRowsForCodes || context.isReproducible))
+  if (goesByCodes(kernel, rows, context))
     multiplyByCodes(kernel, rows, context);
   else
     HWY_DYNAMIC_DISPATCH(runLinear)(kernel, rows, context);
@@ -203,6 +162,18 @@ void multiply(const Product &kernel, int64_t rows, Context &context) {
 
 void run(const Linear &kernel, const StepView &step, Context &context) {
   multiply({kernel}, kernel.out.rows(step), context);
+}
+
+bool runFused(const Kernel &first, const Linear &kernel, const StepView &step, Context &context) {
+  int64_t rows = kernel.out.rows(step);
+  // Ranks must agree, or one would wait in its all-reduce for another's linear.
+  std::optional<Producer> producer = rows > kBlockRows ? Producer::of(first) : std::nullopt;
+  if (!producer)
+    return false;
+  bool isInside = gainsByPackingAhead(kernel, rows, context) && !goesByCodes(kernel, rows, context);
+  context.pool.forEachRow(isInside ? 0 : rows, kernel.in.width, producer->run);
+  multiply({kernel, nullptr, nullptr, isInside ? &*producer : nullptr}, rows, context);
+  return true;
 }
 
 } // namespace kerf::runtime::cpu

@@ -77,11 +77,6 @@ void normalizeRow(const Norm &kernel, int64_t row) {
     normalize(kernel, row, in + first, rowOf(kernel.out, row) + first);
 }
 
-void runNorm(const Norm &kernel, const StepView &step, Context &context) {
-  context.pool.forEachRow(kernel.out.rows(step), kernel.out.width,
-                          [&](int64_t row) { normalizeRow(kernel, row); });
-}
-
 void runSumSquares(const SumSquares &kernel, const StepView &step, Context &context) {
   context.pool.forEachRow(kernel.out.rows(step), kernel.in.width, [&](int64_t row) {
     *rowOf(kernel.out, row) = sumOfSquares(rowOf(kernel.in, row), kernel.in.width, splat(0));
@@ -153,13 +148,14 @@ void mapRow(const Elementwise &kernel, int64_t row) {
   }
 }
 
-void runElementwise(const Elementwise &kernel, const StepView &step, Context &context) {
+using RowMap = void (*)(const Elementwise &, int64_t);
+
+RowMap rowMapOf(Function function) {
   constexpr int kFunctions = static_cast<int>(Function::Sigmoid) + 1;
-  withCount<kFunctions>(static_cast<int>(kernel.function) + 1, [&](auto number) {
-    context.pool.forEachRow(kernel.out.rows(step), kernel.out.width, [&](int64_t row) {
-      mapRow<static_cast<Function>(number - 1)>(kernel, row);
-    });
-  });
+  RowMap map = nullptr;
+  withCount<kFunctions>(static_cast<int>(function) + 1,
+                        [&](auto number) { map = mapRow<static_cast<Function>(number - 1)>; });
+  return map;
 }
 
 } // namespace
@@ -169,10 +165,11 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace kerf::runtime::cpu {
 
-HWY_EXPORT(runNorm);
+HWY_EXPORT(normalizeRow);
 
 void run(const Norm &kernel, const StepView &step, Context &context) {
-  HWY_DYNAMIC_DISPATCH(runNorm)(kernel, step, context);
+  context.pool.forEachRow(kernel.out.rows(step), kernel.out.width,
+                          [&](int64_t row) { HWY_DYNAMIC_DISPATCH(normalizeRow)(kernel, row); });
 }
 
 HWY_EXPORT(runSumSquares);
@@ -198,10 +195,35 @@ void addScaled(const float *values, float factor, float *to, int64_t count) {
   HWY_DYNAMIC_DISPATCH(addScaledRow)(values, factor, to, count);
 }
 
-HWY_EXPORT(runElementwise);
+HWY_EXPORT(rowMapOf);
 
 void run(const Elementwise &kernel, const StepView &step, Context &context) {
-  HWY_DYNAMIC_DISPATCH(runElementwise)(kernel, step, context);
+  auto map = HWY_DYNAMIC_DISPATCH(rowMapOf)(kernel.function);
+  context.pool.forEachRow(kernel.out.rows(step), kernel.out.width,
+                          [&](int64_t row) { map(kernel, row); });
+}
+
+std::optional<Producer> Producer::of(const Kernel &kernel) {
+  Producer own;
+  auto add = [&](const View &operand) {
+    if (operand.stride > 0 && own.count < kMostOperands)
+      own.operands[own.count++] = operand;
+  };
+  if (const auto *norm = std::get_if<Norm>(&kernel)) {
+    own.run = [norm](int64_t row) { HWY_DYNAMIC_DISPATCH(normalizeRow)(*norm, row); };
+    for (const View &operand : {norm->out, norm->sum == norm->out ? View() : norm->sum,
+                                norm->residual, norm->terms ? View() : norm->in})
+      add(operand);
+    for (const std::byte *term : std::span(norm->terms, norm->termCount))
+      add({const_cast<std::byte *>(term), norm->in.stride, norm->in.width});
+  } else if (const auto *each = std::get_if<Elementwise>(&kernel)) {
+    own.run = [each, map = HWY_DYNAMIC_DISPATCH(rowMapOf)(each->function)](int64_t row) {
+      map(*each, row);
+    };
+    for (const View &operand : {each->out, each->in, each->other})
+      add(operand);
+  }
+  return own.run ? std::optional(own) : std::nullopt;
 }
 
 } // namespace kerf::runtime::cpu

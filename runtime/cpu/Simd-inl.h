@@ -130,19 +130,38 @@ HWY_INLINE Vec tanh(Vec x) {
 
 HWY_INLINE Vec sigmoid(Vec x) { return splat(1) / (splat(1) + exp(hn::Neg(x))); }
 
-/// The logarithm of the normal distribution's tail beyond |x|: a minimax fit from 0 to 6, which
-/// keeps falling after that. The tail is then within 2e-7.
+/// 2^x for x <= 0. The other arguments are the coefficients of a fit of 2^r from 0 to 1, highest
+/// first, without the constant, which is 1. It keeps a NaN.
+template <typename... Terms>
+HWY_INLINE Vec exp2(Vec x, [[maybe_unused]] float first, [[maybe_unused]] Terms... terms) {
+#if HWY_TARGET == HWY_AVX3
+  Vec power = hn::Max(splat(-200), x), rest = power - hn::Floor(power), series = splat(first);
+  ((series = hn::MulAdd(series, rest, splat(terms))), ...);
+  return {_mm512_scalef_ps(hn::MulAdd(series, rest, splat(1)).raw, power.raw)};
+#else
+  return exp(x * splat(std::numbers::ln2_v<float>));
+#endif
+}
+
+/// With an error of 1e-4, which rounding to bf16 hides.
+HWY_INLINE Vec coarseExp(Vec x) {
+  return exp2(x * splat(std::numbers::log2e_v<float>), 0.07706704F, 0.22764499F, 0.69511679F);
+}
+
+/// The binary logarithm of the normal distribution's tail beyond |x|: a minimax fit from 0 to 6,
+/// which keeps falling after that. The tail is then within 2e-7.
 HWY_INLINE Vec logOfTail(Vec x) {
-  Vec series = splat(-1.09876828e-6F);
+  Vec series = splat(-1.58518755e-6F);
 #pragma GCC unroll 8
-  for (float term : {1.73270673e-5F, -8.37063053e-5F, -1.99406466e-4F, 5.02577052e-3F,
-                     -3.64728644e-2F, -0.318271935F, -0.797888577F, -0.693147123F})
+  for (float term : {2.49976741e-5F, -1.20762672e-4F, -2.8768272e-4F, 7.25065421e-3F,
+                     -5.26192206e-2F, -0.459169342F, -1.15110989F, -0.999999917F})
     series = hn::MulAdd(series, hn::Abs(x), splat(term));
   return series;
 }
 
 HWY_INLINE Vec gelu(Vec x, Vec logOfItsTail) {
-  Vec tail = exp(logOfItsTail);
+  Vec tail =
+      exp2(logOfItsTail, 1.86713021e-3F, 9.01703002e-3F, 5.57999133e-2F, 0.24016445F, 0.693151312F);
   return x * hn::IfThenElse(x < splat(0), tail, splat(1) - tail);
 }
 

@@ -47,19 +47,6 @@ HWY_INLINE Vec roundToPairs(Vec first, [[maybe_unused]] Vec second) {
   return first;
 }
 
-/// With an error of 1e-4, which rounding to bf16 hides. It keeps a NaN.
-HWY_INLINE Vec coarseExp(Vec x) {
-#if HWY_TARGET == HWY_AVX3
-  Vec power = hn::Max(splat(-200), x * splat(std::numbers::log2e_v<float>));
-  Vec rest = power - hn::Floor(power);
-  Vec series = hn::MulAdd(rest, splat(0.07706704F), splat(0.22764499F));
-  series = hn::MulAdd(hn::MulAdd(series, rest, splat(0.69511679F)), rest, splat(1));
-  return {_mm512_scalef_ps(series.raw, power.raw)};
-#else
-  return exp(x);
-#endif
-}
-
 /// From two vectors of f32 to one whose words have a bf16 of each.
 HWY_INLINE Vec roundToWords(Vec first, Vec second) {
   Vec halves = roundToPairs(first, second);
@@ -102,15 +89,18 @@ HWY_INLINE Vec addProduct(Vec x, Vec weights, Vec sum) {
 constexpr int kRowVectors = kHas32Registers ? 4 : 2;
 
 /// Each of the rows `left` times `Width` vectors of `right`, whose rows are `stride` apart.
-/// `use` gets each sum, with its row and its first column.
-template <typename T, int Width, size_t Count, typename Use>
+/// `use` gets each sum, with its row and its first column. It calls `meanwhile` once for each row
+/// of `right`.
+template <typename T, int Width, size_t Count, typename Use, typename Meanwhile = decltype([] {})>
 HWY_NOINLINE void multiplyRows(std::array<const float *, Count> left, const float *right,
-                               int64_t stride, int64_t depth, const Use &use) {
+                               int64_t stride, int64_t depth, const Use &use,
+                               Meanwhile &&meanwhile = {}) {
   std::array<std::array<Vec, Width>, Count> sums;
   for (auto &own : sums)
     own.fill(splat(0));
 #pragma GCC unroll 1
   for (int64_t at = 0; at < depth; ++at, right += stride) {
+    meanwhile();
 #pragma GCC unroll 6
     for (size_t i = 0; i < Count; ++i) {
 #pragma GCC unroll 4
@@ -130,13 +120,27 @@ HWY_NOINLINE void multiplyRows(std::array<const float *, Count> left, const floa
 /// tasks are long. A few for each thread even out the load.
 template <typename Body>
 void forEachPanelRun(const Product &kernel, ThreadPool &pool, const Body &body) {
-  int64_t panels = ceilDiv(kernel.out.width, kPanelRows), threads = pool.size();
+  int64_t panels = panelsOf(kernel), threads = pool.size();
   int64_t perTask =
       roundUp(std::max<int64_t>(threads == 1 ? panels : panels / (8 * threads), 1), 4);
   pool.forEach(ceilDiv(panels, perTask), [&](int64_t task, int thread) {
     body(task * perTask, std::min(panels, (task + 1) * perTask), thread);
   });
 }
+
+/// The same stretch of several rows, to fetch a line of each at a time. A processor drops most of a
+/// burst of prefetches, so they must be spread over other work.
+struct Stretches {
+  HWY_INLINE void fetch(int64_t line) const {
+#pragma GCC unroll 1
+    for (int index = 0; index < count && line < lines; ++index)
+      __builtin_prefetch(starts[index] + line * kLineWords, 0, 2);
+  }
+
+  std::array<const float *, Producer::kMostOperands> starts;
+  int count = 0;
+  int64_t lines = 0;
+};
 
 struct Tile {
   const Product &kernel;
@@ -150,6 +154,8 @@ struct Tile {
   int64_t fetches;
   /// If set, the tile's columns of its one panel, to read in place of the matrix.
   const float *decoded;
+  /// With each line of input, it prefetches a line of these too.
+  Stretches upcoming;
 };
 
 inline int64_t columnsOf(const Matrix &weight) {
@@ -219,6 +225,8 @@ HWY_NOINLINE void multiplyTile(const Tile &tile, int64_t firstStrip, int64_t gap
 #pragma GCC unroll 1
     for (int64_t line = 0; !Streams && line < fetches; ++line, ahead += kLineBytes)
       __builtin_prefetch(ahead, 0, kLocality<T>);
+    if (!Streams)
+      tile.upcoming.fetch(at / kLineColumns);
     int64_t lineEnd = (at | (kLineColumns - 1)) + 1;
     // Unrolled, this loop would spill sums.
 #pragma GCC unroll 1

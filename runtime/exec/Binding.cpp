@@ -23,7 +23,7 @@ public:
   /// Without `arenas`, it takes the instructions that run at load.
   Binder(const fb::Program &program, const Surroundings &where, const Arenas *arenas,
          const Sizes &sizes)
-      : Operands(where, arenas), fault(where.fault), sizes(sizes) {
+      : Operands(where, arenas), fault(where.fault), traced(where.traced), sizes(sizes) {
     for (const fb::Instruction *instruction : *program.instructions()) {
       name = instruction->name() ? instruction->name()->str() : "";
       requireIntact(instruction->steps() <= fb::Steps::MAX, "an instruction has unknown steps");
@@ -36,7 +36,7 @@ public:
           bound.outputs = {{whole(measure->in())}};
           break;
         }
-      } else if ((where.traced || !instruction->traced()) && runsAtLoad(*instruction) == !arenas) {
+      } else if ((traced || !instruction->traced()) && runsAtLoad(*instruction) == !arenas) {
         bindAny<fb::Embed, fb::Linear, fb::Norm, fb::Elementwise, fb::Rotary, fb::Attention,
                 fb::Copy, fb::AllReduce, fb::AllGather, fb::ReduceScatter, fb::Probe,
                 fb::SumSquares, fb::Route, fb::Experts, fb::AttentionMerge, fb::GatherRows,
@@ -138,7 +138,7 @@ private:
     requireIntact(in.outputs == out.outputs && in.share == out.share && in.count == out.count &&
                       weight.columns == in.width && weight.rows == out.width && weight.count == 1,
                   "a matrix does not match its buffers");
-    return Linear{in, weight, vector(op.bias(), out.width, out.type), out};
+    return Linear{in, weight, vector(op.bias(), out.width, out.type), out, op.fused() && !traced};
   }
 
   Kernel bind(const fb::Norm &op) {
@@ -393,6 +393,7 @@ private:
   }
 
   int64_t *fault;
+  bool traced;
   const Sizes &sizes;
   /// Of the instruction that is being bound.
   std::string name;

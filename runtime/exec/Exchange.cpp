@@ -116,18 +116,19 @@ void Exchange::finish(const Collective &collective, const LocalStep &step) {
         step.view(Share::Whole));
 }
 
-bool Exchange::runFused(const Collective &collective, Norm norm, const LocalStep &step) {
+bool Exchange::runFused(const Collective &collective, Norm norm, const LocalStep &step,
+                        const std::function<void(const Norm &)> &launch) {
   const View &sum = collective.out;
   if (collective.isDetached || !hasWork(collective, step) || !norm.residual || norm.in != sum)
     return false;
   joinAll();
-  auto launch = [&](Communicator::Terms terms) {
+  auto use = [&](Communicator::Terms terms) {
     norm.terms = terms.data();
     norm.termCount = std::ssize(terms);
-    device.launch(norm, step.view(sum.share));
+    launch(norm);
   };
   return along[static_cast<size_t>(collective.axis)]->showTerms(
-      collective.in.data, step.count(sum) * sum.stride, std::cref(launch));
+      collective.in.data, step.count(sum) * sum.stride, std::cref(use));
 }
 
 void Exchange::join(int64_t ticket) {

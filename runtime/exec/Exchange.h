@@ -20,8 +20,10 @@ public:
   /// If it `detaches`, later kernels run beside it, up to `finish`.
   void start(Collective &collective, const LocalStep &step, bool detaches);
   void finish(const Collective &collective, const LocalStep &step);
-  /// Runs an all-reduce and the norm after it as one. If that cannot be done, it runs neither.
-  bool runFused(const Collective &collective, Norm norm, const LocalStep &step);
+  /// In place of an all-reduce, calls `launch` with a norm that adds up the ranks' terms itself. If
+  /// that cannot be done, it does nothing.
+  bool runFused(const Collective &collective, Norm norm, const LocalStep &step,
+                const std::function<void(const Norm &)> &launch);
   void joinAll() { join(issued); }
 
 private:

@@ -90,8 +90,10 @@ void Executor::advance(Pass &pass, Steps steps, const std::function<void()> &bef
     group.checkAbandoned();
     NamedRange range(device, name.c_str());
     if (const auto *kernel = std::get_if<Kernel>(&work)) {
-      launch(*kernel, hasWindowPages, *pass.step);
-      if (std::holds_alternative<Linear>(*kernel))
+      bool isFused = launchWithNext(*kernel, pass);
+      if (!isFused)
+        launch(*kernel, hasWindowPages, *pass.step);
+      if (isFused || std::holds_alternative<Linear>(*kernel))
         expectNextWeight(pass);
       if (pass.score && std::holds_alternative<LocalArgmax>(*kernel))
         launch(*pass.score, false, *pass.step);
@@ -113,6 +115,18 @@ void Executor::advance(Pass &pass, Steps steps, const std::function<void()> &bef
   }
 }
 
+bool Executor::launchWithNext(const Kernel &kernel, Pass &pass) {
+  const std::vector<Instruction> &all = pass.program->instructions;
+  if (pass.next == all.size() || all[pass.next].steps != all[pass.next - 1].steps)
+    return false;
+  const auto *linear = std::get_if<Linear>(std::get_if<Kernel>(&all[pass.next].work));
+  if (!linear || !linear->isFused || linear->in != resultOf(kernel) ||
+      !device.launchFused(kernel, *linear, pass.step->view(linear->out.share)))
+    return false;
+  ++pass.next;
+  return true;
+}
+
 void Executor::expectNextWeight(const Pass &pass) {
   for (const Instruction &later : std::span(pass.program->instructions).subspan(pass.next)) {
     if (const auto *linear = std::get_if<Linear>(std::get_if<Kernel>(&later.work))) {
@@ -126,11 +140,15 @@ void Executor::communicate(Collective &collective, Pass &pass) {
   std::span rest = std::span(pass.program->instructions).subspan(pass.next);
   expectNextWeight(pass);
   const auto *next = rest.empty() ? nullptr : &rest.front().work;
-  if (const auto *norm = std::get_if<Norm>(std::get_if<Kernel>(next));
-      norm && collective.isFused && !tracer && exchange.runFused(collective, *norm, *pass.step)) {
+  auto launchNorm = [&](const Norm &norm) {
     ++pass.next;
+    if (!launchWithNext(norm, pass))
+      launch(norm, /*hasWindowPages=*/false, *pass.step);
+  };
+  if (const auto *norm = std::get_if<Norm>(std::get_if<Kernel>(next));
+      norm && collective.isFused && !tracer &&
+      exchange.runFused(collective, *norm, *pass.step, std::cref(launchNorm)))
     return;
-  }
   const auto *await = std::get_if<Await>(next);
   bool hasTime = takesTurns || !await || await->start + 1 != pass.next;
   exchange.start(collective, *pass.step, collective.isDetached && hasTime);

@@ -44,6 +44,8 @@ private:
   void lowerFlag();
   /// Runs to the end or, if another pass takes turns with it, past its next collective.
   void advance(Pass &pass, Steps steps, const std::function<void()> &beforeSend);
+  /// Runs `kernel` and the instruction after it as one, if the device gains by that.
+  bool launchWithNext(const Kernel &kernel, Pass &pass);
   void expectNextWeight(const Pass &pass);
   void communicate(Collective &collective, Pass &pass);
   void launch(const Kernel &kernel, bool hasWindowPages, const LocalStep &step);

@@ -68,6 +68,11 @@ public:
   /// ranks of the engine call it, before their devices are connected.
   virtual void tune() {}
   virtual void launch(const Kernel &kernel, const StepView &step) = 0;
+  /// Runs a Norm or an Elementwise, and the linear of its result, which overwrites none of the
+  /// first's buffers. It does nothing and returns false for so few rows that this gains nothing.
+  virtual bool launchFused(const Kernel & /*first*/, const Linear &, const StepView &) {
+    return false;
+  }
   /// It needs no preparing, and has at least one place.
   virtual void launch(const TensorKernel &kernel) = 0;
   /// A hint, after a matmul or before a collective: this is the next matrix to be read.

@@ -48,6 +48,8 @@ struct Linear {
   Matrix weight;
   const std::byte *bias = nullptr;
   View out;
+  /// As `fused` in Program.fbs.
+  bool isFused = false;
 };
 
 /// Normalises each `size` columns of `in`, or of `sum = in + residual`, which may be `out`.

@@ -53,6 +53,47 @@ std::vector<std::byte> runInSteps(Device &device, const Kind &kernel, int32_t ea
   return bytes;
 }
 
+TEST_P(KernelTest, AFusedLinearHasTheBitsOfItsTwoKernels) {
+  if (onCuda()) {
+    EXPECT_FALSE(device->launchFused(Norm(), Linear(), {}));
+    return;
+  }
+  // Blocks of rows, blocks of columns too, too few panels for all threads, and an idle rank.
+  for (auto [rows, inputs, outputs] :
+       {std::array<int64_t, 3>{401, 72, 390}, {200, 3304, 360}, {200, 40, 33}, {200, 40, 0}}) {
+    auto any = [&] { return filled(draw(rows * inputs, activations), rows, inputs, 8).view; };
+    View x = any(), y = any();
+    Values unused;
+    Matrix coded{.rows = outputs, .columns = inputs};
+    coded.coding.codes = CodeType::Int4;
+    coded.coding.span = 32;
+    for (const Matrix &weight : {matrix(draw(outputs * inputs, dtype), outputs, inputs),
+                                 quantized(coded, unused, /*isScattered=*/true)}) {
+      auto results = [&](bool isNorm, bool fuses) {
+        Buffer sum(*device, activations, rows, inputs), between(*device, activations, rows, inputs),
+            out(*device, activations, rows, outputs);
+        Kernel first = Elementwise{x, 1, Function::Gelu, Combine::Mul, y, between.view};
+        if (isNorm)
+          first =
+              Norm{.in = x, .residual = y, .sum = sum.view, .size = inputs, .out = between.view};
+        Linear linear{between.view, weight, nullptr, out.view, /*isFused=*/true};
+        if (fuses) {
+          device->prepare(linear, kLimits);
+          StepView step{};
+          step.rows = static_cast<int32_t>(rows);
+          EXPECT_TRUE(device->launchFused(first, linear, step));
+        } else {
+          run(first, rows);
+          run(linear, rows);
+        }
+        return std::array{isNorm ? sum.read() : Values(), between.read(), out.read(/*spare=*/15)};
+      };
+      for (bool isNorm : {false, true})
+        EXPECT_TRUE(results(isNorm, true) == results(isNorm, false)) << inputs << " x " << outputs;
+    }
+  }
+}
+
 TEST_P(KernelTest, AReproducibleRowHasTheSameBitsInAnyStep) {
   std::unique_ptr<Device> single = onCuda() ? nullptr : createCpuDevice(*group, {});
   Device &other = single ? *single : *device;

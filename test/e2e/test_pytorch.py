@@ -44,6 +44,20 @@ def test_results_equal_pytorch(name, tp, dynamic, target):
     assert all(f"kerf.{op} " in sharded.ir for op in example.raised)
 
 
+@pytest.mark.parametrize("tp", [1, 2, 3])
+@pytest.mark.parametrize("family", ["Bert", "Llama"])
+def test_linears_that_run_the_kernel_before_them(family, tp):
+    """That takes more rows than one block has, and wide layers."""
+    sizes = {"hidden_size": 320, "intermediate_size": 800, "num_attention_heads": 5}
+    config = getattr(transformers, f"{family}Config")(
+        vocab_size=99, num_hidden_layers=2, use_cache=False, **sizes
+    )
+    module = transformers.AutoModel.from_config(config).eval()
+    inputs = {"input_ids": torch.randint(99, (5, 90))}
+    with kerf.shard(module, (), inputs, mesh={"tp": tp}, target="cpu", threads=2) as sharded:
+        assert_equal(sharded, module, inputs)
+
+
 @pytest.mark.parametrize("name", ["apple", "llama", "llama-eager"])
 def test_repeated_heads_are_assigned_by_query_head(name):
     example = EXAMPLES[name]

@@ -54,6 +54,10 @@ def MergeLinearsPass : Pass<"kerf-merge-linears", "::mlir::func::FuncOp"> {
 
 def FuseKernelsPass : Pass<"kerf-fuse-kernels", "::mlir::func::FuncOp"> {
   let summary = "Fuse all-reduce + residual + norm, activation * gate, and rotary + attention";
+  let description = [{
+    For the CPU, it also fuses a norm or an elementwise op with the linear right after it.
+  }];
+  let options = [Option<"target", "target", "std::string", [{"cpu"}], "cpu or cuda">];
 }
 
 def SplitSamplingPass : Pass<"kerf-split-sampling", "::mlir::ModuleOp"> {

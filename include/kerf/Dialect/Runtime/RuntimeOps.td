@@ -121,8 +121,12 @@ def Runtime_EmbedOp : Runtime_Op<"embed", [Pure]> {
 
 def Runtime_LinearOp : Runtime_Op<"linear", [Pure, RowWise]> {
   let summary = "`kerf.linear` of each row";
+  let details = [{
+    If it is `fused`, the kernel before it is a norm or an elementwise op whose result is `input`. A
+    device may then compute each row of that as the linear comes to it.
+  }];
   let arguments = (ins Runtime_Buffer:$input, Runtime_Parameter:$weight,
-                       Optional<Runtime_Parameter>:$bias);
+                       Optional<Runtime_Parameter>:$bias, UnitAttr:$fused);
   let results = (outs Runtime_Buffer:$result);
   let example = [{%y = kerf_rt.linear %x, %w : (!x, !w) -> !x}];
 }
