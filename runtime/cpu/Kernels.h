@@ -122,7 +122,7 @@ struct Producer {
 struct Product : Linear {
   /// Each is null if the rows are those of the view.
   float *const *inRows = nullptr, *const *outRows = nullptr;
-  /// If present, `in` is not written yet.
+  /// If present, `in` is not written yet. There must then be a panel, and many rows.
   const Producer *producer = nullptr;
 
   float *input(int64_t row) const { return inRows ? inRows[row] : rowOf(in, row); }
@@ -130,12 +130,6 @@ struct Product : Linear {
 };
 
 inline int64_t panelsOf(const Linear &kernel) { return ceilDiv(kernel.out.width, kPanelRows); }
-
-/// Whether the panels of each block pack the next, and so hide the time to fetch it. That takes
-/// several blocks, and panels for all threads.
-inline bool gainsByPackingAhead(const Linear &kernel, int64_t rows, const Context &context) {
-  return rows > kBlockRows && kernel.in.width > 0 && panelsOf(kernel) >= 4 * context.pool.size();
-}
 
 void multiply(const Product &kernel, int64_t rows, Context &context);
 /// See Device::launchFused.

@@ -97,7 +97,8 @@ void multiply(const Product &kernel, int64_t rows, Context &context) {
   int64_t together = weight.isQuantized() ? kRunCodes / (kIsPair<T> ? 2 : 1) : 1;
   int64_t columns = weight.isQuantized() ? weight.coding.depth / kRunCodes : columnsOf(weight),
           blocks = ceilDiv(rows, kBlockRows);
-  bool packsAhead = gainsByPackingAhead(kernel, rows, context);
+  // A second block takes room in the cache, which pays only where it hides a producer's reads.
+  bool packsAhead = kernel.producer != nullptr;
   std::optional<Block<T>> waiting;
   for (int64_t index = 0, turn = 0; index < blocks; ++index) {
     Block<T> block(kernel, rows * index / blocks, rows * (index + 1) / blocks);
@@ -170,7 +171,9 @@ bool runFused(const Kernel &first, const Linear &kernel, const StepView &step, C
   std::optional<Producer> producer = rows > kBlockRows ? Producer::of(first) : std::nullopt;
   if (!producer)
     return false;
-  bool isInside = gainsByPackingAhead(kernel, rows, context) && !goesByCodes(kernel, rows, context);
+  // Inside, the producer gets only as many threads as have panels.
+  bool isInside =
+      panelsOf(kernel) >= 4 * int64_t{context.pool.size()} && !goesByCodes(kernel, rows, context);
   context.pool.forEachRow(isInside ? 0 : rows, kernel.in.width, producer->run);
   multiply({kernel, nullptr, nullptr, isInside ? &*producer : nullptr}, rows, context);
   return true;

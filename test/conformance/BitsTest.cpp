@@ -60,7 +60,7 @@ TEST_P(KernelTest, AFusedLinearHasTheBitsOfItsTwoKernels) {
   }
   // Blocks of rows, blocks of columns too, too few panels for all threads, and an idle rank.
   for (auto [rows, inputs, outputs] :
-       {std::array<int64_t, 3>{401, 72, 390}, {200, 3304, 360}, {200, 40, 33}, {200, 40, 0}}) {
+       {std::array<int64_t, 3>{401, 37, 390}, {200, 3304, 360}, {200, 40, 33}, {200, 40, 0}}) {
     auto any = [&] { return filled(draw(rows * inputs, activations), rows, inputs, 8).view; };
     View x = any(), y = any();
     Values unused;

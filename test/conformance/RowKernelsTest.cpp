@@ -12,8 +12,8 @@ struct Product {
 };
 
 TEST_P(KernelTest, LinearEqualsTheDefinition) {
-  // One row, streams with panels left over, part of a tile, several blocks both ways, panels enough
-  // to pack the next block, odd sizes, a misaligned view, an idle rank.
+  // One row, streams with panels left over, part of a tile, several blocks both ways, odd sizes, a
+  // misaligned view, an idle rank.
   for (Product shape : std::vector<Product>{{1, 256, 160, 0, false},
                                             {1, 37, 5, 0, true},
                                             {1, 70, 1130, 0, true},
@@ -24,7 +24,6 @@ TEST_P(KernelTest, LinearEqualsTheDefinition) {
                                             {7, 48, 33, 3, true},
                                             {200, 1100, 40, 8, true},
                                             {190, 2200, 8, 0, false},
-                                            {401, 37, 390, 3, true},
                                             {4, 0, 24, 0, true},
                                             {2, 0, 9, 0, false}}) {
     SCOPED_TRACE(cat(shape.rows, " x ", shape.inputs, " x ", shape.outputs));
