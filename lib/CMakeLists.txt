@@ -22,19 +22,19 @@ kerf_layer(KerfImport Import USES Dialect format support
   SOURCES Config.cpp Decoder.cpp Families/Falcon.cpp Families/Gemma.cpp Families/Gpt2.cpp
           Families/GptNeox.cpp Families/Llama.cpp Families/Olmo2.cpp Families/Phi3.cpp
           Families/Qwen.cpp HuggingFace.cpp ModelBuilder.cpp QuantizationConfig.cpp Rope.cpp)
-kerf_layer(KerfUpstream Upstream USES Dialect format support
-  SOURCES Calls.cpp Constants.cpp Decompose.cpp Elementwise.cpp FromLinalg.cpp FromStableHlo.cpp
-          FromTensor.cpp Indexing.cpp Inlining.cpp Primitives.cpp Scalars.cpp StandIns.cpp
-          ToLinalg.cpp Translate.cpp)
 # The verifier is worth having because it shares nothing with the planner.
 kerf_layer(KerfVerify Verify USES Dialect format support
   SOURCES Alignment.cpp Arithmetic.cpp Batch.cpp Collectives.cpp Gradients.cpp Holdings.cpp Indices.cpp
           Interpreter.cpp Original.cpp Order.cpp OtherDialects.cpp SplitNorms.cpp Tokens.cpp)
 kerf_layer(KerfAnalysis Analysis USES Dialect Planning format support
-  SOURCES AxisGraph.cpp Blocks.cpp FunctionAxes.cpp Layers.cpp Patterns.cpp PerExpert.cpp Shapes.cpp
-          Shares.cpp Sizes.cpp Work.cpp)
+  SOURCES AxisGraph.cpp Blocks.cpp Constants.cpp FunctionAxes.cpp Layers.cpp Patterns.cpp
+          PerExpert.cpp Shapes.cpp Shares.cpp Sizes.cpp Work.cpp)
+kerf_layer(KerfUpstream Upstream USES Analysis Dialect format support
+  SOURCES Calls.cpp Choices.cpp Constants.cpp ControlFlow.cpp Decompose.cpp Elementwise.cpp
+          FromLinalg.cpp FromStableHlo.cpp FromTensor.cpp Indexing.cpp Inlining.cpp Primitives.cpp
+          Scalars.cpp StandIns.cpp ToLinalg.cpp Translate.cpp)
 kerf_layer(KerfRaise Raise USES Analysis Dialect format support
-  SOURCES Algebra.cpp Attention.cpp Constants.cpp Contractions.cpp KnownSizes.cpp Latents.cpp
+  SOURCES Algebra.cpp Attention.cpp Contractions.cpp KnownSizes.cpp Latents.cpp
           Layers.cpp Normalize.cpp Norms.cpp Raise.cpp Shapes.cpp Softmax.cpp Views.cpp
           Weights.cpp)
 kerf_layer(KerfTransforms Transforms

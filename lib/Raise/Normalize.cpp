@@ -1,10 +1,10 @@
 // Rebuilds a function's primitive ops on views. Each op then works in the layout in which its main
 // operand was computed, and repeats the others by itself, so that an idiom's ops are neighbours.
-#include "Constants.h"
 #include "KnownSizes.h"
 #include "Patterns.h"
 #include "Views.h"
 
+#include "kerf/Analysis/Constants.h"
 #include "kerf/Raise/Raise.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"

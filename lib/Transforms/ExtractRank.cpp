@@ -1,7 +1,6 @@
-#include "kerf/Dialect/Kerf/Kerf.h"
+#include "kerf/Dialect/Kerf/TensorBuilder.h"
 #include "kerf/Transforms/Passes.h"
-
-#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "kerf/Upstream/Upstream.h"
 
 using namespace mlir;
 
@@ -17,6 +16,9 @@ std::optional<std::pair<size_t, Ranges>> sliceBefore(Operation *view, SliceOp sl
   Ranges ranges = slice.getRanges().getRanges().vec();
   if (auto moved = dyn_cast<TransposeOp>(view))
     return {{moved.getPermutation()[slice.getDim()], ranges}};
+  // One layer's part of stacked weights.
+  if (auto other = dyn_cast<SliceOp>(view); other && other.getDim() < slice.getDim())
+    return {{slice.getDim(), ranges}};
   if (auto map = dyn_cast<MapOp>(view); map && map.getFunction() == Function::Convert)
     return {{slice.getDim(), ranges}};
   if (!isa<ReshapeOp>(view) || !slice.getInput().getType().hasStaticShape())
@@ -52,6 +54,18 @@ void hoistSlice(SliceOp slice) {
   hoistSlice(earlier);
 }
 
+/// Stacked weights are split into their layers, and slices can move only past slices.
+void unstack(SplitOp split) {
+  if (!isa<BlockArgument>(split.getInput()) || split.getDim() != 0 ||
+      llvm::any_of(split.getResults(), [](Value part) { return shapeOf(part)[0] != 1; }))
+    return;
+  TensorBuilder builder(split);
+  for (OpResult part : split.getResults())
+    if (!part.use_empty())
+      part.replaceAllUsesWith(builder.slice(split.getInput(), 0, part.getResultNumber(), 1));
+  split.erase();
+}
+
 void narrowArgument(func::FuncOp function, BlockArgument argument) {
   SliceOp first = argument.use_empty() ? nullptr : dyn_cast<SliceOp>(*argument.user_begin());
   auto isAlike = [&](Operation *user) {
@@ -70,33 +84,6 @@ void narrowArgument(func::FuncOp function, BlockArgument argument) {
     slice->getResult(0).replaceAllUsesWith(argument);
     slice->erase();
   }
-}
-
-void narrowConstant(SliceOp slice) {
-  auto constant = slice.getInput().getDefiningOp<arith::ConstantOp>();
-  auto whole = constant ? dyn_cast<DenseElementsAttr>(constant.getValue()) : nullptr;
-  if (!whole || whole.getElementType().isInteger(1))
-    return;
-  ArrayRef<int64_t> shape = whole.getType().getShape();
-  int64_t bytes = llvm::product_of(shape.drop_front(slice.getDim() + 1)) *
-                  whole.getType().getElementTypeBitWidth() / 8;
-  std::vector<char> kept;
-  for (int64_t outer :
-       llvm::seq(whole.isSplat() ? 0 : llvm::product_of(shape.take_front(slice.getDim()))))
-    for (Range range : slice.getRanges().getRanges())
-      llvm::append_range(
-          kept, whole.getRawData().slice((outer * shape[slice.getDim()] + range.begin) * bytes,
-                                         range.size() * bytes));
-  OpBuilder builder(slice);
-  slice.replaceAllUsesWith(
-      arith::ConstantOp::create(builder, constant.getLoc(),
-                                whole.isSplat()
-                                    ? whole.resizeSplat(slice.getType())
-                                    : DenseElementsAttr::getFromRawBuffer(slice.getType(), kept))
-          .getResult());
-  slice.erase();
-  if (constant->use_empty())
-    constant.erase();
 }
 
 struct ExtractRankPass : impl::ExtractRankPassBase<ExtractRankPass> {
@@ -121,6 +108,7 @@ struct ExtractRankPass : impl::ExtractRankPassBase<ExtractRankPass> {
         function.erase();
         continue;
       }
+      llvm::for_each(llvm::to_vector(function.getOps<SplitOp>()), unstack);
       llvm::for_each(llvm::to_vector(function.getOps<SliceOp>()), hoistSlice);
       llvm::for_each(llvm::to_vector(function.getOps<SliceOp>()), narrowConstant);
       for (BlockArgument argument : function.getArguments())

@@ -76,7 +76,7 @@ void warnIfNothingIsSplit(ModuleOp module, int64_t ranks) {
     warning << "this 'kerf.linear' stays whole";
   else
     warning << "'" << obstacle->getName() << "' is in the way. --kerf-raise makes linears of the "
-            << "matmuls with weights that it can read, outside loops";
+            << "matmuls with weights that it can read, outside loops that it cannot unroll";
 }
 
 struct PlanPass : impl::PlanPassBase<PlanPass> {

@@ -47,7 +47,7 @@ DenseElementsAttr roundedTo(DenseElementsAttr values, Type element) {
   });
 }
 
-int64_t integerOf(const APInt &number) {
+int64_t valueOf(const APInt &number) {
   return number.getBitWidth() == 1 ? number.getBoolValue() : number.getSExtValue();
 }
 
@@ -57,10 +57,10 @@ DenseElementsAttr asFloats(DenseElementsAttr values) {
   if (isa<FloatType>(values.getElementType()))
     return roundedTo(values, floats);
   for (const APInt &number : values.getValues<APInt>())
-    expect(llvm::isInt<25>(integerOf(number)), "a bundle holds no integers of more than 24 bits in "
-                                               "a constant; pass it as an argument");
+    expect(llvm::isInt<25>(valueOf(number)), "a bundle holds no integers of more than 24 bits in "
+                                             "a constant; pass it as an argument");
   return values.mapValues(floats, [](const APInt &number) {
-    return APFloat(static_cast<float>(integerOf(number))).bitcastToAPInt();
+    return APFloat(static_cast<float>(valueOf(number))).bitcastToAPInt();
   });
 }
 
@@ -141,7 +141,40 @@ void narrowDoubles(func::FuncOp function) {
   }
 }
 
+void unstackConstants(func::FuncOp function) {
+  for (auto slice : llvm::to_vector(function.getOps<SliceOp>()))
+    if (slice.getDim() == 0 && shapeOf(slice)[0] == 1)
+      narrowConstant(slice);
+}
+
 } // namespace upstream
+
+void narrowConstant(SliceOp slice) {
+  auto constant = slice.getInput().getDefiningOp<arith::ConstantOp>();
+  auto whole = constant ? dyn_cast<DenseElementsAttr>(constant.getValue()) : nullptr;
+  if (!whole || whole.getElementType().isInteger(1))
+    return;
+  ArrayRef<int64_t> shape = whole.getType().getShape();
+  int64_t bytes = llvm::product_of(shape.drop_front(slice.getDim() + 1)) *
+                  whole.getType().getElementTypeBitWidth() / 8;
+  std::vector<char> kept;
+  for (int64_t outer :
+       llvm::seq(whole.isSplat() ? 0 : llvm::product_of(shape.take_front(slice.getDim()))))
+    for (Range range : slice.getRanges().getRanges())
+      llvm::append_range(
+          kept, whole.getRawData().slice((outer * shape[slice.getDim()] + range.begin) * bytes,
+                                         range.size() * bytes));
+  OpBuilder builder(slice);
+  slice.replaceAllUsesWith(
+      arith::ConstantOp::create(builder, constant.getLoc(),
+                                whole.isSplat()
+                                    ? whole.resizeSplat(slice.getType())
+                                    : DenseElementsAttr::getFromRawBuffer(slice.getType(), kept))
+          .getResult());
+  slice.erase();
+  if (constant->use_empty())
+    constant.erase();
+}
 
 LogicalResult embedConstants(ModuleOp module) {
   // Each rank's program has them all, and a program is at most 2 GiB.

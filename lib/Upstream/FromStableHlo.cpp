@@ -2,6 +2,8 @@
 // nothing has verified them, so each rank and dimension is checked before it is used.
 #include "Translation.h"
 
+#include "kerf/Analysis/Constants.h"
+
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSwitch.h"
 
@@ -31,11 +33,6 @@ Numbers otherDims(int64_t rank, ArrayRef<int64_t> first, ArrayRef<int64_t> secon
   });
   expectFit(others.size() + first.size() + second.size() == static_cast<size_t>(rank));
   return others;
-}
-
-bool isConversion(Value value) {
-  auto map = value.getDefiningOp<MapOp>();
-  return map && map.getFunction() == Function::Convert;
 }
 
 class StableHloOp {
@@ -209,6 +206,8 @@ private:
     if (!wanted || (!count.value && count.fixed == shapeOf(x)[dim]))
       return {loop};
     Value start = startIn(x, dim, count, wanted);
+    if (std::optional<int64_t> first = integerOf(start))
+      return {loop, *first};
     return {.values = count.fixed == 1 ? start : b.add(b.iota(count, loop, rank()), start)};
   }
 
@@ -450,10 +449,21 @@ std::string textOf(Attribute attribute) {
   return text;
 }
 
+bool isTopK(Operation *op) {
+  StringRef name = op->getName().getStringRef();
+  if (auto label = op->getAttrOfType<StringAttr>("name"); label && name == "stablehlo.composite")
+    name = label;
+  return name == "chlo.top_k";
+}
+
 Values translateStableHloOp(Translation &b, Operation *op) {
   StringRef name = op->getName().stripDialect();
   if (name == "optimization_barrier")
     return op->getOperands();
+  if (isTopK(op))
+    return translateTopK(b, op);
+  if (name == "reduce" && op->getNumResults() > 1)
+    return translateArgmax(b, op);
   StableHloOp::Method method = StableHloOp::methodFor(name);
   if (!method || op->getNumResults() == 0)
     return {};

@@ -70,7 +70,7 @@ Value translate(Translation &b, tensor::ExtractSliceOp op) {
   Value x = b.tensorOf(op.getSource());
   for (auto [dim, offset, size, stride] :
        llvm::enumerate(op.getMixedOffsets(), op.getMixedSizes(), op.getMixedStrides())) {
-    Size first = b.sizeOf(offset), count = b.sizeOf(size);
+    Size first = b.offsetOf(offset), count = b.sizeOf(size);
     x = sliceAlong(b, x, static_cast<int64_t>(dim), first, count, b.sizeOf(stride));
   }
   return b.reshape(x, shapeOf(op));

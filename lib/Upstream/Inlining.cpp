@@ -1,4 +1,5 @@
 #include "Inlining.h"
+#include "ControlFlow.h"
 
 #include "kerf/Dialect/Kerf/Kerf.h"
 
@@ -11,20 +12,30 @@ namespace {
 
 class CallInliner {
 public:
-  explicit CallInliner(ModuleOp module) : symbols(module) {}
+  CallInliner(ModuleOp module, function_ref<bool(Operation *)> replace)
+      : symbols(module), replace(replace) {}
 
   /// Callees go first, so that each body is copied with its own calls inlined.
   LogicalResult visit(func::FuncOp function) {
     if (!seen.insert(function).second || !function.getBody().hasOneBlock())
       return success();
     open.insert(function);
-    for (Operation &op : llvm::make_early_inc_range(function.front())) {
+    SmallVector<Operation *> calls;
+    function.getBody().walk<WalkOrder::PreOrder>([&](Operation *op) {
+      if (calleeOf(*op))
+        calls.push_back(op);
+      return isControlFlow(op) ? WalkResult::advance() : WalkResult::skip();
+    });
+    for (Operation &op : llvm::make_pointee_range(calls)) {
       func::FuncOp callee = calleeOf(op);
-      if (!callee || open.contains(callee) || open.size() > kDeepestCall)
+      if (open.contains(callee) || open.size() > kDeepestCall)
+        continue;
+      inlined.insert(callee);
+      if (!isa<func::CallOp>(op) && replace(&op))
         continue;
       if (failed(visit(callee)))
         return failure();
-      copied += std::ssize(callee.front().getOperations());
+      callee.getBody().walk([&](Operation *) { ++copied; });
       if (copied > kMostOps)
         return emitError(op.getLoc()) << "inlining the calls would make more than " << kMostOps
                                       << " ops, which is the limit";
@@ -36,7 +47,6 @@ public:
       op.replaceAllUsesWith(llvm::map_to_vector(callee.front().back().getOperands(),
                                                 [&](Value own) { return values.lookup(own); }));
       op.erase();
-      inlined.insert(callee);
     }
     open.erase(function);
     return success();
@@ -63,14 +73,15 @@ private:
   }
 
   SymbolTable symbols;
+  function_ref<bool(Operation *)> replace;
   DenseSet<Operation *> seen, open;
   int64_t copied = 0;
 };
 
 } // namespace
 
-LogicalResult inlineCalls(ModuleOp module) {
-  CallInliner inliner(module);
+LogicalResult inlineCalls(ModuleOp module, function_ref<bool(Operation *)> replace) {
+  CallInliner inliner(module, replace);
   for (auto function : module.getOps<func::FuncOp>())
     if (failed(inliner.visit(function)))
       return failure();

@@ -6,7 +6,8 @@ namespace kerf::upstream {
 
 /// Inlines the calls and StableHLO composites of the module's functions, but for recursion, and
 /// erases the private functions that this leaves unused. Upstream's inliner crashes on ops that are
-/// not registered.
-mlir::LogicalResult inlineCalls(mlir::ModuleOp module);
+/// not registered. A composite is first offered to `replace`, which returns whether it did.
+mlir::LogicalResult inlineCalls(mlir::ModuleOp module,
+                                llvm::function_ref<bool(mlir::Operation *)> replace);
 
 } // namespace kerf::upstream

@@ -29,6 +29,10 @@ public:
       return parseConvolution();
     if (name == "custom_call")
       return parseCustomCall();
+    if (name == "while")
+      return parseWhile();
+    if (name == "top_k")
+      return parseTopK();
     if (!isKnown())
       return refuse();
     if (std::string label; name == "composite" && succeeded(parser.parseOptionalString(&label)))
@@ -91,6 +95,30 @@ private:
         parser.parseOptionalAttrDict(state.attributes))
       return failure();
     return parseTypes();
+  }
+
+  /// `(%carried = %first, ...) : types cond {...} do {...}`
+  ParseResult parseWhile() {
+    SmallVector<OpAsmParser::Argument> carried;
+    if (parser.parseAssignmentList(carried, operands) ||
+        parser.parseOptionalColonTypeList(state.types) ||
+        parser.resolveOperands(operands, state.types, parser.getNameLoc(), state.operands) ||
+        parser.parseOptionalAttrDictWithKeyword(state.attributes))
+      return failure();
+    for (auto [argument, type] : llvm::zip(carried, state.types))
+      argument.type = type;
+    return failure(parser.parseKeyword("cond") || parser.parseRegion(*state.addRegion(), carried) ||
+                   parser.parseKeyword("do") || parser.parseRegion(*state.addRegion(), carried));
+  }
+
+  /// `(%x, k = 2) : type -> (types)`
+  ParseResult parseTopK() {
+    IntegerAttr count;
+    return failure(parser.parseLParen() || parser.parseOperand(operands.emplace_back()) ||
+                   parser.parseComma() || parser.parseKeyword("k") || parser.parseEqual() ||
+                   parser.parseAttribute(count, b.getI64Type(), "k", state.attributes) ||
+                   parser.parseRParen() || parser.parseOptionalAttrDict(state.attributes) ||
+                   parseTypes());
   }
 
   ParseResult parseItem() {

@@ -1,7 +1,9 @@
 // Goes through a function, and puts each op's translation in its place once that has been verified.
+#include "ControlFlow.h"
 #include "Inlining.h"
 #include "Translation.h"
 
+#include "kerf/Analysis/Constants.h"
 #include "kerf/Upstream/Upstream.h"
 
 #include "mlir/Conversion/TosaToArith/TosaToArith.h"
@@ -29,6 +31,13 @@ namespace upstream {
 namespace {
 
 StringRef dialectOf(Operation *op) { return op->getName().getDialectNamespace(); }
+
+bool hasOpsOf(Operation *root, StringRef dialect) {
+  auto stopAtOne = [&](Operation *op) {
+    return dialectOf(op) == dialect ? WalkResult::interrupt() : WalkResult::advance();
+  };
+  return root->walk(stopAtOne).wasInterrupted();
+}
 
 bool hasStandIn(Operation *op) {
   return llvm::is_contained({"stablehlo", "chlo", "tm_tensor"}, dialectOf(op));
@@ -117,7 +126,7 @@ std::string replaceByKerfOps(Operation *op) {
 
 /// Upstream's own conversion. An op that it does not know stays.
 LogicalResult convertTosa(func::FuncOp function) {
-  if (llvm::none_of(function.getOps(), [](Operation &op) { return dialectOf(&op) == "tosa"; }))
+  if (!hasOpsOf(function, "tosa"))
     return success();
   TypeConverter types;
   types.addConversion([](Type type) { return type; });
@@ -134,45 +143,77 @@ LogicalResult convertTosa(func::FuncOp function) {
                  llvm::any_of(op->getResultTypes(), llvm::IsaPred<UnrankedTensorType>);
     return stays ? std::optional(true) : std::nullopt;
   });
-  DenseSet<Operation *> given(llvm::from_range, function.getOps<scf::IfOp>());
+  DenseSet<Operation *> given;
+  function.walk([&](scf::IfOp choice) { given.insert(choice); });
   if (failed(applyPartialConversion(function, target, std::move(patterns))))
     return failure();
   // Each new choice repeats a dynamic size that turns out to be 1. Kerf requires equal sizes
   // instead.
-  for (auto choice : llvm::make_early_inc_range(function.getOps<scf::IfOp>())) {
-    if (given.contains(choice) || !llvm::hasSingleElement(*choice.elseBlock()))
-      continue;
+  function.walk([&](scf::IfOp choice) {
+    if (given.contains(choice) || isa<linalg::LinalgOp>(choice->getParentOp()) ||
+        !llvm::hasSingleElement(*choice.elseBlock()))
+      return;
     choice.replaceAllUsesWith(choice.elseYield().getOperands());
     choice.erase();
-  }
+  });
   return success();
 }
 
-void translateFunction(func::FuncOp function) {
-  bool hasOwnOps =
-      llvm::any_of(function.getOps(), [](Operation &op) { return dialectOf(&op) == "kerf"; });
-  auto isConstant = [](Operation &op) {
-    return op.getNumResults() == 1 && constantIn(op.getResult(0));
-  };
-  DenseMap<Operation *, std::string> reasons;
-  for (Operation &op : llvm::make_early_inc_range(function.front())) {
-    // An empty tensor is translated where it is read, since an op that stays may write to it.
-    if ((!isUpstreamTensorOp(&op) && !isa<cf::AssertOp>(op) && !shapeAssertionOf(&op)) ||
-        isa<tensor::EmptyOp>(op))
-      continue;
-    if (std::string reason = replaceByKerfOps(&op); !reason.empty())
-      reasons[&op] = reason;
+class FunctionTranslator {
+public:
+  void run(func::FuncOp function) {
+    auto isConstant = [](Operation &op) {
+      return op.getNumResults() == 1 && constantIn(op.getResult(0));
+    };
+    for (Operation &op : llvm::make_early_inc_range(function.front()))
+      translate(&op);
+    unstackConstants(function);
+    for (Operation &op : llvm::make_early_inc_range(llvm::reverse(function.front())))
+      if (isOpTriviallyDead(&op) || (op.use_empty() && isConstant(op)))
+        op.erase();
+    for (Operation &op : function.front())
+      if (reasons.contains(&op) && !isConstant(op))
+        emitWarning(op.getLoc()) << "'" << op.getName() << "' stays as it is: " << reasons[&op];
   }
-  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(function.front())))
-    if (isOpTriviallyDead(&op) || (op.use_empty() && isConstant(op)))
-      op.erase();
-  for (Operation &op : function.front())
-    if (reasons.contains(&op) && !isConstant(op))
-      emitWarning(op.getLoc()) << "'" << op.getName() << "' stays as it is: " << reasons[&op];
-  // It has no positions and no cache, so it is called as any other graph is.
-  if (!hasOwnOps && isLanguageModel(function))
-    function.setArgAttr(0, attr::kName, StringAttr::get(function.getContext(), "input.0"));
-}
+
+private:
+  static constexpr int64_t kMostCopies = 1 << 18;
+
+  void translate(Operation *op) {
+    std::string reason;
+    if (isControlFlow(op) && hasUpstreamTensorOps(op))
+      reason = replaceByCopies(op);
+    // An empty tensor is translated where it is read, since an op that stays may write to it.
+    else if ((isUpstreamTensorOp(op) || isa<cf::AssertOp>(op) || shapeAssertionOf(op)) &&
+             !isa<tensor::EmptyOp>(op))
+      reason = replaceByKerfOps(op);
+    if (!reason.empty())
+      reasons[op] = reason;
+  }
+
+  std::string replaceByCopies(Operation *op) {
+    Operation *before = op->getPrevNode();
+    try {
+      op->replaceAllUsesWith(unroll(op, [&](Operation *copy) {
+        copy->walk([&](Operation *) { ++copies; });
+        if (copies > kMostCopies)
+          fail(ErrorCode::InvalidArgument, "Kerf unrolls at most ", kMostCopies, " ops");
+        translate(copy);
+      }));
+      op->erase();
+      return "";
+    } catch (const Error &error) {
+      while (op->getPrevNode() != before) {
+        reasons.erase(op->getPrevNode());
+        op->getPrevNode()->erase();
+      }
+      return error.what();
+    }
+  }
+
+  DenseMap<Operation *, std::string> reasons;
+  int64_t copies = 0;
+};
 
 } // namespace
 
@@ -206,6 +247,12 @@ Size Translation::sizeOf(OpFoldResult size) {
   return fixed ? *fixed : Size(tensorOf(cast<Value>(size)));
 }
 
+Size Translation::offsetOf(OpFoldResult offset) {
+  Size own = sizeOf(offset);
+  std::optional<int64_t> known = own.value ? integerOf(own.value) : std::nullopt;
+  return known ? *known : own;
+}
+
 } // namespace upstream
 
 void registerUpstreamDialects(DialectRegistry &registry) {
@@ -231,7 +278,11 @@ FailureOr<SmallVector<func::FuncOp>> translateToKerf(ModuleOp module) {
         return function->hasAttr(attr::kBlocks) || function->hasAttr(attr::kMesh);
       }))
     return translated;
-  if (failed(upstream::inlineCalls(module)))
+  bool hasOwnOps = upstream::hasOpsOf(module, "kerf");
+  auto replace = [](Operation *op) {
+    return upstream::isTopK(op) && upstream::replaceByKerfOps(op).empty();
+  };
+  if (failed(upstream::inlineCalls(module, replace)))
     return failure();
   for (auto function : module.getOps<func::FuncOp>()) {
     if (!function.getBody().hasOneBlock() || !hasUpstreamTensorOps(function))
@@ -239,7 +290,10 @@ FailureOr<SmallVector<func::FuncOp>> translateToKerf(ModuleOp module) {
     if (failed(upstream::convertTosa(function)))
       return failure();
     upstream::narrowDoubles(function);
-    upstream::translateFunction(function);
+    upstream::FunctionTranslator().run(function);
+    // It has no positions and no cache, so it is called as any other graph is.
+    if (!hasOwnOps && isLanguageModel(function))
+      function.setArgAttr(0, attr::kName, StringAttr::get(function.getContext(), "input.0"));
     translated.push_back(function);
   }
   return translated;

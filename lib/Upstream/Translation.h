@@ -22,6 +22,11 @@ inline void expectFit(bool holds) {
 /// The element type that stands for that of a tensor or scalar. An index is an i64.
 mlir::Type elementFor(mlir::Type type);
 
+inline bool isConversion(mlir::Value value) {
+  auto map = value.getDefiningOp<MapOp>();
+  return map && map.getFunction() == Function::Convert;
+}
+
 /// One function's translation, at one of its ops.
 class Translation : public TensorBuilder {
 public:
@@ -31,6 +36,8 @@ public:
   mlir::Value tensorOf(mlir::Value value);
   Size sizeOf(mlir::OpFoldResult size);
   using TensorBuilder::sizeOf;
+  /// No type depends on an offset, so it is fixed whenever it follows from constants.
+  Size offsetOf(mlir::OpFoldResult offset);
 
   /// The values of a constant, in this element type.
   mlir::Value constant(mlir::Attribute value, mlir::Type element);
@@ -46,6 +53,9 @@ mlir::Attribute constantIn(mlir::Value value);
 /// Makes f32 of the f64 values inside a function, if it takes and gives none. torch-mlir writes
 /// Python's numbers and each variance in f64.
 void narrowDoubles(mlir::func::FuncOp function);
+
+/// Gives each layer a constant of its own, where it reads its part of stacked ones.
+void unstackConstants(mlir::func::FuncOp function);
 
 /// An elementwise op of arith, math, StableHLO or CHLO. `read` gives the tensor for an operand.
 /// Null for any other op.
@@ -98,6 +108,12 @@ mlir::Value pad(TensorBuilder &b, mlir::Value x, mlir::Value filler, llvm::Array
 Values translateLinalgOp(Translation &b, mlir::Operation *op);
 Values translateTensorOp(Translation &b, mlir::Operation *op);
 Values translateStableHloOp(Translation &b, mlir::Operation *op);
+Values translateTopK(Translation &b, mlir::Operation *op);
+/// For StableHLO's reduction of several tensors.
+Values translateArgmax(Translation &b, mlir::Operation *op);
+
+/// CHLO's op, or the composite that stands for it.
+bool isTopK(mlir::Operation *op);
 
 /// As it is printed. A host may have StableHLO's own attributes, and Kerf has only their text.
 std::string textOf(mlir::Attribute attribute);

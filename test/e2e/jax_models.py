@@ -207,6 +207,25 @@ def transformer(how):
     return (lambda x: layer(x, *weights), [x]) if how.has_constants else (layer, [x, *weights])
 
 
+def scanned(how, layers=3):
+    """The same layer several times, as a scan over stacked weights."""
+    layer, (x, *one) = transformer(SimpleNamespace(**vars(how) | {"has_constants": False}))
+    stacks = [w / 4 for w in normal(*((layers, *w.shape) for w in one))]
+
+    def model(x, *stacks):
+        return lax.scan(lambda x, own: (layer(x, *own), None), x, stacks)[0]
+
+    return (lambda x: model(x, *stacks), [x]) if how.has_constants else (model, [x, *stacks])
+
+
+def experts(x, router, up, down):
+    """Each token takes 2 of them."""
+    best, chosen = lax.top_k(jax.nn.softmax(x @ router), 2)
+    gates = (jax.nn.one_hot(chosen, len(up)) * best[..., None]).sum(-2)
+    inner = jax.nn.silu(jnp.einsum("td,edf->tef", x, up))
+    return x + jnp.einsum("tef,efd,te->td", inner, down, gates)
+
+
 def normal(*shapes):
     dice = np.random.default_rng(0)
     return [dice.standard_normal(shape, np.float32) / 2 for shape in shapes]
@@ -258,6 +277,16 @@ OPS = {
         )
         + ids[0, 0]
     ),
+    "choices": lambda x, table, ids: (
+        jnp.add(*lax.top_k(x, 3))
+        + jnp.floor(table).argmax(0)[:3] * 10
+        + jnp.log(x).argmin(1)[:, None] * ids[0, 0]
+    ),
+    "loops": lambda x, table, ids: (
+        lax.scan(lambda y, row: (y * row + 1, y.sum(0)), x, table, reverse=True)[1]
+        + lax.fori_loop(1, 4, lambda n, y: lax.cond(n % 2, jnp.sin, jnp.cos, y * n), table)
+        + lax.while_loop(lambda y: y[0] < 9, lambda y: (y[0] * 2, y[1] + ids[0, 0]), (1, 0))[1]
+    ),
     "outer": lambda x, table, ids: jnp.tanh(jnp.tensordot(x[:1], table[0], 0)) + ids[0, 0],
     "cumsum": lambda x, table, ids: x.cumsum(1) + table.cumsum(0)[3:] * ids.cumsum()[4],
     "products": lambda x, table, ids: (
@@ -269,6 +298,8 @@ DYNAMIC_OPS = {
     "lookup": lambda x, table: table[(x[..., 0] > 0) * 3] + x,
     "positions": lambda x, table: x + table[jnp.arange(x.shape[1])],
     "twice": lambda x, table: x[0][jnp.tile(jnp.arange(x.shape[1]), 2)].sum(0) + table[0],
+    "choices": lambda x, table: lax.top_k(x @ table.T, 1)[0] + x.argmax(-1)[..., None],
+    "loop": lambda x, table: lax.scan(lambda y, row: (y * row + 1, None), x, table)[0],
     "last": lambda x, table: x[:, -1] @ table.T,
     "shifted": lambda x, table: jnp.concatenate([x[:, 1:], x[:, :1]], 1) * table[0],
     "mean": lambda x, table: x.mean(1) + x.reshape(-1, 2).max(0) * table[1],

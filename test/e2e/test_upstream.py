@@ -96,6 +96,32 @@ def test_a_dynamic_batch_and_length_change_nothing(seed, tmp_path):
         assert_close(run_lowered(model, 3), function(*arguments))
 
 
+@pytest.mark.sampled(count=6)
+@pytest.mark.parametrize("seed", range(55))
+def test_a_scan_over_stacked_layers_is_sharded_as_the_layers_are(seed, tmp_path):
+    how = models.spelling(seed)
+    function, arguments = models.scanned(how)
+    shape = ["t, _", "_, t, _", "b, t, _"][sum(how.batch)] if seed % 3 == 0 else None
+    model = write(tmp_path, function, arguments, how.is_generic, shape)
+    plan = plan_of(model, tmp_path, "--mesh", "tp=3")
+    assert {name: n for name, n in plan["collectives"].items() if n} == {"all_reduce": 6}, how
+    blocks = [block["ranks"] for block in plan["blocks"] if block["kind"] == "attention"]
+    most = [max(rank["heads"][1] - rank["heads"][0] for rank in ranks) for ranks in blocks]
+    assert most == [math.ceil(how.heads / 3)] * 3, how
+    assert_close(run(model, "--mesh", "tp=3"), function(*arguments))
+    if seed % 4 == 0:
+        assert_close(run_lowered(model, 3), function(*arguments))
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_experts_that_top_k_chooses(target, tmp_path):
+    arguments = models.normal((5, 24), (24, 4), (4, 24, 30), (4, 30, 24))
+    model = write(tmp_path, models.experts, arguments)
+    model.write_text(jax.jit(models.experts).lower(*arguments).as_text())
+    assert plan_of(model, tmp_path, "--mesh", "tp=3")["collectives"]["all_reduce"] == 1
+    assert_close(run(model, "--mesh", "tp=3", "--target", target), models.experts(*arguments))
+
+
 @pytest.mark.parametrize("name", models.DYNAMIC_OPS)
 def test_ops_with_dynamic_sizes(name, tmp_path):
     function, (x, table) = models.DYNAMIC_OPS[name], models.normal((4, 6, 2), (7, 2))

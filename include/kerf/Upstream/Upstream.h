@@ -7,6 +7,8 @@
 
 namespace kerf {
 
+class SliceOp;
+
 /// The dialects that the functions below read or write, but for StableHLO.
 void registerUpstreamDialects(mlir::DialectRegistry &registry);
 
@@ -17,9 +19,12 @@ void registerStandInDialects(mlir::DialectRegistry &registry);
 /// Whether it has an op on tensors of a dialect that `translateToKerf` reads.
 bool hasUpstreamTensorOps(mlir::Operation *root);
 
-/// Inlines calls, and puts primitive kerf ops in place of those ops. One that it cannot translate
-/// stays, with a warning. Returns the functions that it changed.
+/// Inlines calls, unrolls loops, and puts primitive kerf ops in place of those ops. One that it
+/// cannot translate stays, with a warning. Returns the functions that it changed.
 mlir::FailureOr<llvm::SmallVector<mlir::func::FuncOp>> translateToKerf(mlir::ModuleOp module);
+
+/// If its input is a dense `arith.constant`, puts a smaller one in place of `slice`.
+void narrowConstant(SliceOp slice);
 
 /// Makes each dense `arith.constant` a `kerf.weight` with those values, which a bundle can hold.
 mlir::LogicalResult embedConstants(mlir::ModuleOp module);

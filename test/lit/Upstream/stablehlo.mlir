@@ -68,6 +68,35 @@ func.func @recursive(%x: tensor<3xf32>) -> tensor<3xf32> {
 
 // -----
 
+// CHECK-LABEL: @best(
+// CHECK-NEXT: kerf.top_k %arg0 : tensor<?x5xf32> -> tensor<?x2xi64>
+// CHECK-NEXT: kerf.take_along
+func.func @best(%x: tensor<?x5xf32>) -> tensor<?x2xf32> {
+  %values, %indices = chlo.top_k(%x, k = 2) : tensor<?x5xf32> -> (tensor<?x2xf32>, tensor<?x2xi32>)
+  return %values : tensor<?x2xf32>
+}
+
+// Of equal elements, this takes the last.
+!f = tensor<f32>
+!i = tensor<i32>
+func.func @noArgmax(%x: tensor<5xf32>) -> !i {
+  %places = stablehlo.iota dim = 0 : tensor<5xi32>
+  %lowest = stablehlo.constant dense<0xFF800000> : !f
+  %zero = stablehlo.constant dense<0> : !i
+  // expected-warning@+1 {{it reduces several tensors, and is no argmax or argmin}}
+  %0:2 = stablehlo.reduce(%x init: %lowest), (%places init: %zero) across dimensions = [0]
+      : (tensor<5xf32>, tensor<5xi32>, !f, !i) -> (!f, !i)
+   reducer(%a: !f, %b: !f) (%m: !i, %n: !i) {
+    %1 = stablehlo.compare GT, %a, %b, FLOAT : (!f, !f) -> tensor<i1>
+    %2 = stablehlo.select %1, %a, %b : tensor<i1>, !f
+    %3 = stablehlo.select %1, %m, %n : tensor<i1>, !i
+    stablehlo.return %2, %3 : !f, !i
+  }
+  return %0#1 : !i
+}
+
+// -----
+
 func.func @usual(%x: tensor<3xf32>) -> tensor<3xf32> {
   // expected-error@+1 {{'stablehlo.cbrt' can be read only in the generic form, which JAX prints with}}
   %0 = stablehlo.cbrt %x : tensor<3xf32>

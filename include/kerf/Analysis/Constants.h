@@ -3,7 +3,7 @@
 
 #include "kerf/Dialect/Kerf/TensorBuilder.h"
 
-namespace kerf::raising {
+namespace kerf {
 
 /// As the runtime computes it, for the functions that constants mostly meet.
 std::optional<double> evaluate(Function function, llvm::ArrayRef<double> x);
@@ -11,4 +11,7 @@ std::optional<double> evaluate(Function function, llvm::ArrayRef<double> x);
 /// The elements of a short vector of integers. Empty if they are not known.
 llvm::SmallVector<int64_t> evaluateIndices(mlir::Value vector);
 
-} // namespace kerf::raising
+/// Nothing unless it is a tensor of no dimensions, whose small integer is known.
+std::optional<int64_t> integerOf(mlir::Value scalar);
+
+} // namespace kerf

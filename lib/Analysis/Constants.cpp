@@ -1,4 +1,4 @@
-#include "Constants.h"
+#include "kerf/Analysis/Constants.h"
 
 #include "mlir/IR/Matchers.h"
 #include "mlir/IR/TypeUtilities.h"
@@ -7,7 +7,7 @@
 
 using namespace mlir;
 
-namespace kerf::raising {
+namespace kerf {
 namespace {
 
 bool isSmallInteger(double x) { return std::abs(x) < INT32_MAX && x == std::trunc(x); }
@@ -134,4 +134,9 @@ SmallVector<int64_t> evaluateIndices(Value vector) {
   return count < 1 || count > kLongest ? SmallVector<int64_t>() : IndexEvaluator(count).run(vector);
 }
 
-} // namespace kerf::raising
+std::optional<int64_t> integerOf(Value scalar) {
+  auto numbers = rankOf(scalar) == 0 ? evaluateIndices(scalar) : SmallVector<int64_t>();
+  return numbers.empty() ? std::nullopt : std::optional(numbers[0]);
+}
+
+} // namespace kerf
