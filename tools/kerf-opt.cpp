@@ -30,6 +30,7 @@ mlir::LogicalResult run(const std::string &input, const std::string &output,
       [](mlir::Diagnostic &error) { llvm::errs() << "kerf-opt: error: " << error << "\n"; });
   if (failed(kerf::checkNesting(**content, &context)))
     return mlir::failure();
+  *content = kerf::packBooleans(std::move(*content));
   if (output == "-")
     return mlir::MlirOptMain(llvm::outs(), std::move(*content), registry, config);
   kerf::checkWritable(output);

@@ -130,7 +130,8 @@ std::optional<double> evaluate(Function function, ArrayRef<double> x) {
 
 SmallVector<int64_t> evaluateIndices(Value vector) {
   constexpr int64_t kLongest = 1024;
-  int64_t count = rankOf(vector) == 0 ? 1 : shapeOf(vector)[0];
+  int64_t count =
+      ShapedType::isStaticShape(shapeOf(vector)) ? llvm::product_of(shapeOf(vector)) : 0;
   return count < 1 || count > kLongest ? SmallVector<int64_t>() : IndexEvaluator(count).run(vector);
 }
 

@@ -64,7 +64,7 @@ FailureOr<OwningOpRef<ModuleOp>> parseModel(const fs::path &file, MLIRContext &c
   if (failed(checkNesting(**content, &context)))
     return failure();
   auto sources = std::make_shared<llvm::SourceMgr>();
-  sources->AddNewSourceBuffer(std::move(*content), llvm::SMLoc());
+  sources->AddNewSourceBuffer(packBooleans(std::move(*content)), llvm::SMLoc());
   return unlessNull(parseSourceFile<ModuleOp>(sources, &context));
 }
 

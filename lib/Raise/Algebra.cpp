@@ -49,23 +49,6 @@ LogicalResult centerVariance(MapOp op, PatternRewriter &rewriter) {
   return success();
 }
 
-/// x * (root * weight) becomes (x * root) * weight.
-LogicalResult weighLast(MapOp op, PatternRewriter &rewriter) {
-  for (auto [x, factor] : operandOrders(op, Function::Mul)) {
-    for (auto [root, weight] : operandOrders(factor, Function::Mul)) {
-      if (!factor.hasOneUse() || !baseOf(root, -0.5F) || rankOf(weight) != 1 || rankOf(root) < 1 ||
-          shapeOf(root).back() != 1 || shapeOf(weight)[0] == 1 || shapeOf(x) != shapeOf(op))
-        continue;
-      Value normed =
-          MapOp::create(rewriter, op.getLoc(), op.getType(), Function::Mul, ValueRange{x, root});
-      rewriter.replaceOpWithNewOp<MapOp>(op, op.getType(), Function::Mul,
-                                         ValueRange{normed, weight});
-      return success();
-    }
-  }
-  return failure();
-}
-
 /// x, if `value` is 1 + exp(-x).
 Value logisticOf(Value value) {
   for (auto [one, other] : operandOrders(value, Function::Add)) {
@@ -97,7 +80,7 @@ LogicalResult raiseActivation(MapOp op, PatternRewriter &rewriter) {
 } // namespace
 
 void addAlgebraPatterns(RewritePatternSet &patterns) {
-  patterns.add(raiseMean).add(centerVariance).add(weighLast).add(raiseActivation);
+  patterns.add(raiseMean).add(centerVariance).add(raiseActivation);
 }
 
 } // namespace kerf::raising

@@ -16,11 +16,25 @@ struct Scores {
     /// For a select: the score that it gives where `tensor` is `fillsWhere`.
     std::optional<float> fill;
     bool fillsWhere = false;
+
+    float filledScore() const { return fill.value_or(NAN) * scale; }
   };
 
   MatmulOp product;
   float scale = 1;
+  /// The last to be applied comes first.
   SmallVector<Mask, 2> masks;
+
+  /// Whether all masks fill in the same score, so that they are one mask of i1.
+  bool fillsAlike() const {
+    return !masks.empty() && llvm::all_of(masks, [&](const Mask &mask) {
+      return mask.filledScore() == masks[0].filledScore();
+    });
+  }
+
+  bool fillsAbove(float score) const {
+    return llvm::any_of(masks, [&](const Mask &mask) { return mask.filledScore() > score; });
+  }
 
   /// Follows `value` up to the matmul.
   static std::optional<Scores> match(Value value, Scores sofar, unsigned uses = 1) {
@@ -51,8 +65,9 @@ private:
                        index == 2});
       return masks.back().fill && getElementTypeOrSelf(map.getOperand(0)).isInteger(1);
     }
-    if (function == Function::Add) {
-      masks.push_back({map.getOperand(1 - index), scale, std::nullopt});
+    if (function == Function::Add || (function == Function::Sub && index == 0)) {
+      masks.push_back(
+          {map.getOperand(1 - index), function == Function::Add ? scale : -scale, std::nullopt});
       return isFloat(masks.back().tensor);
     }
     if (function != Function::Mul && (function != Function::Div || index != 0))
@@ -63,46 +78,46 @@ private:
   }
 };
 
-Value constant(OpBuilder &builder, Location location, float value) {
-  return ConstantOp::create(
-      builder, location,
-      DenseElementsAttr::get(RankedTensorType::get({}, builder.getF32Type()), value));
-}
-
-Value map(OpBuilder &builder, Function function, Type element, ArrayRef<Value> operands) {
-  auto shape = broadcastShapes(llvm::map_to_vector(operands, shapeOf));
-  return MapOp::create(builder, operands.front().getLoc(), RankedTensorType::get(*shape, element),
-                       function, operands);
-}
-
-/// The mask as a term to add to the scaled scores.
-Value asTerm(OpBuilder &builder, const Scores::Mask &mask) {
-  auto number = [&](float value) { return constant(builder, mask.tensor.getLoc(), value); };
-  if (mask.fill)
-    return map(builder, Function::Select, builder.getF32Type(),
-               {mask.tensor, number(mask.fillsWhere ? *mask.fill : 0),
-                number(mask.fillsWhere ? 0 : *mask.fill)});
-  return mask.scale == 1
-             ? mask.tensor
-             : map(builder, Function::Mul, builder.getF32Type(), {mask.tensor, number(mask.scale)});
-}
-
-/// All masks as one, and the score that stands where it is false.
-std::pair<Value, FloatAttr> combine(OpBuilder &builder, ArrayRef<Scores::Mask> masks) {
-  if (masks.size() == 1 && masks[0].fill) {
-    Value keep = masks[0].tensor;
-    if (masks[0].fillsWhere)
-      keep = map(builder, Function::Eq, builder.getI1Type(),
-                 {keep, constant(builder, keep.getLoc(), 0)});
-    float score = *masks[0].fill * masks[0].scale;
-    return {keep, score == -INFINITY ? nullptr : builder.getF32FloatAttr(score)};
+/// Where no mask fills in a score.
+Value buildKept(TensorBuilder &b, const Scores &scores) {
+  Value all;
+  for (const Scores::Mask &mask : scores.masks) {
+    if (!mask.fill)
+      continue;
+    Value own = mask.fillsWhere ? b.map(Function::Eq, {mask.tensor, b.real(0)}) : mask.tensor;
+    all = all ? b.both(all, own) : own;
   }
+  return all;
+}
+
+/// All masks as one term to add to the scaled scores.
+Value buildTerm(TensorBuilder &b, const Scores &scores) {
   Value sum;
-  for (const Scores::Mask &mask : masks) {
-    Value term = asTerm(builder, mask);
-    sum = sum ? map(builder, Function::Add, builder.getF32Type(), {sum, term}) : term;
+  Type floats = b.getF32Type();
+  for (const Scores::Mask &mask : llvm::reverse(scores.masks)) {
+    if (mask.fill) {
+      std::array sides{sum ? sum : b.real(0), b.real(mask.filledScore())};
+      sum = b.map(Function::Select, {mask.tensor, sides[mask.fillsWhere], sides[!mask.fillsWhere]},
+                  floats);
+      continue;
+    }
+    Value term = mask.scale == 1 ? mask.tensor
+                                 : b.map(Function::Mul, {mask.tensor, b.real(mask.scale)}, floats);
+    sum = sum ? b.map(Function::Add, {sum, term}, floats) : term;
   }
-  return {sum, nullptr};
+  return sum;
+}
+
+/// A score that is this low gets no weight, whether it is added or filled in, unless the query has
+/// no other. Below the second, adding it also rounds away any product of a query and a key.
+constexpr float kWeightless = -1e9F, kAbsorbing = -1e12F;
+
+/// The products of a query that has only filled scores must be 0, if those scores are to be added.
+Value zeroBlindQueries(TensorBuilder &b, Value query, const Scores &scores) {
+  Value kept = buildKept(b, scores);
+  if (rankOf(kept) > 0)
+    kept = b.reduce(Reduction::Max, kept, rankOf(kept) - 1);
+  return b.select(kept, query, b.real(0));
 }
 
 /// What a value says of one row of `scores`, if it only tests them for minus infinity.
@@ -186,11 +201,9 @@ LogicalResult raiseAttention(MatmulOp op, PatternRewriter &rewriter) {
                   "after it, or something else also reads them");
   if (weights.isGuardNeeded(*scores))
     return refuse("the softmax is masked again, and not as its scores were");
-  // Only minus infinity means the same added as filled in.
-  if (scores->masks.size() > 1 && llvm::any_of(scores->masks, [](const Scores::Mask &mask) {
-        return mask.fill && *mask.fill != -INFINITY;
-      }))
-    return refuse("one of several masks fills in a number other than minus infinity");
+  bool addsMasks = !scores->fillsAlike();
+  if (addsMasks && scores->fillsAbove(kWeightless))
+    return refuse("one of several unlike masks fills in a number above -1e9");
   Value query = scores->product.getLhs(), key = scores->product.getRhs(), value = op.getRhs();
   ArrayRef<int64_t> batch = shapeOf(query).drop_back(2), keyBatch = shapeOf(key).drop_back(2);
   bool sharesOneHead = !batch.empty() && ShapedType::isStatic(batch.back()) &&
@@ -206,7 +219,14 @@ LogicalResult raiseAttention(MatmulOp op, PatternRewriter &rewriter) {
 
   auto order = llvm::to_vector(llvm::seq(std::ssize(shapeOf(key))));
   std::swap(order.end()[-2], order.back());
-  auto [mask, maskedScore] = combine(rewriter, scores->masks);
+  TensorBuilder b(op);
+  b.setListener(rewriter.getListener());
+  Value mask = addsMasks ? buildTerm(b, *scores) : buildKept(b, *scores);
+  FloatAttr maskedScore;
+  if (!addsMasks && scores->fillsAbove(-INFINITY))
+    maskedScore = b.getF32FloatAttr(scores->masks[0].filledScore());
+  if (addsMasks && scores->fillsAbove(kAbsorbing))
+    query = zeroBlindQueries(b, query, *scores);
   bool lacksHeads = batch.empty() || ShapedType::isDynamic(batch.back());
   auto withHeads = [&](Value tensor) {
     if (!tensor || !lacksHeads || shapeOf(tensor).size() < 2)

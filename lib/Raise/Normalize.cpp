@@ -95,11 +95,39 @@ private:
       return std::nullopt;
     if (Value size = isa<DimOp, MapOp>(any) ? known.valueOf(any->getResult(0)) : nullptr)
       return View{size};
+    if (Value chosen = findChosen(any))
+      return viewOf(chosen);
     return TypeSwitch<Operation *, std::optional<View>>(any)
         .Case<ReshapeOp, TransposeOp, BroadcastOp, FlattenOp, UnflattenOp, DimOp, MatmulOp, MapOp,
-              ActivationOp, ReduceOp, SliceOp, GatherOp>([&](auto op) { return rebuildOp(op); })
-        .Case<SoftmaxOp, CumsumOp, ConcatOp>([&](auto op) { return rebuildAlong(op, op.getDim()); })
+              ActivationOp, ReduceOp, SliceOp, GatherOp, ConcatOp>(
+            [&](auto op) { return rebuildOp(op); })
+        .Case<SoftmaxOp, CumsumOp>([&](auto op) { return rebuildAlong(op, op.getDim()); })
         .Default(std::nullopt);
+  }
+
+  /// What a select always gives, as where a lookup guards indices that are known.
+  Value findChosen(Operation *op) {
+    MapOp select = op->getNumResults() == 1 ? mapOf(op->getResult(0), Function::Select) : nullptr;
+    SmallVector<int64_t> holds =
+        select ? evaluateIndices(viewOf(select.getOperand(0)).base) : SmallVector<int64_t>();
+    if (holds.empty() || !llvm::all_equal(holds))
+      return nullptr;
+    Value chosen = select.getOperand(holds[0] != 0 ? 1 : 2);
+    return chosen.getType() == select.getType() ? chosen : nullptr;
+  }
+
+  /// A stack of copies is a repeat.
+  View rebuildOp(ConcatOp op) {
+    Value first = op.getParts()[0];
+    auto isCopy = [&](Value part) {
+      return part.getType() == first.getType() && beforeReshapes(part) == beforeReshapes(first);
+    };
+    View view = viewOf(first);
+    if (op.getParts().size() < 2 || !view.dims[op.getDim()].empty() ||
+        !llvm::all_of(op.getParts(), isCopy))
+      return rebuildAlong(op, op.getDim());
+    view.dims[op.getDim()].push_back({static_cast<int64_t>(op.getParts().size())});
+    return view;
   }
 
   View rebuildOp(ReshapeOp op) { return b.reshaped(viewOf(op.getInput()), shapeOf(op)); }

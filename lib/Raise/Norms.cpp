@@ -9,9 +9,12 @@ namespace {
 
 /// Epsilon, if `value` is mean(x * x) + epsilon over the last dimension.
 std::optional<float> epsilonOf(Value value, Value x) {
-  for (auto [left, right] : operandOrders(value, Function::Add)) {
+  auto sums = operandOrders(value, Function::Add);
+  if (value)
+    sums.emplace_back(value, nullptr);
+  for (auto [left, right] : sums) {
     auto mean = beforeConversions(left).getDefiningOp<ReduceOp>();
-    std::optional<float> epsilon = constantOf(right);
+    std::optional<float> epsilon = right ? constantOf(right) : 0;
     if (!mean || mean.getKind() != Reduction::Mean || mean.getDim() + 1 != shapeOf(x).size() ||
         !epsilon || !std::isfinite(*epsilon) || std::signbit(*epsilon))
       continue;
@@ -25,12 +28,38 @@ std::optional<float> epsilonOf(Value value, Value x) {
   return std::nullopt;
 }
 
-LogicalResult raiseRmsNorm(MapOp op, PatternRewriter &rewriter) {
-  auto orders = operandOrders(op, Function::Mul);
+/// The ways to read `op` as a value, and what that is multiplied or divided by.
+SmallVector<std::pair<Value, Value>, 2> scalingsOf(MapOp op) {
   if (op.getFunction() == Function::Div)
-    orders.emplace_back(op.getOperand(0), op.getOperand(1));
+    return {{op.getOperand(0), op.getOperand(1)}};
+  return operandOrders(op, Function::Mul);
+}
+
+/// x * (root * weight) and (x * weight) * root become (x * root) * weight, also with a division.
+LogicalResult weighLast(MapOp op, PatternRewriter &rewriter) {
+  Function function = op.getFunction();
+  auto rebuild = [&](Value x, Value root, Value weight) {
+    if (x == weight || rankOf(weight) != 1 || shapeOf(weight)[0] == 1 ||
+        shapeOf(x) != shapeOf(op) ||
+        !epsilonOf(baseOf(root, function == Function::Div ? 0.5F : -0.5F), x))
+      return false;
+    Value normed =
+        MapOp::create(rewriter, op.getLoc(), op.getType(), function, ValueRange{x, root});
+    rewriter.replaceOpWithNewOp<MapOp>(op, op.getType(), Function::Mul, ValueRange{normed, weight});
+    return true;
+  };
+  for (auto [first, second] : scalingsOf(op)) {
+    for (auto [x, weight] : operandOrders(first, Function::Mul))
+      if (first.hasOneUse() &&
+          (rebuild(x, second, weight) || (function == Function::Mul && rebuild(second, x, weight))))
+        return success();
+  }
+  return failure();
+}
+
+LogicalResult raiseRmsNorm(MapOp op, PatternRewriter &rewriter) {
   bool hasRoot = false;
-  for (auto [x, factor] : orders) {
+  for (auto [x, factor] : scalingsOf(op)) {
     Value base = baseOf(factor, op.getFunction() == Function::Div ? 0.5F : -0.5F);
     hasRoot |= base != nullptr;
     std::optional<float> epsilon = epsilonOf(base, x);
@@ -169,7 +198,7 @@ Value baseOf(Value value, float exponent) {
 }
 
 void addNormPatterns(RewritePatternSet &patterns) {
-  patterns.add(raiseRmsNorm).add(raiseLayerNorm).add(raiseGroupNorm);
+  patterns.add(weighLast).add(raiseRmsNorm).add(raiseLayerNorm).add(raiseGroupNorm);
   addPatternsOf<RmsNormOp>(patterns);
   addPatternsOf<LayerNormOp>(patterns);
 }

@@ -49,7 +49,11 @@ void raiseIdioms(Operation *root, bool explains, bool isNormalized) {
     }
     FrozenRewritePatternSet frozen(std::move(patterns));
     auto config = GreedyRewriteConfig().setUseTopDownTraversal().enableConstantCSE(false);
-    // Not converging would only leave some idioms as they are.
+    // Not converging would only leave some idioms as they are. The limit ends patterns that undo
+    // each other, which the driver would otherwise run forever.
+    int64_t ops = 0;
+    root->walk([&](Operation *) { ++ops; });
+    config.setMaxNumRewrites(64 * ops);
     (void)applyPatternsGreedily(root, frozen, config);
     // A mismatch along the way may match later, so the reasons come from a copy of the result.
     if (explains && stage >= Idioms)

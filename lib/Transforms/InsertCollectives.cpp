@@ -145,8 +145,10 @@ Value replicate(OpBuilder &builder, Value value) {
 LogicalResult convertUses(Value value) {
   OpBuilder builder(value.getContext());
   SmallVector<OpOperand *> uses;
+  // A bias is one term of its linear's sum, so one that is a partial sum itself is reduced first.
   for (OpOperand &use : value.getUses())
-    if (getLayout(use) != getLayout(value))
+    if (getLayout(use) != getLayout(value) ||
+        (isa<PartialAttr>(getLayout(use)) && isa<LinearOp>(use.getOwner())))
       uses.push_back(&use);
   if (uses.empty())
     return success();

@@ -3,6 +3,9 @@
 
 #include "kerf/Analysis/Constants.h"
 
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "llvm/ADT/StringExtras.h"
+
 #include <cmath>
 
 using namespace mlir;
@@ -11,14 +14,13 @@ namespace kerf::upstream {
 namespace {
 
 /// The values and the indices of the `count` best along the last dimension. `keys` orders them.
-Values pick(Translation &b, Operation *op, Value x, Value keys, int64_t count) {
+Values pick(Translation &b, Value x, Value keys, int64_t count) {
   expect(isa<FloatType>(getElementTypeOrSelf(x)), "it picks among integers");
-  expectFit(op->getNumResults() == 2 && rankOf(x) > 0 && count > 0);
+  expectFit(rankOf(x) > 0 && count > 0);
   expect(count <= shapeOf(x).back(), "it picks from a dynamic dimension");
   int64_t last = rankOf(x) - 1;
   Value indices = TopKOp::create(b, resized(x, last, count).clone(b.getI64Type()), keys);
-  return {TakeAlongOp::create(b, x, indices, last),
-          b.convert(indices, elementFor(op->getResult(1).getType()))};
+  return {TakeAlongOp::create(b, x, indices, last), indices};
 }
 
 bool isIotaAlong(Value value, int64_t dim) {
@@ -32,61 +34,99 @@ bool isIotaAlong(Value value, int64_t dim) {
   return value.getDefiningOp<IotaOp>() && shapeOf(value)[0] == size;
 }
 
-/// A reducer of a value and its index.
+constexpr const char *kNoArgmax = "it reduces several tensors, and is no argmax or argmin";
+
+/// A value and its index.
+template <typename T>
+using Entry = std::array<T, 2>;
+
+/// The body of a reduction that may be an argmax. Writers spell that in many ways, so it is run.
 class Reducer {
 public:
-  Reducer(Translation &b, Block &body) {
-    for (Value argument : body.getArguments())
-      arguments.push_back(own[argument] = b.real(0));
+  /// The three entries are values of `body`.
+  Reducer(Translation &b, Block &body, Entry<Value> earlier, Entry<Value> later,
+          Entry<Value> kept) {
+    constexpr size_t kMostOps = 32;
+    constexpr StringRef kNames = "and andi cmpf cmpi compare index_cast maximum maximumf minimum "
+                                 "minimumf or ori select";
+    DenseMap<Value, Value> own;
+    auto find = [&](Value value) {
+      expect(own.contains(value), kNoArgmax);
+      return own.at(value);
+    };
+    expect(body.getOperations().size() < kMostOps, kNoArgmax);
+    for (Value given : llvm::concat<Value>(earlier, later))
+      arguments.push_back(own[given] = b.real(0));
     for (Operation &op : llvm::drop_end(body)) {
-      expect(llvm::is_contained({"compare", "select", "and", "or"}, op.getName().stripDialect()),
-             kOther);
-      Value result = translateElementwise(b, &op, [&](Value x) { return find(x); });
-      expect(result && result.getDefiningOp<MapOp>(), kOther);
-      steps.push_back((own[op.getResult(0)] = result).getDefiningOp<MapOp>());
+      if (op.getNumResults() == 1 && own.contains(op.getResult(0)))
+        continue;
+      Value result = llvm::is_contained(llvm::split(kNames, ' '), op.getName().stripDialect())
+                         ? translateElementwise(b, &op, find)
+                         : nullptr;
+      expect(result != nullptr, kNoArgmax);
+      own[op.getResult(0)] = result;
     }
-    results = llvm::map_to_vector<2>(body.back().getOperands(), [&](Value x) { return find(x); });
-    expectFit(arguments.size() == 4 && results.size() == 2);
+    results = {find(kept[0]), find(kept[1])};
   }
 
-  /// Whether it keeps a NaN, or else the greatest `sign * value`, and the first of equal ones. It
-  /// only compares and selects, so these few numbers stand for all.
+  /// Whether it keeps the greatest `sign * value`, and the first of equal ones. It only compares
+  /// and selects, so two numbers stand for all. Writers differ on NaN, which wins in Kerf.
   bool keepsBest(double sign) const {
-    for (double x : {1.0, 2.0, double{NAN}}) {
-      for (double y : {1.0, 2.0, double{NAN}}) {
-        auto [value, index] = run({x, 5, y, 6});
-        bool isFirst = std::isnan(x) || sign * x >= sign * y;
-        double best = isFirst ? x : y;
-        if (index != (isFirst ? 5 : 6) || (std::isnan(best) ? !std::isnan(value) : value != best))
+    for (double x : {1, 2}) {
+      for (double y : {1, 2}) {
+        DenseMap<Value, double> known;
+        for (auto [argument, number] : llvm::zip(arguments, std::array{x, 5.0, y, 6.0}))
+          known[argument] = number;
+        if (Entry<double>{run(results[0], known), run(results[1], known)} !=
+            (sign * x >= sign * y ? Entry<double>{x, 5} : Entry<double>{y, 6}))
           return false;
       }
     }
     return true;
   }
 
-  static constexpr const char *kOther = "it reduces several tensors, and is no argmax or argmin";
-
 private:
-  Value find(Value value) const {
-    expect(own.contains(value), kOther);
-    return own.at(value);
+  static double run(Value value, DenseMap<Value, double> &known) {
+    if (known.contains(value))
+      return known.at(value);
+    std::optional<double> number = getNumber(value);
+    if (auto map = value.getDefiningOp<MapOp>())
+      number =
+          evaluate(map.getFunction(),
+                   llvm::map_to_vector(map.getOperands(), [&](Value x) { return run(x, known); }));
+    return known[value] = number.value_or(NAN);
   }
 
-  std::pair<double, double> run(ArrayRef<double> given) const {
-    DenseMap<Value, double> numbers;
-    for (auto [argument, number] : llvm::zip(arguments, given))
-      numbers[argument] = number;
-    for (MapOp step : steps) {
-      auto x = llvm::map_to_vector(step.getOperands(), [&](Value own) { return numbers[own]; });
-      numbers[step] = evaluate(step.getFunction(), x).value_or(NAN);
-    }
-    return {numbers.lookup(results[0]), numbers.lookup(results[1])};
-  }
-
-  DenseMap<Value, Value> own;
-  Values arguments, results;
-  SmallVector<MapOp> steps;
+  Values arguments;
+  Entry<Value> results;
 };
+
+/// The best values along `dim`, and their indices as i64. `start` is what the reduction starts
+/// from.
+Values findBest(Translation &b, Value x, int64_t dim, Entry<Value> start, const Reducer &reducer) {
+  double sign = reducer.keepsBest(1) ? 1 : -1;
+  auto type = dyn_cast<FloatType>(getElementTypeOrSelf(x));
+  expect(type != nullptr, "it picks among integers");
+  double worst = -sign * uniformNumberIn(start[0]).value_or(0);
+  expect(reducer.keepsBest(sign) && uniformNumberIn(start[1]) == 0 &&
+             worst >= APFloat::getLargest(type.getFloatSemantics()).convertToDouble(),
+         kNoArgmax);
+  int64_t last = rankOf(x) - 1;
+  auto order = llvm::to_vector(llvm::seq(last + 1));
+  std::rotate(order.begin() + dim, order.begin() + dim + 1, order.end());
+  x = b.transpose(x, order);
+  Values best = pick(b, x, sign > 0 ? x : b.map(Function::Neg, x), 1);
+  if (std::isfinite(worst))
+    best[0] = b.map(sign > 0 ? Function::Max : Function::Min, {best[0], b.real(-sign * worst)});
+  return {b.withoutUnit(best[0], last), b.withoutUnit(best[1], last)};
+}
+
+Values inTypesOf(Translation &b, Operation *op, Values results) {
+  expectFit(op->getNumResults() == results.size());
+  for (auto [result, type] : llvm::zip(results, op->getResultTypes()))
+    result = b.convert(result, elementFor(type));
+  return results;
+}
 
 } // namespace
 
@@ -94,29 +134,47 @@ Values translateTopK(Translation &b, Operation *op) {
   expectFit(op->getNumOperands() == 1 && op->getNumResults() == 2 &&
             isKerfTensor(op->getResult(0).getType()) && rankOf(op->getResult(0)) > 0);
   Value x = b.tensorOf(op->getOperand(0));
-  return pick(b, op, x, x, shapeOf(op->getResult(0)).back());
+  return inTypesOf(b, op, pick(b, x, x, shapeOf(op->getResult(0)).back()));
 }
 
-Values translateArgmax(Translation &b, Operation *op) {
+Values translateStableHloArgmax(Translation &b, Operation *op) {
   auto dims = op->getAttrOfType<DenseI64ArrayAttr>("dimensions");
   expect(op->getNumOperands() == 4 && dims && dims.size() == 1 && op->getNumRegions() == 1 &&
-             op->getRegion(0).hasOneBlock() && !op->getRegion(0).front().empty(),
-         Reducer::kOther);
+             op->getRegion(0).hasOneBlock(),
+         kNoArgmax);
+  Block &body = op->getRegion(0).front();
   auto operand = [&](int index) { return b.tensorOf(op->getOperand(index)); };
-  Value x = operand(0), start = operand(2);
-  int64_t dim = dims[0], last = rankOf(x) - 1;
-  expectFit(dim >= 0 && dim <= last && shapeOf(operand(1)) == shapeOf(x));
-  while (isConversion(start))
-    start = start.getDefiningOp()->getOperand(0);
-  double sign = getNumber(start) == INFINITY ? -1 : 1;
-  expect(getNumber(start) == -sign * INFINITY && integerOf(operand(3)) == 0 &&
-             isIotaAlong(operand(1), dim) && Reducer(b, op->getRegion(0).front()).keepsBest(sign),
-         Reducer::kOther);
-  auto order = llvm::to_vector(llvm::seq(last + 1));
-  std::rotate(order.begin() + dim, order.begin() + dim + 1, order.end());
-  x = b.transpose(x, order);
-  return llvm::map_to_vector<2>(pick(b, op, x, sign > 0 ? x : b.map(Function::Neg, x), 1),
-                                [&](Value result) { return b.withoutUnit(result, last); });
+  Value x = operand(0);
+  expectFit(dims[0] >= 0 && dims[0] < rankOf(x) && shapeOf(operand(1)) == shapeOf(x) &&
+            body.getNumArguments() == 4 && !body.empty() && body.back().getNumOperands() == 2);
+  expect(isIotaAlong(operand(1), dims[0]), kNoArgmax);
+  Reducer reducer(b, body, {body.getArgument(0), body.getArgument(1)},
+                  {body.getArgument(2), body.getArgument(3)},
+                  {body.back().getOperand(0), body.back().getOperand(1)});
+  return inTypesOf(b, op, findBest(b, x, dims[0], {operand(2), operand(3)}, reducer));
+}
+
+Values translateLinalgArgmax(Translation &b, Operation *any) {
+  auto op = dyn_cast<linalg::GenericOp>(any);
+  if (!op || op.getNumDpsInputs() != 1 || op.getNumDpsInits() != 2 ||
+      op.getNumReductionLoops() != 1)
+    return {};
+  SmallVector<unsigned> dims;
+  op.getReductionDims(dims);
+  Block &body = *op.getBody();
+  auto places = body.getOps<linalg::IndexOp>();
+  SmallVector<AffineMap> maps = op.getIndexingMapsArray();
+  if (!llvm::hasSingleElement(places) || (*places.begin()).getDim() != dims[0] ||
+      !maps[0].isIdentity() || maps[1] != maps[0].dropResult(dims[0]) || maps[2] != maps[1])
+    return {};
+  bool indexLeads = !isa<FloatType>(body.getArgument(1).getType());
+  auto entryOf = [&](ValueRange both) { return Entry<Value>{both[indexLeads], both[!indexLeads]}; };
+  Reducer reducer(b, body, entryOf(body.getArguments().drop_front()),
+                  {body.getArgument(0), *places.begin()}, entryOf(body.back().getOperands()));
+  auto [value, index] = entryOf(op.getOutputs());
+  Values best = findBest(b, b.tensorOf(op.getInputs()[0]), dims[0],
+                         {b.tensorOf(value), b.tensorOf(index)}, reducer);
+  return inTypesOf(b, op, {best[indexLeads], best[!indexLeads]});
 }
 
 } // namespace kerf::upstream

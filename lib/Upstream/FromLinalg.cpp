@@ -328,7 +328,9 @@ Values translateLinalgOp(Translation &b, Operation *any) {
     return {SoftmaxOp::create(b, b.tensorOf(softmax.getInput()), softmax.getDimension())};
   auto op = dyn_cast<linalg::LinalgOp>(any);
   expect(op && op.hasPureTensorSemantics(), "it is no structured op on tensors");
-  Values results;
+  Values results = translateLinalgArgmax(b, op);
+  if (!results.empty())
+    return results;
   for (auto [init, result] : llvm::zip(op.getDpsInitsMutable(), op->getResults()))
     results.push_back(result.use_empty() ? Value() : Body(b, op).resultOf(init));
   for (Operation &inner : *op.getBlock()) {

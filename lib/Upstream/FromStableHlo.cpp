@@ -58,6 +58,7 @@ public:
         .Case("reduce", &StableHloOp::reduce)
         .Case("reduce_window", &StableHloOp::runningSum)
         .Case("scan", &StableHloOp::scan)
+        .Case("scatter", &StableHloOp::scatter)
         .Cases({"reshape", "dynamic_reshape"}, &StableHloOp::reshape)
         .Case("reverse", &StableHloOp::reverse)
         .Case("slice", &StableHloOp::slice)
@@ -232,6 +233,37 @@ private:
     return overwrite(b, x, update, starts);
   }
 
+  /// Of one window, which replaces its elements, as in JAX's `x.at[2:5].set(y)`. XLA drops a window
+  /// that does not lie inside.
+  Value scatter() {
+    auto field = [&](StringRef key) {
+      return fieldOf(op->getAttr("scatter_dimension_numbers"), key);
+    };
+    Value x = operand(0), vector = operand(1), update = operand(2);
+    Block *body = op->getNumRegions() == 1 && op->getRegion(0).hasOneBlock()
+                      ? &op->getRegion(0).front()
+                      : nullptr;
+    expect(
+        op->getNumOperands() == 3 && body && llvm::hasSingleElement(*body) &&
+            llvm::equal(body->back().getOperands(), ValueRange(body->getArguments()).take_back()) &&
+            body->getNumArguments() == 2 && rankOf(vector) == 1 &&
+            std::ssize(field("update_window_dims")) == rankOf(update),
+        "it does more than to replace one window");
+    Numbers mapped = field("scatter_dims_to_operand_dims");
+    otherDims(rankOf(x), mapped);
+    update = b.place(update, otherDims(rankOf(x), field("inserted_window_dims")), rankOf(x));
+    expect(ShapedType::isStaticShape(shapeOf(x)) && ShapedType::isStaticShape(shapeOf(update)),
+           "its shape is dynamic");
+    Values starts(rankOf(x), b.integer(0));
+    Value fits = b.truth(true);
+    for (auto [index, dim] : llvm::enumerate(mapped)) {
+      Value wanted = entryOf(b, vector, static_cast<int64_t>(index));
+      starts[dim] = startIn(x, dim, shapeOf(update)[dim], wanted);
+      fits = b.both(fits, b.map(Function::Eq, {wanted, starts[dim]}));
+    }
+    return b.select(fits, overwrite(b, x, update, starts), x);
+  }
+
   Value gather() {
     auto field = [&](StringRef key) { return fieldOf(op->getAttr("dimension_numbers"), key); };
     Value x = operand(0), starts = operand(1);
@@ -392,10 +424,7 @@ private:
     expect(rank() > 0 && rankOf(operand(0)) == rank() && isSum(), "it is no running sum");
     wanted[2 * dim] = shapeOf(operand(0))[dim] - 1;
     auto padding = op->getAttrOfType<DenseIntElementsAttr>("padding");
-    Value start = operand(1);
-    while (isa_and_present<BroadcastOp>(start.getDefiningOp()) || isConversion(start))
-      start = start.getDefiningOp()->getOperand(0);
-    expect(getNumber(start) == 0 && window[dim] == wanted[2 * dim] + 1 &&
+    expect(uniformNumberIn(operand(1)) == 0 && window[dim] == wanted[2 * dim] + 1 &&
                llvm::count(window, 1) >= rank() - 1 && padding &&
                padding.getElementType().isSignlessInteger(64) &&
                llvm::equal(padding.getValues<int64_t>(), wanted) &&
@@ -463,7 +492,7 @@ Values translateStableHloOp(Translation &b, Operation *op) {
   if (isTopK(op))
     return translateTopK(b, op);
   if (name == "reduce" && op->getNumResults() > 1)
-    return translateArgmax(b, op);
+    return translateStableHloArgmax(b, op);
   StableHloOp::Method method = StableHloOp::methodFor(name);
   if (!method || op->getNumResults() == 0)
     return {};

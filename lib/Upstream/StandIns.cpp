@@ -1,6 +1,6 @@
-// Stand-ins for the dialects stablehlo, chlo and tm_tensor, of which no distribution has a library
-// for this MLIR. Their ops stay unregistered and their attributes are text. They read the generic
-// form of any op, and the usual form of those that Kerf translates.
+// Stand-ins for the dialects stablehlo, chlo, sdy and tm_tensor, of which no distribution has a
+// library for this MLIR. Their ops stay unregistered and their attributes are text. They read the
+// generic form of any op, and the usual form of those that Kerf translates.
 #include "kerf/Upstream/Upstream.h"
 
 #include "mlir/IR/DialectImplementation.h"
@@ -21,6 +21,9 @@ public:
   ParseResult parse() {
     if (state.name.getDialectNamespace() == "tm_tensor" && name != "yield")
       return name == "scan" ? parseScan() : refuse();
+    if (state.name.getDialectNamespace() == "sdy")
+      return name == "mesh" || name == "sharding_constraint" || name == "reshard" ? parseHint()
+                                                                                  : refuse();
     if (name == "constant")
       return parseConstant();
     if (name == "reduce")
@@ -95,6 +98,29 @@ private:
         parser.parseOptionalAttrDict(state.attributes))
       return failure();
     return parseTypes();
+  }
+
+  /// `@mesh = <["x"=2]>` or `%x <@mesh, [{"x", ?}, {}]> : type`. Nothing reads what is in brackets.
+  ParseResult parseHint() {
+    StringAttr symbol;
+    if ((name == "mesh"
+             ? parser.parseSymbolName(symbol, "sym_name", state.attributes) || parser.parseEqual()
+             : failed(parser.parseOperand(operands.emplace_back()))) ||
+        parser.parseLess())
+      return failure();
+    for (std::string word; failed(parser.parseOptionalGreater());) {
+      APInt number;
+      if (parser.parseOptionalLSquare() && parser.parseOptionalRSquare() &&
+          parser.parseOptionalLBrace() && parser.parseOptionalRBrace() &&
+          parser.parseOptionalLParen() && parser.parseOptionalRParen() &&
+          parser.parseOptionalComma() && parser.parseOptionalEqual() &&
+          parser.parseOptionalColon() && parser.parseOptionalQuestion() &&
+          parser.parseOptionalSymbolName(symbol) && parser.parseOptionalKeywordOrString(&word) &&
+          parser.parseInteger(number))
+        return failure();
+    }
+    return failure(parser.parseOptionalAttrDict(state.attributes) ||
+                   (name != "mesh" && parseTypes()));
   }
 
   /// `(%carried = %first, ...) : types cond {...} do {...}`
@@ -393,7 +419,7 @@ private:
   }
 };
 
-constexpr std::array<StringLiteral, 3> kStandIns{"stablehlo", "chlo", "tm_tensor"};
+constexpr std::array<StringLiteral, 4> kStandIns{"stablehlo", "chlo", "tm_tensor", "sdy"};
 
 template <size_t Number>
 struct StandInFor : StandIn {
@@ -414,6 +440,7 @@ void registerStandInDialects(DialectRegistry &registry) {
   StandInFor<0>::addTo(registry);
   StandInFor<1>::addTo(registry);
   StandInFor<2>::addTo(registry);
+  StandInFor<3>::addTo(registry);
 }
 
 } // namespace kerf

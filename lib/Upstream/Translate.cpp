@@ -124,10 +124,22 @@ std::string replaceByKerfOps(Operation *op) {
   }
 }
 
+/// TOSA gathers no i1, so writers go through i8, which Kerf lacks.
+void widenGatherOfTruths(tosa::GatherOp op) {
+  auto from = op.getValues().getDefiningOp<tosa::CastOp>();
+  if (!from || !from->hasOneUse() || !getElementTypeOrSelf(from.getInput()).isInteger(1) ||
+      !getElementTypeOrSelf(op.getType()).isInteger(8) ||
+      !llvm::all_of(op->getUsers(), llvm::IsaPred<tosa::CastOp>))
+    return;
+  for (Value value : {from->getResult(0), op->getResult(0)})
+    value.setType(cast<ShapedType>(value.getType()).clone(IntegerType::get(op.getContext(), 32)));
+}
+
 /// Upstream's own conversion. An op that it does not know stays.
 LogicalResult convertTosa(func::FuncOp function) {
   if (!hasOpsOf(function, "tosa"))
     return success();
+  function.walk(widenGatherOfTruths);
   TypeConverter types;
   types.addConversion([](Type type) { return type; });
   RewritePatternSet patterns(function.getContext());
@@ -157,6 +169,38 @@ LogicalResult convertTosa(func::FuncOp function) {
     choice.erase();
   });
   return success();
+}
+
+/// Kerf plans the sharding itself, so it drops what the writer asked of XLA's partitioners.
+void dropShardingHints(ModuleOp module) {
+  bool needsMeshes = false;
+  SmallVector<Operation *> meshes;
+  module.walk([&](Operation *op) {
+    StringRef name = op->getName().getStringRef();
+    auto target = op->getAttrOfType<StringAttr>("call_target_name");
+    bool isHint = name == "sdy.sharding_constraint" || name == "sdy.reshard" ||
+                  (name == "stablehlo.custom_call" && target && target == "Sharding");
+    if (isHint && llvm::equal(op->getOperandTypes(), op->getResultTypes())) {
+      op->replaceAllUsesWith(op->getOperands());
+      op->erase();
+    } else if (name == "sdy.mesh" && op->use_empty()) {
+      meshes.push_back(op);
+    } else {
+      needsMeshes |= dialectOf(op) == "sdy";
+    }
+  });
+  if (needsMeshes || meshes.empty())
+    return;
+  auto key = StringAttr::get(module.getContext(), "sdy.sharding");
+  module.walk([&](Operation *op) { op->removeDiscardableAttr(key); });
+  for (auto function : module.getOps<func::FuncOp>()) {
+    for (unsigned index : llvm::seq(function.getNumArguments()))
+      function.removeArgAttr(index, key);
+    for (unsigned index : llvm::seq(function.getNumResults()))
+      function.removeResultAttr(index, key);
+  }
+  for (Operation *mesh : meshes)
+    mesh->erase();
 }
 
 class FunctionTranslator {
@@ -279,6 +323,7 @@ FailureOr<SmallVector<func::FuncOp>> translateToKerf(ModuleOp module) {
       }))
     return translated;
   bool hasOwnOps = upstream::hasOpsOf(module, "kerf");
+  upstream::dropShardingHints(module);
   auto replace = [](Operation *op) {
     return upstream::isTopK(op) && upstream::replaceByKerfOps(op).empty();
   };

@@ -27,6 +27,14 @@ inline bool isConversion(mlir::Value value) {
   return map && map.getFunction() == Function::Convert;
 }
 
+/// The constant that fills `value`, if one does.
+inline std::optional<double> uniformNumberIn(mlir::Value value) {
+  while (mlir::isa_and_present<BroadcastOp, ReshapeOp>(value.getDefiningOp()) ||
+         isConversion(value))
+    value = value.getDefiningOp()->getOperand(0);
+  return getNumber(value);
+}
+
 /// One function's translation, at one of its ops.
 class Translation : public TensorBuilder {
 public:
@@ -109,8 +117,10 @@ Values translateLinalgOp(Translation &b, mlir::Operation *op);
 Values translateTensorOp(Translation &b, mlir::Operation *op);
 Values translateStableHloOp(Translation &b, mlir::Operation *op);
 Values translateTopK(Translation &b, mlir::Operation *op);
-/// For StableHLO's reduction of several tensors.
-Values translateArgmax(Translation &b, mlir::Operation *op);
+/// For a reduction of several tensors.
+Values translateStableHloArgmax(Translation &b, mlir::Operation *op);
+/// Nothing unless it is a generic that reduces a value and the index of its loop.
+Values translateLinalgArgmax(Translation &b, mlir::Operation *op);
 
 /// CHLO's op, or the composite that stands for it.
 bool isTopK(mlir::Operation *op);

@@ -155,6 +155,62 @@ def by_sums(q, k, v):
 
 ATTENTIONS = [built_in, by_einsum, by_matmul, in_groups, keys_first, head_by_head, with_where,
               by_logsumexp, by_log_softmax, divided_last, by_sums]  # fmt: skip
+
+
+def masked(mask, repeat=repeated):
+    """Attention whose scores go through `mask`, which also gets a bias and who sees whom. The
+    first query sees nobody, and its scores are large."""
+
+    def attend(q, k, v):
+        k, v = repeat(q, k, v)
+        tokens, heads = q.shape[-3:-1]
+        first = np.arange(tokens)[:, None] == 0
+        scores = jnp.einsum("...thd,...shd->...hts", q * np.where(first, 100, 1)[..., None], k)
+        weights = jax.nn.softmax(mask(scores, *normal((heads, tokens, tokens)), causal(q) & ~first))
+        return jnp.einsum("...hts,...shd->...thd", weights, v)
+
+    return attend
+
+
+def plainly(scores, _, sees):
+    return jnp.where(sees, scores, -1e9)
+
+
+def stacked(q, k, v):
+    return (jnp.stack([x] * (q.shape[-2] // k.shape[-2]), -2).reshape(q.shape) for x in (k, v))
+
+
+def taken(q, k, v):
+    owners = jnp.arange(q.shape[-2]) // (q.shape[-2] // k.shape[-2])
+    return (jnp.take(x, owners, -2) for x in (k, v))
+
+
+def constrained(x, gain):
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "model")
+    layout = jax.NamedSharding(mesh, jax.P(*[None] * (x.ndim - 1), "model"))
+    return rms(lax.with_sharding_constraint(x, layout), gain)
+
+
+# Each changes one part of a spelling.
+VARIATIONS = {
+    "bias and mask": {"attend": masked(lambda s, bias, sees: jnp.where(sees, s + bias, -1e9))},
+    "mask and bias": {"attend": masked(lambda s, bias, sees: jnp.where(sees, s, -1e30) - bias)},
+    "two masks": {
+        "attend": masked(lambda s, bias, sees: jnp.where(bias > 1, -1e4, jnp.where(sees, s, -1e4)))
+    },
+    "built-in bias": {
+        "attend": lambda q, k, v: jax.nn.dot_product_attention(
+            q, k, v, *normal((q.shape[-2], 5, 5)), is_causal=True
+        )
+    },
+    "stacked heads": {"attend": masked(plainly, stacked)},
+    "taken heads": {"attend": masked(plainly, taken)},
+    "gain first": {"norm": lambda x, g: g * x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True))},
+    "gain and division": {
+        "norm": lambda x, g: g * (x - x.mean(-1)[..., None]) / jnp.sqrt(x.var(-1)[..., None] + 1e-5)
+    },
+    "constraint": {"norm": constrained},
+}
 WEIGHTS = ["matrices", "transposed", "by head", "fused"]
 
 
@@ -287,6 +343,9 @@ OPS = {
         + lax.fori_loop(1, 4, lambda n, y: lax.cond(n % 2, jnp.sin, jnp.cos, y * n), table)
         + lax.while_loop(lambda y: y[0] < 9, lambda y: (y[0] * 2, y[1] + ids[0, 0]), (1, 0))[1]
     ),
+    "set": lambda x, table, ids: (
+        table.at[2:6, :3].set(x[:, :3]).at[ids[0, 0]].set(x[0]).at[ids[1, 1]].set(x[1])
+    ),
     "outer": lambda x, table, ids: jnp.tanh(jnp.tensordot(x[:1], table[0], 0)) + ids[0, 0],
     "cumsum": lambda x, table, ids: x.cumsum(1) + table.cumsum(0)[3:] * ids.cumsum()[4],
     "products": lambda x, table, ids: (
@@ -298,7 +357,7 @@ DYNAMIC_OPS = {
     "lookup": lambda x, table: table[(x[..., 0] > 0) * 3] + x,
     "positions": lambda x, table: x + table[jnp.arange(x.shape[1])],
     "twice": lambda x, table: x[0][jnp.tile(jnp.arange(x.shape[1]), 2)].sum(0) + table[0],
-    "choices": lambda x, table: lax.top_k(x @ table.T, 1)[0] + x.argmax(-1)[..., None],
+    "choices": lambda x, table: lax.top_k(x @ table.T, 2)[0] + x.argmax(-1)[..., None],
     "loop": lambda x, table: lax.scan(lambda y, row: (y * row + 1, None), x, table)[0],
     "last": lambda x, table: x[:, -1] @ table.T,
     "shifted": lambda x, table: jnp.concatenate([x[:, 1:], x[:, :1]], 1) * table[0],

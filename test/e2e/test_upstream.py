@@ -96,6 +96,32 @@ def test_a_dynamic_batch_and_length_change_nothing(seed, tmp_path):
         assert_close(run_lowered(model, 3), function(*arguments))
 
 
+@pytest.mark.parametrize("name", models.VARIATIONS)
+def test_other_masks_repeats_and_norms(name, tmp_path):
+    how = models.spelling(0)
+    vars(how).update(heads=28, kv_heads=4, batch=(2,), **models.VARIATIONS[name])
+    function, arguments = models.transformer(how)
+    model = write(tmp_path, function, arguments)
+    raised = call("kerf-opt", model, "--kerf-raise").stdout
+    assert "kerf.reduce mean" not in raised and "sdy" not in raised
+    heads = plan_of(model, tmp_path, "--mesh", "tp=8")["blocks"][0]["ranks"]
+    assert {rank["heads"][1] - rank["heads"][0] for rank in heads} == {3, 4}
+    assert_close(run(model, "--mesh", "tp=3"), function(*arguments))
+
+
+@pytest.mark.parametrize("norm", models.NORMS)
+def test_one_token_makes_the_residual_stream_a_vector(norm, tmp_path):
+    def function(x, gain, up, down):
+        for _ in range(3):
+            x += jax.nn.silu(norm(x, gain) @ up) @ down
+        return x
+
+    arguments = models.normal(24, 24, (24, 30), (30, 24))
+    model = write(tmp_path, function, arguments)
+    assert call("kerf-opt", model, "--kerf-raise").stdout.count("_norm ") == 3
+    assert_close(run(model, "--mesh", "tp=3"), function(*arguments))
+
+
 @pytest.mark.sampled(count=6)
 @pytest.mark.parametrize("seed", range(55))
 def test_a_scan_over_stacked_layers_is_sharded_as_the_layers_are(seed, tmp_path):
@@ -139,8 +165,6 @@ def test_ops_in_and_out_again(name, tmp_path):
     model = write(tmp_path, models.OPS[name], arguments)
     assert_close(run(model, "--mesh", "tp=2"), want)
     assert_close(run_lowered(model, 1), want)
-    if name == "cumsum":  # It becomes a loop, which Kerf does not read.
-        return
     call("kerf-opt", model, "--kerf-raise", "--kerf-to-linalg", "-o", tmp_path / "linalg.mlir")
     assert_close(run(tmp_path / "linalg.mlir", "--mesh", "tp=2"), want)
 

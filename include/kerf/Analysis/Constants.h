@@ -8,7 +8,8 @@ namespace kerf {
 /// As the runtime computes it, for the functions that constants mostly meet.
 std::optional<double> evaluate(Function function, llvm::ArrayRef<double> x);
 
-/// The elements of a short vector of integers. Empty if they are not known.
+/// The elements of a short vector of integers, whose other sizes may be 1. Empty if they are not
+/// known.
 llvm::SmallVector<int64_t> evaluateIndices(mlir::Value vector);
 
 /// Nothing unless it is a tensor of no dimensions, whose small integer is known.

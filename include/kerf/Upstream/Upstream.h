@@ -4,6 +4,7 @@
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/BuiltinOps.h"
+#include "llvm/Support/MemoryBuffer.h"
 
 namespace kerf {
 
@@ -12,9 +13,12 @@ class SliceOp;
 /// The dialects that the functions below read or write, but for StableHLO.
 void registerUpstreamDialects(mlir::DialectRegistry &registry);
 
-/// Lets a context parse StableHLO, CHLO and torch-mlir's tm_tensor without their libraries. Call it
-/// after those that the host has are registered.
+/// Lets a context parse StableHLO, CHLO, Shardy and torch-mlir's tm_tensor without their libraries.
+/// Call it after those that the host has are registered.
 void registerStandInDialects(mlir::DialectRegistry &registry);
+
+/// Rewrites the large i1 constants that a later MLIR printed, so that this one can parse them.
+std::unique_ptr<llvm::MemoryBuffer> packBooleans(std::unique_ptr<llvm::MemoryBuffer> file);
 
 /// Whether it has an op on tensors of a dialect that `translateToKerf` reads.
 bool hasUpstreamTensorOps(mlir::Operation *root);

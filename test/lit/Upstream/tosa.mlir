@@ -47,3 +47,21 @@ func.func private @unranked(%x: tensor<*xf32>) -> tensor<4x3xf32> {
   %0 = tosa.transpose %x {perms = array<i32: 1, 0>} : (tensor<*xf32>) -> tensor<4x3xf32>
   return %0 : tensor<4x3xf32>
 }
+
+// CHECK-LABEL: @truths(
+// CHECK-NOT: xi8>
+// CHECK: kerf.gather
+func.func @truths(%mask: tensor<1x6x1xi1>, %places: tensor<1x4xi32>) -> tensor<1x4x1xi1> {
+  %0 = tosa.cast %mask : (tensor<1x6x1xi1>) -> tensor<1x6x1xi8>
+  %1 = tosa.gather %0, %places : (tensor<1x6x1xi8>, tensor<1x4xi32>) -> tensor<1x4x1xi8>
+  %2 = tosa.cast %1 : (tensor<1x4x1xi8>) -> tensor<1x4x1xi1>
+  return %2 : tensor<1x4x1xi1>
+}
+
+// It comes through a linalg.generic with two results.
+// CHECK-LABEL: @argmax(
+// CHECK: kerf.top_k %{{.*}} : tensor<3x5xf32> -> tensor<3x1xi64>
+func.func @argmax(%x: tensor<5x3xf32>) -> tensor<3xi32> {
+  %0 = tosa.argmax %x {axis = 0 : i32} : (tensor<5x3xf32>) -> tensor<3xi32>
+  return %0 : tensor<3xi32>
+}
