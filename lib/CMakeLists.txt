@@ -30,9 +30,9 @@ kerf_layer(KerfAnalysis Analysis USES Dialect Planning format support
   SOURCES AxisGraph.cpp Blocks.cpp Constants.cpp FunctionAxes.cpp Layers.cpp Patterns.cpp
           PerExpert.cpp Shapes.cpp Shares.cpp Sizes.cpp Work.cpp)
 kerf_layer(KerfUpstream Upstream USES Analysis Dialect format support
-  SOURCES Booleans.cpp Calls.cpp Choices.cpp Constants.cpp ControlFlow.cpp Decompose.cpp
-          Elementwise.cpp FromLinalg.cpp FromStableHlo.cpp FromTensor.cpp Indexing.cpp Inlining.cpp
-          Primitives.cpp Scalars.cpp StandIns.cpp ToLinalg.cpp Translate.cpp)
+  SOURCES Booleans.cpp Calls.cpp Choices.cpp Complex.cpp Constants.cpp ControlFlow.cpp
+          Decompose.cpp Elementwise.cpp FromLinalg.cpp FromStableHlo.cpp FromTensor.cpp Indexing.cpp
+          Inlining.cpp Primitives.cpp Scalars.cpp StandIns.cpp ToLinalg.cpp Translate.cpp)
 kerf_layer(KerfRaise Raise USES Analysis Dialect format support
   SOURCES Algebra.cpp Attention.cpp Contractions.cpp KnownSizes.cpp Latents.cpp
           Layers.cpp Normalize.cpp Norms.cpp Raise.cpp Shapes.cpp Softmax.cpp Views.cpp

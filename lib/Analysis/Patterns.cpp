@@ -88,6 +88,11 @@ public:
       spreadFrom(axes[next]);
     if (!obstacle)
       describe(source);
+    // Unlike the logits, a KV cache that is returned costs its attention the split.
+    for (size_t index : ops)
+      if (const RuledOp &ruled = function.ops[index];
+          ruled.rule.heads && obstacle && isa_and_present<func::ReturnOp>(obstacle->op))
+        obstacle = {ruled.op, "are heads that the function returns whole, and so stay whole in"};
   }
 
   llvm::SetVector<Node> axes;

@@ -37,7 +37,7 @@ void checkIds(func::FuncOp original, func::FuncOp rank) {
 
 /// Null if it has settings that `kerf.sdpa` lacks.
 Value attendDensely(TensorBuilder &b, AttentionOp op) {
-  if (!op.getExtras().empty() || op.getSoftCap() || op.getChunked())
+  if (!op.getExtras().empty() || op.getChunked())
     return nullptr;
   int64_t tokens = rankOf(op) - 3;
   auto order = llvm::to_vector(llvm::seq(rankOf(op)));
@@ -55,7 +55,7 @@ Value attendDensely(TensorBuilder &b, AttentionOp op) {
   return b.transpose(SdpaOp::create(b, operands[0], operands[1], operands[2], mask,
                                     b.getF32FloatAttr(op.getEffectiveScale()), b.getUnitAttr(),
                                     FloatAttr(), b.getI64IntegerAttr(op.getEffectiveGroupSize()),
-                                    op.getHeadOffsetAttr()),
+                                    op.getHeadOffsetAttr(), op.getSoftCapAttr()),
                      order);
 }
 

@@ -22,6 +22,8 @@ struct Scores {
 
   MatmulOp product;
   float scale = 1;
+  /// 0 for none. The masks come after it.
+  float cap = 0;
   /// The last to be applied comes first.
   SmallVector<Mask, 2> masks;
 
@@ -43,6 +45,11 @@ struct Scores {
     sofar.product = value.getDefiningOp<MatmulOp>();
     if (sofar.product)
       return sofar;
+    if (auto curve = value.getDefiningOp<ActivationOp>();
+        curve && curve.getFunction() == Activation::Tanh && sofar.cap == 0) {
+      sofar.cap = sofar.scale;
+      return match(curve.getInput(), sofar);
+    }
     auto map = value.getDefiningOp<MapOp>();
     for (size_t index : llvm::seq<size_t>(map ? map.getNumOperands() : 0)) {
       Scores next = sofar;
@@ -59,6 +66,8 @@ private:
     Function function = map.getFunction();
     if (function == Function::Convert)
       return true;
+    if (cap != 0 && function != Function::Mul && function != Function::Div)
+      return false;
     if (function == Function::Select) {
       masks.push_back({map.getOperand(0), scale,
                        index > 0 ? constantOf(map.getOperand(3 - index)) : std::nullopt,
@@ -197,8 +206,9 @@ LogicalResult raiseAttention(MatmulOp op, PatternRewriter &rewriter) {
     return refuse("the softmax is not along the last dimension");
   std::optional<Scores> scores = Scores::match(softmax.getInput(), {}, weights.isOfRows ? 2 : 1);
   if (!scores)
-    return refuse("the scores are not a matmul with only positive constant factors and masks "
-                  "after it, or something else also reads them");
+    return refuse(
+        "the scores are not a matmul with only positive constant factors, a soft cap and masks "
+        "after it, or something else also reads them");
   if (weights.isGuardNeeded(*scores))
     return refuse("the softmax is masked again, and not as its scores were");
   bool addsMasks = !scores->fillsAlike();
@@ -238,7 +248,8 @@ LogicalResult raiseAttention(MatmulOp op, PatternRewriter &rewriter) {
   Value attention = SdpaOp::create(rewriter, op.getLoc(), operands[0], operands[1], operands[2],
                                    operands[3], rewriter.getF32FloatAttr(scores->scale),
                                    /*causal=*/UnitAttr(), maskedScore,
-                                   /*group_size=*/IntegerAttr(), /*head_offset=*/IntegerAttr());
+                                   /*group_size=*/IntegerAttr(), /*head_offset=*/IntegerAttr(),
+                                   scores->cap != 0 ? b.getF32FloatAttr(scores->cap) : nullptr);
   rewriter.replaceOp(op, convert(rewriter, reshape(rewriter, attention, shapeOf(op)),
                                  getElementTypeOrSelf(op.getType())));
   return success();

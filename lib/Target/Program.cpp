@@ -432,7 +432,7 @@ private:
     add(fb::CreateDenseAttentionDirect(
         out, &inputs, value(op.getGroupSizeAttr()), value(op.getHeadOffsetAttr()),
         op.getScale().convertToFloat(), op.getMaskedScore().convertToFloat(), op.getCausal(),
-        result, op.getMayRound()));
+        result, op.getMayRound(), op.getSoftCap().value_or(APFloat(0.0F)).convertToFloat()));
   }
 
   void write(rt::CheckOp op) {

@@ -150,8 +150,6 @@ public:
     auto headsFirst = [&](Value x) { return swapped(x, rank - 3); };
     Value scores =
         scoresOf(op, headsFirst(op.getQuery()), headsFirst(op.getKey()), op.getEffectiveScale());
-    if (std::optional<APFloat> cap = op.getSoftCap())
-      scores = b.mul(tanh(b.div(scores, number(*cap))), number(*cap));
     Value back = distances(scores), sinks = op.getSinkScores();
     if (Value slopes = op.getSlopes())
       scores = b.sub(scores, b.mul(withLast(withLast(wide(slopes))), back));
@@ -326,7 +324,9 @@ private:
   template <typename Op>
   Value scoresOf(Op op, Value queries, Value keys, float scale) {
     keys = swapped(forEachHead(op, keys, rankOf(keys) - 3), rankOf(keys) - 2);
-    return b.mul(b.matmul(wide(queries), keys), b.real(scale));
+    Value scores = b.mul(b.matmul(wide(queries), keys), b.real(scale));
+    std::optional<APFloat> cap = op.getSoftCap();
+    return cap ? b.mul(tanh(b.div(scores, number(*cap))), number(*cap)) : scores;
   }
 
   /// How far each key lies before each query.

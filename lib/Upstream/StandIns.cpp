@@ -4,6 +4,7 @@
 #include "kerf/Upstream/Upstream.h"
 
 #include "mlir/IR/DialectImplementation.h"
+#include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSwitch.h"
 
@@ -52,12 +53,12 @@ public:
 private:
   bool isKnown() const {
     constexpr StringRef kNames =
-        "abs add and broadcast_in_dim ceil clamp compare composite concatenate convert cosine "
-        "divide dot dot_general dynamic_broadcast_in_dim dynamic_iota dynamic_reshape "
+        "abs add and broadcast_in_dim ceil clamp compare complex composite concatenate convert "
+        "cosine divide dot dot_general dynamic_broadcast_in_dim dynamic_iota dynamic_reshape "
         "dynamic_slice dynamic_update_slice erf erfc exponential exponential_minus_one floor fma "
-        "get_dimension_size iota is_finite log log_plus_one logistic maximum minimum multiply "
-        "negate not optimization_barrier or pad power real_dynamic_slice remainder reshape return "
-        "reverse rsqrt select sign sine slice sqrt square subtract tanh transpose xor yield";
+        "get_dimension_size imag iota is_finite log log_plus_one logistic maximum minimum multiply "
+        "negate not optimization_barrier or pad power real real_dynamic_slice remainder reshape "
+        "return reverse rsqrt select sign sine slice sqrt square subtract tanh transpose xor yield";
     StringRef plain = name;
     if (state.name.getDialectNamespace() == "chlo")
       plain.consume_front("broadcast_");
@@ -264,6 +265,9 @@ private:
     } else {
       if (state.types.empty() && name != "return" && name != "yield")
         state.addTypes(ArrayRef(types).take_back(name == "select" ? 1 : types.size()));
+      if (auto number = dyn_cast<ComplexType>(getElementTypeOrSelf(types.back()));
+          number && name == "complex" && isa<ShapedType>(types.back()))
+        types.back() = cast<ShapedType>(types.back()).clone(number.getElementType());
       types.resize(operands.size(), Type(types.back()));
     }
     return parser.resolveOperands(operands, types, parser.getNameLoc(), state.operands);

@@ -334,6 +334,7 @@ FailureOr<SmallVector<func::FuncOp>> translateToKerf(ModuleOp module) {
       continue;
     if (failed(upstream::convertTosa(function)))
       return failure();
+    upstream::splitComplexNumbers(function);
     upstream::narrowDoubles(function);
     upstream::FunctionTranslator().run(function);
     // It has no positions and no cache, so it is called as any other graph is.

@@ -62,6 +62,8 @@ mlir::Attribute constantIn(mlir::Value value);
 /// Python's numbers and each variance in f64.
 void narrowDoubles(mlir::func::FuncOp function);
 
+void splitComplexNumbers(mlir::func::FuncOp function);
+
 /// Gives each layer a constant of its own, where it reads its part of stacked ones.
 void unstackConstants(mlir::func::FuncOp function);
 

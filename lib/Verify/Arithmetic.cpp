@@ -282,7 +282,8 @@ private:
   Outcome apply(SdpaOp op) const {
     auto whole = cast<SdpaOp>(counterpart);
     if (op.getScaleAttr() != whole.getScaleAttr() || op.getCausal() != whole.getCausal() ||
-        op.getMaskedScoreAttr() != whole.getMaskedScoreAttr())
+        op.getMaskedScoreAttr() != whole.getMaskedScoreAttr() ||
+        op.getSoftCapAttr() != whole.getSoftCapAttr())
       return otherAttributes();
     // Causal attention knows a query by its place.
     if (!isWhole(0, -2))

@@ -308,7 +308,8 @@ StridedWork bindStrided(const fb::DenseAttention &stored, const OperandSource &s
                          value.tensor(),
                          mask.tensor(),
                          out.tensor(),
-                         stored.may_round()}};
+                         stored.may_round(),
+                         stored.soft_cap()}};
 }
 
 StridedWork bindStrided(const fb::Check &stored, const OperandSource &source) {

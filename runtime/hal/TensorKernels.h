@@ -132,6 +132,8 @@ struct DenseAttention {
   Strided query, key, value, mask, out;
   /// Whether the model is in bf16, so that its matmuls may round their inputs to that.
   bool mayRound = false;
+  /// 0 for none.
+  float softCap = 0;
 };
 
 using TensorKernel =

@@ -289,6 +289,7 @@ TEST_P(KernelTest, DenseAttentionGroupsHeadsAndMasks) {
   Integers selected(*device, keeps);
   for (auto [isCausal, selects] :
        {std::pair(true, false), std::pair(false, true), std::pair(false, false)}) {
+    float cap = isCausal ? 1.5F : 0;
     Values want;
     for (int64_t row = 0; row < kHeads * kQueries; ++row) {
       int64_t own = row % kQueries, first = (row / kQueries + 1) / 2 * kKeys;
@@ -298,6 +299,7 @@ TEST_P(KernelTest, DenseAttentionGroupsHeadsAndMasks) {
         const double *features = q.data() + row * kSize;
         double score =
             0.25 * std::inner_product(features, features + kSize, &k[(first + at) * kSize], 0.0);
+        score = cap != 0 ? cap * std::tanh(score / cap) : score;
         double weight = selects ? static_cast<double>(keeps[own * kKeys + at]) * std::exp(score)
                                 : std::exp(score + bias[own * kKeys + at]);
         total += weight;
@@ -331,7 +333,8 @@ TEST_P(KernelTest, DenseAttentionGroupsHeadsAndMasks) {
                                   .mask = selects ? selected.seenWith({0, kKeys})
                                                   : strided(added, {0, added.view.stride}),
                                   .out = byQuery(out),
-                                  .mayRound = dtype == DType::BF16});
+                                  .mayRound = dtype == DType::BF16,
+                                  .softCap = cap});
     EXPECT_TRUE(isClose(out.read(), want, productInputs())) << isCausal << selects;
   }
 }

@@ -191,6 +191,15 @@ def constrained(x, gain):
     return rms(lax.with_sharding_constraint(x, layout), gain)
 
 
+def as_complex(turns):
+    def rotate(x):
+        turned = lax.complex(x[..., ::2], x[..., 1::2]) * turns(x)
+        return jnp.stack([turned.real, turned.imag], -1).reshape(x.shape)
+
+    return rotate
+
+
+TURNS = np.exp(1j * np.arange(9 * SIZE // 2, dtype=np.float32)).reshape(9, 1, -1)
 # Each changes one part of a spelling.
 VARIATIONS = {
     "bias and mask": {"attend": masked(lambda s, bias, sees: jnp.where(sees, s + bias, -1e9))},
@@ -198,6 +207,7 @@ VARIATIONS = {
     "two masks": {
         "attend": masked(lambda s, bias, sees: jnp.where(bias > 1, -1e4, jnp.where(sees, s, -1e4)))
     },
+    "soft cap": {"attend": masked(lambda s, _, sees: jnp.where(sees, 3 * jnp.tanh(s / 4), -1e30))},
     "built-in bias": {
         "attend": lambda q, k, v: jax.nn.dot_product_attention(
             q, k, v, *normal((q.shape[-2], 5, 5)), is_causal=True
@@ -209,6 +219,8 @@ VARIATIONS = {
     "gain and division": {
         "norm": lambda x, g: g * (x - x.mean(-1)[..., None]) / jnp.sqrt(x.var(-1)[..., None] + 1e-5)
     },
+    "complex angles": {"rotate": as_complex(lambda x: jnp.exp(1j * angles(x)))},
+    "complex table": {"rotate": as_complex(lambda x: jnp.take(TURNS, jnp.arange(5) + 2, 0))},
     "constraint": {"norm": constrained},
 }
 WEIGHTS = ["matrices", "transposed", "by head", "fused"]

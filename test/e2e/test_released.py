@@ -78,6 +78,11 @@ def test_a_graph_of_every_node_is_upgraded(old, tmp_path):
         torch.testing.assert_close(load_file(tmp_path / "out"), want)
 
 
+def test_the_bytecode_of_each_op_of_a_graph(old):
+    text, bytecode = (call("kerf-opt", old / f"nodes/model.{end}") for end in ("mlir", "mlirbc"))
+    assert "kerf.sdpa" in text.stdout and bytecode.stdout == text.stdout
+
+
 def test_a_packed_graph_is_upgraded_in_place(old, tmp_path):
     shutil.copytree(old / "packed-graph.bundle", tmp_path / "own")
     assert "no other option" in refusal("kerf-compile", tmp_path / "own", "--mesh", "tp=3")

@@ -104,9 +104,13 @@ def test_other_masks_repeats_and_norms(name, tmp_path):
     model = write(tmp_path, function, arguments)
     raised = call("kerf-opt", model, "--kerf-raise").stdout
     assert "kerf.reduce mean" not in raised and "sdy" not in raised
+    assert raised.count("kerf.rotate") == 2
     heads = plan_of(model, tmp_path, "--mesh", "tp=8")["blocks"][0]["ranks"]
     assert {rank["heads"][1] - rank["heads"][0] for rank in heads} == {3, 4}
-    assert_close(run(model, "--mesh", "tp=3"), function(*arguments))
+    want = function(*arguments)
+    for target in ("cpu", "cuda"):
+        assert_close(run(model, "--mesh", "tp=3", "--target", target), want)
+    assert_close(run_lowered(model, 1), want)
 
 
 @pytest.mark.parametrize("norm", models.NORMS)

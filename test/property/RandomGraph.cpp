@@ -444,9 +444,9 @@ private:
       qkv[0] = make<RotateOp>(qkv[0].getType(), qkv[0], factors, vector({4}));
     Value mask = dice.chance(0.3) ? permute(like({heads, 1}), {1, 2, 0}) : nullptr;
     UnitAttr causal = dice.chance(0.5) ? builder.getUnitAttr() : nullptr;
-    Value y =
-        make<SdpaOp>(qkv[0].getType(), qkv[0], qkv[1], qkv[2], mask, builder.getF32FloatAttr(0.7),
-                     causal, FloatAttr(), IntegerAttr(), IntegerAttr());
+    Value y = make<SdpaOp>(qkv[0].getType(), qkv[0], qkv[1], qkv[2], mask,
+                           builder.getF32FloatAttr(0.7), causal, FloatAttr(), IntegerAttr(),
+                           IntegerAttr(), kv == 2 ? builder.getF32FloatAttr(1.5) : nullptr);
     return linear(flat(permute(y, {1, 0, 2})), 12);
   }
 

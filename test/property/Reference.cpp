@@ -466,6 +466,8 @@ private:
       std::vector<double> scores;
       for (int64_t key : llvm::seq(keys)) {
         double score = toDouble(op.getScale()) * dot(op.getQuery(), place, op.getKey(), keyAt(key));
+        if (std::optional<APFloat> cap = op.getSoftCap())
+          score = toDouble(*cap) * std::tanh(score / toDouble(*cap));
         double mask = op.getMask() ? at(of(op.getMask()), withLast(place, key)) : 0;
         bool selects = op.getMask() && getElementTypeOrSelf(op.getMask()).isInteger();
         scores.push_back(!selects ? score + mask : mask != 0 ? score : masked);

@@ -98,6 +98,7 @@ def main(folder: Path) -> None:
     )
     write_module()
     write_nodes()
+    run("kerf-opt nodes/model.mlir --emit-bytecode -o nodes/model.mlirbc")
 
 
 if __name__ == "__main__":

@@ -305,7 +305,7 @@ private:
     return out.in(rt::DenseAttentionOp::create(
         builder, out.type, arrays, layoutsOf(operands), op.getEffectiveGroupSize(),
         op.getHeadOffset(), op.getScale(), op.getMaskedScore().value_or(APFloat(-INFINITY)),
-        op.getCausal(), op.getType().getElementType().isBF16()));
+        op.getCausal(), op.getType().getElementType().isBF16(), op.getSoftCapAttr()));
   }
 
   // Collectives, whose layouts follow from the shape alone, so that all ranks agree:

@@ -119,6 +119,16 @@ void listAttention(auto &&file, auto &op) {
   listScoring(file, op);
 }
 
+void listSdpa(auto &&file, auto &op) {
+  file.optional(op.causal);
+  file.optional(op.group_size);
+  file.optional(op.head_offset);
+  file.optional(op.masked_score);
+  file.required(op.scale);
+  if (file.version >= 3)
+    file.optional(op.soft_cap);
+}
+
 } // namespace
 
 void KerfDialect::registerBytecode() { addInterfaces<Bytecode>(); }
@@ -134,6 +144,7 @@ void KerfDialect::registerBytecode() { addInterfaces<Bytecode>(); }
 KERF_LIST_PROPERTIES(WeightOp, listWeight)
 KERF_LIST_PROPERTIES(RmsNormOp, listNorm)
 KERF_LIST_PROPERTIES(LayerNormOp, listNorm)
+KERF_LIST_PROPERTIES(SdpaOp, listSdpa)
 KERF_LIST_PROPERTIES(RotaryOp, listRotary)
 KERF_LIST_PROPERTIES(AttentionOp, listAttention)
 KERF_LIST_PROPERTIES(PartialAttentionOp, listPartialAttention)

@@ -45,6 +45,23 @@ def _fused(op: Op, query: Tensor, key: Tensor, value: Tensor, **settings: Any) -
     return functional.scaled_dot_product_attention(query, key, value, **settings)
 
 
+def _scores(op: Op, query: Tensor, key: Tensor) -> Tensor:
+    scores: Tensor = (query @ key.mT).float() * op.settings["scale"]
+    cap: float = op.settings.get("soft_cap", 0)
+    return (scores / cap).tanh() * cap if cap else scores
+
+
+def _raised_weights(op: Op, query: Tensor, key: Tensor, mask: Tensor | None) -> Tensor:
+    """For the settings that PyTorch's attention lacks. Raising makes them only without `causal`."""
+    scores = _scores(op, query, key)
+    if mask is not None and mask.is_floating_point():
+        scores = scores + mask
+    elif mask is not None:
+        scores = scores.where(mask, float(op.settings.get("masked_score", "-inf")))
+    is_blind = scores.isneginf().all(-1, keepdim=True)
+    return scores.masked_fill(is_blind, 0).softmax(-1).masked_fill(is_blind, 0)
+
+
 @runs("sdpa")
 def _sdpa(op: Op) -> Run:
     scale, is_causal = op.settings["scale"], "causal" in op.settings
@@ -57,11 +74,9 @@ def _sdpa(op: Op) -> Run:
         dropout = _start_dropout(op, context)
         if mask is not None:
             mask = mask.to(query.device)[(None,) * (query.ndim - mask.ndim)]
-        if "masked_score" in op.settings:  # Raising makes it only without `causal`.
+        if op.settings.keys() & {"masked_score", "soft_cap"}:
             key, value = (heads_read(op, x, query.shape[-3], -3) for x in (key, value))
-            scores = (query @ key.mT).float() * scale
-            weights = scores.where(mask, float(op.settings["masked_score"])).softmax(-1)
-            return weights.to(value.dtype) @ value
+            return _raised_weights(op, query, key, mask).to(value.dtype) @ value
         if mask is not None and mask.is_floating_point():
             mask = mask.to(query.dtype)
         return _fused(
@@ -91,9 +106,7 @@ def _written_out(
     queries: Tensor, query: Tensor, extras: dict[str, Tensor],
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The result, and the log-sum-exp of the scores. `queries` and `keys` are their columns."""
-    scores = (query @ key.mT).float() * op.settings["scale"]
-    if cap := op.settings.get("soft_cap"):
-        scores = (scores / cap).tanh() * cap
+    scores = _scores(op, query, key)
     back = queries[:, None] - keys
     if "alibi" in extras:
         scores = scores - extras["alibi"][:, None, None] * back

@@ -106,7 +106,10 @@ __global__ void __launch_bounds__(kWarp, 1) attendDensely(DenseAttention op, int
         float product = 0;
         for (int64_t feature = 0; feature < op.size; ++feature)
           product += widen(query[feature]) * widen(keys[(first + lane) * op.keyStep + feature]);
-        score = own.masked<Memory>(op, first + lane, product * op.scale);
+        product *= op.scale;
+        if (op.softCap != 0)
+          product = op.softCap * tanhf(product / op.softCap);
+        score = own.masked<Memory>(op, first + lane, product);
       }
       float before = peak;
       peak = reduceWarp(fmaxf(peak, score), Max());

@@ -125,7 +125,8 @@ def Kerf_SdpaOp : Kerf_ShardableOp<"sdpa", [Kerf_Inferred, AllElementTypesMatch<
     `query` is `[..., heads, queries, size]`, `key` is `[..., kv_heads, keys, size]`, and `value`
     differs from `key` at most in its last size. Heads are grouped as in `kerf.attention`.
 
-    Scores are multiplied by `scale`. `mask` is repeated to `[..., heads, queries, keys]` as in
+    Scores are multiplied by `scale`, and with a `soft_cap` c, a score s then becomes
+    `c * tanh(s / c)`. `mask` is repeated to `[..., heads, queries, keys]` as in
     `kerf.map`. One of floats is added to the scores; where one of i1 is false, the score becomes
     `masked_score`, by default minus infinity. If `causal`, query `i` sees only keys 0 to `i`. A
     query that sees no key gives zeros.
@@ -134,8 +135,10 @@ def Kerf_SdpaOp : Kerf_ShardableOp<"sdpa", [Kerf_Inferred, AllElementTypesMatch<
                        Optional<RankedTensorOf<[F32, BF16, F16, I1]>>:$mask, F32Attr:$scale,
                        UnitAttr:$causal, OptionalAttr<F32Attr>:$masked_score,
                        OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$group_size,
-                       DefaultValuedAttr<ConfinedAttr<I64Attr, [IntNonNegative]>, "0">:$head_offset);
+                       DefaultValuedAttr<ConfinedAttr<I64Attr, [IntNonNegative]>, "0">:$head_offset,
+                       OptionalAttr<F32Attr>:$soft_cap);
   let results = (outs Kerf_Tensor:$result);
+  let useCustomPropertiesEncoding = 1;
   let assemblyFormat = "operands attr-dict `:` functional-type(operands, results)";
   let extraClassDeclaration = Kerf_HeadAccessors<-3>.text;
   let example = [{%y = kerf.sdpa %heads, %heads, %heads {causal, scale = 0.35 : f32} : (tensor<2x?x8xf32>, tensor<2x?x8xf32>, tensor<2x?x8xf32>) -> tensor<2x?x8xf32>}];

@@ -256,7 +256,7 @@ def Runtime_DenseAttentionOp : Runtime_Op<"dense_attention", [Pure]> {
   }];
   let arguments = (ins Variadic<Runtime_Array>:$inputs, ArrayAttr:$layouts, I64Attr:$group_size,
                        I64Attr:$head_offset, F32Attr:$scale, F32Attr:$masked_score, UnitAttr:$causal,
-                       UnitAttr:$may_round);
+                       UnitAttr:$may_round, OptionalAttr<F32Attr>:$soft_cap);
   let results = (outs Runtime_Buffer:$result);
   let example = [{%y = kerf_rt.dense_attention %x, %x, %x {layouts = [], group_size = 1, head_offset = 0, scale = 0.35 : f32, masked_score = 0.0 : f32} : (!x, !x, !x) -> !x}];
 }
