@@ -108,6 +108,12 @@ private:
   int64_t rootElements = 0;
 };
 
+/// A copy of an elementwise op on views of its result's rank, or what that simplifies to.
+View applyToElements(ViewBuilder &b, mlir::Operation *op, llvm::SmallVector<View, 3> views);
+/// A copy of an op that works along `dim`. A gather also has its `indices`.
+View applyAlong(ViewBuilder &b, mlir::Operation *op, llvm::SmallVector<View, 3> parts, size_t dim,
+                mlir::Value indices);
+
 /// A matmul as a linear if one side is a weight, and else in the layout of attention.
 View multiply(ViewBuilder &b, View lhs, View rhs);
 /// The sum of `lhs * rhs` along `dim`, if that is a matmul of matrices.

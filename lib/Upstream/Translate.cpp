@@ -6,9 +6,6 @@
 #include "kerf/Analysis/Constants.h"
 #include "kerf/Upstream/Upstream.h"
 
-#include "mlir/Conversion/TosaToArith/TosaToArith.h"
-#include "mlir/Conversion/TosaToLinalg/TosaToLinalg.h"
-#include "mlir/Conversion/TosaToTensor/TosaToTensor.h"
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Bufferization/IR/Bufferization.h"
@@ -21,7 +18,6 @@
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Dialect/Tosa/IR/TosaOps.h"
 #include "mlir/IR/Verifier.h"
-#include "mlir/Transforms/DialectConversion.h"
 #include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
@@ -29,8 +25,6 @@ using namespace mlir;
 namespace kerf {
 namespace upstream {
 namespace {
-
-StringRef dialectOf(Operation *op) { return op->getName().getDialectNamespace(); }
 
 bool hasOpsOf(Operation *root, StringRef dialect) {
   auto stopAtOne = [&](Operation *op) {
@@ -122,85 +116,6 @@ std::string replaceByKerfOps(Operation *op) {
       op->getPrevNode()->erase();
     return error.what();
   }
-}
-
-/// TOSA gathers no i1, so writers go through i8, which Kerf lacks.
-void widenGatherOfTruths(tosa::GatherOp op) {
-  auto from = op.getValues().getDefiningOp<tosa::CastOp>();
-  if (!from || !from->hasOneUse() || !getElementTypeOrSelf(from.getInput()).isInteger(1) ||
-      !getElementTypeOrSelf(op.getType()).isInteger(8) ||
-      !llvm::all_of(op->getUsers(), llvm::IsaPred<tosa::CastOp>))
-    return;
-  for (Value value : {from->getResult(0), op->getResult(0)})
-    value.setType(cast<ShapedType>(value.getType()).clone(IntegerType::get(op.getContext(), 32)));
-}
-
-/// Upstream's own conversion. An op that it does not know stays.
-LogicalResult convertTosa(func::FuncOp function) {
-  if (!hasOpsOf(function, "tosa"))
-    return success();
-  function.walk(widenGatherOfTruths);
-  TypeConverter types;
-  types.addConversion([](Type type) { return type; });
-  RewritePatternSet patterns(function.getContext());
-  tosa::populateTosaToLinalgNamedConversionPatterns(types, &patterns, {});
-  tosa::populateTosaToLinalgConversionPatterns(types, &patterns);
-  tosa::populateTosaToTensorConversionPatterns(types, &patterns);
-  tosa::populateTosaToArithConversionPatterns(&patterns);
-  ConversionTarget target(*function.getContext());
-  // Its patterns take ranks for granted.
-  target.markUnknownOpDynamicallyLegal([](Operation *op) {
-    bool stays = dialectOf(op) != "tosa" || isa<tosa::ConstShapeOp>(op) ||
-                 llvm::any_of(op->getOperandTypes(), llvm::IsaPred<UnrankedTensorType>) ||
-                 llvm::any_of(op->getResultTypes(), llvm::IsaPred<UnrankedTensorType>);
-    return stays ? std::optional(true) : std::nullopt;
-  });
-  DenseSet<Operation *> given;
-  function.walk([&](scf::IfOp choice) { given.insert(choice); });
-  if (failed(applyPartialConversion(function, target, std::move(patterns))))
-    return failure();
-  // Each new choice repeats a dynamic size that turns out to be 1. Kerf requires equal sizes
-  // instead.
-  function.walk([&](scf::IfOp choice) {
-    if (given.contains(choice) || isa<linalg::LinalgOp>(choice->getParentOp()) ||
-        !llvm::hasSingleElement(*choice.elseBlock()))
-      return;
-    choice.replaceAllUsesWith(choice.elseYield().getOperands());
-    choice.erase();
-  });
-  return success();
-}
-
-/// Kerf plans the sharding itself, so it drops what the writer asked of XLA's partitioners.
-void dropShardingHints(ModuleOp module) {
-  bool needsMeshes = false;
-  SmallVector<Operation *> meshes;
-  module.walk([&](Operation *op) {
-    StringRef name = op->getName().getStringRef();
-    auto target = op->getAttrOfType<StringAttr>("call_target_name");
-    bool isHint = name == "sdy.sharding_constraint" || name == "sdy.reshard" ||
-                  (name == "stablehlo.custom_call" && target && target == "Sharding");
-    if (isHint && llvm::equal(op->getOperandTypes(), op->getResultTypes())) {
-      op->replaceAllUsesWith(op->getOperands());
-      op->erase();
-    } else if (name == "sdy.mesh" && op->use_empty()) {
-      meshes.push_back(op);
-    } else {
-      needsMeshes |= dialectOf(op) == "sdy";
-    }
-  });
-  if (needsMeshes || meshes.empty())
-    return;
-  auto key = StringAttr::get(module.getContext(), "sdy.sharding");
-  module.walk([&](Operation *op) { op->removeDiscardableAttr(key); });
-  for (auto function : module.getOps<func::FuncOp>()) {
-    for (unsigned index : llvm::seq(function.getNumArguments()))
-      function.removeArgAttr(index, key);
-    for (unsigned index : llvm::seq(function.getNumResults()))
-      function.removeResultAttr(index, key);
-  }
-  for (Operation *mesh : meshes)
-    mesh->erase();
 }
 
 class FunctionTranslator {
@@ -332,7 +247,7 @@ FailureOr<SmallVector<func::FuncOp>> translateToKerf(ModuleOp module) {
   for (auto function : module.getOps<func::FuncOp>()) {
     if (!function.getBody().hasOneBlock() || !hasUpstreamTensorOps(function))
       continue;
-    if (failed(upstream::convertTosa(function)))
+    if (upstream::hasOpsOf(function, "tosa") && failed(upstream::convertTosa(function)))
       return failure();
     upstream::splitComplexNumbers(function);
     upstream::narrowDoubles(function);

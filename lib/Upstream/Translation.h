@@ -22,6 +22,10 @@ inline void expectFit(bool holds) {
 /// The element type that stands for that of a tensor or scalar. An index is an i64.
 mlir::Type elementFor(mlir::Type type);
 
+inline llvm::StringRef dialectOf(mlir::Operation *op) {
+  return op->getName().getDialectNamespace();
+}
+
 inline bool isConversion(mlir::Value value) {
   auto map = value.getDefiningOp<MapOp>();
   return map && map.getFunction() == Function::Convert;
@@ -62,6 +66,9 @@ mlir::Attribute constantIn(mlir::Value value);
 /// Python's numbers and each variance in f64.
 void narrowDoubles(mlir::func::FuncOp function);
 
+/// An op that upstream cannot convert stays.
+mlir::LogicalResult convertTosa(mlir::func::FuncOp function);
+void dropShardingHints(mlir::ModuleOp module);
 void splitComplexNumbers(mlir::func::FuncOp function);
 
 /// Gives each layer a constant of its own, where it reads its part of stacked ones.

@@ -50,6 +50,10 @@ def test_any_module(build, attentions):
     assert [block["kind"] for block in plan["blocks"]].count("attention") == attentions
 
 
+def test_attention_with_a_soft_cap_a_bias_and_a_mask():
+    on_ranks(2, check_built, models.capped, [], {"mesh": {"tp": 2}})
+
+
 def test_a_decoder_of_ones_own_takes_every_axis():
     options = dict(mesh={"cp": 2, "pp": 2}, microbatches=2)
     assert on_ranks(4, check_built, models.decoder, [], options)[0]["stages"] == [1, 1]

@@ -245,7 +245,9 @@ def test_damaged_stablehlo_gets_a_diagnostic_and_never_a_crash(tmp_path):
     arguments = [*models.normal((4, 6), (7, 6)), models.IDS]
     cases = [(own, arguments) for own in models.OPS.values()]
     layer = models.transformer(models.spelling(0))
-    for function, given, *shape in [*cases, layer, (*layer, "t, _")]:
+    how = models.spelling(0)
+    vars(how).update(models.VARIATIONS["complex angles"] | models.VARIATIONS["constraint"])
+    for function, given, *shape in [*cases, layer, (*layer, "t, _"), models.scanned(how)]:
         for is_generic in (False, True):
             text = write(tmp_path, function, given, is_generic, *shape).read_text()
             # Numbers that are in no type or name, and the names of ops.

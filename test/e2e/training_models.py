@@ -149,6 +149,25 @@ def odd():
     return stirred(Odd()), batches
 
 
+class Capped(nn.Module):
+    """Attention by hand, with a soft cap, a learned bias and a mask that blinds the first query."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(WIDTH, 36), nn.Linear(12, WIDTH)
+        self.bias = nn.Parameter(torch.zeros(3, 6, 6))
+
+    def forward(self, x):
+        q, k, v = self.first(x).unflatten(-1, (3, 3, 4)).permute(2, 0, 3, 1, 4)
+        scores = 2 * (q @ k.mT / 3).tanh() + self.bias
+        weights = scores.masked_fill(torch.ones(6, 6).triu() > 0, -1e9).softmax(-1)
+        return self.last((weights @ v).transpose(1, 2).flatten(2)).square().mean()
+
+
+def capped():
+    return stirred(Capped()), [{"x": torch.randn(rows, 6, WIDTH)} for rows in (4, 3)]
+
+
 class Decoder(nn.Module):
     """A language model as people write one, with names of its own."""
 

@@ -20,6 +20,25 @@ func.func @by_hand(%q: !q, %k: !q, %v: !q, %keep: tensor<?x?xi1>) -> !q {
   return %4 : !q
 }
 
+// A filled score that is added in place of the product needs a product of 0, where it counts.
+// CHECK-LABEL: @capped_and_biased
+// CHECK: %[[TERM:.*]] = kerf.map select %arg3, %arg4
+// CHECK: %[[SEES:.*]] = kerf.reduce max %arg3 dim 1
+// CHECK: %[[QUERY:.*]] = kerf.map select %[[SEES]], %arg0
+// CHECK: kerf.sdpa %[[QUERY]], %{{.*}}, %arg2, %[[TERM]] {scale = 4.000000e+00 : f32, soft_cap = 4.000000e+00 : f32}
+func.func @capped_and_biased(%q: !q, %t: tensor<?x6x4x?xf32>, %v: !q, %keep: tensor<?x?xi1>, %bias: !scores) -> !q {
+  %four = kerf.constant dense<4.0> : tensor<f32>
+  %low = kerf.constant dense<-1.0e9> : tensor<f32>
+  %0 = kerf.matmul %q, %t : (!q, tensor<?x6x4x?xf32>) -> !scores
+  %1 = kerf.activation tanh %0 : !scores
+  %2 = kerf.map mul %1, %four : (!scores, tensor<f32>) -> !scores
+  %3 = kerf.map add %2, %bias : (!scores, !scores) -> !scores
+  %4 = kerf.map select %keep, %3, %low : (tensor<?x?xi1>, !scores, tensor<f32>) -> !scores
+  %5 = kerf.softmax %4 dim 3 : !scores
+  %6 = kerf.matmul %5, %v : (!scores, !q) -> !q
+  return %6 : !q
+}
+
 // CHECK-LABEL: @softmax_over_queries
 // CHECK-NOT: kerf.sdpa
 func.func @softmax_over_queries(%q: !q, %t: tensor<?x6x4x?xf32>, %v: !q) -> !q {

@@ -97,6 +97,43 @@ func.func @noArgmax(%x: tensor<5xf32>) -> !i {
 
 // -----
 
+// CHECK-NOT: sdy
+// CHECK-LABEL: @turned(
+// CHECK-NOT: sdy
+// CHECK: kerf.mul %arg0, %arg0
+// CHECK: kerf.mul %arg1, %arg1
+// CHECK: kerf.map sub
+// CHECK-NOT: stablehlo
+!x = tensor<3xf32>
+!z = tensor<3xcomplex<f32>>
+sdy.mesh @mesh = <["data"=2, "model"=4]>
+func.func @turned(%x: !x {sdy.sharding = #sdy.sharding<@mesh, [{"data"}]>}, %y: !x) -> !x {
+  %0 = stablehlo.complex %x, %y : !z
+  %1 = stablehlo.multiply %0, %0 : !z
+  %2 = stablehlo.real %1 : (!z) -> !x
+  %3 = sdy.sharding_constraint %2 <@mesh, [{"model":(1)2, ?}]> : !x
+  return %3 : !x
+}
+
+// CHECK-LABEL: @windows(
+// CHECK: kerf.map select
+// CHECK: "stablehlo.scatter"
+#window = #stablehlo.scatter<update_window_dims = [0], scatter_dims_to_operand_dims = [0]>
+func.func @windows(%x: tensor<7xf32>, %at: tensor<1xi32>, %y: !x) -> tensor<7xf32> {
+  %0 = "stablehlo.scatter"(%x, %at, %y) <{scatter_dimension_numbers = #window}> ({
+  ^bb0(%old: tensor<f32>, %new: tensor<f32>):
+    stablehlo.return %new : tensor<f32>
+  }) : (tensor<7xf32>, tensor<1xi32>, !x) -> tensor<7xf32>
+  // expected-warning@+1 {{it does more than to replace one window}}
+  %1 = "stablehlo.scatter"(%0, %at, %y) <{scatter_dimension_numbers = #window}> ({
+  ^bb0(%old: tensor<f32>, %new: tensor<f32>):
+    stablehlo.return %old : tensor<f32>
+  }) : (tensor<7xf32>, tensor<1xi32>, !x) -> tensor<7xf32>
+  return %1 : tensor<7xf32>
+}
+
+// -----
+
 func.func @usual(%x: tensor<3xf32>) -> tensor<3xf32> {
   // expected-error@+1 {{'stablehlo.cbrt' can be read only in the generic form, which JAX prints with}}
   %0 = stablehlo.cbrt %x : tensor<3xf32>

@@ -1,0 +1,63 @@
+// TOSA goes to linalg by upstream's own conversion.
+#include "Translation.h"
+
+#include "mlir/Conversion/TosaToArith/TosaToArith.h"
+#include "mlir/Conversion/TosaToLinalg/TosaToLinalg.h"
+#include "mlir/Conversion/TosaToTensor/TosaToTensor.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Tosa/IR/TosaOps.h"
+#include "mlir/Transforms/DialectConversion.h"
+
+using namespace mlir;
+
+namespace kerf::upstream {
+namespace {
+
+/// TOSA gathers no i1, so writers go through i8, which Kerf lacks.
+void widenGatherOfTruths(tosa::GatherOp op) {
+  auto from = op.getValues().getDefiningOp<tosa::CastOp>();
+  if (!from || !from->hasOneUse() || !getElementTypeOrSelf(from.getInput()).isInteger(1) ||
+      !getElementTypeOrSelf(op.getType()).isInteger(8) ||
+      !llvm::all_of(op->getUsers(), llvm::IsaPred<tosa::CastOp>))
+    return;
+  for (Value value : {from->getResult(0), op->getResult(0)})
+    value.setType(cast<ShapedType>(value.getType()).clone(IntegerType::get(op.getContext(), 32)));
+}
+
+} // namespace
+
+LogicalResult convertTosa(func::FuncOp function) {
+  function.walk(widenGatherOfTruths);
+  TypeConverter types;
+  types.addConversion([](Type type) { return type; });
+  RewritePatternSet patterns(function.getContext());
+  tosa::populateTosaToLinalgNamedConversionPatterns(types, &patterns, {});
+  tosa::populateTosaToLinalgConversionPatterns(types, &patterns);
+  tosa::populateTosaToTensorConversionPatterns(types, &patterns);
+  tosa::populateTosaToArithConversionPatterns(&patterns);
+  ConversionTarget target(*function.getContext());
+  // Its patterns take ranks for granted.
+  target.markUnknownOpDynamicallyLegal([](Operation *op) {
+    bool stays = dialectOf(op) != "tosa" || isa<tosa::ConstShapeOp>(op) ||
+                 llvm::any_of(op->getOperandTypes(), llvm::IsaPred<UnrankedTensorType>) ||
+                 llvm::any_of(op->getResultTypes(), llvm::IsaPred<UnrankedTensorType>);
+    return stays ? std::optional(true) : std::nullopt;
+  });
+  DenseSet<Operation *> given;
+  function.walk([&](scf::IfOp choice) { given.insert(choice); });
+  if (failed(applyPartialConversion(function, target, std::move(patterns))))
+    return failure();
+  // Each new choice repeats a dynamic size that turns out to be 1. Kerf requires equal sizes
+  // instead.
+  function.walk([&](scf::IfOp choice) {
+    if (given.contains(choice) || isa<linalg::LinalgOp>(choice->getParentOp()) ||
+        !llvm::hasSingleElement(*choice.elseBlock()))
+      return;
+    choice.replaceAllUsesWith(choice.elseYield().getOperands());
+    choice.erase();
+  });
+  return success();
+}
+
+} // namespace kerf::upstream
