@@ -32,8 +32,8 @@ kerf_layer(KerfAnalysis Analysis USES Dialect Planning format support
 kerf_layer(KerfUpstream Upstream USES Analysis Dialect format support
   SOURCES Booleans.cpp Calls.cpp Choices.cpp Complex.cpp Constants.cpp ControlFlow.cpp
           Decompose.cpp Elementwise.cpp FromLinalg.cpp FromStableHlo.cpp FromTensor.cpp FromTosa.cpp
-          Indexing.cpp Inlining.cpp Primitives.cpp Scalars.cpp ShardingHints.cpp StandIns.cpp
-          ToLinalg.cpp Translate.cpp)
+          Indexing.cpp Inlining.cpp Overwrite.cpp Primitives.cpp Scalars.cpp ShardingHints.cpp
+          StandIns.cpp ToLinalg.cpp Translate.cpp)
 kerf_layer(KerfRaise Raise USES Analysis Dialect format support
   SOURCES Algebra.cpp Attention.cpp Contractions.cpp KnownSizes.cpp Latents.cpp
           Layers.cpp Layouts.cpp Normalize.cpp Norms.cpp Raise.cpp Shapes.cpp Softmax.cpp Views.cpp

@@ -42,6 +42,8 @@ class IndexEvaluator {
 public:
   explicit IndexEvaluator(int64_t count) : count(count) {}
 
+  static constexpr int64_t kLongest = 1024;
+
   SmallVector<int64_t> run(Value value) {
     constexpr size_t kMostOps = 96;
     auto [place, isNew] = known.try_emplace(value);
@@ -65,9 +67,16 @@ private:
       return run(op->getOperand(0));
     if (isa<IotaOp>(op) && !real.empty())
       return llvm::to_vector(llvm::seq(count));
-    if (DenseIntElementsAttr given;
-        !real.empty() && !isTruth && matchPattern(value, m_Constant(&given)))
-      return llvm::map_to_vector(given, [](const APInt &x) { return x.getSExtValue(); });
+    if (DenseIntElementsAttr given; !real.empty() && matchPattern(value, m_Constant(&given)))
+      return llvm::map_to_vector(
+          given, [&](const APInt &x) { return isTruth ? x.getBoolValue() : x.getSExtValue(); });
+    // As a scan reads one layer's number. Only a scalar looks into a vector, so this ends.
+    if (auto slice = dyn_cast<SliceOp>(op); slice && count == 1) {
+      int64_t size = shapeOf(slice.getInput())[slice.getDim()];
+      auto all = size > 1 && size <= kLongest ? IndexEvaluator(size).run(slice.getInput())
+                                              : SmallVector<int64_t>();
+      return all.empty() ? all : SmallVector<int64_t>{all[slice.getRanges().getRanges()[0].begin]};
+    }
     auto map = dyn_cast<MapOp>(op);
     auto operands = llvm::map_to_vector(map ? map.getOperands() : ValueRange(),
                                         [&](Value x) { return run(x); });
@@ -129,10 +138,10 @@ std::optional<double> evaluate(Function function, ArrayRef<double> x) {
 }
 
 SmallVector<int64_t> evaluateIndices(Value vector) {
-  constexpr int64_t kLongest = 1024;
   int64_t count =
       ShapedType::isStaticShape(shapeOf(vector)) ? llvm::product_of(shapeOf(vector)) : 0;
-  return count < 1 || count > kLongest ? SmallVector<int64_t>() : IndexEvaluator(count).run(vector);
+  return count < 1 || count > IndexEvaluator::kLongest ? SmallVector<int64_t>()
+                                                       : IndexEvaluator(count).run(vector);
 }
 
 std::optional<int64_t> integerOf(Value scalar) {

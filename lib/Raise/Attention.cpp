@@ -87,12 +87,10 @@ private:
   }
 };
 
-/// Where no mask fills in a score.
+/// Where none of the masks, which all fill, does so.
 Value buildKept(TensorBuilder &b, const Scores &scores) {
   Value all;
   for (const Scores::Mask &mask : scores.masks) {
-    if (!mask.fill)
-      continue;
     Value own = mask.fillsWhere ? b.map(Function::Eq, {mask.tensor, b.real(0)}) : mask.tensor;
     all = all ? b.both(all, own) : own;
   }
@@ -117,17 +115,9 @@ Value buildTerm(TensorBuilder &b, const Scores &scores) {
   return sum;
 }
 
-/// A score that is this low gets no weight, whether it is added or filled in, unless the query has
-/// no other. Below the second, adding it also rounds away any product of a query and a key.
-constexpr float kWeightless = -1e9F, kAbsorbing = -1e12F;
-
-/// The products of a query that has only filled scores must be 0, if those scores are to be added.
-Value zeroBlindQueries(TensorBuilder &b, Value query, const Scores &scores) {
-  Value kept = buildKept(b, scores);
-  if (rankOf(kept) > 0)
-    kept = b.reduce(Reduction::Max, kept, rankOf(kept) - 1);
-  return b.select(kept, query, b.real(0));
-}
+/// To add a score this low is to fill it in, since it rounds away any product of a query and a key.
+/// One of -1e9 does not, which shows wherever a query has no better score.
+constexpr float kAbsorbing = -1e12F;
 
 /// What a value says of one row of `scores`, if it only tests them for minus infinity.
 enum class Verdict : uint8_t { Other, IsMasked, IsSeen, AllMasked, AnySeen };
@@ -212,8 +202,9 @@ LogicalResult raiseAttention(MatmulOp op, PatternRewriter &rewriter) {
   if (weights.isGuardNeeded(*scores))
     return refuse("the softmax is masked again, and not as its scores were");
   bool addsMasks = !scores->fillsAlike();
-  if (addsMasks && scores->fillsAbove(kWeightless))
-    return refuse("one of several unlike masks fills in a number above -1e9");
+  if (addsMasks && scores->fillsAbove(kAbsorbing))
+    return refuse(
+        "a mask fills in a number above -1e12, and another adds or fills in something else");
   Value query = scores->product.getLhs(), key = scores->product.getRhs(), value = op.getRhs();
   ArrayRef<int64_t> batch = shapeOf(query).drop_back(2), keyBatch = shapeOf(key).drop_back(2);
   bool sharesOneHead = !batch.empty() && ShapedType::isStatic(batch.back()) &&
@@ -235,8 +226,6 @@ LogicalResult raiseAttention(MatmulOp op, PatternRewriter &rewriter) {
   FloatAttr maskedScore;
   if (!addsMasks && scores->fillsAbove(-INFINITY))
     maskedScore = b.getF32FloatAttr(scores->masks[0].filledScore());
-  if (addsMasks && scores->fillsAbove(kAbsorbing))
-    query = zeroBlindQueries(b, query, *scores);
   bool lacksHeads = batch.empty() || ShapedType::isDynamic(batch.back());
   auto withHeads = [&](Value tensor) {
     if (!tensor || !lacksHeads || shapeOf(tensor).size() < 2)

@@ -39,8 +39,8 @@ SmallVector<std::pair<Value, Value>, 2> scalingsOf(MapOp op) {
 LogicalResult weighLast(MapOp op, PatternRewriter &rewriter) {
   Function function = op.getFunction();
   auto rebuild = [&](Value x, Value root, Value weight) {
-    if (x == weight || rankOf(weight) != 1 || shapeOf(weight)[0] == 1 ||
-        shapeOf(x) != shapeOf(op) ||
+    if (x == weight || rankOf(weight) == 0 || shapeOf(weight).back() == 1 ||
+        llvm::count(shapeOf(weight), 1) + 1 != rankOf(weight) || shapeOf(x) != shapeOf(op) ||
         !epsilonOf(baseOf(root, function == Function::Div ? 0.5F : -0.5F), x))
       return false;
     Value normed =

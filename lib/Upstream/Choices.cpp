@@ -156,21 +156,27 @@ Values translateStableHloArgmax(Translation &b, Operation *op) {
 
 Values translateLinalgArgmax(Translation &b, Operation *any) {
   auto op = dyn_cast<linalg::GenericOp>(any);
-  if (!op || op.getNumDpsInputs() != 1 || op.getNumDpsInits() != 2 ||
-      op.getNumReductionLoops() != 1)
+  if (!op || op.getNumDpsInits() != 2 || op.getNumReductionLoops() != 1)
     return {};
   SmallVector<unsigned> dims;
   op.getReductionDims(dims);
   Block &body = *op.getBody();
+  // The index is that of the loop, or an element of a second input.
+  int64_t inputs = op.getNumDpsInputs();
   auto places = body.getOps<linalg::IndexOp>();
+  Value place;
+  if (inputs == 1 && llvm::hasSingleElement(places) && (*places.begin()).getDim() == dims[0])
+    place = *places.begin();
   SmallVector<AffineMap> maps = op.getIndexingMapsArray();
-  if (!llvm::hasSingleElement(places) || (*places.begin()).getDim() != dims[0] ||
-      !maps[0].isIdentity() || maps[1] != maps[0].dropResult(dims[0]) || maps[2] != maps[1])
+  if (inputs == 2 && maps[1].isIdentity() && isIotaAlong(b.tensorOf(op.getInputs()[1]), dims[0]))
+    place = body.getArgument(1);
+  if (!place || !maps[0].isIdentity() || maps[inputs] != maps[0].dropResult(dims[0]) ||
+      maps.back() != maps[inputs])
     return {};
-  bool indexLeads = !isa<FloatType>(body.getArgument(1).getType());
+  bool indexLeads = !isa<FloatType>(body.getArgument(inputs).getType());
   auto entryOf = [&](ValueRange both) { return Entry<Value>{both[indexLeads], both[!indexLeads]}; };
-  Reducer reducer(b, body, entryOf(body.getArguments().drop_front()),
-                  {body.getArgument(0), *places.begin()}, entryOf(body.back().getOperands()));
+  Reducer reducer(b, body, entryOf(body.getArguments().drop_front(inputs)),
+                  {body.getArgument(0), place}, entryOf(body.back().getOperands()));
   auto [value, index] = entryOf(op.getOutputs());
   Values best = findBest(b, b.tensorOf(op.getInputs()[0]), dims[0],
                          {b.tensorOf(value), b.tensorOf(index)}, reducer);

@@ -23,7 +23,9 @@ public:
   /// An op of any other kind keeps its complex operands, and so the ops that make them stay too.
   void run(func::FuncOp function) {
     SmallVector<Operation *> replaced;
-    function.walk([&](Operation *op) {
+    function.walk<WalkOrder::PreOrder>([&](Operation *op) {
+      if (op->getName().getStringRef() == "stablehlo.while")
+        captureInvariants(op);
       if (op->getName().getDialectNamespace() != "stablehlo" || op->getNumResults() != 1 ||
           llvm::any_of(op->getOperands(),
                        [&](Value x) { return isComplex(x.getType()) && !parts.contains(x); }))
@@ -51,6 +53,31 @@ private:
         .create(current->getLoc(), builder.getStringAttr("stablehlo." + mnemonic), operands,
                 partType(), attributes)
         ->getResult(0);
+  }
+
+  /// A loop that hands a table on unchanged reads it from outside, and carries its real part idly.
+  void captureInvariants(Operation *loop) {
+    auto fits = [&](Region &region) {
+      return region.hasOneBlock() && !region.front().empty() &&
+             llvm::equal(region.getArgumentTypes(), loop->getOperandTypes());
+    };
+    if (loop->getNumRegions() != 2 || !llvm::all_of(loop->getRegions(), fits) ||
+        !llvm::equal(loop->getOperandTypes(), loop->getResultTypes()))
+      return;
+    Block &test = loop->getRegion(0).front(), &body = loop->getRegion(1).front();
+    for (OpOperand &handed : body.back().getOpOperands()) {
+      unsigned index = handed.getOperandNumber();
+      if (index >= body.getNumArguments() || handed.get() != body.getArgument(index) ||
+          !parts.contains(loop->getOperand(index)))
+        continue;
+      Value table = loop->getOperand(index), real = parts[table][0];
+      for (Value own :
+           {Value(test.getArgument(index)), handed.get(), Value(loop->getResult(index))}) {
+        own.replaceUsesWithIf(table, [&](OpOperand &use) { return &use != &handed; });
+        own.setType(real.getType());
+      }
+      loop->setOperand(index, real);
+    }
   }
 
   bool takePart() {

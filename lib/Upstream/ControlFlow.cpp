@@ -50,7 +50,7 @@ private:
 
   int64_t decide(Value value) {
     std::optional<int64_t> number = integerOf(Translation(op).tensorOf(value));
-    expect(number.has_value(), "what it runs does not follow from constants");
+    expect(number.has_value(), "what it runs does not follow from integer constants");
     return number.value_or(0);
   }
 

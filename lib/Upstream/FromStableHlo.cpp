@@ -83,8 +83,8 @@ private:
   SmallVector<Size> statedSizes() {
     if (!op->getName().stripDialect().starts_with("dynamic_"))
       return sizes();
-    return sizesFrom(
-        [&](int64_t dim) { return entryOf(b, operand(op->getNumOperands() - 1), dim); });
+    expectFit(op->getNumOperands() > 0);
+    return sizesFrom([&](int64_t dim) { return statedSize(b, op->getOperands().back(), dim); });
   }
 
   SmallVector<Size> sizesFrom(function_ref<Value(int64_t)> dynamic) {
@@ -201,6 +201,11 @@ private:
                                              : b.integer(size.fixed - count.fixed));
   }
 
+  static Size fixedIfKnown(Value number) {
+    std::optional<int64_t> known = integerOf(number);
+    return known ? *known : Size(number);
+  }
+
   /// The window along `loop`, or its one index if that is -1.
   Index window(Value x, int64_t dim, ArrayRef<Size> loops, int64_t loop, Value wanted) {
     Size count = loop < 0 ? 1 : loops[loop];
@@ -225,10 +230,8 @@ private:
   Value updateSlice() {
     Value x = operand(0), update = operand(1);
     expectFit(rankOf(update) == rankOf(x));
-    expect(ShapedType::isStaticShape(shapeOf(x)) && ShapedType::isStaticShape(shapeOf(update)),
-           "its shape is dynamic");
     auto starts = llvm::map_to_vector(llvm::seq(rankOf(x)), [&](int64_t dim) {
-      return startIn(x, dim, shapeOf(update)[dim], b.reshape(operand(2 + dim), {}));
+      return fixedIfKnown(startIn(x, dim, b.sizeOf(update, dim), b.reshape(operand(2 + dim), {})));
     });
     return overwrite(b, x, update, starts);
   }
@@ -252,14 +255,13 @@ private:
     Numbers mapped = field("scatter_dims_to_operand_dims");
     otherDims(rankOf(x), mapped);
     update = b.place(update, otherDims(rankOf(x), field("inserted_window_dims")), rankOf(x));
-    expect(ShapedType::isStaticShape(shapeOf(x)) && ShapedType::isStaticShape(shapeOf(update)),
-           "its shape is dynamic");
-    Values starts(rankOf(x), b.integer(0));
+    SmallVector<Size> starts(rankOf(x), 0);
     Value fits = b.truth(true);
     for (auto [index, dim] : llvm::enumerate(mapped)) {
       Value wanted = entryOf(b, vector, static_cast<int64_t>(index));
-      starts[dim] = startIn(x, dim, shapeOf(update)[dim], wanted);
-      fits = b.both(fits, b.map(Function::Eq, {wanted, starts[dim]}));
+      Value start = startIn(x, dim, b.sizeOf(update, dim), wanted);
+      starts[dim] = fixedIfKnown(start);
+      fits = b.both(fits, b.map(Function::Eq, {wanted, start}));
     }
     return b.select(fits, overwrite(b, x, update, starts), x);
   }

@@ -76,42 +76,12 @@ Value translate(Translation &b, tensor::ExtractSliceOp op) {
   return b.reshape(x, shapeOf(op));
 }
 
-/// A concatenation of what lies before the slice, the slice, and what lies after it.
-Value insertAt(TensorBuilder &b, Value part, Value whole, ArrayRef<int64_t> offsets, int64_t dim) {
-  if (dim == rankOf(whole))
-    return part;
-  int64_t first = offsets[dim], count = shapeOf(part)[dim], size = shapeOf(whole)[dim];
-  if (ShapedType::isDynamic(size))
-    return insertAt(b, part, whole, offsets, dim + 1);
-  Values parts{insertAt(b, part, b.slice(whole, dim, first, count), offsets, dim + 1)};
-  if (first > 0)
-    parts.insert(parts.begin(), b.slice(whole, dim, 0, first));
-  if (first + count < size)
-    parts.push_back(b.slice(whole, dim, first + count, size - first - count));
-  return b.concat(parts, dim);
-}
-
 Value translate(Translation &b, tensor::InsertSliceOp op) {
   expect(op.hasUnitStride(), "it has strides");
   Value part = b.reshape(b.tensorOf(op.getSource()), op.getStaticSizes());
-  Value whole = b.tensorOf(op.getDest());
   auto starts =
       llvm::map_to_vector(op.getMixedOffsets(), [&](auto own) { return b.offsetOf(own); });
-  auto fixed = llvm::map_to_vector(starts, [](Size start) { return start.fixed; });
-  bool isFixed = ShapedType::isStaticShape(fixed);
-  for (int64_t dim : llvm::seq(rankOf(whole))) {
-    Size count = b.sizeOf(part, dim), size = b.sizeOf(whole, dim);
-    if (!count.value && !size.value)
-      continue;
-    expect(count.value && size.value && isFixed && fixed[dim] == 0,
-           "it fills only a part of a dynamic dimension");
-    RequireOp::create(b, b.map(Function::Eq, {count.value, size.value}),
-                      "an inserted slice must fill each dynamic dimension");
-  }
-  if (isFixed)
-    return insertAt(b, part, whole, fixed, 0);
-  return overwrite(b, whole, part,
-                   llvm::map_to_vector(starts, [&](Size start) { return b.valueOf(start); }));
+  return overwrite(b, b.tensorOf(op.getDest()), part, starts);
 }
 
 Value translate(Translation &b, tensor::PadOp op) {

@@ -40,15 +40,6 @@ void spellOutIndices(TensorBuilder &b, Value source, MutableArrayRef<Index> indi
   }
 }
 
-/// A vector of indices is no tensor of Kerf's, so its elements are read one by one.
-Value statedSize(Translation &b, Value shape, int64_t dim) {
-  auto list = shape.getDefiningOp<tensor::FromElementsOp>();
-  if (!list)
-    return entryOf(b, b.tensorOf(shape), dim);
-  expectFit(dim < std::ssize(list.getElements()));
-  return b.convert(b.tensorOf(list.getElements()[dim]), b.getI64Type());
-}
-
 bool isTable(Value source) {
   auto reshape = source.getDefiningOp<ReshapeOp>();
   Operation *op = (reshape ? reshape.getInput() : source).getDefiningOp();
@@ -145,6 +136,15 @@ Value entryOf(TensorBuilder &b, Value vector, int64_t index) {
   return b.convert(entry, b.getI64Type());
 }
 
+/// A vector of indices is no tensor of Kerf's, so its elements are read one by one.
+Value statedSize(Translation &b, Value shape, int64_t dim) {
+  auto list = shape.getDefiningOp<tensor::FromElementsOp>();
+  if (!list)
+    return entryOf(b, b.tensorOf(shape), dim);
+  expectFit(dim < std::ssize(list.getElements()));
+  return b.convert(b.tensorOf(list.getElements()[dim]), b.getI64Type());
+}
+
 Value sliceAlong(TensorBuilder &b, Value x, int64_t dim, Size first, Size count, Size step) {
   if (!first.value && !count.value && !step.value && step.fixed > 0 &&
       ShapedType::isStatic(shapeOf(x)[dim]))
@@ -177,21 +177,6 @@ Value reshapeTo(Translation &b, Value x, ArrayRef<int64_t> to, Value stated) {
       dynamic.push_back(statedSize(b, stated, static_cast<int64_t>(dim)));
   auto type = RankedTensorType::get(endingInCommon(to), getElementTypeOrSelf(x));
   return b.reshape(UnflattenOp::create(b, type, x, dynamic, 0), to);
-}
-
-Value overwrite(TensorBuilder &b, Value x, Value part, ArrayRef<Value> starts) {
-  SmallVector<Index> indices;
-  Value isInside = b.truth(true);
-  for (int64_t dim : llvm::seq(rankOf(x))) {
-    Index &index = indices.emplace_back(Index{dim});
-    int64_t count = shapeOf(part)[dim];
-    if (count == shapeOf(x)[dim])
-      continue;
-    Value place = b.sub(b.iota(shapeOf(x)[dim], dim, rankOf(x)), starts[dim]);
-    index.values = b.clamp(place, b.integer(0), b.integer(count - 1));
-    isInside = b.both(isInside, b.map(Function::Eq, {place, index.values}));
-  }
-  return b.select(isInside, readAt(b, part, indices, b.sizesOf(x)), x);
 }
 
 Value pad(TensorBuilder &b, Value x, Value filler, ArrayRef<int64_t> before,

@@ -69,7 +69,7 @@ private:
     return parser.emitError(parser.getNameLoc())
            << "can be read only in the generic form, which JAX prints with "
               "lowered.compiler_ir().operation.get_asm(print_generic_op_form=True), and "
-              "stablehlo-opt with --mlir-print-op-generic";
+              "any opt tool with --mlir-print-op-generic";
   }
 
   Attribute opaque(const Twine &text) {

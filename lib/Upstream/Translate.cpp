@@ -130,6 +130,7 @@ public:
     for (Operation &op : llvm::make_early_inc_range(llvm::reverse(function.front())))
       if (isOpTriviallyDead(&op) || (op.use_empty() && isConstant(op)))
         op.erase();
+    flattenConcats(function);
     for (Operation &op : function.front())
       if (reasons.contains(&op) && !isConstant(op))
         emitWarning(op.getLoc()) << "'" << op.getName() << "' stays as it is: " << reasons[&op];
@@ -237,6 +238,10 @@ FailureOr<SmallVector<func::FuncOp>> translateToKerf(ModuleOp module) {
         return function->hasAttr(attr::kBlocks) || function->hasAttr(attr::kMesh);
       }))
     return translated;
+  // MLIR's verifier takes any op that is not registered for a terminator.
+  for (auto function : module.getOps<func::FuncOp>())
+    if (function.getBody().hasOneBlock() && !function.front().back().isRegistered())
+      return emitError(function.front().back().getLoc(), "the function ends without a return");
   bool hasOwnOps = upstream::hasOpsOf(module, "kerf");
   upstream::dropShardingHints(module);
   auto replace = [](Operation *op) {

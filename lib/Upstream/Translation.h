@@ -105,6 +105,9 @@ mlir::Value readAt(TensorBuilder &b, mlir::Value source, llvm::ArrayRef<Index> i
 /// One integer of a vector, as an i64.
 mlir::Value entryOf(TensorBuilder &b, mlir::Value vector, int64_t index);
 
+/// The same for a vector that is not translated yet, and may be of `index`.
+mlir::Value statedSize(Translation &b, mlir::Value shape, int64_t dim);
+
 /// A gather, unless all is static. One that turns out to take everything is dropped later.
 mlir::Value sliceAlong(TensorBuilder &b, mlir::Value x, int64_t dim, Size first, Size count,
                        Size step);
@@ -113,9 +116,11 @@ mlir::Value sliceAlong(TensorBuilder &b, mlir::Value x, int64_t dim, Size first,
 mlir::Value reshapeTo(Translation &b, mlir::Value x, llvm::ArrayRef<int64_t> to,
                       mlir::Value stated);
 
-/// `x` with `part` in place of its elements from `starts` on. Both have static shapes.
+/// `x` with `part` in place of its elements from `starts` on. It fills each dynamic dimension.
 mlir::Value overwrite(TensorBuilder &b, mlir::Value x, mlir::Value part,
-                      llvm::ArrayRef<mlir::Value> starts);
+                      llvm::ArrayRef<Size> starts);
+/// Makes one of the nested concatenations that several of those leave.
+void flattenConcats(mlir::func::FuncOp function);
 
 /// `x` with so many copies of `filler` before and after each dimension. A negative count cuts.
 mlir::Value pad(TensorBuilder &b, mlir::Value x, mlir::Value filler, llvm::ArrayRef<int64_t> before,
@@ -128,7 +133,7 @@ Values translateStableHloOp(Translation &b, mlir::Operation *op);
 Values translateTopK(Translation &b, mlir::Operation *op);
 /// For a reduction of several tensors.
 Values translateStableHloArgmax(Translation &b, mlir::Operation *op);
-/// Nothing unless it is a generic that reduces a value and the index of its loop.
+/// Nothing unless it is a generic that reduces a value and its index.
 Values translateLinalgArgmax(Translation &b, mlir::Operation *op);
 
 /// CHLO's op, or the composite that stands for it.

@@ -202,7 +202,7 @@ def as_complex(turns):
 TURNS = np.exp(1j * np.arange(9 * SIZE // 2, dtype=np.float32)).reshape(9, 1, -1)
 # Each changes one part of a spelling.
 VARIATIONS = {
-    "bias and mask": {"attend": masked(lambda s, bias, sees: jnp.where(sees, s + bias, -1e9))},
+    "bias and mask": {"attend": masked(lambda s, bias, sees: jnp.where(sees, s + bias, -1e13))},
     "mask and bias": {"attend": masked(lambda s, bias, sees: jnp.where(sees, s, -1e30) - bias)},
     "two masks": {
         "attend": masked(lambda s, bias, sees: jnp.where(bias > 1, -1e4, jnp.where(sees, s, -1e4)))
@@ -355,6 +355,19 @@ OPS = {
         + lax.fori_loop(1, 4, lambda n, y: lax.cond(n % 2, jnp.sin, jnp.cos, y * n), table)
         + lax.while_loop(lambda y: y[0] < 9, lambda y: (y[0] * 2, y[1] + ids[0, 0]), (1, 0))[1]
     ),
+    "flags": lambda x, table, ids: lax.scan(
+        lambda y, own: (
+            lax.cond(own[0] & (own[1] % 2 == 0), jnp.sin, jnp.cos, y * ids[0, 0]),
+            None,
+        ),
+        x + table[0],
+        (np.array([True, True, False, True]), jnp.arange(4)),
+    )[0],
+    "turns": lambda x, table, ids: (
+        lambda turns: lax.scan(
+            lambda y, row: ((lax.complex(y, y * row) * turns).imag, None), x, table
+        )[0]
+    )(jnp.exp(1j * x * ids[0, 0])),
     "set": lambda x, table, ids: (
         table.at[2:6, :3].set(x[:, :3]).at[ids[0, 0]].set(x[0]).at[ids[1, 1]].set(x[1])
     ),
@@ -370,7 +383,7 @@ DYNAMIC_OPS = {
     "positions": lambda x, table: x + table[jnp.arange(x.shape[1])],
     "twice": lambda x, table: x[0][jnp.tile(jnp.arange(x.shape[1]), 2)].sum(0) + table[0],
     "choices": lambda x, table: lax.top_k(x @ table.T, 2)[0] + x.argmax(-1)[..., None],
-    "loop": lambda x, table: lax.scan(lambda y, row: (y * row + 1, None), x, table)[0],
+    "loop": lambda x, table: lax.scan(lambda y, row: (y * row + 1, y), x, table)[1],
     "last": lambda x, table: x[:, -1] @ table.T,
     "shifted": lambda x, table: jnp.concatenate([x[:, 1:], x[:, :1]], 1) * table[0],
     "mean": lambda x, table: x.mean(1) + x.reshape(-1, 2).max(0) * table[1],

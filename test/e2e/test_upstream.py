@@ -113,6 +113,18 @@ def test_other_masks_repeats_and_norms(name, tmp_path):
     assert_close(run_lowered(model, 1), want)
 
 
+@pytest.mark.parametrize("fill", [-1e9, -1e30])
+@pytest.mark.parametrize("added", [-1e9, -3e38])
+def test_a_query_that_one_mask_leaves_keys_and_the_other_none(fill, added, tmp_path):
+    def mask(scores, _, sees):
+        return jax.numpy.where(sees | np.eye(5, dtype=bool), scores, fill) + np.eye(5)[0] * added
+
+    how = models.spelling(0)
+    vars(how).update(attend=models.masked(mask))
+    function, arguments = models.transformer(how)
+    assert_close(run(write(tmp_path, function, arguments), "--mesh", "tp=2"), function(*arguments))
+
+
 @pytest.mark.parametrize("norm", models.NORMS)
 def test_one_token_makes_the_residual_stream_a_vector(norm, tmp_path):
     def function(x, gain, up, down):
@@ -141,6 +153,16 @@ def test_a_scan_over_stacked_layers_is_sharded_as_the_layers_are(seed, tmp_path)
     assert_close(run(model, "--mesh", "tp=3"), function(*arguments))
     if seed % 4 == 0:
         assert_close(run_lowered(model, 3), function(*arguments))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_the_outputs_of_a_scan_are_joined_once(reverse, tmp_path):
+    def function(x, rows):
+        return jax.lax.scan(lambda y, row: (y * row, y), x, rows, reverse=reverse)[1]
+
+    model = write(tmp_path, function, models.normal((2, 3), (50, 3)))
+    raised = call("kerf-opt", model, "--kerf-raise").stdout
+    assert raised.count("kerf.concat") == 1 and "select" not in raised
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])

@@ -160,7 +160,7 @@ class Capped(nn.Module):
     def forward(self, x):
         q, k, v = self.first(x).unflatten(-1, (3, 3, 4)).permute(2, 0, 3, 1, 4)
         scores = 2 * (q @ k.mT / 3).tanh() + self.bias
-        weights = scores.masked_fill(torch.ones(6, 6).triu() > 0, -1e9).softmax(-1)
+        weights = scores.masked_fill(torch.ones(6, 6).triu() > 0, -1e30).softmax(-1)
         return self.last((weights @ v).transpose(1, 2).flatten(2)).square().mean()
 
 

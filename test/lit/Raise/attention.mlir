@@ -20,15 +20,13 @@ func.func @by_hand(%q: !q, %k: !q, %v: !q, %keep: tensor<?x?xi1>) -> !q {
   return %4 : !q
 }
 
-// A filled score that is added in place of the product needs a product of 0, where it counts.
+// A fill that is low enough can be added.
 // CHECK-LABEL: @capped_and_biased
 // CHECK: %[[TERM:.*]] = kerf.map select %arg3, %arg4
-// CHECK: %[[SEES:.*]] = kerf.reduce max %arg3 dim 1
-// CHECK: %[[QUERY:.*]] = kerf.map select %[[SEES]], %arg0
-// CHECK: kerf.sdpa %[[QUERY]], %{{.*}}, %arg2, %[[TERM]] {scale = 4.000000e+00 : f32, soft_cap = 4.000000e+00 : f32}
+// CHECK: kerf.sdpa %arg0, %{{.*}}, %arg2, %[[TERM]] {scale = 4.000000e+00 : f32, soft_cap = 4.000000e+00 : f32}
 func.func @capped_and_biased(%q: !q, %t: tensor<?x6x4x?xf32>, %v: !q, %keep: tensor<?x?xi1>, %bias: !scores) -> !q {
   %four = kerf.constant dense<4.0> : tensor<f32>
-  %low = kerf.constant dense<-1.0e9> : tensor<f32>
+  %low = kerf.constant dense<-1.0e30> : tensor<f32>
   %0 = kerf.matmul %q, %t : (!q, tensor<?x6x4x?xf32>) -> !scores
   %1 = kerf.activation tanh %0 : !scores
   %2 = kerf.map mul %1, %four : (!scores, tensor<f32>) -> !scores

@@ -72,7 +72,7 @@ func.func @twice(%x: !x) -> !x {
 !x = tensor<3xf32>
 func.func @open(%x: !x, %given: tensor<i1>) -> !x {
   %true = stablehlo.constant dense<true> : tensor<i1>
-  // expected-warning@+1 {{'stablehlo.while' stays as it is: what it runs does not follow from constants}}
+  // expected-warning@+1 {{'stablehlo.while' stays as it is: what it runs does not follow from integer constants}}
   %y:2 = stablehlo.while(%goes = %true, %h = %x) : tensor<i1>, !x
   cond {
     stablehlo.return %goes : tensor<i1>

@@ -134,6 +134,13 @@ func.func @windows(%x: tensor<7xf32>, %at: tensor<1xi32>, %y: !x) -> tensor<7xf3
 
 // -----
 
+func.func @endless(%x: tensor<3xf32>) -> tensor<3xf32> {
+  // expected-error@+1 {{the function ends without a return}}
+  %0 = stablehlo.abs %x : tensor<3xf32>
+}
+
+// -----
+
 func.func @usual(%x: tensor<3xf32>) -> tensor<3xf32> {
   // expected-error@+1 {{'stablehlo.cbrt' can be read only in the generic form, which JAX prints with}}
   %0 = stablehlo.cbrt %x : tensor<3xf32>
