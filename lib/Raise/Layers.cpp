@@ -176,6 +176,9 @@ LogicalResult raiseLinear(MatmulOp op, PatternRewriter &rewriter) {
 
 /// Slices need their dimension whole, but a split passes each part's axes on.
 LogicalResult raiseSplit(SliceOp op, PatternRewriter &rewriter) {
+  // Only the first slice looks at the others, of which an unrolled loop leaves thousands.
+  if (ArrayRef<Range> own = op.getRanges().getRanges(); own.size() != 1 || own[0].begin != 0)
+    return failure();
   Value whole = op.getInput();
   SmallVector<SliceOp> slices;
   for (Operation *user : whole.getUsers())
