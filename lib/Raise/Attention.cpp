@@ -205,6 +205,8 @@ LogicalResult raiseAttention(MatmulOp op, PatternRewriter &rewriter) {
   if (addsMasks && scores->fillsAbove(kAbsorbing))
     return refuse(
         "a mask fills in a number above -1e12, and another adds or fills in something else");
+  if (addsMasks && scores->fillsAbove(-INFINITY) && op->getParentOp()->hasAttr(attr::kTrained))
+    return refuse("a filled score would have to be added, and would then pass on a gradient");
   Value query = scores->product.getLhs(), key = scores->product.getRhs(), value = op.getRhs();
   ArrayRef<int64_t> batch = shapeOf(query).drop_back(2), keyBatch = shapeOf(key).drop_back(2);
   bool sharesOneHead = !batch.empty() && ShapedType::isStatic(batch.back()) &&

@@ -150,7 +150,7 @@ def odd():
 
 
 class Capped(nn.Module):
-    """Attention by hand, with a soft cap, a learned bias and a mask that blinds the first query."""
+    """Attention by hand with a soft cap, and a bias, a mask that blinds a query, or both."""
 
     def __init__(self):
         super().__init__()
@@ -159,9 +159,12 @@ class Capped(nn.Module):
 
     def forward(self, x):
         q, k, v = self.first(x).unflatten(-1, (3, 3, 4)).permute(2, 0, 3, 1, 4)
-        scores = 2 * (q @ k.mT / 3).tanh() + self.bias
-        weights = scores.masked_fill(torch.ones(6, 6).triu() > 0, -1e30).softmax(-1)
-        return self.last((weights @ v).transpose(1, 2).flatten(2)).square().mean()
+        for is_biased, is_masked in (True, False), (False, True), (True, True):
+            scores = 2 * (q @ k.mT / 3).tanh()
+            scores = scores + self.bias if is_biased else scores
+            scores = scores.masked_fill(torch.ones(6, 6).triu() > 0, -1e30) if is_masked else scores
+            q = q + scores.softmax(-1) @ v
+        return self.last(q.transpose(1, 2).flatten(2)).square().mean()
 
 
 def capped():
