@@ -189,7 +189,7 @@ LogicalResult raiseSplit(SliceOp op, PatternRewriter &rewriter) {
   auto rangeOf = [](SliceOp slice) { return slice.getRanges().getRanges().front(); };
   llvm::sort(slices,
              [&](SliceOp first, SliceOp second) { return rangeOf(first) < rangeOf(second); });
-  if (slices.size() < 2 || !llvm::is_contained(slices, op))
+  if (slices.size() < 2)
     return failure();
   int64_t end = 0;
   bool areAdjacent = true;

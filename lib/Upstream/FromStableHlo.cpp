@@ -201,11 +201,6 @@ private:
                                              : b.integer(size.fixed - count.fixed));
   }
 
-  static Size fixedIfKnown(Value number) {
-    std::optional<int64_t> known = integerOf(number);
-    return known ? *known : Size(number);
-  }
-
   /// The window along `loop`, or its one index if that is -1.
   Index window(Value x, int64_t dim, ArrayRef<Size> loops, int64_t loop, Value wanted) {
     Size count = loop < 0 ? 1 : loops[loop];
@@ -231,7 +226,7 @@ private:
     Value x = operand(0), update = operand(1);
     expectFit(rankOf(update) == rankOf(x));
     auto starts = llvm::map_to_vector(llvm::seq(rankOf(x)), [&](int64_t dim) {
-      return fixedIfKnown(startIn(x, dim, b.sizeOf(update, dim), b.reshape(operand(2 + dim), {})));
+      return b.offsetOf(startIn(x, dim, b.sizeOf(update, dim), b.reshape(operand(2 + dim), {})));
     });
     return overwrite(b, x, update, starts);
   }
@@ -260,7 +255,7 @@ private:
     for (auto [index, dim] : llvm::enumerate(mapped)) {
       Value wanted = entryOf(b, vector, static_cast<int64_t>(index));
       Value start = startIn(x, dim, b.sizeOf(update, dim), wanted);
-      starts[dim] = fixedIfKnown(start);
+      starts[dim] = b.offsetOf(start);
       fits = b.both(fits, b.map(Function::Eq, {wanted, start}));
     }
     return b.select(fits, overwrite(b, x, update, starts), x);

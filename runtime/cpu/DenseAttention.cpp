@@ -169,8 +169,7 @@ private:
   }
 
   float maskAndFindPeak(const portable::Query &own, float *row, int64_t count) const {
-    for (int64_t key = 0; key < count && op.softCap != 0; key += kLanes)
-      store(tanh(load(row + key) * splat(1 / op.softCap)) * splat(op.softCap), row + key);
+    applySoftCap(row, count, op.softCap);
     applyMask(op, own, row);
     std::fill(row + own.keys, row + roundUp(count, 2 * kLanes), -INFINITY);
     Vec highest = splat(-INFINITY);

@@ -128,6 +128,12 @@ HWY_INLINE Vec tanh(Vec x) {
                         hn::Tanh(Floats(), hn::Min(hn::Max(x, splat(-20)), splat(20))));
 }
 
+/// Of whole vectors. A `cap` of 0 is none.
+HWY_INLINE void applySoftCap(float *scores, int64_t count, float cap) {
+  for (int64_t key = 0; key < count && cap != 0; key += kLanes)
+    store(tanh(load(scores + key) * splat(1 / cap)) * splat(cap), scores + key);
+}
+
 HWY_INLINE Vec sigmoid(Vec x) { return splat(1) / (splat(1) + exp(hn::Neg(x))); }
 
 /// 2^x for x <= 0. The other arguments are the coefficients of a fit of 2^r from 0 to 1, highest

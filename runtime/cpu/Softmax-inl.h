@@ -118,9 +118,7 @@ public:
 private:
   HWY_NOINLINE void adjust(float *scores, int64_t first, int64_t count) const {
     auto [shard, shards] = kernel->contextShard;
-    for (int64_t key = 0; key < count && kernel->softCap != 0; key += kLanes)
-      store(tanh(load(scores + key) * splat(1 / kernel->softCap)) * splat(kernel->softCap),
-            scores + key);
+    applySoftCap(scores, count, kernel->softCap);
     for (int64_t key = 0; key < count && kernel->slopes; key += kLanes) {
       Vec distances =
           hn::MulAdd(hn::Iota(Floats(), 0), splat(static_cast<float>(shards)),

@@ -102,8 +102,8 @@ LogicalResult verifyAttention(CausalAttention op) {
     return failure();
   if (op.getHeadSize() == 0 || op.getValueSize() == 0)
     return op.emitOpError("has heads of size 0");
-  if (std::optional<APFloat> cap = op.getSoftCap(); cap && (!cap->isNormal() || cap->isNegative()))
-    return op.emitOpError("expects the soft cap to be finite and positive");
+  if (failed(verifySoftCap(op)))
+    return failure();
   if (op.getChunked() && !op.getWindow())
     return op.emitOpError("is chunked, and so needs a window");
   return success(succeeded(verifyExtras(op)) && succeeded(verifyHeads(op)));

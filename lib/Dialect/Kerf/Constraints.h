@@ -44,4 +44,11 @@ mlir::LogicalResult expectMatrix(mlir::Operation *op, llvm::StringRef what, mlir
 
 mlir::LogicalResult expectPerToken(mlir::Operation *op, mlir::Value value);
 
+template <typename AnyAttention>
+mlir::LogicalResult verifySoftCap(AnyAttention op) {
+  if (auto cap = op.getSoftCap(); cap && (!cap->isNormal() || cap->isNegative()))
+    return op.emitOpError("expects the soft cap to be finite and positive");
+  return mlir::success();
+}
+
 } // namespace kerf

@@ -149,8 +149,8 @@ LogicalResult SdpaOp::verify() {
       return failure();
   if (ShapedType::isDynamic(getHeads()) || ShapedType::isDynamic(getKvHeads()))
     return emitOpError("expects static numbers of heads");
-  if (std::optional<APFloat> cap = getSoftCap(); cap && (!cap->isNormal() || cap->isNegative()))
-    return emitOpError("expects the soft cap to be finite and positive");
+  if (failed(verifySoftCap(*this)))
+    return failure();
   ArrayRef<int64_t> query = shapeOf(getQuery()), rows = query.drop_back();
   int64_t keys = shapeOf(getKey()).end()[-2], width = shapeOf(getValue()).back();
   SmallVector<int64_t> kv = join(query.drop_back(3), {getKvHeads(), keys});
