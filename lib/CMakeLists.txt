@@ -36,7 +36,8 @@ kerf_layer(KerfUpstream Upstream USES Analysis Dialect format support
           StandIns.cpp ToLinalg.cpp Translate.cpp)
 kerf_layer(KerfRaise Raise USES Analysis Dialect format support
   SOURCES Algebra.cpp Attention.cpp Contractions.cpp KnownSizes.cpp Latents.cpp
-          Layers.cpp Layouts.cpp Normalize.cpp Norms.cpp Raise.cpp Shapes.cpp Softmax.cpp Views.cpp
+          Heads.cpp Layers.cpp Layouts.cpp Normalize.cpp Norms.cpp Raise.cpp Rotations.cpp Shapes.cpp
+          Softmax.cpp Views.cpp
           Weights.cpp)
 kerf_layer(KerfTransforms Transforms
   USES Analysis Dialect Planning Raise Upstream Verify format support

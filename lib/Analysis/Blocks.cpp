@@ -51,6 +51,9 @@ std::vector<BlockShape> findBlockShapes(func::FuncOp function) {
     auto block = op.getAttrOfType<IntegerAttr>(attr::kBlock);
     if (!cuts || !block)
       continue;
+    if (llvm::any_of(op.getUsers(), llvm::IsaPred<func::ReturnOp>) &&
+        llvm::any_of(shapes[block.getInt()].axes, std::mem_fn(&BlockShape::Axis::hasQueryHeads)))
+      shapes[block.getInt()].rotates = false;
     for (auto [operand, cut] : llvm::zip(op.getOperands(), cuts)) {
       const void *weight = isa<CutAttr>(cut) ? weightBehind(operand) : nullptr;
       if (weight)

@@ -15,7 +15,7 @@ bool hasEmptyTensor(Operation *op) {
 
 Obstacle neededWholeBy(Operation *op) {
   if (isa<func::ReturnOp>(op))
-    return {op, "leave the function through"};
+    return {op, "leave the function through", /*isToll=*/true};
   if (!findShardingRule(op))
     return {op, "reach an op with no sharding rule,"};
   return {op, "are needed whole by"};

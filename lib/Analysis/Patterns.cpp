@@ -88,11 +88,6 @@ public:
       spreadFrom(axes[next]);
     if (!obstacle)
       describe(source);
-    // Unlike the logits, a KV cache that is returned costs its attention the split.
-    for (size_t index : ops)
-      if (const RuledOp &ruled = function.ops[index];
-          ruled.rule.heads && obstacle && isa_and_present<func::ReturnOp>(obstacle->op))
-        obstacle = {ruled.op, "are heads that the function returns whole, and so stay whole in"};
   }
 
   llvm::SetVector<Node> axes;
@@ -143,7 +138,7 @@ private:
     if (std::optional<Obstacle> cause = graph.obstacle(axis); isFirm(cause))
       reject(*cause);
     else
-      statisticCost = statisticCost ? statisticCost : cause;
+      toll = toll ? toll : cause;
     axes.insert_range(function.tied.lookup(axis));
     for (size_t index : function.users.lookup(axis)) {
       ops.insert(index);
@@ -269,6 +264,20 @@ private:
     return pin == (byExperts ? Pin::Experts : isRow ? Pin::Rows : Pin::Columns);
   }
 
+  /// Each split result that is returned costs an all-gather, which only attention is worth.
+  void gatherReturned() {
+    for (auto [op, cuts] : block.ops) {
+      for (OpResult result : op->getResults()) {
+        auto cut = dyn_cast<CutAttr>(cuts[op->getNumOperands() + result.getResultNumber()]);
+        auto end = llvm::find_if(result.getUsers(), llvm::IsaPred<func::ReturnOp>);
+        if (cut && end != result.user_end() &&
+            (block.kind != BlockKind::Attention || cut.getAxes().size() > 1))
+          reject({*end, "leave the function through"});
+        gain[0] -= cut && end != result.user_end();
+      }
+    }
+  }
+
   void describe(Operation *source) {
     block.kind = BlockKind::Mlp;
     block.strategy = Strategy::ColumnRow;
@@ -294,16 +303,17 @@ private:
       if (ruled.rule.heads)
         addHeads(ruled, *ruled.rule.heads);
     }
+    gatherReturned();
     if (!hasRow)
-      reject(statisticCost.value_or(Obstacle{source, "are contracted by no linear after"}));
+      reject(toll.value_or(Obstacle{source, "are contracted by no linear after"}));
     // Pins at both its ends outweigh any saving. One end is also obeyed without a pattern.
     if (kinds.contains(Pin::Experts) || (kinds.contains(Pin::Columns) && kinds.contains(Pin::Rows)))
       gain[0] += pins << 20;
     // Without its pattern, an attention and its cache would be whole on every rank.
-    if (statisticCost && block.kind == BlockKind::Attention)
+    if (toll && block.kind == BlockKind::Attention)
       gain[0] = std::max<int64_t>(gain[0], 1);
-    if (statisticCost && gain[0] <= 0)
-      reject(*statisticCost);
+    if (toll && gain[0] <= 0)
+      reject(*toll);
     if (block.kind != BlockKind::Attention &&
         llvm::all_of(axes, [&](Node axis) { return graph.size(axis) == 1; }))
       reject({source, "are needed in one piece after"});
@@ -325,7 +335,7 @@ private:
   const FunctionAxes &function;
   const AxisGraph &graph;
   SmallVector<AxisFacts> facts;
-  std::optional<Obstacle> statisticCost;
+  std::optional<Obstacle> toll;
 };
 
 /// The patterns that start at the function's projections, and which of them are taken.

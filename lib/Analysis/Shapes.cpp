@@ -179,11 +179,19 @@ Counts Shapes::infer(MatmulOp op) {
   return shape;
 }
 
+Counts Shapes::infer(HeadMatmulOp op) {
+  const Counts &query = of(op.getQuery()), &key = of(op.getKey());
+  equate(query.back(), key.end()[-2]);
+  Counts shape = common(op->getOperands(), 3);
+  shape.append({query.end()[-3], query.end()[-2], key.back()});
+  return shape;
+}
+
 Counts Shapes::infer(SdpaOp op) {
   Counts shape = common(op->getOperands(), 3);
   const Counts &query = of(op.getQuery()), &key = of(op.getKey()), &value = of(op.getValue());
   equate(key.end()[-2], value.end()[-2]);
-  if (Value mask = op.getMask())
+  for (Value mask : op.getMasks())
     for (auto [own, size, wanted] : llvm::zip(llvm::reverse(of(mask)), llvm::reverse(shapeOf(mask)),
                                               std::array{key.end()[-2], query.end()[-2]}))
       if (size != 1)
@@ -231,8 +239,8 @@ Counts Shapes::infer(UnflattenOp op) {
 
 Counts Shapes::infer(Operation *any, Value result) {
   return TypeSwitch<Operation *, Counts>(any)
-      .Case<BroadcastOp, ConcatOp, GatherOp, MatmulOp, SdpaOp, TakeAlongOp, UnflattenOp>(
-          [&](auto op) { return infer(op); })
+      .Case<BroadcastOp, ConcatOp, GatherOp, HeadMatmulOp, MatmulOp, SdpaOp, TakeAlongOp,
+            UnflattenOp>([&](auto op) { return infer(op); })
       .Case<AddOp, MapOp, MulOp>([&](auto) { return common(any->getOperands()); })
       .Case([&](TransposeOp op) {
         return applyPermutation<Count>(of(op.getInput()), op.getPermutation());

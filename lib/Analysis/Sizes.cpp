@@ -12,6 +12,12 @@ namespace {
 /// Past this, a polynomial is kept as one entry, since products of sums grow exponentially.
 constexpr size_t kMostTerms = 8;
 
+bool isSmall(const Count &count) {
+  return count.terms.size() <= kMostTerms && llvm::all_of(count.terms, [](const auto &term) {
+           return term.first.size() <= kMostTerms;
+         });
+}
+
 // Integers wrap round in a program too.
 int64_t wrappedSum(uint64_t a, uint64_t b) { return static_cast<int64_t>(a + b); }
 int64_t wrappedProduct(uint64_t a, uint64_t b) { return static_cast<int64_t>(a * b); }
@@ -157,11 +163,6 @@ Count SizeTable::measured() {
 
 Count SizeTable::apply(MapFunction function, ArrayRef<Count> operands) {
   using enum MapFunction;
-  auto isSmall = [](const Count &count) {
-    return count.terms.size() <= kMostTerms && llvm::all_of(count.terms, [](const auto &term) {
-             return term.first.size() <= kMostTerms;
-           });
-  };
   if (function == Convert)
     return operands[0];
   if ((function == Add || function == Sub || function == Mul) && llvm::all_of(operands, isSmall))
@@ -209,7 +210,29 @@ int64_t SizeTable::termOf(const Count &count) {
 
 Count SizeTable::asProduct(const Count &count) {
   bool isPlain = count.isProduct() && (count.terms.empty() || count.terms.begin()->second > 0);
-  return isPlain ? count : Count::ofEntry(entryOf(count));
+  if (isPlain)
+    return count;
+  Count sum = expanded(count);
+  if (sum != count && sum.isProduct())
+    return asProduct(sum);
+  int entry = entryOf(sum);
+  sums.try_emplace(entry, sum);
+  return Count::ofEntry(entry);
+}
+
+Count SizeTable::expanded(const Count &count) const {
+  Count all;
+  for (const auto &[factors, coefficient] : count.terms) {
+    Count term = coefficient;
+    for (int factor : factors) {
+      auto sum = sums.find(factor);
+      term = term * (sum == sums.end() ? Count::ofEntry(factor) : sum->second);
+      if (!isSmall(term))
+        return count;
+    }
+    all = all + term;
+  }
+  return all;
 }
 
 void SizeTable::requireEqual(const Count &first, const Count &second, const std::string &message,

@@ -187,7 +187,7 @@ private:
     own.isLookup = rule.contraction() && !rule.flowsIn(*rule.contraction());
     if (own.isLookup || (!rule.contraction() && !rule.heads))
       return;
-    double flops = rule.heads ? 4 : 2;
+    double flops = rule.heads && !isa<HeadMatmulOp>(op) ? 4 : 2;
     for (auto [index, factor] : llvm::enumerate(rule.factors))
       if (!ShapedType::isDynamic(factor.size) &&
           (!rule.heads || index != rule.heads->keys || index == rule.heads->queries))

@@ -64,7 +64,7 @@ void decomposeWithoutKernel(func::FuncOp rank) {
   for (Operation &op : llvm::make_early_inc_range(rank.front())) {
     if (graph::hasKernel(&op) ||
         !isa<AttentionOp, CausalConvOp, CombineOp, DispatchOp, EmbeddingOp, GroupNormOp,
-             GroupScaleOp, GroupSquaresOp, HeadLinearOp, RotaryOp, RotateOp>(op))
+             GroupScaleOp, GroupSquaresOp, HeadLinearOp, HeadMatmulOp, RotaryOp, RotateOp>(op))
       continue;
     TensorBuilder b(&op);
     Value dense = isa<AttentionOp>(op) ? attendDensely(b, cast<AttentionOp>(op)) : nullptr;

@@ -1,5 +1,7 @@
 #include "Patterns.h"
 
+#include "mlir/IR/Matchers.h"
+
 #include <cmath>
 
 using namespace mlir;
@@ -7,13 +9,38 @@ using namespace mlir;
 namespace kerf::raising {
 namespace {
 
+/// Whether each element is 0 or 1, so that to multiply by it is to mask.
+bool isZeroOrOne(Value value) {
+  DenseElementsAttr table;
+  if (auto weight = value.getDefiningOp<WeightOp>())
+    table = dyn_cast_if_present<DenseElementsAttr>(weight.getValuesAttr());
+  if (getElementTypeOrSelf(value).isInteger(1))
+    return true;
+  if (table || matchPattern(value, m_Constant(&table)))
+    return isa<FloatType>(table.getElementType())
+               ? llvm::all_of(table.getValues<APFloat>(),
+                              [](const APFloat &x) { return x.isZero() || x.isExactlyValue(1); })
+               : llvm::all_of(table.getValues<APInt>(), [](const APInt &x) { return x.ule(1); });
+  if (std::optional<float> number = constantOf(value))
+    return number == 0.0F || number == 1.0F;
+  Operation *op = value.getDefiningOp();
+  if (isa_and_present<BroadcastOp, ReshapeOp, SliceOp, TransposeOp>(op) ||
+      mapOf(value, Function::Convert))
+    return isZeroOrOne(op->getOperand(0));
+  if (mapOf(value, Function::Sub))
+    return constantOf(op->getOperand(0)) == 1.0F && isZeroOrOne(op->getOperand(1));
+  return mapOf(value, Function::Select) &&
+         llvm::all_of(op->getOperands().drop_front(),
+                      [](Value side) { return constantOf(side) && isZeroOrOne(side); });
+}
+
 /// What happens to the matmul of queries and keys on its way to a softmax.
 struct Scores {
   struct Mask {
     Value tensor;
     /// The factor by which the scores are multiplied after it.
     float scale;
-    /// For a select: the score that it gives where `tensor` is `fillsWhere`.
+    /// Unless `tensor` is added: the score that stands where it is `fillsWhere`.
     std::optional<float> fill;
     bool fillsWhere = false;
 
@@ -66,7 +93,14 @@ private:
     Function function = map.getFunction();
     if (function == Function::Convert)
       return true;
-    if (cap != 0 && function != Function::Mul && function != Function::Div)
+    bool scales = (function == Function::Mul || (function == Function::Div && index == 0)) &&
+                  constantOf(map.getOperand(1 - index));
+    if (scales) {
+      float factor = constantOf(map.getOperand(1 - index)).value_or(NAN);
+      scale = function == Function::Mul ? scale * factor : scale / factor;
+      return std::isnormal(scale) && scale > 0;
+    }
+    if (cap != 0)
       return false;
     if (function == Function::Select) {
       masks.push_back({map.getOperand(0), scale,
@@ -79,33 +113,37 @@ private:
           {map.getOperand(1 - index), function == Function::Add ? scale : -scale, std::nullopt});
       return isFloat(masks.back().tensor);
     }
-    if (function != Function::Mul && (function != Function::Div || index != 0))
+    if (function != Function::Mul || !isZeroOrOne(map.getOperand(1 - index)))
       return false;
-    float factor = constantOf(map.getOperand(1 - index)).value_or(NAN);
-    scale = function == Function::Mul ? scale * factor : scale / factor;
-    return std::isnormal(scale) && scale > 0;
+    masks.push_back({map.getOperand(1 - index), scale, 0});
+    return true;
   }
 };
 
-/// Where none of the masks, which all fill, does so.
+/// Where none of the masks fills.
 Value buildKept(TensorBuilder &b, const Scores &scores) {
   Value all;
   for (const Scores::Mask &mask : scores.masks) {
-    Value own = mask.fillsWhere ? b.map(Function::Eq, {mask.tensor, b.real(0)}) : mask.tensor;
+    if (!mask.fill)
+      continue;
+    Value own = mask.fillsWhere ? b.map(Function::Eq, {mask.tensor, b.real(0)})
+                                : b.convert(mask.tensor, b.getI1Type());
     all = all ? b.both(all, own) : own;
   }
   return all;
 }
 
-/// All masks as one term to add to the scaled scores.
+/// What the masks make of a product of 0.
 Value buildTerm(TensorBuilder &b, const Scores &scores) {
   Value sum;
   Type floats = b.getF32Type();
   for (const Scores::Mask &mask : llvm::reverse(scores.masks)) {
     if (mask.fill) {
       std::array sides{sum ? sum : b.real(0), b.real(mask.filledScore())};
-      sum = b.map(Function::Select, {mask.tensor, sides[mask.fillsWhere], sides[!mask.fillsWhere]},
-                  floats);
+      sum = b.map(
+          Function::Select,
+          {b.convert(mask.tensor, b.getI1Type()), sides[mask.fillsWhere], sides[!mask.fillsWhere]},
+          floats);
       continue;
     }
     Value term = mask.scale == 1 ? mask.tensor
@@ -114,10 +152,6 @@ Value buildTerm(TensorBuilder &b, const Scores &scores) {
   }
   return sum;
 }
-
-/// To add a score this low is to fill it in, since it rounds away any product of a query and a key.
-/// One of -1e9 does not, which shows wherever a query has no better score.
-constexpr float kAbsorbing = -1e12F;
 
 /// What a value says of one row of `scores`, if it only tests them for minus infinity.
 enum class Verdict : uint8_t { Other, IsMasked, IsSeen, AllMasked, AnySeen };
@@ -201,12 +235,6 @@ LogicalResult raiseAttention(MatmulOp op, PatternRewriter &rewriter) {
         "after it, or something else also reads them");
   if (weights.isGuardNeeded(*scores))
     return refuse("the softmax is masked again, and not as its scores were");
-  bool addsMasks = !scores->fillsAlike();
-  if (addsMasks && scores->fillsAbove(kAbsorbing))
-    return refuse(
-        "a mask fills in a number above -1e12, and another adds or fills in something else");
-  if (addsMasks && scores->fillsAbove(-INFINITY) && op->getParentOp()->hasAttr(attr::kTrained))
-    return refuse("a filled score would have to be added, and would then pass on a gradient");
   Value query = scores->product.getLhs(), key = scores->product.getRhs(), value = op.getRhs();
   ArrayRef<int64_t> batch = shapeOf(query).drop_back(2), keyBatch = shapeOf(key).drop_back(2);
   bool sharesOneHead = !batch.empty() && ShapedType::isStatic(batch.back()) &&
@@ -224,20 +252,28 @@ LogicalResult raiseAttention(MatmulOp op, PatternRewriter &rewriter) {
   std::swap(order.end()[-2], order.back());
   TensorBuilder b(op);
   b.setListener(rewriter.getListener());
-  Value mask = addsMasks ? buildTerm(b, *scores) : buildKept(b, *scores);
+  // An added minus infinity does all that one filled in does. Any other fill also hides the
+  // product.
+  bool fillsFinite = scores->fillsAbove(-INFINITY), addsMasks = !scores->fillsAlike();
+  SmallVector<Value, 2> masks;
+  if (fillsFinite || !addsMasks)
+    masks.push_back(buildKept(b, *scores));
+  if (Value term = addsMasks ? buildTerm(b, *scores) : nullptr)
+    masks.push_back(term);
   FloatAttr maskedScore;
-  if (!addsMasks && scores->fillsAbove(-INFINITY))
-    maskedScore = b.getF32FloatAttr(scores->masks[0].filledScore());
+  if (fillsFinite)
+    maskedScore = b.getF32FloatAttr(addsMasks ? 0 : scores->masks[0].filledScore());
   bool lacksHeads = batch.empty() || ShapedType::isDynamic(batch.back());
   auto withHeads = [&](Value tensor) {
-    if (!tensor || !lacksHeads || shapeOf(tensor).size() < 2)
+    if (!lacksHeads || shapeOf(tensor).size() < 2)
       return tensor;
     return reshape(rewriter, tensor, spliced(shapeOf(tensor), shapeOf(tensor).size() - 2, 0, 1));
   };
   std::array operands{withHeads(query), withHeads(transpose(rewriter, key, order)),
-                      withHeads(convert(rewriter, value, type)), withHeads(mask)};
+                      withHeads(convert(rewriter, value, type))};
+  llvm::transform(masks, masks.begin(), withHeads);
   Value attention = SdpaOp::create(rewriter, op.getLoc(), operands[0], operands[1], operands[2],
-                                   operands[3], rewriter.getF32FloatAttr(scores->scale),
+                                   masks, rewriter.getF32FloatAttr(scores->scale),
                                    /*causal=*/UnitAttr(), maskedScore,
                                    /*group_size=*/IntegerAttr(), /*head_offset=*/IntegerAttr(),
                                    scores->cap != 0 ? b.getF32FloatAttr(scores->cap) : nullptr);
@@ -246,89 +282,21 @@ LogicalResult raiseAttention(MatmulOp op, PatternRewriter &rewriter) {
   return success();
 }
 
-/// A value whose dimension `dim` has each index of a smaller one `count` times in a row.
-struct Repeat {
-  int64_t count;
-  std::function<Value(OpBuilder &)> buildSmaller;
-};
-
-std::optional<Repeat> matchRepeat(Value value, size_t dim) {
-  if (auto moved = value.getDefiningOp<TransposeOp>()) {
-    std::optional<Repeat> inner = matchRepeat(moved.getInput(), moved.getPermutation()[dim]);
-    if (!inner)
-      return std::nullopt;
-    return Repeat{inner->count, [inner, order = moved.getPermutation()](OpBuilder &builder) {
-                    return transpose(builder, inner->buildSmaller(builder), order);
-                  }};
-  }
-  if (MapOp converted = mapOf(value, Function::Convert)) {
-    std::optional<Repeat> inner = matchRepeat(converted.getOperand(0), dim);
-    if (!inner)
-      return std::nullopt;
-    return Repeat{inner->count, [inner, type = getElementTypeOrSelf(value)](OpBuilder &builder) {
-                    return convert(builder, inner->buildSmaller(builder), type);
-                  }};
-  }
-  if (auto rotary = value.getDefiningOp<RotaryOp>(); rotary && dim + 2 == shapeOf(value).size()) {
-    std::optional<Repeat> inner = matchRepeat(rotary.getInput(), dim);
-    if (!inner)
-      return std::nullopt;
-    return Repeat{inner->count, [inner, rotary](OpBuilder &builder) mutable -> Value {
-                    Value smaller = inner->buildSmaller(builder);
-                    return RotaryOp::create(builder, rotary.getLoc(), TypeRange(smaller.getType()),
-                                            ValueRange{smaller, rotary.getPositions()},
-                                            rotary.getProperties());
-                  }};
-  }
-  auto merged = value.getDefiningOp<ReshapeOp>();
-  auto copies = (merged ? merged.getInput() : value).getDefiningOp<BroadcastOp>();
-  size_t repeated = merged ? dim + 1 : dim;
-  if (!copies || shapeOf(copies).size() != shapeOf(value).size() + (merged ? 1 : 0))
-    return std::nullopt;
-  int64_t count = shapeOf(copies)[repeated], heads = merged ? shapeOf(copies)[dim] : 1;
-  if (count < 1 || heads < 1 || copies.getInput().getType() != resized(copies, repeated, 1) ||
-      shapeOf(value) != ArrayRef(spliced(shapeOf(copies), dim, repeated - dim + 1, heads * count)))
-    return std::nullopt;
-  return Repeat{
-      count, [source = copies.getInput(), type = resized(value, dim, heads)](OpBuilder &builder) {
-        return reshape(builder, source, type.getShape());
-      }};
-}
-
-template <typename AnyAttention>
-LogicalResult groupHeads(AnyAttention op, PatternRewriter &rewriter) {
-  size_t dim = shapeOf(op).size() + AnyAttention::kHeadDim;
-  std::optional<Repeat> keys = matchRepeat(op.getKey(), dim),
-                        values = matchRepeat(op.getValue(), dim);
-  if (!keys && !values)
-    return failure();
-  if (!keys || !values || keys->count != values->count)
-    return rewriter.notifyMatchFailure(op, "heads not grouped: keys and values repeat unequally");
-  if (op.getGroupSize() || op.getHeadOffset() != 0)
-    return rewriter.notifyMatchFailure(op, "heads not grouped: the op states its own groups");
-  rewriter.modifyOpInPlace(op, [&] {
-    op.getKeyMutable().assign(keys->buildSmaller(rewriter));
-    op.getValueMutable().assign(values->buildSmaller(rewriter));
-  });
-  return success();
-}
-
 /// Attention repeats its mask by itself, and copies for each head would keep the heads whole.
 LogicalResult unrepeatMask(SdpaOp op, PatternRewriter &rewriter) {
-  auto copies = op.getMask() ? op.getMask().getDefiningOp<BroadcastOp>() : nullptr;
-  if (!copies)
-    return failure();
-  rewriter.modifyOpInPlace(op, [&] { op.getMaskMutable().assign(copies.getInput()); });
-  return success();
+  for (OpOperand &mask : op.getMasksMutable()) {
+    if (auto copies = mask.get().getDefiningOp<BroadcastOp>()) {
+      rewriter.modifyOpInPlace(op, [&] { mask.set(copies.getInput()); });
+      return success();
+    }
+  }
+  return failure();
 }
 
 } // namespace
 
 void addAttentionPatterns(RewritePatternSet &patterns) {
-  patterns.add(raiseAttention)
-      .add(groupHeads<SdpaOp>)
-      .add(groupHeads<AttentionOp>)
-      .add(unrepeatMask);
+  patterns.add(raiseAttention).add(unrepeatMask);
 }
 
 } // namespace kerf::raising

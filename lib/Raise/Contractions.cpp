@@ -28,16 +28,42 @@ public:
   }
 
   View run() {
+    if (all.operands[0].base == all.operands[1].base &&
+        all.operands[0].dims == all.operands[1].dims && summed.size() == 1)
+      return asSumOfSquares();
     std::array likeness{likenessOf(0), likenessOf(1)};
     if (likeness[0] > likeness[1])
       swapSides();
-    return shared.empty() && std::max(likeness[0], likeness[1]) > 0 ? asLinear() : asMatmul();
+    if (std::max(likeness[0], likeness[1]) == 0)
+      return asMatmul(/*joinsResult=*/true);
+    if (shared.empty())
+      return asLinear();
+    Aligned given = all;
+    View product = asMatmul(/*joinsResult=*/false);
+    b.factors[product.base] = {factorOf(given, 0, product), factorOf(given, 1, product)};
+    return product;
   }
 
 private:
   void sortBy(Loops &loops, size_t side) const {
     ArrayRef<int64_t> dims = all.operands[side].dims;
     llvm::sort(loops, [&](int64_t x, int64_t y) { return dims[x] < dims[y]; });
+  }
+
+  /// A side as a view of the dimensions of the product's base, and then the summed one.
+  View factorOf(const Aligned &given, size_t side, const View &product) const {
+    const Operand &operand = given.operands[side];
+    auto atomOf = [&](int64_t loop) {
+      return Atom{given.loops[loop].size, operand.dims[loop], given.loops[loop].isFeature};
+    };
+    View view{operand.base};
+    view.dims.resize(rankOf(product.base));
+    for (auto [loops, atoms] : llvm::zip(given.dims, product.dims))
+      for (auto [loop, atom] : llvm::zip(loops, atoms))
+        if (!isRepeated(atom))
+          view.dims[atom.dim].push_back(atomOf(loop));
+    view.dims.push_back(llvm::map_to_vector<2>(summed, atomOf));
+    return view;
   }
 
   void swapSides() {
@@ -49,6 +75,16 @@ private:
     Value base = all.operands[side].base;
     return ShapedType::isStaticShape(shapeOf(base)) && !summed.empty() ? b.originOf(base).likeness
                                                                        : 0;
+  }
+
+  View asSumOfSquares() {
+    Groups layout;
+    for (int64_t loop : shared)
+      layout.push_back({loop});
+    layout.push_back(summed);
+    Value x = b.arrange(all, all.operands[0], layout);
+    layout.back().clear();
+    return all.viewOf(b, b.reduce(Reduction::Sum, b.mul(x, x), rankOf(x) - 1), layout, all.dims);
   }
 
   View asLinear() {
@@ -118,8 +154,21 @@ private:
       operand.dims[loop] = first;
   }
 
+  /// Makes one loop of them, if the writer has them in a row. Later ops then see whole heads.
+  void joinLoops(Loops &loops) {
+    for (Loops &dim : all.dims) {
+      auto *first = std::search(dim.begin(), dim.end(), loops.begin(), loops.end());
+      if (first == dim.end())
+        continue;
+      dim.erase(first + 1, first + loops.size());
+      while (loops.size() > 1)
+        all.loops[loops[0]].size.fixed *= all.loops[loops.pop_back_val()].size.fixed;
+      return;
+    }
+  }
+
   /// As [batch..., heads, rows, columns], with the queries or the attention weights on the left.
-  View asMatmul() {
+  View asMatmul(bool joinsResult) {
     auto isScores = [&](size_t side) { return b.originOf(all.operands[side].base).isScores; };
     auto anyFeature = [&](const Loops &loops) {
       return llvm::any_of(loops, [&](int64_t loop) { return isFeature(loop); });
@@ -151,6 +200,8 @@ private:
     };
     Value lhs = b.arrange(all, all.operands[0], with(matrix[0], summed), isScores(0));
     Value rhs = b.arrange(all, all.operands[1], with(summed, matrix[1]));
+    if (joinsResult && !heads.empty())
+      joinLoops(layout.back());
     return all.viewOf(b, b.matmul(lhs, rhs), with(matrix[0], matrix[1]), all.dims);
   }
 
@@ -162,6 +213,48 @@ private:
 };
 
 } // namespace
+
+std::optional<View> sumMatmuls(ViewBuilder &b, const View &terms, std::optional<View> gates,
+                               size_t dim) {
+  auto found = b.factors.find(terms.base);
+  if (found == b.factors.end())
+    return std::nullopt;
+  auto [input, weights] = found->second;
+  for (View *side : {&input, &weights}) {
+    View wanted = terms;
+    wanted.base = side->base;
+    for (Atoms &atoms : wanted.dims)
+      for (Atom &atom : atoms)
+        atom.dim = isRepeated(atom) ? atom.dim : side->dims[atom.dim][0].dim;
+    wanted.dims.push_back(side->dims.back());
+    *side = wanted;
+  }
+  auto has = [](const View &view, size_t own) { return !llvm::all_of(view.dims[own], isRepeated); };
+  for (size_t own : llvm::seq(terms.dims.size())) {
+    bool hasGates = gates && has(*gates, own);
+    if (own == dim ? !has(input, own) || llvm::any_of(weights.dims[own], isRepeated) ||
+                         llvm::any_of(input.dims[own], isRepeated)
+                   : (has(weights, own) && (has(input, own) || hasGates)) ||
+                         (hasGates && !has(input, own)))
+      return std::nullopt;
+  }
+  if (gates) {
+    gates->dims.emplace_back();
+    Value model = b.map(Function::Mul, {b.real(0), b.real(0)}, getElementTypeOrSelf(input.base));
+    input = applyToElements(b, model.getDefiningOp(), {input, *gates});
+  }
+  for (View *side : {&input, &weights})
+    side->dims.back().insert(side->dims.back().begin(), side->dims[dim].begin(),
+                             side->dims[dim].end());
+  input.dims[dim].clear();
+  weights.dims[dim].clear();
+  View sum = Contraction(b, b.align({input, weights})).run();
+  // The gates may be repeated along what the terms lack.
+  for (size_t own : llvm::seq(terms.dims.size()))
+    if (gates && own != dim && sum.dims[own].empty())
+      sum.dims[own] = gates->dims[own];
+  return sum;
+}
 
 std::optional<View> sumProducts(ViewBuilder &b, View lhs, View rhs, size_t dim) {
   auto hasWhatOtherLacks = [](const View &own, const View &other) {
@@ -190,6 +283,12 @@ View multiply(ViewBuilder &b, View lhs, View rhs) {
   size_t rank = std::max(lhs.dims.size(), rhs.dims.size());
   for (View *view : {&lhs, &rhs})
     view->dims.insert(view->dims.begin(), rank - view->dims.size(), Atoms());
+  for (auto [terms, gates] : {std::pair(lhs, rhs), std::pair(rhs, lhs)}) {
+    if (std::optional<View> sum = sumMatmuls(b, terms, gates, rank - 1)) {
+      sum->dims.pop_back();
+      return *sum;
+    }
+  }
   return Contraction(b, b.align({lhs, rhs})).run();
 }
 

@@ -43,26 +43,38 @@ Value KnownSizes::valueOf(Value scalar) {
   Type element = getElementTypeOrSelf(scalar);
   if (count && element.isInteger(1))
     return count->number() ? b.truth(*count != 0) : nullptr;
-  Value wide = count ? build(*count) : nullptr;
+  Value wide = count ? build(table.expanded(*count)) : nullptr;
   return wide ? b.convert(wide, element) : nullptr;
 }
 
+void KnownSizes::note(Value scalar, Value copy) {
+  std::optional<graph::Count> count = shapes ? shapes->valueOf(scalar) : std::nullopt;
+  if (count && count->entry() && !built[*count] && !getElementTypeOrSelf(scalar).isInteger(1))
+    built[*count] = b.convert(copy, b.getI64Type());
+}
+
 Value KnownSizes::sizeOf(Value tensor, int64_t dim) {
-  return shapes && !shapes->of(tensor)[dim].number() ? build(shapes->of(tensor)[dim]) : nullptr;
+  return shapes && !shapes->of(tensor)[dim].number()
+             ? build(table.expanded(shapes->of(tensor)[dim]))
+             : nullptr;
 }
 
 Value KnownSizes::build(const graph::Count &count) {
   if (std::optional<int64_t> number = count.number())
     return b.integer(*number);
-  if (!count.isProduct())
-    return nullptr;
-  if (auto known = built.find(count); known != built.end())
+  if (auto known = built.find(count); known != built.end() && known->second)
     return known->second;
   if (std::optional<int> entry = count.entry()) {
     auto source = table.inputOf(*entry);
     return built[count] = source
                               ? b.sizeOf(function.getArgument(source->first), source->second).value
                               : nullptr;
+  }
+  if (!count.isProduct()) {
+    graph::Count rest = count, term;
+    term.terms.insert(rest.terms.extract(rest.terms.begin()));
+    Value first = build(rest), second = build(term);
+    return built[count] = first && second ? b.add(first, second) : nullptr;
   }
   graph::Count last = graph::Count::ofEntry(count.terms.begin()->first.back());
   Value rest = build(count.dividedBy(last).value_or(0)), factor = build(last);

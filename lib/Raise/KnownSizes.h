@@ -7,8 +7,8 @@
 
 namespace kerf::raising {
 
-/// It knows products of the arguments' sizes, and nothing in a function with other dialects' ops.
-/// Each value is built where `b` stands when it is first asked for.
+/// It knows what follows from the arguments' sizes, and nothing in a function with other dialects'
+/// ops. Each value is built where `b` stands when it is first asked for.
 class KnownSizes {
 public:
   KnownSizes(mlir::func::FuncOp function, TensorBuilder &b);
@@ -18,6 +18,8 @@ public:
   /// Of a value of the function as it was. Each is null if it is not known.
   mlir::Value valueOf(mlir::Value scalar);
   mlir::Value sizeOf(mlir::Value tensor, int64_t dim);
+  /// Lets `copy` stand for what `scalar` has, if that is no polynomial.
+  void note(mlir::Value scalar, mlir::Value copy);
 
 private:
   mlir::Value build(const graph::Count &count);

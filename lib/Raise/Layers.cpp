@@ -56,112 +56,6 @@ LogicalResult retypeWeight(MapOp op, PatternRewriter &rewriter) {
   return success();
 }
 
-/// Whether `value` is the first or second half of the last dimension of `x`.
-bool isHalfOf(Value value, Value x, unsigned which) {
-  int64_t size = shapeOf(x).back(), half = size / 2;
-  Operation *op = value.getDefiningOp();
-  if (!isa_and_present<SliceOp, SplitOp>(op) || op->getOperand(0) != x || size % 2 != 0 ||
-      value.getType() != resized(x, shapeOf(x).size() - 1, half))
-    return false;
-  if (auto slice = dyn_cast<SliceOp>(op))
-    return slice.getRanges().getRanges() == ArrayRef(Range{which * half, (which + 1) * half});
-  return op->getNumResults() == 2 && value == op->getResult(which);
-}
-
-/// x, if `value` is concat(-b, a) for the halves a and b of x.
-Value findQuarterTurned(Value value) {
-  auto concat = value.getDefiningOp<ConcatOp>();
-  if (!concat || concat.getParts().size() != 2 || concat.getDim() + 1 != shapeOf(value).size())
-    return nullptr;
-  MapOp negated = mapOf(concat.getParts()[0], Function::Neg);
-  Operation *half = concat.getParts()[1].getDefiningOp();
-  Value x = isa_and_present<SliceOp, SplitOp>(half) ? half->getOperand(0) : nullptr;
-  return negated && x && x.getType() == value.getType() && isHalfOf(negated.getOperand(0), x, 1) &&
-                 isHalfOf(concat.getParts()[1], x, 0)
-             ? x
-             : nullptr;
-}
-
-/// `value` before its features were taken in pairs, whose halves are then single features.
-Value beforePairing(Value value) {
-  auto paired = value.getDefiningOp<ReshapeOp>();
-  ArrayRef<int64_t> shape = shapeOf(value);
-  return paired && shape.size() > 1 && shape.back() == 2 &&
-                 shapeOf(paired.getInput()).size() + 1 == shape.size() && shape.end()[-2] > 1 &&
-                 shapeOf(paired.getInput()).drop_back() == shape.drop_back(2)
-             ? paired.getInput()
-             : value;
-}
-
-Value twice(OpBuilder &builder, Value factor) {
-  return ConcatOp::create(builder, factor.getLoc(), ValueRange{factor, factor}, rankOf(factor) - 1);
-}
-
-LogicalResult raiseRotation(MapOp op, PatternRewriter &rewriter) {
-  auto isFactor = [&](Value value, Value of) {
-    bool isOfPairs = shapeOf(of).back() == 2 && shapeOf(value).take_back() == ArrayRef<int64_t>(1);
-    return isFloat(value) && (isOfPairs || shapeOf(value).take_back() == shapeOf(of).take_back());
-  };
-  bool hasConcat = false;
-  for (auto [straight, crossed] : operandOrders(op, Function::Add))
-    for (auto [x, cos] : operandOrders(beforePairing(straight), Function::Mul))
-      for (auto [turned, sin] : operandOrders(crossed, Function::Mul)) {
-        hasConcat |= turned.getDefiningOp<ConcatOp>() != nullptr;
-        Value whole = findQuarterTurned(turned);
-        if (!whole || whole.getType() != op.getType() ||
-            beforeReshapes(whole) != beforeReshapes(x) ||
-            shapeOf(x) != shapeOf(beforePairing(straight)) || !isFloat(x) || !isFloat(straight) ||
-            !isFloat(crossed) || !isFactor(cos, x) || !isFactor(sin, op))
-          continue;
-        auto fitted = [&](Value factor) {
-          int64_t size = shapeOf(factor).back();
-          return size == shapeOf(op).back() ? factor
-                 : size == 1 ? twice(rewriter, factor)
-                             : reshape(rewriter, factor,
-                                       spliced(shapeOf(factor), rankOf(factor) - 1, 1,
-                                               shapeOf(op).take_back(2)));
-        };
-        Value cosines = fitted(cos);
-        rewriter.replaceOpWithNewOp<RotateOp>(op, op.getType(), whole, cosines, fitted(sin));
-        return success();
-      }
-  if (!hasConcat)
-    return failure();
-  return rewriter.notifyMatchFailure(
-      op,
-      "not raised to a rotation: it is not x * cos + concat(-b, a) * sin for the halves a and b "
-      "of x, with factors as wide as x");
-}
-
-/// concat(a * cos - b * sin, b * cos + a * sin), for the halves a and b of one tensor.
-LogicalResult raiseRotationOfHalves(ConcatOp op, PatternRewriter &rewriter) {
-  MapOp left = op.getParts().size() == 2 ? mapOf(op.getParts()[0], Function::Sub) : nullptr;
-  if (!left || !isFloat(op) || op.getDim() + 1 != shapeOf(op).size())
-    return failure();
-  auto isProduct = [](Value value, Value x, Value y) {
-    return isFloat(value) &&
-           llvm::is_contained(operandOrders(value, Function::Mul), std::pair(x, y));
-  };
-  for (auto [a, cos] : operandOrders(left.getOperand(0), Function::Mul)) {
-    Value x = isa_and_present<SliceOp, SplitOp>(a.getDefiningOp())
-                  ? a.getDefiningOp()->getOperand(0)
-                  : nullptr;
-    if (!x || x.getType() != op.getType() || !isHalfOf(a, x, 0))
-      continue;
-    for (auto [b, sin] : operandOrders(left.getOperand(1), Function::Mul))
-      for (auto [straight, crossed] : operandOrders(op.getParts()[1], Function::Add))
-        if (isHalfOf(b, x, 1) && isProduct(straight, b, cos) && isProduct(crossed, a, sin) &&
-            llvm::all_of(std::array{cos, sin}, [&](Value factor) {
-              return isFloat(factor) && shapeOf(factor).take_back() == shapeOf(a).take_back();
-            })) {
-          Value cosines = twice(rewriter, cos);
-          rewriter.replaceOpWithNewOp<RotateOp>(op, op.getType(), x, cosines, twice(rewriter, sin));
-          return success();
-        }
-  }
-  return failure();
-}
-
 LogicalResult raiseLinear(MatmulOp op, PatternRewriter &rewriter) {
   auto flipped = op.getRhs().getDefiningOp<TransposeOp>();
   if (shapeOf(op.getRhs()).size() != 2)
@@ -238,11 +132,7 @@ LogicalResult raiseArithmetic(MapOp op, PatternRewriter &rewriter) {
 } // namespace
 
 void addLayerPatterns(RewritePatternSet &patterns) {
-  patterns.add(absorbVector)
-      .add(raiseRotation)
-      .add(raiseRotationOfHalves)
-      .add(raiseLinear)
-      .add(retypeWeight);
+  patterns.add(absorbVector).add(raiseLinear).add(retypeWeight);
 }
 
 void addFinalPatterns(RewritePatternSet &patterns) {

@@ -31,6 +31,8 @@ public:
       if (std::optional<View> view = rebuild(&op)) {
         b.originOf(view->base); // As it goes, so that no search is deep.
         views[op.getResult(0)] = *view;
+        if (view->dims.empty() && rankOf(view->base) == 0)
+          known.note(op.getResult(0), view->base);
         replaced.push_back(&op);
         continue;
       }
@@ -190,8 +192,13 @@ private:
     if (product && product->hasOneUse() && views.contains(product) && isFloat(op) &&
         llvm::all_of(product.getOperands(), isAlike)) {
       View lhs = withRankOf(product.getOperand(0), product);
-      sum = sumProducts(b, lhs, withRankOf(product.getOperand(1), product), op.getDim());
+      View rhs = withRankOf(product.getOperand(1), product);
+      sum = sumMatmuls(b, lhs, rhs, op.getDim());
+      sum = sum ? sum : sumMatmuls(b, rhs, lhs, op.getDim());
+      sum = sum ? sum : sumProducts(b, lhs, rhs, op.getDim());
     }
+    if (!sum && op.getKind() == Reduction::Sum)
+      sum = sumMatmuls(b, viewOf(op.getInput()), std::nullopt, op.getDim());
     return sum ? *sum : rebuildAlong(op, op.getDim());
   }
 
@@ -255,7 +262,11 @@ private:
   View rebuildAlong(Operation *op, size_t dim, Value indices = nullptr) {
     auto parts = llvm::map_to_vector<3>(op->getOperands().drop_back(indices ? 1 : 0),
                                         [&](Value x) { return viewOf(x); });
-    return applyAlong(b, op, parts, dim, indices);
+    View view = applyAlong(b, op, parts, dim, indices);
+    if (Value size =
+            isa<ConcatOp>(op) ? known.sizeOf(op->getResult(0), static_cast<int64_t>(dim)) : nullptr)
+      view.dims[dim].front().size = Size(size);
+    return view;
   }
 
   func::FuncOp function;

@@ -7,26 +7,44 @@ using namespace mlir;
 namespace kerf::raising {
 namespace {
 
-/// Epsilon, if `value` is mean(x * x) + epsilon over the last dimension.
-std::optional<float> epsilonOf(Value value, Value x) {
-  auto sums = operandOrders(value, Function::Add);
-  if (value)
-    sums.emplace_back(value, nullptr);
-  for (auto [left, right] : sums) {
-    auto mean = beforeConversions(left).getDefiningOp<ReduceOp>();
-    std::optional<float> epsilon = right ? constantOf(right) : 0;
-    if (!mean || mean.getKind() != Reduction::Mean || mean.getDim() + 1 != shapeOf(x).size() ||
-        !epsilon || !std::isfinite(*epsilon) || std::signbit(*epsilon))
-      continue;
-    // A wider type may be used for the squares.
-    Value squared = baseOf(beforeConversions(mean.getInput()), 2);
-    MapOp widened = mapOf(squared, Function::Convert);
-    if (squared == x ||
-        (widened && widened.getOperand(0) == x && widened.getType().getElementType().isF32()))
-      return epsilon;
-  }
-  return std::nullopt;
+/// The c for which `value` is c * mean(x * x) over the last dimension, or else NaN.
+float shareOfSquares(Value value, Value x) {
+  value = beforeConversions(value);
+  for (auto [inner, other] : operandOrders(value, Function::Mul))
+    if (std::optional<float> factor = constantOf(other))
+      return shareOfSquares(inner, x) * *factor;
+  if (MapOp quotient = mapOf(value, Function::Div))
+    return shareOfSquares(quotient.getOperand(0), x) /
+           constantOf(quotient.getOperand(1)).value_or(NAN);
+  auto total = value.getDefiningOp<ReduceOp>();
+  if (!total || total.getKind() >= Reduction::Max || total.getDim() + 1 != shapeOf(x).size())
+    return NAN;
+  // A wider type may be used for the squares.
+  Value squared = baseOf(beforeConversions(total.getInput()), 2);
+  MapOp widened = mapOf(squared, Function::Convert);
+  if (squared != x &&
+      (!widened || widened.getOperand(0) != x || !widened.getType().getElementType().isF32()))
+    return NAN;
+  return total.getKind() == Reduction::Mean ? 1 : static_cast<float>(shapeOf(x).back());
 }
+
+/// What stands under a norm's root: share * (mean(x * x) + epsilon).
+struct Statistic {
+  float share, epsilon;
+
+  static std::optional<Statistic> of(Value value, Value x) {
+    auto sums = operandOrders(value, Function::Add);
+    if (value)
+      sums.emplace_back(value, nullptr);
+    for (auto [left, right] : sums) {
+      float share = shareOfSquares(left, x),
+            epsilon = (right ? constantOf(right).value_or(NAN) : 0) / share;
+      if (std::isnormal(share) && share > 0 && std::isfinite(epsilon) && !std::signbit(epsilon))
+        return Statistic{share, epsilon};
+    }
+    return std::nullopt;
+  }
+};
 
 /// The ways to read `op` as a value, and what that is multiplied or divided by.
 SmallVector<std::pair<Value, Value>, 2> scalingsOf(MapOp op) {
@@ -41,7 +59,7 @@ LogicalResult weighLast(MapOp op, PatternRewriter &rewriter) {
   auto rebuild = [&](Value x, Value root, Value weight) {
     if (x == weight || rankOf(weight) == 0 || shapeOf(weight).back() == 1 ||
         llvm::count(shapeOf(weight), 1) + 1 != rankOf(weight) || shapeOf(x) != shapeOf(op) ||
-        !epsilonOf(baseOf(root, function == Function::Div ? 0.5F : -0.5F), x))
+        !Statistic::of(baseOf(root, function == Function::Div ? 0.5F : -0.5F), x))
       return false;
     Value normed =
         MapOp::create(rewriter, op.getLoc(), op.getType(), function, ValueRange{x, root});
@@ -62,22 +80,24 @@ LogicalResult raiseRmsNorm(MapOp op, PatternRewriter &rewriter) {
   for (auto [x, factor] : scalingsOf(op)) {
     Value base = baseOf(factor, op.getFunction() == Function::Div ? 0.5F : -0.5F);
     hasRoot |= base != nullptr;
-    std::optional<float> epsilon = epsilonOf(base, x);
-    if (!epsilon)
+    std::optional<Statistic> statistic = Statistic::of(base, x);
+    if (!statistic)
       continue;
     if (!isFloat(x) || !isFloat(op) || ShapedType::isDynamic(shapeOf(x).back()))
       return rewriter.notifyMatchFailure(
           op, "not raised to an RMS norm: it needs floats whose last dimension is static");
     Value input = MapOp::create(rewriter, op.getLoc(), op.getType(), Function::Convert, x);
-    rewriter.replaceOpWithNewOp<RmsNormOp>(op, op.getType(), input, ValueRange(),
-                                           APFloat(*epsilon));
+    Value normed = RmsNormOp::create(rewriter, op.getLoc(), op.getType(), input, ValueRange(),
+                                     APFloat(statistic->epsilon));
+    rewriter.replaceOp(op, rewriter.createOrFold<ScaleOp>(
+                               op.getLoc(), normed, APFloat(1 / std::sqrt(statistic->share))));
     return success();
   }
   if (!hasRoot)
     return failure();
-  return rewriter.notifyMatchFailure(op,
-                                     "not raised to an RMS norm: the root is not of mean(x * x) "
-                                     "over the last dimension, plus a constant of 0 or more");
+  return rewriter.notifyMatchFailure(
+      op, "not raised to an RMS norm: the root is not of the mean or sum of x * x "
+          "over the last dimension, plus a constant of 0 or more");
 }
 
 /// An RMS norm of `x - mean(x)`.

@@ -20,11 +20,16 @@ void addAlgebraPatterns(mlir::RewritePatternSet &patterns);
 void addSoftmaxPatterns(mlir::RewritePatternSet &patterns);
 /// Find norms, rotations and linears among `kerf.map` and its like.
 void addNormPatterns(mlir::RewritePatternSet &patterns);
+void addRotationPatterns(mlir::RewritePatternSet &patterns);
 void addLayerPatterns(mlir::RewritePatternSet &patterns);
 void addAttentionPatterns(mlir::RewritePatternSet &patterns);
+void addHeadPatterns(mlir::RewritePatternSet &patterns);
 void addLatentPatterns(mlir::RewritePatternSet &patterns);
 /// Make splits, additions and products of what is left. The others would not match after these.
 void addFinalPatterns(mlir::RewritePatternSet &patterns);
+
+/// For the matmuls of two activations that no attention has taken. Returns whether there were any.
+bool raiseHeadMatmuls(mlir::func::FuncOp function);
 
 /// The op that gives `value`, if it is a map of this function.
 inline MapOp mapOf(mlir::Value value, Function function) {

@@ -40,8 +40,10 @@ void raiseIdioms(Operation *root, bool explains, bool isNormalized) {
     }
     if (stage >= Idioms) {
       raising::addNormPatterns(patterns);
+      raising::addRotationPatterns(patterns);
       raising::addLayerPatterns(patterns);
       raising::addAttentionPatterns(patterns);
+      raising::addHeadPatterns(patterns);
     }
     if (stage == Final) {
       raising::addFinalPatterns(patterns);
@@ -59,6 +61,11 @@ void raiseIdioms(Operation *root, bool explains, bool isNormalized) {
     if (explains && stage >= Idioms)
       (void)applyPatternsGreedily(OwningOpRef<Operation *>(root->clone()).get(), frozen,
                                   config.setListener(&explainer));
+    if (stage == Final)
+      root->walk([&](func::FuncOp function) {
+        if (raising::raiseHeadMatmuls(function))
+          (void)applyPatternsGreedily(function, frozen, config.setListener(nullptr));
+      });
     // The patterns recognise a value by its identity.
     IRRewriter rewriter(root->getContext());
     DominanceInfo dominance;

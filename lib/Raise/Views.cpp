@@ -370,9 +370,16 @@ Value ViewBuilder::recomputeReshape(ReshapeOp op, const Groups &groups, int limi
 Value ViewBuilder::recomputeOp(Operation *op, const Groups &groups, int limit) {
   if (auto reshape = dyn_cast<ReshapeOp>(op))
     return recomputeReshape(reshape, groups, limit);
+  if (auto moved = dyn_cast<TransposeOp>(op)) {
+    Groups earlier(groups);
+    for (auto &group : earlier)
+      for (int64_t &dim : group)
+        dim = moved.getPermutation()[dim];
+    return recompute(moved.getInput(), earlier, limit);
+  }
   auto gather = dyn_cast<GatherOp>(op);
   bool picks = gather && gather.getIndices().size() == 1 && rankOf(gather.getIndices()[0]) == 1;
-  if (!picks && !isa<MapOp, ActivationOp, ReduceOp, SoftmaxOp, SliceOp, ConcatOp>(op))
+  if (!picks && !isa<MapOp, ActivationOp, ReduceOp, CumsumOp, SoftmaxOp, SliceOp, ConcatOp>(op))
     return nullptr;
   Value result = op->getResult(0);
   auto along = op->getAttrOfType<IntegerAttr>("dim");

@@ -93,6 +93,10 @@ public:
 
   Origin originOf(mlir::Value value);
 
+  /// For each batched matmul with weights, as views of its dimensions and then the summed one: the
+  /// activation and the weights.
+  llvm::DenseMap<mlir::Value, std::array<View, 2>> factors;
+
 private:
   void split(View &view, size_t dim, size_t index, int64_t minor);
   bool unify(llvm::MutableArrayRef<View> views, size_t dim);
@@ -118,5 +122,10 @@ View applyAlong(ViewBuilder &b, mlir::Operation *op, llvm::SmallVector<View, 3> 
 View multiply(ViewBuilder &b, View lhs, View rhs);
 /// The sum of `lhs * rhs` along `dim`, if that is a matmul of matrices.
 std::optional<View> sumProducts(ViewBuilder &b, View lhs, View rhs, size_t dim);
+
+/// The sum along `dim` of `terms`, times `gates` if given, as one linear. Nothing unless each term
+/// is a matmul with its own weights, as those of experts are.
+std::optional<View> sumMatmuls(ViewBuilder &b, const View &terms, std::optional<View> gates,
+                               size_t dim);
 
 } // namespace kerf::raising

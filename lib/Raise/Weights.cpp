@@ -46,6 +46,39 @@ LogicalResult multiplyByParts(MatmulLike op, PatternRewriter &rewriter) {
   return success();
 }
 
+/// Queries, keys and values that one linear gives group by group could only be assigned in whole
+/// groups. Each part gets a linear of its own rows.
+LogicalResult multiplyByGroups(SplitOp op, PatternRewriter &rewriter) {
+  auto linear = beforeReshapes(op.getInput()).getDefiningOp<LinearOp>();
+  ArrayRef<int64_t> shape = shapeOf(op.getInput()), inner = shape.drop_front(op.getDim());
+  if (!linear || !linear->hasOneUse() || !op.getInput().hasOneUse() || op.getParts().size() != 3 ||
+      llvm::all_equal(op.getResultTypes()) || !ShapedType::isStaticShape(inner) || op.getDim() == 0)
+    return failure();
+  int64_t width = shapeOf(linear).back(), group = llvm::product_of(inner);
+  if (group == 0 || width == group || width != group * shape[op.getDim() - 1] ||
+      op->getParentOp()->hasAttr(attr::kTrained))
+    return failure();
+  Range range;
+  rewriter.replaceOp(
+      op, llvm::map_to_vector(op.getParts(), [&](Value part) {
+        range = {range.end, range.end + llvm::product_of(shapeOf(part).drop_front(op.getDim()))};
+        Ranges rows;
+        for (int64_t first = 0; first < width; first += group)
+          appendRange(rows, {first + range.begin, first + range.end});
+        SmallVector<Value> operands(linear.getOperands());
+        for (auto [operand, dim] :
+             llvm::zip(llvm::drop_begin(operands), std::array{outDimOf(linear), 0U}))
+          operand = SliceOp::create(rewriter, op.getLoc(), operand, dim,
+                                    RangesAttr::get(op.getContext(), rows));
+        Value own =
+            LinearOp::create(rewriter, linear.getLoc(),
+                             TypeRange(resized(linear, rankOf(linear) - 1, totalSize(rows))),
+                             operands, linear.getProperties());
+        return reshape(rewriter, own, shapeOf(part));
+      }));
+  return success();
+}
+
 LogicalResult cancelSplitOfConcat(SplitOp op, PatternRewriter &rewriter) {
   auto joined = op.getInput().getDefiningOp<ConcatOp>();
   if (!joined || joined.getDim() != op.getDim() ||
@@ -75,7 +108,7 @@ LogicalResult cancelSliceOfConcat(SliceOp op, PatternRewriter &rewriter) {
 void addWeightPatterns(RewritePatternSet &patterns) {
   patterns.add(absorbTranspose<DispatchOp>).add(absorbTranspose<CombineOp>);
   patterns.add(multiplyByParts<LinearOp>).add(multiplyByParts<DispatchOp>);
-  patterns.add(cancelSplitOfConcat).add(cancelSliceOfConcat);
+  patterns.add(multiplyByGroups).add(cancelSplitOfConcat).add(cancelSliceOfConcat);
 }
 
 } // namespace kerf::raising

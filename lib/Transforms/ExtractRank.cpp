@@ -41,6 +41,13 @@ std::optional<std::pair<size_t, Ranges>> sliceBefore(Operation *view, SliceOp sl
 /// constant.
 void hoistSlice(SliceOp slice) {
   Operation *view = slice.getInput().getDefiningOp();
+  if (auto outer = dyn_cast_if_present<SliceOp>(view); outer && outer.getDim() == slice.getDim()) {
+    slice.setRangesAttr(RangesAttr::get(
+        slice.getContext(), compose(outer.getRanges().getRanges(), slice.getRanges().getRanges())));
+    slice.getInputMutable().assign(outer.getInput());
+    hoistSlice(slice);
+    return;
+  }
   auto before = view && view->hasOneUse() ? sliceBefore(view, slice) : std::nullopt;
   if (!before)
     return;
@@ -66,23 +73,43 @@ void unstack(SplitOp split) {
   split.erase();
 }
 
+void eraseUnreadSlices(func::FuncOp function) {
+  auto slices = llvm::to_vector(function.getOps<SliceOp>());
+  for (SliceOp slice : llvm::reverse(slices))
+    if (slice->use_empty())
+      slice.erase();
+}
+
+/// To the indices that any of its users reads, if they are all slices of one dimension.
 void narrowArgument(func::FuncOp function, BlockArgument argument) {
   SliceOp first = argument.use_empty() ? nullptr : dyn_cast<SliceOp>(*argument.user_begin());
-  auto isAlike = [&](Operation *user) {
-    return isa<SliceOp>(user) && cast<SliceOp>(user).getProperties() == first.getProperties();
-  };
-  if (!first || !llvm::all_of(argument.getUsers(), isAlike))
+  Ranges all;
+  for (Operation *user : argument.getUsers()) {
+    auto slice = dyn_cast<SliceOp>(user);
+    if (!slice || slice.getDim() != first.getDim())
+      return;
+    all = unite(all, slice.getRanges().getRanges());
+  }
+  if (!first || (totalSize(all) == shapeOf(argument)[first.getDim()] &&
+                 first.getType() != argument.getType()))
     return;
   Builder builder(function);
   function.setArgAttr(
       argument.getArgNumber(), attr::kPart,
-      builder.getDictionaryAttr({builder.getNamedAttr("dim", first.getDimAttr()),
-                                 builder.getNamedAttr("of", TypeAttr::get(argument.getType())),
-                                 builder.getNamedAttr("ranges", first.getRanges())}));
-  argument.setType(first.getType());
-  for (Operation *slice : llvm::to_vector(argument.getUsers())) {
-    slice->getResult(0).replaceAllUsesWith(argument);
-    slice->erase();
+      builder.getDictionaryAttr(
+          {builder.getNamedAttr("dim", first.getDimAttr()),
+           builder.getNamedAttr("of", TypeAttr::get(argument.getType())),
+           builder.getNamedAttr("ranges", RangesAttr::get(function.getContext(), all))}));
+  argument.setType(resized(argument, first.getDim(), totalSize(all)));
+  for (Operation *user : llvm::to_vector(argument.getUsers())) {
+    auto slice = cast<SliceOp>(user);
+    Ranges unread = positionsOutside(all, slice.getRanges().getRanges());
+    slice.setRangesAttr(RangesAttr::get(
+        function.getContext(), positionsOutside(ArrayRef(Range{0, totalSize(all)}), unread)));
+    if (unread.empty()) {
+      slice.replaceAllUsesWith(argument);
+      slice.erase();
+    }
   }
 }
 
@@ -110,6 +137,7 @@ struct ExtractRankPass : impl::ExtractRankPassBase<ExtractRankPass> {
       }
       llvm::for_each(llvm::to_vector(function.getOps<SplitOp>()), unstack);
       llvm::for_each(llvm::to_vector(function.getOps<SliceOp>()), hoistSlice);
+      eraseUnreadSlices(function);
       llvm::for_each(llvm::to_vector(function.getOps<SliceOp>()), narrowConstant);
       for (BlockArgument argument : function.getArguments())
         narrowArgument(function, argument);

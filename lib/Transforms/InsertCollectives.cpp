@@ -1,6 +1,8 @@
 #include "kerf/Analysis/Layers.h"
 #include "kerf/Transforms/Passes.h"
 
+#include "mlir/IR/IRMapping.h"
+
 using namespace mlir;
 
 namespace kerf {
@@ -103,14 +105,67 @@ void balanceTokens(func::FuncOp function) {
   }
 }
 
-/// Each rank's count, if their ranges follow each other in rank order.
+/// Makes a split value that is returned again on every rank, if that gathers less. So only the new
+/// keys of a KV cache travel.
+class EarlyGathers {
+public:
+  void run(func::FuncOp function) {
+    for (auto end : function.getOps<func::ReturnOp>())
+      for (OpOperand &result : end->getOpOperands())
+        result.set(wholeOf(result.get()));
+  }
+
+private:
+  static double sizeOf(Value value) {
+    constexpr double kDynamicSize = 1024;
+    double size = 1;
+    if (auto joined = value.getDefiningOp<ConcatOp>())
+      return llvm::sum_of(llvm::map_range(joined.getParts(), sizeOf));
+    for (int64_t own : shapeOf(value))
+      size *= ShapedType::isDynamic(own) ? kDynamicSize : static_cast<double>(own);
+    return size;
+  }
+
+  /// The fewest elements to gather for it.
+  double costOf(Value value) {
+    if (!isa<SplitAttr>(getLayout(value)))
+      return 0;
+    if (auto known = costs.find(value); known != costs.end())
+      return known->second;
+    double cost = sizeOf(value);
+    if (auto op = value.getDefiningOp<ShardableOpInterface>())
+      if (ShardingRule rule = op.getShardingRule(); !rule.contraction() && !rule.heads)
+        cost = std::min(cost, llvm::sum_of(llvm::map_range(op->getOperands(),
+                                                           [&](Value x) { return costOf(x); })));
+    return costs[value] = cost;
+  }
+
+  Value wholeOf(Value value) {
+    if (!isa<SplitAttr>(getLayout(value)) || costOf(value) == sizeOf(value))
+      return value;
+    if (!copies.contains(value)) {
+      Operation *copy = OpBuilder(value.getDefiningOp()).clone(*value.getDefiningOp());
+      copy->removeDiscardableAttr(attr::kLayouts);
+      for (OpOperand &operand : copy->getOpOperands())
+        operand.set(wholeOf(operand.get()));
+      copies.map(value.getDefiningOp()->getResults(), copy->getResults());
+    }
+    return copies.lookup(value);
+  }
+
+  DenseMap<Value, double> costs;
+  IRMapping copies;
+};
+
+/// What each rank adds to the earlier ones' shares, if their ranges follow each other in rank
+/// order.
 std::optional<SmallVector<int64_t>> consecutiveCounts(SplitAttr split) {
   SmallVector<int64_t> counts;
   int64_t end = 0;
   for (RangesAttr share : split.getRanks()) {
-    end += counts.emplace_back(share.size());
-    if (share.size() > 0 && (share.getRanges().size() != 1 || share.limit() != end))
+    if (share.size() > 0 && (share.getRanges().size() != 1 || share.getRanges()[0].begin > end))
       return std::nullopt;
+    end += counts.emplace_back(share.size() > 0 ? std::max<int64_t>(share.limit() - end, 0) : 0);
   }
   return counts;
 }
@@ -200,6 +255,7 @@ LogicalResult insertCollectives(func::FuncOp original, bool sequenceParallel) {
     op->removeDiscardableAttr(attr::kPin);
   });
 
+  EarlyGathers().run(function);
   poolNorms(function);
   poolGroupNorms(function);
   if (!function->hasAttr(attr::kReproducible))

@@ -49,6 +49,10 @@ private:
       result.setType(localType(whole));
     if (isa<SumSquaresOp, GroupSquaresOp, GroupScaleOp>(local))
       localizeNorm(local, dyn_cast<SplitAttr>(getLayout(global->getOpOperand(0))));
+    if (auto split = isa<AllGatherOp>(local)
+                         ? dyn_cast<SplitAttr>(getLayout(global->getOpOperand(0)))
+                         : nullptr)
+      countOnce(local->getOpOperand(0), split);
     auto shardable = dyn_cast<ShardableOpInterface>(local);
     if (!shardable)
       return;
@@ -74,8 +78,8 @@ private:
       scale.setFeaturesAttr(held);
   }
 
-  /// Of the indices that several ranks hold, only the first of them adds to a sum. Returns those
-  /// that are left.
+  /// Of the indices that several ranks hold, only the first of them adds to a sum or a gather.
+  /// Returns those that are left.
   RangesAttr countOnce(OpOperand &terms, SplitAttr split) {
     Ranges earlier;
     for (RangesAttr share : split.getRanks().take_front(rank))

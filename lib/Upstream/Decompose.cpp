@@ -130,14 +130,17 @@ public:
     return b.concat({turned, b.slice(x, last, 2 * count, size - 2 * count)}, last);
   }
 
+  Value of(HeadMatmulOp op) {
+    return b.matmul(wide(op.getQuery()), forEachHead(op, op.getKey(), rankOf(op) - 3));
+  }
+
   Value of(SdpaOp op) {
     int64_t rank = rankOf(op);
     Value scores = scoresOf(op, op.getQuery(), op.getKey(), op.getScale().convertToFloat());
-    if (Value mask = op.getMask())
-      scores =
-          getElementTypeOrSelf(mask).isInteger(1)
-              ? b.select(mask, scores, number(op.getMaskedScore().value_or(APFloat(-INFINITY))))
-              : b.add(scores, mask);
+    if (Value kept = op.getKept())
+      scores = b.select(kept, scores, number(op.getMaskedScore().value_or(APFloat(-INFINITY))));
+    if (Value bias = op.getBias())
+      scores = b.add(scores, bias);
     if (op.getCausal())
       scores = keep(scores, atMost(b.integer(0), distances(scores)));
     return b.matmul(weightsOf(scores), forEachHead(op, op.getValue(), rank - 3));
@@ -411,9 +414,9 @@ SmallVector<Value, 2> decompose(TensorBuilder &b, Operation *any) {
       TypeSwitch<Operation *, Value>(any)
           .Case<ActivationOp, AddOp, AttentionOp, AwaitOp, CausalConvOp, CombineOp, CumsumOp,
                 DispatchOp, EmbeddingOp, GroupNormOp, GroupScaleOp, GroupSquaresOp, HeadLinearOp,
-                LayerNormOp, LinearAttentionOp, MulOp, RmsNormOp, RmsScaleOp, RotaryOp, RotateOp,
-                RouteOp, ScaleOp, ScatterOp, SdpaOp, SelectiveScanOp, SoftmaxOp, SumSquaresOp,
-                TakeAlongOp, TopKOp>([&](auto op) { return Decomposition(b).of(op); })
+                HeadMatmulOp, LayerNormOp, LinearAttentionOp, MulOp, RmsNormOp, RmsScaleOp,
+                RotaryOp, RotateOp, RouteOp, ScaleOp, ScatterOp, SdpaOp, SelectiveScanOp, SoftmaxOp,
+                SumSquaresOp, TakeAlongOp, TopKOp>([&](auto op) { return Decomposition(b).of(op); })
           .Default(Value());
   if (result)
     parts.push_back(b.convert(result, getElementTypeOrSelf(any->getResult(0))));

@@ -38,6 +38,11 @@ SmallVector<int> alignmentOf(Operation *op, size_t operand) {
       .Case<RotateOp, RouteOp, TopKOp, ScatterOp>(
           [&](Operation *) { targets.back() = kNeededWhole; })
       .Case([&](MatmulOp) { targets[operand == 0 ? rank - 1 : rank - 2] = kNeededWhole; })
+      .Case([&](HeadMatmulOp) {
+        targets[operand == 0 ? rank - 1 : rank - 2] = kNeededWhole;
+        if (operand == 1)
+          targets[rank - 3] = kCheckedElsewhere;
+      })
       .Case([&](SdpaOp) {
         for (int &target : MutableArrayRef(targets).take_back(2))
           target = kNeededWhole;

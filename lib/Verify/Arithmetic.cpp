@@ -38,7 +38,8 @@ public:
         if (!operand->hasAllTerms())
           return "reads " + describeMissingTerms(original, *operand);
     // The others have attributes that say where a rank's part lies.
-    if (!isa<EmbeddingOp, AttentionOp, PartialAttentionOp, SdpaOp, LinearAttentionOp>(local) &&
+    if (!isa<EmbeddingOp, AttentionOp, PartialAttentionOp, SdpaOp, HeadMatmulOp, LinearAttentionOp>(
+            local) &&
         !local->getName().compareOpProperties(local->getPropertiesStorage(),
                                               counterpart->getPropertiesStorage()))
       return otherAttributes();
@@ -46,7 +47,7 @@ public:
         TypeSwitch<Operation *, Outcome>(local)
             .Case<LinearOp, EmbeddingOp, RotaryOp, AttentionOp, SdpaOp, ScaleOp, ReshapeOp,
                   ConcatOp, DispatchOp, CombineOp, PartialAttentionOp, CausalConvOp,
-                  LinearAttentionOp, SelectiveScanOp, HeadLinearOp, GroupNormOp>(
+                  LinearAttentionOp, SelectiveScanOp, HeadLinearOp, HeadMatmulOp, GroupNormOp>(
                 [&](auto op) { return apply(op); })
             .Case<RmsNormOp, LayerNormOp>([&](Operation *) {
               return isWhole(0, -1) ? aligned() : cut("normalises over", 0, -1, "feature");
@@ -293,10 +294,17 @@ private:
                                     : withHeadsChecked(op, whole, outcome.holdings.front());
   }
 
+  Outcome apply(HeadMatmulOp op) const {
+    Outcome outcome = aligned();
+    return outcome.holdings.empty()
+               ? outcome
+               : withHeadsChecked(op, cast<HeadMatmulOp>(counterpart), outcome.holdings.front());
+  }
+
   template <typename AnyAttention, typename WholeAttention>
   Outcome withHeadsChecked(AnyAttention op, WholeAttention whole, const Holding &held) const {
     constexpr int kDim = AnyAttention::kHeadDim;
-    if (indices(1, kDim) != indices(2, kDim))
+    if (operands.size() > 2 && indices(1, kDim) != indices(2, kDim))
       return unmatched(1, 2);
 
     auto kvHeadOf = [](auto attention, int64_t head) -> int64_t {
@@ -364,10 +372,10 @@ bool isArithmetic(Operation *op) {
     return foreign.getElementwise();
   return isa<LinearOp, EmbeddingOp, RmsNormOp, LayerNormOp, RotaryOp, AttentionOp, AddOp, MulOp,
              ActivationOp, ScaleOp, ReshapeOp, ConcatOp, MapOp, ReduceOp, CumsumOp, SoftmaxOp,
-             MatmulOp, RotateOp, SdpaOp, TransposeOp, BroadcastOp, FlattenOp, UnflattenOp, GatherOp,
-             RouteOp, DispatchOp, CombineOp, PartialAttentionOp, TopKOp, ScatterOp, TakeAlongOp,
-             CausalConvOp, LinearAttentionOp, SelectiveScanOp, HeadLinearOp, GroupNormOp,
-             SelectKeysOp>(op);
+             MatmulOp, HeadMatmulOp, RotateOp, SdpaOp, TransposeOp, BroadcastOp, FlattenOp,
+             UnflattenOp, GatherOp, RouteOp, DispatchOp, CombineOp, PartialAttentionOp, TopKOp,
+             ScatterOp, TakeAlongOp, CausalConvOp, LinearAttentionOp, SelectiveScanOp, HeadLinearOp,
+             GroupNormOp, SelectKeysOp>(op);
 }
 
 Outcome applyToParts(const Original &original, Operation *local, Operation *counterpart,

@@ -51,9 +51,9 @@ public:
     return TypeSwitch<Operation *, Outcome>(any)
         .Case<BroadcastOp, DimOp, FlattenOp, GatherOp, IotaOp, MapOp, UnflattenOp>(
             [&](auto op) { return follow(op); })
-        .Case<ActivationOp, AddOp, ConcatOp, CumsumOp, LayerNormOp, MatmulOp, MulOp, ReduceOp,
-              RmsNormOp, RotateOp, RouteOp, ScaleOp, ScatterOp, SdpaOp, SoftmaxOp, TakeAlongOp,
-              TopKOp, TransposeOp>([&](auto) {
+        .Case<ActivationOp, AddOp, ConcatOp, CumsumOp, HeadMatmulOp, LayerNormOp, MatmulOp, MulOp,
+              ReduceOp, RmsNormOp, RotateOp, RouteOp, ScaleOp, ScatterOp, SdpaOp, SoftmaxOp,
+              TakeAlongOp, TopKOp, TransposeOp>([&](auto) {
           return aligned(any, [&](size_t index) { return alignmentOf(any, index); });
         })
         .Case<CombineOp, DispatchOp, EmbeddingOp, GroupNormOp, HeadLinearOp, LinearOp, ReshapeOp,

@@ -23,7 +23,8 @@ bool treatsTokensOneByOne(Operation *op) {
           SumSquaresOp, RmsScaleOp, AwaitOp, HeadLinearOp, GroupNormOp, GroupSquaresOp,
           GroupScaleOp>(op))
     return true;
-  if (isa<RmsNormOp, LayerNormOp>(op) || !isArithmetic(op) || isa<AttentionOp, SdpaOp>(op))
+  if (isa<RmsNormOp, LayerNormOp>(op) || !isArithmetic(op) ||
+      isa<AttentionOp, HeadMatmulOp, SdpaOp>(op))
     return isa<RmsNormOp, LayerNormOp>(op);
   return llvm::all_of(op->getOpOperands(), [&](OpOperand &operand) {
     return !hasTokens(operand.get()) || alignmentOf(op, operand.getOperandNumber()).front() == 0;

@@ -34,22 +34,24 @@ struct UpcomingRows {
   std::array<const float *, 4 * kTileQueries> rows;
 };
 
-void applyMask(const DenseAttention &op, const portable::Query &own, float *scores) {
-  bool selects = op.mask.type == ScalarType::I64;
-  // One entry may stand for all keys, and most often changes no score.
-  if (op.maskStep == 0 && own.keys > 0 &&
-      (portable::read<float, Memory>(op.mask, own.mask) != 0) == selects)
+void applyMasks(const DenseAttention &op, const portable::Query &own, float *scores) {
+  if (own.keys == 0)
     return;
-  if (op.maskStep != 1) {
-    for (int64_t key = 0; key < own.keys; ++key)
-      scores[key] = own.masked<Memory>(op, key, scores[key]);
-  } else if (selects) {
+  // One entry may stand for all keys, and then most often changes no score.
+  if (op.maskStep == 1) {
     const int64_t *keeps = reinterpret_cast<const int64_t *>(op.mask.data) + own.mask;
     std::transform(
         scores, scores + own.keys, keeps, scores,
         [other = op.maskedScore](float score, int64_t keep) { return keep ? score : other; });
-  } else {
-    std::transform(scores, scores + own.keys, floatsOf(op.mask) + own.mask, scores, std::plus());
+  } else if (op.maskStep != 0 || !own.keeps<Memory>(op, 0)) {
+    for (int64_t key = 0; key < own.keys; ++key)
+      scores[key] = own.keeps<Memory>(op, key) ? scores[key] : op.maskedScore;
+  }
+  if (op.biasStep == 1) {
+    std::transform(scores, scores + own.keys, floatsOf(op.bias) + own.bias, scores, std::plus());
+  } else if (op.biasStep != 0 || own.biasAt<Memory>(op, 0) != 0) {
+    for (int64_t key = 0; key < own.keys; ++key)
+      scores[key] += own.biasAt<Memory>(op, key);
   }
 }
 
@@ -107,6 +109,7 @@ public:
       own.keys = op.isCausal ? std::min(op.keys, query + 1) : op.keys;
       peaks[i] = maskAndFindPeak(own, scores + i * pitch, seen);
       own.mask += op.mask.strides[place.dims - 1];
+      own.bias += op.bias.strides[place.dims - 1];
     }
     for (size_t i = 0; i < Count; ++i) {
       factors[i] = 1 / weigh(scores + i * pitch, seen, peaks[i]);
@@ -170,7 +173,7 @@ private:
 
   float maskAndFindPeak(const portable::Query &own, float *row, int64_t count) const {
     applySoftCap(row, count, op.softCap);
-    applyMask(op, own, row);
+    applyMasks(op, own, row);
     std::fill(row + own.keys, row + roundUp(count, 2 * kLanes), -INFINITY);
     Vec highest = splat(-INFINITY);
     for (int64_t key = 0; key < count; key += kLanes)

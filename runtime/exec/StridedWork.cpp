@@ -263,11 +263,12 @@ StridedWork bindStrided(const fb::DenseAttention &stored, const OperandSource &s
   OperandBinder operands(source);
   Bound out = operands.bindResult(*stored.out());
   std::vector<Bound> in = operands.bind(*stored.inputs());
-  requireIntact(in.size() == 4 && !operands.work.rows && out.dims.size() > 3 &&
+  requireIntact(in.size() == 5 && !operands.work.rows && out.dims.size() > 3 &&
                     isFloat(out.first.type),
                 "an attention has the wrong operands");
-  Bound &query = in[0], &key = in[1], &value = in[2], &mask = in[3];
-  Dim size = query.popLast(), width = out.popLast(), scores = mask.popLast();
+  Bound &query = in[0], &key = in[1], &value = in[2], &mask = in[3], &bias = in[4];
+  Dim size = query.popLast(), width = out.popLast(), scores = mask.popLast(),
+      terms = bias.popLast();
   Dim heads = out.dims.end()[-2], queries = out.dims.back();
   if (width.size == 0 || out.extents().count() == 0)
     return {DenseAttention{.extents = {2, {1, 0}}}};
@@ -282,34 +283,23 @@ StridedWork bindStrided(const fb::DenseAttention &stored, const OperandSource &s
                   "an attention's keys do not match its queries");
     return std::pair(own.stride, keys.stride);
   };
-  requireIntact(query.isOver(out) && mask.isOver(out) && query.first.data &&
+  requireIntact(query.isOver(out) && mask.isOver(out) && bias.isOver(out) &&
+                    terms.size == scores.size && !isFloat(mask.first.type) &&
+                    isFloat(bias.first.type) && query.first.data &&
                     query.first.type == out.first.type && (size.stride == 1 || size.size < 2) &&
                     (width.stride == 1 || width.size < 2) && stored.group_size() > 0 &&
                     stored.head_offset() >= 0 && stored.head_offset() <= INT32_MAX,
                 "an attention has the wrong operands");
   auto [keyHeadStep, keyStep] = takeApart(key, size.size);
   auto [valueHeadStep, valueStep] = takeApart(value, width.size);
-  return {DenseAttention{out.extents(),
-                         scores.size,
-                         size.size,
-                         width.size,
-                         stored.group_size(),
-                         stored.head_offset(),
-                         keyHeadStep,
-                         valueHeadStep,
-                         keyStep,
-                         valueStep,
-                         scores.stride,
-                         stored.scale(),
-                         stored.masked_score(),
-                         stored.causal(),
-                         query.tensor(),
-                         key.tensor(),
-                         value.tensor(),
-                         mask.tensor(),
-                         out.tensor(),
-                         stored.may_round(),
-                         stored.soft_cap()}};
+  return {DenseAttention{out.extents(),      scores.size,           size.size,
+                         width.size,         stored.group_size(),   stored.head_offset(),
+                         keyHeadStep,        valueHeadStep,         keyStep,
+                         valueStep,          scores.stride,         terms.stride,
+                         stored.scale(),     stored.masked_score(), stored.causal(),
+                         query.tensor(),     key.tensor(),          value.tensor(),
+                         mask.tensor(),      bias.tensor(),         out.tensor(),
+                         stored.may_round(), stored.soft_cap()}};
 }
 
 StridedWork bindStrided(const fb::Check &stored, const OperandSource &source) {

@@ -343,8 +343,8 @@ KERF_PORTABLE void run(const Dot &op, Place place, int64_t count) {
 struct Query {
   KERF_PORTABLE Query(const DenseAttention &op, const Place &place)
       : query(place.offsetIn(op.query)), key(place.offsetIn(op.key)),
-        value(place.offsetIn(op.value)), mask(place.offsetIn(op.mask)), out(place.offsetIn(op.out)),
-        keys(op.keys) {
+        value(place.offsetIn(op.value)), mask(place.offsetIn(op.mask)),
+        bias(place.offsetIn(op.bias)), out(place.offsetIn(op.out)), keys(op.keys) {
     int64_t kvHead = (place.indices[place.dims - 2] + op.headOffset) / op.groupSize;
     key += kvHead * op.keyHeadStep;
     value += kvHead * op.valueHeadStep;
@@ -352,16 +352,17 @@ struct Query {
       keys = place.indices[place.dims - 1] + 1;
   }
 
-  /// From the scaled product of the query and key number `index`.
   template <typename Memory>
-  KERF_PORTABLE float masked(const DenseAttention &op, int64_t index, float scaled) const {
-    auto term = read<float, Memory>(op.mask, mask + index * op.maskStep);
-    if (op.mask.type == ScalarType::I64)
-      return term != 0 ? scaled : op.maskedScore;
-    return scaled + term;
+  KERF_PORTABLE bool keeps(const DenseAttention &op, int64_t index) const {
+    return read<int64_t, Memory>(op.mask, mask + index * op.maskStep) != 0;
   }
 
-  int64_t query, key, value, mask, out, keys;
+  template <typename Memory>
+  KERF_PORTABLE float biasAt(const DenseAttention &op, int64_t index) const {
+    return read<float, Memory>(op.bias, bias + index * op.biasStep);
+  }
+
+  int64_t query, key, value, mask, bias, out, keys;
 };
 
 } // namespace kerf::runtime::portable

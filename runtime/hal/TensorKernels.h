@@ -122,14 +122,16 @@ struct Dot {
 };
 
 /// kerf.sdpa. The places are [..., heads, queries], and features are adjacent. The strides of `key`
-/// and `value` have none for the heads. All floats but the mask have one type.
+/// and `value` have none for the heads. All floats but the bias have one type.
 struct DenseAttention {
   Extents extents;
   int64_t keys = 0, size = 0, width = 0, groupSize = 1, headOffset = 0;
-  int64_t keyHeadStep = 0, valueHeadStep = 0, keyStep = 0, valueStep = 0, maskStep = 0;
+  int64_t keyHeadStep = 0, valueHeadStep = 0, keyStep = 0, valueStep = 0, maskStep = 0,
+          biasStep = 0;
   float scale = 1, maskedScore = 0;
   bool isCausal = false;
-  Strided query, key, value, mask, out;
+  /// The mask has integers.
+  Strided query, key, value, mask, bias, out;
   /// Whether the model is in bf16, so that its matmuls may round their inputs to that.
   bool mayRound = false;
   /// 0 for none.

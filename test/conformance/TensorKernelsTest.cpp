@@ -287,8 +287,10 @@ TEST_P(KernelTest, DenseAttentionGroupsHeadsAndMasks) {
   Buffer query = filled(q, kHeads * kQueries, kSize), key = filled(k, 2 * kKeys, kSize);
   Buffer value = filled(v, 2 * kKeys, kWidth), added = filled(bias, kQueries, kKeys);
   Integers selected(*device, keeps);
-  for (auto [isCausal, selects] :
-       {std::pair(true, false), std::pair(false, true), std::pair(false, false)}) {
+  for (auto [isCausal, selects, adds] :
+       {std::tuple(true, false, true), std::tuple(false, true, false),
+        std::tuple(false, false, true), std::tuple(false, true, true)}) {
+    float filledScore = adds ? -1 : -INFINITY;
     float cap = isCausal ? 1.5F : 0;
     Values want;
     for (int64_t row = 0; row < kHeads * kQueries; ++row) {
@@ -300,8 +302,8 @@ TEST_P(KernelTest, DenseAttentionGroupsHeadsAndMasks) {
         double score =
             0.25 * std::inner_product(features, features + kSize, &k[(first + at) * kSize], 0.0);
         score = cap != 0 ? cap * std::tanh(score / cap) : score;
-        double weight = selects ? static_cast<double>(keeps[own * kKeys + at]) * std::exp(score)
-                                : std::exp(score + bias[own * kKeys + at]);
+        score = selects && keeps[own * kKeys + at] == 0 ? filledScore : score;
+        double weight = std::exp(score + (adds ? bias[own * kKeys + at] : 0));
         total += weight;
         for (int64_t i = 0; i < kWidth; ++i)
           sums[i] += weight * v[(first + at) * kWidth + i];
@@ -323,19 +325,21 @@ TEST_P(KernelTest, DenseAttentionGroupsHeadsAndMasks) {
                                   .valueHeadStep = kKeys * value.view.stride,
                                   .keyStep = key.view.stride,
                                   .valueStep = value.view.stride,
-                                  .maskStep = 1,
+                                  .maskStep = selects,
+                                  .biasStep = adds,
                                   .scale = 0.25F,
-                                  .maskedScore = -INFINITY,
+                                  .maskedScore = filledScore,
                                   .isCausal = isCausal,
                                   .query = byQuery(query),
                                   .key = strided(key, {}),
                                   .value = strided(value, {}),
                                   .mask = selects ? selected.seenWith({0, kKeys})
-                                                  : strided(added, {0, added.view.stride}),
+                                                  : Strided{.type = ScalarType::I64, .integer = 1},
+                                  .bias = adds ? strided(added, {0, added.view.stride}) : Strided(),
                                   .out = byQuery(out),
                                   .mayRound = dtype == DType::BF16,
                                   .softCap = cap});
-    EXPECT_TRUE(isClose(out.read(), want, productInputs())) << isCausal << selects;
+    EXPECT_TRUE(isClose(out.read(), want, productInputs())) << isCausal << selects << adds;
   }
 }
 

@@ -402,6 +402,7 @@ constexpr FaultKind kKinds[] = {
     {"a slice shifted", shiftSlice},
     {"a head offset shifted", shiftHeads<AttentionOp>},
     {"the same in sdpa", shiftHeads<SdpaOp>},
+    {"in a matmul of heads", shiftHeads<HeadMatmulOp>},
     {"and in linear attention", shiftHeads<LinearAttentionOp>},
     {"a first row shifted", shiftRows},
     {"a bias on every rank", addBiasEverywhere},

@@ -442,11 +442,21 @@ private:
     });
     if (Value factors = vector({heads, 1, 4}); dice.chance(0.5))
       qkv[0] = make<RotateOp>(qkv[0].getType(), qkv[0], factors, vector({4}));
-    Value mask = dice.chance(0.3) ? permute(like({heads, 1}), {1, 2, 0}) : nullptr;
+    SmallVector<Value> masks;
+    if (dice.chance(0.3))
+      masks.push_back(permute(like({heads, 1}), {1, 2, 0}));
     UnitAttr causal = dice.chance(0.5) ? builder.getUnitAttr() : nullptr;
-    Value y = make<SdpaOp>(qkv[0].getType(), qkv[0], qkv[1], qkv[2], mask,
-                           builder.getF32FloatAttr(0.7), causal, FloatAttr(), IntegerAttr(),
-                           IntegerAttr(), kv == 2 ? builder.getF32FloatAttr(1.5) : nullptr);
+    Value y;
+    if (dice.chance(0.3)) {
+      Value scores =
+          make<HeadMatmulOp>(qkv[0], permute(qkv[1], {0, 2, 1}), IntegerAttr(), IntegerAttr());
+      y = make<HeadMatmulOp>(make<ActivationOp>(Activation::Sigmoid, scores), qkv[2], IntegerAttr(),
+                             IntegerAttr());
+    } else {
+      y = make<SdpaOp>(qkv[0].getType(), qkv[0], qkv[1], qkv[2], masks,
+                       builder.getF32FloatAttr(0.7), causal, FloatAttr(), IntegerAttr(),
+                       IntegerAttr(), kv == 2 ? builder.getF32FloatAttr(1.5) : nullptr);
+    }
     return linear(flat(permute(y, {1, 0, 2})), 12);
   }
 

@@ -158,7 +158,7 @@ public:
               LinearOp, MapOp, MatmulOp, MulOp, ReduceOp, ReshapeOp, RmsNormOp, RotaryOp, RotateOp,
               RouteOp, ScaleOp, ScatterOp, SdpaOp, SliceOp, SoftmaxOp, TakeAlongOp, TopKOp,
               TransposeOp, UnflattenOp, WeightOp, CausalConvOp, LinearAttentionOp, SelectiveScanOp,
-              GroupNormOp, HeadLinearOp, SelectKeysOp>(
+              GroupNormOp, HeadLinearOp, HeadMatmulOp, SelectKeysOp>(
             [&](auto op) { known[op.getResult()] = compute(op); })
         .Case([&](SplitOp op) { split(op); })
         .Case([&](RequireOp op) {
@@ -468,9 +468,9 @@ private:
         double score = toDouble(op.getScale()) * dot(op.getQuery(), place, op.getKey(), keyAt(key));
         if (std::optional<APFloat> cap = op.getSoftCap())
           score = toDouble(*cap) * std::tanh(score / toDouble(*cap));
-        double mask = op.getMask() ? at(of(op.getMask()), withLast(place, key)) : 0;
-        bool selects = op.getMask() && getElementTypeOrSelf(op.getMask()).isInteger();
-        scores.push_back(!selects ? score + mask : mask != 0 ? score : masked);
+        if (op.getKept() && at(of(op.getKept()), withLast(place, key)) == 0)
+          score = masked;
+        scores.push_back(score + (op.getBias() ? at(of(op.getBias()), withLast(place, key)) : 0));
       }
       scores = softmax(scores);
       return sumOver(keys, [&](int64_t key) { return scores[key] * at(value, keyAt(key)); });
@@ -529,6 +529,16 @@ private:
     return tabulate(shape, [&](Place place) {
       return sumOver(left.shape.back(), [&](int64_t i) {
         return at(left, withLast(place, i)) * at(right, with(place, place.size() - 2, i));
+      });
+    });
+  }
+
+  Tensor compute(HeadMatmulOp op) const {
+    const Tensor &query = of(op.getQuery()), &key = of(op.getKey());
+    return tabulate(withLast(query.shape, key.shape.back()), [&](Place place) {
+      return sumOver(query.shape.back(), [&](int64_t i) {
+        return at(query, withLast(place, i)) *
+               at(key, plus(place.drop_back(3), {kvHeadOf(op, place.end()[-3]), i, place.back()}));
       });
     });
   }

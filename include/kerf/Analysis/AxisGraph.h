@@ -19,7 +19,7 @@ namespace kerf {
 struct Obstacle {
   mlir::Operation *op = nullptr;
   const char *text = "";
-  /// Whether a small all-reduce gets round it.
+  /// Whether one more collective gets round it.
   bool isToll = false;
 };
 
@@ -49,7 +49,7 @@ public:
   int64_t size(Node node) const { return nodes[node].size; }
   /// For a product, its major and minor part.
   llvm::SmallVector<Node, 2> parts(Node node) const { return nodes[find(node)].parts; }
-  /// The first obstacle that a leaf met, which is a mere all-reduce only if all are. Valid after
+  /// The first obstacle that a leaf met, which is a mere collective only if all are. Valid after
   /// `finish`.
   std::optional<Obstacle> obstacle(Node leaf) const { return nodes[find(leaf)].obstacle; }
   /// Major leaves first.

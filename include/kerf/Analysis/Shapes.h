@@ -34,6 +34,7 @@ private:
   Counts infer(ConcatOp op);
   Counts infer(GatherOp op);
   Counts infer(MatmulOp op);
+  Counts infer(HeadMatmulOp op);
   Counts infer(SdpaOp op);
   Counts infer(TakeAlongOp op);
   Counts infer(UnflattenOp op);

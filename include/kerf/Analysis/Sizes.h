@@ -53,6 +53,8 @@ public:
   int64_t termOf(const Count &count);
   /// A sum becomes one entry, so that the sizes of tensors are all products.
   Count asProduct(const Count &count);
+  /// The opposite: with those sums in place of their entries.
+  Count expanded(const Count &count) const;
 
   /// The program refuses inputs for which they differ. From here on, `ofInput` gives the same for
   /// two sizes of inputs that must be equal.
@@ -79,6 +81,7 @@ private:
   std::vector<Entry> entries;
   std::map<Entry, int> known;
   std::map<int, int> aliases;
+  std::map<int, Count> sums;
   std::vector<Requirement> requirements;
   llvm::DenseSet<std::pair<int, int>> required;
 };

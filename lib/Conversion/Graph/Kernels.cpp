@@ -298,8 +298,10 @@ private:
     }
     shape = operands[0].shape;
     shape.back() = operands[1].shape[heads + 1];
-    Tensor noMask{.number = builder.getF32FloatAttr(0)};
-    operands.push_back((op.getMask() ? tensorOf(op.getMask()) : noMask).repeatedTo(shape));
+    Tensor keepAll{.number = builder.getI64IntegerAttr(1)},
+        noBias{.number = builder.getF32FloatAttr(0)};
+    operands.push_back((op.getKept() ? tensorOf(op.getKept()) : keepAll).repeatedTo(shape));
+    operands.push_back((op.getBias() ? tensorOf(op.getBias()) : noBias).repeatedTo(shape));
     SmallVector<Value> arrays = arraysOf(operands);
     operands.push_back(out.tensor);
     return out.in(rt::DenseAttentionOp::create(

@@ -83,6 +83,12 @@ Type infer(MatmulOp::Adaptor op) {
   return batch ? withShape(op.getLhs(), join(*batch, {left.end()[-2], right.back()})) : nullptr;
 }
 
+Type infer(HeadMatmulOp::Adaptor op) {
+  if (rankOf(op.getKey()) < 1)
+    return nullptr;
+  return withSize(op.getQuery(), rankOf(op.getQuery()) - 1, shapeOf(op.getKey()).back());
+}
+
 Type infer(SdpaOp::Adaptor op) {
   if (rankOf(op.getValue()) < 1)
     return nullptr;
@@ -147,6 +153,7 @@ KERF_INFER_TYPE(GatherOp)
 KERF_INFER_TYPE(LinearOp)
 KERF_INFER_TYPE(MatmulOp)
 KERF_INFER_TYPE(ReduceOp)
+KERF_INFER_TYPE(HeadMatmulOp)
 KERF_INFER_TYPE(SdpaOp)
 KERF_INFER_TYPE(SliceOp)
 KERF_INFER_TYPE(SumSquaresOp)

@@ -130,6 +130,21 @@ LogicalResult MatmulOp::verify() {
                                        join(*batch, {left.end()[-2], right.back()}))));
 }
 
+LogicalResult HeadMatmulOp::verify() {
+  for (Value operand : getOperands())
+    if (failed(expectFeatures(*this, "each operand", operand, 3, 0)))
+      return failure();
+  if (ShapedType::isDynamic(getHeads()) || ShapedType::isDynamic(getKvHeads()))
+    return emitOpError("expects static numbers of heads");
+  ArrayRef<int64_t> query = shapeOf(getQuery());
+  int64_t columns = shapeOf(getKey()).back();
+  return success(
+      succeeded(expectShape(*this, "the key", getKey(),
+                            join(query.drop_back(3), {getKvHeads(), query.back(), columns}))) &&
+      succeeded(expectShape(*this, "the result", getResult(), join(query.drop_back(), columns))) &&
+      succeeded(verifyHeads(*this)));
+}
+
 LogicalResult RotateOp::verify() {
   if (failed(expectFeatures(*this, "the input", getInput(), 1, 1)))
     return failure();
@@ -143,7 +158,17 @@ LogicalResult RotateOp::verify() {
   return success();
 }
 
+Value SdpaOp::getKept() {
+  return getMasks().empty() || isFloat(getMasks().front()) ? nullptr : getMasks().front();
+}
+
+Value SdpaOp::getBias() {
+  return getMasks().empty() || !isFloat(getMasks().back()) ? nullptr : getMasks().back();
+}
+
 LogicalResult SdpaOp::verify() {
+  if (getMasks().size() > 1 && (getMasks().size() > 2 || !getKept() || !getBias()))
+    return emitOpError("expects at most a mask of i1, and then one of floats");
   for (Value operand : {getQuery(), getKey(), getValue()})
     if (failed(expectFeatures(*this, "the query, key and value", operand, 3, 1)))
       return failure();
@@ -154,12 +179,13 @@ LogicalResult SdpaOp::verify() {
   ArrayRef<int64_t> query = shapeOf(getQuery()), rows = query.drop_back();
   int64_t keys = shapeOf(getKey()).end()[-2], width = shapeOf(getValue()).back();
   SmallVector<int64_t> kv = join(query.drop_back(3), {getKvHeads(), keys});
-  return success(
-      succeeded(expectShape(*this, "the key", getKey(), join(kv, query.back()))) &&
-      succeeded(expectShape(*this, "the value", getValue(), join(kv, width))) &&
-      succeeded(expectShape(*this, "the result", getResult(), join(rows, width))) &&
-      (!getMask() || succeeded(expectRepeatable(*this, "the mask", getMask(), join(rows, keys)))) &&
-      succeeded(verifyHeads(*this)));
+  auto fits = [&](Value mask) {
+    return succeeded(expectRepeatable(*this, "the mask", mask, join(rows, keys)));
+  };
+  return success(succeeded(expectShape(*this, "the key", getKey(), join(kv, query.back()))) &&
+                 succeeded(expectShape(*this, "the value", getValue(), join(kv, width))) &&
+                 succeeded(expectShape(*this, "the result", getResult(), join(rows, width))) &&
+                 llvm::all_of(getMasks(), fits) && succeeded(verifyHeads(*this)));
 }
 
 LogicalResult TransposeOp::verify() {

@@ -40,6 +40,23 @@ ShardingRule MatmulOp::getShardingRule() {
   return rule;
 }
 
+ShardingRule HeadMatmulOp::getShardingRule() {
+  ShardingRule rule;
+  Dims batch = addFactors(rule, shapeOf(*this).drop_back(3));
+  auto [head, kvHead] = addHeads(rule, *this);
+  Term rows = rule.add(shapeOf(*this).end()[-2], FactorKind::Whole);
+  Term columns = rule.add(shapeOf(*this).back(), FactorKind::Whole);
+  Term depth = rule.add(shapeOf(getQuery()).back(), FactorKind::Whole);
+  rule.operands = {tensor(batch, {head, rows, depth}), tensor(batch, {kvHead, depth, columns})};
+  rule.results = {tensor(batch, {head, rows, columns})};
+  return rule;
+}
+
+void HeadMatmulOp::localize(Operation *original,
+                            function_ref<int64_t(unsigned, unsigned)> firstIndex) {
+  localizeHeads(*this, original, firstIndex);
+}
+
 ShardingRule RotateOp::getShardingRule() {
   ShardingRule rule = elementwiseRule(*this);
   rule.factors[getType().getRank() - 1].kind = FactorKind::Whole;
@@ -57,9 +74,9 @@ ShardingRule SdpaOp::getShardingRule() {
   Term size = whole(getQuery(), -1), width = whole(getValue(), -1);
   rule.operands = {tensor(batch, {head, queries, size}), tensor(batch, {kvHead, keys, size}),
                    tensor(batch, {kvHead, keys, width})};
-  if (getMask())
+  for (Value mask : getMasks())
     rule.operands.push_back(
-        tensor(repeatedTo(rule, shapeOf(getMask()), tensor(batch, {head, queries, keys}).dims)));
+        tensor(repeatedTo(rule, shapeOf(mask), tensor(batch, {head, queries, keys}).dims)));
   rule.results = {tensor(batch, {head, queries, width})};
   return rule;
 }

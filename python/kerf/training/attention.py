@@ -51,32 +51,33 @@ def _scores(op: Op, query: Tensor, key: Tensor) -> Tensor:
     return (scores / cap).tanh() * cap if cap else scores
 
 
-def _raised_weights(op: Op, query: Tensor, key: Tensor, mask: Tensor | None) -> Tensor:
+def _raised_weights(op: Op, query: Tensor, key: Tensor, masks: list[Tensor]) -> Tensor:
     """For the settings that PyTorch's attention lacks. Raising makes them only without `causal`."""
-    scores = _scores(op, query, key)
-    if mask is not None and mask.is_floating_point():
-        scores = scores + mask
-    elif mask is not None:
-        scores = scores.where(mask, float(op.settings.get("masked_score", "-inf")))
+    scores, filled = _scores(op, query, key), float(op.settings.get("masked_score", "-inf"))
+    for mask in masks:
+        scores = scores + mask if mask.is_floating_point() else scores.where(mask, filled)
     is_blind = scores.isneginf().all(-1, keepdim=True)
     return scores.masked_fill(is_blind, 0).softmax(-1).masked_fill(is_blind, 0)
+
+
+@runs("head_matmul")
+def _head_matmul(op: Op) -> Run:
+    return lambda _, query, key: query @ heads_read(op, key, query.shape[-3], -3)
 
 
 @runs("sdpa")
 def _sdpa(op: Op) -> Run:
     scale, is_causal = op.settings["scale"], "causal" in op.settings
 
-    def attend(
-        context: Context, query: Tensor, key: Tensor, value: Tensor, mask: Any = None
-    ) -> Any:
+    def attend(context: Context, query: Tensor, key: Tensor, value: Tensor, *given: Tensor) -> Any:
         if not query.shape[-3]:
             return query.new_zeros((*query.shape[:-1], value.shape[-1]))
         dropout = _start_dropout(op, context)
-        if mask is not None:
-            mask = mask.to(query.device)[(None,) * (query.ndim - mask.ndim)]
-        if op.settings.keys() & {"masked_score", "soft_cap"}:
+        masks = [mask.to(query.device)[(None,) * (query.ndim - mask.ndim)] for mask in given]
+        if op.settings.keys() & {"masked_score", "soft_cap"} or len(masks) > 1:
             key, value = (heads_read(op, x, query.shape[-3], -3) for x in (key, value))
-            return _raised_weights(op, query, key, mask).to(value.dtype) @ value
+            return _raised_weights(op, query, key, masks).to(value.dtype) @ value
+        mask = masks[0] if masks else None
         if mask is not None and mask.is_floating_point():
             mask = mask.to(query.dtype)
         return _fused(

@@ -109,7 +109,8 @@ __global__ void __launch_bounds__(kWarp, 1) attendDensely(DenseAttention op, int
         product *= op.scale;
         if (op.softCap != 0)
           product = op.softCap * tanhf(product / op.softCap);
-        score = own.masked<Memory>(op, first + lane, product);
+        score = (own.keeps<Memory>(op, first + lane) ? product : op.maskedScore) +
+                own.biasAt<Memory>(op, first + lane);
       }
       float before = peak;
       peak = reduceWarp(fmaxf(peak, score), Max());

@@ -106,6 +106,23 @@ def Kerf_MatmulOp : Kerf_ShardableOp<"matmul", [Kerf_Inferred, SameOperandsAndRe
   let example = [{%y = kerf.matmul %weight, %experts : (tensor<16x8xf32>, tensor<4x8x8xf32>) -> tensor<4x16x8xf32>}];
 }
 
+def Kerf_HeadMatmulOp : Kerf_ShardableOp<"head_matmul", [Kerf_Inferred, SameOperandsAndResultElementType],
+                                         ["localize"]> {
+  let summary = "Either matmul of an attention that is not `kerf.sdpa`";
+  let details = [{
+    `query` is `[..., heads, rows, depth]`, and holds the queries or the attention weights. `key` is
+    `[..., kv_heads, depth, columns]`, and holds the keys or the values. Heads are grouped as in
+    `kerf.attention`, so ranks may share a key/value head whatever ops lie between the two matmuls.
+  }];
+  let arguments = (ins Kerf_Tensor:$query, Kerf_Tensor:$key,
+                       OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$group_size,
+                       DefaultValuedAttr<ConfinedAttr<I64Attr, [IntNonNegative]>, "0">:$head_offset);
+  let results = (outs Kerf_Tensor:$result);
+  let assemblyFormat = "operands attr-dict `:` functional-type(operands, results)";
+  let extraClassDeclaration = Kerf_HeadAccessors<-3>.text;
+  let example = [{%y = kerf.head_matmul %heads, %experts {group_size = 1} : (tensor<2x?x8xf32>, tensor<4x8x8xf32>) -> tensor<2x?x8xf32>}];
+}
+
 def Kerf_RotateOp : Kerf_ShardableOp<"rotate", [AllTypesMatch<["input", "result"]>]> {
   let summary = "Rotary position encoding by given cosines and sines";
   let details = [{
@@ -126,13 +143,13 @@ def Kerf_SdpaOp : Kerf_ShardableOp<"sdpa", [Kerf_Inferred, AllElementTypesMatch<
     differs from `key` at most in its last size. Heads are grouped as in `kerf.attention`.
 
     Scores are multiplied by `scale`, and with a `soft_cap` c, a score s then becomes
-    `c * tanh(s / c)`. `mask` is repeated to `[..., heads, queries, keys]` as in
-    `kerf.map`. One of floats is added to the scores; where one of i1 is false, the score becomes
-    `masked_score`, by default minus infinity. If `causal`, query `i` sees only keys 0 to `i`. A
-    query that sees no key gives zeros.
+    `c * tanh(s / c)`. `masks` may have one of i1 and then one of floats, each repeated to
+    `[..., heads, queries, keys]` as in `kerf.map`. Where the first is false, the score becomes
+    `masked_score`, by default minus infinity. The second is then added. If `causal`, query `i` sees
+    only keys 0 to `i`. A query that sees no key gives zeros.
   }];
   let arguments = (ins Kerf_Tensor:$query, Kerf_Tensor:$key, Kerf_Tensor:$value,
-                       Optional<RankedTensorOf<[F32, BF16, F16, I1]>>:$mask, F32Attr:$scale,
+                       Variadic<RankedTensorOf<[F32, BF16, F16, I1]>>:$masks, F32Attr:$scale,
                        UnitAttr:$causal, OptionalAttr<F32Attr>:$masked_score,
                        OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$group_size,
                        DefaultValuedAttr<ConfinedAttr<I64Attr, [IntNonNegative]>, "0">:$head_offset,
@@ -140,7 +157,11 @@ def Kerf_SdpaOp : Kerf_ShardableOp<"sdpa", [Kerf_Inferred, AllElementTypesMatch<
   let results = (outs Kerf_Tensor:$result);
   let useCustomPropertiesEncoding = 1;
   let assemblyFormat = "operands attr-dict `:` functional-type(operands, results)";
-  let extraClassDeclaration = Kerf_HeadAccessors<-3>.text;
+  let extraClassDeclaration = Kerf_HeadAccessors<-3>.text # [{
+    /// The mask of i1, and the one of floats. Each may be null.
+    ::mlir::Value getKept();
+    ::mlir::Value getBias();
+  }];
   let example = [{%y = kerf.sdpa %heads, %heads, %heads {causal, scale = 0.35 : f32} : (tensor<2x?x8xf32>, tensor<2x?x8xf32>, tensor<2x?x8xf32>) -> tensor<2x?x8xf32>}];
 }
 

@@ -251,7 +251,7 @@ def Runtime_AssembleOp : Runtime_Op<"assemble", [Pure]> {
 def Runtime_DenseAttentionOp : Runtime_Op<"dense_attention", [Pure]> {
   let summary = "`kerf.sdpa`, in a graph";
   let details = [{
-    `layouts` has those of the queries, the keys, the values, the mask and the result. If it
+    `layouts` has those of the queries, the keys, the values, both masks and the result. If it
     `may_round`, the model is in bf16, and the matmuls may round their inputs to that.
   }];
   let arguments = (ins Variadic<Runtime_Array>:$inputs, ArrayAttr:$layouts, I64Attr:$group_size,

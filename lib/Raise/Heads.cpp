@@ -1,0 +1,114 @@
+// Key/value heads that a writer repeats for its query heads become groups, which ranks can share.
+#include "Patterns.h"
+
+using namespace mlir;
+
+namespace kerf::raising {
+namespace {
+
+/// A value whose dimension `dim` has each index of a smaller one `count` times in a row.
+struct Repeat {
+  int64_t count;
+  std::function<Value(OpBuilder &)> buildSmaller;
+};
+
+std::optional<Repeat> matchRepeat(Value value, size_t dim) {
+  if (auto moved = value.getDefiningOp<TransposeOp>()) {
+    std::optional<Repeat> inner = matchRepeat(moved.getInput(), moved.getPermutation()[dim]);
+    if (!inner)
+      return std::nullopt;
+    return Repeat{inner->count, [inner, order = moved.getPermutation()](OpBuilder &builder) {
+                    return transpose(builder, inner->buildSmaller(builder), order);
+                  }};
+  }
+  if (MapOp converted = mapOf(value, Function::Convert)) {
+    std::optional<Repeat> inner = matchRepeat(converted.getOperand(0), dim);
+    if (!inner)
+      return std::nullopt;
+    return Repeat{inner->count, [inner, type = getElementTypeOrSelf(value)](OpBuilder &builder) {
+                    return convert(builder, inner->buildSmaller(builder), type);
+                  }};
+  }
+  if (auto rotary = value.getDefiningOp<RotaryOp>(); rotary && dim + 2 == shapeOf(value).size()) {
+    std::optional<Repeat> inner = matchRepeat(rotary.getInput(), dim);
+    if (!inner)
+      return std::nullopt;
+    return Repeat{inner->count, [inner, rotary](OpBuilder &builder) mutable -> Value {
+                    Value smaller = inner->buildSmaller(builder);
+                    return RotaryOp::create(builder, rotary.getLoc(), TypeRange(smaller.getType()),
+                                            ValueRange{smaller, rotary.getPositions()},
+                                            rotary.getProperties());
+                  }};
+  }
+  auto merged = value.getDefiningOp<ReshapeOp>();
+  auto copies = (merged ? merged.getInput() : value).getDefiningOp<BroadcastOp>();
+  size_t repeated = merged ? dim + 1 : dim;
+  if (!copies || shapeOf(copies).size() != shapeOf(value).size() + (merged ? 1 : 0))
+    return std::nullopt;
+  int64_t count = shapeOf(copies)[repeated], heads = merged ? shapeOf(copies)[dim] : 1;
+  if (count < 1 || heads < 1 || copies.getInput().getType() != resized(copies, repeated, 1) ||
+      shapeOf(value) != ArrayRef(spliced(shapeOf(copies), dim, repeated - dim + 1, heads * count)))
+    return std::nullopt;
+  return Repeat{
+      count, [source = copies.getInput(), type = resized(value, dim, heads)](OpBuilder &builder) {
+        return reshape(builder, source, type.getShape());
+      }};
+}
+
+template <typename AnyAttention>
+LogicalResult groupHeads(AnyAttention op, PatternRewriter &rewriter) {
+  size_t dim = shapeOf(op).size() + AnyAttention::kHeadDim;
+  std::optional<Repeat> keys = matchRepeat(op.getKey(), dim),
+                        values = matchRepeat(op.getValue(), dim);
+  if (!keys && !values)
+    return failure();
+  if (!keys || !values || keys->count != values->count)
+    return rewriter.notifyMatchFailure(op, "heads not grouped: keys and values repeat unequally");
+  if (op.getGroupSize() || op.getHeadOffset() != 0)
+    return rewriter.notifyMatchFailure(op, "heads not grouped: the op states its own groups");
+  rewriter.modifyOpInPlace(op, [&] {
+    op.getKeyMutable().assign(keys->buildSmaller(rewriter));
+    op.getValueMutable().assign(values->buildSmaller(rewriter));
+  });
+  return success();
+}
+
+/// Returns the op that replaces it, if its operands have heads.
+Operation *raiseHeadMatmul(MatmulOp op, IRRewriter &rewriter) {
+  ArrayRef<int64_t> left = shapeOf(op.getLhs()), right = shapeOf(op.getRhs());
+  if (left.size() < 3 || left.size() != right.size() || left.drop_back(3) != right.drop_back(3) ||
+      left.end()[-3] < 2 || (right.end()[-3] != left.end()[-3] && right.end()[-3] != 1))
+    return op;
+  rewriter.setInsertionPoint(op);
+  std::optional<Repeat> repeat = matchRepeat(op.getRhs(), left.size() - 3);
+  Value key = repeat ? repeat->buildSmaller(rewriter) : op.getRhs();
+  return rewriter.replaceOpWithNewOp<HeadMatmulOp>(op, op.getLhs(), key, IntegerAttr(),
+                                                   IntegerAttr());
+}
+
+} // namespace
+
+void addHeadPatterns(RewritePatternSet &patterns) {
+  patterns.add(groupHeads<SdpaOp>).add(groupHeads<AttentionOp>);
+}
+
+bool raiseHeadMatmuls(func::FuncOp function) {
+  IRRewriter rewriter(function.getContext());
+  DenseSet<Operation *> projected;
+  auto isProjected = [&](Value value) { return projected.contains(value.getDefiningOp()); };
+  bool hasChanged = false;
+  for (Operation &op : llvm::make_early_inc_range(function.getOps())) {
+    if (!isa<LinearOp>(op) && llvm::none_of(op.getOperands(), isProjected))
+      continue;
+    auto product = dyn_cast<MatmulOp>(op);
+    // Within each token of a language model, it stays a primitive op, which has a kernel there.
+    bool isCandidate = product && llvm::all_of(op.getOperands(), isProjected) &&
+                       !(isLanguageModel(function) && isPerToken(product.getType()));
+    Operation *now = isCandidate ? raiseHeadMatmul(product, rewriter) : &op;
+    hasChanged |= isa<HeadMatmulOp>(now);
+    projected.insert(now);
+  }
+  return hasChanged;
+}
+
+} // namespace kerf::raising
