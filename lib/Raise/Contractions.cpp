@@ -28,9 +28,8 @@ public:
   }
 
   View run() {
-    if (all.operands[0].base == all.operands[1].base &&
-        all.operands[0].dims == all.operands[1].dims && summed.size() == 1)
-      return asSumOfSquares();
+    if (isSumOfSquares() || turnsPairs())
+      return asSumOfProducts();
     std::array likeness{likenessOf(0), likenessOf(1)};
     if (likeness[0] > likeness[1])
       swapSides();
@@ -77,14 +76,39 @@ private:
                                                                        : 0;
   }
 
-  View asSumOfSquares() {
+  bool isActivation(size_t side) const { return b.originOf(all.operands[side].base).isActivation; }
+
+  bool isSumOfSquares() const {
+    return summed.size() == 1 && all.operands[0].base == all.operands[1].base &&
+           all.operands[0].dims == all.operands[1].dims;
+  }
+
+  /// Whether it multiplies each pair of features by a matrix of 2 by 2.
+  bool turnsPairs() const {
+    auto isPair = [&](const Loops &loops) {
+      return loops.size() == 1 && all.loops[loops[0]].size.fixed == 2;
+    };
+    return isPair(summed) && isFeature(summed[0]) && isActivation(0) != isActivation(1) &&
+           isPair(own[isActivation(0)]) &&
+           llvm::any_of(shared, [&](int64_t loop) { return isFeature(loop); });
+  }
+
+  /// As norms and rotations are written.
+  View asSumOfProducts() {
+    if (!isActivation(0) && isActivation(1))
+      swapSides();
+    Loops loops(shared);
+    loops.append(own[0]);
+    sortBy(loops, 0);
     Groups layout;
-    for (int64_t loop : shared)
+    for (int64_t loop : llvm::concat<int64_t>(loops, own[1], summed))
       layout.push_back({loop});
-    layout.push_back(summed);
+    for (int64_t loop : own[1])
+      all.loops[loop].isFeature = true;
     Value x = b.arrange(all, all.operands[0], layout);
+    x = b.mul(x, isSumOfSquares() ? x : b.arrange(all, all.operands[1], layout));
     layout.back().clear();
-    return all.viewOf(b, b.reduce(Reduction::Sum, b.mul(x, x), rankOf(x) - 1), layout, all.dims);
+    return all.viewOf(b, b.reduce(Reduction::Sum, x, rankOf(x) - 1), layout, all.dims);
   }
 
   View asLinear() {

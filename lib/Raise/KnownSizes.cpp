@@ -53,6 +53,18 @@ void KnownSizes::note(Value scalar, Value copy) {
     built[*count] = b.convert(copy, b.getI64Type());
 }
 
+void KnownSizes::noteCheck(RequireOp check) {
+  auto test = check.getCondition().getDefiningOp<MapOp>();
+  if (!shapes || !test || test.getFunction() != Function::Eq)
+    return;
+  std::optional<graph::Count> first = shapes->valueOf(test.getOperand(0)),
+                              second = shapes->valueOf(test.getOperand(1));
+  if (Value size = first && second && !first->number() && !second->number()
+                       ? build(table.expanded(*first))
+                       : nullptr)
+    built[table.expanded(*second)] = size;
+}
+
 Value KnownSizes::sizeOf(Value tensor, int64_t dim) {
   return shapes && !shapes->of(tensor)[dim].number()
              ? build(table.expanded(shapes->of(tensor)[dim]))

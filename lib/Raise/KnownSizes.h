@@ -20,6 +20,8 @@ public:
   mlir::Value sizeOf(mlir::Value tensor, int64_t dim);
   /// Lets `copy` stand for what `scalar` has, if that is no polynomial.
   void note(mlir::Value scalar, mlir::Value copy);
+  /// Once it has checked that two sizes are equal, they have one value.
+  void noteCheck(RequireOp check);
 
 private:
   mlir::Value build(const graph::Count &count);

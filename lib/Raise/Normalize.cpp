@@ -36,6 +36,8 @@ public:
         replaced.push_back(&op);
         continue;
       }
+      if (auto check = dyn_cast<RequireOp>(op))
+        known.noteCheck(check);
       op.walk([&](Operation *inner) {
         for (OpOperand &operand : inner->getOpOperands())
           if (auto view = views.find(operand.get()); view != views.end())
@@ -62,6 +64,11 @@ private:
   View viewOf(Value value) {
     auto found = views.find(value);
     return found == views.end() ? b.viewOf(value) : found->second;
+  }
+
+  Value sizeIn(Value scalar) {
+    Value size = known.valueOf(scalar);
+    return size ? size : b.valueOf(viewOf(scalar));
   }
 
   std::optional<View> rebuild(Operation *any) {
@@ -127,7 +134,7 @@ private:
     auto given = op.getSizes().begin();
     for (auto [atoms, size] : llvm::zip(view.dims, shapeOf(op)))
       if (atoms.empty() && size != 1)
-        atoms.push_back({ShapedType::isDynamic(size) ? Size(b.valueOf(viewOf(*given++))) : size});
+        atoms.push_back({ShapedType::isDynamic(size) ? Size(sizeIn(*given++)) : size});
     return view;
   }
 
@@ -163,7 +170,7 @@ private:
         atoms = b.takeMinor(view, dim, size);
       else if (sizes.empty())
         atoms = takeOpenFactor(rest, op.getFactors().take_until(ShapedType::isDynamic));
-      else if (rest.size() > 1 && rest.back().size.value == b.valueOf(viewOf(sizes.pop_back_val())))
+      else if (rest.size() > 1 && rest.back().size.value == sizeIn(sizes.pop_back_val()))
         atoms = Atoms{rest.pop_back_val()};
       if (!atoms || (ShapedType::isDynamic(size) && !b.sizeOf(*atoms).value))
         return std::nullopt;
@@ -209,9 +216,9 @@ private:
     View view = viewOf(op.getInput());
     Value indices = b.valueOf(viewOf(op.getIndices()[0]));
     const Atoms &atoms = view.dims[op.getDim()];
-    if (auto places = indices.getDefiningOp<IotaOp>(); places && !places.getSizes().empty() &&
-                                                       atoms.size() == 1 &&
-                                                       atoms[0].size.value == places.getSizes()[0])
+    if (auto places = indices.getDefiningOp<IotaOp>();
+        places && !places.getSizes().empty() && atoms.size() == 1 &&
+        atoms[0].size.value == b.viewOf(places).dims[0][0].size.value)
       return view;
     std::optional<View> picked = pick(view, op.getDim(), evaluateIndices(indices));
     if (picked && rankOf(indices) == 0)

@@ -350,9 +350,10 @@ LogicalResult replaceByRotation(Operation *op, PatternRewriter &rewriter) {
   Value rotation = buildRotation(rewriter, op, result, units + 1);
   if (!rotation && llvm::is_contained(shape.take_back(2), 2))
     rotation = buildRotation(rewriter, op, result, units + 2);
-  if (rotation)
-    rewriter.replaceOp(op, rotation);
-  return success(rotation);
+  if (!rotation)
+    return failure();
+  rewriter.replaceOp(op, rotation);
+  return success();
 }
 
 LogicalResult raiseSum(MapOp op, PatternRewriter &rewriter) {

@@ -1,4 +1,4 @@
-// The ops that pick the largest elements, as routers and greedy decoding do.
+// The ops that pick or sort the largest elements, as routers and greedy decoding do.
 #include "Translation.h"
 
 #include "kerf/Analysis/Constants.h"
@@ -121,6 +121,53 @@ Values findBest(Translation &b, Value x, int64_t dim, Entry<Value> start, const 
   return {b.withoutUnit(best[0], last), b.withoutUnit(best[1], last)};
 }
 
+/// A predicate in lower case, as "lt" or "oge", if `op` is a comparison.
+std::string predicateOf(Operation *op) {
+  if (auto floats = dyn_cast_if_present<arith::CmpFOp>(op))
+    return stringifyEnum(floats.getPredicate()).str();
+  if (!op || op->getName().stripDialect() != "compare" || op->getNumOperands() != 2)
+    return "";
+  return StringRef(textOf(op->getAttr("comparison_direction"))).rtrim("> ").take_back(2).lower();
+}
+
+/// Without the selects by which JAX gives all zeros one sign, and all NaNs one too.
+Value withoutCanonicalForms(Value key) {
+  Operation *select = key.getDefiningOp();
+  if (!select || select->getName().stripDialect() != "select" || select->getNumOperands() != 3)
+    return key;
+  auto numberIn = [](Value value) {
+    Operation *op = value.getDefiningOp();
+    auto all = op && op->getName().stripDialect() == "constant"
+                   ? op->getAttrOfType<SplatElementsAttr>("value")
+                   : nullptr;
+    return all && isa<FloatType>(all.getElementType())
+               ? all.getSplatValue<FloatAttr>().getValueAsDouble()
+               : 1;
+  };
+  Value x = withoutCanonicalForms(select->getOperand(2));
+  Operation *test = select->getOperand(0).getDefiningOp();
+  std::string predicate = predicateOf(test);
+  double put = numberIn(select->getOperand(1));
+  bool isCanonical = (predicate == "eq" && put == 0 && numberIn(test->getOperand(1)) == 0) ||
+                     (predicate == "ne" && std::isnan(put) && test->getOperand(1) == x);
+  return isCanonical && test->getOperand(0) == x ? x : key;
+}
+
+/// Whether the greatest of a sort's first tensor come first.
+bool sortsDown(Block &body) {
+  constexpr const char *kOther = "it does more than to compare its first tensor's floats";
+  expect(!body.empty() && body.back().getNumOperands() == 1 && body.getNumArguments() >= 2 &&
+             body.getOperations().size() < 32,
+         kOther);
+  Operation *test = body.back().getOperand(0).getDefiningOp();
+  std::string predicate = predicateOf(test);
+  StringRef relation = StringRef(predicate).take_back(2);
+  expect(llvm::is_contained({"lt", "le", "gt", "ge"}, relation), kOther);
+  auto keys = llvm::map_to_vector(test->getOperands(), withoutCanonicalForms);
+  expect(std::is_permutation(keys.begin(), keys.end(), body.args_begin()), kOther);
+  return relation.starts_with("g") == (keys[0] == body.getArgument(0));
+}
+
 Values inTypesOf(Translation &b, Operation *op, Values results) {
   expectFit(op->getNumResults() == results.size());
   for (auto [result, type] : llvm::zip(results, op->getResultTypes()))
@@ -135,6 +182,34 @@ Values translateTopK(Translation &b, Operation *op) {
             isKerfTensor(op->getResult(0).getType()) && rankOf(op->getResult(0)) > 0);
   Value x = b.tensorOf(op->getOperand(0));
   return inTypesOf(b, op, pick(b, x, x, shapeOf(op->getResult(0)).back()));
+}
+
+Values translateSort(Translation &b, Operation *op) {
+  // It is a top-k of all, whose time grows with the square of their number.
+  constexpr int64_t kLongest = 1024;
+  expectFit(op->getNumOperands() > 0 && op->getNumRegions() == 1 && op->getRegion(0).hasOneBlock());
+  Value x = b.tensorOf(op->getOperand(0));
+  auto stated = op->getAttrOfType<IntegerAttr>("dimension");
+  int64_t rank = rankOf(x), dim = stated ? stated.getValue().trySExtValue().value_or(rank) : -1;
+  expectFit(dim >= -rank && dim < rank);
+  dim = (dim + rank) % rank;
+  expect(isa<FloatType>(getElementTypeOrSelf(x)), "it sorts integers");
+  expect(shapeOf(x)[dim] > 0 && shapeOf(x)[dim] <= kLongest,
+         "it sorts more than 1024 elements, or a dynamic number");
+  auto swap = llvm::to_vector(llvm::seq(rank));
+  std::swap(swap[dim], swap.back());
+  Value keys = b.transpose(x, swap);
+  // NaN is the greatest, and so must come last.
+  if (!sortsDown(op->getRegion(0).front()))
+    keys = b.select(b.map(Function::Eq, {keys, keys}), b.map(Function::Neg, keys),
+                    b.convert(b.real(-INFINITY), getElementTypeOrSelf(x)));
+  Value order = b.transpose(pick(b, keys, keys, shapeOf(x)[dim])[1], swap);
+  Values sorted;
+  for (Value operand : op->getOperands()) {
+    expectFit(shapeOf(b.tensorOf(operand)) == shapeOf(x));
+    sorted.push_back(TakeAlongOp::create(b, b.tensorOf(operand), order, dim));
+  }
+  return inTypesOf(b, op, sorted);
 }
 
 Values translateStableHloArgmax(Translation &b, Operation *op) {

@@ -179,10 +179,13 @@ private:
   Value reverse() {
     Numbers dims = numbers("dimensions");
     otherDims(rank(), dims);
-    auto indices = llvm::map_to_vector(llvm::seq(rank()), [&](int64_t dim) {
-      return llvm::is_contained(dims, dim) ? Index{dim, sizes()[dim].fixed - 1, -1} : Index{dim};
-    });
-    return readAt(b, operand(0), indices, sizes());
+    Value x = operand(0);
+    expectFit(rankOf(x) == rank());
+    for (int64_t dim : dims) {
+      Size size = b.sizeOf(x, dim);
+      x = b.gather(x, b.sub(b.sub(b.valueOf(size), b.integer(1)), b.iota(size)), dim);
+    }
+    return x;
   }
 
   Value padded() {
@@ -488,6 +491,8 @@ Values translateStableHloOp(Translation &b, Operation *op) {
     return op->getOperands();
   if (isTopK(op))
     return translateTopK(b, op);
+  if (name == "sort")
+    return translateSort(b, op);
   if (name == "reduce" && op->getNumResults() > 1)
     return translateStableHloArgmax(b, op);
   StableHloOp::Method method = StableHloOp::methodFor(name);

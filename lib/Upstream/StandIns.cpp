@@ -21,7 +21,9 @@ public:
 
   ParseResult parse() {
     if (state.name.getDialectNamespace() == "tm_tensor" && name != "yield")
-      return name == "scan" ? parseScan() : refuse();
+      return name == "scan"   ? parseAlong({"dimension", "inclusive"}, {"ins", "outs"})
+             : name == "sort" ? parseAlong({"dimension"}, {"outs"})
+                              : refuse();
     if (state.name.getDialectNamespace() == "sdy")
       return name == "mesh" || name == "sharding_constraint" || name == "reshard" ? parseHint()
                                                                                   : refuse();
@@ -338,14 +340,14 @@ private:
   }
 
   /// `dimension(1) inclusive(true) ins(%x : type) outs(%y, %sum : types) {...} -> types`
-  ParseResult parseScan() {
-    for (StringRef key : {"dimension", "inclusive"})
+  ParseResult parseAlong(ArrayRef<StringRef> settings, ArrayRef<StringRef> lists) {
+    for (StringRef key : settings)
       if (Attribute value; parser.parseKeyword(key) || parser.parseLParen() ||
                            parser.parseAttribute(value, key, state.attributes) ||
                            parser.parseRParen())
         return failure();
     SmallVector<Type> types;
-    for (StringRef key : {"ins", "outs"})
+    for (StringRef key : lists)
       if (parser.parseKeyword(key) || parser.parseLParen() || parser.parseOperandList(operands) ||
           parser.parseColonTypeList(types) || parser.parseRParen())
         return failure();

@@ -130,6 +130,7 @@ mlir::Value pad(TensorBuilder &b, mlir::Value x, mlir::Value filler, llvm::Array
 Values translateLinalgOp(Translation &b, mlir::Operation *op);
 Values translateTensorOp(Translation &b, mlir::Operation *op);
 Values translateStableHloOp(Translation &b, mlir::Operation *op);
+Values translateSort(Translation &b, mlir::Operation *op);
 Values translateTopK(Translation &b, mlir::Operation *op);
 /// For a reduction of several tensors.
 Values translateStableHloArgmax(Translation &b, mlir::Operation *op);

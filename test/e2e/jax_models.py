@@ -68,6 +68,34 @@ def unstacked(x):
     return jnp.stack([a * cos - b * sin, a * sin + b * cos], -1).swapaxes(-3, -4).reshape(x.shape)
 
 
+def by_roll(x):
+    cos, sin = jnp.tile(jnp.cos(angles(x)), 2), jnp.tile(jnp.sin(angles(x)), 2)
+    return x * cos + jnp.roll(x, SIZE // 2, -1) * np.repeat([-1.0, 1], SIZE // 2) * sin
+
+
+def by_flip(x):
+    cos, sin = jnp.tile(jnp.cos(angles(x)), 2), jnp.sin(angles(x))
+    swapped = jnp.flip(x.reshape(*x.shape[:-1], 2, -1), -2).reshape(x.shape)
+    return 0.5 * x * cos - swapped * jnp.concatenate([sin, -sin], -1)
+
+
+def by_matrices(x):
+    cos, sin = jnp.cos(angles(x)), jnp.sin(angles(x))
+    matrices = jnp.stack([cos, -sin, sin, cos], -1).reshape(*cos.shape, 2, 2)
+    return (matrices * x.reshape(*x.shape[:-1], -1, 1, 2)).sum(-1).reshape(x.shape)
+
+
+def deinterleaved(x):
+    cos, sin, a, b = jnp.cos(angles(x)), jnp.sin(angles(x)), x[..., ::2], x[..., 1::2]
+    return jnp.concatenate([b * cos - a * sin, a * cos + b * sin], -1)
+
+
+def in_part(x):
+    cos, sin = jnp.cos(angles(x)[..., :1]), jnp.sin(angles(x)[..., :1])
+    a, b = x[..., :1], x[..., 1:2]
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, x[..., 2:]], -1)
+
+
 ROTATIONS = [quarter_turn, halves, pairs, every_two, unstacked]
 
 
@@ -172,6 +200,65 @@ def masked(mask, repeat=repeated):
     return attend
 
 
+def in_any_layout(weigh, layout):
+    """Attention whose weights are any function of its scores, along the last dimension."""
+
+    def attend(q, k, v):
+        if layout == "repeated":
+            k, v = repeated(q, k, v)
+            weights = weigh(jnp.einsum("...thd,...shd->...hts", q, k), causal(q))
+            return jnp.einsum("...hts,...shd->...thd", weights, v)
+        groups = q.reshape(*k.shape[:-1], -1, SIZE)
+        sees = causal(q) if layout == "kgts" else causal(q)[:, None, None]
+        weights = weigh(jnp.einsum(f"...tkgd,...skd->...{layout}", groups, k), sees)
+        return jnp.einsum(f"...{layout},...skd->...tkgd", weights, v).reshape(q.shape)
+
+    return attend
+
+
+def with_sink(scores, sees):
+    shape = *scores.shape[:-1], 1
+    sinks = jnp.sin(sum(lax.broadcasted_iota(float, shape, dim) for dim in range(scores.ndim)))
+    return jax.nn.softmax(jnp.concatenate([jnp.where(sees, scores, -1e9), sinks], -1))[..., :-1]
+
+
+def by_stick_breaking(scores, sees):
+    logs = jnp.where(sees, jax.nn.log_sigmoid(-scores), 0)
+    return jnp.exp(scores + logs.sum(-1, keepdims=True) - logs.cumsum(-1) + logs) * sees
+
+
+WEIGHINGS = {
+    "sink": with_sink,
+    "sigmoid": lambda scores, sees: jax.nn.sigmoid(scores - 1) * sees,
+    "cap last": lambda s, sees: jax.nn.softmax(3 * jnp.tanh(jnp.where(sees, s, -1e9))),
+    "stick breaking": by_stick_breaking,
+}
+
+
+def decoding(update):
+    """A step that returns its KV cache, with its arguments."""
+
+    def step(x, keys, values, place, fused, out):
+        parts = jnp.split(x @ fused, np.cumsum([28, 4]) * SIZE, -1)
+        q, k, v = (own.reshape(*x.shape[:-1], -1, SIZE) for own in parts)
+        keys, values = update(keys, halves(k), place), update(values, v, place)
+        mixed = jax.nn.dot_product_attention(halves(q), keys, values)
+        return mixed.reshape(*x.shape[:-1], -1) @ out, keys, values
+
+    x, keys, fused, out = normal(
+        (2, 1, WIDTH), (2, 9, 4, SIZE), (WIDTH, 36 * SIZE), (28 * SIZE, WIDTH)
+    )
+    return step, [x, keys, keys[::-1].copy(), np.array(3, np.int32), fused, out]
+
+
+UPDATES = {
+    "none": lambda cache, new, _: new,
+    "appended": lambda cache, new, _: jnp.concatenate([cache, new], 1),
+    "at a constant": lambda cache, new, _: jnp.asarray(cache).at[:, 3:4].set(new),
+    "at an input": lambda cache, new, place: lax.dynamic_update_slice(cache, new, (0, place, 0, 0)),
+}
+
+
 def plainly(scores, _, sees):
     return jnp.where(sees, scores, -1e9)
 
@@ -204,6 +291,11 @@ TURNS = np.exp(1j * np.arange(9 * SIZE // 2, dtype=np.float32)).reshape(9, 1, -1
 VARIATIONS = {
     "bias and mask": {"attend": masked(lambda s, bias, sees: jnp.where(sees, s + bias, -1e13))},
     "mask and bias": {"attend": masked(lambda s, bias, sees: jnp.where(sees, s, -1e30) - bias)},
+    "bias and -1e9": {"attend": masked(lambda s, bias, sees: jnp.where(sees, s + bias, -1e9))},
+    "mask as a factor": {"attend": masked(lambda s, _, sees: s * sees - 1e10 * (1 - sees))},
+    "table as a factor": {
+        "attend": masked(lambda s, bias, _: (s + bias) * np.tri(5) - 1e4 * (1 - np.tri(5)))
+    },
     "two masks": {
         "attend": masked(lambda s, bias, sees: jnp.where(bias > 1, -1e4, jnp.where(sees, s, -1e4)))
     },
@@ -219,6 +311,11 @@ VARIATIONS = {
     "gain and division": {
         "norm": lambda x, g: g * (x - x.mean(-1)[..., None]) / jnp.sqrt(x.var(-1)[..., None] + 1e-5)
     },
+    "sum of squares": {
+        "norm": lambda x, g: g * x * lax.rsqrt(jnp.einsum("...d,...d->...", x, x) + 0.1)[..., None]
+    },
+    **{own.__name__: {"rotate": own} for own in (by_roll, by_flip, by_matrices, deinterleaved, in_part)},
+    "fused by group": {"weights": "by group"},
     "complex angles": {"rotate": as_complex(lambda x: jnp.exp(1j * angles(x)))},
     "complex table": {"rotate": as_complex(lambda x: jnp.take(TURNS, jnp.arange(5) + 2, 0))},
     "constraint": {"norm": constrained},
@@ -246,7 +343,7 @@ def transformer(how):
         "transposed": [(n * SIZE, WIDTH) for n in counts] + [(WIDTH, how.heads * SIZE)],
         "by head": [(n, WIDTH, SIZE) for n in counts] + [(how.heads, SIZE, WIDTH)],
         "fused": [(WIDTH, sum(counts) * SIZE), (how.heads * SIZE, WIDTH)],
-    }[how.weights]
+    }[how.weights.replace("by group", "fused")]
     x, *weights = normal(
         (*how.batch, 5, WIDTH), WIDTH, WIDTH, SIZE, (WIDTH, INNER), (INNER, WIDTH), *shapes
     )
@@ -254,7 +351,10 @@ def transformer(how):
     def project(h, *matrices):
         if how.weights == "by head":
             return [jnp.einsum("...d,hdk->...hk", h, w) for w in matrices]
-        if how.weights == "fused":
+        if how.weights == "by group":
+            groups = (h @ matrices[0]).reshape(*h.shape[:-1], how.kv_heads, -1, SIZE)
+            flat = [groups[..., :-2, :], groups[..., -2, :], groups[..., -1, :]]
+        elif how.weights == "fused":
             flat = jnp.split(h @ matrices[0], np.cumsum(counts[:2]) * SIZE, -1)
         else:
             flat = [h @ w if how.weights == "matrices" else (w @ h.mT).mT for w in matrices]
@@ -286,12 +386,19 @@ def scanned(how, layers=3):
     return (lambda x: model(x, *stacks), [x]) if how.has_constants else (model, [x, *stacks])
 
 
-def experts(x, router, up, down):
+def experts(mix, x, router, up, down):
     """Each token takes 2 of them."""
     best, chosen = lax.top_k(jax.nn.softmax(x @ router), 2)
     gates = (jax.nn.one_hot(chosen, len(up)) * best[..., None]).sum(-2)
-    inner = jax.nn.silu(jnp.einsum("td,edf->tef", x, up))
-    return x + jnp.einsum("tef,efd,te->td", inner, down, gates)
+    return x + mix(jax.nn.silu(jnp.einsum("td,edf->tef", x, up)), down, gates)
+
+
+MIXES = {
+    "at once": lambda h, w, gates: jnp.einsum("tef,efd,te->td", h, w, gates),
+    "by einsum": lambda h, w, g: jnp.einsum("ted,te->td", jnp.einsum("tef,efd->ted", h, w), g),
+    "by a sum": lambda h, w, gates: (gates.T[..., None] * (h.swapaxes(0, 1) @ w)).sum(0),
+    "unweighted": lambda h, w, g: jnp.einsum("tef,efd->tde", h * g[..., None], w).sum(-1),
+}
 
 
 def normal(*shapes):
@@ -350,6 +457,11 @@ OPS = {
         + jnp.floor(table).argmax(0)[:3] * 10
         + jnp.log(x).argmin(1)[:, None] * ids[0, 0]
     ),
+    "sorts": lambda x, table, ids: (
+        jnp.sort(x, 0)
+        + jnp.argsort(jnp.floor(table))[:4] * ids[0, 0]
+        + jnp.argsort(jnp.log(x), descending=True) * 7
+    ),
     "loops": lambda x, table, ids: (
         lax.scan(lambda y, row: (y * row + 1, y.sum(0)), x, table, reverse=True)[1]
         + lax.fori_loop(1, 4, lambda n, y: lax.cond(n % 2, jnp.sin, jnp.cos, y * n), table)
@@ -384,6 +496,7 @@ DYNAMIC_OPS = {
     "twice": lambda x, table: x[0][jnp.tile(jnp.arange(x.shape[1]), 2)].sum(0) + table[0],
     "choices": lambda x, table: lax.top_k(x @ table.T, 2)[0] + x.argmax(-1)[..., None],
     "loop": lambda x, table: lax.scan(lambda y, row: (y * row + 1, y), x, table)[1],
+    "reversed": lambda x, table: x[:, ::-1, ::-1] * table[0],
     "last": lambda x, table: x[:, -1] @ table.T,
     "shifted": lambda x, table: jnp.concatenate([x[:, 1:], x[:, :1]], 1) * table[0],
     "mean": lambda x, table: x.mean(1) + x.reshape(-1, 2).max(0) * table[1],

@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -59,6 +60,13 @@ def assert_close(got, want):
     np.testing.assert_allclose(got, want, rtol=0, atol=2e-5 * np.abs(want).max())
 
 
+def assert_balanced(plan):
+    """Of 28 query heads and 4 key/value heads on 8 ranks."""
+    (ranks,) = (block["ranks"] for block in plan["blocks"] if block["kind"] == "attention")
+    assert {rank["heads"][1] - rank["heads"][0] for rank in ranks} == {3, 4}
+    assert {rank["kv_heads"][1] - rank["kv_heads"][0] for rank in ranks} == {1}
+
+
 @pytest.mark.sampled(count=20)
 @pytest.mark.parametrize("seed", range(220))
 def test_every_spelling_gets_balanced_heads_and_two_all_reduces(seed, tmp_path):
@@ -104,13 +112,60 @@ def test_other_masks_repeats_and_norms(name, tmp_path):
     model = write(tmp_path, function, arguments)
     raised = call("kerf-opt", model, "--kerf-raise").stdout
     assert "kerf.reduce mean" not in raised and "sdy" not in raised
-    assert raised.count("kerf.rotate") == 2
-    heads = plan_of(model, tmp_path, "--mesh", "tp=8")["blocks"][0]["ranks"]
-    assert {rank["heads"][1] - rank["heads"][0] for rank in heads} == {3, 4}
+    assert [raised.count(op) for op in ("kerf.rotate", "kerf.sdpa")] == [2, 1]
+    assert raised.count("_norm ") == 2 + 2 * how.norms_heads
+    assert_balanced(plan_of(model, tmp_path, "--mesh", "tp=8"))
     want = function(*arguments)
     for target in ("cpu", "cuda"):
         assert_close(run(model, "--mesh", "tp=3", "--target", target), want)
     assert_close(run_lowered(model, 1), want)
+
+
+@pytest.mark.sampled(count=6)
+@pytest.mark.parametrize("shape", [None, "b, t, _"])
+@pytest.mark.parametrize("layout", ["repeated", "kgts", "tkgs"])
+@pytest.mark.parametrize("name", models.WEIGHINGS)
+def test_attention_that_is_no_sdpa_is_balanced_too(name, layout, shape, tmp_path):
+    how = models.spelling(0)
+    attend = models.in_any_layout(models.WEIGHINGS[name], layout)
+    vars(how).update(heads=28, kv_heads=4, batch=(2,), attend=attend)
+    function, arguments = models.transformer(how)
+    model = write(tmp_path, function, arguments, first_shape=shape)
+    plan = plan_of(model, tmp_path, "--mesh", "tp=8")
+    assert {name: n for name, n in plan["collectives"].items() if n} == {"all_reduce": 2}
+    assert_balanced(plan)
+    want = function(*arguments)
+    for target in ("cpu", "cuda"):
+        assert_close(run(model, "--mesh", "tp=3", "--target", target), want)
+    assert_close(run_lowered(model, 3), want)
+
+
+@pytest.mark.parametrize("name", models.UPDATES)
+def test_only_the_new_keys_of_a_returned_cache_are_gathered(name, tmp_path):
+    function, arguments = models.decoding(models.UPDATES[name])
+    model = write(tmp_path, function, arguments)
+    assert_balanced(plan_of(model, tmp_path, "--mesh", "tp=8"))
+    passes = "--kerf-raise", "--kerf-auto-shard=tp=8", "--kerf-extract-rank=rank=0"
+    gathered = re.findall(r"all_gather.*-> tensor<(\w+)xf32>", call("kerf-opt", model, *passes).stdout)
+    assert [math.prod(map(int, own.split("x"))) for own in gathered] == [2 * 4 * models.SIZE] * 2
+    for flags in ("tp=8", "tp=3 --target cuda", "tp=5 --min-local-size 8"):
+        run(model, "--mesh", *flags.split())
+        for number, want in enumerate(function(*arguments)):
+            assert_close(load_file(tmp_path / "out")[f"output.{number}"], want)
+
+
+@pytest.mark.parametrize("shape", ["b, t, _", "b, 2 * t + 1, _"])
+def test_a_length_that_is_a_sum_keeps_the_heads_balanced(shape, tmp_path):
+    how = models.spelling(1)
+    vars(how).update(heads=28, kv_heads=4, batch=(2,))
+    layer, arguments = models.transformer(how)
+
+    def function(x, *weights):
+        return layer(jax.numpy.concatenate([x[:, :1] * 2, x, x[:, 1:]], 1), *weights)
+
+    model = write(tmp_path, function, arguments, first_shape=shape)
+    assert_balanced(plan_of(model, tmp_path, "--mesh", "tp=8"))
+    assert_close(run(model, "--mesh", "tp=3"), function(*arguments))
 
 
 @pytest.mark.parametrize("fill", [-1e9, -1e30])
@@ -165,13 +220,15 @@ def test_the_outputs_of_a_scan_are_joined_once(reverse, tmp_path):
     assert raised.count("kerf.concat") == 1 and "select" not in raised
 
 
-@pytest.mark.parametrize("target", ["cpu", "cuda"])
-def test_experts_that_top_k_chooses(target, tmp_path):
+@pytest.mark.parametrize("mix", models.MIXES)
+def test_experts_that_top_k_chooses(mix, tmp_path):
+    function = partial(models.experts, models.MIXES[mix])
     arguments = models.normal((5, 24), (24, 4), (4, 24, 30), (4, 30, 24))
-    model = write(tmp_path, models.experts, arguments)
-    model.write_text(jax.jit(models.experts).lower(*arguments).as_text())
+    model = write(tmp_path, function, arguments)
+    model.write_text(jax.jit(function).lower(*arguments).as_text())
     assert plan_of(model, tmp_path, "--mesh", "tp=3")["collectives"]["all_reduce"] == 1
-    assert_close(run(model, "--mesh", "tp=3", "--target", target), models.experts(*arguments))
+    for target in ("cpu", "cuda"):
+        assert_close(run(model, "--mesh", "tp=3", "--target", target), function(*arguments))
 
 
 @pytest.mark.parametrize("name", models.DYNAMIC_OPS)
@@ -239,8 +296,7 @@ def test_bf16_keeps_its_norms_and_its_heads_balanced(tmp_path):
     model = write(tmp_path, function, [x.astype(jax.numpy.bfloat16) for x in arguments])
     assert "algorithm" in model.read_text()
     assert call("kerf-opt", model, "--kerf-raise").stdout.count("_norm ") == 4
-    heads = plan_of(model, tmp_path, "--mesh", "tp=8")["blocks"][0]["ranks"]
-    assert {rank["heads"][1] - rank["heads"][0] for rank in heads} == {3, 4}
+    assert_balanced(plan_of(model, tmp_path, "--mesh", "tp=8"))
 
 
 def test_the_documented_example_matches_jax_on_three_ranks():

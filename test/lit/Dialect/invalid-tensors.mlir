@@ -80,6 +80,30 @@ func.func @f(%q: tensor<?x5x4xf32>) {
 
 // -----
 
+func.func @f(%q: tensor<2x5x4xf32>, %m: tensor<5xi1>, %bias: tensor<5xf32>) {
+  // expected-error @below {{at most a mask of i1, and then one of floats}}
+  %0 = kerf.sdpa %q, %q, %q, %bias, %m {scale = 1.0 : f32} : (tensor<2x5x4xf32>, tensor<2x5x4xf32>, tensor<2x5x4xf32>, tensor<5xf32>, tensor<5xi1>) -> tensor<2x5x4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%q: tensor<3x5x4xf32>, %k: tensor<2x4x5xf32>) {
+  // expected-error @below {{no multiple of its 2 key/value heads}}
+  %0 = kerf.head_matmul %q, %k : (tensor<3x5x4xf32>, tensor<2x4x5xf32>) -> tensor<3x5x5xf32>
+  return
+}
+
+// -----
+
+func.func @f(%q: tensor<2x5x4xf32>) {
+  // expected-error @below {{the key}}
+  %0 = kerf.head_matmul %q, %q : (tensor<2x5x4xf32>, tensor<2x5x4xf32>) -> tensor<2x5x4xf32>
+  return
+}
+
+// -----
+
 func.func @f(%q: tensor<2x5x4xf32>, %m: tensor<4xi1>) {
   // expected-error @below {{cannot repeat the mask}}
   %0 = kerf.sdpa %q, %q, %q, %m {scale = 1.0 : f32} : (tensor<2x5x4xf32>, tensor<2x5x4xf32>, tensor<2x5x4xf32>, tensor<4xi1>) -> tensor<2x5x4xf32>

@@ -20,10 +20,10 @@ func.func @by_hand(%q: !q, %k: !q, %v: !q, %keep: tensor<?x?xi1>) -> !q {
   return %4 : !q
 }
 
-// A fill that is low enough can be added.
+// Beside a bias, the first mask hides the product, and the second has the rest.
 // CHECK-LABEL: @capped_and_biased
 // CHECK: %[[TERM:.*]] = kerf.map select %arg3, %arg4
-// CHECK: kerf.sdpa %arg0, %{{.*}}, %arg2, %[[TERM]] {scale = 4.000000e+00 : f32, soft_cap = 4.000000e+00 : f32}
+// CHECK: kerf.sdpa %arg0, %{{.*}}, %arg2, %arg3, %[[TERM]] {masked_score = 0.000000e+00 : f32, scale = 4.000000e+00 : f32, soft_cap = 4.000000e+00 : f32}
 func.func @capped_and_biased(%q: !q, %t: tensor<?x6x4x?xf32>, %v: !q, %keep: tensor<?x?xi1>, %bias: !scores) -> !q {
   %four = kerf.constant dense<4.0> : tensor<f32>
   %low = kerf.constant dense<-1.0e30> : tensor<f32>
@@ -44,6 +44,23 @@ func.func @softmax_over_queries(%q: !q, %t: tensor<?x6x4x?xf32>, %v: !q) -> !q {
   %1 = kerf.softmax %0 dim 2 : !scores
   %2 = kerf.matmul %1, %v : (!scores, !q) -> !q
   return %2 : !q
+}
+
+// Without a softmax, the two matmuls still read the heads in groups.
+// CHECK-LABEL: @sigmoid
+// CHECK: kerf.head_matmul {{.*}} : (tensor<6x5x4xf32>, tensor<2x4x5xf32>)
+// CHECK-NEXT: kerf.activation sigmoid
+// CHECK: kerf.head_matmul {{.*}} : (tensor<6x5x5xf32>, tensor<2x5x4xf32>)
+func.func @sigmoid(%x: tensor<6x5x4xf32>, %y: tensor<2x1x5x4xf32>, %w: tensor<4x4xf32>) -> tensor<6x5x4xf32> {
+  %q = kerf.linear %x, %w : (tensor<6x5x4xf32>, tensor<4x4xf32>) -> tensor<6x5x4xf32>
+  %k = kerf.linear %y, %w : (tensor<2x1x5x4xf32>, tensor<4x4xf32>) -> tensor<2x1x5x4xf32>
+  %0 = kerf.broadcast %k : (tensor<2x1x5x4xf32>) -> tensor<2x3x5x4xf32>
+  %1 = kerf.reshape %0 : tensor<2x3x5x4xf32> -> tensor<6x5x4xf32>
+  %2 = kerf.transpose %1 [0, 2, 1] : tensor<6x5x4xf32> -> tensor<6x4x5xf32>
+  %3 = kerf.matmul %q, %2 : (tensor<6x5x4xf32>, tensor<6x4x5xf32>) -> tensor<6x5x5xf32>
+  %4 = kerf.activation sigmoid %3 : tensor<6x5x5xf32>
+  %5 = kerf.matmul %4, %1 : (tensor<6x5x5xf32>, tensor<6x5x4xf32>) -> tensor<6x5x4xf32>
+  return %5 : tensor<6x5x4xf32>
 }
 
 // Heads repeated as 0 0 0 1 1 1 are a grouping; as 0 1 0 1 0 1 they are not.

@@ -15,7 +15,7 @@ func.func @sums_its_squares(%x: !t) -> !t {
   %0 = kerf.map mul %x, %x : (!t, !t) -> !t
   %1 = kerf.reduce sum %0 dim 2 : !t -> tensor<2x4x1xf32>
   %2 = kerf.map rsqrt %1 : (tensor<2x4x1xf32>) -> tensor<2x4x1xf32>
-  // expected-remark@+1 {{not raised to an RMS norm: the root is not of mean(x * x)}}
+  // expected-remark@+1 {{not raised to an RMS norm: the root is not of the mean or sum of x * x}}
   %3 = kerf.map mul %x, %2 : (!t, tensor<2x4x1xf32>) -> !t
   return %3 : !t
 }

@@ -10,8 +10,8 @@
 // CHECK: kerf.rms_norm %arg0, %arg1 epsilon 2.5
 // CHECK-NOT: kerf.rms_norm
 // CHECK: kerf.reduce mean
-// CHECK: kerf.reduce sum
-// CHECK-NOT: kerf.rms_norm
+// CHECK: %[[OF_SUM:.*]] = kerf.rms_norm %arg0 epsilon 3.125
+// CHECK-NEXT: kerf.scale %[[OF_SUM]] by 0.3535
 func.func @norm(%x: !x, %w: tensor<8xf32>) -> (!x, !x, !x) {
   %two = kerf.constant dense<2> : tensor<i64>
   %four = kerf.constant dense<4> : tensor<i64>
@@ -32,8 +32,8 @@ func.func @norm(%x: !x, %w: tensor<8xf32>) -> (!x, !x, !x) {
   %7 = kerf.reduce sum %squares dim 1 : !x -> !m
   %8 = kerf.map add %7, %eps : (!m, !s) -> !m
   %9 = kerf.map rsqrt %8 : (!m) -> !m
-  %no_mean = kerf.map mul %x, %9 : (!x, !m) -> !x
-  return %norm, %other_power, %no_mean : !x, !x, !x
+  %of_sum = kerf.map mul %x, %9 : (!x, !m) -> !x
+  return %norm, %other_power, %of_sum : !x, !x, !x
 }
 
 // CHECK-LABEL: @rotation
@@ -54,6 +54,26 @@ func.func @rotation(%x: !x, %cos: tensor<8xf32>, %sin: tensor<8xf32>) -> (!x, !x
   %5 = kerf.map mul %4, %sin : (!x, tensor<8xf32>) -> !x
   %unswapped = kerf.map add %straight, %5 : (!x, !x) -> !x
   return %forwards, %unswapped : !x, !x
+}
+
+// Even and odd features that end up as halves, turned the other way, before two that stay.
+// CHECK-LABEL: @rotation_in_part
+// CHECK: %[[X:.*]] = kerf.concat {{.*}} -> tensor<?x8xf32>
+// CHECK: %[[BACK:.*]] = kerf.scale %arg2 by -1.0
+// CHECK: %[[Y:.*]] = kerf.rotate %[[X]],
+// CHECK-NEXT: kerf.concat %[[Y]],
+func.func @rotation_in_part(%x: tensor<?x10xf32>, %cos: !half, %sin: !half) -> tensor<?x10xf32> {
+  %a = kerf.slice %x dim 1 [0:1, 2:3, 4:5, 6:7] : tensor<?x10xf32> -> !half
+  %b = kerf.slice %x dim 1 [1:2, 3:4, 5:6, 7:8] : tensor<?x10xf32> -> !half
+  %rest = kerf.slice %x dim 1 [8:10] : tensor<?x10xf32> -> tensor<?x2xf32>
+  %0 = kerf.map mul %a, %cos : (!half, !half) -> !half
+  %1 = kerf.map mul %sin, %b : (!half, !half) -> !half
+  %2 = kerf.map add %0, %1 : (!half, !half) -> !half
+  %3 = kerf.map mul %b, %cos : (!half, !half) -> !half
+  %4 = kerf.map mul %a, %sin : (!half, !half) -> !half
+  %5 = kerf.map sub %3, %4 : (!half, !half) -> !half
+  %6 = kerf.concat %2, %5, %rest dim 1 : !half, !half, tensor<?x2xf32> -> tensor<?x10xf32>
+  return %6 : tensor<?x10xf32>
 }
 
 // CHECK-LABEL: @addmm

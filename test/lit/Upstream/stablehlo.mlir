@@ -146,3 +146,31 @@ func.func @usual(%x: tensor<3xf32>) -> tensor<3xf32> {
   %0 = stablehlo.cbrt %x : tensor<3xf32>
   return %0 : tensor<3xf32>
 }
+
+// -----
+
+// As torch-mlir writes a top-k.
+// CHECK-LABEL: @sort(
+// CHECK: %[[ORDER:.*]] = kerf.top_k %arg0
+// CHECK: kerf.take_along %arg1 at %[[ORDER]] dim 1
+func.func @sort(%x: tensor<3x5xf32>, %places: tensor<3x5xi64>) -> tensor<3x5xi64> {
+  %0:2 = tm_tensor.sort dimension(1) outs(%x, %places : tensor<3x5xf32>, tensor<3x5xi64>) {
+  ^bb0(%a: f32, %b: f32, %i: i64, %j: i64):
+    %1 = arith.cmpf oge, %a, %b : f32
+    tm_tensor.yield %1 : i1
+  } -> tensor<3x5xf32>, tensor<3x5xi64>
+  return %0#1 : tensor<3x5xi64>
+}
+
+// -----
+
+func.func @by_magnitude(%x: tensor<5xf32>) -> tensor<5xf32> {
+  // expected-warning @below {{it does more than to compare its first tensor's floats}}
+  %0 = "stablehlo.sort"(%x) ({
+  ^bb0(%a: tensor<f32>, %b: tensor<f32>):
+    %1 = stablehlo.abs %a : tensor<f32>
+    %2 = stablehlo.compare LT, %1, %b : (tensor<f32>, tensor<f32>) -> tensor<i1>
+    stablehlo.return %2 : tensor<i1>
+  }) : (tensor<5xf32>) -> tensor<5xf32>
+  return %0 : tensor<5xf32>
+}
