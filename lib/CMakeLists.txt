@@ -31,7 +31,8 @@ kerf_layer(KerfAnalysis Analysis USES Dialect Planning format support
           PerExpert.cpp Shapes.cpp Shares.cpp Sizes.cpp Work.cpp)
 kerf_layer(KerfUpstream Upstream USES Analysis Dialect format support
   SOURCES Booleans.cpp Calls.cpp Choices.cpp Complex.cpp Constants.cpp ControlFlow.cpp
-          Decompose.cpp Elementwise.cpp FromLinalg.cpp FromStableHlo.cpp FromTensor.cpp FromTosa.cpp
+          Decompose.cpp Elementwise.cpp FromLinalg.cpp FromStableHlo.cpp
+          FromStableHloReductions.cpp FromTensor.cpp FromTosa.cpp
           Indexing.cpp Inlining.cpp Overwrite.cpp Primitives.cpp Scalars.cpp ShardingHints.cpp
           StandIns.cpp ToLinalg.cpp Translate.cpp)
 kerf_layer(KerfRaise Raise USES Analysis Dialect format support

@@ -232,7 +232,9 @@ View applyAlong(ViewBuilder &b, Operation *op, SmallVector<View, 3> parts, size_
   if (indices)
     operands.push_back(indices);
   Size size = shapeOf(op->getResult(0))[dim];
-  if (ShapedType::isDynamic(size.fixed)) {
+  if (ShapedType::isDynamic(size.fixed) && indices) {
+    size = b.viewOf(indices).dims[0][0].size;
+  } else if (ShapedType::isDynamic(size.fixed)) {
     size = given[0].size;
     for (const Atom &more : llvm::drop_begin(given))
       size = Size(b.add(b.valueOf(size), b.valueOf(more.size)));

@@ -223,8 +223,10 @@ private:
     std::optional<View> picked = pick(view, op.getDim(), evaluateIndices(indices));
     if (picked && rankOf(indices) == 0)
       picked->dims.erase(picked->dims.begin() + op.getDim());
-    if (picked || rankOf(indices) == 0 || ShapedType::isDynamic(shapeOf(indices)[0]))
+    if (picked || rankOf(indices) == 0)
       return picked;
+    if (Value size = known.sizeOf(op.getIndices()[0], 0))
+      b.noteSize(indices, 0, size);
     return rebuildAlong(op, op.getDim(), indices);
   }
 

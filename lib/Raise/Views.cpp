@@ -319,7 +319,7 @@ Value ViewBuilder::recompute(Value value, const Groups &groups, int limit) {
     return known->second;
   // A slice of more than the root has takes a fused projection apart, beside other slices.
   auto slice = value.getDefiningOp<SliceOp>();
-  bool isPart = slice && countStatic(slice.getInput()) > rootElements;
+  bool isPart = slice && !originOf(value).isScores && countStatic(slice.getInput()) > rootElements;
   Value result = limit > 0 && originOf(value).isActivation && !isPart
                      ? recomputeOp(value.getDefiningOp(), groups, limit - 1)
                      : nullptr;

@@ -1,6 +1,5 @@
-// StableHLO's ops, by their names and the text of their attributes. With no StableHLO library,
-// nothing has verified them, so each rank and dimension is checked before it is used.
-#include "Translation.h"
+// StableHLO's ops that move, index and multiply.
+#include "StableHloReader.h"
 
 #include "kerf/Analysis/Constants.h"
 
@@ -11,8 +10,6 @@ using namespace mlir;
 
 namespace kerf::upstream {
 namespace {
-
-using Numbers = SmallVector<int64_t>;
 
 /// The number or list that follows `key =` in the text of a struct. Empty lists are not printed.
 Numbers fieldOf(Attribute attribute, StringRef key) {
@@ -26,24 +23,14 @@ Numbers fieldOf(Attribute attribute, StringRef key) {
   return numbers;
 }
 
-/// The dimensions of that rank that are in none of the lists, whose own must be distinct.
-Numbers otherDims(int64_t rank, ArrayRef<int64_t> first, ArrayRef<int64_t> second = {}) {
-  auto others = llvm::filter_to_vector(llvm::seq(rank), [&](int64_t dim) {
-    return !llvm::is_contained(first, dim) && !llvm::is_contained(second, dim);
-  });
-  expectFit(others.size() + first.size() + second.size() == static_cast<size_t>(rank));
-  return others;
-}
-
-class StableHloOp {
+class StableHloOp : StableHloReader {
 public:
-  StableHloOp(Translation &b, Operation *op) : b(b), op(op) {}
+  using StableHloReader::StableHloReader;
 
   /// Null for an op that Kerf does not read.
   using Method = Value (StableHloOp::*)();
   static Method methodFor(StringRef name) {
     return llvm::StringSwitch<Method>(name)
-        .Case("batch_norm_training", &StableHloOp::batchNorm)
         .Cases({"broadcast_in_dim", "dynamic_broadcast_in_dim"}, &StableHloOp::broadcast)
         .Case("concatenate", &StableHloOp::concatenate)
         .Case("convolution", &StableHloOp::convolution)
@@ -55,9 +42,6 @@ public:
         .Cases({"iota", "dynamic_iota"}, &StableHloOp::iota)
         .Case("pad", &StableHloOp::padded)
         .Case("real_dynamic_slice", &StableHloOp::realSlice)
-        .Case("reduce", &StableHloOp::reduce)
-        .Case("reduce_window", &StableHloOp::runningSum)
-        .Case("scan", &StableHloOp::scan)
         .Case("scatter", &StableHloOp::scatter)
         .Cases({"reshape", "dynamic_reshape"}, &StableHloOp::reshape)
         .Case("reverse", &StableHloOp::reverse)
@@ -67,13 +51,6 @@ public:
   }
 
 private:
-  Value operand(size_t index) {
-    expectFit(index < op->getNumOperands());
-    return b.tensorOf(op->getOperand(index));
-  }
-
-  Type element() { return elementFor(op->getResult(0).getType()); }
-
   SmallVector<Size> sizes() {
     expect(ShapedType::isStaticShape(shapeOf(op->getResult(0))), "its shape is dynamic");
     return llvm::to_vector_of<Size>(shapeOf(op->getResult(0)));
@@ -92,25 +69,6 @@ private:
       int64_t size = shapeOf(op->getResult(0))[dim];
       return ShapedType::isDynamic(size) ? Size(dynamic(dim)) : size;
     });
-  }
-
-  int64_t rank() { return rankOf(op->getResult(0)); }
-
-  Numbers numbers(StringRef name, std::optional<int64_t> count = std::nullopt) {
-    Numbers found;
-    if (auto array = op->getAttrOfType<DenseI64ArrayAttr>(name))
-      llvm::append_range(found, array.asArrayRef());
-    else if (auto one = op->getAttrOfType<IntegerAttr>(name);
-             one && one.getType().isSignlessInteger(64))
-      found.push_back(one.getInt());
-    else
-      fail(ErrorCode::InvalidArgument, "it lacks the integers '", name.str(), "'");
-    expectFit(std::ssize(found) == count.value_or(found.size()));
-    return found;
-  }
-
-  Numbers orOnes(StringRef name, int64_t count) {
-    return op->getAttr(name) ? numbers(name, count) : Numbers(count, 1);
   }
 
   Value iota() {
@@ -389,84 +347,6 @@ private:
     x = b.contract(x, b.place(kernel, ofKernel, std::ssize(loops)), summed);
     return b.reshape(x, shapeOf(x).take_front(rank()));
   }
-
-  /// The one op of its region.
-  Operation &findCombiner() {
-    const char *why = "it reduces in another way than by a sum, a maximum, a minimum, any or all";
-    expect(op->getNumRegions() == 1 && op->getRegion(0).hasOneBlock(), why);
-    Block &body = op->getRegion(0).front();
-    expect(body.getOperations().size() == 2 && body.getNumArguments() == 2, why);
-    Operation &combiner = body.front();
-    auto isRead = [&](Value own) { return llvm::is_contained(combiner.getOperands(), own); };
-    expect(combiner.getNumResults() == 1 && combiner.getNumOperands() == 2 &&
-               llvm::equal(body.back().getOperands(), combiner.getResults()) &&
-               llvm::all_of(body.getArguments(), isRead),
-           why);
-    return combiner;
-  }
-
-  bool isSum() {
-    return llvm::is_contained({"stablehlo.add", "arith.addi", "arith.addf"},
-                              findCombiner().getName().getStringRef()) &&
-           !element().isInteger(1);
-  }
-
-  /// torch-mlir's.
-  Value scan() {
-    expect(isSum() && op->getAttr("inclusive") == b.getBoolAttr(true), "it is no running sum");
-    return CumsumOp::create(b, operand(0), numbers("dimension", 1)[0]);
-  }
-
-  /// A window of a whole dimension, which is padded in front so that it ends at each element.
-  Value runningSum() {
-    Numbers window = numbers("window_dimensions", rank()), wanted(2 * rank());
-    int64_t dim = llvm::max_element(window) - window.begin();
-    expect(rank() > 0 && rankOf(operand(0)) == rank() && isSum(), "it is no running sum");
-    wanted[2 * dim] = shapeOf(operand(0))[dim] - 1;
-    auto padding = op->getAttrOfType<DenseIntElementsAttr>("padding");
-    expect(uniformNumberIn(operand(1)) == 0 && window[dim] == wanted[2 * dim] + 1 &&
-               llvm::count(window, 1) >= rank() - 1 && padding &&
-               padding.getElementType().isSignlessInteger(64) &&
-               llvm::equal(padding.getValues<int64_t>(), wanted) &&
-               llvm::all_of(
-                   std::array{"window_strides", "base_dilations", "window_dilations"},
-                   [&](StringRef name) { return orOnes(name, rank()) == Numbers(rank(), 1); }),
-           "it is no running sum");
-    return CumsumOp::create(b, operand(0), dim);
-  }
-
-  Value reduce() {
-    Operation &combiner = findCombiner();
-    Numbers dims = numbers("dimensions");
-    Value x = operand(0);
-    otherDims(rankOf(x), dims);
-    llvm::sort(dims);
-    Value result = translateReduction(b, &combiner, operand(1), x, dims);
-    for (int64_t dim : llvm::reverse(dims))
-      result = b.withoutUnit(result, dim);
-    return result;
-  }
-
-  /// torch-mlir writes a layer norm in this way.
-  Value batchNorm() {
-    auto epsilon = op->getAttrOfType<FloatAttr>("epsilon");
-    int64_t dim = numbers("feature_index", 1)[0];
-    expectFit(epsilon != nullptr);
-    auto meanOf = [&](Value x) {
-      for (int64_t other : otherDims(rank(), dim))
-        x = b.reduce(Reduction::Mean, x, other);
-      return x;
-    };
-    Value x = operand(0), centered = b.sub(x, meanOf(x));
-    Value variance = meanOf(b.mul(centered, centered));
-    x = b.mul(centered,
-              b.map(Function::Rsqrt, b.add(variance, b.real(epsilon.getValueAsDouble()))));
-    x = b.mul(x, b.place(operand(1), dim, rank()));
-    return b.add(x, b.place(operand(2), dim, rank()));
-  }
-
-  Translation &b;
-  Operation *op;
 };
 
 } // namespace
@@ -496,10 +376,10 @@ Values translateStableHloOp(Translation &b, Operation *op) {
   if (name == "reduce" && op->getNumResults() > 1)
     return translateStableHloArgmax(b, op);
   StableHloOp::Method method = StableHloOp::methodFor(name);
-  if (!method || op->getNumResults() == 0)
+  if ((!method && !isStableHloReduction(op)) || op->getNumResults() == 0)
     return {};
   expect(isKerfTensor(op->getResult(0).getType()), "Kerf has no such tensors as its result");
-  Values results{(StableHloOp(b, op).*method)()};
+  Values results{method ? (StableHloOp(b, op).*method)() : translateStableHloReduction(b, op)};
   results.resize(op->getNumResults());
   return results;
 }

@@ -18,6 +18,7 @@
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Dialect/Tosa/IR/TosaOps.h"
 #include "mlir/IR/Verifier.h"
+#include "llvm/ADT/SetOperations.h"
 #include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
@@ -116,6 +117,19 @@ std::string replaceByKerfOps(Operation *op) {
       op->getPrevNode()->erase();
     return error.what();
   }
+}
+
+/// The private functions that custom calls name. They are read as a part of those calls.
+DenseSet<Attribute> findReducers(ModuleOp module) {
+  DenseSet<Attribute> names;
+  module.walk([&](Operation *op) {
+    if (auto called = op->getAttrOfType<ArrayAttr>("called_computations"))
+      names.insert_range(called);
+  });
+  for (auto function : module.getOps<func::FuncOp>())
+    if (!function.isPrivate())
+      names.erase(SymbolRefAttr::get(function));
+  return names;
 }
 
 class FunctionTranslator {
@@ -249,8 +263,10 @@ FailureOr<SmallVector<func::FuncOp>> translateToKerf(ModuleOp module) {
   };
   if (failed(upstream::inlineCalls(module, replace)))
     return failure();
+  DenseSet<Attribute> reducers = upstream::findReducers(module);
   for (auto function : module.getOps<func::FuncOp>()) {
-    if (!function.getBody().hasOneBlock() || !hasUpstreamTensorOps(function))
+    if (!function.getBody().hasOneBlock() || !hasUpstreamTensorOps(function) ||
+        reducers.contains(SymbolRefAttr::get(function)))
       continue;
     if (upstream::hasOpsOf(function, "tosa") && failed(upstream::convertTosa(function)))
       return failure();
@@ -262,6 +278,10 @@ FailureOr<SmallVector<func::FuncOp>> translateToKerf(ModuleOp module) {
       function.setArgAttr(0, attr::kName, StringAttr::get(function.getContext(), "input.0"));
     translated.push_back(function);
   }
+  llvm::set_subtract(reducers, upstream::findReducers(module));
+  for (auto function : llvm::make_early_inc_range(module.getOps<func::FuncOp>()))
+    if (reducers.contains(SymbolRefAttr::get(function)))
+      function.erase();
   return translated;
 }
 

@@ -314,7 +314,10 @@ VARIATIONS = {
     "sum of squares": {
         "norm": lambda x, g: g * x * lax.rsqrt(jnp.einsum("...d,...d->...", x, x) + 0.1)[..., None]
     },
-    **{own.__name__: {"rotate": own} for own in (by_roll, by_flip, by_matrices, deinterleaved, in_part)},
+    **{
+        own.__name__: {"rotate": own}
+        for own in (by_roll, by_flip, by_matrices, deinterleaved, in_part)
+    },
     "fused by group": {"weights": "by group"},
     "complex angles": {"rotate": as_complex(lambda x: jnp.exp(1j * angles(x)))},
     "complex table": {"rotate": as_complex(lambda x: jnp.take(TURNS, jnp.arange(5) + 2, 0))},
@@ -497,6 +500,7 @@ DYNAMIC_OPS = {
     "choices": lambda x, table: lax.top_k(x @ table.T, 2)[0] + x.argmax(-1)[..., None],
     "loop": lambda x, table: lax.scan(lambda y, row: (y * row + 1, y), x, table)[1],
     "reversed": lambda x, table: x[:, ::-1, ::-1] * table[0],
+    "cumsum": lambda x, table: x.cumsum(1) + (x[:, 0, 0] > 0).cumsum()[:, None, None] * table[0],
     "last": lambda x, table: x[:, -1] @ table.T,
     "shifted": lambda x, table: jnp.concatenate([x[:, 1:], x[:, :1]], 1) * table[0],
     "mean": lambda x, table: x.mean(1) + x.reshape(-1, 2).max(0) * table[1],

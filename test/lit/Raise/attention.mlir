@@ -48,19 +48,19 @@ func.func @softmax_over_queries(%q: !q, %t: tensor<?x6x4x?xf32>, %v: !q) -> !q {
 
 // Without a softmax, the two matmuls still read the heads in groups.
 // CHECK-LABEL: @sigmoid
-// CHECK: kerf.head_matmul {{.*}} : (tensor<6x5x4xf32>, tensor<2x4x5xf32>)
+// CHECK: kerf.head_matmul {{.*}} : (tensor<?x6x5x4xf32>, tensor<?x2x4x5xf32>)
 // CHECK-NEXT: kerf.activation sigmoid
-// CHECK: kerf.head_matmul {{.*}} : (tensor<6x5x5xf32>, tensor<2x5x4xf32>)
-func.func @sigmoid(%x: tensor<6x5x4xf32>, %y: tensor<2x1x5x4xf32>, %w: tensor<4x4xf32>) -> tensor<6x5x4xf32> {
-  %q = kerf.linear %x, %w : (tensor<6x5x4xf32>, tensor<4x4xf32>) -> tensor<6x5x4xf32>
-  %k = kerf.linear %y, %w : (tensor<2x1x5x4xf32>, tensor<4x4xf32>) -> tensor<2x1x5x4xf32>
-  %0 = kerf.broadcast %k : (tensor<2x1x5x4xf32>) -> tensor<2x3x5x4xf32>
-  %1 = kerf.reshape %0 : tensor<2x3x5x4xf32> -> tensor<6x5x4xf32>
-  %2 = kerf.transpose %1 [0, 2, 1] : tensor<6x5x4xf32> -> tensor<6x4x5xf32>
-  %3 = kerf.matmul %q, %2 : (tensor<6x5x4xf32>, tensor<6x4x5xf32>) -> tensor<6x5x5xf32>
-  %4 = kerf.activation sigmoid %3 : tensor<6x5x5xf32>
-  %5 = kerf.matmul %4, %1 : (tensor<6x5x5xf32>, tensor<6x5x4xf32>) -> tensor<6x5x4xf32>
-  return %5 : tensor<6x5x4xf32>
+// CHECK: kerf.head_matmul {{.*}} : (tensor<?x6x5x5xf32>, tensor<?x2x5x4xf32>)
+func.func @sigmoid(%x: tensor<?x6x5x4xf32>, %y: tensor<?x2x1x5x4xf32>, %w: tensor<4x4xf32>) -> tensor<?x6x5x4xf32> {
+  %q = kerf.linear %x, %w : (tensor<?x6x5x4xf32>, tensor<4x4xf32>) -> tensor<?x6x5x4xf32>
+  %k = kerf.linear %y, %w : (tensor<?x2x1x5x4xf32>, tensor<4x4xf32>) -> tensor<?x2x1x5x4xf32>
+  %0 = kerf.broadcast %k : (tensor<?x2x1x5x4xf32>) -> tensor<?x2x3x5x4xf32>
+  %1 = kerf.reshape %0 : tensor<?x2x3x5x4xf32> -> tensor<?x6x5x4xf32>
+  %2 = kerf.transpose %1 [0, 1, 3, 2] : tensor<?x6x5x4xf32> -> tensor<?x6x4x5xf32>
+  %3 = kerf.matmul %q, %2 : (tensor<?x6x5x4xf32>, tensor<?x6x4x5xf32>) -> tensor<?x6x5x5xf32>
+  %4 = kerf.activation sigmoid %3 : tensor<?x6x5x5xf32>
+  %5 = kerf.matmul %4, %1 : (tensor<?x6x5x5xf32>, tensor<?x6x5x4xf32>) -> tensor<?x6x5x4xf32>
+  return %5 : tensor<?x6x5x4xf32>
 }
 
 // Heads repeated as 0 0 0 1 1 1 are a grouping; as 0 1 0 1 0 1 they are not.

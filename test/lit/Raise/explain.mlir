@@ -11,8 +11,8 @@ func.func @returns_its_weights(%q: !t, %k: !t, %v: !t) -> (!t, !t) {
   return %2, %1 : !t, !t
 }
 
-func.func @sums_its_squares(%x: !t) -> !t {
-  %0 = kerf.map mul %x, %x : (!t, !t) -> !t
+func.func @sums_its_magnitudes(%x: !t) -> !t {
+  %0 = kerf.map abs %x : (!t) -> !t
   %1 = kerf.reduce sum %0 dim 2 : !t -> tensor<2x4x1xf32>
   %2 = kerf.map rsqrt %1 : (tensor<2x4x1xf32>) -> tensor<2x4x1xf32>
   // expected-remark@+1 {{not raised to an RMS norm: the root is not of the mean or sum of x * x}}
