@@ -30,14 +30,14 @@ kerf_layer(KerfAnalysis Analysis USES Dialect Planning format support
   SOURCES AxisGraph.cpp Blocks.cpp Constants.cpp FunctionAxes.cpp Layers.cpp Patterns.cpp
           PerExpert.cpp Shapes.cpp Shares.cpp Sizes.cpp Work.cpp)
 kerf_layer(KerfUpstream Upstream USES Analysis Dialect format support
-  SOURCES Booleans.cpp Calls.cpp Choices.cpp Complex.cpp Constants.cpp ControlFlow.cpp
+  SOURCES Booleans.cpp Bytes.cpp Calls.cpp Choices.cpp Complex.cpp Constants.cpp ControlFlow.cpp
           Decompose.cpp Elementwise.cpp FromLinalg.cpp FromStableHlo.cpp
-          FromStableHloReductions.cpp FromTensor.cpp FromTosa.cpp
+          FromShape.cpp FromStableHloReductions.cpp FromTensor.cpp FromTosa.cpp Scatter.cpp
           Indexing.cpp Inlining.cpp Overwrite.cpp Primitives.cpp Scalars.cpp ShardingHints.cpp
           StandIns.cpp ToLinalg.cpp Translate.cpp)
 kerf_layer(KerfRaise Raise USES Analysis Dialect format support
   SOURCES Algebra.cpp Attention.cpp Contractions.cpp KnownSizes.cpp Latents.cpp
-          Heads.cpp Layers.cpp Layouts.cpp Normalize.cpp Norms.cpp Raise.cpp Rotations.cpp Shapes.cpp
+          Groups.cpp Heads.cpp Layers.cpp Layouts.cpp Normalize.cpp Norms.cpp Raise.cpp Rotations.cpp Shapes.cpp
           Softmax.cpp Views.cpp
           Weights.cpp)
 kerf_layer(KerfTransforms Transforms

@@ -51,6 +51,7 @@ std::vector<BlockShape> findBlockShapes(func::FuncOp function) {
     auto block = op.getAttrOfType<IntegerAttr>(attr::kBlock);
     if (!cuts || !block)
       continue;
+    // Returned heads are gathered, so their shares must stay in the order of the ranks.
     if (llvm::any_of(op.getUsers(), llvm::IsaPred<func::ReturnOp>) &&
         llvm::any_of(shapes[block.getInt()].axes, std::mem_fn(&BlockShape::Axis::hasQueryHeads)))
       shapes[block.getInt()].rotates = false;

@@ -13,6 +13,11 @@ bool hasEmptyTensor(Operation *op) {
          llvm::any_of(op->getResultTypes(), isEmpty);
 }
 
+bool isRepeatedAlong(const RuledOp &ruled, size_t dim) {
+  return isa<BroadcastOp>(ruled.op) &&
+         !ruled.rule.operands[0].uses(ruled.rule.results[0].dims[dim].factor);
+}
+
 Obstacle neededWholeBy(Operation *op) {
   if (isa<func::ReturnOp>(op))
     return {op, "leave the function through", /*isToll=*/true};
@@ -103,6 +108,9 @@ void FunctionAxes::joinUses(const RuledOp &producer) {
       const RuledOp *user = found == indices.end() ? nullptr : &ops[found->second];
       bool joins = user && !user->rule.operands[use.getOperandNumber()].isParameter;
       for (auto [index, dim] : llvm::enumerate(dims)) {
+        // A rank takes its slice of the copies, as of a key's part that all heads share.
+        if (joins && isa<ConcatOp>(user->op) && isRepeatedAlong(producer, index))
+          continue;
         if (joins)
           graph.unify(dim, user->tensors[use.getOperandNumber()][index],
                       {user->op, "are divided in two ways that do not line up at"});

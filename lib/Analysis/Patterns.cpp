@@ -138,7 +138,7 @@ private:
     if (std::optional<Obstacle> cause = graph.obstacle(axis); isFirm(cause))
       reject(*cause);
     else
-      toll = toll ? toll : cause;
+      extraCollective = extraCollective ? extraCollective : cause;
     axes.insert_range(function.tied.lookup(axis));
     for (size_t index : function.users.lookup(axis)) {
       ops.insert(index);
@@ -305,15 +305,15 @@ private:
     }
     gatherReturned();
     if (!hasRow)
-      reject(toll.value_or(Obstacle{source, "are contracted by no linear after"}));
+      reject(extraCollective.value_or(Obstacle{source, "are contracted by no linear after"}));
     // Pins at both its ends outweigh any saving. One end is also obeyed without a pattern.
     if (kinds.contains(Pin::Experts) || (kinds.contains(Pin::Columns) && kinds.contains(Pin::Rows)))
       gain[0] += pins << 20;
     // Without its pattern, an attention and its cache would be whole on every rank.
-    if (toll && block.kind == BlockKind::Attention)
+    if (extraCollective && block.kind == BlockKind::Attention)
       gain[0] = std::max<int64_t>(gain[0], 1);
-    if (toll && gain[0] <= 0)
-      reject(*toll);
+    if (extraCollective && gain[0] <= 0)
+      reject(*extraCollective);
     if (block.kind != BlockKind::Attention &&
         llvm::all_of(axes, [&](Node axis) { return graph.size(axis) == 1; }))
       reject({source, "are needed in one piece after"});
@@ -335,7 +335,7 @@ private:
   const FunctionAxes &function;
   const AxisGraph &graph;
   SmallVector<AxisFacts> facts;
-  std::optional<Obstacle> toll;
+  std::optional<Obstacle> extraCollective;
 };
 
 /// The patterns that start at the function's projections, and which of them are taken.

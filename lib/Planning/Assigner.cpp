@@ -102,8 +102,7 @@ Assignment Assigner::rotate(History &history, int64_t groupSize) {
     for (size_t place = 0; place < ranks.size(); ++place)
       assignment[ranks[place]] = runs[place];
 
-    // Only runs in the ranks' order can be gathered. Heads that rotate never are, and may need
-    // their places.
+    // Only runs in the ranks' order can be gathered, so they keep it if the loads allow.
     Assignment inOrder;
     bool isAsGood = true;
     for (int64_t start = 0; Range run : assignment) {

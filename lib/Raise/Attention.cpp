@@ -133,7 +133,7 @@ Value buildKept(TensorBuilder &b, const Scores &scores) {
   return all;
 }
 
-/// What the masks make of a product of 0.
+/// The masked scores for products of 0, which is the term to add to the real ones.
 Value buildTerm(TensorBuilder &b, const Scores &scores) {
   Value sum;
   Type floats = b.getF32Type();
@@ -205,10 +205,16 @@ struct Weights {
   }
 
   bool isGuardNeeded(const Scores &scores) {
-    return guard && !isOfRows && llvm::none_of(scores.masks, [&](const Scores::Mask &mask) {
-             return mask.tensor == guard.getOperand(0) && mask.fill == -INFINITY &&
-                    mask.fillsWhere == zeroesWhere;
-           });
+    if (!guard || isOfRows)
+      return false;
+    // A later fill may put a finite score in place of minus infinity.
+    for (const Scores::Mask &mask : scores.masks) {
+      if (mask.fill > -INFINITY)
+        break;
+      if (mask.fill && mask.tensor == guard.getOperand(0) && mask.fillsWhere == zeroesWhere)
+        return false;
+    }
+    return true;
   }
 };
 

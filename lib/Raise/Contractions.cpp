@@ -93,7 +93,7 @@ private:
            llvm::any_of(shared, [&](int64_t loop) { return isFeature(loop); });
   }
 
-  /// As norms and rotations are written.
+  /// As a product and a reduction, in which the patterns of norms and rotations find it.
   View asSumOfProducts() {
     if (!isActivation(0) && isActivation(1))
       swapSides();
@@ -264,6 +264,7 @@ std::optional<View> sumMatmuls(ViewBuilder &b, const View &terms, std::optional<
   }
   if (gates) {
     gates->dims.emplace_back();
+    // Only the kind and the element type of this op are used.
     Value model = b.map(Function::Mul, {b.real(0), b.real(0)}, getElementTypeOrSelf(input.base));
     input = applyToElements(b, model.getDefiningOp(), {input, *gates});
   }

@@ -73,14 +73,18 @@ LogicalResult groupHeads(AnyAttention op, PatternRewriter &rewriter) {
   return success();
 }
 
+bool repeatsHeads(Value value) {
+  return rankOf(value) >= 3 && matchRepeat(value, rankOf(value) - 3);
+}
+
 /// Returns the op that replaces it, if its operands have heads.
 Operation *raiseHeadMatmul(MatmulOp op, IRRewriter &rewriter) {
   ArrayRef<int64_t> left = shapeOf(op.getLhs()), right = shapeOf(op.getRhs());
-  if (left.size() < 3 || left.size() != right.size() || left.drop_back(3) != right.drop_back(3) ||
-      left.end()[-3] < 2 || (right.end()[-3] != left.end()[-3] && right.end()[-3] != 1))
+  if (left.size() < 3 || right.size() < 3 || left.end()[-3] < 2 ||
+      (right.end()[-3] != left.end()[-3] && right.end()[-3] != 1))
     return op;
   rewriter.setInsertionPoint(op);
-  std::optional<Repeat> repeat = matchRepeat(op.getRhs(), left.size() - 3);
+  std::optional<Repeat> repeat = matchRepeat(op.getRhs(), right.size() - 3);
   Value key = repeat ? repeat->buildSmaller(rewriter) : op.getRhs();
   return rewriter.replaceOpWithNewOp<HeadMatmulOp>(op, op.getLhs(), key, IntegerAttr(),
                                                    IntegerAttr());
@@ -102,7 +106,8 @@ bool raiseHeadMatmuls(func::FuncOp function) {
       continue;
     auto product = dyn_cast<MatmulOp>(op);
     // Within each token of a language model, it stays a primitive op, which has a kernel there.
-    bool isCandidate = product && llvm::all_of(op.getOperands(), isProjected) &&
+    bool isCandidate = product && isProjected(product.getLhs()) &&
+                       (isProjected(product.getRhs()) || repeatsHeads(product.getRhs())) &&
                        !(isLanguageModel(function) && isPerToken(product.getType()));
     Operation *now = isCandidate ? raiseHeadMatmul(product, rewriter) : &op;
     hasChanged |= isa<HeadMatmulOp>(now);

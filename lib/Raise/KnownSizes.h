@@ -18,7 +18,7 @@ public:
   /// Of a value of the function as it was. Each is null if it is not known.
   mlir::Value valueOf(mlir::Value scalar);
   mlir::Value sizeOf(mlir::Value tensor, int64_t dim);
-  /// Lets `copy` stand for what `scalar` has, if that is no polynomial.
+  /// A size that is no sum or product of others, such as a quotient, is `copy` from here on.
   void note(mlir::Value scalar, mlir::Value copy);
   /// Once it has checked that two sizes are equal, they have one value.
   void noteCheck(RequireOp check);

@@ -211,7 +211,9 @@ private:
 
   /// Writers also use a gather to take all of a dynamic dimension, to slice, and to repeat.
   std::optional<View> rebuildOp(GatherOp op) {
-    if (op.getIndices().size() != 1 || rankOf(op.getIndices()[0]) > 1)
+    if (op.getIndices().size() > 1)
+      return gatherOneByOne(op);
+    if (op.getIndices().empty() || rankOf(op.getIndices()[0]) > 1)
       return std::nullopt;
     View view = viewOf(op.getInput());
     Value indices = b.valueOf(viewOf(op.getIndices()[0]));
@@ -228,6 +230,29 @@ private:
     if (Value size = known.sizeOf(op.getIndices()[0], 0))
       b.noteSize(indices, 0, size);
     return rebuildAlong(op, op.getDim(), indices);
+  }
+
+  /// Where each tensor of indices varies along its own dimension alone, as in TOSA's strided
+  /// slices.
+  std::optional<View> gatherOneByOne(GatherOp op) {
+    std::optional<View> view = viewOf(op.getInput());
+    size_t count = op.getIndices().size();
+    for (auto [number, given] : llvm::enumerate(op.getIndices())) {
+      View indices = viewOf(given);
+      if (!view || indices.dims.size() != count)
+        return std::nullopt;
+      Atoms own = std::exchange(indices.dims[number], Atoms());
+      size_t dim = op.getDim() + number;
+      int64_t size = shapeOf(op)[dim];
+      if (own.size() != 1 || isRepeated(own[0]) || size < 1 ||
+          !llvm::all_of(
+              indices.dims, [](const Atoms &atoms) { return llvm::all_of(atoms, isRepeated); }))
+        return std::nullopt;
+      if (!beforeReshapes(indices.base).getDefiningOp<IotaOp>() ||
+          size != shapeOf(op.getInput())[dim])
+        view = pick(*view, dim, evaluateIndices(indices.base));
+    }
+    return view;
   }
 
   View rebuildOp(SliceOp op) {

@@ -30,6 +30,8 @@ void addFinalPatterns(mlir::RewritePatternSet &patterns);
 
 /// For the matmuls of two activations that no attention has taken. Returns whether there were any.
 bool raiseHeadMatmuls(mlir::func::FuncOp function);
+/// Returns whether any op saw the query heads in groups, and now sees them whole.
+bool joinGroupsOfHeads(mlir::func::FuncOp function);
 
 /// The op that gives `value`, if it is a map of this function.
 inline MapOp mapOf(mlir::Value value, Function function) {

@@ -63,8 +63,9 @@ void raiseIdioms(Operation *root, bool explains, bool isNormalized) {
                                   config.setListener(&explainer));
     if (stage == Final)
       root->walk([&](func::FuncOp function) {
-        if (raising::raiseHeadMatmuls(function))
-          (void)applyPatternsGreedily(function, frozen, config.setListener(nullptr));
+        for (auto step : {raising::raiseHeadMatmuls, raising::joinGroupsOfHeads})
+          if (step(function))
+            (void)applyPatternsGreedily(function, frozen, config.setListener(nullptr));
       });
     // The patterns recognise a value by its identity.
     IRRewriter rewriter(root->getContext());

@@ -13,7 +13,7 @@ using namespace mlir;
 namespace kerf::raising {
 namespace {
 
-constexpr int kLongestChain = 12;
+constexpr int kLongestChain = 12, kMostSteps = 128;
 constexpr size_t kMostSources = 32;
 /// No head is larger.
 constexpr int64_t kMostFeatures = 4096;
@@ -61,12 +61,17 @@ public:
   }
 
   /// What feature `index` of `value` is made of, if that is at most two features of `source`.
-  Terms trace(Value value, int64_t index, Value source, int limit = kLongestChain) const {
+  Terms trace(Value value, int64_t index, Value source) const {
+    steps = kMostSteps;
+    return trace(value, index, source, kLongestChain);
+  }
+
+  Terms trace(Value value, int64_t index, Value source, int limit) const {
     std::optional<ArrayRef<int64_t>> sizes = featuresOf(value);
     if (sizes && beforeReshapes(value) == beforeReshapes(source))
       return {{Term{index}}};
     Operation *any = value.getDefiningOp();
-    if (limit == 0 || !sizes || !movesFeatures(any))
+    if (limit == 0 || --steps < 0 || !sizes || !movesFeatures(any))
       return std::nullopt;
     SmallVector<int64_t> place = delinearize(index, computeStrides(*sizes));
     auto follow = [&](Value operand) -> Terms {
@@ -141,6 +146,9 @@ public:
   ArrayRef<int64_t> shape;
 
 private:
+  /// Either operand of a product may lead to the source, so the paths could multiply.
+  mutable int steps = 0;
+
   static bool isReal(int64_t size) { return size != 1; }
 
   static int64_t indexIn(Value tensor, ArrayRef<int64_t> place) {

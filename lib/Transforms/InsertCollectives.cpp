@@ -105,8 +105,8 @@ void balanceTokens(func::FuncOp function) {
   }
 }
 
-/// Makes a split value that is returned again on every rank, if that gathers less. So only the new
-/// keys of a KV cache travel.
+/// Recomputes a returned value on every rank from gathered operands, if those are smaller. So only
+/// the new keys of a KV cache travel.
 class EarlyGathers {
 public:
   void run(func::FuncOp function) {
@@ -117,6 +117,7 @@ public:
 
 private:
   static double sizeOf(Value value) {
+    // Only the order of sizes matters, and a dynamic length is taken to exceed a static one.
     constexpr double kDynamicSize = 1024;
     double size = 1;
     if (auto joined = value.getDefiningOp<ConcatOp>())
@@ -134,7 +135,8 @@ private:
       return known->second;
     double cost = sizeOf(value);
     if (auto op = value.getDefiningOp<ShardableOpInterface>())
-      if (ShardingRule rule = op.getShardingRule(); !rule.contraction() && !rule.heads)
+      if (ShardingRule rule = op.getShardingRule();
+          !rule.contraction() && !rule.heads && !isa<ForeignOp>(*op))
         cost = std::min(cost, llvm::sum_of(llvm::map_range(op->getOperands(),
                                                            [&](Value x) { return costOf(x); })));
     return costs[value] = cost;

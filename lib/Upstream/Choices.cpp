@@ -131,9 +131,10 @@ std::string predicateOf(Operation *op) {
 }
 
 /// Without the selects by which JAX gives all zeros one sign, and all NaNs one too.
-Value withoutCanonicalForms(Value key) {
+Value withoutCanonicalForms(Value key, int limit = 2) {
   Operation *select = key.getDefiningOp();
-  if (!select || select->getName().stripDialect() != "select" || select->getNumOperands() != 3)
+  if (limit == 0 || !select || select->getName().stripDialect() != "select" ||
+      select->getNumOperands() != 3)
     return key;
   auto numberIn = [](Value value) {
     Operation *op = value.getDefiningOp();
@@ -144,7 +145,7 @@ Value withoutCanonicalForms(Value key) {
                ? all.getSplatValue<FloatAttr>().getValueAsDouble()
                : 1;
   };
-  Value x = withoutCanonicalForms(select->getOperand(2));
+  Value x = withoutCanonicalForms(select->getOperand(2), limit - 1);
   Operation *test = select->getOperand(0).getDefiningOp();
   std::string predicate = predicateOf(test);
   double put = numberIn(select->getOperand(1));
@@ -155,7 +156,7 @@ Value withoutCanonicalForms(Value key) {
 
 /// Whether the greatest of a sort's first tensor come first.
 bool sortsDown(Block &body) {
-  constexpr const char *kOther = "it does more than to compare its first tensor's floats";
+  constexpr const char *kOther = "it does more than compare its first tensor's floats";
   expect(!body.empty() && body.back().getNumOperands() == 1 && body.getNumArguments() >= 2 &&
              body.getOperations().size() < 32,
          kOther);
@@ -163,7 +164,8 @@ bool sortsDown(Block &body) {
   std::string predicate = predicateOf(test);
   StringRef relation = StringRef(predicate).take_back(2);
   expect(llvm::is_contained({"lt", "le", "gt", "ge"}, relation), kOther);
-  auto keys = llvm::map_to_vector(test->getOperands(), withoutCanonicalForms);
+  auto keys = llvm::map_to_vector(test->getOperands(),
+                                  [](Value key) { return withoutCanonicalForms(key); });
   expect(std::is_permutation(keys.begin(), keys.end(), body.args_begin()), kOther);
   return relation.starts_with("g") == (keys[0] == body.getArgument(0));
 }
@@ -199,11 +201,15 @@ Values translateSort(Translation &b, Operation *op) {
   auto swap = llvm::to_vector(llvm::seq(rank));
   std::swap(swap[dim], swap.back());
   Value keys = b.transpose(x, swap);
-  // NaN is the greatest, and so must come last.
-  if (!sortsDown(op->getRegion(0).front()))
-    keys = b.select(b.map(Function::Eq, {keys, keys}), b.map(Function::Neg, keys),
-                    b.convert(b.real(-INFINITY), getElementTypeOrSelf(x)));
-  Value order = b.transpose(pick(b, keys, keys, shapeOf(x)[dim])[1], swap);
+  // A top-k takes the first of equal ones first, so going up it must see them from the end.
+  bool goesUp = !sortsDown(op->getRegion(0).front());
+  Value last = b.integer(shapeOf(x)[dim] - 1);
+  auto reversed = [&](Value own) {
+    return b.gather(own, b.sub(last, b.iota(shapeOf(x)[dim])), rank - 1);
+  };
+  keys = goesUp ? reversed(keys) : keys;
+  Value order = pick(b, keys, keys, shapeOf(x)[dim])[1];
+  order = b.transpose(goesUp ? b.sub(last, reversed(order)) : order, swap);
   Values sorted;
   for (Value operand : op->getOperands()) {
     expectFit(shapeOf(b.tensorOf(operand)) == shapeOf(x));
@@ -253,8 +259,15 @@ Values translateLinalgArgmax(Translation &b, Operation *any) {
   Reducer reducer(b, body, entryOf(body.getArguments().drop_front(inputs)),
                   {body.getArgument(0), place}, entryOf(body.back().getOperands()));
   auto [value, index] = entryOf(op.getOutputs());
-  Values best = findBest(b, b.tensorOf(op.getInputs()[0]), dims[0],
-                         {b.tensorOf(value), b.tensorOf(index)}, reducer);
+  Value x = b.tensorOf(op.getInputs()[0]);
+  // torch-mlir writes a softmax's maximum in this way, also of a dynamic dimension.
+  if (op->getResult(!indexLeads).use_empty() && reducer.keepsBest(1)) {
+    Value most = b.withoutUnit(b.reduce(Reduction::Max, x, dims[0]), dims[0]);
+    Values results(2);
+    results[indexLeads] = b.map(Function::Max, {most, b.tensorOf(value)});
+    return results;
+  }
+  Values best = findBest(b, x, dims[0], {b.tensorOf(value), b.tensorOf(index)}, reducer);
   return inTypesOf(b, op, {best[indexLeads], best[!indexLeads]});
 }
 

@@ -66,6 +66,14 @@ DenseElementsAttr asFloats(DenseElementsAttr values) {
 
 } // namespace
 
+DenseElementsAttr findDense(Attribute value) {
+  try {
+    return denseOf(value);
+  } catch (const Error &) {
+    return nullptr;
+  }
+}
+
 Attribute constantIn(Value value) {
   Operation *op = value.getDefiningOp();
   return op && llvm::is_contained({"arith.constant", "stablehlo.constant", "chlo.constant"},

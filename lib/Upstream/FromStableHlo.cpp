@@ -11,18 +11,6 @@ using namespace mlir;
 namespace kerf::upstream {
 namespace {
 
-/// The number or list that follows `key =` in the text of a struct. Empty lists are not printed.
-Numbers fieldOf(Attribute attribute, StringRef key) {
-  std::string text = textOf(attribute);
-  StringRef rest = StringRef(text).split(key).second.ltrim(" =");
-  rest = rest.consume_front("[") ? rest.split(']').first : rest.take_while(llvm::isDigit);
-  Numbers numbers;
-  if (!rest.trim().empty())
-    for (StringRef number : llvm::split(rest, ','))
-      expectFit(!number.trim().getAsInteger(10, numbers.emplace_back()));
-  return numbers;
-}
-
 class StableHloOp : StableHloReader {
 public:
   using StableHloReader::StableHloReader;
@@ -42,7 +30,6 @@ public:
         .Cases({"iota", "dynamic_iota"}, &StableHloOp::iota)
         .Case("pad", &StableHloOp::padded)
         .Case("real_dynamic_slice", &StableHloOp::realSlice)
-        .Case("scatter", &StableHloOp::scatter)
         .Cases({"reshape", "dynamic_reshape"}, &StableHloOp::reshape)
         .Case("reverse", &StableHloOp::reverse)
         .Case("slice", &StableHloOp::slice)
@@ -187,39 +174,10 @@ private:
     Value x = operand(0), update = operand(1);
     expectFit(rankOf(update) == rankOf(x));
     auto starts = llvm::map_to_vector(llvm::seq(rankOf(x)), [&](int64_t dim) {
-      return b.offsetOf(startIn(x, dim, b.sizeOf(update, dim), b.reshape(operand(2 + dim), {})));
+      return placeOfWindow(b, b.reshape(operand(2 + dim), {}), b.sizeOf(x, dim),
+                           b.sizeOf(update, dim));
     });
     return overwrite(b, x, update, starts);
-  }
-
-  /// Of one window, which replaces its elements, as in JAX's `x.at[2:5].set(y)`. XLA drops a window
-  /// that does not lie inside.
-  Value scatter() {
-    auto field = [&](StringRef key) {
-      return fieldOf(op->getAttr("scatter_dimension_numbers"), key);
-    };
-    Value x = operand(0), vector = operand(1), update = operand(2);
-    Block *body = op->getNumRegions() == 1 && op->getRegion(0).hasOneBlock()
-                      ? &op->getRegion(0).front()
-                      : nullptr;
-    expect(
-        op->getNumOperands() == 3 && body && llvm::hasSingleElement(*body) &&
-            llvm::equal(body->back().getOperands(), ValueRange(body->getArguments()).take_back()) &&
-            body->getNumArguments() == 2 && rankOf(vector) == 1 &&
-            std::ssize(field("update_window_dims")) == rankOf(update),
-        "it does more than to replace one window");
-    Numbers mapped = field("scatter_dims_to_operand_dims");
-    otherDims(rankOf(x), mapped);
-    update = b.place(update, otherDims(rankOf(x), field("inserted_window_dims")), rankOf(x));
-    SmallVector<Size> starts(rankOf(x), 0);
-    Value fits = b.truth(true);
-    for (auto [index, dim] : llvm::enumerate(mapped)) {
-      Value wanted = entryOf(b, vector, static_cast<int64_t>(index));
-      Value start = startIn(x, dim, b.sizeOf(update, dim), wanted);
-      starts[dim] = b.offsetOf(start);
-      fits = b.both(fits, b.map(Function::Eq, {wanted, start}));
-    }
-    return b.select(fits, overwrite(b, x, update, starts), x);
   }
 
   Value gather() {
@@ -350,6 +308,17 @@ private:
 };
 
 } // namespace
+
+Numbers fieldOf(Attribute attribute, StringRef key) {
+  std::string text = textOf(attribute);
+  StringRef rest = StringRef(text).split(key).second.ltrim(" =");
+  rest = rest.consume_front("[") ? rest.split(']').first : rest.take_while(llvm::isDigit);
+  Numbers numbers;
+  if (!rest.trim().empty())
+    for (StringRef number : llvm::split(rest, ','))
+      expectFit(!number.trim().getAsInteger(10, numbers.emplace_back()));
+  return numbers;
+}
 
 std::string textOf(Attribute attribute) {
   std::string text;

@@ -12,23 +12,8 @@
 using namespace mlir;
 
 namespace kerf::upstream {
-namespace {
-
-/// TOSA gathers no i1, so writers go through i8, which Kerf lacks.
-void widenGatherOfTruths(tosa::GatherOp op) {
-  auto from = op.getValues().getDefiningOp<tosa::CastOp>();
-  if (!from || !from->hasOneUse() || !getElementTypeOrSelf(from.getInput()).isInteger(1) ||
-      !getElementTypeOrSelf(op.getType()).isInteger(8) ||
-      !llvm::all_of(op->getUsers(), llvm::IsaPred<tosa::CastOp>))
-    return;
-  for (Value value : {from->getResult(0), op->getResult(0)})
-    value.setType(cast<ShapedType>(value.getType()).clone(IntegerType::get(op.getContext(), 32)));
-}
-
-} // namespace
 
 LogicalResult convertTosa(func::FuncOp function) {
-  function.walk(widenGatherOfTruths);
   TypeConverter types;
   types.addConversion([](Type type) { return type; });
   RewritePatternSet patterns(function.getContext());
@@ -39,7 +24,7 @@ LogicalResult convertTosa(func::FuncOp function) {
   ConversionTarget target(*function.getContext());
   // Its patterns take ranks for granted.
   target.markUnknownOpDynamicallyLegal([](Operation *op) {
-    bool stays = dialectOf(op) != "tosa" || isa<tosa::ConstShapeOp>(op) ||
+    bool stays = dialectOf(op) != "tosa" || isa<tosa::ConstShapeOp, tosa::ScatterOp>(op) ||
                  llvm::any_of(op->getOperandTypes(), llvm::IsaPred<UnrankedTensorType>) ||
                  llvm::any_of(op->getResultTypes(), llvm::IsaPred<UnrankedTensorType>);
     return stays ? std::optional(true) : std::nullopt;

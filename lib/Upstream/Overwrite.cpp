@@ -2,6 +2,8 @@
 // layer's result after another ends up with one concatenation of them all.
 #include "Translation.h"
 
+#include "kerf/Analysis/Constants.h"
+
 using namespace mlir;
 
 namespace kerf::upstream {
@@ -38,16 +40,21 @@ Value insertAt(TensorBuilder &b, Value whole, Value part, ArrayRef<Size> starts,
   return b.concat(parts, dim);
 }
 
+bool fills(Value x, Value part, ArrayRef<Size> starts, int64_t dim) {
+  int64_t size = shapeOf(x)[dim];
+  return shapeOf(part)[dim] == size && (ShapedType::isStatic(size) || starts[dim].fixed == 0);
+}
+
 Value selectAt(TensorBuilder &b, Value x, Value part, ArrayRef<Size> starts) {
   SmallVector<Index> indices;
   Value isInside = b.truth(true);
   for (int64_t dim : llvm::seq(rankOf(x))) {
     Index &index = indices.emplace_back(Index{dim});
-    int64_t count = shapeOf(part)[dim];
-    if (count == shapeOf(x)[dim])
+    if (fills(x, part, starts, dim))
       continue;
-    Value place = b.sub(b.iota(shapeOf(x)[dim], dim, rankOf(x)), b.valueOf(starts[dim]));
-    index.values = b.clamp(place, b.integer(0), b.integer(count - 1));
+    Value place = b.sub(b.iota(b.sizeOf(x, dim), dim, rankOf(x)), b.valueOf(starts[dim]));
+    index.values =
+        b.clamp(place, b.integer(0), b.sub(b.valueOf(b.sizeOf(part, dim)), b.integer(1)));
     isInside = b.both(isInside, b.map(Function::Eq, {place, index.values}));
   }
   return b.select(isInside, readAt(b, part, indices, b.sizesOf(x)), x);
@@ -55,18 +62,28 @@ Value selectAt(TensorBuilder &b, Value x, Value part, ArrayRef<Size> starts) {
 
 } // namespace
 
+Size placeOfWindow(Translation &b, Value wanted, Size size, Size count) {
+  expectFit(getElementTypeOrSelf(wanted).isInteger() &&
+            (count.value || size.value || count.fixed <= size.fixed));
+  // JAX adds the size to an index that is negative.
+  for (MapOp choice; (choice = wanted.getDefiningOp<MapOp>()) &&
+                     choice.getFunction() == Function::Select && integerOf(choice.getOperand(0));)
+    wanted = choice.getOperand(integerOf(choice.getOperand(0)) == 0 ? 2 : 1);
+  if (integerOf(wanted) == 0)
+    return 0;
+  return b.offsetOf(b.clamp(wanted, b.integer(0), b.sub(b.valueOf(size), b.valueOf(count))));
+}
+
 Value overwrite(TensorBuilder &b, Value x, Value part, ArrayRef<Size> starts) {
   expectFit(rankOf(part) == rankOf(x));
   bool isKnown = true;
   for (auto [dim, start] : llvm::zip(llvm::seq(rankOf(x)), starts)) {
     Size count = b.sizeOf(part, dim), size = b.sizeOf(x, dim);
-    isKnown &= !start.value || count.fixed == size.fixed;
-    if (!count.value && !size.value)
-      continue;
-    expect(count.value && size.value && (start.value || start.fixed == 0),
-           "it fills only a part of a dynamic dimension");
-    RequireOp::create(b, b.map(Function::Eq, {count.value, size.value}),
-                      "what is written into a tensor must fill each dynamic dimension");
+    if (!fills(x, part, starts, dim))
+      isKnown &= !start.value && !count.value && !size.value;
+    else if (size.value)
+      RequireOp::create(b, b.map(Function::Eq, {count.value, size.value}),
+                        "what is written from index 0 of a dynamic dimension must fill it");
   }
   return isKnown ? insertAt(b, x, part, starts, 0) : selectAt(b, x, part, starts);
 }

@@ -8,6 +8,9 @@ namespace kerf::upstream {
 
 using Numbers = llvm::SmallVector<int64_t>;
 
+/// The number or list that follows `key =` in the text of a struct. Empty lists are not printed.
+Numbers fieldOf(mlir::Attribute attribute, llvm::StringRef key);
+
 /// The dimensions of that rank that are in none of the lists, whose own must be distinct.
 inline Numbers otherDims(int64_t rank, llvm::ArrayRef<int64_t> first,
                          llvm::ArrayRef<int64_t> second = {}) {

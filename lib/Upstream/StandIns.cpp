@@ -1,6 +1,6 @@
-// Stand-ins for the dialects stablehlo, chlo, sdy and tm_tensor, of which no distribution has a
-// library for this MLIR. Their ops stay unregistered and their attributes are text. They read the
-// generic form of any op, and the usual form of those that Kerf translates.
+// Stand-ins for StableHLO's dialects, torch-mlir's tm_tensor and IREE's iree_linalg_ext, of which
+// no distribution has a library for this MLIR. Their ops stay unregistered and their attributes are
+// text. They read the generic form of any op, and the usual form of those that Kerf translates.
 #include "kerf/Upstream/Upstream.h"
 
 #include "mlir/IR/DialectImplementation.h"
@@ -20,10 +20,12 @@ public:
       : parser(parser), b(parser.getBuilder()), state(state), name(state.name.stripDialect()) {}
 
   ParseResult parse() {
-    if (state.name.getDialectNamespace() == "tm_tensor" && name != "yield")
-      return name == "scan"   ? parseAlong({"dimension", "inclusive"}, {"ins", "outs"})
-             : name == "sort" ? parseAlong({"dimension"}, {"outs"})
-                              : refuse();
+    if (llvm::is_contained({"tm_tensor", "iree_linalg_ext"}, state.name.getDialectNamespace()) &&
+        name != "yield")
+      return name == "scan"      ? parseAlong({"dimension", "inclusive"}, {"ins", "outs"})
+             : name == "sort"    ? parseAlong({"dimension"}, {"outs"})
+             : name == "scatter" ? parseScatter()
+                                 : refuse();
     if (state.name.getDialectNamespace() == "sdy")
       return name == "mesh" || name == "sharding_constraint" || name == "reshard" ? parseHint()
                                                                                   : refuse();
@@ -356,6 +358,18 @@ private:
                    parser.parseTypeList(state.types));
   }
 
+  /// `{dimension_map = array<i64: 0>} unique_indices(true) ins(...`, or `dimension_map = [0] ...`
+  ParseResult parseScatter() {
+    if (succeeded(parser.parseOptionalKeyword("dimension_map"))) {
+      Attribute list = parser.parseEqual() ? nullptr : DenseI64ArrayAttr::parse(parser, Type());
+      if (!list)
+        return failure();
+      state.addAttribute("dimension_map", list);
+    }
+    return failure(parser.parseOptionalAttrDict(state.attributes) ||
+                   parseAlong({"unique_indices"}, {"ins", "outs"}));
+  }
+
   ParseResult parseWindow() {
     StringRef key;
     ArrayAttr list;
@@ -425,7 +439,8 @@ private:
   }
 };
 
-constexpr std::array<StringLiteral, 4> kStandIns{"stablehlo", "chlo", "tm_tensor", "sdy"};
+constexpr std::array<StringLiteral, 5> kStandIns{"stablehlo", "chlo", "tm_tensor", "sdy",
+                                                 "iree_linalg_ext"};
 
 template <size_t Number>
 struct StandInFor : StandIn {
@@ -447,6 +462,7 @@ void registerStandInDialects(DialectRegistry &registry) {
   StandInFor<1>::addTo(registry);
   StandInFor<2>::addTo(registry);
   StandInFor<3>::addTo(registry);
+  StandInFor<4>::addTo(registry);
 }
 
 } // namespace kerf

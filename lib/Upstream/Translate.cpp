@@ -15,6 +15,7 @@
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Shape/IR/Shape.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Dialect/Tosa/IR/TosaOps.h"
 #include "mlir/IR/Verifier.h"
@@ -35,7 +36,7 @@ bool hasOpsOf(Operation *root, StringRef dialect) {
 }
 
 bool hasStandIn(Operation *op) {
-  return llvm::is_contained({"stablehlo", "chlo", "tm_tensor"}, dialectOf(op));
+  return llvm::is_contained({"stablehlo", "chlo", "tm_tensor", "iree_linalg_ext"}, dialectOf(op));
 }
 
 bool isUpstreamTensorOp(Operation *op) {
@@ -74,6 +75,9 @@ Values translateOp(Translation &b, Operation *op) {
     })};
   else if (dialectOf(op) == "tensor")
     results = translateTensorOp(b, op);
+  else if (op->getName().stripDialect() == "scatter" && op->getNumResults() == 1 &&
+           isUpstreamTensorOp(op))
+    results = {translateScatter(b, op)};
   else if (hasStandIn(op))
     results = translateStableHloOp(b, op);
   if (Value result = results.empty()
@@ -119,16 +123,13 @@ std::string replaceByKerfOps(Operation *op) {
   }
 }
 
-/// The private functions that custom calls name. They are read as a part of those calls.
+/// The functions that custom calls name. They are read as a part of those calls.
 DenseSet<Attribute> findReducers(ModuleOp module) {
   DenseSet<Attribute> names;
   module.walk([&](Operation *op) {
     if (auto called = op->getAttrOfType<ArrayAttr>("called_computations"))
       names.insert_range(called);
   });
-  for (auto function : module.getOps<func::FuncOp>())
-    if (!function.isPrivate())
-      names.erase(SymbolRefAttr::get(function));
   return names;
 }
 
@@ -233,7 +234,7 @@ void registerUpstreamDialects(DialectRegistry &registry) {
   registry.insert<affine::AffineDialect, arith::ArithDialect, bufferization::BufferizationDialect,
                   cf::ControlFlowDialect, func::FuncDialect, index::IndexDialect,
                   linalg::LinalgDialect, math::MathDialect, memref::MemRefDialect, scf::SCFDialect,
-                  tensor::TensorDialect, tosa::TosaDialect>();
+                  shape::ShapeDialect, tensor::TensorDialect, tosa::TosaDialect>();
 }
 
 bool hasUpstreamTensorOps(Operation *root) {
@@ -270,7 +271,9 @@ FailureOr<SmallVector<func::FuncOp>> translateToKerf(ModuleOp module) {
       continue;
     if (upstream::hasOpsOf(function, "tosa") && failed(upstream::convertTosa(function)))
       return failure();
+    upstream::spellOutShapes(function);
     upstream::splitComplexNumbers(function);
+    upstream::widenBytes(function);
     upstream::narrowDoubles(function);
     upstream::FunctionTranslator().run(function);
     // It has no positions and no cache, so it is called as any other graph is.
@@ -280,7 +283,7 @@ FailureOr<SmallVector<func::FuncOp>> translateToKerf(ModuleOp module) {
   }
   llvm::set_subtract(reducers, upstream::findReducers(module));
   for (auto function : llvm::make_early_inc_range(module.getOps<func::FuncOp>()))
-    if (reducers.contains(SymbolRefAttr::get(function)))
+    if (reducers.contains(SymbolRefAttr::get(function)) && function.symbolKnownUseEmpty(module))
       function.erase();
   return translated;
 }

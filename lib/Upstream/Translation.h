@@ -61,6 +61,8 @@ private:
 
 /// The value of a constant op of any of the dialects, or null.
 mlir::Attribute constantIn(mlir::Value value);
+/// The elements of such a value, or null if they cannot be read.
+mlir::DenseElementsAttr findDense(mlir::Attribute value);
 
 /// Makes f32 of the f64 values inside a function, if it takes and gives none. torch-mlir writes
 /// Python's numbers and each variance in f64.
@@ -68,6 +70,11 @@ void narrowDoubles(mlir::func::FuncOp function);
 
 /// An op that upstream cannot convert stays.
 mlir::LogicalResult convertTosa(mlir::func::FuncOp function);
+/// Makes i32 of the 8-bit integers inside a function, if they are only moved, compared and
+/// converted.
+void widenBytes(mlir::func::FuncOp function);
+/// Replaces the shape dialect's ops by arithmetic on the sizes.
+void spellOutShapes(mlir::func::FuncOp function);
 void dropShardingHints(mlir::ModuleOp module);
 void splitComplexNumbers(mlir::func::FuncOp function);
 
@@ -116,7 +123,10 @@ mlir::Value sliceAlong(TensorBuilder &b, mlir::Value x, int64_t dim, Size first,
 mlir::Value reshapeTo(Translation &b, mlir::Value x, llvm::ArrayRef<int64_t> to,
                       mlir::Value stated);
 
-/// `x` with `part` in place of its elements from `starts` on. It fills each dynamic dimension.
+/// Where a window of `count` elements starts, once it is moved to lie inside `size`.
+Size placeOfWindow(Translation &b, mlir::Value wanted, Size size, Size count);
+/// `x` with `part` in place of its elements from `starts` on. A dynamic part that starts at the
+/// constant 0 must fill its dimension.
 mlir::Value overwrite(TensorBuilder &b, mlir::Value x, mlir::Value part,
                       llvm::ArrayRef<Size> starts);
 /// Makes one of the nested concatenations that several of those leave.
@@ -130,6 +140,7 @@ mlir::Value pad(TensorBuilder &b, mlir::Value x, mlir::Value filler, llvm::Array
 Values translateLinalgOp(Translation &b, mlir::Operation *op);
 Values translateTensorOp(Translation &b, mlir::Operation *op);
 Values translateStableHloOp(Translation &b, mlir::Operation *op);
+mlir::Value translateScatter(Translation &b, mlir::Operation *op);
 Values translateSort(Translation &b, mlir::Operation *op);
 Values translateTopK(Translation &b, mlir::Operation *op);
 /// For a reduction of several tensors.

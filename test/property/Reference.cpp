@@ -535,7 +535,9 @@ private:
 
   Tensor compute(HeadMatmulOp op) const {
     const Tensor &query = of(op.getQuery()), &key = of(op.getKey());
-    return tabulate(withLast(query.shape, key.shape.back()), [&](Place place) {
+    Index shape = plus(commonShape(op.getOperands(), 3),
+                       {op.getHeads(), query.shape.end()[-2], key.shape.back()});
+    return tabulate(shape, [&](Place place) {
       return sumOver(query.shape.back(), [&](int64_t i) {
         return at(query, withLast(place, i)) *
                at(key, plus(place.drop_back(3), {kvHeadOf(op, place.end()[-3]), i, place.back()}));

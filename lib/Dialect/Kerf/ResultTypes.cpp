@@ -84,9 +84,13 @@ Type infer(MatmulOp::Adaptor op) {
 }
 
 Type infer(HeadMatmulOp::Adaptor op) {
-  if (rankOf(op.getKey()) < 1)
+  if (rankOf(op.getQuery()) < 3 || rankOf(op.getKey()) < 3)
     return nullptr;
-  return withSize(op.getQuery(), rankOf(op.getQuery()) - 1, shapeOf(op.getKey()).back());
+  ArrayRef<int64_t> query = shapeOf(op.getQuery()), key = shapeOf(op.getKey());
+  auto batch = broadcastShapes({query.drop_back(3), key.drop_back(3)});
+  return batch ? withShape(op.getQuery(),
+                           join(*batch, {query.end()[-3], query.end()[-2], key.back()}))
+               : nullptr;
 }
 
 Type infer(SdpaOp::Adaptor op) {

@@ -138,10 +138,13 @@ LogicalResult HeadMatmulOp::verify() {
     return emitOpError("expects static numbers of heads");
   ArrayRef<int64_t> query = shapeOf(getQuery());
   int64_t columns = shapeOf(getKey()).back();
+  FailureOr<SmallVector<int64_t>> batch = commonShape(*this, getOperands(), 3);
   return success(
+      succeeded(batch) &&
       succeeded(expectShape(*this, "the key", getKey(),
-                            join(query.drop_back(3), {getKvHeads(), query.back(), columns}))) &&
-      succeeded(expectShape(*this, "the result", getResult(), join(query.drop_back(), columns))) &&
+                            join(shapeOf(getKey()).drop_back(2), {query.back(), columns}))) &&
+      succeeded(expectShape(*this, "the result", getResult(),
+                            join(*batch, {getHeads(), query.end()[-2], columns}))) &&
       succeeded(verifyHeads(*this)));
 }
 

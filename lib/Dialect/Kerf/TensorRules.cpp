@@ -47,7 +47,9 @@ ShardingRule HeadMatmulOp::getShardingRule() {
   Term rows = rule.add(shapeOf(*this).end()[-2], FactorKind::Whole);
   Term columns = rule.add(shapeOf(*this).back(), FactorKind::Whole);
   Term depth = rule.add(shapeOf(getQuery()).back(), FactorKind::Whole);
-  rule.operands = {tensor(batch, {head, rows, depth}), tensor(batch, {kvHead, depth, columns})};
+  rule.operands = {
+      tensor(repeatedTo(rule, shapeOf(getQuery()).drop_back(3), batch), {head, rows, depth}),
+      tensor(repeatedTo(rule, shapeOf(getKey()).drop_back(3), batch), {kvHead, depth, columns})};
   rule.results = {tensor(batch, {head, rows, columns})};
   return rule;
 }

@@ -165,7 +165,7 @@ func.func @sort(%x: tensor<3x5xf32>, %places: tensor<3x5xi64>) -> tensor<3x5xi64
 // -----
 
 func.func @by_magnitude(%x: tensor<5xf32>) -> tensor<5xf32> {
-  // expected-warning @below {{it does more than to compare its first tensor's floats}}
+  // expected-warning @below {{it does more than compare its first tensor's floats}}
   %0 = "stablehlo.sort"(%x) ({
   ^bb0(%a: tensor<f32>, %b: tensor<f32>):
     %1 = stablehlo.abs %a : tensor<f32>

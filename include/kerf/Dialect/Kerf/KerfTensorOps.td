@@ -108,11 +108,12 @@ def Kerf_MatmulOp : Kerf_ShardableOp<"matmul", [Kerf_Inferred, SameOperandsAndRe
 
 def Kerf_HeadMatmulOp : Kerf_ShardableOp<"head_matmul", [Kerf_Inferred, SameOperandsAndResultElementType],
                                          ["localize"]> {
-  let summary = "Either matmul of an attention that is not `kerf.sdpa`";
+  let summary = "A matmul for each head, as in an attention that is not `kerf.sdpa`";
   let details = [{
     `query` is `[..., heads, rows, depth]`, and holds the queries or the attention weights. `key` is
     `[..., kv_heads, depth, columns]`, and holds the keys or the values. Heads are grouped as in
     `kerf.attention`, so ranks may share a key/value head whatever ops lie between the two matmuls.
+    The leading dimensions are repeated as in `kerf.map`.
   }];
   let arguments = (ins Kerf_Tensor:$query, Kerf_Tensor:$key,
                        OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$group_size,

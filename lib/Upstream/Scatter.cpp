@@ -1,0 +1,318 @@
+// A scatter that replaces elements, as writes into a KV cache do. Each place looks for the last
+// window that covers it, and gathers from that. So dimensions that no index picks can be split.
+#include "StableHloReader.h"
+
+#include "kerf/Analysis/Constants.h"
+
+#include "mlir/Dialect/Tosa/IR/TosaOps.h"
+#include "mlir/IR/Matchers.h"
+
+using namespace mlir;
+
+namespace kerf::upstream {
+namespace {
+
+constexpr const char *kDoesMore = "it does more than replace elements";
+
+/// Without the conversions between integers and the repeats that made it.
+Value beforeRepeats(Value value) {
+  while (value.getDefiningOp<BroadcastOp>() ||
+         (isConversion(value) &&
+          getElementTypeOrSelf(value.getDefiningOp()->getOperand(0)).isInteger()))
+    value = value.getDefiningOp()->getOperand(0);
+  return value;
+}
+
+Value beforeReshapes(Value value) {
+  auto reshape = value.getDefiningOp<ReshapeOp>();
+  return reshape ? beforeReshapes(reshape.getInput()) : value;
+}
+
+/// Component `index` of the index vectors, which lie along `dim`, from the part that has it.
+Value componentOf(TensorBuilder &b, Value vectors, int64_t dim, int64_t index) {
+  if (isConversion(vectors) &&
+      getElementTypeOrSelf(vectors.getDefiningOp()->getOperand(0)).isInteger())
+    return componentOf(b, vectors.getDefiningOp()->getOperand(0), dim, index);
+  auto list = vectors.getDefiningOp<ConcatOp>();
+  if (list && std::cmp_equal(list.getDim(), dim) && index < std::ssize(list.getParts()) &&
+      llvm::all_of(list.getParts(), [&](Value part) { return shapeOf(part)[dim] == 1; }))
+    return b.withoutUnit(list.getParts()[index], dim);
+  return b.withoutUnit(b.slice(vectors, dim, index, 1), dim);
+}
+
+class Scatter {
+public:
+  /// `updates` has the dimensions that count the windows, and then a window's, one for each of `x`.
+  Scatter(Translation &b, Value x, Value updates)
+      : b(b), x(x), updates(updates), count(rankOf(updates) - rankOf(x)), starts(rankOf(x)),
+        pairs(rankOf(x), -1) {
+    expectFit(count >= 0 && getElementTypeOrSelf(x) == getElementTypeOrSelf(updates));
+  }
+
+  /// Where each window starts in a dimension of `x`. By default that is 0.
+  void setStarts(int64_t dim, Value own) {
+    expectFit(getElementTypeOrSelf(own).isInteger() &&
+              shapeOf(own) == shapeOf(updates).take_front(count));
+    starts[dim] = own;
+  }
+
+  /// Window number i along `counted` lies at index i of `dim`.
+  void pair(int64_t dim, int64_t counted) {
+    expectFit(counted >= 0 && counted < count && !llvm::is_contained(pairs, counted) &&
+              shapeOf(x)[dim] == shapeOf(updates)[counted] && shapeOf(updates)[count + dim] == 1);
+    pairs[dim] = counted;
+    starts[dim] = nullptr;
+  }
+
+  Value build() {
+    unflatten();
+    if (llvm::all_of(shapeOf(updates).take_front(count), [](int64_t size) { return size == 1; }))
+      return writeOneWindow();
+    for (int64_t dim : llvm::seq(rankOf(x)))
+      if (starts[dim] && shapeOf(updates)[count + dim] == 1)
+        pairIfCounted(dim);
+    return writeAll();
+  }
+
+private:
+  Size widthOf(int64_t dim) { return b.sizeOf(updates, count + dim); }
+
+  /// XLA drops a window that does not lie inside.
+  Value liesInside(Value start, int64_t dim) {
+    Value room = b.sub(b.valueOf(b.sizeOf(x, dim)), b.valueOf(widthOf(dim)));
+    return b.both(b.map(Function::Le, {b.integer(0), start}), b.map(Function::Le, {start, room}));
+  }
+
+  /// torch-mlir lists all windows in one dimension. The indices still show the ones that it joined.
+  void unflatten() {
+    auto given = llvm::filter_to_vector(starts, [](Value own) { return own != nullptr; });
+    if (count != 1 || given.empty() || llvm::is_contained(pairs, 0) ||
+        !ShapedType::isStaticShape(shapeOf(updates)))
+      return;
+    auto shapeBefore = [](Value own) { return shapeOf(beforeReshapes(own)); };
+    ArrayRef<int64_t> shape = shapeBefore(given[0]);
+    if (shape.empty() || llvm::any_of(given, [&](Value own) { return shapeBefore(own) != shape; }))
+      return;
+    for (Value &own : starts)
+      own = own ? beforeReshapes(own) : own;
+    Numbers whole(shape);
+    llvm::append_range(whole, shapeOf(updates).drop_front());
+    updates = b.reshape(updates, whole);
+    count = std::ssize(shape);
+  }
+
+  /// Writers spell a dimension that they write all of as indices that count up.
+  void pairIfCounted(int64_t dim) {
+    ArrayRef<int64_t> all = shapeOf(updates).take_front(count);
+    for (int64_t counted : llvm::seq(count)) {
+      if (all[counted] != shapeOf(x)[dim] || all[counted] < 2 || llvm::is_contained(pairs, counted))
+        continue;
+      if (countsAlong(starts[dim], counted)) {
+        pair(dim, counted);
+        return;
+      }
+    }
+  }
+
+  static bool isReal(int64_t size) { return size != 1; }
+
+  /// Whether each element is its own index in dimension `dim`, whose size is static and above 1.
+  static bool countsAlong(Value value, int64_t dim) {
+    int64_t size = shapeOf(value)[dim];
+    if (llvm::count_if(shapeOf(value), isReal) == 1 &&
+        llvm::equal(evaluateIndices(value), llvm::seq(size)))
+      return true;
+    DenseIntElementsAttr table;
+    if (matchPattern(value, m_Constant(&table))) {
+      int64_t run = llvm::product_of(shapeOf(value).drop_front(dim + 1)), place = 0;
+      return llvm::all_of(
+          table, [&](const APInt &own) { return own.getSExtValue() == place++ / run % size; });
+    }
+    Operation *op = value.getDefiningOp();
+    if (!isa_and_present<BroadcastOp, ReshapeOp>(op) && !isConversion(value))
+      return false;
+    Value input = op->getOperand(0);
+    int64_t earlier = dim - rankOf(value) + rankOf(input);
+    if (isa<ReshapeOp>(op)) {
+      auto real = llvm::filter_to_vector(llvm::seq(rankOf(input)),
+                                         [&](int64_t own) { return isReal(shapeOf(input)[own]); });
+      if (llvm::filter_to_vector(shapeOf(input), isReal) !=
+          llvm::filter_to_vector(shapeOf(value), isReal))
+        return false;
+      earlier = real[llvm::count_if(shapeOf(value).take_front(dim), isReal)];
+    }
+    return earlier >= 0 && shapeOf(input)[earlier] == size &&
+           getElementTypeOrSelf(input).isInteger() && !getElementTypeOrSelf(value).isInteger(1) &&
+           countsAlong(input, earlier);
+  }
+
+  Value writeOneWindow() {
+    SmallVector<Size> places(rankOf(x), 0);
+    Value fits = b.truth(true);
+    for (int64_t dim : llvm::seq(rankOf(x))) {
+      if (!starts[dim])
+        continue;
+      Value wanted = entryOf(b, b.reshape(starts[dim], 1), 0);
+      places[dim] = placeOfWindow(b, wanted, b.sizeOf(x, dim), widthOf(dim));
+      fits = b.both(fits, liesInside(wanted, dim));
+    }
+    Value window = b.reshape(updates, shapeOf(updates).drop_front(count));
+    return b.select(fits, overwrite(b, x, window, places), x);
+  }
+
+  /// With the paired dimensions where `x` has them, and all other windows in a last one.
+  Value spread(Value own) {
+    SmallVector<int64_t> order, counts;
+    for (int64_t counted : pairs) {
+      counts.push_back(counted >= 0);
+      if (counted >= 0)
+        order.push_back(counted);
+    }
+    Numbers others = otherDims(count, order);
+    counts.push_back(std::ssize(others));
+    order.append(others);
+    for (int64_t dim : llvm::seq(count, rankOf(own))) {
+      order.push_back(dim);
+      counts.push_back(1);
+    }
+    return b.merge(b.transpose(own, order), counts);
+  }
+
+  /// The same for starts, without the paired dimensions along which they only repeat.
+  Value spreadStarts(Value own) {
+    Value inner = beforeRepeats(own);
+    inner = b.reshape(inner, llvm::to_vector(llvm::concat<const int64_t>(
+                                 Numbers(count - rankOf(inner), 1), shapeOf(inner))));
+    SmallVector<Size> sizes = b.sizesOf(own);
+    for (int64_t counted : pairs)
+      if (counted >= 0 && shapeOf(inner)[counted] == 1)
+        sizes[counted] = 1;
+    return b.convert(spread(b.broadcast(inner, sizes)), b.getI64Type());
+  }
+
+  Value writeAll() {
+    int64_t rank = rankOf(x);
+    SmallVector<Size> loops = b.sizesOf(x);
+    Value all = spread(updates), covers = b.truth(true);
+    Values offsets(rank);
+    for (int64_t dim : llvm::seq(rank)) {
+      if (pairs[dim] >= 0 || (!starts[dim] && shapeOf(updates)[count + dim] == shapeOf(x)[dim])) {
+        requireEqual(loops[dim], pairs[dim] < 0 ? widthOf(dim) : b.sizeOf(updates, pairs[dim]));
+        continue;
+      }
+      Value start = starts[dim] ? spreadStarts(starts[dim]) : b.integer(0);
+      offsets[dim] = b.sub(b.iota(loops[dim], dim, rank + 1), start);
+      Value isInside = b.both(b.map(Function::Le, {b.integer(0), offsets[dim]}),
+                              b.map(Function::Lt, {offsets[dim], b.valueOf(widthOf(dim))}));
+      covers = b.both(covers, b.both(isInside, liesInside(start, dim)));
+    }
+    Value numbers = b.select(covers, b.iota(b.sizeOf(all, rank), rank, rank + 1), b.integer(-1));
+    Value last = b.reduce(Reduction::Max, numbers, rank),
+          chosen = b.map(Function::Max, {last, b.integer(0)});
+    SmallVector<Index> indices(2 * rank + 1);
+    indices[rank].values = b.withoutUnit(chosen, rank);
+    for (int64_t dim : llvm::seq(rank)) {
+      if (!offsets[dim])
+        indices[pairs[dim] >= 0 ? dim : rank + 1 + dim].loop = dim;
+      else if (shapeOf(updates)[count + dim] != 1)
+        indices[rank + 1 + dim].values = b.withoutUnit(
+            b.reduce(Reduction::Max,
+                     b.select(b.map(Function::Eq, {numbers, chosen}), offsets[dim], b.integer(0)),
+                     rank),
+            rank);
+    }
+    return b.select(b.withoutUnit(b.map(Function::Le, {b.integer(0), last}), rank),
+                    readAt(b, all, indices, loops), x);
+  }
+
+  void requireEqual(Size first, Size second) {
+    if (first.value)
+      RequireOp::create(b, b.map(Function::Eq, {first.value, b.valueOf(second)}),
+                        "a scatter must fill each dynamic dimension that it has no indices for");
+  }
+
+  Translation &b;
+  Value x, updates;
+  int64_t count;
+  Values starts;
+  Numbers pairs;
+};
+
+/// Whether its region gives argument `index`.
+bool yieldsArgument(Operation *op, unsigned index) {
+  Block *body = op->getNumRegions() == 1 && op->getRegion(0).hasOneBlock()
+                    ? &op->getRegion(0).front()
+                    : nullptr;
+  return body && llvm::hasSingleElement(*body) && body->getNumArguments() == 2 &&
+         llvm::equal(body->back().getOperands(), ValueRange(body->getArgument(index)));
+}
+
+class ScatterOpReader : StableHloReader {
+public:
+  using StableHloReader::StableHloReader;
+
+  Value ofStableHlo() {
+    expect(op->getNumOperands() == 3 && yieldsArgument(op, 1), kDoesMore);
+    auto field = [&](StringRef key) {
+      return fieldOf(op->getAttr("scatter_dimension_numbers"), key);
+    };
+    Value x = operand(0), vectors = operand(1), updates = operand(2);
+    Numbers windows = field("update_window_dims"), mapped = field("scatter_dims_to_operand_dims"),
+            batching = field("input_batching_dims"),
+            paired = field("scatter_indices_batching_dims"), along = field("index_vector_dim");
+    int64_t vectorDim = along.empty() ? 0 : along[0];
+    if (vectorDim == rankOf(vectors))
+      vectors = b.withUnit(vectors, vectorDim);
+    otherDims(rankOf(x), mapped, batching);
+    otherDims(rankOf(vectors), paired, vectorDim);
+    Numbers counted = otherDims(rankOf(updates), windows), places(rankOf(updates));
+    Numbers kept = otherDims(rankOf(x), field("inserted_window_dims"), batching);
+    expectFit(kept.size() == windows.size() && batching.size() == paired.size());
+    for (auto [place, dim] : llvm::enumerate(counted))
+      places[dim] = static_cast<int64_t>(place);
+    for (auto [dim, own] : llvm::zip(windows, kept))
+      places[dim] = std::ssize(counted) + own;
+    Scatter scatter(b, x, b.place(updates, places, std::ssize(counted) + rankOf(x)));
+    for (auto [index, dim] : llvm::enumerate(mapped))
+      scatter.setStarts(dim, componentOf(b, vectors, vectorDim, static_cast<int64_t>(index)));
+    for (auto [dim, own] : llvm::zip(batching, paired))
+      scatter.pair(dim, own - (own > vectorDim));
+    return scatter.build();
+  }
+
+  /// torch-mlir's and IREE's: the updates, the index vectors in a last dimension, and the tensor.
+  Value ofLists() {
+    expect(op->getNumOperands() == 3 && yieldsArgument(op, 0), kDoesMore);
+    Value updates = operand(0), vectors = operand(1), x = operand(2);
+    Numbers mapped = numbers("dimension_map");
+    otherDims(rankOf(x), mapped);
+    int64_t count = rankOf(vectors) - 1;
+    expectFit(count > 0 && rankOf(updates) >= count);
+    while (rankOf(updates) < count + rankOf(x))
+      updates = b.withUnit(updates, count);
+    Scatter scatter(b, x, updates);
+    for (auto [index, dim] : llvm::enumerate(mapped))
+      scatter.setStarts(dim, componentOf(b, vectors, count, static_cast<int64_t>(index)));
+    return scatter.build();
+  }
+
+  Value ofTosa() {
+    expectFit(rankOf(operand(0)) == 3 && rankOf(operand(2)) == 3);
+    Scatter scatter(b, operand(0), b.withUnit(b.withUnit(operand(2), 2), 2));
+    scatter.setStarts(1, operand(1));
+    if (shapeOf(operand(0))[0] != 1)
+      scatter.pair(0, 0);
+    return scatter.build();
+  }
+};
+
+} // namespace
+
+Value translateScatter(Translation &b, Operation *op) {
+  ScatterOpReader reader(b, op);
+  return isa<tosa::ScatterOp>(op)       ? reader.ofTosa()
+         : dialectOf(op) == "stablehlo" ? reader.ofStableHlo()
+                                        : reader.ofLists();
+}
+
+} // namespace kerf::upstream
