@@ -1,4 +1,5 @@
 // A matmul of views is a contraction over loops, whatever reshapes and transposes led to it.
+#include "Patterns.h"
 #include "Views.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -30,6 +31,11 @@ public:
   View run() {
     if (isSumOfSquares() || turnsPairs())
       return asSumOfProducts();
+    for (int turn = 0; turn < 2; ++turn) {
+      if (std::optional<View> product = asExperts())
+        return *product;
+      swapSides();
+    }
     std::array likeness{likenessOf(0), likenessOf(1)};
     if (likeness[0] > likeness[1])
       swapSides();
@@ -111,6 +117,56 @@ private:
     return all.viewOf(b, b.reduce(Reduction::Sum, x, rankOf(x) - 1), layout, all.dims);
   }
 
+  /// If the right side has, for each row, the one of some weights that an index picks.
+  std::optional<View> asExperts() {
+    const Operand &weights = all.operands[1];
+    auto picked = beforeReshapes(weights.base).getDefiningOp<GatherOp>();
+    Value stack = picked ? picked.getInput() : nullptr;
+    if (!stack || rankOf(stack) != 3 || picked.getDim() != 0 || picked.getIndices().size() != 1 ||
+        !ShapedType::isStaticShape(shapeOf(stack)) || b.originOf(stack).likeness == 0 ||
+        !b.originOf(picked.getIndices()[0]).isActivation ||
+        shapeOf(weights.base).take_back(2) != shapeOf(stack).take_back(2))
+      return std::nullopt;
+    int64_t first = rankOf(weights.base) - 2;
+    auto isOfMatrix = [&](int64_t loop) { return weights.dims[loop] >= first; };
+    Loops in = llvm::filter_to_vector<2>(summed, isOfMatrix),
+          out = llvm::filter_to_vector<2>(own[1], isOfMatrix);
+    if (in.size() != 1 || out.size() != 1)
+      return std::nullopt;
+    Groups rows;
+    SmallVector<Size> sizes;
+    for (int64_t loop : llvm::concat<int64_t>(own[0], shared, own[1], summed)) {
+      if (!isOfMatrix(loop)) {
+        rows.push_back({loop});
+        sizes.push_back(all.loops[loop].size);
+      }
+    }
+    Operand choices{b.reshape(picked.getIndices()[0], shapeOf(weights.base).drop_back(2)),
+                    weights.dims};
+    choices.dims[in[0]] = choices.dims[out[0]] = Atom::kRepeated;
+    int64_t experts = shapeOf(stack)[0];
+    Value unit = b.convert(b.map(Function::Eq, {b.iota(experts, 0, 2), b.iota(experts)}),
+                           getElementTypeOrSelf(stack));
+    sizes.emplace_back(experts);
+    Value gates = b.broadcast(b.gather(unit, b.arrange(all, choices, rows), 0), sizes);
+    Groups layout(rows);
+    layout.append({{}, in});
+    sizes.push_back(all.loops[in[0]].size);
+    Value x = b.broadcast(b.arrange(all, all.operands[0], layout), sizes);
+    Value product = CombineOp::create(
+        b, withShape(x, spliced(shapeOf(x), rows.size(), 2, all.loops[out[0]].size.fixed)), x,
+        stack, gates, weights.dims[in[0]] == first);
+    for (auto [dim, group] : llvm::enumerate(rows)) {
+      if (llvm::is_contained(summed, group[0])) {
+        product = b.reduce(Reduction::Sum, product, static_cast<int64_t>(dim));
+        group.clear();
+      }
+    }
+    rows.push_back(out);
+    all.loops[out[0]].isFeature = true;
+    return all.viewOf(b, product, rows, all.dims);
+  }
+
   View asLinear() {
     const Operand &input = all.operands[0], &weight = all.operands[1];
     sortBy(summed, 1);
@@ -178,7 +234,12 @@ private:
       operand.dims[loop] = first;
   }
 
-  /// Makes one loop of them, if the writer has them in a row. Later ops then see whole heads.
+  bool isWritersDim(const Loops &loops) const {
+    return llvm::is_contained(all.dims, loops) &&
+           llvm::none_of(loops, [&](int64_t loop) { return all.loops[loop].size.value; });
+  }
+
+  /// Makes one loop of them, if the writer has them in a row. Later ops then see them as one.
   void joinLoops(Loops &loops) {
     for (Loops &dim : all.dims) {
       auto *first = std::search(dim.begin(), dim.end(), loops.begin(), loops.end());
@@ -210,6 +271,9 @@ private:
         joinHeads(all.operands[side], heads);
 
     Groups layout, matrix(2);
+    // Keys that come in pages are the columns together.
+    if (joinsResult && own[1].size() > 1 && isWritersDim(own[1]))
+      matrix[1] = std::exchange(own[1], {});
     for (size_t side : {0, 1})
       if (!own[side].empty())
         matrix[side] = {own[side].pop_back_val()};
@@ -226,6 +290,8 @@ private:
     Value rhs = b.arrange(all, all.operands[1], with(summed, matrix[1]));
     if (joinsResult && !heads.empty())
       joinLoops(layout.back());
+    if (matrix[1].size() > 1)
+      joinLoops(matrix[1]);
     return all.viewOf(b, b.matmul(lhs, rhs), with(matrix[0], matrix[1]), all.dims);
   }
 

@@ -73,6 +73,17 @@ LogicalResult groupHeads(AnyAttention op, PatternRewriter &rewriter) {
   return success();
 }
 
+/// A concatenation takes its rank's slice of copies, but only right after they are made.
+LogicalResult repeatAfterTranspose(TransposeOp op, PatternRewriter &rewriter) {
+  auto copies = op.getInput().getDefiningOp<BroadcastOp>();
+  if (!copies || !copies.getSizes().empty() || rankOf(copies.getInput()) != rankOf(op) ||
+      !llvm::all_of(op->getUsers(), llvm::IsaPred<ConcatOp>))
+    return failure();
+  Value moved = transpose(rewriter, copies.getInput(), op.getPermutation());
+  rewriter.replaceOpWithNewOp<BroadcastOp>(op, op.getType(), moved, ValueRange());
+  return success();
+}
+
 bool repeatsHeads(Value value) {
   return rankOf(value) >= 3 && matchRepeat(value, rankOf(value) - 3);
 }
@@ -93,7 +104,7 @@ Operation *raiseHeadMatmul(MatmulOp op, IRRewriter &rewriter) {
 } // namespace
 
 void addHeadPatterns(RewritePatternSet &patterns) {
-  patterns.add(groupHeads<SdpaOp>).add(groupHeads<AttentionOp>);
+  patterns.add(groupHeads<SdpaOp>).add(groupHeads<AttentionOp>).add(repeatAfterTranspose);
 }
 
 bool raiseHeadMatmuls(func::FuncOp function) {

@@ -55,7 +55,7 @@ Origin ViewBuilder::originOf(Value value) {
     own = {std::max(own.depth, earlier.depth + 1), std::min(own.likeness, earlier.likeness),
            own.isActivation || earlier.isActivation, own.isScores || earlier.isScores};
   }
-  if (isa<LinearOp, MatmulOp>(op)) {
+  if (isa<CombineOp, LinearOp, MatmulOp>(op)) {
     own.isActivation = true;
     own.isScores = isa<MatmulOp>(op) && !own.isScores;
   }

@@ -5,6 +5,7 @@
 #include "mlir/Dialect/Shape/IR/Shape.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/Matchers.h"
+#include "mlir/IR/PatternMatch.h"
 
 using namespace mlir;
 
@@ -65,10 +66,14 @@ Value spellOut(Operation *op) {
 } // namespace
 
 void spellOutShapes(func::FuncOp function) {
-  PatternRewriter rewriter(function.getContext());
+  IRRewriter rewriter(function.getContext());
   function.walk([&](shape::AssumingOp op) {
-    if (op.getWitness().getDefiningOp<shape::CstrBroadcastableOp>())
-      shape::AssumingOp::inlineRegionIntoParent(op, rewriter);
+    if (!op.getWitness().getDefiningOp<shape::CstrBroadcastableOp>())
+      return;
+    Operation *yield = op.getBody()->getTerminator();
+    rewriter.inlineBlockBefore(op.getBody(), op);
+    rewriter.replaceOp(op, yield->getOperands());
+    rewriter.eraseOp(yield);
   });
   function.walk([&](Operation *op) {
     if (isa<shape::CstrBroadcastableOp>(op) && op->use_empty())

@@ -196,7 +196,10 @@ private:
     Value all = spread(updates), covers = b.truth(true);
     Values offsets(rank);
     for (int64_t dim : llvm::seq(rank)) {
-      if (pairs[dim] >= 0 || (!starts[dim] && shapeOf(updates)[count + dim] == shapeOf(x)[dim])) {
+      if (pairs[dim] >= 0 || (shapeOf(updates)[count + dim] == shapeOf(x)[dim] &&
+                              (!starts[dim] || !loops[dim].value))) {
+        if (starts[dim])
+          covers = b.both(covers, b.isZero(spreadStarts(starts[dim])));
         requireEqual(loops[dim], pairs[dim] < 0 ? widthOf(dim) : b.sizeOf(updates, pairs[dim]));
         continue;
       }
