@@ -60,6 +60,25 @@ std::optional<int> Shapes::measuredEntryOf(Value scalar) const {
   return measured.lookup(scalar).entry();
 }
 
+/// torch-mlir takes the length of a range through a vector, and through f64 as ceil(n / 1).
+std::optional<Count> Shapes::wholeNumberIn(Value scalar, int limit) const {
+  if (values.contains(scalar) || !table.cancelsSizes || limit == 0)
+    return valueOf(scalar);
+  if (auto reshape = scalar.getDefiningOp<ReshapeOp>())
+    return wholeNumberIn(reshape.getInput(), limit - 1);
+  auto map = scalar.getDefiningOp<MapOp>();
+  Type element = getElementTypeOrSelf(scalar);
+  if (!map || (!element.isF32() && !element.isInteger(64)))
+    return std::nullopt;
+  std::optional<Count> inner = wholeNumberIn(map.getOperand(0), limit - 1);
+  if (inner && map.getFunction() == Function::Neg)
+    return *inner * -1;
+  bool keeps =
+      map.getFunction() == Function::Convert || map.getFunction() == Function::Floor ||
+      (map.getFunction() == Function::Div && wholeNumberIn(map.getOperand(1), limit - 1) == 1);
+  return keeps ? inner : std::nullopt;
+}
+
 void Shapes::findValue(Operation *op) {
   Value result = op->getNumResults() == 1 ? op->getResult(0) : nullptr;
   if (!result || !shapeOf(result).empty() || !getElementTypeOrSelf(result).isInteger())
@@ -73,9 +92,12 @@ void Shapes::findValue(Operation *op) {
   } else if (auto map = dyn_cast<MapOp>(op)) {
     Counts operands;
     for (Value operand : map.getInputs()) {
-      if (!values.contains(operand))
+      bool isWhole =
+          getElementTypeOrSelf(operand).isInteger() || map.getFunction() == Function::Convert;
+      std::optional<Count> own = isWhole ? wholeNumberIn(operand) : std::nullopt;
+      if (!own)
         return;
-      operands.push_back(values[operand]);
+      operands.push_back(*own);
     }
     Count value = table.apply(static_cast<MapFunction>(map.getFunction()), operands);
     values[result] = isTruth ? table.apply(MapFunction::Ne, {value, 0}) : value;

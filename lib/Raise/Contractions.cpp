@@ -43,6 +43,9 @@ public:
       return asMatmul(/*joinsResult=*/true);
     if (shared.empty())
       return asLinear();
+    // Grouped queries meet a KV cache, which is an argument as weights are.
+    if (llvm::any_of(own[0], [&](int64_t loop) { return isFeature(loop); }))
+      return asMatmul(/*joinsResult=*/true);
     Aligned given = all;
     View product = asMatmul(/*joinsResult=*/false);
     b.factors[product.base] = {factorOf(given, 0, product), factorOf(given, 1, product)};

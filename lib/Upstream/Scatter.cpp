@@ -12,6 +12,7 @@ using namespace mlir;
 namespace kerf::upstream {
 namespace {
 
+constexpr double kMostComparisons = 1 << 28;
 constexpr const char *kDoesMore = "it does more than replace elements";
 
 /// Without the conversions between integers and the repeats that made it.
@@ -210,6 +211,11 @@ private:
       covers = b.both(covers, b.both(isInside, liesInside(start, dim)));
     }
     Value numbers = b.select(covers, b.iota(b.sizeOf(all, rank), rank, rank + 1), b.integer(-1));
+    double comparisons = 1;
+    for (int64_t size : shapeOf(numbers))
+      comparisons *= ShapedType::isStatic(size) ? static_cast<double>(size) : 1;
+    expect(comparisons <= kMostComparisons,
+           "its windows times their possible places are more than 2^28");
     Value last = b.reduce(Reduction::Max, numbers, rank),
           chosen = b.map(Function::Max, {last, b.integer(0)});
     SmallVector<Index> indices(2 * rank + 1);

@@ -216,6 +216,26 @@ def in_any_layout(weigh, layout):
     return attend
 
 
+def in_two_parts(q, k, v):
+    """As with a cache and new keys: two matmuls on each side of one softmax."""
+    groups = q.reshape(*k.shape[:-1], -1, SIZE)
+    parts = [jnp.einsum("btkgd,bskd->bkgts", groups, own) for own in (k[:, :2], k[:, 2:])]
+    weights = jnp.split(jax.nn.softmax(jnp.concatenate(parts, -1)), [2], -1)
+    both = zip(weights, (v[:, :2], v[:, 2:]), strict=True)
+    return sum(jnp.einsum("bkgts,bskd->btkgd", *own) for own in both).reshape(q.shape)
+
+
+def with_one_query(q, k, v):
+    k, v = repeated(q, k, v)
+    weights = jax.nn.softmax(jnp.einsum("thd,bshd->bhts", q[0], k))
+    return jnp.einsum("bhts,bshd->bthd", weights, v)
+
+
+def in_pages(q, k, v):
+    k, v = (x[:, :4].reshape(2, 2, 2, -1, SIZE)[:, ::-1].reshape(2, 4, -1, SIZE) for x in (k, v))
+    return jax.nn.dot_product_attention(q, k, v, mask=np.tri(5, 4, dtype=bool))
+
+
 def with_sink(scores, sees):
     shape = *scores.shape[:-1], 1
     sinks = jnp.sin(sum(lax.broadcasted_iota(float, shape, dim) for dim in range(scores.ndim)))
@@ -233,6 +253,15 @@ WEIGHINGS = {
     "cap last": lambda s, sees: jax.nn.softmax(3 * jnp.tanh(jnp.where(sees, s, -1e9))),
     "stick breaking": by_stick_breaking,
 }
+
+
+def latent(x, query, down, up, shared, out):
+    """The keys of all heads end in the same features."""
+    q = (x @ query).reshape(2, 5, -1, 2 * SIZE)
+    k, v = jnp.split((rms(x @ down, 1) @ up).reshape(2, 5, -1, 2 * SIZE), 2, -1)
+    k = jnp.concatenate([k, jnp.broadcast_to(halves((x @ shared)[:, :, None]), k.shape)], -1)
+    weights = jax.nn.softmax(jnp.einsum("bthd,bshd->bhts", q, k) / 8)
+    return jnp.einsum("bhts,bshd->bthd", weights, v).reshape(2, 5, -1) @ out
 
 
 def decoding(update):
@@ -255,6 +284,12 @@ UPDATES = {
     "none": lambda cache, new, _: new,
     "appended": lambda cache, new, _: jnp.concatenate([cache, new], 1),
     "at a constant": lambda cache, new, _: jnp.asarray(cache).at[:, 3:4].set(new),
+    "at each row's own": lambda cache, new, place: (
+        jnp.asarray(cache).at[jnp.arange(2)[:, None], place + jnp.arange(2)[:, None]].set(new)
+    ),
+    "row by row": lambda cache, new, place: jax.vmap(
+        lambda own, row, at: lax.dynamic_update_slice(own, row, (at, 0, 0))
+    )(cache, new, place * jnp.arange(2)),
     "at an input": lambda cache, new, place: lax.dynamic_update_slice(cache, new, (0, place, 0, 0)),
 }
 
@@ -396,6 +431,12 @@ def experts(mix, x, router, up, down):
     return x + mix(jax.nn.silu(jnp.einsum("td,edf->tef", x, up)), down, gates)
 
 
+def gathered_experts(x, router, up, down):
+    best, chosen = lax.top_k(jax.nn.softmax(x @ router), 2)
+    inner = jax.nn.silu(jnp.einsum("td,tkdf->tkf", x, jnp.asarray(up)[chosen]))
+    return x + jnp.einsum("tkf,tkfd,tk->td", inner, jnp.asarray(down)[chosen], best)
+
+
 MIXES = {
     "at once": lambda h, w, gates: jnp.einsum("tef,efd,te->td", h, w, gates),
     "by einsum": lambda h, w, g: jnp.einsum("ted,te->td", jnp.einsum("tef,efd->ted", h, w), g),
@@ -462,6 +503,7 @@ OPS = {
     ),
     "sorts": lambda x, table, ids: (
         jnp.sort(x, 0)
+        + jnp.argsort(jnp.where(x > 0.2, jnp.inf, jnp.log(x))) * 49
         + jnp.argsort(jnp.floor(table))[:4] * ids[0, 0]
         + jnp.argsort(jnp.log(x), descending=True) * 7
     ),
@@ -486,6 +528,22 @@ OPS = {
     "set": lambda x, table, ids: (
         table.at[2:6, :3].set(x[:, :3]).at[ids[0, 0]].set(x[0]).at[ids[1, 1]].set(x[1])
     ),
+    "scatter": lambda x, table, ids: (
+        table.at[ids[1]].set(x[:3]).at[ids[0], ids[1] % 6].set(x[3, :3]).at[:, ids[0]].set(2)
+    ),
+    "windows": lambda x, table, ids: (
+        lax.scatter(
+            table,
+            ids.T,
+            x.reshape(-1)[:12].reshape(3, 2, 2),
+            lax.ScatterDimensionNumbers((1, 2), (), (0, 1)),
+        )
+        + jnp.zeros((7, 6)).at[jnp.arange(7)[:, None], table.argsort()[:, :2]].set(table[:, 4:])
+    ),
+    "bytes": lambda x, table, ids: (
+        x * jnp.asarray(np.arange(-120, 120, 10, np.int8)).reshape(4, 6).astype(float)
+        + jnp.asarray(np.arange(250, 256, dtype=np.uint8)).astype(float) * table[0] * ids[0, 0]
+    ),
     "outer": lambda x, table, ids: jnp.tanh(jnp.tensordot(x[:1], table[0], 0)) + ids[0, 0],
     "cumsum": lambda x, table, ids: x.cumsum(1) + table.cumsum(0)[3:] * ids.cumsum()[4],
     "products": lambda x, table, ids: (
@@ -501,6 +559,12 @@ DYNAMIC_OPS = {
     "loop": lambda x, table: lax.scan(lambda y, row: (y * row + 1, y), x, table)[1],
     "reversed": lambda x, table: x[:, ::-1, ::-1] * table[0],
     "cumsum": lambda x, table: x.cumsum(1) + (x[:, 0, 0] > 0).cumsum()[:, None, None] * table[0],
+    "update": lambda x, table: lax.dynamic_update_slice(
+        x, x[:, 1:] * table[0], (0, (table[0, 0] < 9) * 1, 0)
+    ),
+    "scatter": lambda x, table: (
+        jnp.asarray(x).at[jnp.arange(x.shape[0]), x[:, 0].argmax(-1)].set(table[0])
+    ),
     "last": lambda x, table: x[:, -1] @ table.T,
     "shifted": lambda x, table: jnp.concatenate([x[:, 1:], x[:, :1]], 1) * table[0],
     "mean": lambda x, table: x.mean(1) + x.reshape(-1, 2).max(0) * table[1],

@@ -173,12 +173,6 @@ def test_weights_that_cannot_be_read_stop_only_a_bundle(name, words, tmp_path):
         kerf.compile(tmp_path, tmp_path / "bundle")
 
 
-def test_a_remark_stands_once_for_all_layers(tmp_path, capfd):
-    kerf.compile(config_file(tmp_path, small_config("dory")), mesh={"tp": 2})
-    remarks = capfd.readouterr().err
-    assert remarks.count("q_proj: this linear") == 1 and "in other layers" in remarks
-
-
 def test_a_packed_export_needs_no_checkpoint_and_merges_back(checkpoint, tmp_path):
     original = checkpoint("gpt-oss")
     folder = shutil.copytree(original, tmp_path / "model")

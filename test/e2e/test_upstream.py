@@ -140,6 +140,37 @@ def test_attention_that_is_no_sdpa_is_balanced_too(name, layout, shape, tmp_path
     assert_close(run_lowered(model, 3), want)
 
 
+@pytest.mark.parametrize("attend", [models.in_two_parts, models.with_one_query, models.in_pages])
+def test_other_layouts_of_attention_are_balanced(attend, tmp_path):
+    how = models.spelling(0)
+    vars(how).update(heads=28, kv_heads=4, batch=(2,), attend=attend)
+    function, arguments = models.transformer(how)
+    model = write(tmp_path, function, arguments)
+    assert_balanced(plan_of(model, tmp_path, "--mesh", "tp=8"))
+    assert_close(run(model, "--mesh", "tp=3"), function(*arguments))
+    assert_close(run_lowered(model, 1), function(*arguments))
+
+
+def test_latent_attention_is_split_by_heads(tmp_path):
+    arguments = models.normal((2, 5, 24), (24, 56), (24, 6), (6, 56), (24, 4), (28, 24))
+    model = write(tmp_path, models.latent, arguments)
+    blocks = plan_of(model, tmp_path, "--mesh", "tp=3")["blocks"]
+    (ranks,) = (block["ranks"] for block in blocks if block["kind"] == "attention")
+    assert [rank["heads"] for rank in ranks] == [[0, 3], [3, 5], [5, 7]]
+    assert_close(run(model, "--mesh", "tp=3"), models.latent(*arguments))
+
+
+def test_weights_are_masked_again_where_a_later_fill_hid_minus_infinity(tmp_path):
+    def weigh(scores, sees):
+        padded = jax.numpy.where(np.arange(5) > 1, jax.numpy.where(sees, scores, -np.inf), -1e9)
+        return jax.numpy.where(sees, jax.nn.softmax(padded), 0)
+
+    how = models.spelling(0)
+    vars(how).update(attend=models.in_any_layout(weigh, "repeated"))
+    function, arguments = models.transformer(how)
+    assert_close(run(write(tmp_path, function, arguments), "--mesh", "tp=2"), function(*arguments))
+
+
 @pytest.mark.parametrize("name", models.UPDATES)
 def test_only_the_new_keys_of_a_returned_cache_are_gathered(name, tmp_path):
     function, arguments = models.decoding(models.UPDATES[name])
@@ -220,6 +251,19 @@ def test_the_outputs_of_a_scan_are_joined_once(reverse, tmp_path):
     model = write(tmp_path, function, models.normal((2, 3), (50, 3)))
     raised = call("kerf-opt", model, "--kerf-raise").stdout
     assert raised.count("kerf.concat") == 1 and "select" not in raised
+
+
+@pytest.mark.parametrize("has_constants", [False, True])
+def test_experts_whose_weights_are_gathered_are_split(has_constants, tmp_path):
+    x, *weights = models.normal((5, 24), (24, 4), (4, 24, 30), (4, 30, 24))
+    given = [x] if has_constants else [x, *weights]
+    model = write(tmp_path, lambda x, *own: models.gathered_experts(x, *own or weights), given)
+    blocks = plan_of(model, tmp_path, "--mesh", "tp=3")["blocks"]
+    assert [block["kind"] for block in blocks].count("moe") == 1
+    want = models.gathered_experts(x, *weights)
+    for target in ("cpu", "cuda"):
+        assert_close(run(model, "--mesh", "tp=3", "--target", target), want)
+    assert_close(run_lowered(model, 3), want)
 
 
 @pytest.mark.parametrize("mix", models.MIXES)

@@ -19,6 +19,7 @@ public:
 
 private:
   void run(mlir::func::FuncOp function);
+  std::optional<Count> wholeNumberIn(mlir::Value scalar, int limit = 8) const;
   void findValue(mlir::Operation *op);
   void require(RequireOp op);
   Count sizeFrom(mlir::Value scalar);

@@ -124,7 +124,7 @@ func.func @windows(%x: tensor<7xf32>, %at: tensor<1xi32>, %y: !x) -> tensor<7xf3
   ^bb0(%old: tensor<f32>, %new: tensor<f32>):
     stablehlo.return %new : tensor<f32>
   }) : (tensor<7xf32>, tensor<1xi32>, !x) -> tensor<7xf32>
-  // expected-warning@+1 {{it does more than to replace one window}}
+  // expected-warning@+1 {{it does more than replace elements}}
   %1 = "stablehlo.scatter"(%0, %at, %y) <{scatter_dimension_numbers = #window}> ({
   ^bb0(%old: tensor<f32>, %new: tensor<f32>):
     stablehlo.return %old : tensor<f32>
@@ -173,4 +173,71 @@ func.func @by_magnitude(%x: tensor<5xf32>) -> tensor<5xf32> {
     stablehlo.return %2 : tensor<i1>
   }) : (tensor<5xf32>) -> tensor<5xf32>
   return %0 : tensor<5xf32>
+}
+
+// -----
+
+// The reducer is read as a part of the call, wherever it stands.
+// CHECK-NOT: @reducer
+// CHECK-LABEL: @dynamic_cumsum(
+// CHECK: kerf.cumsum %arg0 dim 0
+func.func @reducer(%a: tensor<f32>, %b: tensor<f32>) -> tensor<f32> {
+  %0 = stablehlo.add %a, %b : tensor<f32>
+  return %0 : tensor<f32>
+}
+func.func @dynamic_cumsum(%x: tensor<?xf32>, %window: tensor<1xi32>, %padding: tensor<1x2xi32>) -> tensor<?xf32> {
+  %zero = stablehlo.constant dense<0.0> : tensor<f32>
+  %one = stablehlo.constant dense<1> : tensor<1xi32>
+  %0 = stablehlo.custom_call @stablehlo.dynamic_reduce_window(%x, %zero, %window, %one, %one, %one, %padding) {called_computations = [@reducer]}
+    : (tensor<?xf32>, tensor<f32>, tensor<1xi32>, tensor<1xi32>, tensor<1xi32>, tensor<1xi32>, tensor<1x2xi32>) -> tensor<?xf32>
+  return %0 : tensor<?xf32>
+}
+
+// -----
+
+func.func @compares_in_a_circle(%x: tensor<5xf32>) -> tensor<5xf32> {
+  // expected-warning @below {{it does more than compare its first tensor's floats}}
+  %0 = "stablehlo.sort"(%x) ({
+  ^bb0(%a: tensor<f32>, %b: tensor<f32>):
+    %1 = "stablehlo.select"(%2, %a, %1) : (tensor<i1>, tensor<f32>, tensor<f32>) -> tensor<f32>
+    %2 = stablehlo.compare LT, %1, %b : (tensor<f32>, tensor<f32>) -> tensor<i1>
+    stablehlo.return %2 : tensor<i1>
+  }) : (tensor<5xf32>) -> tensor<5xf32>
+  return %0 : tensor<5xf32>
+}
+
+// -----
+
+// torch-mlir's dynamic shapes, with a mask that it stores in bytes.
+// CHECK-LABEL: @shapes(
+// CHECK-NOT: shape.
+// CHECK: kerf.map select
+// CHECK-NOT: shape.
+// CHECK: return
+func.func @shapes(%x: tensor<?x3xf32>, %y: tensor<3xf32>) -> tensor<?x3xf32> {
+  %bytes = stablehlo.constant dense<[0, 1, 200]> : tensor<3xui8>
+  %mask = stablehlo.convert %bytes : (tensor<3xui8>) -> tensor<3xi1>
+  %0 = shape.shape_of %x : tensor<?x3xf32> -> tensor<2xindex>
+  %1 = shape.const_shape [3] : tensor<1xindex>
+  %2 = shape.cstr_broadcastable %1, %0 : tensor<1xindex>, tensor<2xindex>
+  %3 = shape.assuming %2 -> (tensor<?x3xf32>) {
+    %4 = shape.broadcast %1, %0 : tensor<1xindex>, tensor<2xindex> -> tensor<2xindex>
+    %5 = stablehlo.dynamic_broadcast_in_dim %y, %4, dims = [1] : (tensor<3xf32>, tensor<2xindex>) -> tensor<?x3xf32>
+    %6 = stablehlo.dynamic_broadcast_in_dim %mask, %4, dims = [1] : (tensor<3xi1>, tensor<2xindex>) -> tensor<?x3xi1>
+    %7 = stablehlo.select %6, %x, %5 : tensor<?x3xi1>, tensor<?x3xf32>
+    shape.assuming_yield %7 : tensor<?x3xf32>
+  }
+  return %3 : tensor<?x3xf32>
+}
+
+// -----
+
+// Bytes that are added could wrap round.
+func.func @sum_of_bytes() -> tensor<2xf32> {
+  %0 = stablehlo.constant dense<[1, 200]> : tensor<2xui8>
+  // expected-warning @below {{Kerf has only ranked tensors of}}
+  %1 = stablehlo.add %0, %0 : tensor<2xui8>
+  // expected-warning @below {{Kerf has only ranked tensors of}}
+  %2 = stablehlo.convert %1 : (tensor<2xui8>) -> tensor<2xf32>
+  return %2 : tensor<2xf32>
 }
