@@ -71,6 +71,10 @@ std::optional<Count> Shapes::wholeNumberIn(Value scalar, int limit) const {
   if (!map || (!element.isF32() && !element.isInteger(64)))
     return std::nullopt;
   std::optional<Count> inner = wholeNumberIn(map.getOperand(0), limit - 1);
+  // A large constant could be there to be rounded.
+  if (inner &&
+      llvm::any_of(inner->terms, [](const auto &term) { return !llvm::isInt<12>(term.second); }))
+    return std::nullopt;
   if (inner && map.getFunction() == Function::Neg)
     return *inner * -1;
   bool keeps =

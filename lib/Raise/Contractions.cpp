@@ -11,6 +11,9 @@ namespace {
 
 using Loops = Groups::value_type;
 
+/// Each row has a slot for each expert, so a larger table is better gathered from.
+constexpr int64_t kMostExperts = 1024;
+
 class Contraction {
 public:
   /// The views' dimensions are the result's, and then the one that is summed.
@@ -126,8 +129,8 @@ private:
     auto picked = beforeReshapes(weights.base).getDefiningOp<GatherOp>();
     Value stack = picked ? picked.getInput() : nullptr;
     if (!stack || rankOf(stack) != 3 || picked.getDim() != 0 || picked.getIndices().size() != 1 ||
-        !ShapedType::isStaticShape(shapeOf(stack)) || b.originOf(stack).likeness == 0 ||
-        !b.originOf(picked.getIndices()[0]).isActivation ||
+        !ShapedType::isStaticShape(shapeOf(stack)) || shapeOf(stack)[0] > kMostExperts ||
+        b.originOf(stack).likeness == 0 || !b.originOf(picked.getIndices()[0]).isActivation ||
         shapeOf(weights.base).take_back(2) != shapeOf(stack).take_back(2))
       return std::nullopt;
     int64_t first = rankOf(weights.base) - 2;
@@ -148,10 +151,11 @@ private:
                     weights.dims};
     choices.dims[in[0]] = choices.dims[out[0]] = Atom::kRepeated;
     int64_t experts = shapeOf(stack)[0];
-    Value unit = b.convert(b.map(Function::Eq, {b.iota(experts, 0, 2), b.iota(experts)}),
-                           getElementTypeOrSelf(stack));
+    // The gather checks the indices, as that of the weights did.
+    Value chosen = b.gather(b.iota(experts), b.arrange(all, choices, rows), 0);
+    Value gates = b.map(Function::Eq, {b.withUnit(chosen, rankOf(chosen)), b.iota(experts)});
     sizes.emplace_back(experts);
-    Value gates = b.broadcast(b.gather(unit, b.arrange(all, choices, rows), 0), sizes);
+    gates = b.broadcast(b.convert(gates, getElementTypeOrSelf(stack)), sizes);
     Groups layout(rows);
     layout.append({{}, in});
     sizes.push_back(all.loops[in[0]].size);

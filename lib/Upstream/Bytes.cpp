@@ -4,6 +4,7 @@
 #include "Translation.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/IR/DialectResourceBlobManager.h"
 #include "llvm/ADT/StringExtras.h"
 
 using namespace mlir;
@@ -13,22 +14,34 @@ namespace {
 
 bool isOfBytes(Type type) { return getElementTypeOrSelf(type).isInteger(8); }
 
+bool readsAsUnsigned(Operation *op) {
+  auto compare = dyn_cast<arith::CmpIOp>(op);
+  return compare
+             ? stringifyEnum(compare.getPredicate()).starts_with("u")
+             : isa<arith::ExtUIOp, arith::UIToFPOp>(op) && isOfBytes(op->getOperand(0).getType());
+}
+
+/// torch-mlir writes them without a sign in TOSA, which then reads them with one.
+bool isNamedUnsigned(Attribute value) {
+  auto resource = dyn_cast<DenseResourceElementsAttr>(value);
+  return resource && resource.getRawHandle().getKey().contains("uint8");
+}
+
 bool canWiden(Operation *op) {
-  constexpr StringRef kNames =
-      "broadcast broadcast_in_dim collapse_shape concat concatenate constant dim empty "
-      "expand_shape extract "
-      "extract_slice extsi fill gather generic reshape select sitofp slice transpose yield";
+  constexpr StringRef kNames = "broadcast broadcast_in_dim cmpi collapse_shape compare concat "
+                               "concatenate dim dynamic_broadcast_in_dim dynamic_slice empty "
+                               "expand_shape extract extract_slice fill gather generic reshape "
+                               "reverse select sitofp slice transpose uitofp yield";
   StringRef name = op->getName().stripDialect();
   if (!llvm::is_contained({"arith", "linalg", "stablehlo", "tensor"}, dialectOf(op)))
     return false;
-  if (auto compare = dyn_cast<arith::CmpIOp>(op))
-    return !stringifyEnum(compare.getPredicate()).starts_with("u");
-  if (name == "convert" || name == "extui")
-    return op->getNumOperands() == 1 &&
-           (getElementTypeOrSelf(op->getOperand(0)).isInteger(1) ||
-            (name == "convert" && llvm::none_of(op->getResultTypes(), isOfBytes)));
-  if (name == "extsi")
-    return getElementTypeOrSelf(op->getResult(0)).getIntOrFloatBitWidth() >= 32;
+  if (name == "convert" || name == "extsi" || name == "extui") {
+    if (op->getNumOperands() != 1 || op->getNumResults() != 1)
+      return false;
+    Type to = getElementTypeOrSelf(op->getResult(0));
+    return getElementTypeOrSelf(op->getOperand(0)).isInteger(1) ||
+           !(to.isInteger(8) || to.isInteger(16));
+  }
   if (name == "constant")
     return op->getNumResults() == 1 && constantIn(op->getResult(0));
   return llvm::is_contained(llvm::split(kNames, ' '), name);
@@ -48,14 +61,20 @@ void widenBytes(func::FuncOp function) {
       !llvm::all_of(users, canWiden))
     return;
   auto wide = IntegerType::get(function.getContext(), 32);
+  bool mayBeUnsigned = llvm::any_of(users, readsAsUnsigned);
   DenseMap<Operation *, Attribute> values;
   for (Operation *op : users) {
     if (op->getName().stripDialect() != "constant")
       continue;
     DenseElementsAttr given = findDense(constantIn(op->getResult(0)));
-    if (!given || !isOfBytes(given.getType()))
+    Type type = op->getResult(0).getType();
+    if (!given ||
+        (isa<ShapedType>(type) ? type : RankedTensorType::get({}, type)) != given.getType())
       return;
     bool isUnsigned = given.getElementType().isUnsignedInteger();
+    if (!isUnsigned && (mayBeUnsigned || isNamedUnsigned(constantIn(op->getResult(0)))) &&
+        llvm::any_of(given.getValues<APInt>(), std::mem_fn(&APInt::isNegative)))
+      return;
     given =
         given.mapValues(wide, [&](const APInt &x) { return isUnsigned ? x.zext(32) : x.sext(32); });
     values[op] =
@@ -73,7 +92,8 @@ void widenBytes(func::FuncOp function) {
       op->setAttr("value", value);
   }
   for (Operation *op : users) {
-    if (isa<arith::ExtSIOp>(op) && op->getOperand(0).getType() == op->getResult(0).getType()) {
+    if (isa<arith::ExtSIOp, arith::ExtUIOp>(op) &&
+        op->getOperand(0).getType() == op->getResult(0).getType()) {
       op->replaceAllUsesWith(op->getOperands());
       op->erase();
     }

@@ -261,7 +261,8 @@ Values translateLinalgArgmax(Translation &b, Operation *any) {
   auto [value, index] = entryOf(op.getOutputs());
   Value x = b.tensorOf(op.getInputs()[0]);
   // torch-mlir writes a softmax's maximum in this way, also of a dynamic dimension.
-  if (op->getResult(!indexLeads).use_empty() && reducer.keepsBest(1)) {
+  if (op->getResult(!indexLeads).use_empty() && isa<FloatType>(getElementTypeOrSelf(x)) &&
+      reducer.keepsBest(1)) {
     Value most = b.withoutUnit(b.reduce(Reduction::Max, x, dims[0]), dims[0]);
     Values results(2);
     results[indexLeads] = b.map(Function::Max, {most, b.tensorOf(value)});

@@ -19,9 +19,17 @@ Sizes sizesIn(Value shape) {
   return list ? Sizes(list.getElements()) : std::nullopt;
 }
 
-/// Kerf repeats no dynamic size, and the ops that take the shape check that, so any size that is
-/// not the constant 1 will do.
-Sizes broadcast(shape::BroadcastOp op) {
+Value commonSize(ImplicitLocOpBuilder &b, Value first, Value second) {
+  if (matchPattern(second, m_Constant()))
+    std::swap(first, second);
+  if (matchPattern(first, m_Constant()))
+    return matchPattern(first, m_One()) ? second : first;
+  Value isOne = arith::CmpIOp::create(b, arith::CmpIPredicate::eq, first,
+                                      arith::ConstantIndexOp::create(b, 1));
+  return arith::SelectOp::create(b, isOne, second, first);
+}
+
+Sizes broadcast(ImplicitLocOpBuilder &b, shape::BroadcastOp op) {
   SmallVector<Value> reversed;
   for (Value shape : op.getShapes()) {
     Sizes sizes = sizesIn(shape);
@@ -29,7 +37,7 @@ Sizes broadcast(shape::BroadcastOp op) {
       return std::nullopt;
     reversed.resize(std::max(reversed.size(), sizes->size()));
     for (auto [common, own] : llvm::zip(reversed, llvm::reverse(*sizes)))
-      common = !common || matchPattern(common, m_One()) ? own : common;
+      common = common ? commonSize(b, common, own) : own;
   }
   return llvm::to_vector(llvm::reverse(reversed));
 }
@@ -49,7 +57,7 @@ Value spellOut(Operation *op) {
   if (auto given = dyn_cast<shape::ConstShapeOp>(op))
     sizes = llvm::map_to_vector(given.getShape().getValues<int64_t>(), number);
   if (auto both = dyn_cast<shape::BroadcastOp>(op))
-    sizes = broadcast(both);
+    sizes = broadcast(b, both);
   if (auto own = dyn_cast<shape::ShapeOfOp>(op);
       own && isa<RankedTensorType>(own.getArg().getType()))
     sizes = llvm::map_to_vector(llvm::seq(rankOf(own.getArg())), [&](int64_t dim) -> Value {

@@ -53,14 +53,23 @@ Value selectAt(TensorBuilder &b, Value x, Value part, ArrayRef<Size> starts) {
     if (fills(x, part, starts, dim))
       continue;
     Value place = b.sub(b.iota(b.sizeOf(x, dim), dim, rankOf(x)), b.valueOf(starts[dim]));
-    index.values =
-        b.clamp(place, b.integer(0), b.sub(b.valueOf(b.sizeOf(part, dim)), b.integer(1)));
-    isInside = b.both(isInside, b.map(Function::Eq, {place, index.values}));
+    Value last = b.sub(b.valueOf(b.sizeOf(part, dim)), b.integer(1));
+    index.values = b.map(Function::Max, {b.map(Function::Min, {place, last}), b.integer(0)});
+    isInside = b.both(isInside, b.both(b.map(Function::Le, {b.integer(0), place}),
+                                       b.map(Function::Le, {place, last})));
+    if (ShapedType::isDynamic(shapeOf(part)[dim]))
+      part = withOneMore(b, part, dim);
   }
   return b.select(isInside, readAt(b, part, indices, b.sizesOf(x)), x);
 }
 
 } // namespace
+
+Value withOneMore(TensorBuilder &b, Value x, int64_t dim, int64_t filler) {
+  SmallVector<int64_t> before(rankOf(x)), after(rankOf(x));
+  after[dim] = 1;
+  return pad(b, x, b.convert(b.integer(filler), getElementTypeOrSelf(x)), before, after);
+}
 
 Size placeOfWindow(Translation &b, Value wanted, Size size, Size count) {
   expectFit(getElementTypeOrSelf(wanted).isInteger() &&
@@ -76,6 +85,8 @@ Size placeOfWindow(Translation &b, Value wanted, Size size, Size count) {
 
 Value overwrite(TensorBuilder &b, Value x, Value part, ArrayRef<Size> starts) {
   expectFit(rankOf(part) == rankOf(x));
+  if (llvm::is_contained(shapeOf(part), 0))
+    return x;
   bool isKnown = true;
   for (auto [dim, start] : llvm::zip(llvm::seq(rankOf(x)), starts)) {
     Size count = b.sizeOf(part, dim), size = b.sizeOf(x, dim);

@@ -12,14 +12,17 @@ using namespace mlir;
 namespace kerf::upstream {
 namespace {
 
-constexpr double kMostComparisons = 1 << 28;
+constexpr double kMostComparisons = 1 << 26;
 constexpr const char *kDoesMore = "it does more than replace elements";
+
+bool keepsIntegers(Value value) {
+  return isConversion(value) && !getElementTypeOrSelf(value).isInteger(1) &&
+         getElementTypeOrSelf(value.getDefiningOp()->getOperand(0)).isInteger();
+}
 
 /// Without the conversions between integers and the repeats that made it.
 Value beforeRepeats(Value value) {
-  while (value.getDefiningOp<BroadcastOp>() ||
-         (isConversion(value) &&
-          getElementTypeOrSelf(value.getDefiningOp()->getOperand(0)).isInteger()))
+  while (value.getDefiningOp<BroadcastOp>() || keepsIntegers(value))
     value = value.getDefiningOp()->getOperand(0);
   return value;
 }
@@ -31,8 +34,7 @@ Value beforeReshapes(Value value) {
 
 /// Component `index` of the index vectors, which lie along `dim`, from the part that has it.
 Value componentOf(TensorBuilder &b, Value vectors, int64_t dim, int64_t index) {
-  if (isConversion(vectors) &&
-      getElementTypeOrSelf(vectors.getDefiningOp()->getOperand(0)).isInteger())
+  if (keepsIntegers(vectors))
     return componentOf(b, vectors.getDefiningOp()->getOperand(0), dim, index);
   auto list = vectors.getDefiningOp<ConcatOp>();
   if (list && std::cmp_equal(list.getDim(), dim) && index < std::ssize(list.getParts()) &&
@@ -65,7 +67,23 @@ public:
     starts[dim] = nullptr;
   }
 
+  /// For the dialects that leave it open what a window outside does.
+  void requireInside() {
+    for (int64_t dim : llvm::seq(rankOf(x))) {
+      if (!starts[dim])
+        continue;
+      Value outside =
+          b.convert(b.isZero(liesInside(beforeRepeats(starts[dim]), dim)), b.getI64Type());
+      for (int64_t own : llvm::seq(rankOf(outside)))
+        outside = b.reduce(Reduction::Sum, outside, own);
+      RequireOp::create(b, b.isZero(b.reshape(outside, {})),
+                        "a scatter's index is negative, or past the end");
+    }
+  }
+
   Value build() {
+    if (llvm::is_contained(shapeOf(updates), 0))
+      return x;
     unflatten();
     if (llvm::all_of(shapeOf(updates).take_front(count), [](int64_t size) { return size == 1; }))
       return writeOneWindow();
@@ -126,11 +144,13 @@ private:
     DenseIntElementsAttr table;
     if (matchPattern(value, m_Constant(&table))) {
       int64_t run = llvm::product_of(shapeOf(value).drop_front(dim + 1)), place = 0;
-      return llvm::all_of(
-          table, [&](const APInt &own) { return own.getSExtValue() == place++ / run % size; });
+      return llvm::all_of(table, [&](const APInt &own) {
+        return (own.getBitWidth() > 1 ? own.getSExtValue() : own.getBoolValue()) ==
+               place++ / run % size;
+      });
     }
     Operation *op = value.getDefiningOp();
-    if (!isa_and_present<BroadcastOp, ReshapeOp>(op) && !isConversion(value))
+    if (!isa_and_present<BroadcastOp, ReshapeOp>(op) && !keepsIntegers(value))
       return false;
     Value input = op->getOperand(0);
     int64_t earlier = dim - rankOf(value) + rankOf(input);
@@ -142,9 +162,7 @@ private:
         return false;
       earlier = real[llvm::count_if(shapeOf(value).take_front(dim), isReal)];
     }
-    return earlier >= 0 && shapeOf(input)[earlier] == size &&
-           getElementTypeOrSelf(input).isInteger() && !getElementTypeOrSelf(value).isInteger(1) &&
-           countsAlong(input, earlier);
+    return earlier >= 0 && shapeOf(input)[earlier] == size && countsAlong(input, earlier);
   }
 
   Value writeOneWindow() {
@@ -210,24 +228,31 @@ private:
                               b.map(Function::Lt, {offsets[dim], b.valueOf(widthOf(dim))}));
       covers = b.both(covers, b.both(isInside, liesInside(start, dim)));
     }
-    Value numbers = b.select(covers, b.iota(b.sizeOf(all, rank), rank, rank + 1), b.integer(-1));
+    Value windows = b.iota(b.sizeOf(all, rank), rank, rank + 1);
+    Value numbers = b.select(covers, windows, b.integer(-1));
     double comparisons = 1;
     for (int64_t size : shapeOf(numbers))
       comparisons *= ShapedType::isStatic(size) ? static_cast<double>(size) : 1;
     expect(comparisons <= kMostComparisons,
-           "its windows times their possible places are more than 2^28");
-    Value last = b.reduce(Reduction::Max, numbers, rank),
-          chosen = b.map(Function::Max, {last, b.integer(0)});
+           "its windows times their possible places are more than 2^26");
+    bool mayHaveNone = ShapedType::isDynamic(shapeOf(all)[rank]);
+    auto mostOf = [&](Value own) {
+      return b.reduce(Reduction::Max, mayHaveNone ? withOneMore(b, own, rank, -1) : own, rank);
+    };
+    all = mayHaveNone ? withOneMore(b, all, rank) : all;
+    Value last = mostOf(numbers), chosen = b.map(Function::Max, {last, b.integer(0)});
     SmallVector<Index> indices(2 * rank + 1);
     indices[rank].values = b.withoutUnit(chosen, rank);
     for (int64_t dim : llvm::seq(rank)) {
+      if (offsets[dim] && ShapedType::isDynamic(shapeOf(updates)[count + dim]))
+        all = withOneMore(b, all, rank + 1 + dim);
       if (!offsets[dim])
         indices[pairs[dim] >= 0 ? dim : rank + 1 + dim].loop = dim;
       else if (shapeOf(updates)[count + dim] != 1)
         indices[rank + 1 + dim].values = b.withoutUnit(
-            b.reduce(Reduction::Max,
-                     b.select(b.map(Function::Eq, {numbers, chosen}), offsets[dim], b.integer(0)),
-                     rank),
+            b.map(Function::Max, {mostOf(b.select(b.map(Function::Eq, {numbers, chosen}),
+                                                  offsets[dim], b.integer(0))),
+                                  b.integer(0)}),
             rank);
     }
     return b.select(b.withoutUnit(b.map(Function::Le, {b.integer(0), last}), rank),
@@ -302,6 +327,7 @@ public:
     Scatter scatter(b, x, updates);
     for (auto [index, dim] : llvm::enumerate(mapped))
       scatter.setStarts(dim, componentOf(b, vectors, count, static_cast<int64_t>(index)));
+    scatter.requireInside();
     return scatter.build();
   }
 
@@ -309,6 +335,7 @@ public:
     expectFit(rankOf(operand(0)) == 3 && rankOf(operand(2)) == 3);
     Scatter scatter(b, operand(0), b.withUnit(b.withUnit(operand(2), 2), 2));
     scatter.setStarts(1, operand(1));
+    scatter.requireInside();
     if (shapeOf(operand(0))[0] != 1)
       scatter.pair(0, 0);
     return scatter.build();

@@ -123,6 +123,8 @@ mlir::Value sliceAlong(TensorBuilder &b, mlir::Value x, int64_t dim, Size first,
 mlir::Value reshapeTo(Translation &b, mlir::Value x, llvm::ArrayRef<int64_t> to,
                       mlir::Value stated);
 
+/// With one more index in `dim`, so that it can be read even if a dynamic size is 0.
+mlir::Value withOneMore(TensorBuilder &b, mlir::Value x, int64_t dim, int64_t filler = 0);
 /// Where a window of `count` elements starts, once it is moved to lie inside `size`.
 Size placeOfWindow(Translation &b, mlir::Value wanted, Size size, Size count);
 /// `x` with `part` in place of its elements from `starts` on. A dynamic part that starts at the

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import jax
 import jax_models as models
+import jax_ops as ops
 import numpy as np
 import pytest
 import reference
@@ -277,9 +278,9 @@ def test_experts_that_top_k_chooses(mix, tmp_path):
         assert_close(run(model, "--mesh", "tp=3", "--target", target), function(*arguments))
 
 
-@pytest.mark.parametrize("name", models.DYNAMIC_OPS)
+@pytest.mark.parametrize("name", ops.DYNAMIC_OPS)
 def test_ops_with_dynamic_sizes(name, tmp_path):
-    function, (x, table) = models.DYNAMIC_OPS[name], models.normal((4, 6, 2), (7, 2))
+    function, (x, table) = ops.DYNAMIC_OPS[name], models.normal((4, 6, 2), (7, 2))
     model = write(tmp_path, function, [x, table], first_shape="b, t, _")
     assert_close(run(model, "--mesh", "tp=2"), function(x, table))
     assert_close(run_lowered(model, 1), function(x, table))
@@ -289,11 +290,22 @@ def test_ops_with_dynamic_sizes(name, tmp_path):
     assert_close(run(tmp_path / "linalg.mlir", "--mesh", "tp=2"), function(x, table))
 
 
-@pytest.mark.parametrize("name", models.OPS)
+@pytest.mark.parametrize("shape", [None, "n, _"])
+def test_an_empty_update_changes_nothing(shape, tmp_path):
+    def function(new, x, place):
+        x = jax.lax.dynamic_update_slice(jax.numpy.concatenate([x, new]), new[1:, :1], (place, 0))
+        return x.at[place + (new[1:, 0] > 0)].set(new[1:])
+
+    arguments = [*models.normal((1, 2), (4, 2)), np.array(1, np.int32)]
+    model = write(tmp_path, function, arguments, first_shape=shape)
+    assert_close(run(model, "--mesh", "tp=1"), np.concatenate(arguments[1::-1]))
+
+
+@pytest.mark.parametrize("name", ops.OPS)
 def test_ops_in_and_out_again(name, tmp_path):
-    arguments = [*models.normal((4, 6), (7, 6)), models.IDS]
-    want = jax.jit(models.OPS[name])(*arguments)
-    model = write(tmp_path, models.OPS[name], arguments)
+    arguments = [*models.normal((4, 6), (7, 6)), ops.IDS]
+    want = jax.jit(ops.OPS[name])(*arguments)
+    model = write(tmp_path, ops.OPS[name], arguments)
     assert_close(run(model, "--mesh", "tp=2"), want)
     assert_close(run_lowered(model, 1), want)
     call("kerf-opt", model, "--kerf-raise", "--kerf-to-linalg", "-o", tmp_path / "linalg.mlir")
@@ -368,8 +380,8 @@ def test_code_for_another_rank_ends_the_job(tmp_path):
 
 def test_damaged_stablehlo_gets_a_diagnostic_and_never_a_crash(tmp_path):
     dice, variants = np.random.default_rng(0), []
-    arguments = [*models.normal((4, 6), (7, 6)), models.IDS]
-    cases = [(own, arguments) for own in models.OPS.values()]
+    arguments = [*models.normal((4, 6), (7, 6)), ops.IDS]
+    cases = [(own, arguments) for own in ops.OPS.values()]
     layer = models.transformer(models.spelling(0))
     how = models.spelling(0)
     vars(how).update(models.VARIATIONS["complex angles"] | models.VARIATIONS["constraint"])

@@ -36,7 +36,7 @@ func.func @one_window(%cache: tensor<5x4xf32>, %new: tensor<1x1x4xf32>) -> tenso
 // -----
 
 // CHECK-LABEL: @rows(
-// CHECK-NOT: tosa.scatter
+// CHECK: kerf.require {{.*}} "a scatter's index is negative, or past the end"
 // CHECK: kerf.map select
 func.func @rows(%x: tensor<2x5x4xf32>, %at: tensor<2x3xi32>, %new: tensor<2x3x4xf32>) -> tensor<2x5x4xf32> {
   %0 = tosa.scatter %x, %at, %new : (tensor<2x5x4xf32>, tensor<2x3xi32>, tensor<2x3x4xf32>) -> tensor<2x5x4xf32>
@@ -58,7 +58,7 @@ func.func @adds(%x: tensor<5xf32>, %at: tensor<3x1xi32>, %new: tensor<3xf32>) ->
 // -----
 
 func.func @flat(%x: tensor<1x1048576x1xf32>, %at: tensor<1x512xi32>, %new: tensor<1x512x1xf32>) -> tensor<1x1048576x1xf32> {
-  // expected-warning @below {{more than 2^28}}
+  // expected-warning @below {{more than 2^26}}
   %0 = tosa.scatter %x, %at, %new : (tensor<1x1048576x1xf32>, tensor<1x512xi32>, tensor<1x512x1xf32>) -> tensor<1x1048576x1xf32>
   return %0 : tensor<1x1048576x1xf32>
 }

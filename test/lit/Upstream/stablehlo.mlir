@@ -241,3 +241,18 @@ func.func @sum_of_bytes() -> tensor<2xf32> {
   %2 = stablehlo.convert %1 : (tensor<2xui8>) -> tensor<2xf32>
   return %2 : tensor<2xf32>
 }
+
+// -----
+
+// Either dynamic size may be the one that is 1.
+// CHECK-LABEL: @count_of_broadcast(
+// CHECK: kerf.map select
+func.func @count_of_broadcast(%x: tensor<?xf32>, %y: tensor<?xf32>) -> tensor<i64> {
+  %0 = shape.shape_of %x : tensor<?xf32> -> tensor<1xindex>
+  %1 = shape.shape_of %y : tensor<?xf32> -> tensor<1xindex>
+  %2 = shape.broadcast %0, %1 : tensor<1xindex>, tensor<1xindex> -> tensor<1xindex>
+  %3 = shape.num_elements %2 : tensor<1xindex> -> index
+  %4 = arith.index_cast %3 : index to i64
+  %5 = tensor.from_elements %4 : tensor<i64>
+  return %5 : tensor<i64>
+}

@@ -1,0 +1,128 @@
+"""Ops that stand around a transformer, as JAX writes them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+IDS = np.array([[3, 0, -2], [6, 9, 1]], np.int32)
+# Each takes x of [4, 6], a table of [7, 6] and those ids.
+OPS = {
+    "lookup": lambda x, table, ids: table[ids] @ x.T,
+    "take": lambda x, table, ids: jnp.take(table, ids, 0, fill_value=2) + x[0],
+    "take_along": lambda x, table, ids: jnp.take_along_axis(x[:2], ids % 6, 1) + table[0, 0],
+    "points": lambda x, table, ids: table[ids[0], ids[1] % 6] + x[1, 2],
+    "window": lambda x, table, ids: (
+        lax.dynamic_slice(table, (ids[1, 0], ids[0, 0]), (4, 2)) + x[:, :2]
+    ),
+    "update": lambda x, table, ids: lax.dynamic_update_slice(
+        table, x[:, :3], (ids[0, 0], ids[1, 1])
+    ),
+    "shapes": lambda x, table, ids: (
+        jnp.pad(x[::-1, 1::2], ((1, 2), (3, 0))) + jnp.roll(table, 2) + ids[0, 0]
+    ),
+    "crossed": lambda x, table, ids: (
+        x.T.reshape(4, 6) * jnp.tile(table[:2, :3], (2, 2)) + ids.sum()
+    ),
+    "integers": lambda x, table, ids: (
+        ids // 4 + lax.rem(ids, -4) * lax.div(ids, -4) + x[0, 0] * table[0, 0]
+    ),
+    "logic": lambda x, table, ids: jnp.where(
+        (x > 0).any(0) & ~(table <= -1).all(0), jnp.sign(x), ids.max()
+    ),
+    "functions": lambda x, table, ids: (
+        jax.nn.gelu(x, approximate=False)
+        + jax.nn.softplus(x)
+        + jnp.ceil(x)
+        + jnp.clip(x, -0.2, 0.3)
+        + jax.nn.log_softmax(x, 0)
+        + jnp.fmod(x, 0.3)
+        + jnp.tanh(table.min()) * ids.min()
+    ),
+    "convolution": lambda x, table, ids: (
+        lax.conv_general_dilated(
+            table.reshape(1, 7, 3, 2),
+            x.reshape(2, 2, 2, 3),
+            (2, 1),
+            ((1, 2), (0, 1)),
+            None,
+            (2, 1),
+            ("NHWC", "HWIO", "NCHW"),
+        )
+        + ids[0, 0]
+    ),
+    "choices": lambda x, table, ids: (
+        jnp.add(*lax.top_k(x, 3))
+        + jnp.floor(table).argmax(0)[:3] * 10
+        + jnp.log(x).argmin(1)[:, None] * ids[0, 0]
+    ),
+    "sorts": lambda x, table, ids: (
+        jnp.sort(x, 0)
+        + jnp.argsort(jnp.where(x > 0.2, jnp.inf, jnp.log(x))) * 49
+        + jnp.argsort(jnp.floor(table))[:4] * ids[0, 0]
+        + jnp.argsort(jnp.log(x), descending=True) * 7
+    ),
+    "loops": lambda x, table, ids: (
+        lax.scan(lambda y, row: (y * row + 1, y.sum(0)), x, table, reverse=True)[1]
+        + lax.fori_loop(1, 4, lambda n, y: lax.cond(n % 2, jnp.sin, jnp.cos, y * n), table)
+        + lax.while_loop(lambda y: y[0] < 9, lambda y: (y[0] * 2, y[1] + ids[0, 0]), (1, 0))[1]
+    ),
+    "flags": lambda x, table, ids: lax.scan(
+        lambda y, own: (
+            lax.cond(own[0] & (own[1] % 2 == 0), jnp.sin, jnp.cos, y * ids[0, 0]),
+            None,
+        ),
+        x + table[0],
+        (np.array([True, True, False, True]), jnp.arange(4)),
+    )[0],
+    "turns": lambda x, table, ids: (
+        lambda turns: lax.scan(
+            lambda y, row: ((lax.complex(y, y * row) * turns).imag, None), x, table
+        )[0]
+    )(jnp.exp(1j * x * ids[0, 0])),
+    "set": lambda x, table, ids: (
+        table.at[2:6, :3].set(x[:, :3]).at[ids[0, 0]].set(x[0]).at[ids[1, 1]].set(x[1])
+    ),
+    "scatter": lambda x, table, ids: (
+        table.at[ids[1]].set(x[:3]).at[ids[0], ids[1] % 6].set(x[3, :3]).at[:, ids[0]].set(2)
+    ),
+    "windows": lambda x, table, ids: (
+        lax.scatter(
+            table,
+            ids.T,
+            x.reshape(-1)[:12].reshape(3, 2, 2),
+            lax.ScatterDimensionNumbers((1, 2), (), (0, 1)),
+        )
+        + jnp.zeros((7, 6)).at[jnp.arange(7)[:, None], table.argsort()[:, :2]].set(table[:, 4:])
+    ),
+    "bytes": lambda x, table, ids: (
+        x * jnp.asarray(np.arange(-120, 120, 10, np.int8)).reshape(4, 6).astype(float)
+        + jnp.asarray(np.arange(6, dtype=np.int8))[::-1].astype(bool)
+        + jnp.asarray(np.arange(250, 256, dtype=np.uint8)).astype(float) * table[0] * ids[0, 0]
+    ),
+    "outer": lambda x, table, ids: jnp.tanh(jnp.tensordot(x[:1], table[0], 0)) + ids[0, 0],
+    "cumsum": lambda x, table, ids: x.cumsum(1) + table.cumsum(0)[3:] * ids.cumsum()[4],
+    "products": lambda x, table, ids: (
+        jnp.einsum("ab,cb,ce->ae", x, table, table) + jnp.outer(x[:, 0], table[0]) + ids[0] @ ids[1]
+    ),
+}
+# Each takes x of [b, t, 2], whose first sizes are dynamic, and a table of [7, 2].
+DYNAMIC_OPS = {
+    "lookup": lambda x, table: table[(x[..., 0] > 0) * 3] + x,
+    "positions": lambda x, table: x + table[jnp.arange(x.shape[1])],
+    "twice": lambda x, table: x[0][jnp.tile(jnp.arange(x.shape[1]), 2)].sum(0) + table[0],
+    "choices": lambda x, table: lax.top_k(x @ table.T, 2)[0] + x.argmax(-1)[..., None],
+    "loop": lambda x, table: lax.scan(lambda y, row: (y * row + 1, y), x, table)[1],
+    "reversed": lambda x, table: x[:, ::-1, ::-1] * table[0],
+    "cumsum": lambda x, table: x.cumsum(1) + (x[:, 0, 0] > 0).cumsum()[:, None, None] * table[0],
+    "update": lambda x, table: lax.dynamic_update_slice(
+        x, x[:, 1:] * table[0], (0, (table[0, 0] < 9) * 1, 0)
+    ),
+    "scatter": lambda x, table: (
+        jnp.asarray(x).at[jnp.arange(x.shape[0]), x[:, 0].argmax(-1)].set(table[0])
+    ),
+    "last": lambda x, table: x[:, -1] @ table.T,
+    "shifted": lambda x, table: jnp.concatenate([x[:, 1:], x[:, :1]], 1) * table[0],
+    "mean": lambda x, table: x.mean(1) + x.reshape(-1, 2).max(0) * table[1],
+    "swapped": lambda x, table: x.reshape(x.shape[1], x.shape[0], 2)[:, ::2] + table[2],
+}
