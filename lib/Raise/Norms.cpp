@@ -75,6 +75,26 @@ LogicalResult weighLast(MapOp op, PatternRewriter &rewriter) {
   return failure();
 }
 
+/// Fusion may move the split into heads between a norm's statistic and its product.
+LogicalResult scaleBeforeReshape(MapOp op, PatternRewriter &rewriter) {
+  for (auto [split, factor] : scalingsOf(op)) {
+    Value x = beforeReshapes(split), root = beforeReshapes(factor);
+    if (rankOf(x) == 0 || rankOf(x) >= rankOf(op) || shapeOf(split) != shapeOf(op) ||
+        rankOf(factor) != rankOf(op) ||
+        !Statistic::of(baseOf(root, op.getFunction() == Function::Div ? 0.5F : -0.5F), x))
+      continue;
+    ArrayRef<int64_t> rows = shapeOf(x).drop_back();
+    if (shapeOf(root).drop_back() != rows || shapeOf(op).take_front(rows.size()) != rows ||
+        shapeOf(factor).take_front(rows.size()) != rows)
+      continue;
+    Value normed = MapOp::create(rewriter, op.getLoc(), withShape(op, shapeOf(x)), op.getFunction(),
+                                 ValueRange{x, root});
+    rewriter.replaceOp(op, reshape(rewriter, normed, shapeOf(op)));
+    return success();
+  }
+  return failure();
+}
+
 LogicalResult raiseRmsNorm(MapOp op, PatternRewriter &rewriter) {
   bool hasRoot = false;
   for (auto [x, factor] : scalingsOf(op)) {
@@ -218,7 +238,11 @@ Value baseOf(Value value, float exponent) {
 }
 
 void addNormPatterns(RewritePatternSet &patterns) {
-  patterns.add(weighLast).add(raiseRmsNorm).add(raiseLayerNorm).add(raiseGroupNorm);
+  patterns.add(weighLast)
+      .add(scaleBeforeReshape)
+      .add(raiseRmsNorm)
+      .add(raiseLayerNorm)
+      .add(raiseGroupNorm);
   addPatternsOf<RmsNormOp>(patterns);
   addPatternsOf<LayerNormOp>(patterns);
 }

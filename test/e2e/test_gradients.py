@@ -54,6 +54,11 @@ def test_attention_with_a_soft_cap_a_bias_and_a_mask():
     on_ranks(2, check_built, models.capped, [], {"mesh": {"tp": 2}})
 
 
+def test_ranks_share_a_key_value_head_in_attention_that_is_not_fused():
+    plan = on_ranks(3, check_built, models.sinking, [], {"mesh": {"tp": 3}})[0]
+    assert [rank["kv_heads"] for rank in plan["blocks"][0]["ranks"]] == [[0, 1], [0, 2], [1, 2]]
+
+
 def test_a_decoder_of_ones_own_takes_every_axis():
     options = dict(mesh={"cp": 2, "pp": 2}, microbatches=2)
     assert on_ranks(4, check_built, models.decoder, [], options)[0]["stages"] == [1, 1]

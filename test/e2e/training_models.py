@@ -171,6 +171,27 @@ def capped():
     return stirred(Capped()), [{"x": torch.randn(rows, 6, WIDTH)} for rows in (4, 3)]
 
 
+class Sinking(nn.Module):
+    """Grouped heads with a sink each, which no fused attention takes."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(WIDTH, 40), nn.Linear(24, WIDTH)
+        self.sinks = nn.Parameter(torch.zeros(6, 1, 1))
+
+    def forward(self, x):
+        parts = self.first(x).split([24, 8, 8], -1)
+        q, k, v = (own.unflatten(-1, (-1, 4)).transpose(1, 2) for own in parts)
+        k, v = (own.repeat_interleave(3, 1) for own in (k, v))
+        scores = q @ k.mT
+        weights = torch.cat([scores, self.sinks.expand(*scores.shape[:-1], 1)], -1).softmax(-1)
+        return self.last((weights[..., :-1] @ v).transpose(1, 2).flatten(2)).square().mean()
+
+
+def sinking():
+    return stirred(Sinking()), [{"x": torch.randn(rows, 6, WIDTH)} for rows in (4, 3)]
+
+
 class Decoder(nn.Module):
     """A language model as people write one, with names of its own."""
 

@@ -36,6 +36,19 @@ func.func @norm(%x: !x, %w: tensor<8xf32>) -> (!x, !x, !x) {
   return %norm, %other_power, %of_sum : !x, !x, !x
 }
 
+// CHECK-LABEL: @norm_across_heads
+// CHECK-NEXT: kerf.rms_norm %arg0
+// CHECK-NEXT: kerf.reshape
+func.func @norm_across_heads(%x: !x) -> tensor<?x2x4xf32> {
+  %0 = kerf.map mul %x, %x : (!x, !x) -> !x
+  %1 = kerf.reduce mean %0 dim 1 : !x -> !m
+  %2 = kerf.map rsqrt %1 : (!m) -> !m
+  %3 = kerf.reshape %2 : !m -> tensor<?x1x1xf32>
+  %heads = kerf.reshape %x : !x -> tensor<?x2x4xf32>
+  %4 = kerf.map mul %heads, %3 : (tensor<?x2x4xf32>, tensor<?x1x1xf32>) -> tensor<?x2x4xf32>
+  return %4 : tensor<?x2x4xf32>
+}
+
 // CHECK-LABEL: @rotation
 // CHECK: kerf.rotate %arg0, %arg1, %arg2
 // CHECK-NOT: kerf.rotate
