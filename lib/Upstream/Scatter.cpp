@@ -5,6 +5,7 @@
 #include "kerf/Analysis/Constants.h"
 
 #include "mlir/Dialect/Tosa/IR/TosaOps.h"
+#include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/IR/Matchers.h"
 
 using namespace mlir;
@@ -36,11 +37,85 @@ Value beforeReshapes(Value value) {
 Value componentOf(TensorBuilder &b, Value vectors, int64_t dim, int64_t index) {
   if (keepsIntegers(vectors))
     return componentOf(b, vectors.getDefiningOp()->getOperand(0), dim, index);
-  auto list = vectors.getDefiningOp<ConcatOp>();
-  if (list && std::cmp_equal(list.getDim(), dim) && index < std::ssize(list.getParts()) &&
-      llvm::all_of(list.getParts(), [&](Value part) { return shapeOf(part)[dim] == 1; }))
-    return b.withoutUnit(list.getParts()[index], dim);
+  if (auto list = vectors.getDefiningOp<ConcatOp>();
+      list && std::cmp_equal(list.getDim(), dim) && ShapedType::isStatic(shapeOf(list)[dim])) {
+    int64_t rest = index;
+    for (Value part : list.getParts())
+      if (int64_t own = std::exchange(rest, rest - shapeOf(part)[dim]); rest < 0)
+        return componentOf(b, part, dim, own);
+  }
   return b.withoutUnit(b.slice(vectors, dim, index, 1), dim);
+}
+
+/// The index vectors, if `places` are their places in a row-major tensor of this shape.
+Value findVectors(Value places, ArrayRef<int64_t> shape) {
+  auto strip = [](Value value) {
+    for (Value earlier; value != earlier;) {
+      earlier = std::exchange(
+          value,
+          beforeReshapes(keepsIntegers(value) ? value.getDefiningOp()->getOperand(0) : value));
+      if (auto sum = value.getDefiningOp<MapOp>(); sum && sum.getFunction() == Function::Add)
+        for (size_t side : {0, 1})
+          if (uniformNumberIn(sum.getOperand(side)) == 0 &&
+              shapeOf(sum.getOperand(1 - side)) == shapeOf(sum))
+            value = sum.getOperand(1 - side);
+    }
+    return value;
+  };
+  auto sum = strip(places).getDefiningOp<ReduceOp>();
+  auto product = sum ? strip(sum.getInput()).getDefiningOp<MapOp>() : nullptr;
+  auto endsInVectors = [&](Value value) {
+    return shapeOf(value).take_back() == ArrayRef(std::ssize(shape));
+  };
+  if (!product || product.getFunction() != Function::Mul || sum.getKind() != Reduction::Sum ||
+      sum.getDim() + 1 != shapeOf(sum).size() || !endsInVectors(sum.getInput()) ||
+      !endsInVectors(product))
+    return nullptr;
+  Value vectors = strip(product.getOperand(0)), strides = beforeRepeats(product.getOperand(1));
+  return shapeOf(product.getOperand(0)) == shapeOf(product) && endsInVectors(vectors) &&
+                 endsInVectors(strides) && evaluateIndices(strides) == computeStrides(shape)
+             ? vectors
+             : nullptr;
+}
+
+bool isReal(int64_t size) { return size != 1; }
+
+/// What is known of integers along one of their dimensions, whose size is static and above 1.
+enum class Course : uint8_t { Unknown, Repeats, Counts };
+
+Course courseOf(DenseIntElementsAttr table, int64_t dim) {
+  ArrayRef<int64_t> shape = table.getType().getShape();
+  int64_t run = llvm::product_of(shape.drop_front(dim + 1));
+  auto numbers = table.getValues<APInt>();
+  bool repeats = true, counts = true;
+  for (int64_t place = 0; place < table.size() && (repeats || counts); ++place) {
+    int64_t index = place / run % shape[dim];
+    repeats &= numbers[place] == numbers[place - index * run];
+    counts &= numbers[place] == static_cast<uint64_t>(index);
+  }
+  return counts ? Course::Counts : repeats ? Course::Repeats : Course::Unknown;
+}
+
+Course courseOf(Value value, int64_t dim) {
+  auto realSizesOf = [](Value own) { return llvm::filter_to_vector(shapeOf(own), isReal); };
+  if (realSizesOf(value).size() == 1 &&
+      llvm::equal(evaluateIndices(value), llvm::seq(shapeOf(value)[dim])))
+    return Course::Counts;
+  if (DenseIntElementsAttr table; matchPattern(value, m_Constant(&table)))
+    return courseOf(table, dim);
+  Operation *op = value.getDefiningOp();
+  if (!isa_and_present<BroadcastOp, ReshapeOp>(op) && !keepsIntegers(value))
+    return Course::Unknown;
+  Value input = op->getOperand(0);
+  int64_t earlier = dim - rankOf(value) + rankOf(input);
+  if (isa<ReshapeOp>(op)) {
+    if (realSizesOf(input) != realSizesOf(value))
+      return Course::Unknown;
+    auto real = llvm::filter_to_vector(llvm::seq(rankOf(input)),
+                                       [&](int64_t own) { return isReal(shapeOf(input)[own]); });
+    earlier = real[llvm::count_if(shapeOf(value).take_front(dim), isReal)];
+  }
+  return earlier < 0 || shapeOf(input)[earlier] == 1 ? Course::Repeats : courseOf(input, earlier);
 }
 
 class Scatter {
@@ -67,7 +142,21 @@ public:
     starts[dim] = nullptr;
   }
 
-  /// For the dialects that leave it open what a window outside does.
+  /// StableHLO drops a window that lies outside. The other dialects leave it open.
+  Value build(bool dropsOutside) {
+    if (llvm::is_contained(shapeOf(updates), 0))
+      return x;
+    unflatten();
+    for (int64_t dim : llvm::seq(rankOf(x)))
+      if (starts[dim] && shapeOf(updates)[count + dim] == 1)
+        pairIfCounted(dim);
+    if (!dropsOutside)
+      requireInside();
+    return llvm::none_of(shapeOf(updates).take_front(count), isReal) ? writeOneWindow()
+                                                                     : writeAll();
+  }
+
+private:
   void requireInside() {
     for (int64_t dim : llvm::seq(rankOf(x))) {
       if (!starts[dim])
@@ -81,19 +170,6 @@ public:
     }
   }
 
-  Value build() {
-    if (llvm::is_contained(shapeOf(updates), 0))
-      return x;
-    unflatten();
-    if (llvm::all_of(shapeOf(updates).take_front(count), [](int64_t size) { return size == 1; }))
-      return writeOneWindow();
-    for (int64_t dim : llvm::seq(rankOf(x)))
-      if (starts[dim] && shapeOf(updates)[count + dim] == 1)
-        pairIfCounted(dim);
-    return writeAll();
-  }
-
-private:
   Size widthOf(int64_t dim) { return b.sizeOf(updates, count + dim); }
 
   /// XLA drops a window that does not lie inside.
@@ -126,43 +202,11 @@ private:
     for (int64_t counted : llvm::seq(count)) {
       if (all[counted] != shapeOf(x)[dim] || all[counted] < 2 || llvm::is_contained(pairs, counted))
         continue;
-      if (countsAlong(starts[dim], counted)) {
+      if (courseOf(starts[dim], counted) == Course::Counts) {
         pair(dim, counted);
         return;
       }
     }
-  }
-
-  static bool isReal(int64_t size) { return size != 1; }
-
-  /// Whether each element is its own index in dimension `dim`, whose size is static and above 1.
-  static bool countsAlong(Value value, int64_t dim) {
-    int64_t size = shapeOf(value)[dim];
-    if (llvm::count_if(shapeOf(value), isReal) == 1 &&
-        llvm::equal(evaluateIndices(value), llvm::seq(size)))
-      return true;
-    DenseIntElementsAttr table;
-    if (matchPattern(value, m_Constant(&table))) {
-      int64_t run = llvm::product_of(shapeOf(value).drop_front(dim + 1)), place = 0;
-      return llvm::all_of(table, [&](const APInt &own) {
-        return (own.getBitWidth() > 1 ? own.getSExtValue() : own.getBoolValue()) ==
-               place++ / run % size;
-      });
-    }
-    Operation *op = value.getDefiningOp();
-    if (!isa_and_present<BroadcastOp, ReshapeOp>(op) && !keepsIntegers(value))
-      return false;
-    Value input = op->getOperand(0);
-    int64_t earlier = dim - rankOf(value) + rankOf(input);
-    if (isa<ReshapeOp>(op)) {
-      auto real = llvm::filter_to_vector(llvm::seq(rankOf(input)),
-                                         [&](int64_t own) { return isReal(shapeOf(input)[own]); });
-      if (llvm::filter_to_vector(shapeOf(input), isReal) !=
-          llvm::filter_to_vector(shapeOf(value), isReal))
-        return false;
-      earlier = real[llvm::count_if(shapeOf(value).take_front(dim), isReal)];
-    }
-    return earlier >= 0 && shapeOf(input)[earlier] == size && countsAlong(input, earlier);
   }
 
   Value writeOneWindow() {
@@ -198,15 +242,18 @@ private:
   }
 
   /// The same for starts, without the paired dimensions along which they only repeat.
-  Value spreadStarts(Value own) {
-    Value inner = beforeRepeats(own);
-    inner = b.reshape(inner, llvm::to_vector(llvm::concat<const int64_t>(
-                                 Numbers(count - rankOf(inner), 1), shapeOf(inner))));
-    SmallVector<Size> sizes = b.sizesOf(own);
-    for (int64_t counted : pairs)
-      if (counted >= 0 && shapeOf(inner)[counted] == 1)
+  Value spreadStarts(Value given) {
+    Value own = beforeRepeats(given);
+    for (int64_t added = rankOf(own); added < count; ++added)
+      own = b.withUnit(own, 0);
+    SmallVector<Size> sizes = b.sizesOf(given);
+    for (int64_t counted : llvm::make_filter_range(pairs, [](int64_t dim) { return dim >= 0; })) {
+      if (shapeOf(own)[counted] > 1 && courseOf(given, counted) == Course::Repeats)
+        own = b.slice(own, counted, 0, 1);
+      if (shapeOf(own)[counted] == 1)
         sizes[counted] = 1;
-    return b.convert(spread(b.broadcast(inner, sizes)), b.getI64Type());
+    }
+    return b.convert(spread(b.broadcast(own, sizes)), b.getI64Type());
   }
 
   Value writeAll() {
@@ -311,7 +358,7 @@ public:
       scatter.setStarts(dim, componentOf(b, vectors, vectorDim, static_cast<int64_t>(index)));
     for (auto [dim, own] : llvm::zip(batching, paired))
       scatter.pair(dim, own - (own > vectorDim));
-    return scatter.build();
+    return scatter.build(/*dropsOutside=*/true);
   }
 
   /// torch-mlir's and IREE's: the updates, the index vectors in a last dimension, and the tensor.
@@ -327,18 +374,36 @@ public:
     Scatter scatter(b, x, updates);
     for (auto [index, dim] : llvm::enumerate(mapped))
       scatter.setStarts(dim, componentOf(b, vectors, count, static_cast<int64_t>(index)));
-    scatter.requireInside();
-    return scatter.build();
+    return scatter.build(/*dropsOutside=*/false);
+  }
+
+  /// torch-mlir flattens the tensor and its index vectors, which would hide the heads of a cache.
+  Value ofFlatTensor() {
+    Value x = beforeReshapes(operand(0));
+    ArrayRef<int64_t> flat = shapeOf(operand(0));
+    Value vectors = flat[0] == 1 && flat[1] > 0 && flat[2] == 1 &&
+                            ShapedType::isStaticShape(shapeOf(operand(2)))
+                        ? findVectors(operand(1), shapeOf(x))
+                        : nullptr;
+    if (!vectors)
+      return nullptr;
+    Numbers shape(shapeOf(vectors).drop_back());
+    shape.append(rankOf(x), 1);
+    Scatter scatter(b, x, b.reshape(operand(2), shape));
+    for (int64_t dim : llvm::seq(rankOf(x)))
+      scatter.setStarts(dim, componentOf(b, vectors, rankOf(vectors) - 1, dim));
+    return b.reshape(scatter.build(/*dropsOutside=*/false), flat);
   }
 
   Value ofTosa() {
     expectFit(rankOf(operand(0)) == 3 && rankOf(operand(2)) == 3);
+    if (Value result = ofFlatTensor())
+      return result;
     Scatter scatter(b, operand(0), b.withUnit(b.withUnit(operand(2), 2), 2));
     scatter.setStarts(1, operand(1));
-    scatter.requireInside();
     if (shapeOf(operand(0))[0] != 1)
       scatter.pair(0, 0);
-    return scatter.build();
+    return scatter.build(/*dropsOutside=*/false);
   }
 };
 

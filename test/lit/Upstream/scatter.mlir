@@ -45,6 +45,22 @@ func.func @rows(%x: tensor<2x5x4xf32>, %at: tensor<2x3xi32>, %new: tensor<2x3x4x
 
 // -----
 
+// torch-mlir's TOSA writes into the flat tensor.
+// CHECK-LABEL: @flattened(
+// CHECK: kerf.map select {{.*}}, %arg0 : {{.*}} -> tensor<3x5xf32>
+func.func @flattened(%cache: tensor<3x5xf32>, %new: tensor<1x3x1xf32>, %vectors: tensor<3x2xi32>) -> tensor<1x15x1xf32> {
+  %flat = kerf.reshape %cache : tensor<3x5xf32> -> tensor<1x15x1xf32>
+  %strides = "tosa.const"() <{values = dense<[[5, 1]]> : tensor<1x2xi32>}> : () -> tensor<1x2xi32>
+  %shift = "tosa.const"() <{values = dense<0> : tensor<1xi8>}> : () -> tensor<1xi8>
+  %0 = tosa.mul %vectors, %strides, %shift : (tensor<3x2xi32>, tensor<1x2xi32>, tensor<1xi8>) -> tensor<3x2xi32>
+  %1 = tosa.reduce_sum %0 {axis = 1 : i32} : (tensor<3x2xi32>) -> tensor<3x1xi32>
+  %2 = kerf.reshape %1 : tensor<3x1xi32> -> tensor<1x3xi32>
+  %3 = tosa.scatter %flat, %2, %new : (tensor<1x15x1xf32>, tensor<1x3xi32>, tensor<1x3x1xf32>) -> tensor<1x15x1xf32>
+  return %3 : tensor<1x15x1xf32>
+}
+
+// -----
+
 func.func @adds(%x: tensor<5xf32>, %at: tensor<3x1xi32>, %new: tensor<3xf32>) -> tensor<5xf32> {
   // expected-warning @below {{it does more than replace elements}}
   %0 = tm_tensor.scatter {dimension_map = array<i64: 0>} unique_indices(false) ins(%new, %at : tensor<3xf32>, tensor<3x1xi32>) outs(%x : tensor<5xf32>) {
