@@ -31,15 +31,14 @@ kerf_layer(KerfAnalysis Analysis USES Dialect Planning format support
           PerExpert.cpp Shapes.cpp Shares.cpp Sizes.cpp Work.cpp)
 kerf_layer(KerfUpstream Upstream USES Analysis Dialect format support
   SOURCES Booleans.cpp Bytes.cpp Calls.cpp Choices.cpp Complex.cpp Constants.cpp ControlFlow.cpp
-          Decompose.cpp Elementwise.cpp FromLinalg.cpp FromStableHlo.cpp
-          FromShape.cpp FromStableHloReductions.cpp FromTensor.cpp FromTosa.cpp Scatter.cpp
-          Indexing.cpp Inlining.cpp Overwrite.cpp Primitives.cpp Scalars.cpp ShardingHints.cpp
+          Decompose.cpp Elementwise.cpp FromLinalg.cpp FromShape.cpp FromStableHlo.cpp
+          FromStableHloReductions.cpp FromTensor.cpp FromTosa.cpp IndexVectors.cpp Indexing.cpp
+          Inlining.cpp Overwrite.cpp Primitives.cpp Scalars.cpp Scatter.cpp ShardingHints.cpp
           StandIns.cpp ToLinalg.cpp Translate.cpp)
 kerf_layer(KerfRaise Raise USES Analysis Dialect format support
-  SOURCES Algebra.cpp Attention.cpp Contractions.cpp KnownSizes.cpp Latents.cpp
-          Groups.cpp Heads.cpp Layers.cpp Layouts.cpp Normalize.cpp Norms.cpp Raise.cpp Rotations.cpp Shapes.cpp
-          Softmax.cpp Views.cpp
-          Weights.cpp)
+  SOURCES Algebra.cpp Attention.cpp Contractions.cpp Groups.cpp Heads.cpp KnownSizes.cpp Latents.cpp
+          Layers.cpp Layouts.cpp Normalize.cpp Norms.cpp Raise.cpp Rotations.cpp Shapes.cpp
+          Softmax.cpp Views.cpp Weights.cpp)
 kerf_layer(KerfTransforms Transforms
   USES Analysis Dialect Planning Raise Upstream Verify format support
   SOURCES DeriveGradients.cpp DetectPatterns.cpp ExtractRank.cpp InsertCollectives.cpp OuterAxis.cpp

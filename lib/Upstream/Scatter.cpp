@@ -1,12 +1,9 @@
 // A scatter that replaces elements, as writes into a KV cache do. Each place looks for the last
 // window that covers it, and gathers from that. So dimensions that no index picks can be split.
+#include "IndexVectors.h"
 #include "StableHloReader.h"
 
-#include "kerf/Analysis/Constants.h"
-
 #include "mlir/Dialect/Tosa/IR/TosaOps.h"
-#include "mlir/Dialect/Utils/IndexingUtils.h"
-#include "mlir/IR/Matchers.h"
 
 using namespace mlir;
 
@@ -15,108 +12,6 @@ namespace {
 
 constexpr double kMostComparisons = 1 << 26;
 constexpr const char *kDoesMore = "it does more than replace elements";
-
-bool keepsIntegers(Value value) {
-  return isConversion(value) && !getElementTypeOrSelf(value).isInteger(1) &&
-         getElementTypeOrSelf(value.getDefiningOp()->getOperand(0)).isInteger();
-}
-
-/// Without the conversions between integers and the repeats that made it.
-Value beforeRepeats(Value value) {
-  while (value.getDefiningOp<BroadcastOp>() || keepsIntegers(value))
-    value = value.getDefiningOp()->getOperand(0);
-  return value;
-}
-
-Value beforeReshapes(Value value) {
-  auto reshape = value.getDefiningOp<ReshapeOp>();
-  return reshape ? beforeReshapes(reshape.getInput()) : value;
-}
-
-/// Component `index` of the index vectors, which lie along `dim`, from the part that has it.
-Value componentOf(TensorBuilder &b, Value vectors, int64_t dim, int64_t index) {
-  if (keepsIntegers(vectors))
-    return componentOf(b, vectors.getDefiningOp()->getOperand(0), dim, index);
-  if (auto list = vectors.getDefiningOp<ConcatOp>();
-      list && std::cmp_equal(list.getDim(), dim) && ShapedType::isStatic(shapeOf(list)[dim])) {
-    int64_t rest = index;
-    for (Value part : list.getParts())
-      if (int64_t own = std::exchange(rest, rest - shapeOf(part)[dim]); rest < 0)
-        return componentOf(b, part, dim, own);
-  }
-  return b.withoutUnit(b.slice(vectors, dim, index, 1), dim);
-}
-
-/// The index vectors, if `places` are their places in a row-major tensor of this shape.
-Value findVectors(Value places, ArrayRef<int64_t> shape) {
-  auto strip = [](Value value) {
-    for (Value earlier; value != earlier;) {
-      earlier = std::exchange(
-          value,
-          beforeReshapes(keepsIntegers(value) ? value.getDefiningOp()->getOperand(0) : value));
-      if (auto sum = value.getDefiningOp<MapOp>(); sum && sum.getFunction() == Function::Add)
-        for (size_t side : {0, 1})
-          if (uniformNumberIn(sum.getOperand(side)) == 0 &&
-              shapeOf(sum.getOperand(1 - side)) == shapeOf(sum))
-            value = sum.getOperand(1 - side);
-    }
-    return value;
-  };
-  auto sum = strip(places).getDefiningOp<ReduceOp>();
-  auto product = sum ? strip(sum.getInput()).getDefiningOp<MapOp>() : nullptr;
-  auto endsInVectors = [&](Value value) {
-    return shapeOf(value).take_back() == ArrayRef(std::ssize(shape));
-  };
-  if (!product || product.getFunction() != Function::Mul || sum.getKind() != Reduction::Sum ||
-      sum.getDim() + 1 != shapeOf(sum).size() || !endsInVectors(sum.getInput()) ||
-      !endsInVectors(product))
-    return nullptr;
-  Value vectors = strip(product.getOperand(0)), strides = beforeRepeats(product.getOperand(1));
-  return shapeOf(product.getOperand(0)) == shapeOf(product) && endsInVectors(vectors) &&
-                 endsInVectors(strides) && evaluateIndices(strides) == computeStrides(shape)
-             ? vectors
-             : nullptr;
-}
-
-bool isReal(int64_t size) { return size != 1; }
-
-/// What is known of integers along one of their dimensions, whose size is static and above 1.
-enum class Course : uint8_t { Unknown, Repeats, Counts };
-
-Course courseOf(DenseIntElementsAttr table, int64_t dim) {
-  ArrayRef<int64_t> shape = table.getType().getShape();
-  int64_t run = llvm::product_of(shape.drop_front(dim + 1));
-  auto numbers = table.getValues<APInt>();
-  bool repeats = true, counts = true;
-  for (int64_t place = 0; place < table.size() && (repeats || counts); ++place) {
-    int64_t index = place / run % shape[dim];
-    repeats &= numbers[place] == numbers[place - index * run];
-    counts &= numbers[place] == static_cast<uint64_t>(index);
-  }
-  return counts ? Course::Counts : repeats ? Course::Repeats : Course::Unknown;
-}
-
-Course courseOf(Value value, int64_t dim) {
-  auto realSizesOf = [](Value own) { return llvm::filter_to_vector(shapeOf(own), isReal); };
-  if (realSizesOf(value).size() == 1 &&
-      llvm::equal(evaluateIndices(value), llvm::seq(shapeOf(value)[dim])))
-    return Course::Counts;
-  if (DenseIntElementsAttr table; matchPattern(value, m_Constant(&table)))
-    return courseOf(table, dim);
-  Operation *op = value.getDefiningOp();
-  if (!isa_and_present<BroadcastOp, ReshapeOp>(op) && !keepsIntegers(value))
-    return Course::Unknown;
-  Value input = op->getOperand(0);
-  int64_t earlier = dim - rankOf(value) + rankOf(input);
-  if (isa<ReshapeOp>(op)) {
-    if (realSizesOf(input) != realSizesOf(value))
-      return Course::Unknown;
-    auto real = llvm::filter_to_vector(llvm::seq(rankOf(input)),
-                                       [&](int64_t own) { return isReal(shapeOf(input)[own]); });
-    earlier = real[llvm::count_if(shapeOf(value).take_front(dim), isReal)];
-  }
-  return earlier < 0 || shapeOf(input)[earlier] == 1 ? Course::Repeats : courseOf(input, earlier);
-}
 
 class Scatter {
 public:
