@@ -1,5 +1,7 @@
 #include "LowerPrimitives.h"
 
+#include "kerf/Dialect/Kerf/TensorBuilder.h"
+
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -51,11 +53,6 @@ SmallVector<Operation *> findReaders(Value value) {
 Type withWidth(Type array, int64_t width) {
   auto buffer = dyn_cast<rt::BufferType>(array);
   return buffer ? Type(buffer.withWidth(width)) : cast<RankedTensorType>(array).clone(width);
-}
-
-Value beforeReshapes(Value value) {
-  auto reshape = value.getDefiningOp<ReshapeOp>();
-  return reshape ? beforeReshapes(reshape.getInput()) : value;
 }
 
 /// Moves dimension `dim` of `shape` and `layout` to the end, and drops the others whose size in

@@ -93,11 +93,10 @@ private:
     Function function = map.getFunction();
     if (function == Function::Convert)
       return true;
-    bool scales = (function == Function::Mul || (function == Function::Div && index == 0)) &&
-                  constantOf(map.getOperand(1 - index));
-    if (scales) {
-      float factor = constantOf(map.getOperand(1 - index)).value_or(NAN);
-      scale = function == Function::Mul ? scale * factor : scale / factor;
+    bool mayScale = function == Function::Mul || (function == Function::Div && index == 0);
+    if (std::optional<float> factor =
+            mayScale ? constantOf(map.getOperand(1 - index)) : std::nullopt) {
+      scale = function == Function::Mul ? scale * *factor : scale / *factor;
       return std::isnormal(scale) && scale > 0;
     }
     if (cap != 0)

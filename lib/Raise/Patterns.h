@@ -94,11 +94,6 @@ inline mlir::Value beforeConversions(mlir::Value value) {
              : value;
 }
 
-inline mlir::Value beforeReshapes(mlir::Value value) {
-  auto reshape = value.getDefiningOp<ReshapeOp>();
-  return reshape ? beforeReshapes(reshape.getInput()) : value;
-}
-
 inline mlir::RankedTensorType withShape(mlir::Value value, llvm::ArrayRef<int64_t> shape) {
   return mlir::cast<mlir::RankedTensorType>(value.getType()).clone(shape);
 }

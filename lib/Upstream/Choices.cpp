@@ -127,7 +127,7 @@ std::string predicateOf(Operation *op) {
     return stringifyEnum(floats.getPredicate()).str();
   if (!op || op->getName().stripDialect() != "compare" || op->getNumOperands() != 2)
     return "";
-  return StringRef(textOf(op->getAttr("comparison_direction"))).rtrim("> ").take_back(2).lower();
+  return directionOf(op);
 }
 
 /// Without the selects by which JAX gives all zeros one sign, and all NaNs one too.

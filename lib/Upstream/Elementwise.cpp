@@ -142,10 +142,9 @@ Value spellOut(TensorBuilder &b, Operation *op, Value x, Value y, Type element) 
   if (auto integers = dyn_cast<arith::CmpIOp>(op))
     return compareIntegers(b, stringifyEnum(integers.getPredicate()), x, y);
   if (name == "compare") {
-    std::string direction = textOf(op->getAttr("comparison_direction"));
     expect(!StringRef(textOf(op->getAttr("compare_type"))).contains("TOTALORDER"),
            "it orders NaNs too");
-    return compare(b, StringRef(direction).rtrim("> ").take_back(2).lower(), x, y);
+    return compare(b, directionOf(op), x, y);
   }
   if (name == "divide" && isa<FloatType>(element))
     return b.map(Div, {x, y}, element);

@@ -185,10 +185,8 @@ private:
     Value x = operand(0), starts = operand(1);
     Numbers offsets = field("offset_dims"), mapped = field("start_index_map"),
             batching = field("operand_batching_dims"),
-            paired = field("start_indices_batching_dims"), vector = field("index_vector_dim");
-    int64_t vectorDim = vector.empty() ? 0 : vector[0];
-    if (vectorDim == rankOf(starts))
-      starts = b.withUnit(starts, vectorDim);
+            paired = field("start_indices_batching_dims");
+    int64_t vectorDim = findVectorDim(op->getAttr("dimension_numbers"), starts);
     // For each dimension of the starts, and of the input, that of the result.
     Numbers ofStarts = otherDims(rank(), offsets), ofInput(rankOf(x), -1);
     Numbers windows = otherDims(rankOf(x), field("collapsed_slice_dims"), batching);
@@ -325,6 +323,10 @@ std::string textOf(Attribute attribute) {
   if (attribute)
     llvm::raw_string_ostream(text) << attribute;
   return text;
+}
+
+std::string directionOf(Operation *op) {
+  return StringRef(textOf(op->getAttr("comparison_direction"))).rtrim("> ").take_back(2).lower();
 }
 
 bool isTopK(Operation *op) {

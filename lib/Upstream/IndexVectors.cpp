@@ -36,11 +36,6 @@ Value beforeRepeats(Value value) {
   return value;
 }
 
-Value beforeReshapes(Value value) {
-  auto reshape = value.getDefiningOp<ReshapeOp>();
-  return reshape ? beforeReshapes(reshape.getInput()) : value;
-}
-
 Value componentOf(TensorBuilder &b, Value vectors, int64_t dim, int64_t index) {
   if (keepsIntegers(vectors))
     return componentOf(b, vectors.getDefiningOp()->getOperand(0), dim, index);

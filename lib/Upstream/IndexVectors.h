@@ -10,7 +10,6 @@ inline bool isReal(int64_t size) { return size != 1; }
 
 /// Without the conversions between integers and the repeats that made it.
 mlir::Value beforeRepeats(mlir::Value value);
-mlir::Value beforeReshapes(mlir::Value value);
 
 /// Component `index` of the index vectors, which lie along `dim`, from the part that has it.
 mlir::Value componentOf(TensorBuilder &b, mlir::Value vectors, int64_t dim, int64_t index);

@@ -235,10 +235,8 @@ public:
     Value x = operand(0), vectors = operand(1), updates = operand(2);
     Numbers windows = field("update_window_dims"), mapped = field("scatter_dims_to_operand_dims"),
             batching = field("input_batching_dims"),
-            paired = field("scatter_indices_batching_dims"), along = field("index_vector_dim");
-    int64_t vectorDim = along.empty() ? 0 : along[0];
-    if (vectorDim == rankOf(vectors))
-      vectors = b.withUnit(vectors, vectorDim);
+            paired = field("scatter_indices_batching_dims");
+    int64_t vectorDim = findVectorDim(op->getAttr("scatter_dimension_numbers"), vectors);
     otherDims(rankOf(x), mapped, batching);
     otherDims(rankOf(vectors), paired, vectorDim);
     Numbers counted = otherDims(rankOf(updates), windows), places(rankOf(updates));

@@ -52,6 +52,16 @@ protected:
     return op->getAttr(name) ? numbers(name, count) : Numbers(count, 1);
   }
 
+  /// The dimension along which a gather's or scatter's index vectors lie. If that is left implicit,
+  /// `vectors` gets it.
+  int64_t findVectorDim(mlir::Attribute dimensionNumbers, mlir::Value &vectors) {
+    Numbers stated = fieldOf(dimensionNumbers, "index_vector_dim");
+    int64_t dim = stated.empty() ? 0 : stated[0];
+    if (dim == rankOf(vectors))
+      vectors = b.withUnit(vectors, dim);
+    return dim;
+  }
+
   Translation &b;
   mlir::Operation *op;
 };

@@ -155,5 +155,7 @@ bool isTopK(mlir::Operation *op);
 
 /// As it is printed. A host may have StableHLO's own attributes, and Kerf has only their text.
 std::string textOf(mlir::Attribute attribute);
+/// Of a StableHLO or CHLO comparison, in lower case, as "lt".
+std::string directionOf(mlir::Operation *op);
 
 } // namespace kerf::upstream

@@ -23,6 +23,11 @@ std::optional<double> getNumber(mlir::Value value);
 
 inline int64_t rankOf(mlir::Value tensor) { return std::ssize(shapeOf(tensor)); }
 
+inline mlir::Value beforeReshapes(mlir::Value value) {
+  auto reshape = value.getDefiningOp<ReshapeOp>();
+  return reshape ? beforeReshapes(reshape.getInput()) : value;
+}
+
 /// Whether `type` is a tensor that the dialect's ops take.
 bool isKerfTensor(mlir::Type type);
 
