@@ -11,7 +11,7 @@ from torch import nn
 from torch.export import Dim
 
 import kerf
-from kerf.pytorch import export
+from kerf.pytorch import choices, export
 
 
 def ints(x):
@@ -70,6 +70,15 @@ GROUPS = {
         F.normalize(x, dim=1), x.diff(dim=1, prepend=x[:, :1]),
         F.layer_norm(x.unflatten(-1, (3, 4)), (3, 4)), F.rms_norm(x, [12], x[0, 0]),
     ],
+    "choices": lambda x: [
+        *x.topk(3), *x.topk(2, largest=False), *x.log().sort(stable=True), x.argsort(),
+        *x.floor().sort(descending=True, stable=True), *x.mT.topk(12, 1), *x.floor().max(1),
+        *ints(x).min(0, keepdim=True), *x.log().min(-1), F.one_hot(x.argmax(-1), 12),
+        torch.zeros_like(x).scatter_(-1, x.topk(2).indices, x.exp()),
+        x.scatter(2, ints(x).abs()[..., :5] % 12, -math.inf),
+        (ints(x) + 2**40).scatter(2, ints(x).abs() % 3, ints(x) + 2**50),
+        x.mT.scatter_add(1, ints(x).abs().mT % 12, x.mT),
+    ],
     "shapes": lambda x: [
         torch.eye(x.shape[1], 5),
         x.flatten(), x.flatten(1), x.view(-1, 4), x.transpose(0, 1).reshape(x.shape[0], -1, 3),
@@ -121,7 +130,10 @@ def test_ops(group, dynamic, target):
     )
     x = torch.randn(4, 9, 12) if dynamic else torch.randn(3, 7, 12)
     torch.testing.assert_close(
-        dict(enumerate(sharded(x))), dict(enumerate(module(x))), rtol=1e-5, atol=1e-5
+        *(dict(enumerate(own(x))) for own in (sharded, module)),
+        rtol=1e-5,
+        atol=1e-5,
+        equal_nan=group == "choices",
     )
 
 
@@ -164,5 +176,7 @@ def test_the_docs_list_every_op():
     page = (Path(__file__).parents[2] / "docs/pytorch.md").read_text()
     listed = set(re.findall(r"`(\w+)`", page.partition("## Ops")[2]))
     assert {
-        op for op in export.TRANSLATORS if not re.match(r"_|sym_|lift_|native_|detach_", op)
+        op
+        for op in export.TRANSLATORS | choices.TABLE
+        if not re.match(r"_|sym_|lift_|native_|detach_", op)
     } <= listed

@@ -17,9 +17,9 @@ from kerf.pytorch.builder import (
     f32,
     is_static,
     names,
-    spliced,
     types,
 )
+from kerf.pytorch.choices import dim_of_indices
 from kerf.pytorch.reshaping import reshape
 from kerf.pytorch.table import TRANSLATORS, Call, translates
 
@@ -32,13 +32,7 @@ def _best(b: TokenBuilder, x: Value, dim: int, count: int, *, largest: bool) -> 
     """The values, and their indices."""
     x = b.swap_last(x, dim)
     scores = b.convert(x, x.dtype if x.dtype in FLOATS else "f32")
-    scores = scores if largest else b.map("neg", scores.dtype, scores)
-
-    def write(own: Value, _: int) -> Value:
-        text = f"top_k {own.name} : {own.type} -> $result"
-        return b.plain.emit(text, (*own.shape[:-1], count), "i64")
-
-    (indices,) = b.on_rows([scores], [(*x.shape[:-1], count)], [-1], write)
+    indices = b.top_k(scores if largest else b.map("neg", scores.dtype, scores), count)
     return [b.swap_last(own, dim) for own in (b.take_along(x, x.rank - 1, indices), indices)]
 
 
@@ -62,32 +56,14 @@ def _place_of_extreme(b: TokenBuilder, c: Call) -> Value:
     return reshape(b, _best(b, c.x, c.dim, 1, largest=c.op == "argmax")[1], c.result_shape)
 
 
-def scatter(b: TokenBuilder, values: Value, indices: Value, size: int) -> Value:
-    def write(own: Value, at: Value, _: int) -> Value:
-        text = f"scatter {own.name} at {at.name} : ({types([own, at])}) -> $result"
-        return b.plain.emit(text, (*own.shape[:-1], size), own.dtype)
-
-    return b.on_rows([values, indices], [(*values.shape[:-1], size)], [-1], write)[0]
-
-
-def _require_alike(c: Call, *others: Value) -> int:
-    """PyTorch lets the indices cover only a part of the other dimensions."""
-    dim: int = c.dim % c.x.rank
-    if any(spliced(own.shape, dim, []) != spliced(c.index.shape, dim, []) for own in others):
-        raise UnsupportedError("with indices for only a part of the tensor")
-    return dim
-
-
 @translates("scatter scatter_add", TABLE)
 def _scatter(b: TokenBuilder, c: Call) -> Value:
-    dim = _require_alike(c, c.x, *filter(None, [c.src]))
-    if c.reduce is not None:
-        raise UnsupportedError("with a reduction")
+    dim = dim_of_indices(c)
     indices = b.swap_last(c.index, dim)
 
     def spread(values: Value) -> Value:
         values = b.broadcast(b.convert(values, "f32"), c.index.shape)
-        return b.swap_last(scatter(b, b.swap_last(values, dim), indices, c.x.shape[dim]), dim)
+        return b.swap_last(b.scatter(b.swap_last(values, dim), indices, c.x.shape[dim]), dim)
 
     new = spread(b.narrow(c.src, dim, 0, c.index.shape[dim])) if c.src else c.value
     if c.op == "scatter_add":
@@ -97,7 +73,7 @@ def _scatter(b: TokenBuilder, c: Call) -> Value:
 
 @translates("gather", TABLE)
 def _gather(b: TokenBuilder, c: Call) -> Value:
-    return b.take_along(c.x, _require_alike(c, c.x), c.index)
+    return b.take_along(c.x, dim_of_indices(c), c.index)
 
 
 @translates("slice_scatter", TABLE)

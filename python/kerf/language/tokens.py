@@ -233,11 +233,6 @@ class TokenBuilder(Builder):
         rows = own or (x.rows if isinstance(x, PerToken) else self.rows(x, *sizes))
         return self.wrap(rows, shape, getattr(x, "outer", 1))
 
-    def swap_last(self, x: Value, dim: int = -2) -> Value:
-        order = list(range(x.rank))
-        order[dim], order[-1] = order[-1], order[dim]
-        return x if order[-1] == x.rank - 1 else self.transpose(x, order)
-
     def activation(self, name: str, x: Value) -> Value:
         return self.on_rows([x], [x.shape], [], lambda own: self.plain.activation(name, own))[0]
 
@@ -330,14 +325,22 @@ class TokenBuilder(Builder):
 
     def take_along(self, x: Value, dim: int, indices: Value) -> Value:
         shape = common_shape(spliced(x.shape, dim, [1]), indices.shape)
+        return self.on_rows(
+            [x, indices],
+            [shape],
+            [dim - x.rank],
+            lambda own, at, place: self.plain.take_along(own, place, at),
+        )[0]
 
-        def take(own: Value, at: Value, place: int) -> Value:
-            rank = max(own.rank, at.rank)
-            result = common_shape(spliced(own.shape, place - rank + own.rank, [1]), at.shape)
-            text = f"take_along {own.name} at {at.name} dim {place} : ({own.type}, {at.type})"
-            return self.plain.emit(f"{text} -> $result", result, own.dtype)
+    def top_k(self, x: Value, count: int) -> Value:
+        shape = (*x.shape[:-1], count)
+        return self.on_rows([x], [shape], [-1], lambda own, _: self.plain.top_k(own, count))[0]
 
-        return self.on_rows([x, indices], [shape], [dim - x.rank], take)[0]
+    def scatter(self, x: Value, indices: Value, size: int) -> Value:
+        shape = (*x.shape[:-1], size)
+        return self.on_rows(
+            [x, indices], [shape], [-1], lambda own, at, _: self.plain.scatter(own, at, size)
+        )[0]
 
     def gather(self, x: Value, dim: int, indices: Sequence[Value]) -> Value:
         at = indices[0]

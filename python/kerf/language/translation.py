@@ -183,7 +183,7 @@ class LanguageTranslation(Walk):
             hooks.causal_conv: partial(ops.convolve, b),
             hooks.linear_attention: partial(ops.attend_linearly, b),
             hooks.scan: partial(ops.scan, b),
-            hooks.gates: partial(ops.scatter, b),
+            hooks.gates: b.scatter,
             hooks.dispatch: partial(ops.experts, b, "dispatch"),
             hooks.combine: partial(ops.experts, b, "combine"),
         }

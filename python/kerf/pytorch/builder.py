@@ -185,6 +185,11 @@ class Builder:
         shape = (x.shape[dim] for dim in order)
         return self.emit(f"transpose {x.name} {list(order)} : {x.type} -> $result", shape, x.dtype)
 
+    def swap_last(self, x: Value, dim: int = -2) -> Value:
+        order = list(range(x.rank))
+        order[dim], order[-1] = order[-1], order[dim]
+        return x if order[-1] == x.rank - 1 else self.transpose(x, order)
+
     def activation(self, name: str, x: Value) -> Value:
         return self.emit(f"activation {name} {x.name} : $result", x.shape, x.dtype)
 
@@ -220,6 +225,20 @@ class Builder:
             raise UnsupportedError("by a mask, whose result's shape depends on the data")
         shape = spliced(x.shape, dim, common_shape(*(i.shape for i in indices)), len(indices))
         return self.call("gather", [x, *indices], shape, x.dtype, f"dim {dim}")
+
+    def take_along(self, x: Value, dim: int, indices: Value) -> Value:
+        """`dim` counts in the operand with more dimensions."""
+        own = dim - max(indices.rank - x.rank, 0)
+        shape = common_shape(spliced(x.shape, own, [1]), indices.shape)
+        text = f"take_along {x.name} at {indices.name} dim {dim} : ({types([x, indices])})"
+        return self.emit(f"{text} -> $result", shape, x.dtype)
+
+    def top_k(self, x: Value, count: int) -> Value:
+        return self.emit(f"top_k {x.name} : {x.type} -> $result", (*x.shape[:-1], count), "i64")
+
+    def scatter(self, x: Value, indices: Value, size: int) -> Value:
+        text = f"scatter {x.name} at {indices.name} : ({types([x, indices])}) -> $result"
+        return self.emit(text, (*x.shape[:-1], size), x.dtype)
 
     def narrow(self, x: Value, dim: int, start: Any, count: Size, step: int = 1) -> Value:
         """`count` indices of `dim`, from `start` on."""

@@ -10,7 +10,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.fx import Node
 
 from kerf.errors import KerfError
-from kerf.pytorch import complex_numbers, convolutions
+from kerf.pytorch import choices, complex_numbers, convolutions
 from kerf.pytorch.builder import Builder, UnsupportedError, Value, is_static, quoted
 from kerf.pytorch.table import TRANSLATORS
 from kerf.pytorch.walk import DTYPES, Walk, aten_name, describe, expression_of, is_scalar, stand_in
@@ -35,7 +35,7 @@ class Translation(Walk):
         conditions: list[Any],
         find_names: Callable[[str, torch.Tensor], list[str]],
     ) -> None:
-        super().__init__(Builder(), TRANSLATORS | convolutions.TABLE)
+        super().__init__(Builder(), TRANSLATORS | choices.TABLE | convolutions.TABLE)
         self._find_names = find_names
         self.weights: dict[str, torch.Tensor] = {}
         self._program = program
