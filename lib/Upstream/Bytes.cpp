@@ -28,13 +28,14 @@ bool isNamedUnsigned(Attribute value) {
 }
 
 bool canWiden(Operation *op) {
-  constexpr StringRef kNames = "broadcast broadcast_in_dim cmpi collapse_shape compare concat "
-                               "concatenate dim dynamic_broadcast_in_dim dynamic_slice empty "
-                               "expand_shape extract extract_slice fill gather generic reshape "
-                               "reverse select sitofp slice transpose uitofp yield";
+  constexpr StringRef kNames =
+      "broadcast broadcast_in_dim cmpi collapse_shape compare concat "
+      "concatenate dim dynamic_broadcast_in_dim dynamic_slice empty "
+      "expand_shape extract extract_slice fill gather generic maxsi minsi reshape "
+      "reverse select sitofp slice transpose uitofp yield";
   StringRef name = op->getName().stripDialect();
   if (!llvm::is_contained({"arith", "linalg", "stablehlo", "tensor"}, dialectOf(op)))
-    return false;
+    return op->getName().getStringRef() == "tosa.scatter";
   if (name == "convert" || name == "extsi" || name == "extui") {
     if (op->getNumOperands() != 1 || op->getNumResults() != 1)
       return false;

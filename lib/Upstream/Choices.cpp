@@ -13,13 +13,37 @@ using namespace mlir;
 namespace kerf::upstream {
 namespace {
 
+/// The time of a sort grows with the square of its length.
+constexpr int64_t kLongestSort = 1024;
+
+/// As `kerf.top_k`, which takes only floats.
+Value topOfIntegers(Translation &b, Value keys, int64_t count) {
+  int64_t last = rankOf(keys) - 1, size = shapeOf(keys).back();
+  keys = b.convert(keys, b.getI64Type());
+  Value places = b.iota(size);
+  auto firstWhere = [&](Value holds) {
+    return b.reduce(Reduction::Min, b.select(holds, places, b.integer(size)), rankOf(holds) - 1);
+  };
+  if (count == 1)
+    return firstWhere(b.map(Function::Eq, {keys, b.reduce(Reduction::Max, keys, last)}));
+  expect(size <= kLongestSort, "it picks among more than 1024 integers");
+  Value own = b.withUnit(keys, last + 1), other = b.withUnit(keys, last);
+  Value isAhead =
+      b.select(b.map(Function::Eq, {own, other}), b.map(Function::Lt, {places, b.iota(size, 0, 2)}),
+               b.map(Function::Lt, {own, other}));
+  Value ahead = b.reduce(Reduction::Sum, b.convert(isAhead, b.getI64Type()), last + 1);
+  ahead = b.withUnit(b.withoutUnit(ahead, last + 1), last);
+  return b.withoutUnit(firstWhere(b.map(Function::Eq, {ahead, b.iota(count, 0, 2)})), last + 1);
+}
+
 /// The values and the indices of the `count` best along the last dimension. `keys` orders them.
 Values pick(Translation &b, Value x, Value keys, int64_t count) {
-  expect(isa<FloatType>(getElementTypeOrSelf(x)), "it picks among integers");
   expectFit(rankOf(x) > 0 && count > 0);
   expect(count <= shapeOf(x).back(), "it picks from a dynamic dimension");
   int64_t last = rankOf(x) - 1;
-  Value indices = TopKOp::create(b, resized(x, last, count).clone(b.getI64Type()), keys);
+  Value indices = isa<FloatType>(getElementTypeOrSelf(x))
+                      ? TopKOp::create(b, resized(x, last, count).clone(b.getI64Type()), keys)
+                      : topOfIntegers(b, keys, count);
   return {TakeAlongOp::create(b, x, indices, last), indices};
 }
 
@@ -47,8 +71,8 @@ public:
   Reducer(Translation &b, Block &body, Entry<Value> earlier, Entry<Value> later,
           Entry<Value> kept) {
     constexpr size_t kMostOps = 32;
-    constexpr StringRef kNames = "and andi cmpf cmpi compare index_cast maximum maximumf minimum "
-                                 "minimumf or ori select";
+    constexpr StringRef kNames = "and andi cmpf cmpi compare index_cast maximum maximumf maxsi "
+                                 "minimum minimumf minsi or ori select";
     DenseMap<Value, Value> own;
     auto find = [&](Value value) {
       expect(own.contains(value), kNoArgmax);
@@ -72,8 +96,8 @@ public:
   /// Whether it keeps the greatest `sign * value`, and the first of equal ones. It only compares
   /// and selects, so two numbers stand for all. Writers differ on NaN, which wins in Kerf.
   bool keepsBest(double sign) const {
-    for (double x : {1, 2}) {
-      for (double y : {1, 2}) {
+    for (double x : {-1, 2}) {
+      for (double y : {-1, 2}) {
         DenseMap<Value, double> known;
         for (auto [argument, number] : llvm::zip(arguments, std::array{x, 5.0, y, 6.0}))
           known[argument] = number;
@@ -105,26 +129,39 @@ private:
 /// from.
 Values findBest(Translation &b, Value x, int64_t dim, Entry<Value> start, const Reducer &reducer) {
   double sign = reducer.keepsBest(1) ? 1 : -1;
-  auto type = dyn_cast<FloatType>(getElementTypeOrSelf(x));
-  expect(type != nullptr, "it picks among integers");
-  double worst = -sign * uniformNumberIn(start[0]).value_or(0);
-  expect(reducer.keepsBest(sign) && uniformNumberIn(start[1]) == 0 &&
-             worst >= APFloat::getLargest(type.getFloatSemantics()).convertToDouble(),
-         kNoArgmax);
+  expect(reducer.keepsBest(sign) && uniformNumberIn(start[1]) == 0, kNoArgmax);
+  Function better = sign > 0 ? Function::Max : Function::Min;
   int64_t last = rankOf(x) - 1;
   auto order = llvm::to_vector(llvm::seq(last + 1));
   std::rotate(order.begin() + dim, order.begin() + dim + 1, order.end());
   x = b.transpose(x, order);
-  Values best = pick(b, x, sign > 0 ? x : b.map(Function::Neg, x), 1);
+  auto bestBy = [&](Value keys) {
+    return llvm::map_to_vector<2>(pick(b, x, keys, 1),
+                                  [&](Value own) { return b.withoutUnit(own, last); });
+  };
+  auto type = dyn_cast<FloatType>(getElementTypeOrSelf(x));
+  if (!type) {
+    // A negation would overflow.
+    Values best = bestBy(sign > 0 ? x : b.map(Function::Xor, {x, b.integer(-1)}, b.getI64Type()));
+    Value kept = b.map(better, {best[0], start[0]});
+    return {kept, b.select(b.map(Function::Eq, {kept, start[0]}), b.integer(0), best[1])};
+  }
+  double worst = -sign * uniformNumberIn(start[0]).value_or(0);
+  expect(worst >= APFloat::getLargest(type.getFloatSemantics()).convertToDouble(), kNoArgmax);
+  Values best = bestBy(sign > 0 ? x : b.map(Function::Neg, x));
   if (std::isfinite(worst))
-    best[0] = b.map(sign > 0 ? Function::Max : Function::Min, {best[0], b.real(-sign * worst)});
-  return {b.withoutUnit(best[0], last), b.withoutUnit(best[1], last)};
+    best[0] = b.map(better, {best[0], b.real(-sign * worst)});
+  return best;
 }
 
-/// A predicate in lower case, as "lt" or "oge", if `op` is a comparison.
+/// A predicate in lower case, as "lt" or "oge", if `op` compares in the order of Kerf's types.
 std::string predicateOf(Operation *op) {
   if (auto floats = dyn_cast_if_present<arith::CmpFOp>(op))
     return stringifyEnum(floats.getPredicate()).str();
+  if (auto integers = dyn_cast_if_present<arith::CmpIOp>(op)) {
+    StringRef name = stringifyEnum(integers.getPredicate());
+    return name.starts_with(integers.getLhs().getType().isInteger(1) ? "u" : "s") ? name.str() : "";
+  }
   if (!op || op->getName().stripDialect() != "compare" || op->getNumOperands() != 2)
     return "";
   return directionOf(op);
@@ -156,7 +193,7 @@ Value withoutCanonicalForms(Value key, int limit = 2) {
 
 /// Whether the greatest of a sort's first tensor come first.
 bool sortsDown(Block &body) {
-  constexpr const char *kOther = "it does more than compare its first tensor's floats";
+  constexpr const char *kOther = "it does more than compare its first tensor's elements";
   expect(!body.empty() && body.back().getNumOperands() == 1 && body.getNumArguments() >= 2 &&
              body.getOperations().size() < 32,
          kOther);
@@ -187,16 +224,13 @@ Values translateTopK(Translation &b, Operation *op) {
 }
 
 Values translateSort(Translation &b, Operation *op) {
-  // It is a top-k of all, whose time grows with the square of their number.
-  constexpr int64_t kLongest = 1024;
   expectFit(op->getNumOperands() > 0 && op->getNumRegions() == 1 && op->getRegion(0).hasOneBlock());
   Value x = b.tensorOf(op->getOperand(0));
   auto stated = op->getAttrOfType<IntegerAttr>("dimension");
   int64_t rank = rankOf(x), dim = stated ? stated.getValue().trySExtValue().value_or(rank) : -1;
   expectFit(dim >= -rank && dim < rank);
   dim = (dim + rank) % rank;
-  expect(isa<FloatType>(getElementTypeOrSelf(x)), "it sorts integers");
-  expect(shapeOf(x)[dim] > 0 && shapeOf(x)[dim] <= kLongest,
+  expect(shapeOf(x)[dim] > 0 && shapeOf(x)[dim] <= kLongestSort,
          "it sorts more than 1024 elements, or a dynamic number");
   auto swap = llvm::to_vector(llvm::seq(rank));
   std::swap(swap[dim], swap.back());
@@ -254,10 +288,16 @@ Values translateLinalgArgmax(Translation &b, Operation *any) {
   if (!place || !maps[0].isIdentity() || maps[inputs] != maps[0].dropResult(dims[0]) ||
       maps.back() != maps[inputs])
     return {};
-  bool indexLeads = !isa<FloatType>(body.getArgument(inputs).getType());
+  expect(!body.getArgument(0).getType().isInteger(1), "it picks among values of i1");
+  bool indexLeads = false;
   auto entryOf = [&](ValueRange both) { return Entry<Value>{both[indexLeads], both[!indexLeads]}; };
-  Reducer reducer(b, body, entryOf(body.getArguments().drop_front(inputs)),
-                  {body.getArgument(0), place}, entryOf(body.back().getOperands()));
+  auto read = [&] {
+    return Reducer(b, body, entryOf(body.getArguments().drop_front(inputs)),
+                   {body.getArgument(0), place}, entryOf(body.back().getOperands()));
+  };
+  Reducer reducer = read();
+  indexLeads = !reducer.keepsBest(1) && !reducer.keepsBest(-1);
+  reducer = indexLeads ? read() : reducer;
   auto [value, index] = entryOf(op.getOutputs());
   Value x = b.tensorOf(op.getInputs()[0]);
   // torch-mlir writes a softmax's maximum in this way, also of a dynamic dimension.

@@ -1,5 +1,6 @@
-// A scatter that replaces elements, as writes into a KV cache do. Each place looks for the last
-// window that covers it, and gathers from that. So dimensions that no index picks can be split.
+// A scatter that replaces elements, as writes into a KV cache do, or adds to them. To replace, each
+// place looks for the last window that covers it, and gathers from that. Either way, dimensions
+// that no index picks can be split.
 #include "IndexVectors.h"
 #include "StableHloReader.h"
 
@@ -11,7 +12,7 @@ namespace kerf::upstream {
 namespace {
 
 constexpr double kMostComparisons = 1 << 26;
-constexpr const char *kDoesMore = "it does more than replace elements";
+constexpr const char *kDoesMore = "it does more than replace elements or add floats";
 
 class Scatter {
 public:
@@ -38,8 +39,8 @@ public:
   }
 
   /// StableHLO drops a window that lies outside. The other dialects leave it open.
-  Value build(bool dropsOutside) {
-    if (llvm::is_contained(shapeOf(updates), 0))
+  Value build(bool dropsOutside, bool adds = false) {
+    if (llvm::is_contained(shapeOf(updates), 0) || llvm::is_contained(shapeOf(x), 0))
       return x;
     unflatten();
     for (int64_t dim : llvm::seq(rankOf(x)))
@@ -47,6 +48,8 @@ public:
         pairIfCounted(dim);
     if (!dropsOutside)
       requireInside();
+    if (adds)
+      return addAll();
     return llvm::none_of(shapeOf(updates).take_front(count), isReal) ? writeOneWindow()
                                                                      : writeAll();
   }
@@ -151,17 +154,50 @@ private:
     return b.convert(spread(b.broadcast(own, sizes)), b.getI64Type());
   }
 
+  /// Whether the windows together have each index of `dim` in its place.
+  bool fills(int64_t dim) const {
+    return pairs[dim] >= 0 || (shapeOf(updates)[count + dim] == shapeOf(x)[dim] &&
+                               (!starts[dim] || ShapedType::isStatic(shapeOf(x)[dim])));
+  }
+
+  /// The dimensions that indices pick become the last one of a `kerf.scatter`.
+  Value addAll() {
+    int64_t rank = rankOf(x);
+    Value all = spread(updates), isInside = b.truth(true), place = b.integer(0);
+    expect(ShapedType::isStatic(shapeOf(all)[rank]), "it adds a dynamic number of windows");
+    Numbers from(2 * rank + 1, -1), to(rank, -1), picked;
+    from[rank] = rank;
+    for (int64_t dim : llvm::seq(rank)) {
+      Value start = starts[dim] ? spreadStarts(starts[dim]) : b.integer(0);
+      isInside = starts[dim] ? b.both(isInside, liesInside(start, dim)) : isInside;
+      if (fills(dim)) {
+        requireFilled(dim);
+        from[pairs[dim] >= 0 ? dim : rank + 1 + dim] = to[dim] = dim;
+        continue;
+      }
+      expect(shapeOf(updates)[count + dim] == 1 && ShapedType::isStatic(shapeOf(x)[dim]),
+             "it adds along a dynamic dimension, or to windows that may overlap in part");
+      to.push_back(dim);
+      picked.push_back(shapeOf(x)[dim]);
+      place = b.add(b.mul(place, b.integer(picked.back())), start);
+    }
+    Value terms = b.select(isInside, b.place(all, from, rank + 1), b.real(0));
+    place = b.broadcast(b.select(isInside, place, b.integer(0)), b.sizesOf(terms));
+    Value sums = ScatterOp::create(b, resized(terms, rank, llvm::product_of(picked)), terms, place);
+    picked.insert(picked.begin(), shapeOf(terms).begin(), shapeOf(terms).end() - 1);
+    return b.add(x, b.place(b.reshape(sums, picked), to, rank));
+  }
+
   Value writeAll() {
     int64_t rank = rankOf(x);
     SmallVector<Size> loops = b.sizesOf(x);
     Value all = spread(updates), covers = b.truth(true);
     Values offsets(rank);
     for (int64_t dim : llvm::seq(rank)) {
-      if (pairs[dim] >= 0 || (shapeOf(updates)[count + dim] == shapeOf(x)[dim] &&
-                              (!starts[dim] || !loops[dim].value))) {
+      if (fills(dim)) {
         if (starts[dim])
           covers = b.both(covers, b.isZero(spreadStarts(starts[dim])));
-        requireEqual(loops[dim], pairs[dim] < 0 ? widthOf(dim) : b.sizeOf(updates, pairs[dim]));
+        requireFilled(dim);
         continue;
       }
       Value start = starts[dim] ? spreadStarts(starts[dim]) : b.integer(0);
@@ -201,9 +237,10 @@ private:
                     readAt(b, all, indices, loops), x);
   }
 
-  void requireEqual(Size first, Size second) {
-    if (first.value)
-      RequireOp::create(b, b.map(Function::Eq, {first.value, b.valueOf(second)}),
+  void requireFilled(int64_t dim) {
+    Size given = pairs[dim] < 0 ? widthOf(dim) : b.sizeOf(updates, pairs[dim]);
+    if (Value size = b.sizeOf(x, dim).value)
+      RequireOp::create(b, b.map(Function::Eq, {size, b.valueOf(given)}),
                         "a scatter must fill each dynamic dimension that it has no indices for");
   }
 
@@ -214,13 +251,24 @@ private:
   Numbers pairs;
 };
 
-/// Whether its region gives argument `index`.
-bool yieldsArgument(Operation *op, unsigned index) {
-  Block *body = op->getNumRegions() == 1 && op->getRegion(0).hasOneBlock()
-                    ? &op->getRegion(0).front()
-                    : nullptr;
-  return body && llvm::hasSingleElement(*body) && body->getNumArguments() == 2 &&
-         llvm::equal(body->back().getOperands(), ValueRange(body->getArgument(index)));
+/// Whether its region adds its two floats. Else it must give its argument `update`.
+bool addsUpdates(Operation *op, unsigned update) {
+  expect(op->getNumOperands() == 3 && op->getNumRegions() == 1 && op->getRegion(0).hasOneBlock(),
+         kDoesMore);
+  Block &body = op->getRegion(0).front();
+  expect(!body.empty() && body.getNumArguments() == 2, kDoesMore);
+  Operation &first = body.front();
+  bool adds = body.getOperations().size() == 2 &&
+              llvm::is_contained({"stablehlo.add", "arith.addf"}, first.getName().getStringRef()) &&
+              first.getNumOperands() == 2 &&
+              isa<FloatType>(getElementTypeOrSelf(op->getResult(0))) &&
+              llvm::all_of(body.getArguments(),
+                           [&](Value own) { return llvm::is_contained(first.getOperands(), own); });
+  expect((adds || llvm::hasSingleElement(body)) &&
+             llvm::equal(body.back().getOperands(), adds ? ValueRange(first.getResults())
+                                                         : body.getArguments().slice(update, 1)),
+         kDoesMore);
+  return adds;
 }
 
 class ScatterOpReader : StableHloReader {
@@ -228,7 +276,7 @@ public:
   using StableHloReader::StableHloReader;
 
   Value ofStableHlo() {
-    expect(op->getNumOperands() == 3 && yieldsArgument(op, 1), kDoesMore);
+    bool adds = addsUpdates(op, 1);
     auto field = [&](StringRef key) {
       return fieldOf(op->getAttr("scatter_dimension_numbers"), key);
     };
@@ -251,12 +299,12 @@ public:
       scatter.setStarts(dim, componentOf(b, vectors, vectorDim, static_cast<int64_t>(index)));
     for (auto [dim, own] : llvm::zip(batching, paired))
       scatter.pair(dim, own - (own > vectorDim));
-    return scatter.build(/*dropsOutside=*/true);
+    return scatter.build(/*dropsOutside=*/true, adds);
   }
 
   /// torch-mlir's and IREE's: the updates, the index vectors in a last dimension, and the tensor.
   Value ofLists() {
-    expect(op->getNumOperands() == 3 && yieldsArgument(op, 0), kDoesMore);
+    bool adds = addsUpdates(op, 0);
     Value updates = operand(0), vectors = operand(1), x = operand(2);
     Numbers mapped = numbers("dimension_map");
     otherDims(rankOf(x), mapped);
@@ -267,7 +315,7 @@ public:
     Scatter scatter(b, x, updates);
     for (auto [index, dim] : llvm::enumerate(mapped))
       scatter.setStarts(dim, componentOf(b, vectors, count, static_cast<int64_t>(index)));
-    return scatter.build(/*dropsOutside=*/false);
+    return scatter.build(/*dropsOutside=*/false, adds);
   }
 
   /// torch-mlir flattens the tensor and its index vectors, which would hide the heads of a cache.

@@ -62,6 +62,35 @@ OPS = {
         + jnp.argsort(jnp.floor(table))[:4] * ids[0, 0]
         + jnp.argsort(jnp.log(x), descending=True) * 7
     ),
+    "choices of integers": lambda x, table, ids: (
+        (ids == 9).argmax(1)[:, None] * 1000
+        + (ids % 2).argmin(0) * 100
+        + (ids * 0 + np.iinfo(np.int32).min).argmax()
+        + (ids % 2 + np.iinfo(np.int32).min).argmin() * 7
+        + (ids + 2**30).argmax(0) * x[0, 0] * table[0, 0]
+    ),
+    "sorts of integers": lambda x, table, ids: (
+        jnp.argsort(ids.reshape(-1) % 3) * 100
+        + jnp.argsort((table * 2).astype(int) + 2**30, descending=True) * 10
+        + jnp.sort(ids.reshape(-1)) * x[0]
+        + jnp.concatenate(lax.top_k((table * 3).astype(int), 3), 1)
+    ),
+    "added": lambda x, table, ids: (
+        table.at[ids[1] // 7 + 1]
+        .add(x[:3])
+        .at[ids[1]]
+        .add(x[1:])
+        .at[:, ids[0] % 2]
+        .add(2)
+        .at[ids[0], ids[1]]
+        .add(x[0, :3])
+        .at[ids[0, 0]]
+        .add(x[0])
+        .at[jnp.arange(7)[:, None], table.argsort()[:, :2] // 2]
+        .add(table[:, 4:])
+        + jax.ops.segment_sum(x.T, ids.reshape(-1), 7).sum(1)[:, None]
+        + jax.vmap(lambda row: row.at[ids[1] % 2].add(row[:3]))(table)
+    ),
     "loops": lambda x, table, ids: (
         lax.scan(lambda y, row: (y * row + 1, y.sum(0)), x, table, reverse=True)[1]
         + lax.fori_loop(1, 4, lambda n, y: lax.cond(n % 2, jnp.sin, jnp.cos, y * n), table)
@@ -121,6 +150,9 @@ DYNAMIC_OPS = {
     "scatter": lambda x, table: (
         jnp.asarray(x).at[jnp.arange(x.shape[0]), x[:, 0].argmax(-1)].set(table[0])
     ),
+    "added": lambda x, table: jax.vmap(
+        jax.vmap(lambda row: jnp.asarray(table[:, 0]).at[(row > 0) * 3].add(row))
+    )(x),
     "last": lambda x, table: x[:, -1] @ table.T,
     "shifted": lambda x, table: jnp.concatenate([x[:, 1:], x[:, :1]], 1) * table[0],
     "mean": lambda x, table: x.mean(1) + x.reshape(-1, 2).max(0) * table[1],

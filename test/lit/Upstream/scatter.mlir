@@ -61,9 +61,35 @@ func.func @flattened(%cache: tensor<3x5xf32>, %new: tensor<1x3x1xf32>, %vectors:
 
 // -----
 
+// CHECK-LABEL: @adds(
+// CHECK: %[[SUMS:.*]] = kerf.scatter {{.*}} -> tensor<1x5xf32>
+// CHECK: kerf.add
 func.func @adds(%x: tensor<5xf32>, %at: tensor<3x1xi32>, %new: tensor<3xf32>) -> tensor<5xf32> {
-  // expected-warning @below {{it does more than replace elements}}
   %0 = tm_tensor.scatter {dimension_map = array<i64: 0>} unique_indices(false) ins(%new, %at : tensor<3xf32>, tensor<3x1xi32>) outs(%x : tensor<5xf32>) {
+  ^bb0(%given: f32, %old: f32):
+    %1 = arith.addf %given, %old : f32
+    tm_tensor.yield %1 : f32
+  } -> tensor<5xf32>
+  return %0 : tensor<5xf32>
+}
+
+// -----
+
+func.func @doubles(%x: tensor<5xf32>, %at: tensor<3x1xi32>, %new: tensor<3xf32>) -> tensor<5xf32> {
+  // expected-warning @below {{it does more than replace elements or add floats}}
+  %0 = tm_tensor.scatter {dimension_map = array<i64: 0>} unique_indices(false) ins(%new, %at : tensor<3xf32>, tensor<3x1xi32>) outs(%x : tensor<5xf32>) {
+  ^bb0(%given: f32, %old: f32):
+    %1 = arith.addf %given, %given : f32
+    tm_tensor.yield %1 : f32
+  } -> tensor<5xf32>
+  return %0 : tensor<5xf32>
+}
+
+// -----
+
+func.func @overlaps(%x: tensor<5xf32>, %at: tensor<3x1xi32>, %new: tensor<3x2xf32>) -> tensor<5xf32> {
+  // expected-warning @below {{windows that may overlap in part}}
+  %0 = tm_tensor.scatter {dimension_map = array<i64: 0>} unique_indices(false) ins(%new, %at : tensor<3x2xf32>, tensor<3x1xi32>) outs(%x : tensor<5xf32>) {
   ^bb0(%given: f32, %old: f32):
     %1 = arith.addf %given, %old : f32
     tm_tensor.yield %1 : f32

@@ -165,7 +165,7 @@ func.func @sort(%x: tensor<3x5xf32>, %places: tensor<3x5xi64>) -> tensor<3x5xi64
 // -----
 
 func.func @by_magnitude(%x: tensor<5xf32>) -> tensor<5xf32> {
-  // expected-warning @below {{it does more than compare its first tensor's floats}}
+  // expected-warning @below {{it does more than compare its first tensor's elements}}
   %0 = "stablehlo.sort"(%x) ({
   ^bb0(%a: tensor<f32>, %b: tensor<f32>):
     %1 = stablehlo.abs %a : tensor<f32>
@@ -196,7 +196,7 @@ func.func @dynamic_cumsum(%x: tensor<?xf32>, %window: tensor<1xi32>, %padding: t
 // -----
 
 func.func @compares_in_a_circle(%x: tensor<5xf32>) -> tensor<5xf32> {
-  // expected-warning @below {{it does more than compare its first tensor's floats}}
+  // expected-warning @below {{it does more than compare its first tensor's elements}}
   %0 = "stablehlo.sort"(%x) ({
   ^bb0(%a: tensor<f32>, %b: tensor<f32>):
     %1 = "stablehlo.select"(%2, %a, %1) : (tensor<i1>, tensor<f32>, tensor<f32>) -> tensor<f32>

@@ -65,3 +65,13 @@ func.func @argmax(%x: tensor<5x3xf32>) -> tensor<3xi32> {
   %0 = tosa.argmax %x {axis = 0 : i32} : (tensor<5x3xf32>) -> tensor<3xi32>
   return %0 : tensor<3xi32>
 }
+
+// A float would round large integers, so they are compared.
+// CHECK-LABEL: @argmax_of_integers(
+// CHECK-NOT: xf32>
+// CHECK: kerf.reduce max
+// CHECK: kerf.reduce min
+func.func @argmax_of_integers(%x: tensor<5x3xi32>) -> tensor<3xi32> {
+  %0 = tosa.argmax %x {axis = 0 : i32} : (tensor<5x3xi32>) -> tensor<3xi32>
+  return %0 : tensor<3xi32>
+}
