@@ -2,6 +2,7 @@
 #include "kerf/Transforms/Passes.h"
 
 #include "mlir/IR/IRMapping.h"
+#include "llvm/ADT/MapVector.h"
 
 using namespace mlir;
 
@@ -16,27 +17,43 @@ void setLayouts(Operation *op, ArrayRef<Attribute> layouts) {
   op->setDiscardableAttr(attr::kLayouts, ArrayAttr::get(op->getContext(), layouts));
 }
 
-/// Lets additions work on partial sums wherever that makes two of them share an all-reduce.
+/// Lets linear ops work on partial sums wherever that makes two of them share an all-reduce.
 void addBeforeReducing(func::FuncOp function) {
-  // Unplanned additions whose results would be partial if no operand were reduced.
-  llvm::SetVector<Operation *> carriers;
+  Attribute partial = PartialAttr::get(function.getContext());
+  // Unplanned ops whose results would be partial if no operand were reduced, with their layouts
+  // then.
+  llvm::MapVector<Operation *, SmallVector<Attribute>> carriers;
   auto carriesPartial = [&](Value value) {
     return value.hasOneUse() &&
-           (isa<PartialAttr>(getLayout(value)) || carriers.contains(value.getDefiningOp()));
+           (getLayout(value) == partial || carriers.contains(value.getDefiningOp()));
   };
-  for (auto op : function.getOps<ShardableOpInterface>())
-    if (!op->hasAttr(attr::kLayouts) && llvm::any_of(op->getOperands(), carriesPartial) &&
-        op.getShardingRule().additive)
-      carriers.insert(op);
+  for (auto op : function.getOps<ShardableOpInterface>()) {
+    OperandRange operands = op->getOperands();
+    if (op->hasAttr(attr::kLayouts) || llvm::none_of(operands, carriesPartial))
+      continue;
+    ShardingRule rule = op.getShardingRule();
+    SmallVector<Attribute> layouts(operands.size() + op->getNumResults(), partial);
+    if (rule.bilinear) {
+      auto term = llvm::find_if(operands, [&](Value value) {
+        return carriesPartial(value) && value.getType() == op->getResult(0).getType();
+      });
+      if (term == operands.end())
+        continue;
+      layouts[term == operands.begin()] = ReplicatedAttr::get(function.getContext());
+    }
+    if (rule.additive || rule.bilinear || (rule.linear && llvm::all_of(operands, carriesPartial)))
+      carriers[op] = layouts;
+  }
 
-  DenseSet<Operation *> partial;
-  for (Operation *op : llvm::reverse(carriers))
-    if (llvm::count_if(op->getOperands(), carriesPartial) > 1 ||
-        (op->hasOneUse() && partial.contains(*op->user_begin())))
-      partial.insert(op);
-  for (Operation *op : partial)
-    setLayouts(op, SmallVector<Attribute>(op->getNumOperands() + op->getNumResults(),
-                                          PartialAttr::get(op->getContext())));
+  for (const auto &[op, layouts] : llvm::reverse(carriers)) {
+    auto isTerm = [&](OpOperand &use) {
+      return layouts[use.getOperandNumber()] == partial && carriesPartial(use.get());
+    };
+    if (llvm::count_if(op->getOpOperands(), isTerm) > 1 ||
+        (op->hasOneUse() && carriers.contains(*op->user_begin()) &&
+         getLayout(*op->use_begin()) == partial))
+      setLayouts(op, layouts);
+  }
 }
 
 /// Gives each norm of split features the sum of their squares, which is partial until it is used.

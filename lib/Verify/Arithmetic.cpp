@@ -33,10 +33,10 @@ public:
       : original(original), counterpart(counterpart), operands(operands) {}
 
   Outcome run(Operation *local) const {
-    if (!isa<ScaleOp, ReshapeOp>(local))
-      for (const Holding *operand : operands)
-        if (!operand->hasAllTerms())
-          return "reads " + describeMissingTerms(original, *operand);
+    const auto *partial = llvm::find_if_not(operands, std::mem_fn(&Holding::hasAllTerms));
+    std::optional<Indices> terms;
+    if (partial != operands.end() && !(terms = original.carryTerms(counterpart, operands)))
+      return "reads " + describeMissingTerms(original, **partial);
     // The others have attributes that say where a rank's part lies.
     if (!isa<EmbeddingOp, AttentionOp, PartialAttentionOp, SdpaOp, HeadMatmulOp, LinearAttentionOp>(
             local) &&
@@ -45,9 +45,9 @@ public:
       return otherAttributes();
     Outcome outcome =
         TypeSwitch<Operation *, Outcome>(local)
-            .Case<LinearOp, EmbeddingOp, RotaryOp, AttentionOp, SdpaOp, ScaleOp, ReshapeOp,
-                  ConcatOp, DispatchOp, CombineOp, PartialAttentionOp, CausalConvOp,
-                  LinearAttentionOp, SelectiveScanOp, HeadLinearOp, HeadMatmulOp, GroupNormOp>(
+            .Case<LinearOp, EmbeddingOp, RotaryOp, AttentionOp, SdpaOp, ReshapeOp, ConcatOp,
+                  DispatchOp, CombineOp, PartialAttentionOp, CausalConvOp, LinearAttentionOp,
+                  SelectiveScanOp, HeadLinearOp, HeadMatmulOp, GroupNormOp>(
                 [&](auto op) { return apply(op); })
             .Case<RmsNormOp, LayerNormOp>([&](Operation *) {
               return isWhole(0, -1) ? aligned() : cut("normalises over", 0, -1, "feature");
@@ -55,6 +55,8 @@ public:
             .Default([&](Operation *) { return aligned(); });
     if (!outcome.holdings.empty() && !hasTypeOf(local->getResult(0), outcome.holdings.front()))
       return "has a result type that does not fit " + Original::describe(outcome.holdings.front());
+    if (!outcome.holdings.empty() && terms)
+      outcome.holdings.front().terms = *terms;
     return outcome;
   }
 
@@ -327,19 +329,10 @@ private:
                readAndRight.first, ", but belong", ending, " to head ", readAndRight.second);
   }
 
-  /// For an op that acts on each term of its operand alike.
-  Holding withOperandsTerms(Box held) const {
-    Holding holding = result(std::move(held));
-    holding.terms = operands[0]->terms;
-    return holding;
-  }
-
-  Outcome apply(ScaleOp) const { return withOperandsTerms(box(0)); }
-
   Outcome apply(ReshapeOp op) const {
     Value whole = counterpart->getResult(0);
     if (auto held = reshapeBox(box(0), extentsOf(operands[0]->of), extentsOf(whole), extentsOf(op)))
-      return withOperandsTerms(*held);
+      return result(*held);
     return cat("reshapes ", Original::describe(*operands[0]), " to something that is no part of ",
                getValueName(whole));
   }

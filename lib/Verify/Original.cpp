@@ -12,10 +12,23 @@ namespace {
 
 /// A sum of more terms, as repeated doubling makes, counts as one.
 constexpr int64_t kMaxTerms = int64_t{1} << 48;
+/// A product leaves room for the terms that are added to it.
+constexpr int64_t kMaxTermsOfProduct = int64_t{1} << 40;
+/// Each term of a product's first factor gives a run, if the second is a partial sum.
+constexpr int64_t kMaxTermsOfFactor = 1 << 18;
 /// Repeated doubling makes a value a term in ever more ways; only so many are followed.
 constexpr size_t kMaxWays = 8;
 
 bool repeatsRight(AddOp add) { return add.getRhs().getType() != add.getType(); }
+
+/// Whether its terms are those of its operands, one after another.
+bool movesTerms(Operation *op) { return isa<ConcatOp, ReshapeOp, ScaleOp, TransposeOp>(op); }
+
+bool isProduct(Operation *op) {
+  auto map = dyn_cast<MapOp>(op);
+  return map ? map.getFunction() == Function::Mul && isa<FloatType>(map.getType().getElementType())
+             : isa<MulOp>(op);
+}
 
 bool isOnlyAdded(Value value) { return llvm::all_of(value.getUsers(), llvm::IsaPred<AddOp>); }
 
@@ -86,6 +99,16 @@ Original::Original(func::FuncOp function, Holdings &holdings) : body(function.fr
 }
 
 int64_t Original::countTerms(Operation *any) const {
+  if (movesTerms(any)) {
+    int64_t count = 0;
+    for (Value operand : any->getOperands())
+      count = std::min(count + termCount(operand), kMaxTerms + 1);
+    return count;
+  }
+  if (isProduct(any)) {
+    int64_t left = termCount(any->getOperand(0)), right = termCount(any->getOperand(1));
+    return right > 0 && left > kMaxTermsOfProduct / right ? kMaxTerms + 1 : left * right;
+  }
   return TypeSwitch<Operation *, int64_t>(any)
       .Case([](LinearOp op) { return shapeOf(op.getInput()).back() + (op.getBias() ? 1 : 0); })
       .Case([](EmbeddingOp op) { return shapeOf(op.getTable())[0]; })
@@ -94,8 +117,32 @@ int64_t Original::countTerms(Operation *any) const {
       .Case([&](AddOp op) {
         return termCount(op.getLhs()) + (repeatsRight(op) ? 1 : termCount(op.getRhs()));
       })
-      .Case<ScaleOp, ReshapeOp>([&](auto op) { return termCount(op.getInput()); })
       .Default([](Operation *) { return 1; });
+}
+
+std::optional<Indices> Original::carryTerms(Operation *op,
+                                            ArrayRef<const Holding *> operands) const {
+  if (countTerms(op) > kMaxTerms)
+    return std::nullopt;
+  Indices terms;
+  if (movesTerms(op)) {
+    int64_t first = 0;
+    for (const Holding *operand : operands)
+      terms.append(operand->terms, std::exchange(first, first + operand->termCount));
+    return terms;
+  }
+  if (!isProduct(op))
+    return std::nullopt;
+  const Holding &left = *operands[0], &right = *operands[1];
+  if (!right.hasAllTerms() && left.terms.size() > kMaxTermsOfFactor)
+    return std::nullopt;
+  for (auto [begin, end] : left.terms.runs()) {
+    if (right.hasAllTerms())
+      terms.append(begin * right.termCount, end * right.termCount);
+    for (int64_t term = begin; term < end && !right.hasAllTerms(); ++term)
+      terms.append(right.terms, term * right.termCount);
+  }
+  return terms;
 }
 
 Holding Original::part(Value value, Box box) const {
@@ -180,7 +227,7 @@ std::string Original::describe(const Holding &holding) {
 std::string Original::describeTerms(Value value, const Indices &terms) const {
   int64_t count = termCount(value);
   Operation *op = value.getDefiningOp();
-  if (count == 1 || terms.size() == count)
+  if (count == 1 || terms.size() == count || terms.empty())
     return "all of " + getValueName(value);
   if (!op || isa<DispatchOp>(op))
     return cat(op ? "input features " : "features ", terms.str(), " of ", getValueName(value));
@@ -196,12 +243,20 @@ std::string Original::describeTerms(Value value, const Indices &terms) const {
     return products.empty() ? "the bias of " + getValueName(value)
                             : cat("input features ", products.str(), " of ", getValueName(value));
   }
-  int64_t leftCount = termCount(op->getOperand(0));
-  if (Indices left = terms.within({0, leftCount}); !left.empty())
-    return describeTerms(op->getOperand(0), left);
-  if (Value repeated = repeatedTerm(value))
-    return getValueName(repeated);
-  return describeTerms(op->getOperand(1), terms.shifted(-leftCount));
+  if (isProduct(op)) {
+    int64_t width = termCount(op->getOperand(1)), row = terms[0] / width;
+    Indices right = terms.shifted(-row * width).within({0, width});
+    if (right.size() < width)
+      return describeTerms(op->getOperand(1), right);
+    return describeTerms(op->getOperand(0), {row, terms.runs()[0].end / width});
+  }
+  int64_t first = 0;
+  for (Value operand : op->getOperands().drop_back(repeatedTerm(value) ? 1 : 0)) {
+    if (Indices own = terms.shifted(-first).within({0, termCount(operand)}); !own.empty())
+      return describeTerms(operand, own);
+    first += termCount(operand);
+  }
+  return getValueName(repeatedTerm(value));
 }
 
 ArrayRef<Operation *> Original::weightsNamed(StringAttr name) const {

@@ -33,6 +33,10 @@ public:
   Holding part(mlir::Value value, Box box) const;
   Holding everything(mlir::Value value) const;
 
+  /// The terms that `op` makes of those of its operands. Nothing unless it is linear in them.
+  std::optional<Indices> carryTerms(mlir::Operation *op,
+                                    llvm::ArrayRef<const Holding *> operands) const;
+
   /// The value that is repeated along leading dimensions to give the last term of `value`: a
   /// linear's bias, or the smaller operand of an addition. Null if there is none.
   static mlir::Value repeatedTerm(mlir::Value value);

@@ -289,10 +289,27 @@ private:
     return dice.chance(0.7) ? linear(y, 12) : y;
   }
 
+  /// Ops that a partial sum may pass through.
+  Value linearly(Value y, Value x) {
+    int64_t kind = dice.between(0, 3), width = shapeOf(y).back();
+    if (kind == 0 && width > 1) {
+      Value first = linear(anyLinear(x), 1), rest = linear(anyLinear(x), width - 1);
+      y = add(y, join(first, rest, std::ssize(shapeOf(y)) - 1));
+    } else if (kind == 1) {
+      y = reshape(transpose(anyReshape(y)), featuresOf(y));
+    } else {
+      Value gate = dice.chance(0.3) ? mlp(x) : linear(x, dice.pick<int64_t>({1, width}));
+      SmallVector<Value> both{y, dice.chance(0.5) ? gate : activation(gate)};
+      std::swap(both[0], both[dice.between(0, 1)]);
+      y = make<MapOp>(y.getType(), Function::Mul, both);
+    }
+    return dice.chance(0.3) ? linearly(y, x) : y;
+  }
+
   Value parallelBranches(Value x) {
     Value sum = dice.chance(0.5) ? x : mlp(x);
     for (int64_t left = dice.between(1, 3); left > 0; --left) {
-      Value branch = mlp(x);
+      Value branch = dice.chance(0.5) ? mlp(x) : linearly(mlp(x), x);
       sum = dice.chance(0.5) ? add(sum, branch) : add(branch, sum);
     }
     return sum;

@@ -155,14 +155,22 @@ ShardingRule AddOp::getShardingRule() {
   return rule;
 }
 
-ShardingRule MulOp::getShardingRule() { return elementwiseRule(*this); }
+ShardingRule MulOp::getShardingRule() {
+  ShardingRule rule = elementwiseRule(*this);
+  rule.bilinear = true;
+  return rule;
+}
 
 ShardingRule ActivationOp::getShardingRule() { return elementwiseRule(*this); }
 
-ShardingRule ScaleOp::getShardingRule() { return elementwiseRule(*this); }
+ShardingRule ScaleOp::getShardingRule() {
+  ShardingRule rule = elementwiseRule(*this);
+  rule.linear = true;
+  return rule;
+}
 
 ShardingRule ReshapeOp::getShardingRule() {
-  ShardingRule rule{.operands = {{}}, .results = {{}}};
+  ShardingRule rule{.operands = {{}}, .results = {{}}, .linear = true};
   ArrayRef<int64_t> from = shapeOf(getInput()), to = shapeOf(getResult());
   while (true) {
     auto before = from.take_until(ShapedType::isDynamic),
@@ -186,7 +194,7 @@ ShardingRule SplitOp::getShardingRule() {
 }
 
 ShardingRule ConcatOp::getShardingRule() {
-  ShardingRule rule;
+  ShardingRule rule{.linear = true};
   rule.results = {concatenation(rule, getParts(), getDim(), rule.operands)};
   return rule;
 }

@@ -96,6 +96,10 @@ void ShardingRule::print(llvm::raw_ostream &out) const {
     out << ", chooses";
   if (additive)
     out << ", additive";
+  if (linear)
+    out << ", linear";
+  if (bilinear)
+    out << ", bilinear";
 }
 
 } // namespace kerf

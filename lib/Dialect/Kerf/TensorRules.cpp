@@ -7,7 +7,11 @@ namespace kerf {
 
 using namespace rules;
 
-ShardingRule MapOp::getShardingRule() { return elementwiseRule(*this); }
+ShardingRule MapOp::getShardingRule() {
+  ShardingRule rule = elementwiseRule(*this);
+  rule.bilinear = getFunction() == Function::Mul;
+  return rule;
+}
 
 ShardingRule ForeignOp::getShardingRule() {
   if (getElementwise())
@@ -88,7 +92,7 @@ void SdpaOp::localize(Operation *original, function_ref<int64_t(unsigned, unsign
 }
 
 ShardingRule TransposeOp::getShardingRule() {
-  ShardingRule rule;
+  ShardingRule rule{.linear = true};
   Dims from = addFactors(rule, shapeOf(getInput())), to;
   for (int64_t dim : getPermutation())
     to.push_back(from[dim]);

@@ -301,3 +301,63 @@ func.func @f1(%x: tensor<?xf32>, %y: tensor<?xf32>)
   %0 = kerf.all_reduce %y : tensor<?xf32>
   return
 }
+
+// -----
+
+// A product of two partial sums lacks the terms that cross ranks.
+!whole = tensor<?x4xf32>
+!half = tensor<?x2xf32>
+func.func @f(%x: !whole, %w: tensor<4x4xf32>) -> !whole {
+  %y = kerf.linear %x, %w : (!whole, tensor<4x4xf32>) -> !whole
+  %z = kerf.mul %y, %y : !whole
+  return %z : !whole
+}
+func.func @f0(%x: !whole, %w: tensor<4x4xf32>) -> !whole
+    attributes {kerf.mesh = {tp = 2}, kerf.original = @f, kerf.rank = 0} {
+  %part = kerf.slice %x dim 1 [0:2] : !whole -> !half
+  %columns = kerf.slice %w dim 1 [0:2] : tensor<4x4xf32> -> tensor<4x2xf32>
+  %y = kerf.linear %part, %columns : (!half, tensor<4x2xf32>) -> !whole
+  %z = kerf.mul %y, %y : !whole
+  %all = kerf.all_reduce %z : !whole
+  // expected-error @below {{that lacks input features 2..3 of}}
+  return %all : !whole
+}
+func.func @f1(%x: !whole, %w: tensor<4x4xf32>) -> !whole
+    attributes {kerf.mesh = {tp = 2}, kerf.original = @f, kerf.rank = 1} {
+  %part = kerf.slice %x dim 1 [2:4] : !whole -> !half
+  %columns = kerf.slice %w dim 1 [2:4] : tensor<4x4xf32> -> tensor<4x2xf32>
+  %y = kerf.linear %part, %columns : (!half, tensor<4x2xf32>) -> !whole
+  %z = kerf.mul %y, %y : !whole
+  %all = kerf.all_reduce %z : !whole
+  return %all : !whole
+}
+
+// -----
+
+// A whole part of a concatenation would be summed over the ranks too.
+!whole = tensor<?x4xf32>
+!half = tensor<?x2xf32>
+func.func @f(%x: !whole, %w: tensor<4x4xf32>) -> tensor<?x8xf32> {
+  %y = kerf.linear %x, %w : (!whole, tensor<4x4xf32>) -> !whole
+  %z = kerf.concat %y, %x dim 1 : !whole, !whole -> tensor<?x8xf32>
+  return %z : tensor<?x8xf32>
+}
+func.func @f0(%x: !whole, %w: tensor<4x4xf32>) -> tensor<?x8xf32>
+    attributes {kerf.mesh = {tp = 2}, kerf.original = @f, kerf.rank = 0} {
+  %part = kerf.slice %x dim 1 [0:2] : !whole -> !half
+  %columns = kerf.slice %w dim 1 [0:2] : tensor<4x4xf32> -> tensor<4x2xf32>
+  %y = kerf.linear %part, %columns : (!half, tensor<4x2xf32>) -> !whole
+  %z = kerf.concat %y, %x dim 1 : !whole, !whole -> tensor<?x8xf32>
+  %all = kerf.all_reduce %z : tensor<?x8xf32>
+  return %all : tensor<?x8xf32>
+}
+func.func @f1(%x: !whole, %w: tensor<4x4xf32>) -> tensor<?x8xf32>
+    attributes {kerf.mesh = {tp = 2}, kerf.original = @f, kerf.rank = 1} {
+  %part = kerf.slice %x dim 1 [2:4] : !whole -> !half
+  %columns = kerf.slice %w dim 1 [2:4] : tensor<4x4xf32> -> tensor<4x2xf32>
+  %y = kerf.linear %part, %columns : (!half, tensor<4x2xf32>) -> !whole
+  %z = kerf.concat %y, %x dim 1 : !whole, !whole -> tensor<?x8xf32>
+  // expected-error @below {{adds all of argument 0, which rank 0 has added already}}
+  %all = kerf.all_reduce %z : tensor<?x8xf32>
+  return %all : tensor<?x8xf32>
+}

@@ -69,6 +69,9 @@ struct ShardingRule {
   bool chooses = false;
   /// The result is the sum of the operands, so partial sums may pass through.
   bool additive = false;
+  /// The op is linear in all its operands together, as a transpose or a concatenation is, or in
+  /// each of two, as a product is. Partial sums may pass through those operands.
+  bool linear = false, bilinear = false;
 
   /// Adds a factor. A dynamic one is never split over the tensor-parallel ranks.
   Term add(int64_t size, FactorKind kind = FactorKind::Parallel);
