@@ -134,7 +134,7 @@ void AxisGraph::finish() {
     forEachLeaf(node, [&](Node leaf) {
       if (!nodes[leaf].obstacle)
         nodes[leaf].obstacle = obstacle;
-      nodes[leaf].obstacle->isToll &= obstacle.isToll;
+      nodes[leaf].obstacle->costsCollective &= obstacle.costsCollective;
     });
 }
 

@@ -18,9 +18,23 @@ bool isRepeatedAlong(const RuledOp &ruled, size_t dim) {
          !ruled.rule.operands[0].uses(ruled.rule.results[0].dims[dim].factor);
 }
 
+/// The ops whose results become the weights of linears, with no other linear on the way.
+DenseSet<Operation *> findMakersOfWeights(func::FuncOp function) {
+  DenseSet<Operation *> makers;
+  auto goesIntoWeight = [&](OpOperand &use) {
+    return isa<LinearOp>(use.getOwner()) ? use.getOperandNumber() == 1
+                                         : makers.contains(use.getOwner());
+  };
+  for (Block &block : function)
+    for (Operation &op : llvm::reverse(block))
+      if (!op.use_empty() && llvm::all_of(op.getUses(), goesIntoWeight))
+        makers.insert(&op);
+  return makers;
+}
+
 Obstacle neededWholeBy(Operation *op) {
   if (isa<func::ReturnOp>(op))
-    return {op, "leave the function through", /*isToll=*/true};
+    return {op, "leave the function through", /*costsCollective=*/true};
   if (!findShardingRule(op))
     return {op, "reach an op with no sharding rule,"};
   return {op, "are needed whole by"};
@@ -34,8 +48,9 @@ bool RuledOp::isProjection() const {
 }
 
 FunctionAxes::FunctionAxes(func::FuncOp function) {
+  DenseSet<Operation *> makers = findMakersOfWeights(function);
   for (Operation &op : function.getOps())
-    addOp(&op);
+    addOp(&op, makers.contains(&op));
   for (const RuledOp &producer : ops)
     if (!producer.isLookup())
       joinUses(producer);
@@ -49,13 +64,15 @@ FunctionAxes::FunctionAxes(func::FuncOp function) {
       });
 }
 
-void FunctionAxes::addOp(Operation *op) {
+void FunctionAxes::addOp(Operation *op, bool makesWeight) {
   std::optional<ShardingRule> rule = findShardingRule(op);
   auto followsProjection = [&](Value operand) {
     return projected.contains(operand.getDefiningOp());
   };
   if (llvm::any_of(op->getOperands(), followsProjection))
     projected.insert(op);
+  else if (makesWeight && isa<LinearOp>(op))
+    return; // It is arithmetic on weights, as where a low-rank adapter is merged.
   if (!rule || hasEmptyTensor(op))
     return;
   RuledOp ruled{op, std::move(*rule), {}, {}};
@@ -72,7 +89,7 @@ void FunctionAxes::addOp(Operation *op) {
     if (factor.kind == FactorKind::Whole || ShapedType::isDynamic(factor.size) || ruled.isLookup())
       graph.block(ruled.factors.back(), neededWholeBy(op));
     else if (factor.kind == FactorKind::Pooled)
-      graph.block(ruled.factors.back(), {op, neededWholeBy(op).text, /*isToll=*/true});
+      graph.block(ruled.factors.back(), {op, neededWholeBy(op).text, /*costsCollective=*/true});
   }
   for (const TensorRule &tensor :
        llvm::concat<const TensorRule>(ruled.rule.operands, ruled.rule.results)) {

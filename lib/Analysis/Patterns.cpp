@@ -13,14 +13,12 @@ namespace {
 using Node = AxisGraph::Node;
 using Kind = AxisGraph::Kind;
 
-bool isFirm(std::optional<Obstacle> obstacle) { return obstacle && !obstacle->isToll; }
-
 /// The axes that would best split `node`: one in each part of a concatenation, and of a product's
 /// parts the one that needs no all-reduced statistic, or else with more units. Empty if there is no
 /// way.
 SmallVector<Node> bestAxes(const AxisGraph &graph, Node node) {
   if (graph.kind(node) == Kind::Leaf)
-    return isFirm(graph.obstacle(node)) ? SmallVector<Node>() : SmallVector<Node>{graph.find(node)};
+    return graph.isBlocked(node) ? SmallVector<Node>() : SmallVector<Node>{graph.find(node)};
   auto merit = [&](ArrayRef<Node> axes) {
     bool isFree = !axes.empty();
     int64_t most = 0;
@@ -135,7 +133,7 @@ private:
   }
 
   void spreadFrom(Node axis) {
-    if (std::optional<Obstacle> cause = graph.obstacle(axis); isFirm(cause))
+    if (std::optional<Obstacle> cause = graph.obstacle(axis); cause && !cause->costsCollective)
       reject(*cause);
     else
       extraCollective = extraCollective ? extraCollective : cause;
@@ -438,9 +436,9 @@ public:
     double elements = 0, layers = 0;
     for (const RuledOp &ruled : axes.ops) {
       elements += ruled.rule.contraction() ? sizeOfWeight(ruled) : 0;
-      layers += isa<SequenceOpInterface>(ruled.op);
+      layers += isa<HeadMatmulOp>(ruled.op) ? 0.5 : isa<SdpaOp, SequenceOpInterface>(ruled.op);
     }
-    limit = isLanguageModel(function) && layers > 0 ? kShareOfLayer * elements / layers : 0;
+    limit = layers > 0 ? kShareOfLayer * elements / layers : 0;
     for (const RuledOp &ruled : axes.ops)
       head = ruled.isProjection() ? ruled.op : head;
   }
@@ -449,8 +447,10 @@ public:
   const char *whyWhole(const RuledOp &ruled) const {
     if (isRouter(ruled.op))
       return "every rank needs all of a router's scores";
-    bool isEnd = ruled.op == head || (limit > 0 && ruled.isLookup() &&
-                                      llvm::is_contained(ruled.op->getOperands(), firstArgument()));
+    bool isEnd =
+        isLanguageModel(function) &&
+        (ruled.op == head ||
+         (ruled.isLookup() && llvm::is_contained(ruled.op->getOperands(), firstArgument())));
     return !isEnd && sizeOfWeight(ruled) < limit ? "its weight is under 1/32 of a layer's"
                                                  : nullptr;
   }

@@ -40,6 +40,11 @@ public:
       swapSides();
     }
     std::array likeness{likenessOf(0), likenessOf(1)};
+    // Against another that may be the weight, only a likely one on the right counts.
+    for (size_t side : {0, 1})
+      if (int computed = computedLikenessOf(side);
+          likenessOf(1 - side) == 0 || (side == 1 && computed > 1))
+        likeness[side] = std::max(likeness[side], computed);
     if (likeness[0] > likeness[1])
       swapSides();
     if (std::max(likeness[0], likeness[1]) == 0)
@@ -86,6 +91,14 @@ private:
     Value base = all.operands[side].base;
     return ShapedType::isStaticShape(shapeOf(base)) && !summed.empty() ? b.originOf(base).likeness
                                                                        : 0;
+  }
+
+  /// As a matrix that the function computes from weights.
+  int computedLikenessOf(size_t side) const {
+    Value base = all.operands[side].base;
+    bool isMatrix = shared.empty() && !summed.empty() && !own[side].empty() &&
+                    ShapedType::isStaticShape(shapeOf(base));
+    return isMatrix && b.originOf(base).changesWeight ? b.originOf(base).looseLikeness : 0;
   }
 
   bool isActivation(size_t side) const { return b.originOf(all.operands[side].base).isActivation; }

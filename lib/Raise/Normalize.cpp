@@ -15,10 +15,27 @@ namespace kerf {
 namespace raising {
 namespace {
 
+/// The values whose squares are summed, also after a mean is taken off, each with that dimension.
+DenseMap<Value, size_t> findNormed(func::FuncOp function) {
+  DenseMap<Value, size_t> normed;
+  for (ReduceOp sum : function.getOps<ReduceOp>()) {
+    Value squares = beforeConversions(sum.getInput());
+    MapOp power = mapOf(squares, Function::Pow);
+    Value x = power ? power.getOperand(0) : baseOf(squares, 2);
+    if (!x || sum.getKind() >= Reduction::Max)
+      continue;
+    if (MapOp centered = mapOf(beforeConversions(x), Function::Sub))
+      x = centered.getOperand(0);
+    if (shapeOf(x) == shapeOf(squares))
+      normed[beforeConversions(x)] = sum.getDim();
+  }
+  return normed;
+}
+
 class Normalizer {
 public:
   explicit Normalizer(func::FuncOp function)
-      : function(function), b(function), known(function, b) {}
+      : function(function), b(function), known(function, b), normed(findNormed(function)) {}
 
   void run() {
     SmallVector<Operation *> replaced;
@@ -63,7 +80,26 @@ private:
 
   View viewOf(Value value) {
     auto found = views.find(value);
-    return found == views.end() ? b.viewOf(value) : found->second;
+    View view = found == views.end() ? b.viewOf(value) : found->second;
+    if (auto dim = normed.find(value); dim != normed.end())
+      views[value] = view = withLast(view, dim->second);
+    return view;
+  }
+
+  /// The same elements, with `dim` last in their base, where a norm needs it.
+  View withLast(const View &view, size_t dim) {
+    const Atoms &atoms = view.dims[dim];
+    if (atoms.size() != 1 || isRepeated(atoms[0]) || atoms[0].dim + 1 == rankOf(view.base))
+      return view;
+    Aligned all = b.align({view});
+    const Operand &own = all.operands[0];
+    Groups layout;
+    for (int64_t place : llvm::seq(rankOf(own.base)))
+      if (const auto *loop = llvm::find(own.dims, place);
+          loop != own.dims.end() && place != atoms[0].dim)
+        layout.push_back({loop - own.dims.begin()});
+    layout.push_back(all.dims[dim]);
+    return all.viewOf(b, b.arrange(all, own, layout), layout, all.dims);
   }
 
   Value sizeIn(Value scalar) {
@@ -306,6 +342,7 @@ private:
   func::FuncOp function;
   ViewBuilder b;
   KnownSizes known;
+  DenseMap<Value, size_t> normed;
   DenseMap<Value, View> views;
 };
 

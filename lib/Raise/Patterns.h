@@ -32,6 +32,8 @@ void addFinalPatterns(mlir::RewritePatternSet &patterns);
 bool raiseHeadMatmuls(mlir::func::FuncOp function);
 /// Returns whether any op saw the query heads in groups, and now sees them whole.
 bool joinGroupsOfHeads(mlir::func::FuncOp function);
+/// Returns whether any batched matmul with weights has become linears.
+bool unrollBatchesOfWeights(mlir::func::FuncOp function);
 
 /// The op that gives `value`, if it is a map of this function.
 inline MapOp mapOf(mlir::Value value, Function function) {

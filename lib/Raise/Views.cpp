@@ -40,20 +40,32 @@ View Aligned::viewOf(TensorBuilder &b, Value base, const Groups &layout,
 
 ViewBuilder::ViewBuilder(func::FuncOp function) : TensorBuilder(&function.front().front()) {
   // An input is also read by a norm or a residual, and a weight mostly by one op.
-  for (BlockArgument argument : function.getArguments())
-    origins[argument].likeness = argument.hasOneUse() ? 2 : 1;
+  for (BlockArgument argument : function.getArguments()) {
+    int likeness = argument.hasOneUse() ? 2 : 1;
+    origins[argument] = {.likeness = likeness, .looseLikeness = likeness, .changesWeight = true};
+  }
 }
 
 Origin ViewBuilder::originOf(Value value) {
   if (auto known = origins.find(value); known != origins.end())
     return known->second;
   Operation *op = value.getDefiningOp();
+  bool isLeaf = op->getNumOperands() == 0 && !isa<IotaOp>(op);
   bool keepsWeights = isa<MapOp, ReshapeOp, TransposeOp, SliceOp, ConcatOp, BroadcastOp>(op);
-  Origin own{.likeness = keepsWeights || (op->getNumOperands() == 0 && !isa<IotaOp>(op)) ? 3 : 0};
+  Origin own{.likeness = keepsWeights || isLeaf ? 3 : 0,
+             .looseLikeness = keepsWeights || isLeaf || isa<LinearOp, ReduceOp>(op) ? 3 : 0,
+             .changesWeight = isLeaf};
   for (Value operand : op->getOperands()) {
     Origin earlier = originOf(operand);
-    own = {std::max(own.depth, earlier.depth + 1), std::min(own.likeness, earlier.likeness),
-           own.isActivation || earlier.isActivation, own.isScores || earlier.isScores};
+    own.depth = std::max(own.depth, earlier.depth + 1);
+    own.likeness = std::min(own.likeness, earlier.likeness);
+    own.isActivation |= earlier.isActivation;
+    own.isScores |= earlier.isScores;
+    // A linear of a linear, or of a value that several ops read, is a layer of the model.
+    bool isLayer = isa<LinearOp>(op) && (earlier.isActivation || earlier.looseLikeness < 2);
+    own.looseLikeness = isLayer ? 0 : std::min(own.looseLikeness, earlier.looseLikeness);
+    own.changesWeight |= keepsWeights && earlier.changesWeight && !isa<BroadcastOp>(op) &&
+                         countStatic(operand) >= countStatic(value);
   }
   if (isa<CombineOp, LinearOp, MatmulOp>(op)) {
     own.isActivation = true;

@@ -58,6 +58,10 @@ struct Origin {
   int likeness = 0;
   /// Whether it follows from a matmul or a linear, and whether it is attention's scores or weights.
   bool isActivation = false, isScores = false;
+  /// The likeness that it would have if norms and one linear kept that, and whether a weight of its
+  /// own size goes into it elementwise, as into `w + a @ b` or `w / norm(w)`.
+  int looseLikeness = 0;
+  bool changesWeight = false;
 };
 
 /// Builds ops on views, at one place after another of a function.

@@ -413,6 +413,35 @@ def transformer(how):
     return (lambda x: layer(x, *weights), [x]) if how.has_constants else (layer, [x, *weights])
 
 
+NORMS_OF_COLUMNS = [
+    lambda x, g: x * lax.rsqrt(jnp.mean(x * x, -2, keepdims=True) + 1e-6) * g[:, None],
+    lambda x, g: (
+        g[:, None] * (x - x.mean(-2)[..., None, :]) / jnp.sqrt(x.var(-2) + 1e-5)[..., None, :]
+    ),
+    lambda x, g: layer_norm_of_flax(x.mT, g).mT,
+]
+
+
+def in_columns(norm, batch):
+    """Two layers in which each token is a column, and their arguments."""
+
+    def attend(h, query, key, value):
+        q, k, v = ((w @ h).reshape(*batch, -1, SIZE, 5) for w in (query, key, value))
+        scores = jnp.repeat(k, 7, -3).mT @ q / 2
+        weights = jax.nn.softmax(jnp.where(np.tri(5, dtype=bool).T, scores, -1e30), -2)
+        return (jnp.repeat(v, 7, -3) @ weights).reshape(*batch, -1, 5)
+
+    def model(x, *weights):
+        for gain, *qkv, out, up, down in (weights[:7], weights[7:]):
+            x += out @ attend(norm(x, gain), *qkv)
+            x += down @ jax.nn.silu(up @ norm(x, gain))
+        return x
+
+    matrices = [(n * SIZE, WIDTH) for n in (28, 4, 4)]
+    layer = [WIDTH, *matrices, (WIDTH, 28 * SIZE), (INNER, WIDTH), (WIDTH, INNER)]
+    return model, normal((*batch, WIDTH, 5), *layer * 2)
+
+
 def scanned(how, layers=3):
     """The same layer several times, as a scan over stacked weights."""
     layer, (x, *one) = transformer(SimpleNamespace(**vars(how) | {"has_constants": False}))
@@ -431,6 +460,44 @@ def experts(mix, x, router, up, down):
     return x + mix(jax.nn.silu(jnp.einsum("td,edf->tef", x, up)), down, gates)
 
 
+def expert_by_expert(x, router, up, down):
+    gates = jax.nn.softmax(x @ router)
+    return x + sum(gates[:, n, None] * (jax.nn.silu(x @ up[n]) @ down[n]) for n in range(len(up)))
+
+
+def stacked_experts(x, router, up, down):
+    results = jnp.stack([jax.nn.silu(x @ up[n]) @ down[n] for n in range(len(up))], -1)
+    return x + (results * jax.nn.softmax(x @ router)[:, None]).sum(-1)
+
+
+def places_of(x, router, capacity=2):
+    """For each token, expert and place in its buffer: the token's gate, if it goes there."""
+    gates = jax.nn.softmax(x @ router)
+    chosen = jax.nn.one_hot(gates.argmax(-1), gates.shape[-1], dtype=int)
+    return gates[..., None] * jax.nn.one_hot(chosen.cumsum(-2) * chosen - 1, capacity)
+
+
+def dispatched_experts(x, router, up, down):
+    places = places_of(x, router)
+    inner = jax.nn.silu(jnp.einsum("tec,td->ecd", (places > 0) * 1.0, x) @ up)
+    return x + jnp.einsum("tec,ecd->td", places, inner @ down)
+
+
+def experts_in_groups(x, router, up, down):
+    groups = jnp.stack([x, -x])
+    places = places_of(groups, router)
+    taken = jnp.einsum("gtec,gtd->egcd", (places > 0) * 1.0, groups)
+    inner = jax.nn.silu(jnp.einsum("egcd,efd->egcf", taken, down)) * (taken @ up[:, None])
+    return jnp.einsum("gtec,egcd->gtd", places, jnp.einsum("egcf,edf->egcd", inner, up)).sum(0)
+
+
+def experts_added_back(x, router, up, down):
+    """Each expert chooses its tokens."""
+    gates, tokens = lax.top_k(jax.nn.softmax(x @ router).T, 3)
+    results = jax.nn.silu(jnp.asarray(x)[tokens] @ up) @ down
+    return jnp.asarray(x).at[tokens].add(results * gates[..., None])
+
+
 def gathered_experts(x, router, up, down):
     best, chosen = lax.top_k(jax.nn.softmax(x @ router), 2)
     inner = jax.nn.silu(jnp.einsum("td,tkdf->tkf", x, jnp.asarray(up)[chosen]))
@@ -443,6 +510,31 @@ MIXES = {
     "by a sum": lambda h, w, gates: (gates.T[..., None] * (h.swapaxes(0, 1) @ w)).sum(0),
     "unweighted": lambda h, w, g: jnp.einsum("tef,efd->tde", h * g[..., None], w).sum(-1),
 }
+
+
+# Each computes a matrix from a weight and two factors of low rank.
+ADAPTERS = {
+    "merged": lambda w, a, b: w + 0.5 * (a @ b),
+    "merged as in PyTorch": lambda w, a, b: (w.T + b.T @ a.T).T,
+    "renormalised": lambda w, a, b: (w := w + a @ b) / jnp.linalg.norm(w, axis=0),
+    "normalised": lambda w, a, b: b[0] * w * lax.rsqrt((w * w).sum(0)),
+}
+
+
+def adapted(project, rank=2):
+    """A layer whose matmuls with weights are `project(x, w, a, b)`, and its arguments."""
+
+    def layer(x, *weights):
+        query, key, value, out, up, down = (weights[n : n + 3] for n in range(0, 18, 3))
+        h = rms(x, 1)
+        q, k, v = (project(h, *own).reshape(2, 5, -1, SIZE) for own in (query, key, value))
+        x += project(built_in(halves(q), halves(k), v).reshape(2, 5, -1), *out)
+        return x + project(jax.nn.silu(project(rms(x, 1), *up)), *down)
+
+    inner = 28 * SIZE
+    sizes = [(WIDTH, inner), *[(WIDTH, 4 * SIZE)] * 2, (inner, WIDTH), (WIDTH, 99), (99, WIDTH)]
+    shapes = [shape for m, n in sizes for shape in ((m, n), (m, rank), (rank, n))]
+    return layer, [x / 2 for x in normal((2, 5, WIDTH), *shapes)]
 
 
 def normal(*shapes):

@@ -227,6 +227,20 @@ def test_one_token_makes_the_residual_stream_a_vector(norm, tmp_path):
     assert_close(run(model, "--mesh", "tp=3"), function(*arguments))
 
 
+@pytest.mark.parametrize("norm", models.NORMS_OF_COLUMNS)
+@pytest.mark.parametrize("batch", [(), (1,), (2,)])
+def test_features_may_come_before_the_tokens(norm, batch, tmp_path):
+    function, arguments = models.in_columns(norm, batch)
+    model = write(tmp_path, function, arguments)
+    raised = call("kerf-opt", model, "--kerf-raise").stdout
+    assert [raised.count(op) for op in ("_norm ", "kerf.sdpa", "kerf.reduce")] == [4, 2, 0]
+    plan = plan_of(model, tmp_path, "--mesh", "tp=8")
+    assert {name: n for name, n in plan["collectives"].items() if n} == {"all_reduce": 4}
+    for block in (own["ranks"] for own in plan["blocks"] if own["kind"] == "attention"):
+        assert {rank["heads"][1] - rank["heads"][0] for rank in block} == {3, 4}
+    assert_close(run(model, "--mesh", "tp=3"), function(*arguments))
+
+
 @pytest.mark.sampled(count=6)
 @pytest.mark.parametrize("seed", range(55))
 def test_a_scan_over_stacked_layers_is_sharded_as_the_layers_are(seed, tmp_path):
@@ -276,6 +290,47 @@ def test_experts_that_top_k_chooses(mix, tmp_path):
     assert plan_of(model, tmp_path, "--mesh", "tp=3")["collectives"]["all_reduce"] == 1
     for target in ("cpu", "cuda"):
         assert_close(run(model, "--mesh", "tp=3", "--target", target), function(*arguments))
+
+
+@pytest.mark.parametrize("has_constants", [False, True])
+@pytest.mark.parametrize(
+    "experts",
+    [models.expert_by_expert, models.stacked_experts, models.dispatched_experts,
+     models.experts_in_groups, models.experts_added_back],
+)  # fmt: skip
+def test_experts_with_a_matmul_each_share_one_all_reduce(experts, has_constants, tmp_path):
+    def layers(x, *own):
+        for _ in range(2):
+            x = experts(models.rms(x, 1), *own or weights)
+        return x
+
+    x, *weights = models.normal((5, 24), (24, 4), (4, 24, 30), (4, 30, 24))
+    model = write(tmp_path, layers, [x] if has_constants else [x, *weights])
+    assert call("kerf-opt", model, "--kerf-raise").stdout.count("rms_norm") == 2
+    plan = plan_of(model, tmp_path, "--mesh", "tp=3")
+    blocks = [block for block in plan["blocks"] if block["kind"] == "mlp"]
+    assert blocks and all(block["strategy"] == "column_row" for block in blocks)
+    assert plan["collectives"]["all_reduce"] == 2
+    for target in ("cpu", "cuda"):
+        assert_close(run(model, "--mesh", "tp=3", "--target", target), layers(x))
+    assert_close(run_lowered(model, 3), layers(x))
+
+
+@pytest.mark.parametrize("name", [*models.ADAPTERS, "apart"])
+def test_adapters_keep_the_heads_balanced(name, tmp_path):
+    def project(x, w, a, b):
+        return x @ w + 0.5 * (x @ a @ b) if name == "apart" else x @ models.ADAPTERS[name](w, a, b)
+
+    function, arguments = models.adapted(project)
+    model = write(tmp_path, function, arguments)
+    plan = plan_of(model, tmp_path, "--mesh", "tp=8")
+    # The first factor of an adapter beside a row-parallel linear is one too.
+    count = 4 if name == "apart" else 2
+    assert {name: n for name, n in plan["collectives"].items() if n} == {"all_reduce": count}
+    assert_balanced(plan)
+    for target in ("cpu", "cuda"):
+        assert_close(run(model, "--mesh", "tp=3", "--target", target), function(*arguments))
+    assert_close(run_lowered(model, 3), function(*arguments))
 
 
 @pytest.mark.parametrize("name", ops.DYNAMIC_OPS)

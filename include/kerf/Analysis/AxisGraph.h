@@ -20,7 +20,7 @@ struct Obstacle {
   mlir::Operation *op = nullptr;
   const char *text = "";
   /// Whether one more collective gets round it.
-  bool isToll = false;
+  bool costsCollective = false;
 };
 
 /// Trees of products and concatenations over a union-find of leaves. Unification refines leaves:
@@ -52,6 +52,11 @@ public:
   /// The first obstacle that a leaf met, which is a mere collective only if all are. Valid after
   /// `finish`.
   std::optional<Obstacle> obstacle(Node leaf) const { return nodes[find(leaf)].obstacle; }
+  /// Whether no collective gets round its obstacle.
+  bool isBlocked(Node leaf) const {
+    std::optional<Obstacle> own = obstacle(leaf);
+    return own && !own->costsCollective;
+  }
   /// Major leaves first.
   void forEachLeaf(Node node, llvm::function_ref<void(Node)> visit) const;
 
