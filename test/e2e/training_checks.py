@@ -3,6 +3,7 @@
 import copy
 import math
 
+import reference
 import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
@@ -106,3 +107,13 @@ def ranks_of(options):
 
 def is_first():
     return dist.get_rank() == 0
+
+
+def load(folder):
+    return without_dropout(reference.load(folder).float())
+
+
+def assert_same_weights(got, want, **bounds):
+    torch.testing.assert_close(
+        got, {name: x.to(got[name].dtype) for name, x in want.items()}, **bounds
+    )
