@@ -17,6 +17,14 @@ void setLayouts(Operation *op, ArrayRef<Attribute> layouts) {
   op->setDiscardableAttr(attr::kLayouts, ArrayAttr::get(op->getContext(), layouts));
 }
 
+bool mayBeSum(Value value) {
+  auto op = value.getDefiningOp<ShardableOpInterface>();
+  if (!op || isa<AddOp>(*op))
+    return op != nullptr;
+  ShardingRule rule = op.getShardingRule();
+  return rule.contraction() || rule.linear || rule.bilinear;
+}
+
 /// Lets linear ops work on partial sums wherever that makes two of them share an all-reduce.
 void addBeforeReducing(func::FuncOp function) {
   Attribute partial = PartialAttr::get(function.getContext());
@@ -34,10 +42,11 @@ void addBeforeReducing(func::FuncOp function) {
     ShardingRule rule = op.getShardingRule();
     SmallVector<Attribute> layouts(operands.size() + op->getNumResults(), partial);
     if (rule.bilinear) {
+      // The verifier follows the terms of the first factor that may have any.
       auto term = llvm::find_if(operands, [&](Value value) {
-        return carriesPartial(value) && value.getType() == op->getResult(0).getType();
+        return value.getType() == op->getResult(0).getType() && mayBeSum(value);
       });
-      if (term == operands.end())
+      if (term == operands.end() || !carriesPartial(*term))
         continue;
       layouts[term == operands.begin()] = ReplicatedAttr::get(function.getContext());
     }

@@ -12,22 +12,32 @@ namespace {
 
 /// A sum of more terms, as repeated doubling makes, counts as one.
 constexpr int64_t kMaxTerms = int64_t{1} << 48;
-/// A product leaves room for the terms that are added to it.
-constexpr int64_t kMaxTermsOfProduct = int64_t{1} << 40;
-/// Each term of a product's first factor gives a run, if the second is a partial sum.
-constexpr int64_t kMaxTermsOfFactor = 1 << 18;
+/// A value of more terms that is read twice passes on only one, so that counts do not double.
+constexpr int64_t kMaxSharedTerms = 1 << 24;
 /// Repeated doubling makes a value a term in ever more ways; only so many are followed.
 constexpr size_t kMaxWays = 8;
 
 bool repeatsRight(AddOp add) { return add.getRhs().getType() != add.getType(); }
 
-/// Whether its terms are those of its operands, one after another.
-bool movesTerms(Operation *op) { return isa<ConcatOp, ReshapeOp, ScaleOp, TransposeOp>(op); }
-
 bool isProduct(Operation *op) {
   auto map = dyn_cast<MapOp>(op);
-  return map ? map.getFunction() == Function::Mul && isa<FloatType>(map.getType().getElementType())
-             : isa<MulOp>(op);
+  return map ? map.getFunction() == Function::Mul : isa<MulOp>(op);
+}
+
+bool hasTerms(Operation *op) {
+  return op && (isProduct(op) || isa<AddOp, CombineOp, ConcatOp, DispatchOp, EmbeddingOp, LinearOp,
+                                     ReshapeOp, ScaleOp, TransposeOp>(op));
+}
+
+/// The operands whose terms, one after another, are those of an op other than an addition.
+MutableArrayRef<OpOperand> sourcesOfTerms(Operation *op) {
+  if (isa<ConcatOp, ReshapeOp, ScaleOp, TransposeOp>(op))
+    return op->getOpOperands();
+  for (OpOperand &factor : isProduct(op) ? op->getOpOperands() : MutableArrayRef<OpOperand>())
+    if (factor.get().getType() == op->getResult(0).getType() &&
+        hasTerms(factor.get().getDefiningOp()))
+      return factor;
+  return {};
 }
 
 bool isOnlyAdded(Value value) { return llvm::all_of(value.getUsers(), llvm::IsaPred<AddOp>); }
@@ -99,15 +109,11 @@ Original::Original(func::FuncOp function, Holdings &holdings) : body(function.fr
 }
 
 int64_t Original::countTerms(Operation *any) const {
-  if (movesTerms(any)) {
+  if (MutableArrayRef<OpOperand> sources = sourcesOfTerms(any); !sources.empty()) {
     int64_t count = 0;
-    for (Value operand : any->getOperands())
-      count = std::min(count + termCount(operand), kMaxTerms + 1);
+    for (OpOperand &source : sources)
+      count = std::min(count + countPassedOn(source.get()), kMaxTerms + 1);
     return count;
-  }
-  if (isProduct(any)) {
-    int64_t left = termCount(any->getOperand(0)), right = termCount(any->getOperand(1));
-    return right > 0 && left > kMaxTermsOfProduct / right ? kMaxTerms + 1 : left * right;
   }
   return TypeSwitch<Operation *, int64_t>(any)
       .Case([](LinearOp op) { return shapeOf(op.getInput()).back() + (op.getBias() ? 1 : 0); })
@@ -120,29 +126,23 @@ int64_t Original::countTerms(Operation *any) const {
       .Default([](Operation *) { return 1; });
 }
 
+int64_t Original::countPassedOn(Value value) const {
+  return termCount(value) > kMaxSharedTerms && !value.hasOneUse() ? 1 : termCount(value);
+}
+
 std::optional<Indices> Original::carryTerms(Operation *op,
                                             ArrayRef<const Holding *> operands) const {
-  if (countTerms(op) > kMaxTerms)
-    return std::nullopt;
+  MutableArrayRef<OpOperand> sources = sourcesOfTerms(op);
   Indices terms;
-  if (movesTerms(op)) {
-    int64_t first = 0;
-    for (const Holding *operand : operands)
-      terms.append(operand->terms, std::exchange(first, first + operand->termCount));
-    return terms;
+  int64_t first = 0, partial = llvm::count_if(operands, std::not_fn(&Holding::hasAllTerms));
+  for (OpOperand &source : sources) {
+    const Holding &own = *operands[source.getOperandNumber()];
+    int64_t count = countPassedOn(source.get());
+    bool keepsTerms = count == own.termCount;
+    terms.append(keepsTerms ? own.terms : Indices(0, 1), std::exchange(first, first + count));
+    partial -= keepsTerms && !own.hasAllTerms();
   }
-  if (!isProduct(op))
-    return std::nullopt;
-  const Holding &left = *operands[0], &right = *operands[1];
-  if (!right.hasAllTerms() && left.terms.size() > kMaxTermsOfFactor)
-    return std::nullopt;
-  for (auto [begin, end] : left.terms.runs()) {
-    if (right.hasAllTerms())
-      terms.append(begin * right.termCount, end * right.termCount);
-    for (int64_t term = begin; term < end && !right.hasAllTerms(); ++term)
-      terms.append(right.terms, term * right.termCount);
-  }
-  return terms;
+  return partial == 0 && first <= kMaxTerms ? std::optional(terms) : std::nullopt;
 }
 
 Holding Original::part(Value value, Box box) const {
@@ -243,20 +243,20 @@ std::string Original::describeTerms(Value value, const Indices &terms) const {
     return products.empty() ? "the bias of " + getValueName(value)
                             : cat("input features ", products.str(), " of ", getValueName(value));
   }
-  if (isProduct(op)) {
-    int64_t width = termCount(op->getOperand(1)), row = terms[0] / width;
-    Indices right = terms.shifted(-row * width).within({0, width});
-    if (right.size() < width)
-      return describeTerms(op->getOperand(1), right);
-    return describeTerms(op->getOperand(0), {row, terms.runs()[0].end / width});
-  }
   int64_t first = 0;
-  for (Value operand : op->getOperands().drop_back(repeatedTerm(value) ? 1 : 0)) {
-    if (Indices own = terms.shifted(-first).within({0, termCount(operand)}); !own.empty())
-      return describeTerms(operand, own);
-    first += termCount(operand);
+  for (OpOperand &source : sourcesOfTerms(op)) {
+    int64_t passed = countPassedOn(source.get());
+    if (Indices own = terms.shifted(-std::exchange(first, first + passed)).within({0, passed});
+        !own.empty())
+      return passed == 1 ? "all of " + getValueName(source.get())
+                         : describeTerms(source.get(), own);
   }
-  return getValueName(repeatedTerm(value));
+  int64_t leftCount = termCount(op->getOperand(0));
+  if (Indices left = terms.within({0, leftCount}); !left.empty())
+    return describeTerms(op->getOperand(0), left);
+  if (Value repeated = repeatedTerm(value))
+    return getValueName(repeated);
+  return describeTerms(op->getOperand(1), terms.shifted(-leftCount));
 }
 
 ArrayRef<Operation *> Original::weightsNamed(StringAttr name) const {

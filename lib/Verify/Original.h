@@ -63,6 +63,7 @@ public:
 private:
   int64_t termCount(mlir::Value value) const { return termCounts.lookup_or(value, 1); }
   int64_t countTerms(mlir::Operation *op) const;
+  int64_t countPassedOn(mlir::Value value) const;
   void addParts(const Holding &holding, mlir::Operation *user, HoldingList &to) const;
 
   mlir::Block &body;

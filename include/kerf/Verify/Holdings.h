@@ -16,10 +16,10 @@ struct Holding {
   mlir::Value of;
   Box box;
   /// A set. The terms of a linear are its products and then its bias, those of an embedding its
-  /// rows, and those of an addition or a concatenation its operands' terms in order. A product has
-  /// each pair of its factors' terms, and a scale, reshape or transpose those of its input. A
-  /// dispatch has its products, a combine those of each expert, and a sum of squares its features.
-  /// Any other value is one term.
+  /// rows, and those of an addition or a concatenation its operands' terms in order. A scale,
+  /// reshape or transpose has those of its input, and a product those of its first factor that is a
+  /// sum of the result's type. A dispatch has its products, a combine those of each expert, and a
+  /// sum of squares its features. Any other value is one term.
   Indices terms;
   int64_t termCount = 1;
 

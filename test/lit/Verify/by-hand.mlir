@@ -317,9 +317,9 @@ func.func @f0(%x: !whole, %w: tensor<4x4xf32>) -> !whole
   %part = kerf.slice %x dim 1 [0:2] : !whole -> !half
   %columns = kerf.slice %w dim 1 [0:2] : tensor<4x4xf32> -> tensor<4x2xf32>
   %y = kerf.linear %part, %columns : (!half, tensor<4x2xf32>) -> !whole
+  // expected-error @below {{on rank 0: reads a partial sum of}}
   %z = kerf.mul %y, %y : !whole
   %all = kerf.all_reduce %z : !whole
-  // expected-error @below {{that lacks input features 2..3 of}}
   return %all : !whole
 }
 func.func @f1(%x: !whole, %w: tensor<4x4xf32>) -> !whole
