@@ -94,10 +94,10 @@ public:
   }
 
   /// Whether it keeps the greatest `sign * value`, and the first of equal ones. It only compares
-  /// and selects, so two numbers stand for all. Writers differ on NaN, which wins in Kerf.
+  /// and selects, so three numbers stand for all. Writers differ on NaN, which wins in Kerf.
   bool keepsBest(double sign) const {
-    for (double x : {-1, 2}) {
-      for (double y : {-1, 2}) {
+    for (double x : {-1, 1, 2}) {
+      for (double y : {-1, 1, 2}) {
         DenseMap<Value, double> known;
         for (auto [argument, number] : llvm::zip(arguments, std::array{x, 5.0, y, 6.0}))
           known[argument] = number;

@@ -6,13 +6,15 @@
 
 #include "mlir/Dialect/Tosa/IR/TosaOps.h"
 
+#include <cmath>
+
 using namespace mlir;
 
 namespace kerf::upstream {
 namespace {
 
 constexpr double kMostComparisons = 1 << 26;
-constexpr const char *kDoesMore = "it does more than replace elements or add floats";
+constexpr const char *kDoesMore = "it does more than replace elements or add to them";
 
 class Scatter {
 public:
@@ -48,10 +50,9 @@ public:
         pairIfCounted(dim);
     if (!dropsOutside)
       requireInside();
-    if (adds)
-      return addAll();
-    return llvm::none_of(shapeOf(updates).take_front(count), isReal) ? writeOneWindow()
-                                                                     : writeAll();
+    if (llvm::none_of(shapeOf(updates).take_front(count), isReal))
+      return writeOneWindow(adds);
+    return adds ? addAll() : writeAll();
   }
 
 private:
@@ -107,7 +108,7 @@ private:
     }
   }
 
-  Value writeOneWindow() {
+  Value writeOneWindow(bool adds) {
     SmallVector<Size> places(rankOf(x), 0);
     Value fits = b.truth(true);
     for (int64_t dim : llvm::seq(rankOf(x))) {
@@ -118,6 +119,12 @@ private:
       fits = b.both(fits, liesInside(wanted, dim));
     }
     Value window = b.reshape(updates, shapeOf(updates).drop_front(count));
+    if (adds) {
+      Value old = x;
+      for (int64_t dim : llvm::seq(rankOf(x)))
+        old = sliceAlong(b, old, dim, places[dim], widthOf(dim), 1);
+      window = b.add(old, window);
+    }
     return b.select(fits, overwrite(b, x, window, places), x);
   }
 
@@ -165,6 +172,14 @@ private:
     int64_t rank = rankOf(x);
     Value all = spread(updates), isInside = b.truth(true), place = b.integer(0);
     expect(ShapedType::isStatic(shapeOf(all)[rank]), "it adds a dynamic number of windows");
+    // Counts, as of an expert's tokens, are exact in f32.
+    Type element = getElementTypeOrSelf(x);
+    if (element.isInteger()) {
+      double most = std::abs(uniformNumberIn(updates).value_or(INFINITY)) *
+                    static_cast<double>(shapeOf(all)[rank]);
+      expect(most <= 1 << 24, "it adds integers other than one small constant");
+      all = b.convert(all, b.getF32Type());
+    }
     Numbers from(2 * rank + 1, -1), to(rank, -1), picked;
     from[rank] = rank;
     for (int64_t dim : llvm::seq(rank)) {
@@ -176,7 +191,8 @@ private:
         continue;
       }
       expect(shapeOf(updates)[count + dim] == 1 && ShapedType::isStatic(shapeOf(x)[dim]),
-             "it adds along a dynamic dimension, or to windows that may overlap in part");
+             "it adds several windows, each of which must have one index or all of a static "
+             "dimension");
       to.push_back(dim);
       picked.push_back(shapeOf(x)[dim]);
       place = b.add(b.mul(place, b.integer(picked.back())), start);
@@ -185,7 +201,7 @@ private:
     place = b.broadcast(b.select(isInside, place, b.integer(0)), b.sizesOf(terms));
     Value sums = ScatterOp::create(b, resized(terms, rank, llvm::product_of(picked)), terms, place);
     picked.insert(picked.begin(), shapeOf(terms).begin(), shapeOf(terms).end() - 1);
-    return b.add(x, b.place(b.reshape(sums, picked), to, rank));
+    return b.add(x, b.place(b.reshape(b.convert(sums, element), picked), to, rank));
   }
 
   Value writeAll() {
@@ -251,7 +267,7 @@ private:
   Numbers pairs;
 };
 
-/// Whether its region adds its two floats. Else it must give its argument `update`.
+/// Whether its region adds its two numbers. Else it must give its argument `update`.
 bool addsUpdates(Operation *op, unsigned update) {
   expect(op->getNumOperands() == 3 && op->getNumRegions() == 1 && op->getRegion(0).hasOneBlock(),
          kDoesMore);
@@ -259,9 +275,9 @@ bool addsUpdates(Operation *op, unsigned update) {
   expect(!body.empty() && body.getNumArguments() == 2, kDoesMore);
   Operation &first = body.front();
   bool adds = body.getOperations().size() == 2 &&
-              llvm::is_contained({"stablehlo.add", "arith.addf"}, first.getName().getStringRef()) &&
-              first.getNumOperands() == 2 &&
-              isa<FloatType>(getElementTypeOrSelf(op->getResult(0))) &&
+              llvm::is_contained({"stablehlo.add", "arith.addf", "arith.addi"},
+                                 first.getName().getStringRef()) &&
+              first.getNumOperands() == 2 && !getElementTypeOrSelf(op->getResult(0)).isInteger(1) &&
               llvm::all_of(body.getArguments(),
                            [&](Value own) { return llvm::is_contained(first.getOperands(), own); });
   expect((adds || llvm::hasSingleElement(body)) &&

@@ -91,6 +91,10 @@ OPS = {
         + jax.ops.segment_sum(x.T, ids.reshape(-1), 7).sum(1)[:, None]
         + jax.vmap(lambda row: row.at[ids[1] % 2].add(row[:3]))(table)
     ),
+    "added in one window": lambda x, table, ids: (
+        table.at[1:5].add(x).at[:, :2].add(1.0).at[ids[1, 1]].add(1.0)
+        + jnp.bincount(ids.reshape(-1) % 4, length=6).at[2].add(ids[0, 0] * 5)
+    ),
     "loops": lambda x, table, ids: (
         lax.scan(lambda y, row: (y * row + 1, y.sum(0)), x, table, reverse=True)[1]
         + lax.fori_loop(1, 4, lambda n, y: lax.cond(n % 2, jnp.sin, jnp.cos, y * n), table)

@@ -105,3 +105,34 @@ func.func @doubles(%x: tensor<3xf32>) -> tensor<3xf32> {
   %2 = arith.truncf %1 : tensor<3xf64> to tensor<3xf32>
   return %2 : tensor<3xf32>
 }
+
+// Without a sign, -1 would be the greatest.
+func.func @unsigned_maximum(%x: tensor<3xi32>, %y: tensor<3xi32>) -> tensor<3xi32> {
+  // expected-warning@+1 {{Kerf does not read 'arith.maxui'}}
+  %0 = arith.maxui %x, %y : tensor<3xi32>
+  return %0 : tensor<3xi32>
+}
+
+func.func @unsigned_argmax(%x: tensor<3xi32>, %least: tensor<i32>) -> tensor<i32> {
+  %zero = arith.constant dense<0> : tensor<i32>
+  // expected-warning@+1 {{is no argmax or argmin}}
+  %0:2 = linalg.generic {indexing_maps = [affine_map<(i) -> (i)>, affine_map<(i) -> ()>, affine_map<(i) -> ()>], iterator_types = ["reduction"]}
+      ins(%x : tensor<3xi32>) outs(%least, %zero : tensor<i32>, tensor<i32>) {
+  ^bb0(%own: i32, %best: i32, %place: i32):
+    %1 = linalg.index 0 : index
+    %2 = arith.index_cast %1 : index to i32
+    %3 = arith.cmpi ugt, %own, %best : i32
+    %4 = arith.select %3, %own, %best : i32
+    %5 = arith.select %3, %2, %place : i32
+    linalg.yield %4, %5 : i32, i32
+  } -> (tensor<i32>, tensor<i32>)
+  return %0#1 : tensor<i32>
+}
+
+// As an i32, this byte would be -56 and not 200.
+func.func @unsigned_bytes() -> tensor<2xf32> {
+  %0 = arith.constant dense<[1, -56]> : tensor<2xi8>
+  // expected-warning@+1 {{stays as it is: Kerf has only ranked tensors of f32}}
+  %1 = arith.uitofp %0 : tensor<2xi8> to tensor<2xf32>
+  return %1 : tensor<2xf32>
+}

@@ -76,7 +76,7 @@ func.func @adds(%x: tensor<5xf32>, %at: tensor<3x1xi32>, %new: tensor<3xf32>) ->
 // -----
 
 func.func @doubles(%x: tensor<5xf32>, %at: tensor<3x1xi32>, %new: tensor<3xf32>) -> tensor<5xf32> {
-  // expected-warning @below {{it does more than replace elements or add floats}}
+  // expected-warning @below {{it does more than replace elements or add to them}}
   %0 = tm_tensor.scatter {dimension_map = array<i64: 0>} unique_indices(false) ins(%new, %at : tensor<3xf32>, tensor<3x1xi32>) outs(%x : tensor<5xf32>) {
   ^bb0(%given: f32, %old: f32):
     %1 = arith.addf %given, %given : f32
@@ -88,7 +88,7 @@ func.func @doubles(%x: tensor<5xf32>, %at: tensor<3x1xi32>, %new: tensor<3xf32>)
 // -----
 
 func.func @overlaps(%x: tensor<5xf32>, %at: tensor<3x1xi32>, %new: tensor<3x2xf32>) -> tensor<5xf32> {
-  // expected-warning @below {{windows that may overlap in part}}
+  // expected-warning @below {{must have one index or all of a static dimension}}
   %0 = tm_tensor.scatter {dimension_map = array<i64: 0>} unique_indices(false) ins(%new, %at : tensor<3x2xf32>, tensor<3x1xi32>) outs(%x : tensor<5xf32>) {
   ^bb0(%given: f32, %old: f32):
     %1 = arith.addf %given, %old : f32
