@@ -27,7 +27,7 @@ DenseSet<Operation *> findMakersOfWeights(func::FuncOp function) {
   };
   for (Block &block : function)
     for (Operation &op : llvm::reverse(block))
-      if (!op.use_empty() && llvm::all_of(op.getUses(), goesIntoWeight))
+      if (llvm::any_of(op.getUses(), goesIntoWeight))
         makers.insert(&op);
   return makers;
 }

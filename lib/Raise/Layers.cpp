@@ -1,5 +1,7 @@
 #include "Patterns.h"
 
+#include "llvm/ADT/SetVector.h"
+
 #include <cmath>
 
 using namespace mlir;
@@ -56,13 +58,27 @@ LogicalResult retypeWeight(MapOp op, PatternRewriter &rewriter) {
   return success();
 }
 
+/// Whether a few ops make it of weights and constants alone, as where an adapter is merged.
+bool isMadeOfWeights(Value value) {
+  constexpr size_t kMostOps = 32;
+  llvm::SmallSetVector<Operation *, 8> ops;
+  ops.insert(value.getDefiningOp());
+  for (size_t next = 0; next != ops.size(); ++next) {
+    if (!ops[next] || next == kMostOps)
+      return false;
+    for (Value operand : ops[next]->getOperands())
+      ops.insert(operand.getDefiningOp());
+  }
+  return llvm::any_of(ops, llvm::IsaPred<WeightOp>);
+}
+
 LogicalResult raiseLinear(MatmulOp op, PatternRewriter &rewriter) {
   auto flipped = op.getRhs().getDefiningOp<TransposeOp>();
   if (shapeOf(op.getRhs()).size() != 2)
     return failure();
   Value matrix = flipped ? flipped.getInput() : op.getRhs();
-  if (!isStored(matrix) &&
-      !(isa<BlockArgument>(matrix) && ShapedType::isStaticShape(shapeOf(matrix))))
+  if (!ShapedType::isStaticShape(shapeOf(matrix)) ||
+      !(isa<BlockArgument>(matrix) || isMadeOfWeights(matrix)))
     return rewriter.notifyMatchFailure(op, "not raised to a linear: its matrix is no weight");
   rewriter.replaceOpWithNewOp<LinearOp>(op, op.getType(), op.getLhs(), op.getRhs(), Value(), true);
   return success();

@@ -177,7 +177,8 @@ template <typename NormOp>
 LogicalResult normAfterReshape(ReshapeOp op, PatternRewriter &rewriter) {
   auto norm = op.getInput().getDefiningOp<NormOp>();
   if (!norm || !norm->hasOneUse() || shapeOf(op).size() <= shapeOf(norm).size() ||
-      shapeOf(op).back() != shapeOf(norm).back())
+      shapeOf(op).back() != shapeOf(norm).back() ||
+      llvm::all_of(op->getUsers(), llvm::IsaPred<ReshapeOp>))
     return failure();
   rewriter.replaceOp(op, NormOp::create(rewriter, norm.getLoc(), op.getType(),
                                         reshape(rewriter, norm.getInput(), shapeOf(op)),

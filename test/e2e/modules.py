@@ -224,6 +224,6 @@ EXAMPLES = {
         ),
         lambda b, _: {"pixel_values": torch.randn(b, 3, 12, 12)},
         {"pixel_values": "b"},
-        all_gathers=2,
+        all_gathers=1,  # The classifier is tiny, and stays whole.
     ),
 }

@@ -91,6 +91,44 @@ def test_heads_of_one_feature(target):
         torch.testing.assert_close(sharded(x), layer(x), atol=1e-4, rtol=1e-4)
 
 
+class Merged(nn.Module):
+    """An MLP whose first weight has an adapter merged into it."""
+
+    def __init__(self):
+        super().__init__()
+        shapes = (30, 12), (30, 2), (2, 12), (30, 12)
+        self.up, self.b, self.a, self.down = (nn.Parameter(torch.randn(own)) for own in shapes)
+
+    def forward(self, x):
+        return (x @ (self.up + self.b @ self.a).T).relu() @ self.down
+
+
+class Batched(nn.Module):
+    """Experts that all see every token, with their gates and values interleaved."""
+
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Linear(12, 4)
+        self.up, self.down = (nn.Parameter(torch.randn(4, *own)) for own in ((12, 60), (30, 12)))
+
+    def forward(self, x):
+        scores = self.router(x)
+        best, chosen = scores.topk(2)
+        gates = torch.zeros_like(scores).scatter(1, chosen, best.softmax(1))
+        both = torch.bmm(x * gates.T[..., None], self.up)
+        return torch.bmm(both[..., ::2].sigmoid() * both[..., 1::2], self.down).sum(0)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+@pytest.mark.parametrize("kind", [Merged, Batched])
+def test_computed_and_batched_weights_make_a_pattern(kind, target):
+    module, x = kind(), torch.randn(5, 12)
+    with kerf.shard(module, (), {"x": x}, mesh={"tp": 3}, target=target) as sharded:
+        assert_equal(sharded, module, {"x": x})
+    assert sharded.plan["collectives"]["all_reduce"] == 1
+    assert [block["kind"] for block in sharded.plan["blocks"]].count("mlp") == 1
+
+
 def test_examples_say_nothing_about_later_values():
     """Neither that two inputs are one tensor, nor that a mask is causal."""
     module = nn.Transformer(12, 3, 1, 1, 16, batch_first=True).eval()
@@ -219,14 +257,14 @@ def test_bad_inputs_leave_it_working(target):
 def test_one_error_lists_all_ops_that_cannot_run():
     class Sorter(nn.Module):
         def forward(self, x):
-            return x.sort().values + x.max(-1, keepdim=True).indices
+            return x.cummax(-1).values + x.long().sort().indices
 
     module = nn.Sequential(Sorter(), nn.ConvTranspose1d(4, 4, 3, padding=1), nn.Dropout(), Sorter())
     with pytest.raises(kerf.KerfError) as error:
         kerf.shard(module, (torch.randn(2, 4, 6),), target="cpu")
     assert str(error.value).splitlines()[1:] == [
-        "  aten.sort: in 0, 3",
-        "  aten.max for more than its first result: in 0, 3",
+        "  aten.cummax: in 0, 3",
+        "  aten.sort of integers, or of a dynamic number or none: in 0, 3",
         "  aten.convolution that is transposed, or has a kernel of a dynamic size: in 1",
         "  aten.native_dropout in training mode; call the module's eval() first: in 2",
     ]

@@ -73,7 +73,8 @@ GROUPS = {
     "choices": lambda x: [
         *x.topk(3), *x.topk(2, largest=False), *x.log().sort(stable=True), x.argsort(),
         *x.floor().sort(descending=True, stable=True), *x.mT.topk(12, 1), *x.floor().max(1),
-        *ints(x).min(0, keepdim=True), *x.log().min(-1), F.one_hot(x.argmax(-1), 12),
+        *ints(x).min(0, keepdim=True), *x.log().min(-1), *x[0, 0, 0].max(0),
+        F.one_hot(x.argmax(-1), 12),
         torch.zeros_like(x).scatter_(-1, x.topk(2).indices, x.exp()),
         x.scatter(2, ints(x).abs()[..., :5] % 12, -math.inf),
         (ints(x) + 2**40).scatter(2, ints(x).abs() % 3, ints(x) + 2**50),

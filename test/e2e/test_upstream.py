@@ -152,6 +152,32 @@ def test_other_layouts_of_attention_are_balanced(attend, tmp_path):
     assert_close(run_lowered(model, 1), function(*arguments))
 
 
+@pytest.mark.parametrize("norm", models.NORMS)
+@pytest.mark.parametrize("attend", [models.built_in, models.in_groups])
+def test_a_norm_of_each_head_after_attention_keeps_them_balanced(attend, norm, tmp_path):
+    how, (gain,) = models.spelling(0), models.normal(models.SIZE)
+    vars(how).update(heads=28, kv_heads=4, batch=(2,), attend=lambda *x: norm(attend(*x), gain))
+    function, arguments = models.transformer(how)
+    model = write(tmp_path, function, arguments)
+    assert_balanced(plan_of(model, tmp_path, "--mesh", "tp=8"))
+    assert_close(run(model, "--mesh", "tp=3"), function(*arguments))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_gated_branches_of_a_deep_and_wide_model_verify(order, tmp_path):
+    def model(x, gate, up, down):
+        for _ in range(60):
+            h = models.rms(x, 1)
+            first, second, third = (jax.nn.silu(h @ up + n) @ down for n in range(3))
+            x += math.prod([x, x @ gate][::order]) + math.prod([first, x][::order]) + second + third
+        return x
+
+    shapes = (2, 4096), (4096, 4096), (4096, 11008), (11008, 4096)
+    given = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+    (tmp_path / "model.mlir").write_text(jax.jit(model).lower(*given).as_text())
+    assert plan_of(tmp_path / "model.mlir", tmp_path, "--mesh", "tp=3")["collectives"]["all_reduce"]
+
+
 def test_latent_attention_is_split_by_heads(tmp_path):
     arguments = models.normal((2, 5, 24), (24, 56), (24, 6), (6, 56), (24, 4), (28, 24))
     model = write(tmp_path, models.latent, arguments)

@@ -28,7 +28,7 @@ from kerf.pytorch.builder import (
     simplified,
     spliced,
 )
-from kerf.pytorch.reshaping import reshape
+from kerf.pytorch.reshaping import reshape, take_every
 
 _LARGEST_TABLE = 1 << 26
 
@@ -381,9 +381,7 @@ class TokenBuilder(Builder):
             return self.on_rows([x], [spliced(x.shape, dim, [count])], [dim - x.rank], write)[0]
         if count * step != size:
             return self.gather(x, dim, [self.table(start + step * torch.arange(count), "i64")])
-        # As groups of neighbours, which can still be split over the ranks.
-        groups = reshape(self, x, spliced(x.shape, dim, [count, step]))
-        return reshape(self, self.narrow(groups, dim + 1, start, 1), spliced(x.shape, dim, [count]))
+        return take_every(self, x, dim, start, step)
 
     def split(self, x: Value, dim: int, sizes: Sequence[Size]) -> list[Value]:
         shapes = [spliced(x.shape, dim, [size]) for size in sizes]

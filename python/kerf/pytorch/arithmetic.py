@@ -153,7 +153,8 @@ def _reduction(b: Builder, c: Call) -> Any:
 
 @translates("argmax argmin")
 def _first_extreme(b: Builder, c: Call) -> Value:
-    x, dim = (reshape(b, c.x, [math.prod(c.x.shape)]), 0) if c.dim is None else (c.x, _dims(c)[0])
+    is_flat = c.dim is None or c.x.rank == 0
+    x, dim = (reshape(b, c.x, [math.prod(c.x.shape)]), 0) if is_flat else (c.x, _dims(c)[0])
     is_extreme = b.map("eq", "i1", x, b.reduce(c.op.removeprefix("arg"), x, dim))
     is_extreme = b.map("or", "i1", is_extreme, b.map("ne", "i1", x, x))
     places = b.map("select", "i64", is_extreme, positions(b, x.shape, dim), x.shape[dim])

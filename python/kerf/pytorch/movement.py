@@ -3,7 +3,7 @@
 from typing import Any
 
 from kerf.pytorch.builder import Builder, UnsupportedError, Value, is_static, spliced
-from kerf.pytorch.reshaping import positions, repeat, reshape, unsqueeze
+from kerf.pytorch.reshaping import positions, repeat, reshape, take_every, unsqueeze
 from kerf.pytorch.table import Call, translates
 
 
@@ -113,7 +113,10 @@ def _slice(b: Builder, c: Call) -> Value:
     if c.result_shape == c.x.shape:
         return b.tensor(c.x)
     start = _first_index(b, c.start, c.x.shape[dim])
-    return b.narrow(c.x, dim, start, c.result_shape[dim], c.step or 1)
+    size, count, step = c.x.shape[dim], c.result_shape[dim], c.step or 1
+    if all(map(is_static, (size, start, count, step))) and step > 1 and count * step == size:
+        return take_every(b, c.x, dim, start, step)
+    return b.narrow(c.x, dim, start, count, step)
 
 
 @translates("select")

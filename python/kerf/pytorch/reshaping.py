@@ -112,3 +112,10 @@ def repeat(b: Builder, x: Value, dim: int, count: Size, *, interleaved: bool) ->
 def positions(b: Builder, shape: Shape, dim: int) -> Value:
     """Each element's index along `dim`, ready to be repeated to `shape`."""
     return reshape(b, b.iota(shape[dim]), (shape[dim], *[1] * (len(shape) - dim % len(shape) - 1)))
+
+
+def take_every(b: Builder, x: Value, dim: int, start: int, step: int) -> Value:
+    """One index of each `step` neighbours. Unlike a gather, it can still be split."""
+    count = x.shape[dim] // step
+    groups = reshape(b, x, spliced(x.shape, dim, [count, step]))
+    return reshape(b, b.narrow(groups, dim + 1, start, 1), spliced(x.shape, dim, [count]))
