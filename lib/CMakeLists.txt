@@ -27,8 +27,8 @@ kerf_layer(KerfVerify Verify USES Dialect format support
   SOURCES Alignment.cpp Arithmetic.cpp Batch.cpp Collectives.cpp Gradients.cpp Holdings.cpp Indices.cpp
           Interpreter.cpp Original.cpp Order.cpp OtherDialects.cpp SplitNorms.cpp Tokens.cpp)
 kerf_layer(KerfAnalysis Analysis USES Dialect Planning format support
-  SOURCES AxisGraph.cpp Blocks.cpp Constants.cpp FunctionAxes.cpp Layers.cpp Patterns.cpp
-          PerExpert.cpp Shapes.cpp Shares.cpp Sizes.cpp Work.cpp)
+  SOURCES AxisGraph.cpp Blocks.cpp Constants.cpp FunctionAxes.cpp Layers.cpp Magnitudes.cpp
+          Patterns.cpp PerExpert.cpp Shapes.cpp Shares.cpp Sizes.cpp Work.cpp)
 kerf_layer(KerfUpstream Upstream USES Analysis Dialect format support
   SOURCES Booleans.cpp Bytes.cpp Calls.cpp Choices.cpp Complex.cpp Constants.cpp ControlFlow.cpp
           Decompose.cpp Elementwise.cpp FromLinalg.cpp FromShape.cpp FromStableHlo.cpp

@@ -1,4 +1,5 @@
 #include "kerf/Analysis/Layers.h"
+#include "kerf/Analysis/Magnitudes.h"
 #include "kerf/Transforms/Passes.h"
 
 #include "mlir/IR/IRMapping.h"
@@ -31,6 +32,7 @@ void addBeforeReducing(func::FuncOp function) {
   // Unplanned ops whose results would be partial if no operand were reduced, with their layouts
   // then.
   llvm::MapVector<Operation *, SmallVector<Attribute>> carriers;
+  DenseSet<Value> bounded = findBoundedValues(function);
   auto carriesPartial = [&](Value value) {
     return value.hasOneUse() &&
            (getLayout(value) == partial || carriers.contains(value.getDefiningOp()));
@@ -46,9 +48,10 @@ void addBeforeReducing(func::FuncOp function) {
       auto term = llvm::find_if(operands, [&](Value value) {
         return value.getType() == op->getResult(0).getType() && mayBeSum(value);
       });
-      if (term == operands.end() || !carriesPartial(*term))
+      unsigned other = term == operands.begin();
+      if (term == operands.end() || !carriesPartial(*term) || !bounded.contains(operands[other]))
         continue;
-      layouts[term == operands.begin()] = ReplicatedAttr::get(function.getContext());
+      layouts[other] = ReplicatedAttr::get(function.getContext());
     }
     if (rule.additive || rule.bilinear || (rule.linear && llvm::all_of(operands, carriesPartial)))
       carriers[op] = layouts;

@@ -465,6 +465,27 @@ def expert_by_expert(x, router, up, down):
     return x + sum(gates[:, n, None] * (jax.nn.silu(x @ up[n]) @ down[n]) for n in range(len(up)))
 
 
+def experts_with_shares(x, router, up, down):
+    """The best two gates are divided by their sum, as in Mixtral."""
+    best, chosen = lax.top_k(jax.nn.softmax(x @ router), 2)
+    shares = best / (best.sum(-1, keepdims=True) + 1e-20) * 2.5
+    gates = [jnp.where(chosen == n, shares, 0).sum(-1, keepdims=True) for n in range(len(up))]
+    return x + sum(gate * (jax.nn.silu(x @ up[n]) @ down[n]) for n, gate in enumerate(gates))
+
+
+# Each makes infinite factors of zeros and halves.
+INFINITE_FACTORS = {
+    "inverse": lambda s: 1 / s,
+    "constant": lambda s: np.inf,
+    "selected": lambda s: jnp.where(s > 0, jax.nn.sigmoid(s), -np.inf),
+    "overflowing": lambda s: jax.nn.sigmoid(s) * 1e30 * jnp.tanh(s + 1) * 1e30,
+    "over another sum": lambda s: jax.nn.sigmoid(s) / jnp.tanh(s).sum(-1, keepdims=True),
+    "over a sum that cancels": lambda s: (
+        (t := jnp.tanh(jnp.concatenate([s + 1, -s - 1], -1))) / t.sum(-1, keepdims=True)
+    )[:, :1],
+}
+
+
 def stacked_experts(x, router, up, down):
     results = jnp.stack([jax.nn.silu(x @ up[n]) @ down[n] for n in range(len(up))], -1)
     return x + (results * jax.nn.softmax(x @ router)[:, None]).sum(-1)

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import jax_models as models
 import jax_ops as ops
 import numpy as np
@@ -322,7 +323,7 @@ def test_experts_that_top_k_chooses(mix, tmp_path):
 @pytest.mark.parametrize(
     "experts",
     [models.expert_by_expert, models.stacked_experts, models.dispatched_experts,
-     models.experts_in_groups, models.experts_added_back],
+     models.experts_in_groups, models.experts_added_back, models.experts_with_shares],
 )  # fmt: skip
 def test_experts_with_a_matmul_each_share_one_all_reduce(experts, has_constants, tmp_path):
     def layers(x, *own):
@@ -340,6 +341,20 @@ def test_experts_with_a_matmul_each_share_one_all_reduce(experts, has_constants,
     for target in ("cpu", "cuda"):
         assert_close(run(model, "--mesh", "tp=3", "--target", target), layers(x))
     assert_close(run_lowered(model, 3), layers(x))
+
+
+@pytest.mark.parametrize("name", models.INFINITE_FACTORS)
+def test_an_infinite_factor_multiplies_the_whole_sum(name, tmp_path):
+    def branches(x, scores, up, down):
+        first, second = (jax.nn.silu(x @ up[n]) @ down[n] for n in range(2))
+        return models.INFINITE_FACTORS[name](scores) * first + second
+
+    x, *weights = models.normal((4, 24), (2, 24, 30), (2, 30, 24))
+    arguments = [x, np.float32([[0], [0.5], [0], [0.5]]), *weights]
+    want = branches(*map(jnp.asarray, arguments))
+    assert np.isinf(want).any() and not np.isnan(want).any()
+    got = run(write(tmp_path, branches, arguments), "--mesh", "tp=3")
+    np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", [*models.ADAPTERS, "apart"])

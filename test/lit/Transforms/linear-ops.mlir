@@ -11,15 +11,36 @@
 // CHECK: kerf.add
 // CHECK-NEXT: kerf.all_reduce
 // CHECK-NEXT: return
-func.func @weighed(%x: !x, %gate: tensor<3x1xf32>, %a: !up, %b: !down, %c: !up, %d: !down) -> !x {
+func.func @weighed(%x: !x, %score: tensor<3x1xf32>, %a: !up, %b: !down, %c: !up, %d: !down) -> !x {
   %0 = kerf.linear %x, %a : (!x, !up) -> !inner
   %1 = kerf.linear %0, %b : (!inner, !down) -> !x
+  %gate = kerf.activation sigmoid %score : tensor<3x1xf32>
   %2 = kerf.map mul %gate, %1 : (tensor<3x1xf32>, !x) -> !x
   %3 = kerf.linear %x, %c : (!x, !up) -> !inner
   %4 = kerf.linear %3, %d : (!inner, !down) -> !x
   %5 = kerf.scale %4 by 0.5 : !x
   %6 = kerf.add %2, %5 : !x
   return %6 : !x
+}
+
+// A factor that may be infinite waits for the whole sum.
+// CHECK-LABEL: @unbounded_rank1
+// CHECK: kerf.all_reduce
+// CHECK-NEXT: kerf.map mul
+// CHECK: kerf.all_reduce
+// CHECK-NEXT: kerf.scale
+func.func @unbounded(%x: !x, %any: tensor<3x1xf32>, %a: !up, %b: !down, %c: !up, %d: !down) -> !x {
+  %0 = kerf.linear %x, %a : (!x, !up) -> !inner
+  %1 = kerf.linear %0, %b : (!inner, !down) -> !x
+  %2 = kerf.map mul %any, %1 : (tensor<3x1xf32>, !x) -> !x
+  %3 = kerf.linear %x, %c : (!x, !up) -> !inner
+  %4 = kerf.linear %3, %d : (!inner, !down) -> !x
+  %5 = kerf.scale %4 by 0x7F800000 : !x
+  %6 = kerf.add %2, %5 : !x
+  %7 = kerf.linear %x, %a : (!x, !up) -> !inner
+  %8 = kerf.linear %7, %d : (!inner, !down) -> !x
+  %9 = kerf.add %6, %8 : !x
+  return %9 : !x
 }
 
 // Only one factor of a product may be partial, which would save nothing here.
