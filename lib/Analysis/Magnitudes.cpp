@@ -9,13 +9,11 @@ using namespace mlir;
 namespace kerf {
 namespace {
 
-constexpr double kLargestF16 = 65504;
-
 struct Bound {
   double magnitude = INFINITY;
   bool mayBeNegative = true;
 
-  static Bound of(double number) { return {std::abs(number), number < 0}; }
+  static Bound of(double number) { return {std::isnan(number) ? 0 : std::abs(number), number < 0}; }
   Bound operator+(Bound other) const {
     return {magnitude + other.magnitude, mayBeNegative || other.mayBeNegative};
   }
@@ -29,13 +27,24 @@ constexpr Bound kFraction{1, false};
 
 class Bounds {
 public:
-  /// Operands come first. False if it has no bound.
-  bool add(OpResult result) {
-    Type element = getElementTypeOrSelf(result);
-    Bound bound = element.isInteger(1)      ? kFraction
-                  : isa<FloatType>(element) ? derive(result.getOwner())
-                                            : Bound();
-    return bound.magnitude <= kLargestF16 && known.try_emplace(result, bound).second;
+  /// Operands come first.
+  void add(OpResult result) {
+    auto isFloat = [](Value value) { return isa<FloatType>(getElementTypeOrSelf(value)); };
+    Operation *op = result.getOwner();
+    // A NaN may become any integer.
+    bool truncates = !isFloat(result) && llvm::any_of(op->getOperands(), isFloat);
+    Bound bound = getElementTypeOrSelf(result).isInteger(1) ? kFraction
+                  : truncates                               ? Bound()
+                                                            : derive(op);
+    if (bound.magnitude <= kLargestF16)
+      known[result] = bound;
+  }
+
+  DenseMap<Value, double> magnitudes() const {
+    DenseMap<Value, double> all;
+    for (auto [value, bound] : known)
+      all[value] = bound.magnitude;
+    return all;
   }
 
 private:
@@ -49,15 +58,16 @@ private:
     return all;
   }
 
-  Bound ofSum(Value terms, int64_t count) const {
-    return ShapedType::isDynamic(count) ? Bound() : of(terms) * Bound::of(count);
+  static Bound ofSum(Bound term, int64_t count) {
+    return ShapedType::isDynamic(count) ? Bound() : term * Bound::of(static_cast<double>(count));
   }
 
   /// Whether `total` is the sum of `terms` along a dimension, perhaps with an epsilon.
   bool isTotal(Value total, Value terms) const {
     Operation *op = total.getDefiningOp();
     auto map = dyn_cast_if_present<MapOp>(op);
-    if (map ? map.getFunction() == Function::Add : isa_and_present<AddOp>(op))
+    if (map ? map.getFunction() == Function::Add || map.getFunction() == Function::Max
+            : isa_and_present<AddOp>(op))
       op = of(op->getOperand(1)).mayBeNegative ? nullptr : op->getOperand(0).getDefiningOp();
     auto sum = dyn_cast_if_present<ReduceOp>(op);
     return sum && sum.getKind() == Reduction::Sum && sum.getInput() == terms;
@@ -85,7 +95,8 @@ private:
   Bound derive(Operation *any) const {
     return TypeSwitch<Operation *, Bound>(any)
         .Case([](ConstantOp op) {
-          return Bound::of(op.getValue().getValues<APFloat>()[0].convertToDouble());
+          std::optional<double> number = getNumber(op);
+          return number ? Bound::of(*number) : Bound();
         })
         .Case([](SoftmaxOp) { return kFraction; })
         .Case([](ActivationOp op) {
@@ -93,8 +104,8 @@ private:
                  : op.getFunction() == Activation::Tanh  ? -kFraction
                                                          : Bound();
         })
-        .Case<BroadcastOp, FlattenOp, GatherOp, ReshapeOp, SplitOp, TakeAlongOp, TransposeOp,
-              UnflattenOp>([&](Operation *op) { return of(op->getOperand(0)); })
+        .Case<BroadcastOp, FlattenOp, GatherOp, ReshapeOp, SliceOp, SplitOp, TakeAlongOp,
+              TransposeOp, UnflattenOp>([&](Operation *op) { return of(op->getOperand(0)); })
         .Case([&](ConcatOp op) { return ofAny(op.getParts()); })
         .Case([&](ScaleOp op) {
           return of(op.getInput()) * Bound::of(op.getFactor().convertToDouble());
@@ -102,8 +113,13 @@ private:
         .Case([&](AddOp op) { return derive(Function::Add, op->getOperands()); })
         .Case([&](MulOp op) { return derive(Function::Mul, op->getOperands()); })
         .Case([&](MapOp op) { return derive(op.getFunction(), op.getInputs()); })
-        .Case([&](ScatterOp op) { return ofSum(op.getInput(), shapeOf(op.getInput()).back()); })
-        .Case([&](ReduceOp op) { return ofSum(op.getInput(), shapeOf(op.getInput())[op.getDim()]); })
+        .Case<HeadMatmulOp, MatmulOp>([&](Operation *op) {
+          return ofSum(derive(Function::Mul, op->getOperands()), shapeOf(op->getOperand(0)).back());
+        })
+        .Case([&](ScatterOp op) { return ofSum(of(op.getInput()), shapeOf(op.getInput()).back()); })
+        .Case([&](ReduceOp op) {
+          return ofSum(of(op.getInput()), shapeOf(op.getInput())[op.getDim()]);
+        })
         .Default([](Operation *) { return Bound(); });
   }
 
@@ -112,14 +128,12 @@ private:
 
 } // namespace
 
-DenseSet<Value> findBoundedValues(func::FuncOp function) {
+DenseMap<Value, double> findMagnitudes(func::FuncOp function) {
   Bounds bounds;
-  DenseSet<Value> bounded;
   for (Operation &op : function.getOps())
     for (OpResult result : op.getResults())
-      if (bounds.add(result))
-        bounded.insert(result);
-  return bounded;
+      bounds.add(result);
+  return bounds.magnitudes();
 }
 
 } // namespace kerf

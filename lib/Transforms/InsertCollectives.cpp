@@ -26,13 +26,18 @@ bool mayBeSum(Value value) {
   return rule.contraction() || rule.linear || rule.bilinear;
 }
 
+/// How much larger a rank's term may be made. Terms can cancel, so one may overflow where the same
+/// multiple of their sum would not. Only f16 has no range to spare.
+double mostGrowthOf(Value term) { return getElementTypeOrSelf(term).isF16() ? 1 : kLargestF16; }
+
 /// Lets linear ops work on partial sums wherever that makes two of them share an all-reduce.
 void addBeforeReducing(func::FuncOp function) {
   Attribute partial = PartialAttr::get(function.getContext());
   // Unplanned ops whose results would be partial if no operand were reduced, with their layouts
   // then.
   llvm::MapVector<Operation *, SmallVector<Attribute>> carriers;
-  DenseSet<Value> bounded = findBoundedValues(function);
+  // Of the factors, and of what each carrier's terms have been multiplied by so far.
+  DenseMap<Value, double> magnitudes = findMagnitudes(function), growths;
   auto carriesPartial = [&](Value value) {
     return value.hasOneUse() &&
            (getLayout(value) == partial || carriers.contains(value.getDefiningOp()));
@@ -43,18 +48,28 @@ void addBeforeReducing(func::FuncOp function) {
       continue;
     ShardingRule rule = op.getShardingRule();
     SmallVector<Attribute> layouts(operands.size() + op->getNumResults(), partial);
+    double growth = 0;
+    for (Value term : llvm::make_filter_range(operands, carriesPartial))
+      growth = std::max(growth, growths.lookup_or(term, 1));
+    if (auto scale = dyn_cast<ScaleOp>(*op))
+      growth *= std::abs(scale.getFactor().convertToDouble());
     if (rule.bilinear) {
       // The verifier follows the terms of the first factor that may have any.
       auto term = llvm::find_if(operands, [&](Value value) {
         return value.getType() == op->getResult(0).getType() && mayBeSum(value);
       });
       unsigned other = term == operands.begin();
-      if (term == operands.end() || !carriesPartial(*term) || !bounded.contains(operands[other]))
+      if (term == operands.end() || !carriesPartial(*term))
         continue;
+      growth *= magnitudes.lookup_or(operands[other], INFINITY);
       layouts[other] = ReplicatedAttr::get(function.getContext());
     }
-    if (rule.additive || rule.bilinear || (rule.linear && llvm::all_of(operands, carriesPartial)))
+    bool isLinear =
+        rule.additive || rule.bilinear || (rule.linear && llvm::all_of(operands, carriesPartial));
+    if (isLinear && growth <= mostGrowthOf(op->getResult(0))) {
       carriers[op] = layouts;
+      growths[op->getResult(0)] = growth;
+    }
   }
 
   for (const auto &[op, layouts] : llvm::reverse(carriers)) {

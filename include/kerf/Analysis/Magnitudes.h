@@ -1,13 +1,14 @@
-// Which values cannot be infinite, whatever the inputs and weights are.
+// How large values can be, whatever the inputs and weights are.
 #pragma once
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 
 namespace kerf {
 
-/// The values whose every element is NaN or fits f16, as the gates that a softmax or a sigmoid
-/// gives do. Only such a factor may multiply a sum term by term: with an infinite one, terms of
-/// opposite signs would add up to NaN.
-llvm::DenseSet<mlir::Value> findBoundedValues(mlir::func::FuncOp function);
+constexpr double kLargestF16 = 65504;
+
+/// For each value that is known to fit f16, as the gates of a softmax or a sigmoid do, a magnitude
+/// that none of its elements exceeds. They may still be NaN.
+llvm::DenseMap<mlir::Value, double> findMagnitudes(mlir::func::FuncOp function);
 
 } // namespace kerf

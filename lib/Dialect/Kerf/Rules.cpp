@@ -165,7 +165,7 @@ ShardingRule ActivationOp::getShardingRule() { return elementwiseRule(*this); }
 
 ShardingRule ScaleOp::getShardingRule() {
   ShardingRule rule = elementwiseRule(*this);
-  rule.linear = getFactor().isFinite();
+  rule.linear = true;
   return rule;
 }
 

@@ -23,7 +23,7 @@ func.func @weighed(%x: !x, %score: tensor<3x1xf32>, %a: !up, %b: !down, %c: !up,
   return %6 : !x
 }
 
-// A factor that may be infinite waits for the whole sum.
+// A factor that may be large waits for the whole sum.
 // CHECK-LABEL: @unbounded_rank1
 // CHECK: kerf.all_reduce
 // CHECK-NEXT: kerf.map mul
@@ -35,7 +35,7 @@ func.func @unbounded(%x: !x, %any: tensor<3x1xf32>, %a: !up, %b: !down, %c: !up,
   %2 = kerf.map mul %any, %1 : (tensor<3x1xf32>, !x) -> !x
   %3 = kerf.linear %x, %c : (!x, !up) -> !inner
   %4 = kerf.linear %3, %d : (!inner, !down) -> !x
-  %5 = kerf.scale %4 by 0x7F800000 : !x
+  %5 = kerf.scale %4 by 1.0e5 : !x
   %6 = kerf.add %2, %5 : !x
   %7 = kerf.linear %x, %a : (!x, !up) -> !inner
   %8 = kerf.linear %7, %d : (!inner, !down) -> !x
