@@ -8,14 +8,16 @@
 #include "trace/Summary.h"
 
 #include <array>
+#include <set>
 
 namespace kerf::runtime {
 namespace {
 
-bool runsAtLoad(const fb::Instruction &instruction) {
+/// The parameter that it computes at load. Negative if it runs in the steps.
+int parameterMadeBy(const fb::Instruction &instruction) {
   const auto *formula = instruction.operation_as_Formula();
   const auto *along = instruction.operation_as_Along();
-  return (formula && formula->out()->parameter() >= 0) || (along && along->out()->parameter() >= 0);
+  return formula ? formula->out()->parameter() : along ? along->out()->parameter() : -1;
 }
 
 class Binder : Operands {
@@ -30,13 +32,15 @@ public:
       steps = static_cast<Steps>(instruction->steps());
       requireIntact(instruction->traced() || !instruction->operation_as_Probe(),
                     "a probe is not marked as traced");
+      int made = parameterMadeBy(*instruction);
+      computedParameters.insert(made);
       if (const auto *measure = instruction->operation_as_Measure(); measure && arenas) {
         if (!sizes.find(measure->size())) {
           bound.measures = measure->size();
           bound.outputs = {{whole(measure->in())}};
           break;
         }
-      } else if ((traced || !instruction->traced()) && runsAtLoad(*instruction) == !arenas) {
+      } else if ((traced || !instruction->traced()) && (made >= 0) == !arenas) {
         bindAny<fb::Embed, fb::Linear, fb::Norm, fb::Elementwise, fb::Rotary, fb::Attention,
                 fb::Copy, fb::AllReduce, fb::AllGather, fb::ReduceScatter, fb::Probe,
                 fb::SumSquares, fb::Route, fb::Experts, fb::AttentionMerge, fb::GatherRows,
@@ -158,7 +162,7 @@ private:
                 op.plus_one(),
                 statistic(op.squares(), out),
                 op.squares_size()};
-    kernel.isWeightStored = true;
+    kernel.isWeightStored = !computedParameters.contains(op.weight());
     return kernel;
   }
 
@@ -399,6 +403,7 @@ private:
   std::string name;
   Steps steps = Steps::All;
   std::optional<size_t> stateOwner;
+  std::set<int> computedParameters;
   /// For each stored instruction, the number of bound ones after it.
   std::vector<size_t> ends;
 };
