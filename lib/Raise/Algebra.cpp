@@ -60,6 +60,19 @@ Value logisticOf(Value value) {
   return nullptr;
 }
 
+/// x, if `op` is a sigmoid that cannot overflow: (x >= 0 ? 1 : e) / (1 + e), with e = exp(-|x|).
+Value steadyLogisticOf(MapOp op) {
+  MapOp size = mapOf(logisticOf(op.getOperand(1)), Function::Abs);
+  MapOp select = mapOf(op.getOperand(0), Function::Select);
+  MapOp test = select ? mapOf(select.getOperand(0), Function::Le) : nullptr;
+  bool matches =
+      size && test && constantOf(test.getOperand(0)) == 0.0F &&
+      test.getOperand(1) == size.getOperand(0) && constantOf(select.getOperand(1)) == 1.0F &&
+      mapOf(select.getOperand(2), Function::Exp) &&
+      llvm::is_contained(op.getOperand(1).getDefiningOp()->getOperands(), select.getOperand(2));
+  return matches ? size.getOperand(0) : nullptr;
+}
+
 LogicalResult raiseActivation(MapOp op, PatternRewriter &rewriter) {
   auto become = [&](Activation function, Value x) {
     if (x.getType() != op.getType())
@@ -71,7 +84,11 @@ LogicalResult raiseActivation(MapOp op, PatternRewriter &rewriter) {
     if (auto own = gate.getDefiningOp<ActivationOp>();
         own && own.getFunction() == Activation::Sigmoid && own.getInput() == x)
       return become(Activation::Silu, x);
-  Value x = op.getFunction() == Function::Div ? logisticOf(op.getOperand(1)) : nullptr;
+  if (op.getFunction() != Function::Div)
+    return failure();
+  if (Value x = steadyLogisticOf(op))
+    return become(Activation::Sigmoid, x);
+  Value x = logisticOf(op.getOperand(1));
   if (!x || (op.getOperand(0) != x && constantOf(op.getOperand(0)) != 1.0F))
     return failure();
   return become(op.getOperand(0) == x ? Activation::Silu : Activation::Sigmoid, x);

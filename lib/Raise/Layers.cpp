@@ -133,6 +133,8 @@ LogicalResult raiseArithmetic(MapOp op, PatternRewriter &rewriter) {
     std::optional<float> factor = constantOf(other);
     if (factor && !adds)
       rewriter.replaceOpWithNewOp<ScaleOp>(op, x, APFloat(*factor));
+    else if (factor == 0.0F && !isFloat(other)) // Where Python's `sum` starts.
+      rewriter.replaceOp(op, x);
     else if (factor ||
              other.getType() != withShape(op, shapeOf(op).take_back(shapeOf(other).size())))
       continue;

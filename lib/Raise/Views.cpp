@@ -39,9 +39,15 @@ View Aligned::viewOf(TensorBuilder &b, Value base, const Groups &layout,
 }
 
 ViewBuilder::ViewBuilder(func::FuncOp function) : TensorBuilder(&function.front().front()) {
-  // An input is also read by a norm or a residual, and a weight mostly by one op.
+  // An input is also read by a norm or a residual, and a weight mostly by one op. A stack of
+  // weights is read one index at a time.
+  auto takesOne = [](Operation *op) {
+    return isa<SliceOp, GatherOp>(op) && op->getAttrOfType<IntegerAttr>("dim").getInt() == 0 &&
+           shapeOf(op->getOperand(0))[0] ==
+               countStatic(op->getOperand(0)) / std::max<int64_t>(countStatic(op->getResult(0)), 1);
+  };
   for (BlockArgument argument : function.getArguments()) {
-    int likeness = argument.hasOneUse() ? 2 : 1;
+    int likeness = argument.hasOneUse() || llvm::all_of(argument.getUsers(), takesOne) ? 2 : 1;
     origins[argument] = {.likeness = likeness, .looseLikeness = likeness, .changesWeight = true};
   }
 }

@@ -16,35 +16,47 @@ namespace {
 /// The time of a sort grows with the square of its length.
 constexpr int64_t kLongestSort = 1024;
 
-/// As `kerf.top_k`, which takes only floats.
+Value topOfFloats(Translation &b, Value keys, int64_t count) {
+  return TopKOp::create(b, resized(keys, rankOf(keys) - 1, count).clone(b.getI64Type()), keys);
+}
+
+/// The maximum or minimum of the last dimension, and its first index. Unlike `kerf.top_k`, this
+/// takes integers and a dynamic size.
+Values findExtreme(Translation &b, Reduction kind, Value x) {
+  int64_t last = rankOf(x) - 1;
+  bool hasFloats = isa<FloatType>(getElementTypeOrSelf(x));
+  x = hasFloats ? x : b.convert(x, b.getI64Type());
+  Size size = b.sizeOf(x, last);
+  Value best = b.reduce(kind, x, last), isBest = b.map(Function::Eq, {x, best});
+  // A NaN makes the extreme NaN, which equals nothing.
+  if (hasFloats)
+    isBest = b.map(Function::Or, {isBest, b.map(Function::Ne, {x, x})});
+  return {best, b.reduce(Reduction::Min, b.select(isBest, b.iota(size), b.valueOf(size)), last)};
+}
+
+/// A radix sort, by three digits that f32 holds exactly. Only the highest has a sign.
 Value topOfIntegers(Translation &b, Value keys, int64_t count) {
   int64_t last = rankOf(keys) - 1, size = shapeOf(keys).back();
-  keys = b.convert(keys, b.getI64Type());
-  Value places = b.iota(size);
-  auto firstWhere = [&](Value holds) {
-    return b.reduce(Reduction::Min, b.select(holds, places, b.integer(size)), rankOf(holds) - 1);
-  };
-  if (count == 1)
-    return firstWhere(b.map(Function::Eq, {keys, b.reduce(Reduction::Max, keys, last)}));
   expect(size <= kLongestSort, "it picks among more than 1024 integers");
-  Value own = b.withUnit(keys, last + 1), other = b.withUnit(keys, last);
-  Value isAhead =
-      b.select(b.map(Function::Eq, {own, other}), b.map(Function::Lt, {places, b.iota(size, 0, 2)}),
-               b.map(Function::Lt, {own, other}));
-  Value ahead = b.reduce(Reduction::Sum, b.convert(isAhead, b.getI64Type()), last + 1);
-  ahead = b.withUnit(b.withoutUnit(ahead, last + 1), last);
-  return b.withoutUnit(firstWhere(b.map(Function::Eq, {ahead, b.iota(count, 0, 2)})), last + 1);
+  Value rest = b.convert(keys, b.getI64Type()), base = b.integer(1 << 22), order;
+  for (bool isHighest : {false, false, true}) {
+    Value digits = isHighest ? rest : b.map(Function::Rem, {rest, base});
+    Value step = topOfFloats(b, b.convert(digits, b.getF32Type()), isHighest ? count : size);
+    order = order ? TakeAlongOp::create(b, order, step, last) : step;
+    if (!isHighest)
+      rest = TakeAlongOp::create(b, b.map(Function::FloorDiv, {rest, base}), step, last);
+  }
+  return order;
 }
 
 /// The values and the indices of the `count` best along the last dimension. `keys` orders them.
 Values pick(Translation &b, Value x, Value keys, int64_t count) {
   expectFit(rankOf(x) > 0 && count > 0);
   expect(count <= shapeOf(x).back(), "it picks from a dynamic dimension");
-  int64_t last = rankOf(x) - 1;
-  Value indices = isa<FloatType>(getElementTypeOrSelf(x))
-                      ? TopKOp::create(b, resized(x, last, count).clone(b.getI64Type()), keys)
-                      : topOfIntegers(b, keys, count);
-  return {TakeAlongOp::create(b, x, indices, last), indices};
+  Value indices = isa<FloatType>(getElementTypeOrSelf(x)) ? topOfFloats(b, keys, count)
+                  : count == 1                            ? findExtreme(b, Reduction::Max, keys)[1]
+                                                          : topOfIntegers(b, keys, count);
+  return {TakeAlongOp::create(b, x, indices, rankOf(x) - 1), indices};
 }
 
 bool isIotaAlong(Value value, int64_t dim) {
@@ -135,20 +147,18 @@ Values findBest(Translation &b, Value x, int64_t dim, Entry<Value> start, const 
   auto order = llvm::to_vector(llvm::seq(last + 1));
   std::rotate(order.begin() + dim, order.begin() + dim + 1, order.end());
   x = b.transpose(x, order);
-  auto bestBy = [&](Value keys) {
-    return llvm::map_to_vector<2>(pick(b, x, keys, 1),
-                                  [&](Value own) { return b.withoutUnit(own, last); });
-  };
   auto type = dyn_cast<FloatType>(getElementTypeOrSelf(x));
+  Values best = type && ShapedType::isStatic(shapeOf(x).back())
+                    ? pick(b, x, sign > 0 ? x : b.map(Function::Neg, x), 1)
+                    : findExtreme(b, sign > 0 ? Reduction::Max : Reduction::Min, x);
+  for (Value &own : best)
+    own = b.withoutUnit(own, last);
   if (!type) {
-    // A negation would overflow.
-    Values best = bestBy(sign > 0 ? x : b.map(Function::Xor, {x, b.integer(-1)}, b.getI64Type()));
     Value kept = b.map(better, {best[0], start[0]});
     return {kept, b.select(b.map(Function::Eq, {kept, start[0]}), b.integer(0), best[1])};
   }
   double worst = -sign * uniformNumberIn(start[0]).value_or(0);
   expect(worst >= APFloat::getLargest(type.getFloatSemantics()).convertToDouble(), kNoArgmax);
-  Values best = bestBy(sign > 0 ? x : b.map(Function::Neg, x));
   if (std::isfinite(worst))
     best[0] = b.map(better, {best[0], b.real(-sign * worst)});
   return best;

@@ -473,6 +473,30 @@ def experts_with_shares(x, router, up, down):
     return x + sum(gate * (jax.nn.silu(x @ up[n]) @ down[n]) for n, gate in enumerate(gates))
 
 
+def gated_experts(gate, x, router, up, down, biases):
+    gates = gate(x @ router)
+    results = (jax.nn.silu(x @ up[n]) @ down[n] + biases[n] for n in range(len(up)))
+    return x + sum(gates[:, n, None] * result for n, result in enumerate(results))
+
+
+def chosen_by_sort(scores):
+    chosen = jnp.argsort(-scores)[:, :2]
+    best = jnp.take_along_axis(jax.nn.softmax(scores), chosen, -1)
+    return jnp.put_along_axis(jnp.zeros_like(scores), chosen, best, -1, inplace=False)
+
+
+def chosen_by_einsum(scores):
+    best, chosen = lax.top_k(scores, 2)
+    return jnp.einsum("tk,tke->te", jax.nn.softmax(best), jax.nn.one_hot(chosen, 4))
+
+
+# Each makes the gates of four experts from their scores.
+GATES = {
+    "sort": chosen_by_sort,
+    "einsum": chosen_by_einsum,
+    "clamped sum": lambda s: (p := jax.nn.sigmoid(s)) / jnp.maximum(p.sum(-1, keepdims=True), 1e-9),
+    "steady sigmoid": lambda s: jnp.where(s >= 0, 1, e := jnp.exp(-abs(s))) / (1 + e),
+}
 # Each makes infinite factors of zeros and halves.
 INFINITE_FACTORS = {
     "inverse": lambda s: 1 / s,
@@ -547,9 +571,9 @@ def adapted(project, rank=2):
 
     def layer(x, *weights):
         query, key, value, out, up, down = (weights[n : n + 3] for n in range(0, 18, 3))
-        h = rms(x, 1)
-        q, k, v = (project(h, *own).reshape(2, 5, -1, SIZE) for own in (query, key, value))
-        x += project(built_in(halves(q), halves(k), v).reshape(2, 5, -1), *out)
+        h, rows = rms(x, 1), x.shape[:2]
+        q, k, v = (project(h, *own).reshape(*rows, -1, SIZE) for own in (query, key, value))
+        x += project(built_in(halves(q), halves(k), v).reshape(*rows, -1), *out)
         return x + project(jax.nn.silu(project(rms(x, 1), *up)), *down)
 
     inner = 28 * SIZE

@@ -145,6 +145,12 @@ DYNAMIC_OPS = {
     "positions": lambda x, table: x + table[jnp.arange(x.shape[1])],
     "twice": lambda x, table: x[0][jnp.tile(jnp.arange(x.shape[1]), 2)].sum(0) + table[0],
     "choices": lambda x, table: lax.top_k(x @ table.T, 2)[0] + x.argmax(-1)[..., None],
+    "argmax": lambda x, table: (
+        jnp.log(x).argmax(1) * 216
+        + jnp.floor(x).argmin(1) * 36
+        + (x > 0).argmax(1) * 6
+        + (x * 3).astype(int).argmin(1) * table[0]
+    ),
     "loop": lambda x, table: lax.scan(lambda y, row: (y * row + 1, y), x, table)[1],
     "reversed": lambda x, table: x[:, ::-1, ::-1] * table[0],
     "cumsum": lambda x, table: x.cumsum(1) + (x[:, 0, 0] > 0).cumsum()[:, None, None] * table[0],

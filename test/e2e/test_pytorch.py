@@ -129,6 +129,29 @@ def test_computed_and_batched_weights_make_a_pattern(kind, target):
     assert [block["kind"] for block in sharded.plan["blocks"]].count("mlp") == 1
 
 
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Linear(12, 4)
+        self.experts = nn.ModuleList(
+            nn.Sequential(nn.Linear(12, 30), nn.SiLU(), nn.Linear(30, 12)) for _ in range(4)
+        )
+
+    def forward(self, x):
+        scores = self.router(x).softmax(1)
+        best, chosen = scores.topk(2)
+        gates = torch.zeros_like(scores).scatter(1, chosen, best)
+        return x + sum(gates[:, n, None] * expert(x) for n, expert in enumerate(self.experts))
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_gated_experts_share_one_all_reduce(target):
+    module, x = Gated(), torch.randn(5, 12)
+    with kerf.shard(module, (), {"x": x}, mesh={"tp": 3}, target=target) as sharded:
+        assert_equal(sharded, module, {"x": x})
+    assert sharded.plan["collectives"]["all_reduce"] == 1
+
+
 def test_examples_say_nothing_about_later_values():
     """Neither that two inputs are one tensor, nor that a mask is causal."""
     module = nn.Transformer(12, 3, 1, 1, 16, batch_first=True).eval()

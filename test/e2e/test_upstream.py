@@ -343,6 +343,36 @@ def test_experts_with_a_matmul_each_share_one_all_reduce(experts, has_constants,
     assert_close(run_lowered(model, 3), layers(x))
 
 
+@pytest.mark.parametrize("name", models.GATES)
+def test_any_gate_lets_experts_with_biases_share_one_all_reduce(name, tmp_path):
+    function = partial(models.gated_experts, models.GATES[name])
+    arguments = models.normal((5, 24), (24, 4), (4, 24, 30), (4, 30, 24), (4, 24))
+    model = write(tmp_path, function, arguments)
+    assert plan_of(model, tmp_path, "--mesh", "tp=3")["collectives"]["all_reduce"] == 1
+    for target in ("cpu", "cuda"):
+        assert_close(run(model, "--mesh", "tp=3", "--target", target), function(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "weight", "factor"),
+    [
+        (np.float16, 256, lambda s: 8),
+        (np.float16, 256, lambda s: 8 * jax.nn.sigmoid(s)),
+        (np.float32, 1, lambda s: 1e38),
+    ],
+)
+def test_terms_that_cancel_do_not_overflow(dtype, weight, factor, tmp_path):
+    def branches(x, scores, up, down):
+        first, second = (jax.nn.relu(x @ up[n]) @ down[n] for n in range(2))
+        return first * factor(scores) + second
+
+    down = np.ones((2, 6, 16))
+    down[0, :2], down[0, 2:] = 2 * weight, -weight
+    arguments = [np.ones((2, 16)), np.full((2, 1), 20), np.ones((2, 16, 6)), down]
+    model = write(tmp_path, branches, [x.astype(dtype) for x in arguments])
+    assert (run(model, "--mesh", "tp=3", "--target", "cuda") == 6 * 16).all()
+
+
 @pytest.mark.parametrize("name", models.INFINITE_FACTORS)
 def test_an_infinite_factor_multiplies_the_whole_sum(name, tmp_path):
     def branches(x, scores, up, down):
@@ -372,6 +402,46 @@ def test_adapters_keep_the_heads_balanced(name, tmp_path):
     for target in ("cpu", "cuda"):
         assert_close(run(model, "--mesh", "tp=3", "--target", target), function(*arguments))
     assert_close(run_lowered(model, 3), function(*arguments))
+
+
+@pytest.mark.parametrize("shape", [None, "b, t, _"])
+def test_adapters_in_a_scan_keep_the_heads_balanced(shape, tmp_path):
+    layer, (x, *weights) = models.adapted(lambda x, w, a, b: x @ (w + a @ b))
+
+    def layers(x, *stacks):
+        return jax.lax.scan(lambda y, own: (layer(y, *own), None), x, stacks)[0]
+
+    arguments = [x, *(np.stack([w, -w / 2]) for w in weights)]
+    model = write(tmp_path, layers, arguments, first_shape=shape)
+    plan = plan_of(model, tmp_path, "--mesh", "tp=8")
+    assert {name: n for name, n in plan["collectives"].items() if n} == {"all_reduce": 4}
+    for block in plan["blocks"][::2]:
+        assert_balanced({"blocks": [block]})
+    assert_close(run(model, "--mesh", "tp=3"), layers(*arguments))
+
+
+def test_a_norm_waits_for_a_weight_that_is_computed_at_load(tmp_path):
+    x, weight = models.normal((10, 32), (32,))
+
+    def function(x):
+        return models.rms(x, jnp.exp(weight))
+
+    assert_close(run(write(tmp_path, function, [x]), "--target", "cuda"), function(x))
+
+
+@pytest.mark.parametrize("descending", [False, True])
+def test_a_sort_of_integers_sees_every_bit(descending, tmp_path):
+    dice, limits = np.random.default_rng(0), np.iinfo(np.int64)
+    powers = [sign * 2**n + more for sign in (1, -1) for n in range(63) for more in (-1, 0, 1)]
+    keys = dice.choice([limits.min, limits.max, *powers], (3, 1024))
+    with jax.enable_x64():
+
+        def function(keys):
+            return jnp.argsort(keys, descending=descending).astype(np.float32)
+
+        model, want = write(tmp_path, function, [keys]), function(keys)
+    np.testing.assert_array_equal(run(model, "--mesh", "tp=2"), want)
+    np.testing.assert_array_equal(run_lowered(model, 1), want)
 
 
 @pytest.mark.parametrize("name", ops.DYNAMIC_OPS)
