@@ -134,7 +134,10 @@ HWY_INLINE void applySoftCap(float *scores, int64_t count, float cap) {
     store(tanh(load(scores + key) * splat(1 / cap)) * splat(cap), scores + key);
 }
 
-HWY_INLINE Vec sigmoid(Vec x) { return splat(1) / (splat(1) + exp(hn::Neg(x))); }
+/// 0 where `exp` is capped, since a SiLU would multiply what is left by a huge number.
+HWY_INLINE Vec sigmoid(Vec x) {
+  return hn::IfThenZeroElse(x < splat(-88), splat(1) / (splat(1) + exp(hn::Neg(x))));
+}
 
 /// 2^x for x <= 0. The other arguments are the coefficients of a fit of 2^r from 0 to 1, highest
 /// first, without the constant, which is 1. It keeps a NaN.

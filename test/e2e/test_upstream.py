@@ -420,6 +420,15 @@ def test_adapters_in_a_scan_keep_the_heads_balanced(shape, tmp_path):
     assert_close(run(model, "--mesh", "tp=3"), layers(*arguments))
 
 
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_activations_of_masked_values_are_zero(target, tmp_path):
+    def function(x):
+        return jnp.stack([jax.nn.sigmoid(x), jax.nn.silu(x)])
+
+    x = np.float32([[-1e3, -1e9, -1e30, np.finfo(np.float32).min]])
+    np.testing.assert_array_equal(run(write(tmp_path, function, [x]), "--target", target), 0)
+
+
 def test_a_norm_waits_for_a_weight_that_is_computed_at_load(tmp_path):
     x, weight = models.normal((10, 32), (32,))
 
