@@ -34,8 +34,10 @@ public:
 
   Outcome run(Operation *local) const {
     const auto *partial = llvm::find_if_not(operands, std::mem_fn(&Holding::hasAllTerms));
-    std::optional<Indices> terms;
-    if (partial != operands.end() && !(terms = original.carryTerms(counterpart, operands)))
+    bool hasPartial = partial != operands.end();
+    std::optional<Indices> terms =
+        hasPartial ? original.carryTerms(counterpart, operands) : std::nullopt;
+    if (hasPartial && !terms)
       return "reads " + describeMissingTerms(original, **partial);
     // The others have attributes that say where a rank's part lies.
     if (!isa<EmbeddingOp, AttentionOp, PartialAttentionOp, SdpaOp, HeadMatmulOp, LinearAttentionOp>(
