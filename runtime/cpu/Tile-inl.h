@@ -236,6 +236,9 @@ HWY_NOINLINE void multiplyTile(const Tile &tile, int64_t firstStrip, int64_t gap
         const T *column = weights[strip] + at * kPanelRows + lanes[strip];
         if (Streams && strip % kStripsInPanel == 0)
           prefetchStream(column);
+        // A strip skips the other lines of its panel, which the processor follows too late.
+        if (!Streams && kStripsInPanel > 1)
+          __builtin_prefetch(column + kLineColumns * kPanelRows, 0, 3);
 #pragma GCC unroll 2
         for (int half = 0; half < kHalves<T>; ++half) {
           // Loads the pairs anew. To keep them for the second half would spill a sum.
