@@ -41,8 +41,9 @@ kerf_layer(KerfRaise Raise USES Analysis Dialect format support
           Shapes.cpp Softmax.cpp Views.cpp Weights.cpp)
 kerf_layer(KerfTransforms Transforms
   USES Analysis Dialect Planning Raise Upstream Verify format support
-  SOURCES DeriveGradients.cpp DetectPatterns.cpp ExtractRank.cpp InsertCollectives.cpp OuterAxis.cpp
-          Overlap.cpp Partition.cpp Plan.cpp PrintRules.cpp Quantize.cpp Raise.cpp ReadTpPlan.cpp
+  SOURCES DeriveGradients.cpp DetectPatterns.cpp ExtractRank.cpp InsertCollectives.cpp
+          OuterAxis.cpp Overlap.cpp PartialSums.cpp Partition.cpp Plan.cpp PrintRules.cpp
+          Quantize.cpp Raise.cpp ReadTpPlan.cpp
           Replicate.cpp SetDType.cpp ShardExperts.cpp SinkGathers.cpp SplitContext.cpp
           SplitStages.cpp ToLinalg.cpp VerifySharding.cpp)
 kerf_layer(KerfConversion Conversion USES Analysis Dialect Upstream Verify format support

@@ -24,9 +24,7 @@ Layers::Layers(func::FuncOp function) {
   Block &body = function.front();
   DenseSet<Value> free = findFreeValues(function);
   DenseMap<Value, size_t> readers;
-  auto costOf = [](Value value) {
-    return isa<FloatType>(getElementTypeOrSelf(value)) ? 1 : kCostOfIntegers;
-  };
+  auto costOf = [](Value value) { return hasFloats(value) ? 1 : kCostOfIntegers; };
   int64_t alive = 0, fewest = kCostOfIntegers - 1;
   // The best places since the last attention: at all, and before the last projection.
   Operation *cut = nullptr, *head = nullptr;

@@ -29,10 +29,9 @@ class Bounds {
 public:
   /// Operands come first.
   void add(OpResult result) {
-    auto isFloat = [](Value value) { return isa<FloatType>(getElementTypeOrSelf(value)); };
     Operation *op = result.getOwner();
     // A NaN may become any integer.
-    bool truncates = !isFloat(result) && llvm::any_of(op->getOperands(), isFloat);
+    bool truncates = !hasFloats(result) && llvm::any_of(op->getOperands(), hasFloats);
     Bound bound = getElementTypeOrSelf(result).isInteger(1) ? kFraction
                   : truncates                               ? Bound()
                                                             : derive(op);

@@ -65,8 +65,7 @@ Mixture::Mixture(Value gates) : gates(gates), values(findPerExpert(gates)) {
 
 bool Mixture::canMove() const {
   auto canTravel = [&](Value operand) {
-    return values.contains(operand) || !isPerToken(operand.getType()) ||
-           isa<FloatType>(getElementTypeOrSelf(operand));
+    return values.contains(operand) || !isPerToken(operand.getType()) || hasFloats(operand);
   };
   return !ops.empty() && shapeOf(gates).size() == 2 && llvm::all_of(ops, [&](Operation *op) {
     return llvm::all_of(op->getOperands(), canTravel);

@@ -11,8 +11,6 @@ using namespace mlir;
 namespace kerf {
 namespace {
 
-bool hasFloats(Value value) { return isa<FloatType>(getElementTypeOrSelf(value)); }
-
 bool hasTunedElementwiseKernel(Operation *op) {
   return isa<AddOp, MulOp, ActivationOp, ScaleOp>(op);
 }

@@ -80,7 +80,7 @@ private:
   LogicalResult checkOperands(Operation *op, bool isPrimitive) {
     if (!isa_and_present<KerfDialect>(op->getDialect()) && !isa<func::ReturnOp, rt::ProbeOp>(op))
       return op->emitOpError("has no kernel: a bundle can hold only the kerf dialect's ops");
-    if (isa<WeightOp>(op) && !isa<FloatType>(getElementTypeOrSelf(op->getResult(0))))
+    if (isa<WeightOp>(op) && !hasFloats(op->getResult(0)))
       return op->emitOpError("holds integers, and a language model's weights must be floats");
     if (op->getNumResults() == 1 &&
         (isStored(op->getResult(0)) || isGatheredWeight(op->getResult(0))))
@@ -329,7 +329,7 @@ private:
   /// A weight's probe has a pack of its own, which is read only while it is traced.
   void lowerProbe(rt::ProbeOp probe) {
     Value value = probe.getValue();
-    bool hasColumns = isPerToken(value.getType()) && isa<FloatType>(getElementTypeOrSelf(value));
+    bool hasColumns = isPerToken(value.getType()) && hasFloats(value);
     if (chosenOnly.contains(value) || sequenceOps.isFusedAway(value) ||
         shareOf(value) == rt::Share::AllReplicas ||
         !(hasColumns || isStored(value) || getArgument(value)))

@@ -13,7 +13,7 @@ LogicalResult raiseMean(MapOp op, PatternRewriter &rewriter) {
   for (auto [x, other] : divides ? quotientsOf(op) : operandOrders(op, Function::Mul)) {
     ReduceOp sum = reductionOf(x, Reduction::Sum);
     float number = constantOf(other).value_or(0);
-    if (!sum || !isFloat(op) || sum.getType() != op.getType())
+    if (!sum || !hasFloats(op) || sum.getType() != op.getType())
       continue;
     auto count = static_cast<float>(shapeOf(sum.getInput())[sum.getDim()]);
     if (count < 1 || number != (divides ? count : 1 / count))

@@ -67,7 +67,7 @@ struct Scores {
 
   /// Follows `value` up to the matmul.
   static std::optional<Scores> match(Value value, Scores sofar, unsigned uses = 1) {
-    if (!value.hasNUses(uses) || !isFloat(value))
+    if (!value.hasNUses(uses) || !hasFloats(value))
       return std::nullopt;
     sofar.product = value.getDefiningOp<MatmulOp>();
     if (sofar.product)
@@ -110,7 +110,7 @@ private:
     if (function == Function::Add || (function == Function::Sub && index == 0)) {
       masks.push_back(
           {map.getOperand(1 - index), function == Function::Add ? scale : -scale, std::nullopt});
-      return isFloat(masks.back().tensor);
+      return hasFloats(masks.back().tensor);
     }
     if (function != Function::Mul || !isZeroOrOne(map.getOperand(1 - index)))
       return false;
@@ -248,7 +248,7 @@ LogicalResult raiseAttention(MatmulOp op, PatternRewriter &rewriter) {
     return refuse("queries, keys and values differ in their batch or heads");
   // The scores may be computed in f32 from narrower heads.
   Type type = getElementTypeOrSelf(query);
-  if (type != getElementTypeOrSelf(value) && (!type.isF32() || !isFloat(value)))
+  if (type != getElementTypeOrSelf(value) && (!type.isF32() || !hasFloats(value)))
     return refuse("queries and values differ in their element type");
   if (ShapedType::isDynamic(shapeOf(query).back()) || ShapedType::isDynamic(shapeOf(value).back()))
     return refuse("the head size is dynamic");

@@ -9,6 +9,17 @@ using namespace mlir;
 namespace kerf::raising {
 namespace {
 
+/// Whether `vector` has one element for each feature of `layer`. A linear's bias may also keep
+/// leading sizes of 1, as a row of a stack does, if it is repeated along them.
+bool fitsFeatures(Value vector, Value layer) {
+  ArrayRef<int64_t> shape = shapeOf(vector);
+  if (layer.getDefiningOp<LinearOp>() && shape != shapeOf(layer) &&
+      ShapedType::isStaticShape(shape))
+    while (shape.size() > 1 && shape[0] == 1)
+      shape = shape.drop_front();
+  return shape == shapeOf(layer).take_back();
+}
+
 /// Makes a vector that a norm or linear is multiplied by, or added to, into its weight or bias.
 LogicalResult absorbVector(MapOp op, PatternRewriter &rewriter) {
   bool adds = op.getFunction() == Function::Add;
@@ -17,8 +28,8 @@ LogicalResult absorbVector(MapOp op, PatternRewriter &rewriter) {
     bool hasRoom = isa_and_present<RmsNormOp, LayerNormOp>(layer)
                        ? layer->getNumOperands() == 1U + adds
                        : isa_and_present<LinearOp>(layer) && adds && layer->getNumOperands() == 2;
-    if (!hasRoom || value.getType() != op.getType() || !isFloat(vector) ||
-        shapeOf(vector) != shapeOf(op).take_back() ||
+    if (!hasRoom || value.getType() != op.getType() || !hasFloats(vector) ||
+        !fitsFeatures(vector, value) ||
         (getElementTypeOrSelf(vector) != op.getType().getElementType() && !isStored(vector)))
       continue;
     if (!value.hasOneUse()) {
@@ -27,6 +38,8 @@ LogicalResult absorbVector(MapOp op, PatternRewriter &rewriter) {
       continue;
     }
     Value own = convert(rewriter, vector, op.getType().getElementType());
+    if (rankOf(own) > 1)
+      own = reshape(rewriter, own, shapeOf(op).take_back());
     Operation *whole = rewriter.clone(*layer);
     whole->insertOperands(whole->getNumOperands(), own);
     rewriter.replaceOp(op, whole);
@@ -37,7 +50,7 @@ LogicalResult absorbVector(MapOp op, PatternRewriter &rewriter) {
 
 /// `value` read in f32, if it is a weight that is only transposed and converted. Else null.
 Value readInF32(OpBuilder &builder, Value value) {
-  if (!isFloat(value))
+  if (!hasFloats(value))
     return nullptr;
   if (value.getDefiningOp<WeightOp>())
     return convert(builder, value, builder.getF32Type());
@@ -128,12 +141,12 @@ LogicalResult raiseArithmetic(MapOp op, PatternRewriter &rewriter) {
     return success();
   }
   for (auto [x, other] : operandOrders(op, adds ? Function::Add : Function::Mul)) {
-    if (!isFloat(op) || x.getType() != op.getType())
+    if (!hasFloats(op) || x.getType() != op.getType())
       continue;
     std::optional<float> factor = constantOf(other);
     if (factor && !adds)
       rewriter.replaceOpWithNewOp<ScaleOp>(op, x, APFloat(*factor));
-    else if (factor == 0.0F && !isFloat(other)) // Where Python's `sum` starts.
+    else if (factor == 0.0F && !hasFloats(other)) // Where Python's `sum` starts.
       rewriter.replaceOp(op, x);
     else if (factor ||
              other.getType() != withShape(op, shapeOf(op).take_back(shapeOf(other).size())))

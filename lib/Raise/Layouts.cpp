@@ -105,8 +105,9 @@ Value withoutConversion(Value operand) {
   MapOp convert = mapOf(operand, Function::Convert);
   std::optional<double> number = convert ? getNumber(convert.getOperand(0)) : std::nullopt;
   Type element = getElementTypeOrSelf(operand);
-  return number && isFloat(operand) == isFloat(convert.getOperand(0)) && !element.isInteger(1) &&
-                 (!isFloat(operand) ||
+  return number && hasFloats(operand) == hasFloats(convert.getOperand(0)) &&
+                 !element.isInteger(1) &&
+                 (!hasFloats(operand) ||
                   FloatAttr::get(element, *number).getValueAsDouble() == number)
              ? convert.getOperand(0)
              : operand;
@@ -179,18 +180,10 @@ View applyToElements(ViewBuilder &b, Operation *op, SmallVector<View, 3> views) 
   auto shape = llvm::map_to_vector(layout, [&](const auto &group) {
     return group.empty() ? 1 : all.loops[group[0]].size.fixed;
   });
-  bool addsToLinear = mapOf(op->getResult(0), Function::Add) &&
-                      llvm::any_of(all.operands, [](const Operand &operand) {
-                        return operand.base.getDefiningOp<LinearOp>();
-                      });
   SmallVector<Value> operands;
   for (const Operand &operand : all.operands) {
-    // A bias must be a vector, also if it is a row of a stack.
-    int64_t rank = rankOf(operand.base);
-    if (addsToLinear && rank > 1 && b.originOf(operand.base).likeness > 1)
-      rank = 1;
     Groups own(layout);
-    while (std::ssize(own) > rank &&
+    while (std::ssize(own) > rankOf(operand.base) &&
            llvm::none_of(own[0], [&](int64_t loop) { return operand.has(loop); }))
       own.erase(own.begin());
     operands.push_back(b.arrange(all, operand, own));

@@ -232,7 +232,7 @@ private:
       return getElementTypeOrSelf(x) == op.getType().getElementType();
     };
     std::optional<View> sum;
-    if (product && product->hasOneUse() && views.contains(product) && isFloat(op) &&
+    if (product && product->hasOneUse() && views.contains(product) && hasFloats(op) &&
         llvm::all_of(product.getOperands(), isAlike)) {
       View lhs = withRankOf(product.getOperand(0), product);
       View rhs = withRankOf(product.getOperand(1), product);

@@ -103,7 +103,7 @@ LogicalResult raiseRmsNorm(MapOp op, PatternRewriter &rewriter) {
     std::optional<Statistic> statistic = Statistic::of(base, x);
     if (!statistic)
       continue;
-    if (!isFloat(x) || !isFloat(op) || ShapedType::isDynamic(shapeOf(x).back()))
+    if (!hasFloats(x) || !hasFloats(op) || ShapedType::isDynamic(shapeOf(x).back()))
       return rewriter.notifyMatchFailure(
           op, "not raised to an RMS norm: it needs floats whose last dimension is static");
     Value input = MapOp::create(rewriter, op.getLoc(), op.getType(), Function::Convert, x);
@@ -159,7 +159,7 @@ LogicalResult normInOwnType(MapOp op, PatternRewriter &rewriter) {
   auto norm =
       op.getFunction() == Function::Convert ? op.getOperand(0).getDefiningOp<NormOp>() : nullptr;
   MapOp widened = norm ? mapOf(norm.getInput(), Function::Convert) : nullptr;
-  if (!widened || !norm.getType().getElementType().isF32() || !isFloat(op) ||
+  if (!widened || !norm.getType().getElementType().isF32() || !hasFloats(op) ||
       widened.getOperand(0).getType() != op.getType() || !llvm::all_of(norm.getAffine(), isStored))
     return failure();
   auto affine = llvm::map_to_vector(norm.getAffine(), [&](Value vector) {

@@ -84,14 +84,10 @@ inline llvm::SmallVector<std::pair<mlir::Value, mlir::Value>, 2> quotientsOf(mli
   return found;
 }
 
-inline bool isFloat(mlir::Value value) {
-  return mlir::isa<mlir::FloatType>(mlir::getElementTypeOrSelf(value));
-}
-
 /// `value` before any conversions between floats.
 inline mlir::Value beforeConversions(mlir::Value value) {
   MapOp convert = mapOf(value, Function::Convert);
-  return convert && isFloat(value) && isFloat(convert.getOperand(0))
+  return convert && hasFloats(value) && hasFloats(convert.getOperand(0))
              ? beforeConversions(convert.getOperand(0))
              : value;
 }

@@ -55,7 +55,7 @@ public:
       if (rest.empty() || rest.consume_front() != size)
         return std::nullopt;
     }
-    if (!isFloat(value) || !ShapedType::isStaticShape(rest) || llvm::is_contained(rest, 0))
+    if (!hasFloats(value) || !ShapedType::isStaticShape(rest) || llvm::is_contained(rest, 0))
       return std::nullopt;
     return rest;
   }
@@ -179,7 +179,7 @@ private:
     Function function = op.getFunction();
     for (auto [x, factor] : operandOrders(op, Function::Mul)) {
       std::optional<float> number = constantOf(factor);
-      if (Terms terms = follow(x); terms && (number || isFloat(factor)))
+      if (Terms terms = follow(x); terms && (number || hasFloats(factor)))
         return number ? times(terms, *number)
                       : times(terms, 1, Feature{factor, op, indexIn(factor, place)});
     }

@@ -28,7 +28,7 @@ struct Powers {
       within(inner, mask);
     for (auto [inner, factor] : operandOrders(value, Function::Mul)) {
       while (MapOp converted = mapOf(factor, Function::Convert)) {
-        if (!isFloat(factor))
+        if (!hasFloats(factor))
           break;
         factor = converted.getOperand(0);
       }
@@ -60,7 +60,7 @@ Value buildSoftmax(PatternRewriter &rewriter, Operation *op, Value dividend, Val
     llvm::erase(above.masks, inner.second);
     llvm::erase(below.masks, inner.second);
   }
-  if (!isFloat(x) || above.masks != below.masks)
+  if (!hasFloats(x) || above.masks != below.masks)
     return nullptr;
   TensorBuilder b(op);
   b.setListener(rewriter.getListener());
@@ -73,7 +73,7 @@ Value buildSoftmax(PatternRewriter &rewriter, Operation *op, Value dividend, Val
 
 LogicalResult raiseSoftmax(MapOp op, PatternRewriter &rewriter) {
   for (auto [dividend, divisor] : quotientsOf(op)) {
-    if (Value softmax = isFloat(op) ? buildSoftmax(rewriter, op, dividend, divisor) : nullptr) {
+    if (Value softmax = hasFloats(op) ? buildSoftmax(rewriter, op, dividend, divisor) : nullptr) {
       rewriter.replaceOp(op, convert(rewriter, softmax, op.getType().getElementType()));
       return success();
     }
@@ -87,7 +87,7 @@ LogicalResult divideBeforeMatmul(MapOp op, PatternRewriter &rewriter) {
     auto product = beforeConversions(dividend).getDefiningOp<MatmulOp>();
     ReduceOp sum = reductionOf(beforeConversions(divisor), Reduction::Sum);
     if (!product || !product->hasOneUse() || !sum || sum.getDim() + 1 != shapeOf(sum).size() ||
-        !isFloat(op) || shapeOf(product) != shapeOf(op) || rankOf(product.getRhs()) < 2)
+        !hasFloats(op) || shapeOf(product) != shapeOf(op) || rankOf(product.getRhs()) < 2)
       continue;
     Value softmax = buildSoftmax(rewriter, op, product.getLhs(), divisor);
     if (!softmax)

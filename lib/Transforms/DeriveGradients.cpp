@@ -78,7 +78,7 @@ private:
     if (auto foreign = dyn_cast<ForeignOp>(op); foreign && foreign.getStopsGradient())
       return;
     for (Value operand : op->getOperands().take_front(isa<func::ReturnOp>(op) ? 1 : SIZE_MAX)) {
-      if (!operand.getDefiningOp() || !isa<FloatType>(getElementTypeOrSelf(operand)))
+      if (!operand.getDefiningOp() || !hasFloats(operand))
         continue;
       readers[nodeOf(operand.getDefiningOp())].push_back(nodeOf(op));
       sources[nodeOf(op)].push_back(nodeOf(operand.getDefiningOp()));

@@ -1,9 +1,9 @@
+#include "PartialSums.h"
+
 #include "kerf/Analysis/Layers.h"
-#include "kerf/Analysis/Magnitudes.h"
 #include "kerf/Transforms/Passes.h"
 
 #include "mlir/IR/IRMapping.h"
-#include "llvm/ADT/MapVector.h"
 
 using namespace mlir;
 
@@ -16,71 +16,6 @@ namespace {
 
 void setLayouts(Operation *op, ArrayRef<Attribute> layouts) {
   op->setDiscardableAttr(attr::kLayouts, ArrayAttr::get(op->getContext(), layouts));
-}
-
-bool mayBeSum(Value value) {
-  auto op = value.getDefiningOp<ShardableOpInterface>();
-  if (!op || isa<AddOp>(*op))
-    return op != nullptr;
-  ShardingRule rule = op.getShardingRule();
-  return rule.contraction() || rule.linear || rule.bilinear;
-}
-
-/// How much larger a rank's term may be made. Terms can cancel, so one may overflow where the same
-/// multiple of their sum would not. Only f16 has no range to spare.
-double mostGrowthOf(Value term) { return getElementTypeOrSelf(term).isF16() ? 1 : kLargestF16; }
-
-/// Lets linear ops work on partial sums wherever that makes two of them share an all-reduce.
-void addBeforeReducing(func::FuncOp function) {
-  Attribute partial = PartialAttr::get(function.getContext());
-  // Unplanned ops whose results would be partial if no operand were reduced, with their layouts
-  // then.
-  llvm::MapVector<Operation *, SmallVector<Attribute>> carriers;
-  // Of the factors, and of what each carrier's terms have been multiplied by so far.
-  DenseMap<Value, double> magnitudes = findMagnitudes(function), growths;
-  auto carriesPartial = [&](Value value) {
-    return value.hasOneUse() &&
-           (getLayout(value) == partial || carriers.contains(value.getDefiningOp()));
-  };
-  for (auto op : function.getOps<ShardableOpInterface>()) {
-    OperandRange operands = op->getOperands();
-    if (op->hasAttr(attr::kLayouts) || llvm::none_of(operands, carriesPartial))
-      continue;
-    ShardingRule rule = op.getShardingRule();
-    SmallVector<Attribute> layouts(operands.size() + op->getNumResults(), partial);
-    double growth = 0;
-    for (Value term : llvm::make_filter_range(operands, carriesPartial))
-      growth = std::max(growth, growths.lookup_or(term, 1));
-    if (auto scale = dyn_cast<ScaleOp>(*op))
-      growth *= std::abs(scale.getFactor().convertToDouble());
-    if (rule.bilinear) {
-      // The verifier follows the terms of the first factor that may have any.
-      auto term = llvm::find_if(operands, [&](Value value) {
-        return value.getType() == op->getResult(0).getType() && mayBeSum(value);
-      });
-      unsigned other = term == operands.begin();
-      if (term == operands.end() || !carriesPartial(*term))
-        continue;
-      growth *= magnitudes.lookup_or(operands[other], INFINITY);
-      layouts[other] = ReplicatedAttr::get(function.getContext());
-    }
-    bool isLinear =
-        rule.additive || rule.bilinear || (rule.linear && llvm::all_of(operands, carriesPartial));
-    if (isLinear && growth <= mostGrowthOf(op->getResult(0))) {
-      carriers[op] = layouts;
-      growths[op->getResult(0)] = growth;
-    }
-  }
-
-  for (const auto &[op, layouts] : llvm::reverse(carriers)) {
-    auto isTerm = [&](OpOperand &use) {
-      return layouts[use.getOperandNumber()] == partial && carriesPartial(use.get());
-    };
-    if (llvm::count_if(op->getOpOperands(), isTerm) > 1 ||
-        (op->hasOneUse() && carriers.contains(*op->user_begin()) &&
-         getLayout(*op->use_begin()) == partial))
-      setLayouts(op, layouts);
-  }
 }
 
 /// Gives each norm of split features the sum of their squares, which is partial until it is used.
@@ -305,7 +240,8 @@ LogicalResult insertCollectives(func::FuncOp original, bool sequenceParallel) {
   poolNorms(function);
   poolGroupNorms(function);
   if (!function->hasAttr(attr::kReproducible))
-    addBeforeReducing(function);
+    for (const auto &[op, layouts] : findCarriersOfSums(function))
+      setLayouts(op, layouts);
   if (sequenceParallel && getRankCount(function) > 1 && isLanguageModel(original))
     balanceTokens(function);
   else if (sequenceParallel)

@@ -4,6 +4,10 @@
 #include "kerf/Transforms/Passes.h"
 #include "kerf/Upstream/Upstream.h"
 
+#include "mlir/IR/Dominance.h"
+#include "mlir/IR/PatternMatch.h"
+#include "mlir/Transforms/CSE.h"
+
 namespace kerf {
 
 #define GEN_PASS_DEF_RAISEPASS
@@ -25,7 +29,13 @@ struct RaisePass : impl::RaisePassBase<RaisePass> {
       signalPassFailure();
       return;
     }
-    llvm::for_each(*translated, normalizeLayouts);
+    for (mlir::func::FuncOp function : *translated) {
+      // Layers that share a weight each repeat its views, and would hide that it is one.
+      mlir::IRRewriter rewriter(&getContext());
+      mlir::DominanceInfo dominance;
+      mlir::eliminateCommonSubExpressions(rewriter, dominance, function);
+      normalizeLayouts(function);
+    }
     if (translated->empty())
       raiseIdioms(getOperation(), explain);
     else

@@ -24,12 +24,11 @@ Value topOfFloats(Translation &b, Value keys, int64_t count) {
 /// takes integers and a dynamic size.
 Values findExtreme(Translation &b, Reduction kind, Value x) {
   int64_t last = rankOf(x) - 1;
-  bool hasFloats = isa<FloatType>(getElementTypeOrSelf(x));
-  x = hasFloats ? x : b.convert(x, b.getI64Type());
+  x = hasFloats(x) ? x : b.convert(x, b.getI64Type());
   Size size = b.sizeOf(x, last);
   Value best = b.reduce(kind, x, last), isBest = b.map(Function::Eq, {x, best});
   // A NaN makes the extreme NaN, which equals nothing.
-  if (hasFloats)
+  if (hasFloats(x))
     isBest = b.map(Function::Or, {isBest, b.map(Function::Ne, {x, x})});
   return {best, b.reduce(Reduction::Min, b.select(isBest, b.iota(size), b.valueOf(size)), last)};
 }
@@ -53,9 +52,9 @@ Value topOfIntegers(Translation &b, Value keys, int64_t count) {
 Values pick(Translation &b, Value x, Value keys, int64_t count) {
   expectFit(rankOf(x) > 0 && count > 0);
   expect(count <= shapeOf(x).back(), "it picks from a dynamic dimension");
-  Value indices = isa<FloatType>(getElementTypeOrSelf(x)) ? topOfFloats(b, keys, count)
-                  : count == 1                            ? findExtreme(b, Reduction::Max, keys)[1]
-                                                          : topOfIntegers(b, keys, count);
+  Value indices = hasFloats(x) ? topOfFloats(b, keys, count)
+                  : count == 1 ? findExtreme(b, Reduction::Max, keys)[1]
+                               : topOfIntegers(b, keys, count);
   return {TakeAlongOp::create(b, x, indices, rankOf(x) - 1), indices};
 }
 
@@ -311,8 +310,7 @@ Values translateLinalgArgmax(Translation &b, Operation *any) {
   auto [value, index] = entryOf(op.getOutputs());
   Value x = b.tensorOf(op.getInputs()[0]);
   // torch-mlir writes a softmax's maximum in this way, also of a dynamic dimension.
-  if (op->getResult(!indexLeads).use_empty() && isa<FloatType>(getElementTypeOrSelf(x)) &&
-      reducer.keepsBest(1)) {
+  if (op->getResult(!indexLeads).use_empty() && hasFloats(x) && reducer.keepsBest(1)) {
     Value most = b.withoutUnit(b.reduce(Reduction::Max, x, dims[0]), dims[0]);
     Values results(2);
     results[indexLeads] = b.map(Function::Max, {most, b.tensorOf(value)});

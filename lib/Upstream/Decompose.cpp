@@ -252,9 +252,7 @@ public:
   }
 
 private:
-  Value wide(Value x) {
-    return isa<FloatType>(getElementTypeOrSelf(x)) ? b.convert(x, b.getF32Type()) : x;
-  }
+  Value wide(Value x) { return hasFloats(x) ? b.convert(x, b.getF32Type()) : x; }
   Value number(const APFloat &value) { return b.real(value.convertToDouble()); }
   Value zeros(ArrayRef<Size> sizes) { return b.broadcast(b.real(0), sizes); }
   /// Of an op whose result is like its first operand, but for the last size.

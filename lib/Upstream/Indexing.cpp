@@ -43,8 +43,8 @@ void spellOutIndices(TensorBuilder &b, Value source, MutableArrayRef<Index> indi
 bool isTable(Value source) {
   auto reshape = source.getDefiningOp<ReshapeOp>();
   Operation *op = (reshape ? reshape.getInput() : source).getDefiningOp();
-  return rankOf(source) == 2 && ShapedType::isStaticShape(shapeOf(source)) &&
-         isa<FloatType>(getElementTypeOrSelf(source)) && (!op || op->getNumOperands() == 0);
+  return rankOf(source) == 2 && ShapedType::isStaticShape(shapeOf(source)) && hasFloats(source) &&
+         (!op || op->getNumOperands() == 0);
 }
 
 } // namespace

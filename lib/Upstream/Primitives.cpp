@@ -269,7 +269,7 @@ private:
   /// Combines the terms in f32 or i64. `loops` are those of the result.
   Value accumulate(Value result, ArrayRef<Input> inputs, ArrayRef<int64_t> loops, int64_t count,
                    Function function, Body term) {
-    bool isReal = isa<FloatType>(getElementTypeOrSelf(result));
+    bool isReal = hasFloats(result);
     int sign = function == Function::Add ? 0 : function == Function::Min ? 1 : -1;
     TypedAttr start = b.getI64IntegerAttr(sign < 0 ? INT64_MIN : sign * INT64_MAX);
     if (isReal)

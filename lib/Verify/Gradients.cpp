@@ -13,8 +13,6 @@ using namespace mlir;
 namespace kerf::verifier {
 namespace {
 
-bool hasFloats(Value value) { return isa<FloatType>(getElementTypeOrSelf(value)); }
-
 bool stopsGradient(Operation &op) {
   auto foreign = dyn_cast<ForeignOp>(op);
   return foreign && foreign.getStopsGradient();

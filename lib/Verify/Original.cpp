@@ -1,5 +1,7 @@
 #include "Original.h"
 
+#include "kerf/Dialect/Kerf/TensorBuilder.h"
+
 #include "support/Error.h"
 
 #include "llvm/ADT/StringExtras.h"
@@ -24,15 +26,28 @@ bool isProduct(Operation *op) {
   return map ? map.getFunction() == Function::Mul : isa<MulOp>(op);
 }
 
+/// The operand of a select whose other choice is zero.
+OpOperand *maskedBy(Operation *op) {
+  auto map = dyn_cast<MapOp>(op);
+  for (unsigned kept : {1, 2})
+    if (map && map.getFunction() == Function::Select && getNumber(op->getOperand(3 - kept)) == 0 &&
+        op->getOperand(kept).getType() == map.getType())
+      return &op->getOpOperand(kept);
+  return nullptr;
+}
+
 bool hasTerms(Operation *op) {
-  return op && (isProduct(op) || isa<AddOp, CombineOp, ConcatOp, DispatchOp, EmbeddingOp, LinearOp,
-                                     ReshapeOp, ScaleOp, TransposeOp>(op));
+  return op && (isProduct(op) || maskedBy(op) ||
+                isa<AddOp, CombineOp, ConcatOp, DispatchOp, EmbeddingOp, LinearOp, ReshapeOp,
+                    ScaleOp, TransposeOp>(op));
 }
 
 /// The operands whose terms, one after another, are those of an op other than an addition.
 MutableArrayRef<OpOperand> sourcesOfTerms(Operation *op) {
   if (isa<ConcatOp, ReshapeOp, ScaleOp, TransposeOp>(op))
     return op->getOpOperands();
+  if (OpOperand *kept = maskedBy(op))
+    return *kept;
   for (OpOperand &factor : isProduct(op) ? op->getOpOperands() : MutableArrayRef<OpOperand>())
     if (factor.get().getType() == op->getResult(0).getType() &&
         hasTerms(factor.get().getDefiningOp()))

@@ -33,7 +33,8 @@ public:
       requireIntact(instruction->traced() || !instruction->operation_as_Probe(),
                     "a probe is not marked as traced");
       int made = parameterMadeBy(*instruction);
-      computedParameters.insert(made);
+      if (made >= 0)
+        computedParameters.insert(made);
       if (const auto *measure = instruction->operation_as_Measure(); measure && arenas) {
         if (!sizes.find(measure->size())) {
           bound.measures = measure->size();

@@ -473,6 +473,16 @@ def experts_with_shares(x, router, up, down):
     return x + sum(gate * (jax.nn.silu(x @ up[n]) @ down[n]) for n, gate in enumerate(gates))
 
 
+def masked_experts(x, router, up, down):
+    gates, chosen = jax.nn.softmax(x @ router), (x @ router).argmax(-1, keepdims=True)
+    for n, result in enumerate([jax.nn.silu(x @ up[n]) @ down[n] for n in range(len(up))]):
+        if n % 2:
+            x += jnp.where(chosen == n, result * gates[:, n, None], 0)
+        else:
+            x += jnp.where(chosen != n, 0, result) * gates[:, n, None]
+    return x
+
+
 def gated_experts(gate, x, router, up, down, biases):
     gates = gate(x @ router)
     results = (jax.nn.silu(x @ up[n]) @ down[n] + biases[n] for n in range(len(up)))

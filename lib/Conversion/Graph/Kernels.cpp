@@ -343,8 +343,7 @@ private:
 
   void lower(Operation *any) {
     Value result = any->getNumResults() == 1 ? any->getResult(0) : nullptr;
-    if (result && isStored(result) &&
-        (isa<WeightOp>(any) || isa<FloatType>(getElementTypeOrSelf(result))))
+    if (result && isStored(result) && (isa<WeightOp>(any) || hasFloats(result)))
       return;
     if (std::optional<Count> value = shapes.valueOf(result)) {
       std::optional<int64_t> number = value->number();

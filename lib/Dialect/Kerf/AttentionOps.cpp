@@ -60,7 +60,7 @@ LogicalResult verifyExtras(CausalAttention op) {
     return op.emitOpError(
         "expects one operand for each of 'alibi', 'sinks', 'relative' and 'sparse' that is set");
   for (Value extra : op.getExtras().drop_back(op.getSparse()))
-    if (!isa<FloatType>(getElementTypeOrSelf(extra)))
+    if (!hasFloats(extra))
       return op.emitOpError("expects its slopes, sinks and relative bias to be floats");
   ArrayRef<int64_t> heads = shapeOf(op.getQuery()).drop_back();
   auto expectRows = [&](StringRef what, Value value, ArrayRef<int64_t> leading) {

@@ -41,8 +41,7 @@ Value unchangedInput(Operation *op) {
 /// The weight that `op` takes apart, if its parts can be read at load instead.
 WeightOp weightToNarrow(Operation *op) {
   auto weight = op->getOperand(0).getDefiningOp<WeightOp>();
-  bool isFloats = weight && isa<FloatType>(weight.getType().getElementType());
-  return isFloats && !isFrozen(op) ? weight : nullptr;
+  return weight && hasFloats(weight) && !isFrozen(op) ? weight : nullptr;
 }
 
 } // namespace

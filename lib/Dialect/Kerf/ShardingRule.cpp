@@ -100,6 +100,8 @@ void ShardingRule::print(llvm::raw_ostream &out) const {
     out << ", linear";
   if (bilinear)
     out << ", bilinear";
+  if (masked)
+    out << ", masks operand " << *masked;
 }
 
 } // namespace kerf

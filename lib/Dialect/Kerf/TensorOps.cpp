@@ -9,8 +9,6 @@ using namespace mlir;
 namespace kerf {
 namespace {
 
-bool isFloat(Value value) { return isa<FloatType>(getElementTypeOrSelf(value)); }
-
 int64_t countDynamic(ArrayRef<int64_t> shape) { return llvm::count(shape, ShapedType::kDynamic); }
 
 LogicalResult expectSizes(Operation *op, ValueRange sizes, int64_t count) {
@@ -84,11 +82,11 @@ LogicalResult MapOp::verify() {
     return emitOpError() << "expects " << count << " operand(s) for "
                          << stringifyFunction(function);
   if ((function == Function::Div || (function >= Function::Exp && function <= Function::Erf)) &&
-      !isFloat(*this))
+      !hasFloats(*this))
     return emitOpError() << "expects the result of " << stringifyFunction(function)
                          << " to be floats";
   if (function >= Function::And && function <= Function::Xor &&
-      (isFloat(*this) || llvm::any_of(getInputs(), isFloat)))
+      (hasFloats(*this) || llvm::any_of(getInputs(), hasFloats)))
     return emitOpError() << "expects integers for " << stringifyFunction(function);
   FailureOr<SmallVector<int64_t>> shape = commonShape(*this, getInputs());
   return failed(shape) ? failure() : expectShape(*this, "the result", getResult(), *shape);
@@ -106,7 +104,7 @@ LogicalResult ForeignOp::verify() {
 }
 
 LogicalResult ReduceOp::verify() {
-  if (getKind() == Reduction::Mean && !isFloat(*this))
+  if (getKind() == Reduction::Mean && !hasFloats(*this))
     return emitOpError("expects floats for a mean");
   if (failed(expectDim(*this, getInput(), getDim())))
     return failure();
@@ -162,11 +160,11 @@ LogicalResult RotateOp::verify() {
 }
 
 Value SdpaOp::getKept() {
-  return getMasks().empty() || isFloat(getMasks().front()) ? nullptr : getMasks().front();
+  return getMasks().empty() || hasFloats(getMasks().front()) ? nullptr : getMasks().front();
 }
 
 Value SdpaOp::getBias() {
-  return getMasks().empty() || !isFloat(getMasks().back()) ? nullptr : getMasks().back();
+  return getMasks().empty() || !hasFloats(getMasks().back()) ? nullptr : getMasks().back();
 }
 
 LogicalResult SdpaOp::verify() {

@@ -1,6 +1,8 @@
 // The sharding rules of KerfTensorOps.td.
 #include "RuleParts.h"
 
+#include "kerf/Dialect/Kerf/TensorBuilder.h"
+
 using namespace mlir;
 
 namespace kerf {
@@ -10,6 +12,10 @@ using namespace rules;
 ShardingRule MapOp::getShardingRule() {
   ShardingRule rule = elementwiseRule(*this);
   rule.bilinear = getFunction() == Function::Mul;
+  for (unsigned kept : {1, 2})
+    if (getFunction() == Function::Select && getNumber(getOperand(3 - kept)) == 0 &&
+        getOperand(kept).getType() == getType())
+      rule.masked = kept;
   return rule;
 }
 

@@ -12,6 +12,7 @@
 #include "mlir/IR/Builders.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/IR/OpImplementation.h"
+#include "mlir/IR/TypeUtilities.h"
 #include "mlir/Interfaces/InferTypeOpInterface.h"
 #include "mlir/Interfaces/SideEffectInterfaces.h"
 
@@ -83,6 +84,10 @@ constexpr llvm::StringLiteral kDropout = "kerf.dropout";
 
 inline llvm::ArrayRef<int64_t> shapeOf(mlir::Value tensor) {
   return mlir::cast<mlir::ShapedType>(tensor.getType()).getShape();
+}
+
+inline bool hasFloats(mlir::Value value) {
+  return mlir::isa<mlir::FloatType>(mlir::getElementTypeOrSelf(value));
 }
 
 /// The type of `tensor`, with another size along `dim`.

@@ -72,6 +72,8 @@ struct ShardingRule {
   /// The op is linear in all its operands together, as a transpose or a concatenation is, or in
   /// each of two, as a product is. Partial sums may pass through those operands.
   bool linear = false, bilinear = false;
+  /// Each element of the result is zero or that of this operand, which may be a partial sum.
+  std::optional<unsigned> masked;
 
   /// Adds a factor. A dynamic one is never split over the tensor-parallel ranks.
   Term add(int64_t size, FactorKind kind = FactorKind::Parallel);
