@@ -11,7 +11,7 @@ from torch import nn
 from torch.export import Dim
 
 import kerf
-from kerf.pytorch import choices, export
+from kerf.pytorch.table import INFERENCE, TRANSLATORS
 
 
 def ints(x):
@@ -37,6 +37,20 @@ def attention(x, fill, mask):
     ]
 
 
+def put(x, index, values, adds=False):
+    if adds:
+        return x.index_put(index, values, accumulate=True)
+    y = x.clone()
+    y[index] = values
+    return y
+
+
+def image(x):
+    return x.unflatten(-1, (2, 6)).transpose(1, 2)
+
+
+SOME, TWICE = torch.tensor([5, 0, -1]), torch.tensor([2, 7, 2])
+KERNEL = torch.arange(36.0).sin().view(2, 2, 3, 3)
 GROUPS = {
     "unary": lambda x: [
         -x, x.abs().sqrt(), x.floor(),
@@ -96,7 +110,37 @@ GROUPS = {
         x.index_select(1, torch.tensor([1, 1])), F.embedding(ints(x).abs() % 4, x[0, 0].view(4, 3)),
         written(x), without_autocast(x),
     ],
+    "windows": lambda x: [
+        x.unfold(1, 3, 2), x.unfold(-1, 4, 1), F.pad(x, (-1, 2, 1, -2), value=3),
+        *(F.pad(image(x), (2, 3, 1, 0), mode) for mode in ("reflect", "replicate", "circular")),
+        F.avg_pool1d(x, 3, 2), F.avg_pool1d(x, 4, 3, 1, True), F.max_pool1d(x, 3, 2, 1, 2),
+        F.avg_pool2d(image(x), (3, 2), 2, 1, count_include_pad=False), F.max_pool2d(image(x), 3),
+        F.max_pool3d(image(x)[:, None], 2, 1), F.adaptive_avg_pool1d(x.mT, 1),
+        F.adaptive_avg_pool2d(image(x), (4, 11)), F.pixel_shuffle(x.mT[..., None], 2),
+        F.conv_transpose2d(image(x), KERNEL, x[0, 0, :2], (2, 3), 1, (1, 0), dilation=(1, 2)),
+        F.conv_transpose1d(x.mT[:, :2], KERNEL[:, :, 0], stride=3, groups=2),
+    ],
+    "resampling": lambda x: [
+        *(F.interpolate(image(x), (5, 11), mode=own) for own in ("nearest", "bilinear", "bicubic")),
+        F.interpolate(image(x), scale_factor=2, mode="bilinear", align_corners=True),
+        F.interpolate(x.mT, 10, mode="linear"),
+        F.grid_sample(image(x), x.unflatten(-1, (6, 2)), align_corners=False),
+    ],
+    "channels": lambda x: [
+        F.batch_norm(x.mT, x[0, 0], x[0, 1].exp(), x[1, 0], x[1, 1]),
+        F.batch_norm(x[0], x[0, 0], x[0, 1].exp()), F.group_norm(x.mT, 3, x[0, 0], x[0, 1]),
+        F.group_norm(image(x) + 100, 2, eps=0.1) / 100,
+    ],
+    "writes": lambda x: [
+        put(x, (..., SOME), x[..., :3] * 2), put(x, (slice(None), SOME), x[0, 0]),
+        put(x, (SOME[1:], slice(None), SOME[:, None]), x[0, :, 0]), put(x, x > 0, 7.0),
+        put(x, x[..., 0] > 0, x[0, 0]), put(x, (slice(None), x[0] > 0), -1.0),
+        put(ints(x), (..., SOME), 2**40 + 1), put(x[0, 0], (TWICE,), x[1, 0, :3], adds=True),
+        x.index_add(2, TWICE, x[..., 3:6], alpha=2), x.index_copy(1, SOME[:2], -x[:, :2]),
+        x.index_fill(2, SOME, 3), x * ints(x).max().item() + x.sum().item() / 9,
+    ],
     "products": lambda x: [
+        torch.einsum("bhld,lrd->bhlr", image(x), x[0].unflatten(-1, (2, 6))),
         x @ x.mT, x @ x[0, 0], x[0, 0] @ x.mT,
         torch.baddbmm(x[:, :1, :1], x, x.mT, beta=2, alpha=3), torch.einsum("bid,bjd->ij", x, x),
         torch.einsum("...d,e,d", x, x[0, 0, :5], x[0, 1]), torch.einsum("bid,cjd->jbc", x, x),
@@ -148,6 +192,27 @@ def test_bad_indices_and_divisors(target):
     assert sharded(torch.tensor([-5, 4])).tolist() == [-2, 5]
 
 
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int32, torch.int64], ids=str)
+def test_a_buffer_may_hold_integers(dtype, target):
+    module = Applying(lambda x: x * module.table[:2, 1:] + module.table.sum())
+    module.table = nn.Buffer(torch.arange(-4, 8).view(3, 4).to(dtype))
+    x = torch.randn(2, 3)
+    sharded = kerf.shard(module, (x,), mesh={"tp": 2}, target=target)
+    torch.testing.assert_close(sharded(x), module(x))
+
+
+def test_a_check_of_a_value_is_made_in_every_call():
+    def checked(x):
+        torch._check(x.max().item() < 5)
+        return x + 1
+
+    sharded = kerf.shard(Applying(checked), (torch.arange(3),), target="cpu")
+    assert sharded(torch.tensor([4, 0, 1])).tolist() == [5, 1, 2]
+    with pytest.raises(kerf.KerfError, match="assertion"):
+        sharded(torch.tensor([0, 5, 1]))
+
+
 def test_an_output_argument_is_written():
     def doubled(x):
         y = torch.zeros(2, 3)
@@ -177,7 +242,5 @@ def test_the_docs_list_every_op():
     page = (Path(__file__).parents[2] / "docs/pytorch.md").read_text()
     listed = set(re.findall(r"`(\w+)`", page.partition("## Ops")[2]))
     assert {
-        op
-        for op in export.TRANSLATORS | choices.TABLE
-        if not re.match(r"_|sym_|lift_|native_|detach_", op)
+        op for op in TRANSLATORS | INFERENCE if not re.match(r"_|sym_|lift_|native_|detach_", op)
     } <= listed

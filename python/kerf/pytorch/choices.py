@@ -4,10 +4,7 @@ from typing import Any
 
 from kerf.pytorch.builder import FLOATS, Builder, UnsupportedError, Value, is_static, spliced
 from kerf.pytorch.reshaping import reshape, unsqueeze
-from kerf.pytorch.table import TRANSLATORS, Call, Translator, translates
-
-# Beside the common table, since training leaves these to PyTorch's own kernels.
-TABLE: dict[str, Translator] = {}
+from kerf.pytorch.table import INFERENCE, TRANSLATORS, Call, translates
 
 # The time of a sort grows with the square of its length.
 _LONGEST_SORT = 1024
@@ -19,7 +16,7 @@ def _as_last(b: Builder, x: Value, dim: int) -> Value:
     return b.swap_last(x, dim)
 
 
-@translates("topk sort", TABLE)
+@translates("topk sort", INFERENCE)
 def _best(b: Builder, c: Call) -> list[Value]:
     x = _as_last(b, c.x, c.dim)
     last, size, count = x.rank - 1, x.shape[-1], c.result_shape[c.dim]
@@ -37,7 +34,7 @@ def _best(b: Builder, c: Call) -> list[Value]:
     return [b.swap_last(own, c.dim) for own in (b.take_along(x, last, indices), indices)]
 
 
-@translates("max min", TABLE)
+@translates("max min", INFERENCE)
 def _extreme(b: Builder, c: Call) -> Any:
     result = TRANSLATORS[c.op](b, c)
     if c.dim is None:
@@ -57,7 +54,7 @@ def dim_of_indices(c: Call) -> int:
     return dim
 
 
-@translates("scatter scatter_add", TABLE)
+@translates("scatter scatter_add", INFERENCE)
 def _scatter(b: Builder, c: Call) -> Value:
     dim = dim_of_indices(c)
     x, indices = (_as_last(b, own, dim) for own in (c.x, c.index))

@@ -79,6 +79,9 @@ def _einsum(b: Builder, c: Call) -> Value:
         rows, columns = (
             "".join(n for n in term if n not in shared + depth) for term in (own, other)
         )
+        # With a table for each query, as of relative positions, the heads are no matrix's rows.
+        is_per_row = len(rows) > 1 and [n for n in own if n not in depth][-1] in shared
+        shared, rows = (rows + shared, "") if is_per_row else (shared, rows)
         batch = [*shared, *rows[:-1], *columns[:-1]]
         left = _arrange(b, x, own, [*batch, rows[-1:], depth])
         right = _arrange(b, y, other, [*batch, depth, columns[-1:]])

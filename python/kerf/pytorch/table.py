@@ -27,6 +27,8 @@ class Call:
 Translator = Callable[[Any, Call], Any]
 
 TRANSLATORS: dict[str, Translator] = {}
+# Only for kerf.shard, since training leaves these to PyTorch's own kernels.
+INFERENCE: dict[str, Translator] = {}
 
 
 def translates(

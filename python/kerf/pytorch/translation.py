@@ -10,9 +10,10 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.fx import Node
 
 from kerf.errors import KerfError
-from kerf.pytorch import choices, complex_numbers, convolutions
+from kerf.pytorch import channel_norms, choices, complex_numbers, convolutions, windows, writes  # noqa: F401 (for the table)
 from kerf.pytorch.builder import Builder, UnsupportedError, Value, is_static, quoted
-from kerf.pytorch.table import TRANSLATORS
+from kerf.pytorch.reshaping import reshape
+from kerf.pytorch.table import INFERENCE, TRANSLATORS
 from kerf.pytorch.walk import DTYPES, Walk, aten_name, describe, expression_of, is_scalar, stand_in
 
 
@@ -35,7 +36,7 @@ class Translation(Walk):
         conditions: list[Any],
         find_names: Callable[[str, torch.Tensor], list[str]],
     ) -> None:
-        super().__init__(Builder(), TRANSLATORS | choices.TABLE | convolutions.TABLE)
+        super().__init__(Builder(), TRANSLATORS | INFERENCE)
         self._find_names = find_names
         self.weights: dict[str, torch.Tensor] = {}
         self._program = program
@@ -119,6 +120,12 @@ class Translation(Walk):
             return getattr(own.meta.get("val"), "dtype", None) == torch.complex64
 
         name, example = aten_name(node), node.meta.get("val")
+        if name in ("item", "_local_scalar_dense") and is_scalar(node):
+            # The export gives a symbol for the value. That of a truth value is compared with 1.
+            for symbol in sympy.sympify(expression_of(example)).free_symbols:
+                value = reshape(self._builder, args[0], ())
+                kind = "i64" if symbol.is_integer else "f32"
+                self._builder.known.setdefault(symbol, self._builder.convert(value, kind))
         if not name or is_scalar(node) or not any(map(is_complex, [node, *node.all_input_nodes])):
             return super()._translate(node, args, kwargs)
         if name.startswith("_assert"):

@@ -72,7 +72,7 @@ def Runtime_PackOp : Runtime_Op<"pack", [Pure]> {
     weight may come through `kerf.reshape` and `kerf.slice`. A result of three dimensions has a
     matrix for each expert. If `quantized`, it keeps its weights' codes and scales.
   }];
-  let arguments = (ins Variadic<Runtime_Parameter>:$weights, DenseI64ArrayAttr:$first_rows,
+  let arguments = (ins Variadic<AnyStaticShapeTensor>:$weights, DenseI64ArrayAttr:$first_rows,
                        DenseBoolArrayAttr:$transposed, UnitAttr:$quantized);
   let results = (outs Runtime_Parameter:$result);
   let hasVerifier = 1;
