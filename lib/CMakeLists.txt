@@ -30,8 +30,8 @@ kerf_layer(KerfAnalysis Analysis USES Dialect Planning format support
   SOURCES AxisGraph.cpp Blocks.cpp Constants.cpp FunctionAxes.cpp Layers.cpp Magnitudes.cpp
           Patterns.cpp PerExpert.cpp Shapes.cpp Shares.cpp Sizes.cpp Work.cpp)
 kerf_layer(KerfUpstream Upstream USES Analysis Dialect format support
-  SOURCES Booleans.cpp Bytes.cpp Calls.cpp Choices.cpp Complex.cpp Constants.cpp ControlFlow.cpp
-          Decompose.cpp Elementwise.cpp FromLinalg.cpp FromShape.cpp FromStableHlo.cpp
+  SOURCES Booleans.cpp Bytes.cpp Calls.cpp Choices.cpp Complex.cpp ComplexLinalg.cpp Constants.cpp
+          ControlFlow.cpp Decompose.cpp Elementwise.cpp FromLinalg.cpp FromShape.cpp FromStableHlo.cpp
           FromStableHloReductions.cpp FromTensor.cpp FromTosa.cpp IndexVectors.cpp Indexing.cpp
           Inlining.cpp Overwrite.cpp Primitives.cpp Scalars.cpp Scatter.cpp ShardingHints.cpp
           StandIns.cpp ToLinalg.cpp Translate.cpp)
@@ -43,9 +43,8 @@ kerf_layer(KerfTransforms Transforms
   USES Analysis Dialect Planning Raise Upstream Verify format support
   SOURCES DeriveGradients.cpp DetectPatterns.cpp ExtractRank.cpp InsertCollectives.cpp
           OuterAxis.cpp Overlap.cpp PartialSums.cpp Partition.cpp Plan.cpp PrintRules.cpp
-          Quantize.cpp Raise.cpp ReadTpPlan.cpp
-          Replicate.cpp SetDType.cpp ShardExperts.cpp SinkGathers.cpp SplitContext.cpp
-          SplitStages.cpp ToLinalg.cpp VerifySharding.cpp)
+          Quantize.cpp Raise.cpp ReadTpPlan.cpp Replicate.cpp SetDType.cpp ShardExperts.cpp
+          SinkGathers.cpp SplitContext.cpp SplitStages.cpp ToLinalg.cpp VerifySharding.cpp)
 kerf_layer(KerfConversion Conversion USES Analysis Dialect Upstream Verify format support
   SOURCES AddProbes.cpp ChosenExperts.cpp Formula.cpp FuseKernels.cpp Graph/Buffers.cpp
           Graph/Elementwise.cpp Graph/Kernels.cpp Graph/Tensor.cpp LowerCollectives.cpp LowerGraph.cpp

@@ -5,6 +5,7 @@ mpirun -n 3 python from_jax.py KERF_PREFIX, where that folder has Kerf's bin/ an
 
 import ctypes
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -37,6 +38,7 @@ class Matrix(ctypes.Structure):
                 ("sizes", ctypes.c_int64 * 2), ("strides", ctypes.c_int64 * 2)]  # fmt: skip
 
 
+llvm = Path(str(shutil.which("mlir-opt-22"))).resolve().parents[1] / "lib"
 with tempfile.TemporaryDirectory() as folder:
     steps = [
         [PREFIX / "bin/kerf-opt", "--kerf-raise", f"--kerf-auto-shard=tp={RANKS}",
@@ -50,7 +52,8 @@ with tempfile.TemporaryDirectory() as folder:
          "--reconcile-unrealized-casts"],
         ["mlir-translate-22", "--mlir-to-llvmir"],
         ["clang-22", "-O2", "-w", "-shared", "-fPIC", "-x", "ir", "-", "-o", f"{folder}/rank.so",
-         f"-L{PREFIX}/lib", f"-Wl,-rpath,{PREFIX}/lib", "-lkerf_collectives_mpi", "-lm"],
+         f"-L{PREFIX}/lib", f"-L{llvm}", f"-Wl,-rpath,{PREFIX}/lib:{llvm}",
+         "-lkerf_collectives_mpi", "-lmlir_c_runner_utils", "-lm"],
     ]  # fmt: skip
     text = jax.export.export(jax.jit(layer))(x).mlir_module()  # The weights are constants.
     for step in steps:

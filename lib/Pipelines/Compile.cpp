@@ -84,7 +84,7 @@ FailureOr<OwningOpRef<ModuleOp>> load(const CompileOptions &options, MLIRContext
   FailureOr<OwningOpRef<ModuleOp>> module = parseModel(model, context);
   if (succeeded(module) && hasUpstreamTensorOps(**module) &&
       (failed(runPasses(**module, [](PassManager &pm) { pm.addPass(createRaisePass()); })) ||
-       ((!options.bundle.empty() || options.dtype) && failed(embedConstants(**module)))))
+       failed(embedConstants(**module, !options.bundle.empty() || options.dtype))))
     return failure();
   if (failed(module) || !options.dtype)
     return module;

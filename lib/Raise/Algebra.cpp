@@ -1,5 +1,7 @@
-// Other spellings of a mean, a variance and the activations.
+// Other spellings of a mean, a variance, the activations and a stack.
 #include "Patterns.h"
+
+#include "kerf/Analysis/Constants.h"
 
 #include <cmath>
 
@@ -94,10 +96,28 @@ LogicalResult raiseActivation(MapOp op, PatternRewriter &rewriter) {
   return become(op.getOperand(0) == x ? Activation::Silu : Activation::Sigmoid, x);
 }
 
+/// A select by the index in a last dimension of 2 stacks its operands, as in a view of complex
+/// numbers as pairs.
+LogicalResult raiseStack(MapOp op, PatternRewriter &rewriter) {
+  if (op.getFunction() != Function::Select || rankOf(op.getOperand(0)) == 0 ||
+      shapeOf(op.getOperand(0)).back() != 2)
+    return failure();
+  size_t last = rankOf(op) - 1;
+  SmallVector<int64_t> holds = evaluateIndices(op.getOperand(0));
+  std::array<Value, 2> parts{op.getOperand(1), op.getOperand(2)};
+  if (holds.size() != 2 || (holds[0] == 0) == (holds[1] == 0) ||
+      llvm::any_of(parts, [&](Value part) { return part.getType() != resized(op, last, 1); }))
+    return failure();
+  if (holds[0] == 0)
+    std::swap(parts[0], parts[1]);
+  rewriter.replaceOpWithNewOp<ConcatOp>(op, ValueRange(parts), last);
+  return success();
+}
+
 } // namespace
 
 void addAlgebraPatterns(RewritePatternSet &patterns) {
-  patterns.add(raiseMean).add(centerVariance).add(raiseActivation);
+  patterns.add(raiseMean).add(centerVariance).add(raiseActivation).add(raiseStack);
 }
 
 } // namespace kerf::raising

@@ -73,15 +73,55 @@ LogicalResult groupHeads(AnyAttention op, PatternRewriter &rewriter) {
   return success();
 }
 
+SmallVector<int64_t> withoutUnits(ArrayRef<int64_t> shape) {
+  return llvm::filter_to_vector(shape, [](int64_t size) { return size != 1; });
+}
+
+/// Whether a static broadcast gives `value`, through transposes and sizes of 1.
+bool isViewOfCopies(Value value) {
+  Operation *op = value.getDefiningOp();
+  if (auto copies = dyn_cast_if_present<BroadcastOp>(op))
+    return copies.getSizes().empty();
+  return (isa_and_present<TransposeOp>(op) ||
+          (isa_and_present<ReshapeOp>(op) &&
+           withoutUnits(shapeOf(value)) == withoutUnits(shapeOf(op->getOperand(0))))) &&
+         isViewOfCopies(op->getOperand(0));
+}
+
+/// Such a value, with a size of 1 wherever it is repeated.
+Value originalOf(TensorBuilder &b, Value value) {
+  Operation *op = value.getDefiningOp();
+  Value input = op->getOperand(0);
+  if (isa<BroadcastOp>(op))
+    return b.reshape(input, spliced(shapeOf(input), 0, 0,
+                                    SmallVector<int64_t>(rankOf(value) - rankOf(input), 1)));
+  Value original = originalOf(b, input);
+  if (auto moved = dyn_cast<TransposeOp>(op))
+    return b.transpose(original, moved.getPermutation());
+  SmallVector<int64_t> shape(shapeOf(value));
+  auto *place = shape.begin();
+  for (auto [size, own] : llvm::zip(shapeOf(input), shapeOf(original))) {
+    if (size == 1)
+      continue;
+    place = std::find(place, shape.end(), size);
+    *place++ = own;
+  }
+  return b.reshape(original, shape);
+}
+
 /// A concatenation takes its rank's slice of copies, but only right after they are made.
-LogicalResult repeatAfterTranspose(TransposeOp op, PatternRewriter &rewriter) {
-  auto copies = op.getInput().getDefiningOp<BroadcastOp>();
-  if (!copies || !copies.getSizes().empty() || rankOf(copies.getInput()) != rankOf(op) ||
-      !llvm::all_of(op->getUsers(), llvm::IsaPred<ConcatOp>))
-    return failure();
-  Value moved = transpose(rewriter, copies.getInput(), op.getPermutation());
-  rewriter.replaceOpWithNewOp<BroadcastOp>(op, op.getType(), moved, ValueRange());
-  return success();
+LogicalResult repeatLast(ConcatOp op, PatternRewriter &rewriter) {
+  for (OpOperand &part : op->getOpOperands()) {
+    if (part.get().getDefiningOp<BroadcastOp>() || !isViewOfCopies(part.get()))
+      continue;
+    TensorBuilder b(op);
+    b.setListener(rewriter.getListener());
+    Value copies =
+        BroadcastOp::create(b, part.get().getType(), originalOf(b, part.get()), ValueRange());
+    rewriter.modifyOpInPlace(op, [&] { part.set(copies); });
+    return success();
+  }
+  return failure();
 }
 
 bool repeatsHeads(Value value) {
@@ -104,7 +144,7 @@ Operation *raiseHeadMatmul(MatmulOp op, IRRewriter &rewriter) {
 } // namespace
 
 void addHeadPatterns(RewritePatternSet &patterns) {
-  patterns.add(groupHeads<SdpaOp>).add(groupHeads<AttentionOp>).add(repeatAfterTranspose);
+  patterns.add(groupHeads<SdpaOp>).add(groupHeads<AttentionOp>).add(repeatLast);
 }
 
 bool raiseHeadMatmuls(func::FuncOp function) {

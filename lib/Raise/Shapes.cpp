@@ -49,7 +49,7 @@ struct Merge {
 };
 
 // torch.nn's attention flattens batch and heads into one dimension. The heads
-// cannot be split there if it is dynamic, nor grouped, so the next two move the flattening down
+// cannot be split there if it is dynamic, nor grouped, so the next three move the flattening down
 // until it cancels.
 
 LogicalResult transposeBeforeFlatten(TransposeOp op, PatternRewriter &rewriter) {
@@ -65,6 +65,16 @@ LogicalResult transposeBeforeFlatten(TransposeOp op, PatternRewriter &rewriter) 
   rewriter.replaceOp(
       op, merge->apply(rewriter, transpose(rewriter, merge->source, permutation),
                        llvm::find(op.getPermutation(), dim) - op.getPermutation().begin()));
+  return success();
+}
+
+LogicalResult gatherBeforeFlatten(GatherOp op, PatternRewriter &rewriter) {
+  std::optional<Merge> merge = Merge::of(op.getInput());
+  if (!merge || merge->dim >= op.getDim())
+    return failure();
+  Value wider = GatherOp::create(rewriter, op.getLoc(), merge->source, op.getIndices(),
+                                 op.getDim() + merge->factors.size() - 1);
+  rewriter.replaceOp(op, merge->apply(rewriter, wider, merge->dim));
   return success();
 }
 
@@ -139,7 +149,7 @@ void addShapePatterns(RewritePatternSet &patterns) {
 }
 
 void addFlatteningPatterns(RewritePatternSet &patterns) {
-  patterns.add(transposeBeforeFlatten);
+  patterns.add(transposeBeforeFlatten).add(gatherBeforeFlatten);
   patterns.add(computeBeforeFlatten<MapOp>)
       .add(computeBeforeFlatten<MatmulOp>)
       .add(computeBeforeFlatten<SoftmaxOp>);

@@ -2,6 +2,9 @@
 #include "kerf/Dialect/Kerf/Matrices.h"
 #include "kerf/Dialect/Kerf/Quantization.h"
 
+#include "support/Error.h"
+#include "support/Numbers.h"
+
 using namespace mlir;
 
 namespace kerf {
@@ -104,13 +107,27 @@ SmallVector<Part, 1> partsOf(const Piece &piece, ArrayRef<int64_t> shape) {
   return parts;
 }
 
+/// Writes only the selected values of a table, as a matrix, and selects all of that.
 flatbuffers::Offset<flatbuffers::String> writeValues(flatbuffers::FlatBufferBuilder &out,
-                                                     WeightOp weight) {
-  if (!weight.getValuesAttr())
-    return 0;
-  auto values = llvm::to_vector(weight.getValuesAttr().getValues<float>());
+                                                     Selection &selection, int64_t width) {
+  auto &[rows, columns] = selection.held;
+  // A program is at most 2 GiB.
+  constexpr int64_t kMostBytes = int64_t{3} << 29;
+  int64_t count = totalSize(rows) * totalSize(columns);
+  if (out.GetSize() + count * int64_t{sizeof(float)} > kMostBytes)
+    fail(ErrorCode::InvalidArgument, "a rank holds at most ", formatBytes(kMostBytes),
+         " of constants, as f32; use more ranks, or pass the weights as arguments");
+  auto all = selection.weight.getValuesAttr().getValues<float>().begin();
+  std::vector<float> values;
+  values.reserve(count);
+  for (Range some : rows)
+    for (int64_t row : llvm::seq(some.begin, some.end))
+      for (auto [begin, end] : columns)
+        std::copy_n(all + (row * width + begin), end - begin, std::back_inserter(values));
+  for (Ranges &held : selection.held)
+    held = {{0, totalSize(held)}};
   return out.CreateSharedString(reinterpret_cast<const char *>(values.data()),
-                                values.size_in_bytes());
+                                values.size() * sizeof(float));
 }
 
 } // namespace
@@ -134,9 +151,17 @@ flatbuffers::Offset<fb::Parameter> writeParameter(flatbuffers::FlatBufferBuilder
     parts.append(partsOf(piece, sizes));
   for (auto &[selection, firstRow, transposed] : parts) {
     auto &[weight, held] = selection;
-    auto values = writeValues(out, weight);
+    std::vector<int64_t> stored = weight.getFullShape().vec();
+    flatbuffers::Offset<flatbuffers::String> values;
+    if (weight.getValuesAttr()) {
+      int64_t width = isStack    ? stored.back()
+                      : isMatrix ? llvm::product_of(llvm::drop_begin(stored))
+                                 : 1;
+      values = writeValues(out, selection, width);
+      stored = {totalSize(held[0]), totalSize(held[1])};
+    }
     auto names = out.CreateVectorOfStrings(weight.getNames());
-    auto shape = out.CreateVector(weight.getFullShape().vec());
+    auto shape = out.CreateVector(stored);
     auto rows = writeRanges(out, held[transposed]);
     auto columns = writeRanges(out, held[!transposed]);
     flatbuffers::Offset<fb::Quantization> quantization;

@@ -568,7 +568,11 @@ private:
 } // namespace
 
 FailureOr<std::string> serializeProgram(func::FuncOp function) {
-  return Serializer().run(function);
+  try {
+    return Serializer().run(function);
+  } catch (const Error &error) {
+    return emitError(function.getLoc(), error.what());
+  }
 }
 
 } // namespace kerf

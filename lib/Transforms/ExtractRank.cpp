@@ -17,22 +17,33 @@ std::optional<std::pair<size_t, Ranges>> sliceBefore(Operation *view, SliceOp sl
   if (auto moved = dyn_cast<TransposeOp>(view))
     return {{moved.getPermutation()[slice.getDim()], ranges}};
   // One layer's part of stacked weights.
-  if (auto other = dyn_cast<SliceOp>(view); other && other.getDim() < slice.getDim())
+  auto takesOne = [](SliceOp op) { return shapeOf(op)[op.getDim()] == 1; };
+  if (auto other = dyn_cast<SliceOp>(view);
+      other &&
+      (takesOne(other) == takesOne(slice) ? other.getDim() < slice.getDim() : takesOne(other)))
     return {{slice.getDim(), ranges}};
   if (auto map = dyn_cast<MapOp>(view); map && map.getFunction() == Function::Convert)
     return {{slice.getDim(), ranges}};
   if (!isa<ReshapeOp>(view) || !slice.getInput().getType().hasStaticShape())
     return std::nullopt;
   ArrayRef<int64_t> from = shapeOf(view->getOperand(0)), to = shapeOf(slice.getInput());
+  int64_t before = llvm::product_of(to.take_front(slice.getDim())), whole = to[slice.getDim()];
   for (auto [dim, size] : llvm::enumerate(from)) {
-    int64_t run = size > 1 && to[slice.getDim()] % size == 0 ? to[slice.getDim()] / size : 0;
-    if (run == 0 ||
-        llvm::product_of(from.take_front(dim)) != llvm::product_of(to.take_front(slice.getDim())) ||
-        llvm::any_of(ranges, [&](Range own) { return own.begin % run != 0 || own.end % run != 0; }))
+    // The sliced dimension may have `size` indices several times over, each a run of its own.
+    int64_t outer = llvm::product_of(from.take_front(dim));
+    if (size < 2 || before == 0 || outer == 0 || outer % before != 0 || whole == 0 ||
+        whole % (outer / before * size) != 0)
       continue;
-    for (Range &own : ranges)
-      own = {own.begin / run, own.end / run};
-    return {{dim, ranges}};
+    int64_t period = whole / (outer / before), run = period / size;
+    Ranges own, again;
+    for (Range range : ranges)
+      if (range.begin < period)
+        appendRange(own, {range.begin / run, std::min(range.end, period) / run});
+    for (int64_t first = 0; first < whole; first += period)
+      for (Range range : own)
+        appendRange(again, {first + range.begin * run, first + range.end * run});
+    if (again == ranges)
+      return {{dim, own}};
   }
   return std::nullopt;
 }
@@ -63,13 +74,15 @@ void hoistSlice(SliceOp slice) {
 
 /// Stacked weights are split into their layers, and slices can move only past slices.
 void unstack(SplitOp split) {
-  if (!isa<BlockArgument>(split.getInput()) || split.getDim() != 0 ||
-      llvm::any_of(split.getResults(), [](Value part) { return shapeOf(part)[0] != 1; }))
+  if (!isa<BlockArgument>(split.getInput()) || llvm::any_of(split.getResults(), [&](Value part) {
+        return shapeOf(part)[split.getDim()] != 1;
+      }))
     return;
   TensorBuilder builder(split);
   for (OpResult part : split.getResults())
     if (!part.use_empty())
-      part.replaceAllUsesWith(builder.slice(split.getInput(), 0, part.getResultNumber(), 1));
+      part.replaceAllUsesWith(builder.slice(split.getInput(), static_cast<int64_t>(split.getDim()),
+                                            part.getResultNumber(), 1));
   split.erase();
 }
 

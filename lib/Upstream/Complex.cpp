@@ -10,12 +10,6 @@ using namespace mlir;
 namespace kerf::upstream {
 namespace {
 
-bool isComplex(Type type) {
-  auto number =
-      isa<RankedTensorType>(type) ? dyn_cast<ComplexType>(getElementTypeOrSelf(type)) : nullptr;
-  return number && number.getElementType().isF32();
-}
-
 class ComplexSplitter {
 public:
   explicit ComplexSplitter(MLIRContext *context) : builder(context) {}
@@ -27,11 +21,12 @@ public:
       if (op->getName().getStringRef() == "stablehlo.while")
         captureInvariants(op);
       if (op->getName().getDialectNamespace() != "stablehlo" || op->getNumResults() != 1 ||
-          llvm::any_of(op->getOperands(),
-                       [&](Value x) { return isComplex(x.getType()) && !parts.contains(x); }))
+          llvm::any_of(op->getOperands(), [&](Value x) {
+            return hasComplexFloats(x.getType()) && !parts.contains(x);
+          }))
         return;
       builder.setInsertionPoint(current = op);
-      if (isComplex(op->getResult(0).getType()) ? split() : takePart())
+      if (hasComplexFloats(op->getResult(0).getType()) ? split() : takePart())
         replaced.push_back(op);
     });
     for (Operation *op : llvm::reverse(replaced))
@@ -102,7 +97,7 @@ private:
         "add broadcast_in_dim concatenate dynamic_broadcast_in_dim dynamic_gather dynamic_reshape "
         "dynamic_slice gather negate real_dynamic_slice reshape select slice subtract transpose";
     OperandRange given = current->getOperands();
-    size_t count = llvm::count_if(given.getTypes(), isComplex);
+    size_t count = llvm::count_if(given.getTypes(), hasComplexFloats);
     auto is = [&](StringRef wanted, size_t operands, size_t complex) {
       return name() == wanted && given.size() == operands && count == complex;
     };
@@ -135,22 +130,14 @@ private:
   Value copyFor(int part) {
     Operation *copy = builder.clone(*current);
     for (OpOperand &operand : copy->getOpOperands())
-      if (isComplex(operand.get().getType()))
+      if (hasComplexFloats(operand.get().getType()))
         operand.set(parts[operand.get()][part]);
     copy->getResult(0).setType(partType());
     return copy->getResult(0);
   }
 
   Value constantFor(DenseElementsAttr values, int part) {
-    SmallVector<float> numbers;
-    for (std::complex<float> number : values.getValues<std::complex<float>>()) {
-      numbers.push_back(part == 0 ? number.real() : number.imag());
-      if (values.isSplat())
-        break;
-    }
-    return make(
-        "constant", {},
-        builder.getNamedAttr("value", DenseElementsAttr::get(partType(), ArrayRef(numbers))));
+    return make("constant", {}, builder.getNamedAttr("value", complexPart(values, part)));
   }
 
   OpBuilder builder;
@@ -159,6 +146,23 @@ private:
 };
 
 } // namespace
+
+bool hasComplexFloats(Type type) {
+  auto number =
+      isa<RankedTensorType>(type) ? dyn_cast<ComplexType>(getElementTypeOrSelf(type)) : nullptr;
+  return number && number.getElementType().isF32();
+}
+
+DenseElementsAttr complexPart(DenseElementsAttr values, int part) {
+  SmallVector<float> numbers;
+  for (std::complex<float> number : values.getValues<std::complex<float>>()) {
+    numbers.push_back(part == 0 ? number.real() : number.imag());
+    if (values.isSplat())
+      break;
+  }
+  return DenseElementsAttr::get(values.getType().clone(Float32Type::get(values.getContext())),
+                                ArrayRef(numbers));
+}
 
 void splitComplexNumbers(func::FuncOp function) {
   ComplexSplitter(function.getContext()).run(function);

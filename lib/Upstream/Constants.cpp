@@ -4,8 +4,6 @@
 
 #include "kerf/Upstream/Upstream.h"
 
-#include "support/Numbers.h"
-
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/IR/DialectResourceBlobManager.h"
 
@@ -26,9 +24,9 @@ DenseElementsAttr denseOf(Attribute value) {
   AsmResourceBlob *blob = resource.getRawHandle().getBlob();
   ShapedType type = resource.getType();
   expect(blob != nullptr, "the file lacks its values");
-  expectFit(type.getElementType().isIntOrFloat() &&
-            std::ssize(blob->getData()) ==
-                type.getNumElements() * llvm::divideCeilSigned(type.getElementTypeBitWidth(), 8));
+  expectFit(type.getElementType().isIntOrFloat() || hasComplexFloats(type));
+  int64_t bits = hasComplexFloats(type) ? 64 : type.getElementTypeBitWidth();
+  expectFit(std::ssize(blob->getData()) == type.getNumElements() * llvm::divideCeilSigned(bits, 8));
   if (!type.getElementType().isInteger(1))
     return DenseElementsAttr::getFromRawBuffer(type, blob->getData());
   return DenseElementsAttr::get(
@@ -184,19 +182,13 @@ void narrowConstant(SliceOp slice) {
     constant.erase();
 }
 
-LogicalResult embedConstants(ModuleOp module) {
-  // Each rank's program has them all, and a program is at most 2 GiB.
-  constexpr int64_t kMostBytes = int64_t{3} << 29;
-  int64_t count = 0, bytes = 0;
+LogicalResult embedConstants(ModuleOp module, bool integersToo) {
+  int64_t count = 0;
   for (auto function : module.getOps<func::FuncOp>()) {
     for (auto op : llvm::make_early_inc_range(function.getOps<arith::ConstantOp>())) {
-      if (!isKerfTensor(op.getType()))
+      if (!isKerfTensor(op.getType()) || !(integersToo || hasFloats(op)))
         continue;
       auto type = cast<RankedTensorType>(op.getType());
-      bytes += type.getNumElements() * int64_t{sizeof(float)};
-      if (bytes > kMostBytes)
-        return emitError(op.getLoc()) << "a bundle holds at most " << formatBytes(kMostBytes)
-                                      << " of constants, as f32; pass the weights as arguments";
       TensorBuilder b(op);
       try {
         DenseElementsAttr values = upstream::asFloats(upstream::denseOf(op.getValue()));

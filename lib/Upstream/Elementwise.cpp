@@ -100,6 +100,16 @@ Value withSignOf(TensorBuilder &b, Value magnitude, Value x) {
   return b.select(compare(b, "lt", x, b.integer(0)), b.map(Function::Neg, magnitude), magnitude);
 }
 
+/// To the nearest whole number. A half goes to the even one, or else away from zero.
+Value rounded(TensorBuilder &b, Value x, bool tiesToEven) {
+  Value size = b.map(Function::Abs, x), below = b.map(Function::Floor, size);
+  Value rest = b.sub(size, below), goesUp = compare(b, "ge", rest, b.real(0.5));
+  if (tiesToEven)
+    goesUp = b.select(b.isZero(b.map(Function::Rem, {below, b.real(2)})),
+                      compare(b, "gt", rest, b.real(0.5)), goesUp);
+  return withSignOf(b, b.select(goesUp, b.add(below, b.real(1)), below), x);
+}
+
 /// Of one operand.
 Value spellOut(TensorBuilder &b, StringRef name, Value x, Type element) {
   using enum Function;
@@ -117,6 +127,12 @@ Value spellOut(TensorBuilder &b, StringRef name, Value x, Type element) {
     return isTruth(x) ? b.isZero(x) : b.map(Xor, {x, b.integer(-1)}, element);
   if (name == "ceil")
     return b.map(Neg, b.map(Floor, b.map(Neg, x)));
+  if (isReal && (name == "roundeven" || name == "round_nearest_even"))
+    return rounded(b, x, /*tiesToEven=*/true);
+  if (isReal && (name == "round" || name == "round_nearest_afz"))
+    return rounded(b, x, /*tiesToEven=*/false);
+  if (isReal && name == "trunc")
+    return withSignOf(b, b.map(Floor, b.map(Abs, x)), x);
   if (name == "square")
     return b.mul(x, x);
   if (name == "erfc")

@@ -270,38 +270,72 @@ private:
     }
     Value x = b.convert(operand(0), element()), kernel = b.convert(operand(1), element());
     expectFit(count >= 0 && rankOf(x) == rank() && rankOf(kernel) == rank());
-    expect(numbers("feature_group_count", 1)[0] == 1 && numbers("batch_group_count", 1)[0] == 1 &&
+    expect(numbers("batch_group_count", 1)[0] == 1 &&
                orOnes("lhs_dilation", count) == Numbers(count, 1) &&
                !StringRef(textOf(op->getAttr("window_reversal"))).contains("true") &&
                ShapedType::isStaticShape(shapeOf(kernel)),
-           "it has groups, or is transposed or reversed");
-    Numbers before(rank()), after(rank()), ofKernel(rank()), summed{rank()};
+           "it has groups in its batch, or is transposed or reversed");
+    auto [feature, outputs] = std::pair(dims[2][1], dims[1][0]);
+    int64_t groups = numbers("feature_group_count", 1)[0], inputs = shapeOf(kernel)[dims[1][1]];
+    expectFit(groups > 0 && shapeOf(kernel)[outputs] % groups == 0 &&
+              shapeOf(x)[dims[0][1]] == groups * inputs);
     auto padding = op->getAttrOfType<DenseIntElementsAttr>("padding");
     expectFit(!padding ||
               (padding.size() == 2 * count && padding.getElementType().isSignlessInteger(64)));
-    SmallVector<Size> loops = sizes();
-    loops.emplace_back(shapeOf(kernel)[dims[1][1]]);
+    Numbers before(rank()), after(rank());
+    for (int64_t side : llvm::seq(padding ? count : 0)) {
+      before[dims[0][side + 2]] = padding.getValues<int64_t>()[2 * side];
+      after[dims[0][side + 2]] = padding.getValues<int64_t>()[2 * side + 1];
+    }
+    x = pad(b, x, b.convert(b.real(0), element()), before, after);
+
+    // The loops are the result's dimensions, the groups, a group's inputs, and the taps.
+    int64_t group = rank(), all = rank() + 2 + count;
+    SmallVector<Size> loops(rank(), 1);
+    loops[dims[2][0]] = b.sizeOf(x, dims[0][0]);
+    loops[feature] = shapeOf(kernel)[outputs] / groups;
+    loops.append({groups, inputs});
+    auto steps = [&](int64_t loop, int64_t step) {
+      return b.mul(b.iota(loops[loop], loop, all), b.integer(step));
+    };
     SmallVector<Index> indices(rank());
     indices[dims[0][0]] = {dims[2][0]};
-    indices[dims[0][1]] = {rank()};
-    ofKernel[dims[1][0]] = dims[2][1];
-    ofKernel[dims[1][1]] = rank();
+    indices[dims[0][1]] = {group + 1};
+    if (groups > 1)
+      indices[dims[0][1]].values = b.add(steps(group, inputs), steps(group + 1, 1));
+    Numbers ofKernel(rank());
+    ofKernel[outputs] = feature;
+    ofKernel[dims[1][1]] = group + 1;
     for (int64_t side : llvm::seq(count)) {
       auto [in, tap, out] = std::array{dims[0][side + 2], dims[1][side + 2], dims[2][side + 2]};
-      summed.push_back(ofKernel[tap] = std::ssize(loops));
-      loops.emplace_back(shapeOf(kernel)[tap]);
-      auto steps = [&](int64_t loop, StringRef name) {
-        return b.mul(b.iota(loops[loop], loop, rank() + 1 + count),
-                     b.integer(orOnes(name, count)[side]));
-      };
-      Value first = steps(out, "window_strides");
-      indices[in].values = b.add(first, steps(summed.back(), "rhs_dilation"));
-      before[in] = padding ? padding.getValues<int64_t>()[2 * side] : 0;
-      after[in] = padding ? padding.getValues<int64_t>()[2 * side + 1] : 0;
+      int64_t stride = orOnes("window_strides", count)[side], taps = shapeOf(kernel)[tap],
+              dilation = orOnes("rhs_dilation", count)[side];
+      expectFit(stride > 0 && llvm::isInt<32>(stride) && llvm::isInt<32>(dilation));
+      loops[out] = shapeOf(op->getResult(0))[out];
+      if (ShapedType::isDynamic(loops[out].fixed)) {
+        Value room =
+            b.add(b.valueOf(b.sizeOf(x, in)), b.integer(stride - dilation * (taps - 1) - 1));
+        loops[out] = Size(b.map(
+            Function::Max, {b.map(Function::FloorDiv, {room, b.integer(stride)}), b.integer(0)}));
+      }
+      ofKernel[tap] = std::ssize(loops);
+      loops.emplace_back(taps);
+      Value first = steps(out, stride);
+      indices[in].values = b.add(first, steps(ofKernel[tap], dilation));
     }
-    x = readAt(b, pad(b, x, b.convert(b.real(0), element()), before, after), indices, loops);
-    x = b.contract(x, b.place(kernel, ofKernel, std::ssize(loops)), summed);
-    return b.reshape(x, shapeOf(x).take_front(rank()));
+    Numbers grouped(shapeOf(kernel));
+    grouped[outputs] /= groups;
+    grouped.insert(grouped.begin() + outputs, groups);
+    ofKernel.insert(ofKernel.begin() + outputs, group);
+    x = readAt(b, x, indices, loops);
+    x = b.contract(x, b.place(b.reshape(kernel, grouped), ofKernel, all),
+                   llvm::to_vector(llvm::seq(group + 1, all)));
+    Numbers places(all, -1), counts(rank(), 1);
+    for (int64_t dim : llvm::seq(rank()))
+      places[dim] = dim + (dim >= feature);
+    places[group] = feature;
+    counts[feature] = 2;
+    return b.merge(b.place(x, places, rank() + 1), counts);
   }
 };
 

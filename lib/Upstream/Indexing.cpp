@@ -105,8 +105,12 @@ Value readAt(TensorBuilder &b, Value source, ArrayRef<Index> given, ArrayRef<Siz
     targets.push_back(index.loop);
   }
   source = b.place(source, places, next);
-  if (lookups.size() == 1 && isTable(source))
-    source = EmbeddingOp::create(b, source, lookups[0]);
+  // Only the rows that are looked up need a conversion.
+  auto converted = source.getDefiningOp<MapOp>();
+  Value table =
+      converted && converted.getFunction() == Function::Convert ? converted.getOperand(0) : source;
+  if (lookups.size() == 1 && isTable(table))
+    source = b.convert(EmbeddingOp::create(b, table, lookups[0]), getElementTypeOrSelf(source));
   else if (!lookups.empty())
     source = b.gather(source, lookups, 0);
   return b.place(source, targets, std::ssize(loops));

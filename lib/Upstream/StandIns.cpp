@@ -1,6 +1,7 @@
-// Stand-ins for StableHLO's dialects, torch-mlir's tm_tensor and IREE's iree_linalg_ext, of which
-// no distribution has a library for this MLIR. Their ops stay unregistered and their attributes are
-// text. They read the generic form of any op, and the usual form of those that Kerf translates.
+// Stand-ins for StableHLO's dialects, torch-mlir's tm_tensor and IREE's iree_linalg_ext and util,
+// of which no distribution has a library for this MLIR. Their ops stay unregistered and their
+// attributes are text. They read the generic form of any op, and the usual form of those that Kerf
+// translates.
 #include "kerf/Upstream/Upstream.h"
 
 #include "mlir/IR/DialectImplementation.h"
@@ -26,6 +27,8 @@ public:
              : name == "sort"    ? parseAlong({"dimension"}, {"outs"})
              : name == "scatter" ? parseScatter()
                                  : refuse();
+    if (state.name.getDialectNamespace() == "util")
+      return parseAsFunc();
     if (state.name.getDialectNamespace() == "sdy")
       return name == "mesh" || name == "sharding_constraint" || name == "reshard" ? parseHint()
                                                                                   : refuse();
@@ -62,7 +65,8 @@ private:
         "dynamic_slice dynamic_update_slice erf erfc exponential exponential_minus_one floor fma "
         "get_dimension_size imag iota is_finite log log_plus_one logistic maximum minimum multiply "
         "negate not optimization_barrier or pad power real real_dynamic_slice remainder reshape "
-        "return reverse rsqrt select sign sine slice sqrt square subtract tanh transpose xor yield";
+        "return reverse round_nearest_afz round_nearest_even rsqrt select sign sine slice sqrt "
+        "square subtract tanh transpose xor yield";
     StringRef plain = name;
     if (state.name.getDialectNamespace() == "chlo")
       plain.consume_front("broadcast_");
@@ -74,6 +78,16 @@ private:
            << "can be read only in the generic form, which JAX prints with "
               "lowered.compiler_ir().operation.get_asm(print_generic_op_form=True), and "
               "any opt tool with --mlir-print-op-generic";
+  }
+
+  /// IREE's own functions, calls and returns are written as those of func are, and become those.
+  ParseResult parseAsFunc() {
+    if (name != "func" && name != "call" && name != "return")
+      return parser.emitError(parser.getNameLoc())
+             << "cannot be read; stop iree-compile at --compile-to=input";
+    state.getContext()->loadDialect<func::FuncDialect>();
+    state.name = OperationName(("func." + name).str(), state.getContext());
+    return state.name.getParseAssemblyFn()(parser, state);
   }
 
   Attribute opaque(const Twine &text) {
@@ -387,7 +401,8 @@ private:
     }
     if (key == "reverse")
       state.addAttribute("window_reversal",
-                         b.getDenseBoolArrayAttr(llvm::to_vector_of<bool>(numbers)));
+                         b.getDenseBoolArrayAttr(llvm::map_to_vector(
+                             numbers, [](int64_t number) { return number != 0; })));
     else if (key == "pad" && numbers.size() == 2 * list.size())
       state.addAttribute("padding", b.getI64TensorAttr(numbers).reshape(RankedTensorType::get(
                                         {std::ssize(list), 2}, b.getI64Type())));
@@ -439,8 +454,8 @@ private:
   }
 };
 
-constexpr std::array<StringLiteral, 5> kStandIns{"stablehlo", "chlo", "tm_tensor", "sdy",
-                                                 "iree_linalg_ext"};
+constexpr std::array<StringLiteral, 6> kStandIns{"stablehlo",       "chlo", "tm_tensor", "sdy",
+                                                 "iree_linalg_ext", "util"};
 
 template <size_t Number>
 struct StandInFor : StandIn {
@@ -463,6 +478,7 @@ void registerStandInDialects(DialectRegistry &registry) {
   StandInFor<2>::addTo(registry);
   StandInFor<3>::addTo(registry);
   StandInFor<4>::addTo(registry);
+  StandInFor<5>::addTo(registry);
 }
 
 } // namespace kerf

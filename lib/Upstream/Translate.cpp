@@ -9,6 +9,7 @@
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Bufferization/IR/Bufferization.h"
+#include "mlir/Dialect/Complex/IR/Complex.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
 #include "mlir/Dialect/Index/IR/IndexDialect.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -231,10 +232,11 @@ Size Translation::offsetOf(OpFoldResult offset) {
 } // namespace upstream
 
 void registerUpstreamDialects(DialectRegistry &registry) {
-  registry.insert<affine::AffineDialect, arith::ArithDialect, bufferization::BufferizationDialect,
-                  cf::ControlFlowDialect, func::FuncDialect, index::IndexDialect,
-                  linalg::LinalgDialect, math::MathDialect, memref::MemRefDialect, scf::SCFDialect,
-                  shape::ShapeDialect, tensor::TensorDialect, tosa::TosaDialect>();
+  registry
+      .insert<affine::AffineDialect, arith::ArithDialect, bufferization::BufferizationDialect,
+              cf::ControlFlowDialect, complex::ComplexDialect, func::FuncDialect,
+              index::IndexDialect, linalg::LinalgDialect, math::MathDialect, memref::MemRefDialect,
+              scf::SCFDialect, shape::ShapeDialect, tensor::TensorDialect, tosa::TosaDialect>();
 }
 
 bool hasUpstreamTensorOps(Operation *root) {
@@ -273,6 +275,7 @@ FailureOr<SmallVector<func::FuncOp>> translateToKerf(ModuleOp module) {
       return failure();
     upstream::spellOutShapes(function);
     upstream::splitComplexNumbers(function);
+    upstream::splitComplexNumbersOfLinalg(function);
     upstream::widenBytes(function);
     upstream::narrowDoubles(function);
     upstream::FunctionTranslator().run(function);

@@ -592,6 +592,28 @@ def adapted(project, rank=2):
     return layer, [x / 2 for x in normal((2, 5, WIDTH), *shapes)]
 
 
+def gated_by_stack(x, both, down):
+    first, second = jnp.unstack(jnp.einsum("td,ndf->tnf", x, both), axis=1)
+    return (jax.nn.gelu(first) * second) @ down
+
+
+def scanned_along_columns(x, ups, downs):
+    stacks = [own.swapaxes(0, 1) for own in (ups, downs)]
+    return lax.scan(lambda y, own: (y + jax.nn.relu(y @ own[0]) @ own[1], None), x, stacks)[0]
+
+
+def narrowed_lookup(x, table):
+    return table.astype(jnp.bfloat16)[x.argmax(-1)].astype(x.dtype)
+
+
+# Each with the shapes of an input and of its weights.
+LAYOUTS = {
+    "gate and up in a stack": (gated_by_stack, [(5, WIDTH), (2, WIDTH, 31), (31, WIDTH)]),
+    "layers in the middle": (scanned_along_columns, [(5, WIDTH), (WIDTH, 2, 31), (31, 2, WIDTH)]),
+    "a converted table": (narrowed_lookup, [(5, 300), (300, WIDTH)]),
+}
+
+
 def normal(*shapes):
     dice = np.random.default_rng(0)
     return [dice.standard_normal(shape, np.float32) / 2 for shape in shapes]

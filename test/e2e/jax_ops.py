@@ -6,6 +6,13 @@ import numpy as np
 from jax import lax
 
 IDS = np.array([[3, 0, -2], [6, 9, 1]], np.int32)
+
+
+def grouped(x, kernel, groups, stride=1):
+    layout = "NWC", "WIO", "NWC"
+    return lax.conv_general_dilated(x, kernel, [stride], [(1, 2)], None, [2], layout, groups)
+
+
 # Each takes x of [4, 6], a table of [7, 6] and those ids.
 OPS = {
     "lookup": lambda x, table, ids: table[ids] @ x.T,
@@ -38,6 +45,16 @@ OPS = {
         + jax.nn.log_softmax(x, 0)
         + jnp.fmod(x, 0.3)
         + jnp.tanh(table.min()) * ids.min()
+    ),
+    "rounding": lambda x, table, ids: (
+        jnp.stack(
+            [own(jnp.floor(x * 8) / 4) + own(table[:4] * 9) for own in (jnp.round, lax.round)]
+        )
+        + ids[0, 0]
+    ),
+    "groups": lambda x, table, ids: (
+        grouped(table[None], x.reshape(2, 2, 6), 3)
+        + grouped(table[None], x[:2, None], 6) * ids[0, 0]
     ),
     "convolution": lambda x, table, ids: (
         lax.conv_general_dilated(
@@ -163,6 +180,7 @@ DYNAMIC_OPS = {
     "added": lambda x, table: jax.vmap(
         jax.vmap(lambda row: jnp.asarray(table[:, 0]).at[(row > 0) * 3].add(row))
     )(x),
+    "convolution": lambda x, table: grouped(x, table[:6].reshape(2, 1, 6), 2, stride=2),
     "last": lambda x, table: x[:, -1] @ table.T,
     "shifted": lambda x, table: jnp.concatenate([x[:, 1:], x[:, :1]], 1) * table[0],
     "mean": lambda x, table: x.mean(1) + x.reshape(-1, 2).max(0) * table[1],

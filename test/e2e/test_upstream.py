@@ -258,6 +258,28 @@ def test_activations_of_masked_values_are_zero(target, tmp_path):
     np.testing.assert_array_equal(run(write(tmp_path, function, [x]), "--target", target), 0)
 
 
+def test_a_rank_holds_only_its_share_of_the_constants(tmp_path):
+    x, table, up, bias, down = models.normal((2, 96), (600, 96), (96, 600), 600, (600, 96))
+
+    def function(x):
+        return jax.nn.relu((x + jnp.asarray(table)[x.argmax(-1) * 6]) @ up + bias) @ down
+
+    model, whole = write(tmp_path, function, [x]), 3 * up.nbytes
+    assert_close(run(model, "--mesh", "tp=4"), function(x))
+    sizes = [file.stat().st_size for file in (tmp_path / "bundle").glob("rank-*")]
+    held = [rank["weight_bytes"] for rank in plan_of(model, tmp_path, "--mesh", "tp=4")["ranks"]]
+    assert len(sizes) == 4 and all(0.2 * whole < size < 0.3 * whole for size in sizes + held)
+
+
+@pytest.mark.parametrize("name", models.LAYOUTS)
+def test_a_rank_gets_a_part_of_each_weight(name, tmp_path):
+    function, shapes = models.LAYOUTS[name]
+    model = write(tmp_path, function, arguments := models.normal(*shapes))
+    passes = "--kerf-raise", "--kerf-auto-shard=tp=3", "--kerf-extract-rank=rank=1"
+    assert call("kerf-opt", model, *passes).stdout.count("kerf.part") == len(shapes) - 1
+    assert_close(run_lowered(model, 3), function(*arguments))
+
+
 def test_a_norm_waits_for_a_weight_that_is_computed_at_load(tmp_path):
     x, weight = models.normal((10, 32), (32,))
 

@@ -31,7 +31,7 @@ mlir::FailureOr<llvm::SmallVector<mlir::func::FuncOp>> translateToKerf(mlir::Mod
 void narrowConstant(SliceOp slice);
 
 /// Makes each dense `arith.constant` a `kerf.weight` with those values, which a bundle can hold.
-mlir::LogicalResult embedConstants(mlir::ModuleOp module);
+mlir::LogicalResult embedConstants(mlir::ModuleOp module, bool integersToo = true);
 
 /// Leaves nothing of Kerf's in the module.
 mlir::LogicalResult convertToLinalg(mlir::ModuleOp module);

@@ -47,3 +47,10 @@ func.func @experts(%x: tensor<?x4xf32>, %logits: tensor<?x5xf32>, %up: tensor<5x
   %2 = kerf.combine %1, %down by %0 : (tensor<?x5x6xf32>, tensor<5x4x6xf32>, tensor<?x5xf32>) -> tensor<?x4xf32>
   return
 }
+
+func.func @masked(%keeps: tensor<4xi1>, %x: tensor<3x4xf32>) {
+  %zero = kerf.constant dense<0.0> : tensor<f32>
+  // expected-remark @below {{(b), (), (a b) -> (a b) where a=3 b=4, masks operand 2}}
+  %0 = kerf.map select %keeps, %zero, %x : (tensor<4xi1>, tensor<f32>, tensor<3x4xf32>) -> tensor<3x4xf32>
+  return
+}

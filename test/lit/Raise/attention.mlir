@@ -92,3 +92,15 @@ func.func @batch_times_heads(%q: !q) -> !q {
   %3 = kerf.unflatten %2 dim 0 : (tensor<?x?x4xf32>) -> !q
   return %3 : !q
 }
+
+// A key's part that all heads share is repeated right before it joins the others.
+// CHECK-LABEL: @shared_part(
+// CHECK: %[[COPIES:.*]] = kerf.broadcast %{{.*}} : (tensor<7x1x4xf32>) -> tensor<7x6x4xf32>
+// CHECK-NEXT: kerf.concat %arg0, %[[COPIES]]
+func.func @shared_part(%own: tensor<7x6x8xf32>, %shared: tensor<7x4xf32>) -> tensor<7x6x12xf32> {
+  %0 = kerf.broadcast %shared : (tensor<7x4xf32>) -> tensor<1x6x7x4xf32>
+  %1 = kerf.reshape %0 : tensor<1x6x7x4xf32> -> tensor<6x7x4xf32>
+  %2 = kerf.transpose %1 [1, 0, 2] : tensor<6x7x4xf32> -> tensor<7x6x4xf32>
+  %3 = kerf.concat %own, %2 dim 2 : tensor<7x6x8xf32>, tensor<7x6x4xf32> -> tensor<7x6x12xf32>
+  return %3 : tensor<7x6x12xf32>
+}

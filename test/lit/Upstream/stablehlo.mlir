@@ -256,3 +256,15 @@ func.func @count_of_broadcast(%x: tensor<?xf32>, %y: tensor<?xf32>) -> tensor<i6
   %5 = tensor.from_elements %4 : tensor<i64>
   return %5 : tensor<i64>
 }
+
+// -----
+
+// CHECK-LABEL: @not_reversed(
+// CHECK: kerf.linear
+func.func @not_reversed(%x: tensor<1x4x4x3xf32>, %w: tensor<2x2x3x5xf32>) -> tensor<1x2x2x5xf32> {
+  %0 = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f],
+    window = {stride = [2, 2], reverse = [false, false]}
+    {batch_group_count = 1 : i64, feature_group_count = 1 : i64}
+    : (tensor<1x4x4x3xf32>, tensor<2x2x3x5xf32>) -> tensor<1x2x2x5xf32>
+  return %0 : tensor<1x2x2x5xf32>
+}
