@@ -62,6 +62,8 @@ test-all: test architectures
 architectures: everything
 	$(TIMED) architectures env PYTHONPATH=python $(TEST_BIN)/python test/e2e/architectures.py \
 	  --write docs/models.md
+	$(TIMED) encoders env PYTHONPATH=python $(TEST_BIN)/python test/e2e/encoders.py \
+	  --write docs/pytorch.md
 
 lint: everything
 	@clang-format-22 --dry-run --Werror $(CXX_FILES)

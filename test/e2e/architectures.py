@@ -187,7 +187,9 @@ def attempt(kind):
 
 def write_list(page, outcomes):
     lines = [f"With transformers {transformers.__version__}:", ""]
-    for heading in sorted(outcomes, key=lambda own: (own != WORKS, own == UNTRIED, own)):
+    for heading in sorted(
+        outcomes, key=lambda own: (not own.startswith(WORKS), own.startswith("Not"), own)
+    ):
         text = f"- **{heading}** ({len(outcomes[heading])}): {', '.join(outcomes[heading])}"
         lines += textwrap.wrap(text, 100, subsequent_indent="  ", break_on_hyphens=False)
     start, end = "<!-- architectures -->", "<!-- end -->"
@@ -204,14 +206,11 @@ def complete_sample(ops):
     return more
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kinds", nargs="*")
-    parser.add_argument("--write", type=Path)
-    arguments = parser.parse_args()
-    kinds, outcomes, ops = arguments.kinds or decoders(), defaultdict(list), {}
+def try_all(attempt, kinds, arguments):
+    """Returns the last of each attempt's results. The first is None for a wrong result."""
+    outcomes, found = defaultdict(list), {}
     with get_context("spawn").Pool(min(len(os.sched_getaffinity(0)), 8)) as pool:
-        for kind, (heading, detail, ops[kind]) in zip(
+        for kind, (heading, detail, found[kind]) in zip(
             kinds, pool.imap(attempt, kinds), strict=True
         ):
             print(f"{kind}: {heading or 'WRONG'}: {' '.join(detail.split())[:200]}", flush=True)
@@ -220,6 +219,19 @@ def main():
         sys.exit(f"wrong results: {', '.join(outcomes[None])}")
     if arguments.write:
         write_list(arguments.write, outcomes)
+    return found
+
+
+def parse_arguments(description):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("kinds", nargs="*")
+    parser.add_argument("--write", type=Path)
+    return parser.parse_args()
+
+
+def main():
+    arguments = parse_arguments(__doc__)
+    ops = try_all(attempt, arguments.kinds or decoders(), arguments)
     if not arguments.kinds and (more := complete_sample(ops)):
         sys.exit(f"SAMPLE lacks some ops; add {more}")
 

@@ -88,7 +88,8 @@ GROUPS = {
         *x.topk(3), *x.topk(2, largest=False), *x.log().sort(stable=True), x.argsort(),
         *x.floor().sort(descending=True, stable=True), *x.mT.topk(12, 1), *x.floor().max(1),
         *ints(x).min(0, keepdim=True), *x.log().min(-1), *x[0, 0, 0].max(0),
-        F.one_hot(x.argmax(-1), 12),
+        F.one_hot(x.argmax(-1), 12), *(ints(x) + 2**60).sort(stable=True),
+        *ints(x).int().sort(descending=True, stable=True),
         torch.zeros_like(x).scatter_(-1, x.topk(2).indices, x.exp()),
         x.scatter(2, ints(x).abs()[..., :5] % 12, -math.inf),
         (ints(x) + 2**40).scatter(2, ints(x).abs() % 3, ints(x) + 2**50),
@@ -108,6 +109,8 @@ GROUPS = {
         x.roll(5, 2), x[:, torch.tensor([1, 0, -1])],
         x[torch.tensor([0, 1]), :, torch.tensor([[3], [4]])], x.gather(2, ints(x).abs() % 12),
         x.index_select(1, torch.tensor([1, 1])), F.embedding(ints(x).abs() % 4, x[0, 0].view(4, 3)),
+        x.gather(2, (ints(x).abs()[0, :, :5] % 12).expand(x.shape[0], -1, -1)),
+        x.gather(1, SOME[1:2, None].expand(2, 3, 4)), x.gather(-1, TWICE.expand(*x.shape[:2], 3)),
         written(x), without_autocast(x),
     ],
     "windows": lambda x: [
@@ -202,12 +205,41 @@ def test_a_buffer_may_hold_integers(dtype, target):
     torch.testing.assert_close(sharded(x), module(x))
 
 
-def test_a_check_of_a_value_is_made_in_every_call():
-    def checked(x):
-        torch._check(x.max().item() < 5)
-        return x + 1
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_a_value_may_decide_a_size(target):
+    def ends(x):
+        span = x[0].item()
+        return (torch.arange(9)[4 - span : 4 + span] * x[1]).sum()
 
-    sharded = kerf.shard(Applying(checked), (torch.arange(3),), target="cpu")
+    sharded = kerf.shard(Applying(ends), (torch.tensor([2, 5]),), target=target)
+    for x in torch.tensor([[0, 3], [1, 3], [4, 3], [7, 3]]):
+        assert sharded(x) == ends(x)
+
+
+def test_a_table_in_f64_keeps_its_precision(tmp_path):
+    def placed(x):
+        angles = torch.arange(3, dtype=torch.float64, device=x.device) + 1e9
+        return x + angles.sin().to(x.dtype) + (angles > 1e9)
+
+    x = torch.randn(2, 3)
+    sharded = kerf.shard(Applying(placed), (x,), mesh={"tp": 2}, target="cpu")
+    torch.testing.assert_close(sharded(x), placed(x))
+    sharded.save(tmp_path / "saved")
+    with pytest.raises(kerf.KerfError, match="float64"):
+        kerf.shard(Applying(lambda x: (x.double() + 1e9).sin().float()), (x,), target="cpu")
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        lambda x: torch._check(x.max().item() < 5),
+        lambda x: torch._check(x.max().item() == 4),
+        lambda x: torch._check((x < 5).all().item()),
+        lambda x: torch._check_tensor_all(x < 5),
+    ],
+)
+def test_a_check_of_a_value_is_made_in_every_call(check):
+    sharded = kerf.shard(Applying(lambda x: check(x) or x + 1), (torch.arange(2, 5),), target="cpu")
     assert sharded(torch.tensor([4, 0, 1])).tolist() == [5, 1, 2]
     with pytest.raises(kerf.KerfError, match="assertion"):
         sharded(torch.tensor([0, 5, 1]))

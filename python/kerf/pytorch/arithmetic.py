@@ -142,11 +142,12 @@ def _reduce(b: Builder, kind: str, x: Value, dims: list[int]) -> Value:
     return x
 
 
-@translates("sum mean amax amin max min any all")
+@translates("sum mean amax amin max min any all _is_all_true")
 def _reduction(b: Builder, c: Call) -> Any:
     if c.other is not None:
         return b.map(c.op, c.result_dtype, c.x, c.other)
-    kind = {"amax": "max", "amin": "min", "any": "max", "all": "min"}.get(c.op, c.op)
+    kinds = {"amax": "max", "amin": "min", "any": "max", "all": "min", "_is_all_true": "min"}
+    kind = kinds.get(c.op, c.op)
     result = reshape(b, _reduce(b, kind, b.convert(c.x, c.result_dtype), _dims(c)), c.result_shape)
     return [result, None] if len(c.shapes) == 2 else result
 

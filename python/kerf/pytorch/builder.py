@@ -89,6 +89,8 @@ class Builder:
         self.location = "unknown"
         # For symbolic expressions, starting with the inputs' sizes.
         self.known: dict[Any, Value] = {}
+        # By the name of each broadcast, what it repeats.
+        self.repeated: dict[str, Value] = {}
 
     def emit(self, text: str, shape: Iterable[Size], dtype: str) -> Value:
         """`text` follows "kerf.", and has "$result" for the result's type."""
@@ -142,6 +144,9 @@ class Builder:
     def _evaluate(self, expression: Any) -> Value:
         if isinstance(expression, sympy.GreaterThan | sympy.StrictGreaterThan):
             expression = expression.reversed
+        if isinstance(expression, sympy.Piecewise) and expression.args[1:] == ((0, True),):
+            value, condition = expression.args[0]
+            return self.map("select", self.tensor(value).dtype, condition, value, 0)
         function = _SYMBOLIC.get(type(expression).__name__)
         if function is None:
             raise UnsupportedError(f"of a size, {expression}, that does not follow from the shapes")
@@ -159,7 +164,12 @@ class Builder:
 
     def map(self, function: str, dtype: str, *operands: Any) -> Value:
         values = [self.tensor(operand) for operand in operands]
-        return self.call(f"map {function}", values, common_shape(*(v.shape for v in values)), dtype)
+        shape = common_shape(*(v.shape for v in values))
+        for value in values:
+            for own, size in zip(reversed(value.shape), reversed(shape), strict=False):
+                if own != 1 and is_static(own) != is_static(size):
+                    raise UnsupportedError(f"of the sizes {own} and {size}, only one of them fixed")
+        return self.call(f"map {function}", values, shape, dtype)
 
     def convert(self, operand: Any, dtype: str) -> Value:
         x = self.tensor(operand)
@@ -179,7 +189,11 @@ class Builder:
     def broadcast(self, x: Value, shape: Shape) -> Value:
         own = (1,) * (len(shape) - x.rank) + x.shape
         new = self.sizes(size for size, before in zip(shape, own, strict=True) if before == 1)
-        return x if x.shape == shape else self.call("broadcast", [x, *new], shape, x.dtype)
+        if x.shape == shape:
+            return x
+        copies = self.call("broadcast", [x, *new], shape, x.dtype)
+        self.repeated[copies.name] = self.repeated.get(x.name, x)
+        return copies
 
     def transpose(self, x: Value, order: Sequence[int]) -> Value:
         shape = (x.shape[dim] for dim in order)

@@ -16,20 +16,32 @@ def _as_last(b: Builder, x: Value, dim: int) -> Value:
     return b.swap_last(x, dim)
 
 
+def _top(b: Builder, x: Value, count: int) -> Value:
+    """The indices of the largest of the last dimension. Of equal ones, the earlier comes first."""
+    if x.dtype in FLOATS:
+        return b.top_k(x, count)
+    # An integer's rank, which is the number of smaller ones, is exact as a float.
+    size = x.shape[-1]
+    if size > _LONGEST_SORT:
+        raise UnsupportedError(f"of more than {_LONGEST_SORT} integers")
+    is_smaller = b.convert(b.map("lt", "i1", unsqueeze(b, x, -2), unsqueeze(b, x, -1)), "f32")
+    return b.top_k(reshape(b, b.reduce("sum", is_smaller, x.rank), x.shape), count)
+
+
 @translates("topk sort", INFERENCE)
 def _best(b: Builder, c: Call) -> list[Value]:
     x = _as_last(b, c.x, c.dim)
     last, size, count = x.rank - 1, x.shape[-1], c.result_shape[c.dim]
     goes_down = c.largest or c.descending
-    if x.dtype not in FLOATS or not is_static(count) or count == 0:
-        raise UnsupportedError("of integers, or of a dynamic number or none")
+    if not is_static(count) or count == 0:
+        raise UnsupportedError("of a dynamic number of elements, or of none")
     if (count if goes_down else size) > _LONGEST_SORT:
         raise UnsupportedError(f"that sorts more than {_LONGEST_SORT} elements")
     if goes_down:
-        indices = b.top_k(x, count)
+        indices = _top(b, x, count)
     else:
         # From the end, so that NaN stays the largest, and equal elements keep their order.
-        order = b.top_k(b.narrow(x, last, -1, size, -1), size)
+        order = _top(b, b.narrow(x, last, -1, size, -1), size)
         indices = b.map("sub", "i64", size - 1, b.narrow(order, last, -1, count, -1))
     return [b.swap_last(own, c.dim) for own in (b.take_along(x, last, indices), indices)]
 

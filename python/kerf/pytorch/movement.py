@@ -114,6 +114,10 @@ def _slice(b: Builder, c: Call) -> Value:
         return b.tensor(c.x)
     start = _first_index(b, c.start, c.x.shape[dim])
     size, count, step = c.x.shape[dim], c.result_shape[dim], c.step or 1
+    if getattr(count, "is_Symbol", False) and count not in b.known and step == 1:
+        # Its bounds are values of tensors, so the export has only a name for its size.
+        end = size if c.end is None else b.map("min", "i64", _first_index(b, c.end, size), size)
+        b.known[count] = b.map("max", "i64", b.map("sub", "i64", end, start), 0)
     if all(map(is_static, (size, start, count, step))) and step > 1 and count * step == size:
         return take_every(b, c.x, dim, start, step)
     return b.narrow(c.x, dim, start, count, step)
@@ -196,9 +200,14 @@ def _index(b: Builder, c: Call) -> Value:
 
 @translates("gather")
 def _gather(b: Builder, c: Call) -> Value:
-    indices = [positions(b, c.result_shape, dim) for dim in range(c.x.rank)]
-    indices[c.dim] = c.index
-    return b.gather(c.x, 0, indices)
+    """Leading dimensions that share their indices, as heads do, stay out, so they can be split."""
+    shape, along = c.result_shape, c.dim % max(c.x.rank, 1)
+    index = b.repeated.get(c.index.name, c.index)
+    own = (1,) * (c.x.rank - index.rank) + index.shape
+    first = next((d for d in range(along) if own[d] != 1 or shape[d] != c.x.shape[d]), along)
+    indices = [positions(b, shape, dim) for dim in range(first, c.x.rank)]
+    indices[along - first] = b.broadcast(reshape(b, index, own[first:]), shape[first:])
+    return b.gather(c.x, first, indices)
 
 
 @translates("flip")

@@ -1,5 +1,6 @@
 """Any exported module as model IR, with its arguments, weights and conditions on sizes."""
 
+from collections import ChainMap
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,8 @@ from torch.fx import Node
 
 from kerf.errors import KerfError
 from kerf.pytorch import channel_norms, choices, complex_numbers, convolutions, windows, writes  # noqa: F401 (for the table)
-from kerf.pytorch.builder import Builder, UnsupportedError, Value, is_static, quoted
+from kerf.pytorch.builder import FLOATS, Builder, UnsupportedError, Value, is_static, quoted
+from kerf.pytorch.doubles import fold_doubles
 from kerf.pytorch.reshaping import reshape
 from kerf.pytorch.table import INFERENCE, TRANSLATORS
 from kerf.pytorch.walk import DTYPES, Walk, aten_name, describe, expression_of, is_scalar, stand_in
@@ -45,6 +47,7 @@ class Translation(Walk):
         self._labels: dict[Any, Any] = {}
         self._stored: dict[int, Any] = {}
 
+        fold_doubles(program.graph_module)
         signature = program.graph_signature
         for output in signature.output_specs:
             if output.kind != OutputKind.USER_OUTPUT:
@@ -83,7 +86,8 @@ class Translation(Walk):
             if not isinstance(example, torch.Tensor):
                 raise UnsupportedError("that is dynamic, but no tensor")
             if spec.kind != InputKind.USER_INPUT:
-                return self._weight(spec.target)
+                held = ChainMap(self._program.state_dict, self._program.constants)
+                return self._weight(spec.target, held[spec.target])
             return self._arguments.setdefault(
                 node.name, Value(f"%arg{len(self._arguments)}", *describe(example))
             )
@@ -91,11 +95,8 @@ class Translation(Walk):
             self._refused[f"a weight or input {reason}"][spec.target or node.name] = None
             return stand_in(example)
 
-    def _weight(self, name: str) -> Any:
+    def _weight(self, name: str, tensor: Any) -> Any:
         program = self._program
-        tensor: Any = (
-            program.state_dict[name] if name in program.state_dict else program.constants[name]
-        )
         self._builder.location = quoted(name)
         # A number in the module's code becomes a constant, which patterns can check.
         if (
@@ -121,11 +122,13 @@ class Translation(Walk):
 
         name, example = aten_name(node), node.meta.get("val")
         if name in ("item", "_local_scalar_dense") and is_scalar(node):
-            # The export gives a symbol for the value. That of a truth value is compared with 1.
+            self._bind_item(sympy.sympify(expression_of(example)), args[0])
+        elif name == "sym_storage_offset" and is_scalar(node):
+            # The export only asserts that it is not negative.
             for symbol in sympy.sympify(expression_of(example)).free_symbols:
-                value = reshape(self._builder, args[0], ())
-                kind = "i64" if symbol.is_integer else "f32"
-                self._builder.known.setdefault(symbol, self._builder.convert(value, kind))
+                self._builder.known.setdefault(symbol, self._builder.tensor(0))
+        elif "folded" in node.meta:
+            return self._weight(f"folded.{len(self._stored)}", node.meta["folded"])
         if not name or is_scalar(node) or not any(map(is_complex, [node, *node.all_input_nodes])):
             return super()._translate(node, args, kwargs)
         if name.startswith("_assert"):
@@ -140,6 +143,17 @@ class Translation(Walk):
             return self._apply(node, (part, *args[1:]), kwargs, [(shape, "f32")])
 
         return complex_numbers.translate(self._builder, name, args, on_part)
+
+    def _bind_item(self, expression: Any, x: Value) -> None:
+        """The export has a new symbol for the value, unless the module's checks tell what it is."""
+        b = self._builder
+        value = b.convert(reshape(b, x, ()), "f32" if x.dtype in FLOATS else "i64")
+        is_flag = isinstance(expression, sympy.Equality) and expression.rhs == 1
+        symbol = expression.lhs if is_flag else expression
+        if symbol.is_Symbol and symbol not in b.known:
+            b.known[symbol] = value
+        elif x.dtype not in FLOATS:
+            b.require(b.map("eq", "i1", value, expression), "an assertion of the module failed")
 
     def _check_sizes(self) -> None:
         """Binds the export's symbols to the inputs' sizes, and requires what it assumed of them."""
