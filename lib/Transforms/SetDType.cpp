@@ -28,6 +28,18 @@ void keepF32(Value squares) {
       keepF32(user->getResult(0));
 }
 
+/// A number keeps its own type. A map takes any, but an op that only moves it needs the new one.
+void restoreType(ConstantOp op) {
+  RankedTensorType wanted = op.getType();
+  op.getResult().setType(cast<RankedTensorType>(op.getValue().getType()));
+  for (OpOperand &use : llvm::make_early_inc_range(op->getUses())) {
+    if (wanted == op.getType() || isa<MapOp>(use.getOwner()))
+      continue;
+    OpBuilder builder(use.getOwner());
+    use.set(MapOp::create(builder, op.getLoc(), wanted, Function::Convert, op.getResult()));
+  }
+}
+
 struct SetDTypePass : impl::SetDTypePassBase<SetDTypePass> {
   using Base::Base;
 
@@ -61,9 +73,7 @@ struct SetDTypePass : impl::SetDTypePassBase<SetDTypePass> {
     }
     replacer.recursivelyReplaceElementsIn(getOperation(), /*replaceAttrs=*/true,
                                           /*replaceLocs=*/false, /*replaceTypes=*/true);
-    getOperation().walk([](ConstantOp op) {
-      op.getResult().setType(cast<RankedTensorType>(op.getValue().getType()));
-    });
+    getOperation().walk(restoreType);
     getOperation().walk([](SumSquaresOp op) { keepF32(op); });
     getOperation().walk([](GroupSquaresOp op) { keepF32(op); });
     getOperation().walk([](PartialAttentionOp op) { keepF32(op.getLogMass()); });

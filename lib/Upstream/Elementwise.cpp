@@ -100,6 +100,11 @@ Value withSignOf(TensorBuilder &b, Value magnitude, Value x) {
   return b.select(compare(b, "lt", x, b.integer(0)), b.map(Function::Neg, magnitude), magnitude);
 }
 
+/// A zero stays as it is, with its sign.
+Value withAnySignOf(TensorBuilder &b, Value magnitude, Value x) {
+  return b.select(b.isZero(x), x, withSignOf(b, magnitude, x));
+}
+
 /// To the nearest whole number. A half goes to the even one, or else away from zero.
 Value rounded(TensorBuilder &b, Value x, bool tiesToEven) {
   Value size = b.map(Function::Abs, x), below = b.map(Function::Floor, size);
@@ -107,7 +112,7 @@ Value rounded(TensorBuilder &b, Value x, bool tiesToEven) {
   if (tiesToEven)
     goesUp = b.select(b.isZero(b.map(Function::Rem, {below, b.real(2)})),
                       compare(b, "gt", rest, b.real(0.5)), goesUp);
-  return withSignOf(b, b.select(goesUp, b.add(below, b.real(1)), below), x);
+  return withAnySignOf(b, b.select(goesUp, b.add(below, b.real(1)), below), x);
 }
 
 /// Of one operand.
@@ -132,7 +137,7 @@ Value spellOut(TensorBuilder &b, StringRef name, Value x, Type element) {
   if (isReal && (name == "round" || name == "round_nearest_afz"))
     return rounded(b, x, /*tiesToEven=*/false);
   if (isReal && name == "trunc")
-    return withSignOf(b, b.map(Floor, b.map(Abs, x)), x);
+    return withAnySignOf(b, b.map(Floor, b.map(Abs, x)), x);
   if (name == "square")
     return b.mul(x, x);
   if (name == "erfc")

@@ -52,6 +52,7 @@ OPS = {
         )
         + ids[0, 0]
     ),
+    "signed zeros": lambda x, table, ids: jnp.tanh(1 / jnp.round(x * 0)) + table[ids[0, 1]],
     "groups": lambda x, table, ids: (
         grouped(table[None], x.reshape(2, 2, 6), 3)
         + grouped(table[None], x[:2, None], 6) * ids[0, 0]

@@ -278,17 +278,17 @@ def test_bad_inputs_leave_it_working(target):
 
 
 def test_one_error_lists_all_ops_that_cannot_run():
-    class Sorter(nn.Module):
+    class Unusual(nn.Module):
         def forward(self, x):
-            return x.cummax(-1).values + x.long().sort().indices
+            return x.cummax(-1).values + x.round(decimals=2)
 
-    module = nn.Sequential(Sorter(), nn.ConvTranspose1d(4, 4, 3, padding=1), nn.Dropout(), Sorter())
+    module = nn.Sequential(Unusual(), nn.AvgPool2d(1, divisor_override=2), nn.Dropout(), Unusual())
     with pytest.raises(kerf.KerfError) as error:
         kerf.shard(module, (torch.randn(2, 4, 6),), target="cpu")
     assert str(error.value).splitlines()[1:] == [
         "  aten.cummax: in 0, 3",
-        "  aten.sort of integers, or of a dynamic number or none: in 0, 3",
-        "  aten.convolution that is transposed, or has a kernel of a dynamic size: in 1",
+        "  aten.round to decimals: in 0, 3",
+        "  aten.avg_pool2d of integers, or with a divisor of its own: in 1",
         "  aten.native_dropout in training mode; call the module's eval() first: in 2",
     ]
 

@@ -116,6 +116,8 @@ GROUPS = {
     "windows": lambda x: [
         x.unfold(1, 3, 2), x.unfold(-1, 4, 1), F.pad(x, (-1, 2, 1, -2), value=3),
         *(F.pad(image(x), (2, 3, 1, 0), mode) for mode in ("reflect", "replicate", "circular")),
+        F.pad(x, (-1, 2), "circular"), F.pad(x, (3, -2), "circular"),
+        F.conv_transpose3d(image(x)[0, :, None], KERNEL[..., None], stride=(4, 2, 1)),
         F.avg_pool1d(x, 3, 2), F.avg_pool1d(x, 4, 3, 1, True), F.max_pool1d(x, 3, 2, 1, 2),
         F.avg_pool2d(image(x), (3, 2), 2, 1, count_include_pad=False), F.max_pool2d(image(x), 3),
         F.max_pool3d(image(x)[:, None], 2, 1), F.adaptive_avg_pool1d(x.mT, 1),
@@ -127,7 +129,11 @@ GROUPS = {
         *(F.interpolate(image(x), (5, 11), mode=own) for own in ("nearest", "bilinear", "bicubic")),
         F.interpolate(image(x), scale_factor=2, mode="bilinear", align_corners=True),
         F.interpolate(x.mT, 10, mode="linear"),
-        F.grid_sample(image(x), x.unflatten(-1, (6, 2)), align_corners=False),
+        F.interpolate(x, scale_factor=1.7), (x * 2).floor().div(2).round(), (x * 9).round(),
+        *(
+            F.grid_sample(image(x).log(), x.unflatten(-1, (6, 2)), mode, edge, edge == "border")
+            for mode in ("bilinear", "nearest") for edge in ("zeros", "border")
+        ),
     ],
     "channels": lambda x: [
         F.batch_norm(x.mT, x[0, 0], x[0, 1].exp(), x[1, 0], x[1, 1]),
@@ -181,7 +187,7 @@ def test_ops(group, dynamic, target):
         *(dict(enumerate(own(x))) for own in (sharded, module)),
         rtol=1e-5,
         atol=1e-5,
-        equal_nan=group == "choices",
+        equal_nan=group in ("choices", "resampling"),
     )
 
 
@@ -216,10 +222,43 @@ def test_a_value_may_decide_a_size(target):
         assert sharded(x) == ends(x)
 
 
+@pytest.mark.parametrize(
+    ("function", "other", "words"),
+    [(lambda x, n: x[:n] + x, 1, "another size"), (lambda x, n: x[:n].squeeze(), 1, "squeeze")],
+)
+def test_what_the_export_assumed_of_a_slice_is_checked(function, other, words):
+    module, x = Applying(lambda x: function(x, x[0].item())), torch.tensor([4, 7, 8, 9])
+    sharded = kerf.shard(module, (x,), target="cpu")
+    assert sharded(x).tolist() == module(x).tolist()
+    with pytest.raises(kerf.KerfError, match=words):
+        sharded(torch.tensor([other, 7, 8, 9]))
+
+
+def test_a_size_times_a_fraction_is_rounded_as_in_python():
+    module = Applying(
+        lambda x: [
+            torch.ones(torch.sym_int(x.shape[0] * own)) for own in (0.7, 0.29, 0.1, 1 / 3, 0.5)
+        ]
+    )
+    sharded = kerf.shard(module, (torch.ones(50),), dynamic_shapes=[{0: Dim.AUTO}], target="cpu")
+    for x in map(torch.ones, range(40, 800)):
+        assert [*map(len, sharded(x))] == [*map(len, module(x))]
+
+
+@pytest.mark.parametrize(("factor", "shapes"), [(1.05, None), (2.05, None), (1.7, [{2: Dim.AUTO}])])
+def test_a_scale_factor_that_pytorch_may_ignore_is_refused(factor, shapes):
+    module = Applying(lambda x: F.interpolate(x, scale_factor=factor))
+    with pytest.raises(kerf.KerfError, match="give it a size"):
+        kerf.shard(module, (torch.ones(1, 1, 10, 10),), dynamic_shapes=shapes, target="cpu")
+
+
 def test_a_table_in_f64_keeps_its_precision(tmp_path):
     def placed(x):
         angles = torch.arange(3, dtype=torch.float64, device=x.device) + 1e9
-        return x + angles.sin().to(x.dtype) + (angles > 1e9)
+        for _ in range(400):
+            angles = angles + 1
+        literal = torch.tensor([1e9 + 1], dtype=torch.float64)
+        return x + angles.sin().to(x.dtype) + (angles > 1e9 + 400) + literal.cos().type_as(x)
 
     x = torch.randn(2, 3)
     sharded = kerf.shard(Applying(placed), (x,), mesh={"tp": 2}, target="cpu")
@@ -236,6 +275,7 @@ def test_a_table_in_f64_keeps_its_precision(tmp_path):
         lambda x: torch._check(x.max().item() == 4),
         lambda x: torch._check((x < 5).all().item()),
         lambda x: torch._check_tensor_all(x < 5),
+        lambda x: torch._check((x.max() / 2).item() == 2.0),
     ],
 )
 def test_a_check_of_a_value_is_made_in_every_call(check):

@@ -19,6 +19,7 @@ from conftest import BIN, call, mpirun, plan_of
 from jax_runs import HERE, assert_balanced, assert_close, run, run_lowered, write
 from safetensors.numpy import load_file, save_file
 from safetensors.torch import load_file as load_tensors
+from safetensors.torch import save_file as save_tensors
 
 from kerf import cli
 
@@ -278,6 +279,20 @@ def test_a_rank_gets_a_part_of_each_weight(name, tmp_path):
     passes = "--kerf-raise", "--kerf-auto-shard=tp=3", "--kerf-extract-rank=rank=1"
     assert call("kerf-opt", model, *passes).stdout.count("kerf.part") == len(shapes) - 1
     assert_close(run_lowered(model, 3), function(*arguments))
+
+
+def test_a_weight_of_equal_elements_takes_another_dtype(tmp_path):
+    x, up = models.normal((3, 24), (24, 30))
+
+    def function(x):
+        return jnp.tanh(x @ up) @ np.full((30, 24), 0.25, np.float32)
+
+    model = write(tmp_path, function, [x])
+    call("kerf-compile", model, "--dtype", "bf16", "--mesh", "tp=2", "-o", tmp_path / "bundle")
+    save_tensors({"x": torch.tensor(x).bfloat16()}, tmp_path / "in")
+    call("kerf-run", tmp_path / "bundle", "--inputs", tmp_path / "in", "--outputs", tmp_path / "y")
+    got = load_tensors(tmp_path / "y")["output.0"].float()
+    np.testing.assert_allclose(got, function(x), atol=0.02)
 
 
 def test_a_norm_waits_for_a_weight_that_is_computed_at_load(tmp_path):

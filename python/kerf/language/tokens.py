@@ -77,6 +77,7 @@ class TokenBuilder(Builder):
 
     def __init__(self, length: Any, vocabulary: int) -> None:
         self.plain, self.length, self._vocabulary = Builder(), length, vocabulary
+        super().__init__()
         self.arguments = [Value(name, (length,), "i32") for name in ("%tokens", "%positions")]
         self._tables = 0
         self.plain.location = quoted("ids")

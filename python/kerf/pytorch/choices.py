@@ -20,12 +20,18 @@ def _top(b: Builder, x: Value, count: int) -> Value:
     """The indices of the largest of the last dimension. Of equal ones, the earlier comes first."""
     if x.dtype in FLOATS:
         return b.top_k(x, count)
-    # An integer's rank, which is the number of smaller ones, is exact as a float.
-    size = x.shape[-1]
+    last, size = x.rank - 1, x.shape[-1]
     if size > _LONGEST_SORT:
         raise UnsupportedError(f"of more than {_LONGEST_SORT} integers")
-    is_smaller = b.convert(b.map("lt", "i1", unsqueeze(b, x, -2), unsqueeze(b, x, -1)), "f32")
-    return b.top_k(reshape(b, b.reduce("sum", is_smaller, x.rank), x.shape), count)
+    # A radix sort, by three digits that f32 holds exactly. Only the highest has a sign.
+    order, base = b.broadcast(b.iota(size), x.shape), 1 << 22
+    for is_highest in (False, False, True):
+        digit = x if is_highest else b.map("rem", "i64", x, base)
+        step = b.top_k(b.convert(digit, "f32"), count if is_highest else size)
+        order = b.take_along(order, last, step)
+        if not is_highest:
+            x = b.take_along(b.map("floor_div", "i64", x, base), last, step)
+    return order
 
 
 @translates("topk sort", INFERENCE)

@@ -1,10 +1,9 @@
 """A convolution as a linear of each window of its input."""
 
 import math
-from contextlib import suppress
 
 from kerf.pytorch.builder import Builder, UnsupportedError, Value, is_static, spliced
-from kerf.pytorch.reshaping import reshape
+from kerf.pytorch.reshaping import reshape, unsqueeze
 from kerf.pytorch.table import INFERENCE, TRANSLATORS, Call, translates
 from kerf.pytorch.windows import places_of, side_of, take_or_fill
 
@@ -17,35 +16,62 @@ def _padded(b: Builder, x: Value, dim: int, before: int, after: int) -> Value:
     return b.concat([*left, x, *right], dim) if left or right else x
 
 
-def _windows(b: Builder, c: Call, is_transposed: bool) -> Value:
+def _windows(b: Builder, c: Call) -> Value:
     """As [batch..., channels, place, tap, place, tap, ...]."""
     kernel = c.weight.shape[2:]
     x: Value = c.x
     for side, taps in reversed([*enumerate(kernel)]):
         dim = c.x.rank - len(kernel) + side
-        count, stride = c.result_shape[dim], side_of(c.stride, side, 1)
-        dilation = side_of(c.dilation, side, 1)
+        stride, dilation = side_of(c.stride, side, 1), side_of(c.dilation, side, 1)
         if isinstance(c.padding, str):
             total = dilation * (taps - 1) * (c.padding == "same")
         else:
             total = 2 * side_of(c.padding, side, 0)
-        if is_transposed:
-            # A result reads the input that a tap sends to it, if there is one.
-            scaled = places_of(b, count, 1, taps, -dilation, total // 2)
-            places = b.map("floor_div", "i64", scaled, stride)
-            places = b.map("select", "i64", b.map("rem", "i64", scaled, stride), -1, places)
-            x = take_or_fill(b, x, dim, places, 0)
-        else:
-            x = _padded(b, x, dim, total // 2, total - total // 2)
-            x = b.gather(x, dim, [places_of(b, count, stride, taps, dilation, 0)])
+        x = _padded(b, x, dim, total // 2, total - total // 2)
+        x = b.gather(x, dim, [places_of(b, c.result_shape[dim], stride, taps, dilation, 0)])
     return x
 
 
-def _outputs_first(b: Builder, weight: Value, groups: int) -> Value:
-    """A transposed convolution stores its weight as [inputs, outputs of a group, taps...]."""
-    inputs, outputs, *kernel = weight.shape
-    x = reshape(b, weight, (groups, inputs // groups, outputs, math.prod(kernel)))
-    return reshape(b, b.transpose(x, [0, 2, 1, 3]), (groups * outputs, inputs // groups, *kernel))
+def _add_overlaps(b: Builder, c: Call, x: Value, dim: int, side: int) -> Value:
+    """From the dimensions [place, tap] at `dim`, to the sum of those that meet in each result."""
+    places, taps = x.shape[dim : dim + 2]
+    stride, dilation = side_of(c.stride, side, 1), side_of(c.dilation, side, 1)
+    count = c.result_shape[side + 2 - c.weight.rank]
+    at = unsqueeze(b, b.map("add", "i64", b.iota(count), side_of(c.padding, side, 0)), 1)
+    tap = b.iota(taps)
+    if dilation == 1:  # Only one tap in each stride can reach a result.
+        steps = b.map("mul", "i64", b.iota(math.ceil(taps / stride)), stride)
+        tap = b.map("add", "i64", b.map("rem", "i64", at, stride), steps)
+    scaled = b.map("sub", "i64", at, b.map("mul", "i64", tap, dilation))
+    source = b.map("mul", "i64", b.map("floor_div", "i64", scaled, stride), taps)
+    source = b.map(
+        "select", "i64", b.map("lt", "i1", tap, taps), b.map("add", "i64", source, tap), -1
+    )
+    source = b.map("select", "i64", b.map("rem", "i64", scaled, stride), -1, source)
+    x = reshape(b, x, spliced(x.shape, dim, [places * taps], 2))
+    total = b.reduce("sum", take_or_fill(b, x, dim, source, 0), dim + 1)
+    return reshape(b, total, spliced(x.shape, dim, [count]))
+
+
+def _transposed(b: Builder, c: Call) -> Value:
+    """A linear of each place gives its share of a window of results."""
+    inputs, outputs, *kernel = c.weight.shape
+    channels, sides, width = c.x.rank - len(kernel) - 1, len(kernel), outputs * math.prod(kernel)
+    x = b.transpose(c.x, [*range(channels), *range(channels + 1, c.x.rank), channels])
+    rows = x.shape[:-1]
+    if c.groups == 1:
+        y = b.matmul(x, reshape(b, c.weight, (inputs, width)))
+    else:
+        weight = reshape(b, c.weight, (c.groups, inputs // c.groups, width))
+        y = b.matmul(reshape(b, x, (*rows, c.groups, 1, inputs // c.groups)), weight)
+    y = reshape(b, y, (*rows, c.groups * outputs, *kernel))
+    pairs = (dim for side in range(sides) for dim in (channels + side, len(rows) + 1 + side))
+    y = b.transpose(y, [*range(channels), len(rows), *pairs])
+    for side in range(sides):
+        y = _add_overlaps(b, c, y, channels + 1 + side, side)
+    return (
+        b.map("add", y.dtype, y, reshape(b, c.bias, (*c.bias.shape, *[1] * sides))) if c.bias else y
+    )
 
 
 @translates(
@@ -54,23 +80,23 @@ def _outputs_first(b: Builder, weight: Value, groups: int) -> Value:
 def _convolve(b: Builder, c: Call) -> Value:
     if not all(map(is_static, c.weight.shape)):
         raise UnsupportedError("with a kernel of a dynamic size")
-    is_transposed = c.transposed or "transpose" in c.op
-    if not is_transposed:
-        with suppress(UnsupportedError):
-            patches: Value = TRANSLATORS[c.op](b, c)
-            return patches
-    x = _windows(b, c, is_transposed)
-    weight = _outputs_first(b, c.weight, c.groups) if is_transposed else c.weight
-    outputs, *window = weight.shape
+    if c.transposed or "transpose" in c.op:
+        return _transposed(b, c)
+    try:
+        patches: Value = TRANSLATORS[c.op](b, c)
+        return patches
+    except UnsupportedError:
+        x = _windows(b, c)
+    outputs, *window = c.weight.shape
     channels = c.x.rank - len(window)
     batch, places = range(channels), range(channels + 1, x.rank, 2)
     x = b.transpose(x, [*batch, *places, channels, *range(channels + 2, x.rank, 2)])
     rows, width = x.shape[: -len(window)], math.prod(window)
     if c.groups == 1:
-        weight = reshape(b, weight, (outputs, width))
+        weight = reshape(b, c.weight, (outputs, width))
         y = b.linear(reshape(b, x, (*rows, width)), weight, *filter(None, [c.bias]))
     else:
-        weight = reshape(b, weight, (c.groups, outputs // c.groups, width))
+        weight = reshape(b, c.weight, (c.groups, outputs // c.groups, width))
         y = b.matmul(weight, reshape(b, x, (*rows, c.groups, width, 1)))
         y = reshape(b, y, (*rows, outputs))
         y = b.map("add", y.dtype, y, c.bias) if c.bias else y

@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
@@ -24,28 +25,49 @@ def _is_repeatable(node: Node) -> bool:
 
 
 def _evaluate(node: Node, known: dict[Node, Any]) -> Any:
-    if node not in known:
-        args, kwargs = map_arg((node.args, node.kwargs), lambda own: _evaluate(own, known))
-        on_cpu = ["cpu" if isinstance(arg, torch.device) else arg for arg in args]
-        operation: Any = node.target
-        known[node] = operation(
-            *on_cpu, **{**kwargs, **({"device": "cpu"} if "device" in kwargs else {})}
-        )
+    waiting = [node]
+    while waiting:
+        own = waiting[-1]
+        if unknown := [operand for operand in own.all_input_nodes if operand not in known]:
+            waiting += unknown
+            continue
+        waiting.pop()
+        if own not in known:
+            args, kwargs = map_arg((own.args, own.kwargs), known.__getitem__)
+            on_cpu = ["cpu" if isinstance(arg, torch.device) else arg for arg in args]
+            operation: Any = own.target
+            device = {"device": "cpu"} if "device" in kwargs else {}
+            known[own] = operation(*on_cpu, **{**kwargs, **device})
     return known[node]
 
 
-def fold_doubles(root: GraphModule) -> None:
+def _fold(module: GraphModule, known: dict[Node, Any]) -> None:
+    constant = set(known)
+    for node in module.graph.nodes:
+        if node.target is torch.ops.aten.type_as.default and _is_double(node.args[0]):
+            node.target, node.args = torch.ops.aten.to.dtype, (node.args[0], node.meta["val"].dtype)
+        if node.target is torch.ops.aten.detach_.default:  # It follows each literal.
+            node.target = torch.ops.aten.detach.default
+        if not _is_repeatable(node) or not constant.issuperset(node.all_input_nodes):
+            continue
+        constant.add(node)
+        if not _is_double(node) and any(map(_is_double, node.all_input_nodes)):
+            if isinstance(result := _evaluate(node, known), torch.Tensor):
+                node.meta["folded"] = result.contiguous()
+            if "folded" in node.meta or str(node.target).startswith("aten._assert_tensor"):
+                node.args, node.kwargs = (None,), {}
+    module.graph.eliminate_dead_code()
+
+
+def fold_doubles(program: ExportedProgram) -> None:
     """Where f64 values that depend on no input or weight turn into another type, that node loses
     its operands, and gets its result as `meta["folded"]`."""
-    for module in root.modules():
-        constant: set[Node] = set()
-        known: dict[Node, Any] = {}
-        for node in module.graph.nodes if isinstance(module, GraphModule) else ():
-            if not _is_repeatable(node) or not constant.issuperset(node.all_input_nodes):
-                continue
-            constant.add(node)
-            if not _is_double(node) and any(map(_is_double, node.all_input_nodes)):
-                if isinstance(result := _evaluate(node, known), torch.Tensor):
-                    node.meta["folded"] = result.contiguous()
-                if "folded" in node.meta or str(node.target).startswith("aten._assert_tensor"):
-                    node.args, node.kwargs = (None,), {}
+    names = program.graph_signature.inputs_to_lifted_tensor_constants
+    literals: dict[Node, Any] = {
+        node: program.constants[names[node.name]]
+        for node in program.graph.find_nodes(op="placeholder")
+        if node.name in names and not node.meta["val"].is_meta
+    }
+    for module in program.graph_module.modules():
+        if isinstance(module, GraphModule):
+            _fold(module, literals if module is program.graph_module else {})

@@ -9,20 +9,14 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._decomp import get_decompositions
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
 from kerf.errors import KerfError
-from kerf.pytorch import aliases, complex_numbers, state
+from kerf.pytorch import aliases, complex_numbers, resampling, state
 from kerf.pytorch.table import INFERENCE, TRANSLATORS, Translator
 from kerf.pytorch.walk import aten_name, has_translator, is_scalar
-
-# PyTorch writes these with gathers and arithmetic, but not by default.
-_RESAMPLING = (
-    "upsample_nearest2d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d grid_sampler_2d"
-)
 
 
 def _unknown_ops(program: ExportedProgram, translators: Mapping[str, Translator]) -> Iterator[Any]:
@@ -99,10 +93,12 @@ def _write_attention_out(
 
 
 def decompose(
-    program: ExportedProgram, translators: Mapping[str, Translator] = TRANSLATORS, more: str = ""
+    program: ExportedProgram,
+    translators: Mapping[str, Translator] = TRANSLATORS,
+    more: Mapping[Any, Any] | None = None,
 ) -> ExportedProgram:
     """Only ops without a translator are decomposed. That also makes ops in place functional. `more`
-    names ops whose decompositions are wanted beside the default ones."""
+    has decompositions beside the default ones."""
     views = aliases.expose_aliases(program.graph_module)
     tried: set[Any] = set()
     # A decomposition may give ops that need another.
@@ -110,7 +106,7 @@ def decompose(
         tried |= unknown
         table = torch.export.default_decompositions()
         table[torch.ops.aten.scaled_dot_product_attention.default] = _write_attention_out
-        table.update(get_decompositions([getattr(torch.ops.aten, name) for name in more.split()]))
+        table.update(more or {})
         wanted = {op: table[op] for op in unknown if op in table}
         if _write_attention_out in wanted.values():  # Its result has other strides.
             for view in program.graph.find_nodes(
@@ -144,5 +140,6 @@ def export(
             module, [*changed], lambda twice: decompose(_trace(twice, calls, {}, None))
         )
     state.require_repeatable(module, program, trace)
+    resampling.check_scale_factors(program.graph_module)
     with _explaining_failure():
-        return decompose(program, TRANSLATORS | INFERENCE, _RESAMPLING)
+        return decompose(program, TRANSLATORS | INFERENCE, resampling.decompositions())

@@ -52,6 +52,11 @@ def _arange(b: Builder, c: Call) -> Value:
 def _reshape(b: Builder, c: Call) -> Value:
     if c.result_dtype != c.x.dtype:
         raise UnsupportedError("as another type")
+    if c.op == "squeeze":
+        dims = range(c.x.rank) if c.dim is None else [c.dim] if is_static(c.dim) else c.dim
+        for size in (c.x.shape[dim] for dim in dims if c.x.rank):
+            if b.depends_on_values(size):
+                b.require(b.map("ne", "i1", size, 1), "squeeze was traced for a size other than 1")
     return reshape(b, c.x, c.result_shape)
 
 
@@ -107,17 +112,27 @@ def _first_index(b: Builder, start: Any, size: Any) -> Any:
     return b.map("select", "i64", b.map("lt", "i1", start, 0), wrapped, start)
 
 
+def _settle_count(b: Builder, c: Call, size: Any, count: Any) -> None:
+    """Where values of tensors decide a slice, its `count` is a new symbol or an assumption."""
+    end = size if c.end is None else b.map("min", "i64", _first_index(b, c.end, size), size)
+    short = b.map("min", "i64", b.map("sub", "i64", _first_index(b, c.start, size), end), 0)
+    actual = b.map("neg", "i64", b.map("floor_div", "i64", short, c.step))
+    if getattr(count, "is_Symbol", False) and count not in b.known:
+        b.known[count] = actual
+        b.measured.add(count)
+    else:
+        b.require(b.map("eq", "i1", actual, count), "a slice has another size than was traced")
+
+
 @translates("slice narrow")
 def _slice(b: Builder, c: Call) -> Value:
     dim = c.dim % c.x.rank
+    size, count, step = c.x.shape[dim], c.result_shape[dim], c.step or 1
+    if c.op == "slice" and b.depends_on_values(size, c.start, c.end):
+        _settle_count(b, c, size, count)
     if c.result_shape == c.x.shape:
         return b.tensor(c.x)
-    start = _first_index(b, c.start, c.x.shape[dim])
-    size, count, step = c.x.shape[dim], c.result_shape[dim], c.step or 1
-    if getattr(count, "is_Symbol", False) and count not in b.known and step == 1:
-        # Its bounds are values of tensors, so the export has only a name for its size.
-        end = size if c.end is None else b.map("min", "i64", _first_index(b, c.end, size), size)
-        b.known[count] = b.map("max", "i64", b.map("sub", "i64", end, start), 0)
+    start = _first_index(b, c.start, size)
     if all(map(is_static, (size, start, count, step))) and step > 1 and count * step == size:
         return take_every(b, c.x, dim, start, step)
     return b.narrow(c.x, dim, start, count, step)

@@ -25,6 +25,12 @@ def _is_linear(size: Any) -> bool:
     return bool(rest.as_coeff_Mul()[1].is_Symbol)
 
 
+def _is_about_storage(assertion: Node) -> bool:
+    """Of a slice by a tensor's value, the export asserts that its offset is not negative."""
+    compared = (own for node in assertion.all_input_nodes for own in node.all_input_nodes)
+    return any(aten_name(own) == "sym_storage_offset" for own in compared)
+
+
 class Translation(Walk):
     """`text` is model IR, and `weights` has the tensors that it names.
 
@@ -47,7 +53,7 @@ class Translation(Walk):
         self._labels: dict[Any, Any] = {}
         self._stored: dict[int, Any] = {}
 
-        fold_doubles(program.graph_module)
+        fold_doubles(program)
         signature = program.graph_signature
         for output in signature.output_specs:
             if output.kind != OutputKind.USER_OUTPUT:
@@ -123,10 +129,8 @@ class Translation(Walk):
         name, example = aten_name(node), node.meta.get("val")
         if name in ("item", "_local_scalar_dense") and is_scalar(node):
             self._bind_item(sympy.sympify(expression_of(example)), args[0])
-        elif name == "sym_storage_offset" and is_scalar(node):
-            # The export only asserts that it is not negative.
-            for symbol in sympy.sympify(expression_of(example)).free_symbols:
-                self._builder.known.setdefault(symbol, self._builder.tensor(0))
+        elif name == "_assert_scalar" and _is_about_storage(node):
+            return None
         elif "folded" in node.meta:
             return self._weight(f"folded.{len(self._stored)}", node.meta["folded"])
         if not name or is_scalar(node) or not any(map(is_complex, [node, *node.all_input_nodes])):
@@ -152,8 +156,11 @@ class Translation(Walk):
         symbol = expression.lhs if is_flag else expression
         if symbol.is_Symbol and symbol not in b.known:
             b.known[symbol] = value
-        elif x.dtype not in FLOATS:
-            b.require(b.map("eq", "i1", value, expression), "an assertion of the module failed")
+            b.measured.add(symbol)
+        else:
+            both_nan = (b.map("ne", "i1", own, own) for own in (value, expression))
+            holds = b.map("eq", "i1", value, expression), b.map("and", "i1", *both_nan)
+            b.require(b.map("or", "i1", *holds), "an assertion of the module failed")
 
     def _check_sizes(self) -> None:
         """Binds the export's symbols to the inputs' sizes, and requires what it assumed of them."""

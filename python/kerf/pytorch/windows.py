@@ -56,7 +56,7 @@ def _pad(b: Builder, c: Call) -> Any:
     if is_constant and all(is_static(width) and width >= 0 for width in c.pad):
         return TRANSLATORS[c.op](b, c)
     x = c.x
-    for dim, before in zip(reversed(range(x.rank)), c.pad[::2], strict=False):
+    for dim, before, after in zip(reversed(range(x.rank)), c.pad[::2], c.pad[1::2], strict=False):
         last, places = x.shape[dim] - 1, b.map("sub", "i64", b.iota(c.result_shape[dim]), before)
         if is_constant:
             x = take_or_fill(b, x, dim, places, c.value or 0)
@@ -65,7 +65,12 @@ def _pad(b: Builder, c: Call) -> Any:
             from_end = b.map("sub", "i64", last, b.map("abs", "i64", places))
             places = b.map("sub", "i64", last, b.map("abs", "i64", from_end))
         elif c.mode == "circular":
-            places = b.map("rem", "i64", places, last + 1)
+            # It wraps round what negative widths have left.
+            cut, more = (b.map("max", "i64", -width, 0) for width in (before, after))
+            left = b.map("sub", "i64", b.map("sub", "i64", last + 1, cut), more)
+            places = b.map(
+                "add", "i64", b.map("rem", "i64", b.map("sub", "i64", places, cut), left), cut
+            )
         else:
             places = _clamp(b, places, last + 1)
         x = b.gather(x, dim, [places])
