@@ -66,7 +66,7 @@ def kinds():
     def has_attention(kind):
         folder = Path(inspect.getfile(transformers.CONFIG_MAPPING[kind])).parent
         code = "".join(file.read_text("utf-8") for file in folder.glob("modeling_*.py"))
-        return re.search(r"^class \w+Attention\(", code, re.MULTILINE)
+        return re.search(r"^class \w*Attention\(", code, re.MULTILINE)
 
     names = (getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES") for task in TASKS)
     known = set().union(*names) & modeling_auto.MODEL_MAPPING_NAMES.keys()
@@ -135,8 +135,11 @@ def small_model(kind):
         assert transformers.AutoModel.from_config(config).num_parameters() < 1 << 25, "it is large"
     model = transformers.AutoModel.from_config(config).float().eval()
     for tensor in model.parameters():
-        noise = torch.randn_like(tensor)
-        tensor += noise / (2 * tensor[0].numel() ** 0.5 if tensor.ndim > 1 else 8)
+        # With less, deep convolutions fade to a constant, and the best of their scores tie.
+        gain = 1.3 if tensor.ndim == 4 else 0.5
+        tensor += torch.randn_like(tensor) * (
+            gain / tensor[0].numel() ** 0.5 if tensor.ndim > 1 else 1 / 8
+        )
     return model
 
 
