@@ -36,9 +36,9 @@ kerf_layer(KerfUpstream Upstream USES Analysis Dialect format support
           Inlining.cpp Overwrite.cpp Primitives.cpp Scalars.cpp Scatter.cpp ShardingHints.cpp
           StandIns.cpp ToLinalg.cpp Translate.cpp)
 kerf_layer(KerfRaise Raise USES Analysis Dialect format support
-  SOURCES Algebra.cpp Attention.cpp Batches.cpp Contractions.cpp Groups.cpp Heads.cpp KnownSizes.cpp
-          Latents.cpp Layers.cpp Layouts.cpp Normalize.cpp Norms.cpp Raise.cpp Rotations.cpp
-          Shapes.cpp Softmax.cpp Views.cpp Weights.cpp)
+  SOURCES Algebra.cpp Attention.cpp Batches.cpp Contractions.cpp Gathers.cpp Groups.cpp Heads.cpp
+          KnownSizes.cpp Latents.cpp Layers.cpp Layouts.cpp Normalize.cpp Norms.cpp Raise.cpp
+          Rotations.cpp Shapes.cpp Softmax.cpp Views.cpp Weights.cpp)
 kerf_layer(KerfTransforms Transforms
   USES Analysis Dialect Planning Raise Upstream Verify format support
   SOURCES DeriveGradients.cpp DetectPatterns.cpp ExtractRank.cpp InsertCollectives.cpp

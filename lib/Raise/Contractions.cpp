@@ -291,12 +291,13 @@ private:
         joinHeads(all.operands[side], heads);
 
     Groups layout, matrix(2);
-    // Keys that come in pages are the columns together.
-    if (joinsResult && own[1].size() > 1 && isWritersDim(own[1]))
-      matrix[1] = std::exchange(own[1], {});
-    for (size_t side : {0, 1})
-      if (!own[side].empty())
+    // Tokens that come in pages, or in a grid of patches, are the rows or the columns together.
+    for (size_t side : {0, 1}) {
+      if (joinsResult && own[side].size() > 1 && isWritersDim(own[side]))
+        matrix[side] = std::exchange(own[side], {});
+      else if (!own[side].empty())
         matrix[side] = {own[side].pop_back_val()};
+    }
     for (int64_t loop : llvm::concat<int64_t>(shared, own[0], own[1]))
       layout.push_back({loop});
     if (!heads.empty())
@@ -310,8 +311,9 @@ private:
     Value rhs = b.arrange(all, all.operands[1], with(summed, matrix[1]));
     if (joinsResult && !heads.empty())
       joinLoops(layout.back());
-    if (matrix[1].size() > 1)
-      joinLoops(matrix[1]);
+    for (Loops &loops : matrix)
+      if (loops.size() > 1)
+        joinLoops(loops);
     return all.viewOf(b, b.matmul(lhs, rhs), with(matrix[0], matrix[1]), all.dims);
   }
 

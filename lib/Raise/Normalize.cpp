@@ -247,8 +247,12 @@ private:
 
   /// Writers also use a gather to take all of a dynamic dimension, to slice, and to repeat.
   std::optional<View> rebuildOp(GatherOp op) {
-    if (op.getIndices().size() > 1)
-      return gatherOneByOne(op);
+    if (op.getIndices().size() > 1) {
+      View input = viewOf(op.getInput());
+      auto indices = llvm::map_to_vector<3>(op.getIndices(), [&](Value x) { return viewOf(x); });
+      std::optional<View> view = gatherOneByOne(b, op, input, indices);
+      return view ? view : leaveOutBatch(b, op, input, indices);
+    }
     if (op.getIndices().empty() || rankOf(op.getIndices()[0]) > 1)
       return std::nullopt;
     View view = viewOf(op.getInput());
@@ -258,7 +262,7 @@ private:
         places && !places.getSizes().empty() && atoms.size() == 1 &&
         atoms[0].size.value == b.viewOf(places).dims[0][0].size.value)
       return view;
-    std::optional<View> picked = pick(view, op.getDim(), evaluateIndices(indices));
+    std::optional<View> picked = pick(b, view, op.getDim(), evaluateIndices(indices));
     if (picked && rankOf(indices) == 0)
       picked->dims.erase(picked->dims.begin() + op.getDim());
     if (picked || rankOf(indices) == 0)
@@ -268,58 +272,13 @@ private:
     return rebuildAlong(op, op.getDim(), indices);
   }
 
-  /// Where each tensor of indices varies along its own dimension alone, as in TOSA's strided
-  /// slices.
-  std::optional<View> gatherOneByOne(GatherOp op) {
-    std::optional<View> view = viewOf(op.getInput());
-    size_t count = op.getIndices().size();
-    for (auto [number, given] : llvm::enumerate(op.getIndices())) {
-      View indices = viewOf(given);
-      if (!view || indices.dims.size() != count)
-        return std::nullopt;
-      Atoms own = std::exchange(indices.dims[number], Atoms());
-      size_t dim = op.getDim() + number;
-      int64_t size = shapeOf(op)[dim];
-      if (own.size() != 1 || isRepeated(own[0]) || size < 1 ||
-          !llvm::all_of(
-              indices.dims, [](const Atoms &atoms) { return llvm::all_of(atoms, isRepeated); }))
-        return std::nullopt;
-      if (!beforeReshapes(indices.base).getDefiningOp<IotaOp>() ||
-          size != shapeOf(op.getInput())[dim])
-        view = pick(*view, dim, evaluateIndices(indices.base));
-    }
-    return view;
-  }
-
   View rebuildOp(SliceOp op) {
     ArrayRef<Range> ranges = op.getRanges().getRanges();
     std::optional<View> picked;
     if (ranges.size() > 1 && llvm::all_of(ranges, [](Range range) { return range.size() == 1; }))
-      picked = pick(viewOf(op.getInput()), op.getDim(),
+      picked = pick(b, viewOf(op.getInput()), op.getDim(),
                     llvm::map_to_vector(ranges, [](Range range) { return range.begin; }));
     return picked ? *picked : rebuildAlong(op, op.getDim());
-  }
-
-  /// Those indices of a dimension, if they repeat each index in place, or take one of each run, as
-  /// every second feature is one half of each pair.
-  std::optional<View> pick(View view, size_t dim, ArrayRef<int64_t> indices) {
-    int64_t size = b.sizeOf(view.dims[dim]).fixed, count = std::ssize(indices);
-    if (count == 0 || size < 1 || std::max(size, count) % std::min(size, count) != 0)
-      return std::nullopt;
-    int64_t copies = count / size, run = size / count;
-    for (int64_t at : llvm::seq(count))
-      if (indices[at] != (copies ? at / copies : at * run + indices[0]) || indices[at] < 0 ||
-          indices[at] >= size)
-        return std::nullopt;
-    if (copies > 1)
-      view.dims[dim].push_back({copies});
-    if (copies > 0)
-      return view;
-    std::optional<Atoms> minor = b.takeMinor(view, dim, run);
-    if (!minor || minor->size() != 1 || isRepeated(minor->front()))
-      return std::nullopt;
-    view.base = b.slice(view.base, minor->front().dim, indices[0], 1);
-    return view;
   }
 
   template <typename Elementwise>

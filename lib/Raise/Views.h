@@ -122,6 +122,18 @@ View applyToElements(ViewBuilder &b, mlir::Operation *op, llvm::SmallVector<View
 View applyAlong(ViewBuilder &b, mlir::Operation *op, llvm::SmallVector<View, 3> parts, size_t dim,
                 mlir::Value indices);
 
+/// Those indices of a dimension, if they repeat each index in place, or take one of each run, as
+/// every second feature is one half of each pair.
+std::optional<View> pick(ViewBuilder &b, View view, size_t dim, llvm::ArrayRef<int64_t> indices);
+/// Where each tensor of indices varies along its own dimension alone, as in TOSA's strided
+/// slices.
+std::optional<View> gatherOneByOne(ViewBuilder &b, GatherOp op, const View &input,
+                                   llvm::ArrayRef<View> all);
+/// A gather without its first dimension, if that is only counted through, and
+/// the other indices are the same all along it, as relative positions are for all heads.
+std::optional<View> leaveOutBatch(ViewBuilder &b, GatherOp op, const View &input,
+                                  llvm::ArrayRef<View> all);
+
 /// A matmul as a linear if one side is a weight, and else in the layout of attention.
 View multiply(ViewBuilder &b, View lhs, View rhs);
 /// The sum of `lhs * rhs` along `dim`, if that is a matmul of matrices.

@@ -1,4 +1,5 @@
 // StableHLO's ops that move, index and multiply.
+#include "IndexVectors.h"
 #include "StableHloReader.h"
 
 #include "kerf/Analysis/Constants.h"
@@ -209,12 +210,13 @@ private:
       return count;
     });
     auto indices = llvm::map_to_vector(llvm::seq(rankOf(x)), [&](int64_t dim) {
-      const auto *found = llvm::find(mapped, dim);
-      return window(
-          x, dim, loops, ofInput[dim],
-          found == mapped.end()
-              ? nullptr
-              : b.place(b.slice(starts, vectorDim, found - mapped.begin(), 1), ofStarts, rank()));
+      Value first;
+      if (const auto *found = llvm::find(mapped, dim); found != mapped.end()) {
+        first = componentOf(b, starts, vectorDim, found - mapped.begin());
+        first = b.withUnit(b.convert(first, getElementTypeOrSelf(starts)), vectorDim);
+        first = b.place(first, ofStarts, rank());
+      }
+      return window(x, dim, loops, ofInput[dim], first);
     });
     return b.broadcast(readAt(b, x, indices, loops), loops);
   }

@@ -236,6 +236,25 @@ def in_pages(q, k, v):
     return jax.nn.dot_product_attention(q, k, v, mask=np.tri(5, 4, dtype=bool))
 
 
+def with_relative_keys(q, k, v):
+    """As in DeBERTa: each query also meets a key for its distance to each other token."""
+    k, v = repeated(q, k, v)
+    to_all = jnp.einsum("bthd,rhd->bhtr", q, *normal(q.shape[1:])).reshape(-1, 5, 5)
+    back = jnp.broadcast_to(
+        jnp.clip(jnp.arange(5)[:, None] - jnp.arange(5) + 2, 0, 4), to_all.shape
+    )
+    scores = jnp.einsum("bthd,bshd->bhts", q, k)
+    scores += jnp.take_along_axis(to_all, back, -1, mode="clip").reshape(scores.shape)
+    return jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(scores), v)
+
+
+def on_a_grid(patches, *weights):
+    """The tokens are the rows and columns of an image."""
+    x = (patches @ weights[0]).reshape(2, 6, WIDTH)
+    q, k, v = ((rms(x, 1) @ own).reshape(2, 6, -1, SIZE) for own in weights[1:4])
+    return x + jax.nn.dot_product_attention(q, k, v).reshape(x.shape) @ weights[4]
+
+
 def with_sink(scores, sees):
     shape = *scores.shape[:-1], 1
     sinks = jnp.sin(sum(lax.broadcasted_iota(float, shape, dim) for dim in range(scores.ndim)))

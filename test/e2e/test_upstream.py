@@ -134,6 +134,23 @@ def test_gated_branches_of_a_deep_and_wide_model_verify(order, tmp_path):
     assert plan_of(tmp_path / "model.mlir", tmp_path, "--mesh", "tp=3")["collectives"]["all_reduce"]
 
 
+def test_relative_keys_keep_the_heads_apart(tmp_path):
+    how = models.spelling(0)
+    vars(how).update(heads=7, kv_heads=7, batch=(2,), attend=models.with_relative_keys)
+    function, arguments = models.transformer(how)
+    model = write(tmp_path, function, arguments)
+    counts = plan_of(model, tmp_path, "--mesh", "tp=3")["collectives"]
+    assert {name: n for name, n in counts.items() if n} == {"all_reduce": 2}
+    assert_close(run(model, "--mesh", "tp=3"), function(*arguments))
+
+
+def test_attention_on_a_grid_of_patches_is_fused(tmp_path):
+    arguments = models.normal((2, 2, 3, 9), (9, 24), *[(24, 24)] * 4)
+    model = write(tmp_path, models.on_a_grid, arguments)
+    assert call("kerf-opt", model, "--kerf-raise").stdout.count("kerf.sdpa") == 1
+    assert_close(run(model, "--mesh", "tp=3"), models.on_a_grid(*arguments))
+
+
 def test_latent_attention_is_split_by_heads(tmp_path):
     arguments = models.normal((2, 5, 24), (24, 56), (24, 6), (6, 56), (24, 4), (28, 24))
     model = write(tmp_path, models.latent, arguments)
