@@ -3,11 +3,12 @@
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from functools import reduce
 from typing import Any
 
 import sympy
+
+from kerf.pytorch import float_sizes
 
 Size = Any  # An int, or a sympy expression of the inputs' dynamic sizes.
 Shape = tuple[Size, ...]
@@ -20,7 +21,8 @@ _SYMBOLIC = {
     "PythonMod": "rem", "Max": "max", "Min": "min", "Pow": "pow", "PowByNatural": "pow",
     "FloatPow": "pow", "IntTrueDiv": "div", "FloatTrueDiv": "div", "ToFloat": "convert",
     "TruncToInt": "convert", "FloorToInt": "floor", "OpaqueUnaryFn_sqrt": "sqrt", "Equality": "eq",
-    "Unequality": "ne", "StrictLessThan": "lt", "LessThan": "le", "And": "and", "Or": "or",
+    "Unequality": "ne", "StrictLessThan": "lt", "LessThan": "le", "And": "and",
+    "Abs": "abs", "Or": "or",
 }  # fmt: skip
 
 
@@ -92,6 +94,8 @@ class Builder:
         self.known: dict[Any, Value] = {}
         # The symbols that stand for values of tensors, and not for sizes of the inputs.
         self.measured: set[Any] = set()
+        # The expressions in which sympy may have merged constants that Python applies in turn.
+        self.regrouped: set[Any] = set()
         # By the name of each broadcast, what it repeats.
         self.repeated: dict[str, Value] = {}
 
@@ -150,9 +154,9 @@ class Builder:
         if isinstance(expression, sympy.Piecewise) and expression.args[1:] == ((0, True),):
             value, condition = expression.args[0]
             return self.map("select", self.tensor(value).dtype, condition, value, 0)
-        if scaled := self._scale_exactly(expression):
-            return scaled
         function = _SYMBOLIC.get(type(expression).__name__)
+        if decided := float_sizes.decide(self, expression, function):
+            return decided
         if function is None:
             raise UnsupportedError(f"of a size, {expression}, that does not follow from the shapes")
         dtype = (
@@ -166,36 +170,6 @@ class Builder:
         if not rest:
             return self.map(function, dtype, first)
         return reduce(lambda left, right: self.map(function, dtype, left, right), rest, first)
-
-    def _scale_exactly(self, expression: Any) -> Value | None:
-        """`int(size * 0.7)` in integers. Python's f64 gives 7 for 10, but 62 for 90."""
-        if type(expression).__name__ not in ("TruncToInt", "FloorToInt"):
-            return None
-        factor, rest = expression.args[0].as_coeff_Mul()
-        if not factor.is_Float or factor < 0 or type(rest).__name__ != "ToFloat":
-            return None
-        exact, size = Fraction(float(factor)), rest.args[0]
-        meant = exact.limit_denominator(1 << 20)
-        if float(meant) != exact or not size.is_nonnegative:
-            return None
-        scaled = self.tensor(size * meant.numerator)
-        whole = self.map("floor_div", "i64", scaled, meant.denominator)
-        if exact >= meant:
-            return whole
-        # A product that is meant to be whole falls short if it is over half an ulp too small.
-        powers = self.map("pow", "i64", 2, self.iota(40))
-        above = self.reduce(
-            "min",
-            self.map("select", "i64", self.map("lt", "i1", powers, whole), 1 << 40, powers),
-            0,
-        )
-        above = self.emit(f"reshape {above.name} : {above.type} -> $result", (), "i64")
-        error = (meant - exact) * (1 << 54)
-        is_short = self.map(
-            "lt", "i1", self.map("mul", "i64", above, error.denominator), size * error.numerator
-        )
-        is_whole = self.map("eq", "i1", self.map("rem", "i64", scaled, meant.denominator), 0)
-        return self.map("sub", "i64", whole, self.map("and", "i1", is_whole, is_short))
 
     def depends_on_values(self, *sizes: Any) -> bool:
         return any(self.measured & getattr(size, "free_symbols", set()) for size in sizes)
