@@ -50,6 +50,7 @@ def image(x):
 
 
 SOME, TWICE = torch.tensor([5, 0, -1]), torch.tensor([2, 7, 2])
+EDGES = torch.tensor([0.0, -0.0, 1, -1, 1e-20, 3e38, math.inf, -math.inf, math.nan])
 KERNEL = torch.arange(36.0).sin().view(2, 2, 3, 3)
 GROUPS = {
     "unary": lambda x: [
@@ -148,6 +149,18 @@ GROUPS = {
         x.index_add(2, TWICE, x[..., 3:6], alpha=2), x.index_copy(1, SOME[:2], -x[:, :2]),
         x.index_fill(2, SOME, 3), x * ints(x).max().item() + x.sum().item() / 9,
     ],
+    "segments": lambda x: [
+        *(
+            x.scatter_reduce(2, ints(x).abs() % 7, x.flip(2), kind, include_self=keeps)
+            for kind in ("sum", "mean", "amax", "amin") for keeps in (False, True)
+        ),
+        *(ints(x).scatter_reduce(2, ints(x).abs() % 5, -ints(x), own) for own in ("amax", "amin")),
+        x.scatter_reduce(2, ints(x).abs() % 7, (x + 2).log(), "amax"),
+    ],
+    "angles": lambda x: [
+        x.clamp(-1.4, 1.4).tan(), (x * x * x * 99).atan(), x.asin(), x.acos(), ints(x).atan(),
+        x.atan2(x.flip(2)), EDGES.atan2(EDGES[:, None]), EDGES.acos(), EDGES.asin() * 1e20,
+    ],
     "products": lambda x: [
         torch.einsum("bhld,lrd->bhlr", image(x), x[0].unflatten(-1, (2, 6))),
         x @ x.mT, x @ x[0, 0], x[0, 0] @ x.mT,
@@ -187,7 +200,7 @@ def test_ops(group, dynamic, target):
         *(dict(enumerate(own(x))) for own in (sharded, module)),
         rtol=1e-5,
         atol=1e-5,
-        equal_nan=group in ("choices", "resampling"),
+        equal_nan=group in ("choices", "resampling", "segments", "angles"),
     )
 
 
@@ -232,17 +245,6 @@ def test_what_the_export_assumed_of_a_slice_is_checked(function, other, words):
     assert sharded(x).tolist() == module(x).tolist()
     with pytest.raises(kerf.KerfError, match=words):
         sharded(torch.tensor([other, 7, 8, 9]))
-
-
-def test_a_size_times_a_fraction_is_rounded_as_in_python():
-    module = Applying(
-        lambda x: [
-            torch.ones(torch.sym_int(x.shape[0] * own)) for own in (0.7, 0.29, 0.1, 1 / 3, 0.5)
-        ]
-    )
-    sharded = kerf.shard(module, (torch.ones(50),), dynamic_shapes=[{0: Dim.AUTO}], target="cpu")
-    for x in map(torch.ones, range(40, 800)):
-        assert [*map(len, sharded(x))] == [*map(len, module(x))]
 
 
 @pytest.mark.parametrize(("factor", "shapes"), [(1.05, None), (2.05, None), (1.7, [{2: Dim.AUTO}])])

@@ -19,9 +19,9 @@ from kerf.pytorch.builder import (
     names,
     types,
 )
-from kerf.pytorch.choices import dim_of_indices
 from kerf.pytorch.reshaping import reshape
 from kerf.pytorch.table import TRANSLATORS, Call, translates
+from kerf.pytorch.writes import dim_of_indices
 
 TABLE = dict(TRANSLATORS)
 # Its decomposition is attention written out, which is found like any other.

@@ -6,7 +6,7 @@ from typing import Any
 
 from kerf.pytorch.builder import FLOATS, Builder, UnsupportedError, Value
 from kerf.pytorch.reshaping import positions, reshape
-from kerf.pytorch.table import Call, translates
+from kerf.pytorch.table import INFERENCE, Call, translates
 
 _RENAMED = {
     "multiply": "mul", "true_divide": "div", "floor_divide": "floor_div", "remainder": "rem",
@@ -129,6 +129,25 @@ def _formula(b: Builder, c: Call) -> Value:
         "mish": lambda: f("mul", x, b.activation("tanh", softplus(1, 20))),
     }
     return b.tensor(formulas[c.op]())
+
+
+@translates("round", INFERENCE)
+def _round(b: Builder, c: Call) -> Value:
+    if c.decimals:
+        raise UnsupportedError("to decimals")
+    return (
+        b.convert(nearest_whole(b, c.x), c.result_dtype) if c.x.dtype[0] != "i" else b.tensor(c.x)
+    )
+
+
+def nearest_whole(b: Builder, x: Value) -> Value:
+    """A half goes to the even number."""
+    below = b.map("floor", "f32", x)
+    rest, is_odd = b.map("sub", "f32", x, below), b.map("rem", "f32", below, 2)
+    goes_up = b.map("select", "i1", is_odd, *(b.map(own, "i1", 0.5, rest) for own in ("le", "lt")))
+    return b.map(
+        "select", "f32", goes_up, b.map("neg", "f32", b.map("sub", "f32", -1, below)), below
+    )
 
 
 def _dims(c: Call) -> list[int]:

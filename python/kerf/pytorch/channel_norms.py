@@ -4,17 +4,13 @@ import math
 from typing import Any
 
 from kerf.pytorch.builder import Builder, UnsupportedError, Value
-from kerf.pytorch.reshaping import reshape
+from kerf.pytorch.reshaping import placed_at, reshape
 from kerf.pytorch.table import INFERENCE, Call, translates
-
-
-def _of_channels(b: Builder, c: Call, vector: Value) -> Value:
-    return reshape(b, vector, (*vector.shape, *[1] * (c.x.rank - 2)))
 
 
 def _with_affine(b: Builder, c: Call, x: Value) -> Any:
     for function, vector in ("mul", c.weight), ("add", c.bias):
-        x = b.map(function, "f32", x, _of_channels(b, c, vector)) if vector else x
+        x = b.map(function, "f32", x, placed_at(b, vector, 1, x.rank)) if vector else x
     y = b.convert(x, c.result_dtype)
     return [y, None, None] if len(c.shapes) > 1 else y
 
@@ -28,7 +24,7 @@ def _standardize(b: Builder, centered: Value, variance: Value, epsilon: float) -
 def _batch_norm(b: Builder, c: Call) -> Any:
     if c.training:
         raise UnsupportedError("with the batch's own statistics; call the module's eval() first")
-    mean, variance = (_of_channels(b, c, own) for own in (c.running_mean, c.running_var))
+    mean, variance = (placed_at(b, own, 1, c.x.rank) for own in (c.running_mean, c.running_var))
     return _with_affine(b, c, _standardize(b, b.map("sub", "f32", c.x, mean), variance, c.eps))
 
 

@@ -1,19 +1,13 @@
-"""The ops that choose the largest elements and put them back, as routers do."""
+"""The ops that choose the largest elements, as routers do."""
 
 from typing import Any
 
-from kerf.pytorch.builder import FLOATS, Builder, UnsupportedError, Value, is_static, spliced
-from kerf.pytorch.reshaping import reshape, unsqueeze
+from kerf.pytorch.builder import FLOATS, Builder, UnsupportedError, Value, is_static
+from kerf.pytorch.reshaping import as_last
 from kerf.pytorch.table import INFERENCE, TRANSLATORS, Call, translates
 
 # The time of a sort grows with the square of its length.
 _LONGEST_SORT = 1024
-
-
-def _as_last(b: Builder, x: Value, dim: int) -> Value:
-    if x.rank == 0 or not is_static(x.shape[dim]) or x.shape[dim] == 0:
-        raise UnsupportedError("along a dimension that is dynamic or empty")
-    return b.swap_last(x, dim)
 
 
 def _top(b: Builder, x: Value, count: int) -> Value:
@@ -36,7 +30,7 @@ def _top(b: Builder, x: Value, count: int) -> Value:
 
 @translates("topk sort", INFERENCE)
 def _best(b: Builder, c: Call) -> list[Value]:
-    x = _as_last(b, c.x, c.dim)
+    x = as_last(b, c.x, c.dim)
     last, size, count = x.rank - 1, x.shape[-1], c.result_shape[c.dim]
     goes_down = c.largest or c.descending
     if not is_static(count) or count == 0:
@@ -59,35 +53,3 @@ def _extreme(b: Builder, c: Call) -> Any:
         return result
     place = Call(f"arg{c.op}", {"self": c.x, "dim": c.dim}, [(c.result_shape, "i64")])
     return [result[0], TRANSLATORS[place.op](b, place)]
-
-
-def dim_of_indices(c: Call) -> int:
-    """PyTorch lets the indices cover only a part of the other dimensions."""
-    dim: int = c.dim % max(c.x.rank, 1)
-    others = (own.shape for own in (c.x, c.src) if own)
-    if any(spliced(shape, dim, []) != spliced(c.index.shape, dim, []) for shape in others):
-        raise UnsupportedError("with indices for only a part of the tensor")
-    if c.reduce is not None:
-        raise UnsupportedError("with a reduction")
-    return dim
-
-
-@translates("scatter scatter_add", INFERENCE)
-def _scatter(b: Builder, c: Call) -> Value:
-    dim = dim_of_indices(c)
-    x, indices = (_as_last(b, own, dim) for own in (c.x, c.index))
-    last, size, count = x.rank - 1, x.shape[-1], indices.shape[-1]
-    new = b.narrow(b.swap_last(c.src, dim), last, 0, count) if c.src else c.value
-    if c.op == "scatter_add":
-        if x.dtype not in FLOATS:
-            raise UnsupportedError("of integers")
-        return b.swap_last(b.map("add", x.dtype, x, b.scatter(new, indices, size)), dim)
-    if c.src:
-        if count > _LONGEST_SORT:
-            raise UnsupportedError(f"of more than {_LONGEST_SORT} elements in a row")
-        # Of two elements with one index, the later wins.
-        goes_there = b.map("eq", "i1", unsqueeze(b, indices, last), unsqueeze(b, b.iota(size), 1))
-        winners = b.reduce("max", b.map("select", "i64", goes_there, b.iota(count), 0), last + 1)
-        new = b.take_along(new, last, reshape(b, winners, x.shape))
-    hits = b.scatter(b.broadcast(b.tensor(1.0), indices.shape), indices, size)
-    return b.swap_last(b.map("select", x.dtype, hits, new, x), dim)

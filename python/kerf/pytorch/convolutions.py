@@ -3,17 +3,9 @@
 import math
 
 from kerf.pytorch.builder import Builder, UnsupportedError, Value, is_static, spliced
-from kerf.pytorch.reshaping import reshape, unsqueeze
-from kerf.pytorch.table import INFERENCE, TRANSLATORS, Call, translates
-from kerf.pytorch.windows import places_of, side_of, take_or_fill
-
-
-def _padded(b: Builder, x: Value, dim: int, before: int, after: int) -> Value:
-    zero = b.convert(0, x.dtype)
-    left, right = (
-        [b.broadcast(zero, spliced(x.shape, dim, [n]))] * bool(n) for n in (before, after)
-    )
-    return b.concat([*left, x, *right], dim) if left or right else x
+from kerf.pytorch.reshaping import padded, placed_at, reshape, unsqueeze
+from kerf.pytorch.table import INFERENCE, TRANSLATORS, Call, side_of, translates
+from kerf.pytorch.windows import places_of, pool
 
 
 def _windows(b: Builder, c: Call) -> Value:
@@ -27,7 +19,7 @@ def _windows(b: Builder, c: Call) -> Value:
             total = dilation * (taps - 1) * (c.padding == "same")
         else:
             total = 2 * side_of(c.padding, side, 0)
-        x = _padded(b, x, dim, total // 2, total - total // 2)
+        x = padded(b, x, dim, (total // 2, total - total // 2))
         x = b.gather(x, dim, [places_of(b, c.result_shape[dim], stride, taps, dilation, 0)])
     return x
 
@@ -49,8 +41,7 @@ def _add_overlaps(b: Builder, c: Call, x: Value, dim: int, side: int) -> Value:
     )
     source = b.map("select", "i64", b.map("rem", "i64", scaled, stride), -1, source)
     x = reshape(b, x, spliced(x.shape, dim, [places * taps], 2))
-    total = b.reduce("sum", take_or_fill(b, x, dim, source, 0), dim + 1)
-    return reshape(b, total, spliced(x.shape, dim, [count]))
+    return pool(b, "sum", x, dim, source)
 
 
 def _transposed(b: Builder, c: Call) -> Value:
@@ -69,9 +60,7 @@ def _transposed(b: Builder, c: Call) -> Value:
     y = b.transpose(y, [*range(channels), len(rows), *pairs])
     for side in range(sides):
         y = _add_overlaps(b, c, y, channels + 1 + side, side)
-    return (
-        b.map("add", y.dtype, y, reshape(b, c.bias, (*c.bias.shape, *[1] * sides))) if c.bias else y
-    )
+    return b.map("add", y.dtype, y, placed_at(b, c.bias, channels, y.rank)) if c.bias else y
 
 
 @translates(

@@ -13,7 +13,7 @@ from kerf.pytorch.builder import (
     spliced,
 )
 from kerf.pytorch.reshaping import reshape, unsqueeze
-from kerf.pytorch.table import Call, translates
+from kerf.pytorch.table import Call, side_of, translates
 
 # PyTorch takes that of f32 for 16-bit inputs too.
 _DEFAULT_EPSILON = 2.0**-23
@@ -111,7 +111,7 @@ def _patches(b: Builder, c: Call) -> Value:
     """A convolution whose windows tile the input is a linear of each patch."""
     outputs, channels, *kernel = c.weight.shape
     count = len(kernel)
-    strides = list(c.stride) * (count // len(c.stride))
+    strides = [side_of(c.stride, side, 1) for side in range(count)]
     is_padded = c.padding != "valid" if isinstance(c.padding, str) else any(c.padding)
     if strides != kernel or is_padded or set(c.dilation) != {1} or c.groups != 1 or c.transposed:
         raise UnsupportedError("other than of patches: stride = kernel, no padding, one group")

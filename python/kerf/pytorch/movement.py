@@ -2,8 +2,16 @@
 
 from typing import Any
 
-from kerf.pytorch.builder import Builder, UnsupportedError, Value, is_static, spliced
-from kerf.pytorch.reshaping import positions, repeat, reshape, take_every, unsqueeze
+from kerf.pytorch.builder import Builder, UnsupportedError, Value, is_static
+from kerf.pytorch.reshaping import (
+    padded,
+    placed_at,
+    positions,
+    repeat,
+    reshape,
+    take_every,
+    unsqueeze,
+)
 from kerf.pytorch.table import Call, translates
 
 
@@ -159,7 +167,7 @@ def _scatter(b: Builder, c: Call) -> Value:
     nearest = b.map("max", "i64", b.map("floor_div", "i64", offsets, step), 0)
     nearest = b.map("min", "i64", nearest, count - 1)
     is_written = b.map("eq", "i1", b.map("mul", "i64", nearest, step), offsets)
-    is_written = reshape(b, is_written, (size, *[1] * (c.x.rank - dim - 1)))
+    is_written = placed_at(b, is_written, dim, c.x.rank)
     return b.map("select", c.result_dtype, is_written, b.gather(source, dim, [nearest]), c.x)
 
 
@@ -186,14 +194,9 @@ def _concat(b: Builder, c: Call) -> Value:
 def _pad(b: Builder, c: Call) -> Any:
     if c.mode not in (None, "constant") or not all(is_static(n) and n >= 0 for n in c.pad):
         raise UnsupportedError("other than by a constant and static widths")
-    x, filler = c.x, b.convert(c.value or 0, c.result_dtype)
+    x = c.x
     for at in range(0, len(c.pad), 2):
-        dim = x.rank - 1 - at // 2
-        left, right = (
-            [b.broadcast(filler, spliced(x.shape, dim, [n]))] if n else []
-            for n in c.pad[at : at + 2]
-        )
-        x = b.concat([*left, x, *right], dim) if left or right else x
+        x = padded(b, x, x.rank - 1 - at // 2, c.pad[at : at + 2], c.value or 0)
     return x
 
 

@@ -8,6 +8,7 @@ from torch._decomp import get_decompositions
 from torch.fx import GraphModule
 
 from kerf.errors import KerfError
+from kerf.pytorch.arithmetic import nearest_whole
 from kerf.pytorch.builder import Builder, UnsupportedError, Value
 from kerf.pytorch.reshaping import positions, reshape
 from kerf.pytorch.table import INFERENCE, Call, translates
@@ -42,23 +43,6 @@ def check_scale_factors(root: GraphModule) -> None:
                     )
 
 
-@translates("round", INFERENCE)
-def _round(b: Builder, c: Call) -> Value:
-    if c.decimals:
-        raise UnsupportedError("to decimals")
-    return b.convert(_nearest(b, c.x), c.result_dtype) if c.x.dtype[0] != "i" else b.tensor(c.x)
-
-
-def _nearest(b: Builder, x: Value) -> Value:
-    """A half goes to the even number."""
-    below = b.map("floor", "f32", x)
-    rest, is_odd = b.map("sub", "f32", x, below), b.map("rem", "f32", below, 2)
-    goes_up = b.map("select", "i1", is_odd, *(b.map(own, "i1", 0.5, rest) for own in ("le", "lt")))
-    return b.map(
-        "select", "f32", goes_up, b.map("neg", "f32", b.map("sub", "f32", -1, below)), below
-    )
-
-
 def _neighbours(b: Builder, c: Call, side: int) -> list[tuple[Value, Any]]:
     """The places along one side that each sample reads, with their weights."""
     size, samples = c.x.shape[3 - side], c.grid.shape[:3]
@@ -68,7 +52,7 @@ def _neighbours(b: Builder, c: Call, side: int) -> list[tuple[Value, Any]]:
     if c.padding_mode == 1:
         at = b.map("min", "f32", b.map("max", "f32", at, 0), size - 1)
     if c.interpolation_mode == 1:
-        return [(_nearest(b, at), 1.0)]
+        return [(nearest_whole(b, at), 1.0)]
     below = b.map("floor", "f32", at)
     rest = b.map("sub", "f32", at, below)
     return [(below, b.map("sub", "f32", 1, rest)), (b.map("add", "f32", below, 1), rest)]

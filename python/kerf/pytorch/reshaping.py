@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from functools import singledispatch
+from typing import Any
 
 from kerf.pytorch.builder import (
     Builder,
@@ -109,9 +110,26 @@ def repeat(b: Builder, x: Value, dim: int, count: Size, *, interleaved: bool) ->
     return reshape(b, copies, spliced(x.shape, dim, [x.shape[dim] * count]))
 
 
+def placed_at(b: Builder, x: Value, dim: int, rank: int) -> Value:
+    """`x`, such that it broadcasts to the dimensions from `dim` on of a tensor of that rank."""
+    return reshape(b, x, (*x.shape, *[1] * (rank - dim % rank - x.rank)))
+
+
+def padded(b: Builder, x: Value, dim: int, widths: Iterable[int], fill: Any = 0) -> Value:
+    filler = b.convert(fill, x.dtype)
+    left, right = ([b.broadcast(filler, spliced(x.shape, dim, [n]))] if n else [] for n in widths)
+    return b.concat([*left, x, *right], dim) if left or right else x
+
+
+def as_last(b: Builder, x: Value, dim: int) -> Value:
+    if x.rank == 0 or not is_static(x.shape[dim]) or x.shape[dim] == 0:
+        raise UnsupportedError("along a dimension that is dynamic or empty")
+    return b.swap_last(x, dim)
+
+
 def positions(b: Builder, shape: Shape, dim: int) -> Value:
     """Each element's index along `dim`, ready to be repeated to `shape`."""
-    return reshape(b, b.iota(shape[dim]), (shape[dim], *[1] * (len(shape) - dim % len(shape) - 1)))
+    return placed_at(b, b.iota(shape[dim]), dim, len(shape))
 
 
 def take_every(b: Builder, x: Value, dim: int, start: int, step: int) -> Value:

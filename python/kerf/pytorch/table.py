@@ -23,6 +23,11 @@ class Call:
         return None
 
 
+def side_of(setting: Any, side: int, default: int) -> Any:
+    """PyTorch takes one number for all sides."""
+    return setting[side % len(setting)] if setting else default
+
+
 # Takes a Builder. Returns a value, or a list in which None stands for a result that it cannot give.
 Translator = Callable[[Any, Call], Any]
 

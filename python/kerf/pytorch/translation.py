@@ -11,7 +11,15 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.fx import Node
 
 from kerf.errors import KerfError
-from kerf.pytorch import channel_norms, choices, complex_numbers, convolutions, windows, writes  # noqa: F401 (for the table)
+from kerf.pytorch import (  # noqa: F401 (for the table)
+    angles,
+    channel_norms,
+    choices,
+    complex_numbers,
+    convolutions,
+    windows,
+    writes,
+)
 from kerf.pytorch.builder import FLOATS, Builder, UnsupportedError, Value, is_static, quoted
 from kerf.pytorch.doubles import fold_doubles
 from kerf.pytorch.reshaping import reshape

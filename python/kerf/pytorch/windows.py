@@ -14,13 +14,8 @@ from kerf.pytorch.builder import (
     simplified,
     spliced,
 )
-from kerf.pytorch.reshaping import reshape, unsqueeze
-from kerf.pytorch.table import INFERENCE, TRANSLATORS, Call, translates
-
-
-def side_of(setting: Any, side: int, default: int) -> Any:
-    """PyTorch takes one number for all sides."""
-    return setting[side % len(setting)] if setting else default
+from kerf.pytorch.reshaping import placed_at, reshape, unsqueeze
+from kerf.pytorch.table import INFERENCE, TRANSLATORS, Call, side_of, translates
 
 
 def places_of(b: Builder, count: Size, stride: int, taps: int, dilation: int, first: int) -> Value:
@@ -33,12 +28,12 @@ def _clamp(b: Builder, places: Value, size: Size) -> Value:
     return b.map("min", "i64", b.map("max", "i64", places, 0), size - 1)
 
 
-def take_or_fill(b: Builder, x: Value, dim: int, places: Value, fill: float) -> Value:
+def _take_or_fill(b: Builder, x: Value, dim: int, places: Value, fill: float) -> Value:
     """`fill` stands for the places that lie outside `dim`."""
     nearest = _clamp(b, places, x.shape[dim])
-    is_inside = b.map("eq", "i1", nearest, places)
-    is_inside = reshape(b, is_inside, (*places.shape, *[1] * (x.rank - dim - 1)))
-    return b.map("select", x.dtype, is_inside, b.gather(x, dim, [nearest]), fill)
+    taken = b.gather(x, dim, [nearest])
+    is_inside = placed_at(b, b.map("eq", "i1", nearest, places), dim, taken.rank)
+    return b.map("select", x.dtype, is_inside, taken, fill)
 
 
 @translates("unfold unfold_copy", INFERENCE)
@@ -59,7 +54,7 @@ def _pad(b: Builder, c: Call) -> Any:
     for dim, before, after in zip(reversed(range(x.rank)), c.pad[::2], c.pad[1::2], strict=False):
         last, places = x.shape[dim] - 1, b.map("sub", "i64", b.iota(c.result_shape[dim]), before)
         if is_constant:
-            x = take_or_fill(b, x, dim, places, c.value or 0)
+            x = _take_or_fill(b, x, dim, places, c.value or 0)
             continue
         if c.mode == "reflect":
             from_end = b.map("sub", "i64", last, b.map("abs", "i64", places))
@@ -77,15 +72,15 @@ def _pad(b: Builder, c: Call) -> Any:
     return x
 
 
-def _pool(b: Builder, kind: str, x: Value, dim: int, places: Value) -> Value:
-    taken = take_or_fill(b, x, dim, places, -math.inf if kind == "max" else 0)
+def pool(b: Builder, kind: str, x: Value, dim: int, places: Value) -> Value:
+    taken = _take_or_fill(b, x, dim, places, -math.inf if kind == "max" else 0)
     return reshape(b, b.reduce(kind, taken, dim + 1), spliced(x.shape, dim, places.shape[:1]))
 
 
 def _average(b: Builder, x: Value, dim: int, places: Value, counted: Value) -> Value:
     counts = b.reduce("sum", b.convert(counted, "f32"), 1)
-    counts = reshape(b, counts, (places.shape[0], *[1] * (x.rank - dim - 1)))
-    return b.map("div", x.dtype, _pool(b, "sum", x, dim, places), counts)
+    counts = placed_at(b, reshape(b, counts, places.shape[:1]), dim, x.rank)
+    return b.map("div", x.dtype, pool(b, "sum", x, dim, places), counts)
 
 
 def _sides(c: Call) -> list[tuple[int, int]]:
@@ -103,7 +98,7 @@ def _fixed_pool(b: Builder, c: Call) -> Any:
         stride, dilation = side_of(c.stride, side, taps), side_of(c.dilation, side, 1)
         places = places_of(b, c.result_shape[dim], stride, taps, dilation, -padding)
         if c.op.startswith("max"):
-            x = _pool(b, "max", x, dim, places)
+            x = pool(b, "max", x, dim, places)
             continue
         margin = padding if c.count_include_pad else 0
         shifted = b.map("add", "i64", places, margin)
