@@ -30,11 +30,11 @@ kerf_layer(KerfAnalysis Analysis USES Dialect Planning format support
   SOURCES AxisGraph.cpp Blocks.cpp Constants.cpp FunctionAxes.cpp Layers.cpp Magnitudes.cpp
           Patterns.cpp PerExpert.cpp Shapes.cpp Shares.cpp Sizes.cpp Work.cpp)
 kerf_layer(KerfUpstream Upstream USES Analysis Dialect format support
-  SOURCES Booleans.cpp Bytes.cpp Calls.cpp Choices.cpp Complex.cpp ComplexLinalg.cpp Constants.cpp
-          ControlFlow.cpp Decompose.cpp Elementwise.cpp FromLinalg.cpp FromShape.cpp FromStableHlo.cpp
-          FromStableHloReductions.cpp FromTensor.cpp FromTosa.cpp IndexVectors.cpp Indexing.cpp
-          Inlining.cpp Overwrite.cpp Primitives.cpp Scalars.cpp Scatter.cpp ShardingHints.cpp
-          StandIns.cpp ToLinalg.cpp Translate.cpp)
+  SOURCES Booleans.cpp Bytes.cpp Calls.cpp Choices.cpp Complex.cpp ComplexLinalg.cpp
+          ComplexStableHlo.cpp Constants.cpp ControlFlow.cpp Decompose.cpp Elementwise.cpp
+          FromLinalg.cpp FromShape.cpp FromStableHlo.cpp FromStableHloReductions.cpp FromTensor.cpp
+          FromTosa.cpp IndexVectors.cpp Indexing.cpp Inlining.cpp Overwrite.cpp Primitives.cpp
+          Scalars.cpp Scatter.cpp ShardingHints.cpp StandIns.cpp ToLinalg.cpp Translate.cpp)
 kerf_layer(KerfRaise Raise USES Analysis Dialect format support
   SOURCES Algebra.cpp Attention.cpp Batches.cpp Contractions.cpp Gathers.cpp Groups.cpp Heads.cpp
           KnownSizes.cpp Latents.cpp Layers.cpp Layouts.cpp Normalize.cpp Norms.cpp Raise.cpp

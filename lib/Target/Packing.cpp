@@ -32,7 +32,7 @@ Box fitted(Box box, ArrayRef<int64_t> planned, const Shape &stored, bool isStack
 void checkWeights(func::FuncOp original, const Checkpoint &checkpoint) {
   for (WeightOp weight : getCheckpointWeights(original)) {
     WeightSpec spec = specOf(weight);
-    if (isa<FloatType>(weight.getType().getElementType()))
+    if (hasFloats(weight))
       checkpoint.require(spec);
     else
       checkpoint.requireIntegers(spec.names, spec.shape);

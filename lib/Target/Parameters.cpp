@@ -14,6 +14,8 @@ namespace {
 struct Selection {
   WeightOp weight;
   std::array<Ranges, 2> held;
+  /// The number of columns that the whole weight has.
+  int64_t width;
 };
 
 /// The row-major positions, in a tensor of `shape`, of the elements with the indices `held(dim)`.
@@ -39,7 +41,8 @@ Selection traceVector(Value stored) {
   if (auto weight = stored.getDefiningOp<WeightOp>())
     return {weight,
             {flatten(weight.getFullShape(), [&](size_t dim) { return weight.getHeld(dim); }),
-             Ranges{{0, 1}}}};
+             Ranges{{0, 1}}},
+            /*width=*/1};
   Value input = stored.getDefiningOp()->getOperand(0);
   Selection selection = traceVector(input);
   if (auto slice = stored.getDefiningOp<SliceOp>())
@@ -65,10 +68,11 @@ std::optional<Selection> traceMatrix(Value value) {
   auto weight = (reshape ? reshape.getInput() : value).getDefiningOp<WeightOp>();
   if (!weight || shapeOf(weight).size() < 2 || shapeOf(weight)[0] != shapeOf(value)[0])
     return std::nullopt;
-  return Selection{weight,
-                   {weight.getHeld(0), flatten(weight.getFullShape().drop_front(), [&](size_t dim) {
-                      return weight.getHeld(dim + 1);
-                    })}};
+  return Selection{
+      weight,
+      {weight.getHeld(0), flatten(weight.getFullShape().drop_front(),
+                                  [&](size_t dim) { return weight.getHeld(dim + 1); })},
+      llvm::product_of(weight.getFullShape().drop_front())};
 }
 
 /// With the matrices one below the other.
@@ -76,7 +80,8 @@ Selection traceStack(WeightOp weight) {
   return {
       weight,
       {flatten(weight.getFullShape().drop_back(), [&](size_t dim) { return weight.getHeld(dim); }),
-       weight.getHeld(shapeOf(weight).size() - 1)}};
+       weight.getHeld(shapeOf(weight).size() - 1)},
+      weight.getFullShape().back()};
 }
 
 /// A piece as the format has it: some rows and columns, perhaps of the transposed tensor.
@@ -99,17 +104,17 @@ SmallVector<Part, 1> partsOf(const Piece &piece, ArrayRef<int64_t> shape) {
     return {{all, firstRow, false}};
   SmallVector<Part, 1> parts;
   if (shape[0] == 0 && shapeOf(weight).size() == 3) // It still says how the others are laid out.
-    parts.push_back({{weight, {weight.getHeld(1), {}}}, firstRow, true});
+    parts.push_back({{weight, {weight.getHeld(1), {}}, all.width}, firstRow, true});
   for (int64_t index : llvm::seq(shape[0])) {
     Ranges rows = compose(all.held[0], Ranges{{index * shape[2], (index + 1) * shape[2]}});
-    parts.push_back({{weight, {rows, all.held[1]}}, firstRow + index * shape[1], true});
+    parts.push_back({{weight, {rows, all.held[1]}, all.width}, firstRow + index * shape[1], true});
   }
   return parts;
 }
 
 /// Writes only the selected values of a table, as a matrix, and selects all of that.
 flatbuffers::Offset<flatbuffers::String> writeValues(flatbuffers::FlatBufferBuilder &out,
-                                                     Selection &selection, int64_t width) {
+                                                     Selection &selection) {
   auto &[rows, columns] = selection.held;
   // A program is at most 2 GiB.
   constexpr int64_t kMostBytes = int64_t{3} << 29;
@@ -123,7 +128,7 @@ flatbuffers::Offset<flatbuffers::String> writeValues(flatbuffers::FlatBufferBuil
   for (Range some : rows)
     for (int64_t row : llvm::seq(some.begin, some.end))
       for (auto [begin, end] : columns)
-        std::copy_n(all + (row * width + begin), end - begin, std::back_inserter(values));
+        std::copy_n(all + (row * selection.width + begin), end - begin, std::back_inserter(values));
   for (Ranges &held : selection.held)
     held = {{0, totalSize(held)}};
   return out.CreateSharedString(reinterpret_cast<const char *>(values.data()),
@@ -150,14 +155,11 @@ flatbuffers::Offset<fb::Parameter> writeParameter(flatbuffers::FlatBufferBuilder
   for (const Piece &piece : pieces)
     parts.append(partsOf(piece, sizes));
   for (auto &[selection, firstRow, transposed] : parts) {
-    auto &[weight, held] = selection;
+    auto &[weight, held, width] = selection;
     std::vector<int64_t> stored = weight.getFullShape().vec();
     flatbuffers::Offset<flatbuffers::String> values;
     if (weight.getValuesAttr()) {
-      int64_t width = isStack    ? stored.back()
-                      : isMatrix ? llvm::product_of(llvm::drop_begin(stored))
-                                 : 1;
-      values = writeValues(out, selection, width);
+      values = writeValues(out, selection);
       stored = {totalSize(held[0]), totalSize(held[1])};
     }
     auto names = out.CreateVectorOfStrings(weight.getNames());

@@ -29,9 +29,12 @@ public:
   void consider(ShardableOpInterface op) {
     if (op->hasAttr(attr::kLayouts) || countTerms(op) == 0)
       return;
-    MutableArrayRef<OpOperand> summands = summandsOf(op);
-    double growth = growthIn(op, summands);
-    if (summands.empty() || !(growth <= mostGrowthOf(op->getResult(0))))
+    ShardingRule rule = op.getShardingRule();
+    MutableArrayRef<OpOperand> summands = summandsOf(op, rule);
+    if (summands.empty())
+      return;
+    double growth = growthIn(op, rule, summands);
+    if (!(growth <= mostGrowthOf(op->getResult(0))))
       return;
     growths[op->getResult(0)] = growth;
     SmallVector<Attribute> &layouts = carriers[op];
@@ -68,8 +71,7 @@ private:
   }
 
   /// The operands through which partial sums can pass. The result is linear in them.
-  MutableArrayRef<OpOperand> summandsOf(ShardableOpInterface op) const {
-    ShardingRule rule = op.getShardingRule();
+  MutableArrayRef<OpOperand> summandsOf(Operation *op, const ShardingRule &rule) const {
     MutableArrayRef<OpOperand> all = op->getOpOperands();
     if (rule.additive || (rule.linear && countTerms(op) == all.size()))
       return all;
@@ -83,14 +85,15 @@ private:
   }
 
   /// The most that a rank's terms have been multiplied by, once they have passed through `op`.
-  double growthIn(ShardableOpInterface op, MutableArrayRef<OpOperand> summands) const {
+  double growthIn(Operation *op, const ShardingRule &rule,
+                  MutableArrayRef<OpOperand> summands) const {
     double growth = 0;
     for (OpOperand &summand : summands)
       if (isTerm(summand.get()))
         growth = std::max(growth, growths.lookup_or(summand.get(), 1));
-    if (auto scale = dyn_cast<ScaleOp>(*op))
+    if (auto scale = dyn_cast<ScaleOp>(op))
       return growth * std::abs(scale.getFactor().convertToDouble());
-    if (summands.empty() || !op.getShardingRule().bilinear)
+    if (!rule.bilinear)
       return growth;
     Value factor = op->getOperand(1 - summands[0].getOperandNumber());
     return growth * magnitudes.lookup_or(factor, INFINITY);

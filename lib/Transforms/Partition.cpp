@@ -108,8 +108,7 @@ private:
   }
 
   Value slice(Value whole, unsigned dim, RangesAttr ranges) {
-    if (WeightOp weight = getMatrixWeight(whole);
-        weight && isa<FloatType>(weight.getType().getElementType()))
+    if (WeightOp weight = getMatrixWeight(whole); weight && hasFloats(weight))
       return narrowMatrix(builder, whole, dim, ranges.getRanges());
     return SliceOp::create(builder, whole.getLoc(), resized(whole, dim, ranges.size()), whole, dim,
                            ranges);

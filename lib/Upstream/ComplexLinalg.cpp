@@ -1,5 +1,6 @@
 // Tensors of complex numbers in linalg, as torch-mlir writes rotary encodings, become their real
 // and imaginary parts. Upstream's own conversion spells out the arithmetic in the bodies.
+#include "Complex.h"
 #include "Translation.h"
 
 #include "mlir/Conversion/ComplexToStandard/ComplexToStandard.h"
@@ -28,9 +29,7 @@ public:
       if (op.getNumResults() == 1 && canSplit(&op) && split(&op))
         replaced.push_back(&op);
     }
-    for (Operation *op : llvm::reverse(replaced))
-      if (op->use_empty())
-        op->erase();
+    eraseUnused(replaced);
   }
 
 private:
@@ -60,7 +59,8 @@ private:
                        arith::ConstantOp::create(b, op->getLoc(), complexPart(values, 1))};
     } else if (isa<tensor::CastOp, tensor::CollapseShapeOp, tensor::ConcatOp, tensor::EmptyOp,
                    tensor::ExpandShapeOp, tensor::ExtractSliceOp, tensor::InsertSliceOp>(op)) {
-      parts[result] = {copyFor(op, 0)->getResult(0), copyFor(op, 1)->getResult(0)};
+      parts[result] = {copyForPart(b, op, 0, parts)->getResult(0),
+                       copyForPart(b, op, 1, parts)->getResult(0)};
     } else if (auto size = dyn_cast<tensor::DimOp>(op)) {
       size.getSourceMutable().assign(parts[size.getSource()][0]);
       return false;
@@ -70,20 +70,9 @@ private:
     return true;
   }
 
-  Operation *copyFor(Operation *op, int part) {
-    Operation *copy = b.clone(*op);
-    for (OpOperand &operand : copy->getOpOperands())
-      if (isComplex(operand.get()))
-        operand.set(parts[operand.get()][part]);
-    Value result = copy->getResult(0);
-    if (isComplex(result))
-      result.setType(cast<ShapedType>(result.getType()).clone(b.getF32Type()));
-    return copy;
-  }
-
   /// A copy that reads both parts of each input, and gives one of its result if that is complex.
   Value partOf(linalg::GenericOp op, int part) {
-    auto copy = cast<linalg::GenericOp>(copyFor(op, part));
+    auto copy = cast<linalg::GenericOp>(copyForPart(b, op, part, parts));
     OpBuilder::InsertionGuard outside(b);
     Block *body = copy.getBody();
     b.setInsertionPointToStart(body);
@@ -140,7 +129,7 @@ private:
   }
 
   OpBuilder b;
-  DenseMap<Value, std::array<Value, 2>> parts;
+  DenseMap<Value, ComplexParts> parts;
 };
 
 } // namespace

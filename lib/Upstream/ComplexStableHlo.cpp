@@ -1,9 +1,8 @@
 // StableHLO's complex numbers, as rotary encodings use them, become their real and imaginary parts.
+#include "Complex.h"
 #include "Translation.h"
 
 #include "llvm/ADT/StringExtras.h"
-
-#include <complex>
 
 using namespace mlir;
 
@@ -29,13 +28,11 @@ public:
       if (hasComplexFloats(op->getResult(0).getType()) ? split() : takePart())
         replaced.push_back(op);
     });
-    for (Operation *op : llvm::reverse(replaced))
-      if (op->use_empty())
-        op->erase();
+    eraseUnused(replaced);
   }
 
 private:
-  using Parts = std::array<Value, 2>;
+  using Parts = ComplexParts;
 
   StringRef name() const { return current->getName().stripDialect(); }
 
@@ -127,14 +124,7 @@ private:
                  make("add", {product(0, 1), product(1, 0)})};
   }
 
-  Value copyFor(int part) {
-    Operation *copy = builder.clone(*current);
-    for (OpOperand &operand : copy->getOpOperands())
-      if (hasComplexFloats(operand.get().getType()))
-        operand.set(parts[operand.get()][part]);
-    copy->getResult(0).setType(partType());
-    return copy->getResult(0);
-  }
+  Value copyFor(int part) { return copyForPart(builder, current, part, parts)->getResult(0); }
 
   Value constantFor(DenseElementsAttr values, int part) {
     return make("constant", {}, builder.getNamedAttr("value", complexPart(values, part)));
@@ -146,23 +136,6 @@ private:
 };
 
 } // namespace
-
-bool hasComplexFloats(Type type) {
-  auto number =
-      isa<RankedTensorType>(type) ? dyn_cast<ComplexType>(getElementTypeOrSelf(type)) : nullptr;
-  return number && number.getElementType().isF32();
-}
-
-DenseElementsAttr complexPart(DenseElementsAttr values, int part) {
-  SmallVector<float> numbers;
-  for (std::complex<float> number : values.getValues<std::complex<float>>()) {
-    numbers.push_back(part == 0 ? number.real() : number.imag());
-    if (values.isSplat())
-      break;
-  }
-  return DenseElementsAttr::get(values.getType().clone(Float32Type::get(values.getContext())),
-                                ArrayRef(numbers));
-}
 
 void splitComplexNumbers(func::FuncOp function) {
   ComplexSplitter(function.getContext()).run(function);

@@ -1,5 +1,6 @@
 // Constants of the other dialects. One number becomes a kerf.constant. More stay an arith.constant,
 // which only a bundle needs as a weight.
+#include "Complex.h"
 #include "Translation.h"
 
 #include "kerf/Upstream/Upstream.h"

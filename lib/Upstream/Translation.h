@@ -78,10 +78,6 @@ void spellOutShapes(mlir::func::FuncOp function);
 void dropShardingHints(mlir::ModuleOp module);
 void splitComplexNumbers(mlir::func::FuncOp function);
 void splitComplexNumbersOfLinalg(mlir::func::FuncOp function);
-/// Whether it is a ranked tensor of complex f32.
-bool hasComplexFloats(mlir::Type type);
-/// Part 0 is the real one.
-mlir::DenseElementsAttr complexPart(mlir::DenseElementsAttr values, int part);
 
 /// Gives each layer a constant of its own, where it reads its part of stacked ones.
 void unstackConstants(mlir::func::FuncOp function);

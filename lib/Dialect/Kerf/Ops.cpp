@@ -130,9 +130,9 @@ LogicalResult expectSquares(Operation *op, Value squares) {
 LogicalResult verifyStorage(WeightOp op) {
   if (auto values = op.getValuesAttr();
       values && (values.getType().getShape() != op.getFullShape() || op.getStacked() ||
-                 op.getQuantization() || !isa<FloatType>(op.getType().getElementType())))
+                 op.getQuantization() || !hasFloats(op)))
     return op.emitOpError("expects its values to be plain floats of the stored shape");
-  if ((op.getStacked() || op.getQuantization()) && !isa<FloatType>(op.getType().getElementType()))
+  if ((op.getStacked() || op.getQuantization()) && !hasFloats(op))
     return op.emitOpError("can stack or quantise only a weight of floats");
   if (int64_t dims = op.getStacked() + (op.getQuantization() ? 2 : 0);
       op.getType().getRank() < dims)
