@@ -9,6 +9,7 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import jax_experts
 import jax_models as models
 import jax_ops as ops
 import numpy as np
@@ -289,9 +290,9 @@ def test_a_rank_holds_only_its_share_of_the_constants(tmp_path):
     assert len(sizes) == 4 and all(0.2 * whole < size < 0.3 * whole for size in sizes + held)
 
 
-@pytest.mark.parametrize("name", models.LAYOUTS)
+@pytest.mark.parametrize("name", jax_experts.LAYOUTS)
 def test_a_rank_gets_a_part_of_each_weight(name, tmp_path):
-    function, shapes = models.LAYOUTS[name]
+    function, shapes = jax_experts.LAYOUTS[name]
     model = write(tmp_path, function, arguments := models.normal(*shapes))
     passes = "--kerf-raise", "--kerf-auto-shard=tp=3", "--kerf-extract-rank=rank=1"
     assert call("kerf-opt", model, *passes).stdout.count("kerf.part") == len(shapes) - 1

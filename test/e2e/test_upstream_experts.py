@@ -4,6 +4,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import jax_experts
 import jax_models as models
 import numpy as np
 import pytest
@@ -15,18 +16,18 @@ from jax_runs import assert_balanced, assert_close, run, run_lowered, write
 def test_experts_whose_weights_are_gathered_are_split(has_constants, tmp_path):
     x, *weights = models.normal((5, 24), (24, 4), (4, 24, 30), (4, 30, 24))
     given = [x] if has_constants else [x, *weights]
-    model = write(tmp_path, lambda x, *own: models.gathered_experts(x, *own or weights), given)
+    model = write(tmp_path, lambda x, *own: jax_experts.gathered_experts(x, *own or weights), given)
     blocks = plan_of(model, tmp_path, "--mesh", "tp=3")["blocks"]
     assert [block["kind"] for block in blocks].count("moe") == 1
-    want = models.gathered_experts(x, *weights)
+    want = jax_experts.gathered_experts(x, *weights)
     for target in ("cpu", "cuda"):
         assert_close(run(model, "--mesh", "tp=3", "--target", target), want)
     assert_close(run_lowered(model, 3), want)
 
 
-@pytest.mark.parametrize("mix", models.MIXES)
+@pytest.mark.parametrize("mix", jax_experts.MIXES)
 def test_experts_that_top_k_chooses(mix, tmp_path):
-    function = partial(models.experts, models.MIXES[mix])
+    function = partial(jax_experts.experts, jax_experts.MIXES[mix])
     arguments = models.normal((5, 24), (24, 4), (4, 24, 30), (4, 30, 24))
     model = write(tmp_path, function, arguments)
     model.write_text(jax.jit(function).lower(*arguments).as_text())
@@ -38,9 +39,9 @@ def test_experts_that_top_k_chooses(mix, tmp_path):
 @pytest.mark.parametrize("has_constants", [False, True])
 @pytest.mark.parametrize(
     "experts",
-    [models.expert_by_expert, models.stacked_experts, models.dispatched_experts,
-     models.experts_in_groups, models.experts_added_back, models.experts_with_shares,
-     models.masked_experts],
+    [jax_experts.expert_by_expert, jax_experts.stacked_experts, jax_experts.dispatched_experts,
+     jax_experts.experts_in_groups, jax_experts.experts_added_back, jax_experts.experts_with_shares,
+     jax_experts.masked_experts],
 )  # fmt: skip
 def test_experts_with_a_matmul_each_share_one_all_reduce(experts, has_constants, tmp_path):
     def layers(x, *own):
@@ -60,9 +61,9 @@ def test_experts_with_a_matmul_each_share_one_all_reduce(experts, has_constants,
     assert_close(run_lowered(model, 3), layers(x))
 
 
-@pytest.mark.parametrize("name", models.GATES)
+@pytest.mark.parametrize("name", jax_experts.GATES)
 def test_any_gate_lets_experts_with_biases_share_one_all_reduce(name, tmp_path):
-    function = partial(models.gated_experts, models.GATES[name])
+    function = partial(jax_experts.gated_experts, jax_experts.GATES[name])
     arguments = models.normal((5, 24), (24, 4), (4, 24, 30), (4, 30, 24), (4, 24))
     model = write(tmp_path, function, arguments)
     assert plan_of(model, tmp_path, "--mesh", "tp=3")["collectives"]["all_reduce"] == 1
@@ -90,11 +91,11 @@ def test_terms_that_cancel_do_not_overflow(dtype, weight, factor, tmp_path):
     assert (run(model, "--mesh", "tp=3", "--target", "cuda") == 6 * 16).all()
 
 
-@pytest.mark.parametrize("name", models.INFINITE_FACTORS)
+@pytest.mark.parametrize("name", jax_experts.INFINITE_FACTORS)
 def test_an_infinite_factor_multiplies_the_whole_sum(name, tmp_path):
     def branches(x, scores, up, down):
         first, second = (jax.nn.silu(x @ up[n]) @ down[n] for n in range(2))
-        return models.INFINITE_FACTORS[name](scores) * first + second
+        return jax_experts.INFINITE_FACTORS[name](scores) * first + second
 
     x, *weights = models.normal((4, 24), (2, 24, 30), (2, 30, 24))
     arguments = [x, np.float32([[0], [0.5], [0], [0.5]]), *weights]
@@ -104,12 +105,16 @@ def test_an_infinite_factor_multiplies_the_whole_sum(name, tmp_path):
     np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", [*models.ADAPTERS, "apart"])
+@pytest.mark.parametrize("name", [*jax_experts.ADAPTERS, "apart"])
 def test_adapters_keep_the_heads_balanced(name, tmp_path):
     def project(x, w, a, b):
-        return x @ w + 0.5 * (x @ a @ b) if name == "apart" else x @ models.ADAPTERS[name](w, a, b)
+        return (
+            x @ w + 0.5 * (x @ a @ b)
+            if name == "apart"
+            else x @ jax_experts.ADAPTERS[name](w, a, b)
+        )
 
-    function, arguments = models.adapted(project)
+    function, arguments = jax_experts.adapted(project)
     model = write(tmp_path, function, arguments)
     plan = plan_of(model, tmp_path, "--mesh", "tp=8")
     # The first factor of an adapter beside a row-parallel linear is one too.
@@ -123,7 +128,7 @@ def test_adapters_keep_the_heads_balanced(name, tmp_path):
 
 @pytest.mark.parametrize("shape", [None, "b, t, _"])
 def test_adapters_in_a_scan_keep_the_heads_balanced(shape, tmp_path):
-    layer, (x, *weights) = models.adapted(lambda x, w, a, b: x @ (w + a @ b))
+    layer, (x, *weights) = jax_experts.adapted(lambda x, w, a, b: x @ (w + a @ b))
 
     def layers(x, *stacks):
         return jax.lax.scan(lambda y, own: (layer(y, *own), None), x, stacks)[0]
@@ -138,7 +143,7 @@ def test_adapters_in_a_scan_keep_the_heads_balanced(shape, tmp_path):
 
 
 def test_layers_that_share_merged_adapters_keep_the_heads_balanced(tmp_path):
-    layer, arguments = models.adapted(lambda x, w, a, b: x @ (w + a @ b))
+    layer, arguments = jax_experts.adapted(lambda x, w, a, b: x @ (w + a @ b))
 
     def layers(x, *weights):
         return layer(layer(x, *weights), *weights)
