@@ -36,7 +36,7 @@ kerf_layer(KerfUpstream Upstream USES Analysis Dialect format support
           FromTosa.cpp IndexVectors.cpp Indexing.cpp Inlining.cpp Overwrite.cpp Primitives.cpp
           Scalars.cpp Scatter.cpp ShardingHints.cpp StandIns.cpp ToLinalg.cpp Translate.cpp)
 kerf_layer(KerfRaise Raise USES Analysis Dialect format support
-  SOURCES Algebra.cpp Attention.cpp Batches.cpp Contractions.cpp Gathers.cpp Groups.cpp Heads.cpp
+  SOURCES Algebra.cpp Attention.cpp Batches.cpp Contractions.cpp Gathers.cpp Groups.cpp HeadLoops.cpp Heads.cpp
           KnownSizes.cpp Latents.cpp Layers.cpp Layouts.cpp Normalize.cpp Norms.cpp Raise.cpp
           Rotations.cpp Shapes.cpp Softmax.cpp Views.cpp Weights.cpp)
 kerf_layer(KerfTransforms Transforms

@@ -1,6 +1,7 @@
 #include "Graph/Kernels.h"
 
 #include "kerf/Conversion/Passes.h"
+#include "kerf/Dialect/Kerf/Matrices.h"
 #include "kerf/Dialect/Runtime/Runtime.h"
 #include "kerf/Upstream/Decompose.h"
 
@@ -62,6 +63,12 @@ Value attendDensely(TensorBuilder &b, AttentionOp op) {
 /// The decompositions of other ops have loops.
 void decomposeWithoutKernel(func::FuncOp rank) {
   for (Operation &op : llvm::make_early_inc_range(rank.front())) {
+    if (isa<LinearOp>(op) && hasJoinedWeights(&op)) {
+      OpBuilder builder(&op);
+      op.getResult(0).replaceAllUsesWith(multiplyByParts(builder, &op));
+      op.erase();
+      continue;
+    }
     if (graph::hasKernel(&op) ||
         !isa<AttentionOp, CausalConvOp, CombineOp, DispatchOp, EmbeddingOp, GroupNormOp,
              GroupScaleOp, GroupSquaresOp, HeadLinearOp, HeadMatmulOp, RotaryOp, RotateOp>(op))
@@ -130,6 +137,7 @@ struct LowerGraphPass : impl::LowerGraphPassBase<LowerGraphPass> {
       if (original)
         checkIds(original, rank);
       decomposeWithoutKernel(rank);
+      eraseUnreadWeights(rank);
       ranks.push_back(rank);
     }
     if (failed(checkRunnable(ranks)))

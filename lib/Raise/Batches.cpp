@@ -3,8 +3,7 @@
 #include "Patterns.h"
 
 #include "kerf/Analysis/FunctionAxes.h"
-
-#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "kerf/Dialect/Kerf/Matrices.h"
 
 using namespace mlir;
 
@@ -12,13 +11,6 @@ namespace kerf::raising {
 namespace {
 
 constexpr int64_t kMostMatrices = 256;
-
-bool isGiven(Value value) {
-  while (isa_and_present<ReshapeOp, SliceOp>(value.getDefiningOp()) ||
-         mapOf(value, Function::Convert))
-    value = value.getDefiningOp()->getOperand(0);
-  return isa<BlockArgument>(value) || isa<WeightOp, arith::ConstantOp>(value.getDefiningOp());
-}
 
 /// The right side of a matmul, as weights that differ along one dimension of its batch.
 struct Batch {

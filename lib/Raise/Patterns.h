@@ -28,6 +28,8 @@ void addLatentPatterns(mlir::RewritePatternSet &patterns);
 /// Make splits, additions and products of what is left. The others would not match after these.
 void addFinalPatterns(mlir::RewritePatternSet &patterns);
 
+/// Returns whether any heads that were computed one by one are now computed together.
+bool joinLoopsOverHeads(mlir::func::FuncOp function);
 /// For the matmuls of two activations that no attention has taken. Returns whether there were any.
 bool raiseHeadMatmuls(mlir::func::FuncOp function);
 /// Returns whether any op saw the query heads in groups, and now sees them whole.

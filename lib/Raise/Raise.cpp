@@ -63,8 +63,8 @@ void raiseIdioms(Operation *root, bool explains, bool isNormalized) {
                                   config.setListener(&explainer));
     if (stage == Final)
       root->walk([&](func::FuncOp function) {
-        for (auto step : {raising::raiseHeadMatmuls, raising::joinGroupsOfHeads,
-                          raising::unrollBatchesOfWeights})
+        for (auto step : {raising::joinLoopsOverHeads, raising::raiseHeadMatmuls,
+                          raising::joinGroupsOfHeads, raising::unrollBatchesOfWeights})
           if (step(function))
             (void)applyPatternsGreedily(function, frozen, config.setListener(nullptr));
       });

@@ -1,14 +1,12 @@
 // Weights that a module joins and a checkpoint keeps apart, or the other way round.
 #include "Patterns.h"
 
+#include "kerf/Dialect/Kerf/Matrices.h"
+
 using namespace mlir;
 
 namespace kerf::raising {
 namespace {
-
-/// The dimension of the weight that has the output features.
-unsigned outDimOf(LinearOp op) { return op.getTransposed(); }
-unsigned outDimOf(DispatchOp op) { return op.getOutDim(); }
 
 template <typename ExpertOp>
 LogicalResult absorbTranspose(ExpertOp op, PatternRewriter &rewriter) {
@@ -22,27 +20,24 @@ LogicalResult absorbTranspose(ExpertOp op, PatternRewriter &rewriter) {
   return success();
 }
 
+/// The heads of such a linear stay in one axis, and each rank's are taken apart once it has them.
+bool joinsHeads(LinearOp op) {
+  auto function = op->getParentOfType<func::FuncOp>();
+  auto heads = op->hasOneUse() ? dyn_cast<ReshapeOp>(*op->user_begin()) : nullptr;
+  return heads && function && !isLanguageModel(function) && !function->hasAttr(attr::kTrained) &&
+         rankOf(heads) == rankOf(op) + 1 && heads->hasOneUse() &&
+         isa<TransposeOp>(*heads->user_begin()) &&
+         shapeOf(heads).end()[-2] == op.getWeight().getDefiningOp()->getNumOperands();
+}
+
+bool joinsHeads(DispatchOp) { return false; }
+
 /// A matmul with joined weights becomes one for each, so that each is read from its own tensor.
 template <typename MatmulLike>
-LogicalResult multiplyByParts(MatmulLike op, PatternRewriter &rewriter) {
-  auto joined = op.getWeight().template getDefiningOp<ConcatOp>();
-  if (!joined || joined.getDim() != outDimOf(op) || !llvm::all_of(joined.getParts(), isStored))
+LogicalResult readEachPart(MatmulLike op, PatternRewriter &rewriter) {
+  if (!hasJoinedWeights(op) || joinsHeads(op))
     return failure();
-  size_t last = shapeOf(op).size() - 1;
-  SmallVector<Value> results;
-  Range range;
-  for (Value part : joined.getParts()) {
-    range = {range.end, range.end + shapeOf(part)[joined.getDim()]};
-    SmallVector<Value> operands(op.getOperands());
-    operands[1] = part;
-    if (std::is_same_v<MatmulLike, LinearOp> && operands.size() > 2)
-      operands[2] = SliceOp::create(rewriter, op.getLoc(), operands[2], 0,
-                                    RangesAttr::get(op.getContext(), range));
-    results.push_back(MatmulLike::create(rewriter, op.getLoc(),
-                                         TypeRange(resized(op, last, range.size())), operands,
-                                         op.getProperties()));
-  }
-  rewriter.replaceOpWithNewOp<ConcatOp>(op, results, last);
+  rewriter.replaceOp(op, multiplyByParts(rewriter, op));
   return success();
 }
 
@@ -66,8 +61,8 @@ LogicalResult multiplyByGroups(SplitOp op, PatternRewriter &rewriter) {
         for (int64_t first = 0; first < width; first += group)
           appendRange(rows, {first + range.begin, first + range.end});
         SmallVector<Value> operands(linear.getOperands());
-        for (auto [operand, dim] :
-             llvm::zip(llvm::drop_begin(operands), std::array{outDimOf(linear), 0U}))
+        for (auto [operand, dim] : llvm::zip(llvm::drop_begin(operands),
+                                             std::array{unsigned{linear.getTransposed()}, 0U}))
           operand = SliceOp::create(rewriter, op.getLoc(), operand, dim,
                                     RangesAttr::get(op.getContext(), rows));
         Value own =
@@ -107,7 +102,7 @@ LogicalResult cancelSliceOfConcat(SliceOp op, PatternRewriter &rewriter) {
 
 void addWeightPatterns(RewritePatternSet &patterns) {
   patterns.add(absorbTranspose<DispatchOp>).add(absorbTranspose<CombineOp>);
-  patterns.add(multiplyByParts<LinearOp>).add(multiplyByParts<DispatchOp>);
+  patterns.add(readEachPart<LinearOp>).add(readEachPart<DispatchOp>);
   patterns.add(multiplyByGroups).add(cancelSplitOfConcat).add(cancelSliceOfConcat);
 }
 

@@ -19,6 +19,7 @@ public:
   Localizer(MLIRContext *context, int64_t rank) : builder(context), rank(rank) {}
 
   void run(func::FuncOp sharded, func::FuncOp copy) {
+    cutsParts = !isLanguageModel(sharded) && !sharded->hasAttr(attr::kTrained);
     // The copy changes on the way, so layouts and global shapes are read from `sharded`.
     SmallVector<std::pair<Operation *, Operation *>> pairs;
     for (auto [global, local] : llvm::zip(sharded.getOps(), copy.getOps()))
@@ -110,8 +111,27 @@ private:
   Value slice(Value whole, unsigned dim, RangesAttr ranges) {
     if (WeightOp weight = getMatrixWeight(whole); weight && hasFloats(weight))
       return narrowMatrix(builder, whole, dim, ranges.getRanges());
+    if (auto joined = whole.getDefiningOp<ConcatOp>();
+        joined && cutsParts && joined.getDim() == dim && llvm::all_of(joined.getParts(), isGiven) &&
+        llvm::is_sorted(ranges.getRanges()))
+      return sliceParts(joined, ranges.getRanges());
     return SliceOp::create(builder, whole.getLoc(), resized(whole, dim, ranges.size()), whole, dim,
                            ranges);
+  }
+
+  /// So that a rank holds only its own of the weights of single heads.
+  Value sliceParts(ConcatOp joined, ArrayRef<Range> ranges) {
+    int64_t end = 0;
+    auto parts = llvm::map_to_vector(joined.getParts(), [&](Value part) {
+      int64_t first = std::exchange(end, end + shapeOf(part)[joined.getDim()]);
+      Ranges own;
+      for (Range range : ranges)
+        if (range.begin < end && range.end > first)
+          appendRange(own,
+                      {std::max(range.begin, first) - first, std::min(range.end, end) - first});
+      return slice(part, joined.getDim(), RangesAttr::get(builder.getContext(), own));
+    });
+    return ConcatOp::create(builder, joined.getLoc(), parts, joined.getDim());
   }
 
   /// Takes out the terms that only the first rank adds: a bias, or one side of an addition.
@@ -129,6 +149,8 @@ private:
 
   OpBuilder builder;
   int64_t rank;
+  /// Only the lowering of graphs takes joined weights apart again.
+  bool cutsParts = false;
   llvm::SmallSetVector<Operation *, 8> absent;
 };
 

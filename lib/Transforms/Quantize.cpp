@@ -35,6 +35,8 @@ bool gainsFrom(Value matrix, const Encoding &encoding) {
   return llvm::all_of(matrix.getUsers(), [&](Operation *user) {
     if (auto stack = dyn_cast<ReshapeOp>(user))
       return getMatrixWeight(stack) && gainsFrom(stack, encoding);
+    if (auto joined = dyn_cast<ConcatOp>(user))
+      return llvm::all_of(joined->getUsers(), hasJoinedWeights) && gainsFrom(joined, encoding);
     return outputs * 32 >= inputs && isa<LinearOp, DispatchOp, CombineOp>(user);
   });
 }

@@ -3,6 +3,27 @@
 using namespace mlir;
 
 namespace kerf {
+namespace {
+
+Value narrowVector(OpBuilder &builder, Value vector, Range range) {
+  Range own;
+  if (auto joined = vector.getDefiningOp<ConcatOp>())
+    for (Value part : joined.getParts())
+      if (own = {own.end, own.end + shapeOf(part)[0]}; own == range)
+        return part;
+  return SliceOp::create(builder, vector.getLoc(), vector, 0,
+                         RangesAttr::get(builder.getContext(), range));
+}
+
+} // namespace
+
+bool isGiven(Value value) {
+  Operation *op = value.getDefiningOp();
+  auto map = dyn_cast_if_present<MapOp>(op);
+  if (isa_and_present<ReshapeOp, SliceOp>(op) || (map && map.getFunction() == Function::Convert))
+    return isGiven(op->getOperand(0));
+  return !op || isa<WeightOp>(op) || op->hasTrait<OpTrait::ConstantLike>();
+}
 
 WeightOp getMatrixWeight(Value value) {
   auto reshape = value.getDefiningOp<ReshapeOp>();
@@ -30,9 +51,41 @@ Value narrowMatrix(OpBuilder &builder, Value value, unsigned dim, ArrayRef<Range
   return ReshapeOp::create(builder, value.getLoc(), resized(value, dim, totalSize(ranges)), part);
 }
 
+bool hasJoinedWeights(Operation *op) {
+  if (!isa<LinearOp, DispatchOp>(op))
+    return false;
+  auto joined = op->getOperand(1).getDefiningOp<ConcatOp>();
+  auto linear = dyn_cast<LinearOp>(op);
+  unsigned outputs = linear ? linear.getTransposed() : cast<DispatchOp>(op).getOutDim();
+  return joined && joined.getDim() == outputs && llvm::all_of(joined.getParts(), isStored);
+}
+
+Value multiplyByParts(OpBuilder &builder, Operation *op) {
+  auto joined = op->getOperand(1).getDefiningOp<ConcatOp>();
+  Value whole = op->getResult(0);
+  size_t last = shapeOf(whole).size() - 1;
+  SmallVector<Value> results;
+  Range range;
+  for (Value part : joined.getParts()) {
+    range = {range.end, range.end + shapeOf(part)[joined.getDim()]};
+    if (range.size() == 0 && (shapeOf(whole)[last] > 0 || !results.empty()))
+      continue;
+    SmallVector<Value> operands(op->getOperands());
+    operands[1] = part;
+    if (isa<LinearOp>(op) && operands.size() > 2)
+      operands[2] = narrowVector(builder, operands[2], range);
+    Operation *copy = builder.clone(*op);
+    copy->setOperands(operands);
+    results.push_back(copy->getResult(0));
+    results.back().setType(resized(whole, last, range.size()));
+  }
+  return ConcatOp::create(builder, op->getLoc(), results, last);
+}
+
 void eraseUnreadWeights(func::FuncOp function) {
   for (Operation &op : llvm::make_early_inc_range(llvm::reverse(function.front())))
-    if (op.use_empty() && isa<WeightOp, ReshapeOp>(op) && getMatrixWeight(op.getResult(0)))
+    if (op.use_empty() &&
+        (isa<ConcatOp>(op) || (isa<WeightOp, ReshapeOp>(op) && getMatrixWeight(op.getResult(0)))))
       op.erase();
 }
 

@@ -110,6 +110,7 @@ bool isUsedTransposed(Value weight) {
   return llvm::any_of(weight.getUsers(), [](Operation *user) {
     return TypeSwitch<Operation *, bool>(user)
         .Case([](ReshapeOp stack) { return getMatrixWeight(stack) && isUsedTransposed(stack); })
+        .Case([](ConcatOp joined) { return isUsedTransposed(joined); })
         .Case<LinearOp, DispatchOp, CombineOp>([](auto op) { return op.getTransposed(); })
         .Default(false);
   });
