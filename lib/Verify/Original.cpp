@@ -114,6 +114,11 @@ Original::Original(func::FuncOp function, Holdings &holdings) : body(function.fr
       addSquares(norm.getInput(), shapeOf(norm).back() / norm.getSizeAttr().getInt());
     if (int64_t count = countTerms(&op); count != 1 && count <= kMaxTerms)
       termCounts[op.getResult(0)] = count;
+    if (auto split = dyn_cast<SplitOp>(op)) {
+      int64_t end = 0;
+      splitEnds[&op] = llvm::map_to_vector(
+          split.getParts(), [&](Value part) { return end += shapeOf(part)[split.getDim()]; });
+    }
     if (auto weight = dyn_cast<WeightOp>(op))
       weights[weight.getNameAttr()].push_back(&op);
     else if (!isMemoryEffectFree(&op))
@@ -189,11 +194,13 @@ void Original::addParts(const Holding &holding, Operation *user, HoldingList &to
   if (auto slice = dyn_cast<SliceOp>(user))
     keep(slice, slice.getDim(), toIndices(slice.getRanges()));
   if (auto split = dyn_cast<SplitOp>(user)) {
-    int64_t end = 0;
-    for (Value result : split.getParts()) {
-      int64_t begin = std::exchange(end, end + shapeOf(result)[split.getDim()]);
-      keep(result, split.getDim(), {begin, end});
-    }
+    // Only the part with its first index can have all of it, but any part has all of nothing.
+    ArrayRef<int64_t> ends = splitEnds.at(user);
+    const Indices &held = holding.box[split.getDim()];
+    size_t first = held.empty() ? 0 : llvm::upper_bound(ends, held[0]) - ends.begin();
+    for (size_t part :
+         llvm::seq(first, held.empty() ? ends.size() : std::min(first + 1, ends.size())))
+      keep(split.getResult(part), split.getDim(), {part ? ends[part - 1] : 0, ends[part]});
   }
 }
 

@@ -70,6 +70,8 @@ private:
   llvm::DenseMap<mlir::Value, int64_t> termCounts;
   llvm::DenseMap<std::pair<mlir::Value, int64_t>, mlir::Value> squares;
   llvm::DenseMap<mlir::StringAttr, llvm::SmallVector<mlir::Operation *, 1>> weights;
+  /// Where each part ends. An unrolled loop leaves a split of thousands.
+  llvm::DenseMap<mlir::Operation *, llvm::SmallVector<int64_t>> splitEnds;
   llvm::SmallVector<mlir::Operation *> constantOps, effectOps;
 };
 
