@@ -14,11 +14,23 @@ mlir::Value beforeRepeats(mlir::Value value);
 /// Component `index` of the index vectors, which lie along `dim`, from the part that has it.
 mlir::Value componentOf(TensorBuilder &b, mlir::Value vectors, int64_t dim, int64_t index);
 
-/// The index vectors, if `places` are their places in a row-major tensor of this shape. Else null.
-mlir::Value findVectors(mlir::Value places, llvm::ArrayRef<int64_t> shape);
+/// Places in a row-major tensor, as the index vectors that they are made from.
+struct FlatPlaces {
+  /// Null if they are not made so.
+  mlir::Value vectors;
+  /// That of the tensor.
+  llvm::SmallVector<int64_t> shape;
+
+  static FlatPlaces of(mlir::Value places, int64_t elements);
+};
 
 /// What is known of integers along one of their dimensions, whose size is static and above 1.
-enum class Course : uint8_t { Unknown, Repeats, Counts };
+struct Course {
+  /// Whether they stay the same along it.
+  bool repeats = false;
+  /// If each is this number plus its index along it.
+  std::optional<int64_t> first;
+};
 Course courseOf(mlir::Value value, int64_t dim);
 
 } // namespace kerf::upstream

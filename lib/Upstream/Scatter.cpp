@@ -45,6 +45,7 @@ public:
     if (llvm::is_contained(shapeOf(updates), 0) || llvm::is_contained(shapeOf(x), 0))
       return x;
     unflatten();
+    joinIntoSlice();
     for (int64_t dim : llvm::seq(rankOf(x)))
       if (starts[dim] && shapeOf(updates)[count + dim] == 1)
         pairIfCounted(dim);
@@ -95,13 +96,52 @@ private:
     count = std::ssize(shape);
   }
 
+  /// Windows that lie side by side, at known places, are one. Nothing changes unless that leaves
+  /// out a part of a dimension, as an assignment to a slice does.
+  void joinIntoSlice() {
+    if (!ShapedType::isStaticShape(shapeOf(updates)) ||
+        llvm::any_of(pairs, [](int64_t own) { return own >= 0; }))
+      return;
+    ArrayRef<int64_t> all = shapeOf(updates).take_front(count);
+    auto real =
+        llvm::filter_to_vector(llvm::seq(count), [&](int64_t own) { return isReal(all[own]); });
+    Numbers places(rankOf(updates), -1);
+    SmallVector<std::optional<int64_t>> firsts(rankOf(x));
+    bool isPartial = false;
+    for (int64_t dim : llvm::seq(rankOf(x))) {
+      places[count + dim] = dim;
+      bool repeats = true;
+      for (int64_t counted : starts[dim] ? real : SmallVector<int64_t>()) {
+        Course course = courseOf(starts[dim], counted);
+        repeats &= course.repeats;
+        if (!course.first || places[counted] >= 0 || shapeOf(updates)[count + dim] != 1 ||
+            *course.first > std::max<int64_t>(shapeOf(x)[dim], 0) - all[counted])
+          continue;
+        firsts[dim] = course.first;
+        std::swap(places[counted], places[count + dim]);
+        isPartial |= all[counted] < shapeOf(x)[dim];
+      }
+      if (!firsts[dim] && !repeats)
+        return;
+    }
+    if (!isPartial || llvm::any_of(real, [&](int64_t counted) { return places[counted] < 0; }))
+      return;
+    for (auto [start, first] : llvm::zip(starts, firsts)) {
+      for (int64_t counted : start && !first ? real : SmallVector<int64_t>())
+        start = b.slice(start, counted, 0, 1);
+      start = first ? b.integer(*first) : start ? b.reshape(start, {}) : start;
+    }
+    updates = b.place(updates, places, rankOf(x));
+    count = 0;
+  }
+
   /// Writers spell a dimension that they write all of as indices that count up.
   void pairIfCounted(int64_t dim) {
     ArrayRef<int64_t> all = shapeOf(updates).take_front(count);
     for (int64_t counted : llvm::seq(count)) {
       if (all[counted] != shapeOf(x)[dim] || all[counted] < 2 || llvm::is_contained(pairs, counted))
         continue;
-      if (courseOf(starts[dim], counted) == Course::Counts) {
+      if (courseOf(starts[dim], counted).first == 0) {
         pair(dim, counted);
         return;
       }
@@ -153,7 +193,7 @@ private:
       own = b.withUnit(own, 0);
     SmallVector<Size> sizes = b.sizesOf(given);
     for (int64_t counted : llvm::make_filter_range(pairs, [](int64_t dim) { return dim >= 0; })) {
-      if (shapeOf(own)[counted] > 1 && courseOf(given, counted) == Course::Repeats)
+      if (shapeOf(own)[counted] > 1 && courseOf(given, counted).repeats)
         own = b.slice(own, counted, 0, 1);
       if (shapeOf(own)[counted] == 1)
         sizes[counted] = 1;
@@ -336,14 +376,14 @@ public:
 
   /// torch-mlir flattens the tensor and its index vectors, which would hide the heads of a cache.
   Value ofFlatTensor() {
-    Value x = beforeReshapes(operand(0));
     ArrayRef<int64_t> flat = shapeOf(operand(0));
-    Value vectors = flat[0] == 1 && flat[1] > 0 && flat[2] == 1 &&
-                            ShapedType::isStaticShape(shapeOf(operand(2)))
-                        ? findVectors(operand(1), shapeOf(x))
-                        : nullptr;
+    if (flat[0] != 1 || flat[1] < 1 || flat[2] != 1 ||
+        !ShapedType::isStaticShape(shapeOf(operand(2))))
+      return nullptr;
+    auto [vectors, whole] = FlatPlaces::of(operand(1), flat[1]);
     if (!vectors)
       return nullptr;
+    Value x = b.reshape(operand(0), whole);
     Numbers shape(shapeOf(vectors).drop_back());
     shape.append(rankOf(x), 1);
     Scatter scatter(b, x, b.reshape(operand(2), shape));

@@ -143,6 +143,7 @@ public:
     for (Operation &op : llvm::make_early_inc_range(function.front()))
       translate(&op);
     unstackConstants(function);
+    unflattenGathers(function);
     for (Operation &op : llvm::make_early_inc_range(llvm::reverse(function.front())))
       if (isOpTriviallyDead(&op) || (op.use_empty() && isConstant(op)))
         op.erase();

@@ -132,6 +132,8 @@ Size placeOfWindow(Translation &b, mlir::Value wanted, Size size, Size count);
 /// constant 0 must fill its dimension.
 mlir::Value overwrite(TensorBuilder &b, mlir::Value x, mlir::Value part,
                       llvm::ArrayRef<Size> starts);
+/// Gives a gather back the dimensions that torch-mlir flattens for TOSA, which would hide heads.
+void unflattenGathers(mlir::func::FuncOp function);
 /// Makes one of the nested concatenations that several of those leave.
 void flattenConcats(mlir::func::FuncOp function);
 

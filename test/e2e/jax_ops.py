@@ -137,6 +137,11 @@ OPS = {
     "scatter": lambda x, table, ids: (
         table.at[ids[1]].set(x[:3]).at[ids[0], ids[1] % 6].set(x[3, :3]).at[:, ids[0]].set(2)
     ),
+    "runs": lambda x, table, ids: (
+        table.at[np.arange(2, 6)].set(x).at[ids[0, 0], np.arange(1, 4)].set(x[0, :3])
+        + table.at[np.arange(5, 9)].set(x).at[np.arange(3), np.arange(2, 5)].set(x[1, :3])
+        + table.at[np.arange(1, 5), np.arange(3, 6)[:, None]].add(x[:, :3].T)
+    ),
     "windows": lambda x, table, ids: (
         lax.scatter(
             table,

@@ -104,3 +104,23 @@ func.func @flat(%x: tensor<1x1048576x1xf32>, %at: tensor<1x512xi32>, %new: tenso
   %0 = tosa.scatter %x, %at, %new : (tensor<1x1048576x1xf32>, tensor<1x512xi32>, tensor<1x512x1xf32>) -> tensor<1x1048576x1xf32>
   return %0 : tensor<1x1048576x1xf32>
 }
+
+// -----
+
+// An assignment to a slice, as a list of its elements.
+// CHECK-LABEL: @slice(
+// CHECK: %[[KEPT:.*]] = kerf.slice %arg0 dim 1 [0:3]
+// CHECK: kerf.concat %[[KEPT]], %arg1 dim 1
+func.func @slice(%x: tensor<2x5xf32>, %new: tensor<2x2xf32>) -> tensor<1x10x1xf32> {
+  %flat = kerf.reshape %x : tensor<2x5xf32> -> tensor<1x10x1xf32>
+  %list = kerf.reshape %new : tensor<2x2xf32> -> tensor<1x4x1xf32>
+  %rows = arith.constant dense<[[[0], [0]], [[1], [1]]]> : tensor<2x2x1xi32>
+  %columns = arith.constant dense<[[[3], [4]], [[3], [4]]]> : tensor<2x2x1xi32>
+  %strides = arith.constant dense<[5, 1]> : tensor<2xi32>
+  %0 = kerf.concat %rows, %columns dim 2 : tensor<2x2x1xi32>, tensor<2x2x1xi32> -> tensor<2x2x2xi32>
+  %1 = kerf.map mul %0, %strides : (tensor<2x2x2xi32>, tensor<2xi32>) -> tensor<2x2x2xi32>
+  %2 = kerf.reduce sum %1 dim 2 : tensor<2x2x2xi32> -> tensor<2x2x1xi32>
+  %3 = kerf.reshape %2 : tensor<2x2x1xi32> -> tensor<1x4xi32>
+  %4 = tosa.scatter %flat, %3, %list : (tensor<1x10x1xf32>, tensor<1x4xi32>, tensor<1x4x1xf32>) -> tensor<1x10x1xf32>
+  return %4 : tensor<1x10x1xf32>
+}

@@ -75,3 +75,19 @@ func.func @argmax_of_integers(%x: tensor<5x3xi32>) -> tensor<3xi32> {
   %0 = tosa.argmax %x {axis = 0 : i32} : (tensor<5x3xi32>) -> tensor<3xi32>
   return %0 : tensor<3xi32>
 }
+
+// torch-mlir gathers from the flat tensor. Its rows, which may be heads, stay apart here.
+// CHECK-LABEL: @rows(
+// CHECK: kerf.gather %arg0, %{{.*}} dim 1 : (tensor<2x5xf32>, tensor<3xi64>)
+func.func @rows(%x: tensor<2x5xf32>, %at: tensor<3x1xi32>) -> tensor<1x6x1xf32> {
+  %flat = kerf.reshape %x : tensor<2x5xf32> -> tensor<1x10x1xf32>
+  %rows = arith.constant dense<[[[0], [0], [0]], [[1], [1], [1]]]> : tensor<2x3x1xi32>
+  %columns = kerf.broadcast %at : (tensor<3x1xi32>) -> tensor<2x3x1xi32>
+  %strides = arith.constant dense<[5, 1]> : tensor<2xi32>
+  %0 = kerf.concat %rows, %columns dim 2 : tensor<2x3x1xi32>, tensor<2x3x1xi32> -> tensor<2x3x2xi32>
+  %1 = kerf.map mul %0, %strides : (tensor<2x3x2xi32>, tensor<2xi32>) -> tensor<2x3x2xi32>
+  %2 = kerf.reduce sum %1 dim 2 : tensor<2x3x2xi32> -> tensor<2x3x1xi32>
+  %3 = kerf.reshape %2 : tensor<2x3x1xi32> -> tensor<1x6xi32>
+  %4 = tosa.gather %flat, %3 : (tensor<1x10x1xf32>, tensor<1x6xi32>) -> tensor<1x6x1xf32>
+  return %4 : tensor<1x6x1xf32>
+}
