@@ -18,6 +18,18 @@ bool isRepeatedAlong(const RuledOp &ruled, size_t dim) {
          !ruled.rule.operands[0].uses(ruled.rule.results[0].dims[dim].factor);
 }
 
+bool feedsLinear(Operation *op) {
+  return llvm::any_of(op->getUsers(), [](Operation *user) {
+    return isa<LinearOp>(user) ||
+           (isa<TransposeOp>(user) && llvm::any_of(user->getUsers(), llvm::IsaPred<LinearOp>));
+  });
+}
+
+/// A layer's normalised input is whole for its linears, so any other use can take its slice.
+bool isLayerInput(Operation *op) {
+  return isa<LayerNormOp, RmsNormOp>(op) && !op->hasOneUse() && feedsLinear(op);
+}
+
 /// The ops whose results become the weights of linears, with no other linear on the way.
 DenseSet<Operation *> findMakersOfWeights(func::FuncOp function) {
   DenseSet<Operation *> makers;
@@ -30,6 +42,17 @@ DenseSet<Operation *> findMakersOfWeights(func::FuncOp function) {
       if (llvm::any_of(op.getUses(), goesIntoWeight))
         makers.insert(&op);
   return makers;
+}
+
+/// The ops whose results reach a linear or experts.
+DenseSet<Operation *> findFeeders(func::FuncOp function) {
+  DenseSet<Operation *> feeders;
+  for (Block &block : function)
+    for (Operation &op : llvm::reverse(block))
+      if (isa<LinearOp, HeadLinearOp, DispatchOp, CombineOp>(op) ||
+          llvm::any_of(op.getUsers(), [&](Operation *user) { return feeders.contains(user); }))
+        feeders.insert(&op);
+  return feeders;
 }
 
 Obstacle neededWholeBy(Operation *op) {
@@ -49,8 +72,9 @@ bool RuledOp::isProjection() const {
 
 FunctionAxes::FunctionAxes(func::FuncOp function) {
   DenseSet<Operation *> makers = findMakersOfWeights(function);
+  DenseSet<Operation *> feeders = findFeeders(function);
   for (Operation &op : function.getOps())
-    addOp(&op, makers.contains(&op));
+    addOp(&op, makers.contains(&op), feeders.contains(&op));
   for (const RuledOp &producer : ops)
     if (!producer.isLookup())
       joinUses(producer);
@@ -64,7 +88,7 @@ FunctionAxes::FunctionAxes(func::FuncOp function) {
       });
 }
 
-void FunctionAxes::addOp(Operation *op, bool makesWeight) {
+void FunctionAxes::addOp(Operation *op, bool makesWeight, bool isFeeder) {
   std::optional<ShardingRule> rule = findShardingRule(op);
   auto followsProjection = [&](Value operand) {
     return projected.contains(operand.getDefiningOp());
@@ -86,9 +110,11 @@ void FunctionAxes::addOp(Operation *op, bool makesWeight) {
   for (const Factor &factor : ruled.rule.factors) {
     ruled.factors.push_back(graph.leaf(factor.size));
     // A lookup is split by its rows, so no pattern may claim its other factors.
-    if (factor.kind == FactorKind::Whole || ShapedType::isDynamic(factor.size) || ruled.isLookup())
+    if ((factor.kind == FactorKind::Whole && (isFeeder || !isa<ReduceOp>(op))) ||
+        ShapedType::isDynamic(factor.size) || ruled.isLookup())
       graph.block(ruled.factors.back(), neededWholeBy(op));
-    else if (factor.kind == FactorKind::Pooled)
+    // A summary that is only returned, as the mean of the heads' weights is, can follow a gather.
+    else if (factor.kind == FactorKind::Pooled || factor.kind == FactorKind::Whole)
       graph.block(ruled.factors.back(), {op, neededWholeBy(op).text, /*costsCollective=*/true});
   }
   for (const TensorRule &tensor :
@@ -118,12 +144,15 @@ FunctionAxes::Node FunctionAxes::addTerm(const Term &term, ArrayRef<Node> factor
 }
 
 void FunctionAxes::joinUses(const RuledOp &producer) {
+  bool isWhole = isLayerInput(producer.op);
   for (OpResult result : producer.op->getResults()) {
     const auto &dims = producer.tensors[producer.op->getNumOperands() + result.getResultNumber()];
     for (OpOperand &use : result.getUses()) {
       auto found = indices.find(use.getOwner());
       const RuledOp *user = found == indices.end() ? nullptr : &ops[found->second];
       bool joins = user && !user->rule.operands[use.getOperandNumber()].isParameter;
+      if (joins && isWhole && !user->isProjection())
+        continue;
       for (auto [index, dim] : llvm::enumerate(dims)) {
         // A rank takes its slice of the copies, as of a key's part that all heads share.
         if (joins && isa<ConcatOp>(user->op) && isRepeatedAlong(producer, index))

@@ -139,6 +139,10 @@ private:
       extraCollective = extraCollective ? extraCollective : cause;
     axes.insert_range(function.tied.lookup(axis));
     for (size_t index : function.users.lookup(axis)) {
+      if (splitFactor(function.ops[index], FactorKind::Whole)) {
+        gatherers.insert(function.ops[index].op);
+        continue;
+      }
       ops.insert(index);
       for (const auto &dims : function.ops[index].tensors)
         for (Node dim : dims)
@@ -262,15 +266,19 @@ private:
     return pin == (byExperts ? Pin::Experts : isRow ? Pin::Rows : Pin::Columns);
   }
 
-  /// Each split result that is returned costs an all-gather, which only attention is worth.
+  /// Each split result that is returned, or summed up for that, costs an all-gather, which only
+  /// attention is worth.
   void gatherReturned() {
     for (auto [op, cuts] : block.ops) {
       for (OpResult result : op->getResults()) {
         auto cut = dyn_cast<CutAttr>(cuts[op->getNumOperands() + result.getResultNumber()]);
-        auto end = llvm::find_if(result.getUsers(), llvm::IsaPred<func::ReturnOp>);
+        auto end = llvm::find_if(result.getUsers(), [&](Operation *user) {
+          return isa<func::ReturnOp>(user) || gatherers.contains(user);
+        });
         if (cut && end != result.user_end() &&
             (block.kind != BlockKind::Attention || cut.getAxes().size() > 1))
-          reject({*end, "leave the function through"});
+          reject({*end,
+                  gatherers.contains(*end) ? "are needed whole by" : "leave the function through"});
         gain[0] -= cut && end != result.user_end();
       }
     }
@@ -334,6 +342,8 @@ private:
   const AxisGraph &graph;
   SmallVector<AxisFacts> facts;
   std::optional<Obstacle> extraCollective;
+  /// The ops that need an axis whole, and so stay outside.
+  DenseSet<Operation *> gatherers;
 };
 
 /// The patterns that start at the function's projections, and which of them are taken.

@@ -246,10 +246,10 @@ LogicalResult raiseAttention(MatmulOp op, PatternRewriter &rewriter) {
                        keyBatch == ArrayRef(spliced(batch, batch.size() - 1, 1, 1));
   if ((keyBatch != batch && !sharesOneHead) || keyBatch != shapeOf(value).drop_back(2))
     return refuse("queries, keys and values differ in their batch or heads");
-  // The scores may be computed in f32 from narrower heads.
+  // Either matmul may be computed in f32 from narrower heads.
   Type type = getElementTypeOrSelf(query);
-  if (type != getElementTypeOrSelf(value) && (!type.isF32() || !hasFloats(value)))
-    return refuse("queries and values differ in their element type");
+  if (type != getElementTypeOrSelf(value))
+    type = rewriter.getF32Type();
   if (ShapedType::isDynamic(shapeOf(query).back()) || ShapedType::isDynamic(shapeOf(value).back()))
     return refuse("the head size is dynamic");
 
@@ -274,7 +274,8 @@ LogicalResult raiseAttention(MatmulOp op, PatternRewriter &rewriter) {
       return tensor;
     return reshape(rewriter, tensor, spliced(shapeOf(tensor), shapeOf(tensor).size() - 2, 0, 1));
   };
-  std::array operands{withHeads(query), withHeads(transpose(rewriter, key, order)),
+  std::array operands{withHeads(convert(rewriter, query, type)),
+                      withHeads(convert(rewriter, transpose(rewriter, key, order), type)),
                       withHeads(convert(rewriter, value, type))};
   llvm::transform(masks, masks.begin(), withHeads);
   Value attention = SdpaOp::create(rewriter, op.getLoc(), operands[0], operands[1], operands[2],

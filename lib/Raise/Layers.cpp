@@ -1,5 +1,7 @@
 #include "Patterns.h"
 
+#include "kerf/Dialect/Kerf/Matrices.h"
+
 #include "llvm/ADT/SetVector.h"
 
 #include <cmath>
@@ -9,11 +11,11 @@ using namespace mlir;
 namespace kerf::raising {
 namespace {
 
-/// Whether `vector` has one element for each feature of `layer`. A linear's bias may also keep
-/// leading sizes of 1, as a row of a stack does, if it is repeated along them.
+/// Whether `vector` has one element for each feature of `layer`. A linear's bias, or any weight,
+/// may also keep leading sizes of 1, as a row of a stack does, if it is repeated along them.
 bool fitsFeatures(Value vector, Value layer) {
   ArrayRef<int64_t> shape = shapeOf(vector);
-  if (layer.getDefiningOp<LinearOp>() && shape != shapeOf(layer) &&
+  if ((layer.getDefiningOp<LinearOp>() || isGiven(vector)) && shape != shapeOf(layer) &&
       ShapedType::isStaticShape(shape))
     while (shape.size() > 1 && shape[0] == 1)
       shape = shape.drop_front();

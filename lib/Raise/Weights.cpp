@@ -25,8 +25,8 @@ bool joinsHeads(LinearOp op) {
   auto function = op->getParentOfType<func::FuncOp>();
   auto heads = op->hasOneUse() ? dyn_cast<ReshapeOp>(*op->user_begin()) : nullptr;
   return heads && function && !isLanguageModel(function) && !function->hasAttr(attr::kTrained) &&
-         rankOf(heads) == rankOf(op) + 1 && heads->hasOneUse() &&
-         isa<TransposeOp>(*heads->user_begin()) &&
+         rankOf(heads) == rankOf(op) + 1 &&
+         llvm::all_of(heads->getUsers(), llvm::IsaPred<TransposeOp>) &&
          shapeOf(heads).end()[-2] == op.getWeight().getDefiningOp()->getNumOperands();
 }
 

@@ -307,3 +307,35 @@ def test_the_documented_example(capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
     assert capsys.readouterr().out == "{'all_reduce': 2}\n"
+
+
+class GatedByInput(nn.Module):
+    """As in WavLM, each head's part of the input scales its scores."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.gate = nn.LayerNorm(20), nn.Linear(4, 1)
+        self.projections = nn.ModuleList(nn.Linear(20, 20) for _ in range(4))
+
+    def forward(self, x):
+        h = self.norm(x)
+        given = [h, *(own(h) for own in self.projections[:3])]
+        parts, q, k, v = (own.unflatten(-1, (5, 4)).transpose(1, 2) for own in given)
+        mixed = (q @ k.mT * self.gate(parts).sigmoid()).softmax(-1) @ v
+        return x + self.projections[3](mixed.transpose(1, 2).flatten(2))
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_heads_that_read_the_layers_input_are_split(target):
+    module, x = GatedByInput().eval(), torch.randn(2, 6, 20)
+    sharded = kerf.shard(module, (x,), mesh={"tp": 3}, target=target)
+    assert sharded.plan["collectives"] == {"all_reduce": 1}
+    torch.testing.assert_close(sharded(x), module(x))
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_attention_may_return_the_mean_of_its_weights(target):
+    module, inputs = nn.MultiheadAttention(20, 5).eval(), tuple(torch.randn(3, 6, 2, 20))
+    sharded = kerf.shard(module, inputs, mesh={"tp": 3}, target=target)
+    assert sharded.plan["collectives"] == {"all_reduce": 1, "all_gather": 1}
+    torch.testing.assert_close(sharded(*inputs), module(*inputs))

@@ -104,3 +104,14 @@ func.func @shared_part(%own: tensor<7x6x8xf32>, %shared: tensor<7x4xf32>) -> ten
   %3 = kerf.concat %own, %2 dim 2 : tensor<7x6x8xf32>, tensor<7x6x4xf32> -> tensor<7x6x12xf32>
   return %3 : tensor<7x6x12xf32>
 }
+
+// Flax can keep the softmax and the values in f32.
+// CHECK-LABEL: @wider_values
+// CHECK: kerf.sdpa {{.*}} : (tensor<2x5x4xf32>, tensor<2x5x4xf32>, tensor<2x5x4xf32>)
+func.func @wider_values(%q: tensor<2x5x4xf16>, %k: tensor<2x4x5xf16>, %v: tensor<2x5x4xf32>) -> tensor<2x5x4xf32> {
+  %0 = kerf.matmul %q, %k : (tensor<2x5x4xf16>, tensor<2x4x5xf16>) -> tensor<2x5x5xf16>
+  %1 = kerf.map convert %0 : (tensor<2x5x5xf16>) -> tensor<2x5x5xf32>
+  %2 = kerf.softmax %1 dim 2 : tensor<2x5x5xf32>
+  %3 = kerf.matmul %2, %v : (tensor<2x5x5xf32>, tensor<2x5x4xf32>) -> tensor<2x5x4xf32>
+  return %3 : tensor<2x5x4xf32>
+}
