@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from conftest import download
+from test_pytorch_ops import Applying
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F  # noqa: N812
@@ -96,3 +97,58 @@ def test_published_encoder_decoders(name):
         assert_close(sharded(**inputs)[0], module(**inputs)[0])
         kinds = [block["kind"] for block in sharded.plan["blocks"]]
         assert kinds.count("attention") == (12 if "whisper" in name else 18)
+
+
+class WideAngles(nn.Module):
+    def __init__(self):
+        super().__init__()
+        table = torch.arange(6, dtype=torch.float64) + 1 / 3
+        self.table = nn.Buffer(table, persistent=False)
+
+    def forward(self, positions):
+        frequencies = 1 / 10 ** (torch.arange(0, 12, 2, dtype=torch.float64) / 7)
+        angles = torch.outer(positions, frequencies)
+        counted = self.table * torch.arange(positions.shape[0], dtype=torch.float64)[:, None]
+        return [
+            angles.cos().repeat_interleave(2, 1).float(),
+            torch.cat([angles, counted], -1).sin().to(torch.float32) + self.table.float().sum(),
+            (positions.double()[:, None] * self.table).float() / 1e6,
+        ]
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
+def test_angles_in_f64_keep_their_precision(dtype, target):
+    module, positions = WideAngles(), (torch.linspace(-3, 100, 300) ** 3).to(dtype)
+    shapes = [{0: Dim.AUTO}]
+    sharded = kerf.shard(module, (positions[:9],), dynamic_shapes=shapes, target=target)
+    torch.testing.assert_close(sharded(positions), module(positions), rtol=0, atol=5e-5)
+    if dtype == torch.int64:
+        with pytest.raises(kerf.KerfError, match="does not fit in f32"):
+            sharded(positions + 2**30)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda angles: (angles.sin() - 0.5).float(),
+        lambda angles: angles.long(),
+        lambda angles: angles > 3,
+        lambda angles: angles.cos(),
+        lambda angles: torch.ones(1) * angles[0].item(),
+    ],
+)
+def test_other_arithmetic_in_f64_is_refused(function):
+    module = Applying(lambda x: function(x * torch.arange(3, dtype=torch.float64)))
+    with pytest.raises(kerf.KerfError, match="float64"):
+        kerf.shard(module, (torch.ones(3),), target="cpu")
+
+
+def test_complex_tensors_can_be_split_and_joined():
+    def function(x):
+        first, second = torch.view_as_complex(x).split([1, 3], 1)
+        turned = torch.cat([second.flip(1), first.conj() * first], 1)
+        return torch.view_as_real(torch.stack(turned.unbind(), 1))
+
+    x = torch.randn(3, 4, 2)
+    torch.testing.assert_close(kerf.shard(Applying(function), (x,), target="cpu")(x), function(x))

@@ -1,43 +1,101 @@
-"""Tangents and the inverse functions of angles, from the sine and cosine that Kerf has."""
+"""Rotary angles that a module computes in f64 from its inputs, as diffusion transformers do.
 
-import math
-from typing import Any
+Positions times a table of frequencies become a sum of two terms in f32, of which the larger is
+exact. Its sine and cosine are then as precise as f32 can hold them.
+"""
 
-from kerf.pytorch.builder import Builder, Value
-from kerf.pytorch.table import INFERENCE, Call, translates
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import sympy
+import torch
 
-def _angle_of(b: Builder, y: Any, x: Any) -> Value:
-    """A guess within 0.08, and two steps of Newton's method, each of which cubes the error."""
+from kerf.pytorch.builder import FLOATS, Builder, UnsupportedError, Value
+from kerf.pytorch.reshaping import padded, reshape
+from kerf.pytorch.table import MOVES
 
-    def f(function: str, *operands: Any) -> Value:
-        return b.map(function, "f32", *operands)
-
-    def is_negative(own: Any) -> Value:  # Also -0.
-        return b.map("lt", "i1", f("min", own, f("div", 1, own)), 0)
-
-    longer = f("max", f("abs", y), f("abs", x))
-    # The longer side becomes 1, even if it is infinite. The origin lies on the x axis.
-    rise, run = (
-        f("select", b.map("eq", "i1", f("abs", own), longer), tie, f("div", f("abs", own), longer))
-        for own, tie in ((y, b.map("ne", "i1", y, 0)), (x, 1))
-    )
-    angle = f("mul", f("div", rise, f("add", rise, run)), math.pi / 2)
-    for _ in range(2):
-        sine, cosine = f("sin", angle), f("cos", angle)
-        across = f("sub", f("mul", rise, cosine), f("mul", run, sine))
-        along = f("add", f("mul", run, cosine), f("mul", rise, sine))
-        angle = f("add", angle, f("div", across, along))
-    angle = f("select", is_negative(x), f("sub", math.pi, angle), angle)
-    return f("select", is_negative(y), f("neg", angle), angle)
+# The product of two numbers with so many bits fits in f32.
+_BITS = 12
 
 
-@translates("tan atan atan2 asin acos", INFERENCE)
-def _trigonometric(b: Builder, c: Call) -> Value:
-    if c.op == "tan":
-        return b.map("div", c.result_dtype, b.map("sin", "f32", c.x), b.map("cos", "f32", c.x))
-    sides = [c.x, c.other or 1]
-    if c.op in ("asin", "acos"):
-        square = b.map("mul", "f32", b.map("sub", "f32", 1, c.x), b.map("add", "f32", 1, c.x))
-        sides = [c.x, b.map("sqrt", "f32", square)][:: 1 if c.op == "asin" else -1]
-    return b.convert(_angle_of(b, *sides), c.result_dtype)
+class Positions(NamedTuple):
+    exact: Value
+
+
+class Angles(NamedTuple):
+    large: Value
+    small: Value
+
+
+class Wave(NamedTuple):
+    """A sine or cosine, which may only be moved and converted."""
+
+    rounded: Value
+
+
+def _exactly(b: Builder, x: Value) -> Value:
+    narrowed = b.convert(x, "f32")
+    if x.dtype not in FLOATS:
+        is_kept = b.map("eq", "i1", b.convert(narrowed, "i64"), x)
+        for dim in range(x.rank):
+            is_kept = b.reduce("min", padded(b, is_kept, dim, (0, 1), True), dim)
+        b.require(reshape(b, is_kept, ()), "a position for angles in f64 does not fit in f32")
+    return narrowed
+
+
+def _leading_bits(b: Builder, x: Value) -> Value:
+    """Veltkamp's splitting, on a smaller number so that nothing overflows."""
+    small = b.map("mul", "f32", x, 2.0**-_BITS)
+    spread = b.map("mul", "f32", small, 2.0**_BITS + 1)
+    rounded = b.map("sub", "f32", spread, b.map("sub", "f32", spread, small))
+    return b.map("mul", "f32", rounded, 2.0**_BITS)
+
+
+def _multiply(b: Builder, x: Value, table: torch.Tensor, store: Callable[[Any], Value]) -> Angles:
+    fractions, exponents = table.frexp()
+    leading = ((fractions * 2**_BITS).round() / 2**_BITS).ldexp(exponents)
+    most, rest = store(leading.float()), store((table - leading).float())
+    high = _leading_bits(b, x)
+    terms = b.map("mul", "f32", b.map("sub", "f32", x, high), most), b.map("mul", "f32", x, rest)
+    return Angles(b.map("mul", "f32", high, most), b.map("add", "f32", *terms))
+
+
+def _wave(b: Builder, name: str, angles: Angles) -> Wave:
+    def product(of_large: str, of_small: str) -> Value:
+        factors = b.map(of_large, "f32", angles.large), b.map(of_small, "f32", angles.small)
+        return b.map("mul", "f32", *factors)
+
+    if name == "sin":
+        return Wave(b.map("add", "f32", product("sin", "cos"), product("cos", "sin")))
+    return Wave(b.map("sub", "f32", product("cos", "cos"), product("sin", "sin")))
+
+
+def translate(
+    b: Builder, name: str, args: Any, apply: Callable[[Any], Value], store: Callable[[Any], Value]
+) -> Any:
+    """For an op that gives f64. `apply` translates it in f32 with another first argument, and
+    `store` makes a weight of a tensor. A constant in f64 is a tensor here."""
+    x = args[0]
+    if name in ("to", "_to_copy") and isinstance(x, Value):
+        return Positions(_exactly(b, x))
+    if name == "arange" and len(args) == 1 and isinstance(x, sympy.Expr) and x.is_integer:
+        return Positions(_exactly(b, b.iota(x)))
+    if name in MOVES and isinstance(x, Positions | Angles | Wave):
+        return type(x)(*map(apply, x))
+    if name in ("cat", "stack") and {*map(type, x)} in ({Positions}, {Angles}, {Wave}):
+        return type(x[0])(*(apply(list(parts)) for parts in zip(*x, strict=True)))
+    if name in ("sin", "cos") and isinstance(x, Angles):
+        return _wave(b, name, x)
+    for own, table in (args, args[::-1]) if name == "mul" else ():
+        if isinstance(own, Positions | Value) and isinstance(table, torch.Tensor):
+            positions = own.exact if isinstance(own, Positions) else own
+            return _multiply(b, _exactly(b, positions), table, store)
+    raise UnsupportedError("of torch.float64")
+
+
+def narrow(b: Builder, name: str, x: Any, dtype: str) -> Value:
+    """For an op that takes f64 and gives another type."""
+    converts = name in ("to", "_to_copy", "type_as") and dtype in FLOATS
+    if not converts or not isinstance(x, Positions | Angles | Wave):
+        raise UnsupportedError("of torch.float64")
+    return b.map("add", dtype, *x) if isinstance(x, Angles) else b.convert(x[0], dtype)

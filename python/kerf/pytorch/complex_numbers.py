@@ -5,13 +5,8 @@ from typing import Any, NamedTuple
 
 from kerf.pytorch.builder import Builder, UnsupportedError, Value
 from kerf.pytorch.reshaping import reshape, unsqueeze
+from kerf.pytorch.table import MOVES
 
-# These only move elements, so each part takes them alone.
-_MOVES = {
-    "view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "permute",
-    "transpose", "expand", "slice", "narrow", "select", "index", "index_select", "clone",
-    "contiguous", "alias", "detach", "to", "_to_copy",
-}  # fmt: skip
 # They have no other translator.
 OPS = ("view_as_complex", "view_as_real", "polar", "complex", "real", "imag", "_conj", "conj")
 
@@ -40,7 +35,7 @@ def _multiply(b: Builder, x: Any, y: Any) -> Complex:
     )
 
 
-def translate(b: Builder, name: str | None, args: Any, on_part: Callable[[Value], Any]) -> Any:
+def translate(b: Builder, name: str | None, args: Any, on_part: Callable[[Any], Any]) -> Any:
     """`on_part` translates the op with a real tensor as its first argument, if its result is
     complex."""
     x = args[0]
@@ -62,6 +57,10 @@ def translate(b: Builder, name: str | None, args: Any, on_part: Callable[[Value]
         return getattr(x, name)
     if isinstance(x, Complex) and name in ("_conj", "conj"):
         return Complex(x.real, b.map("neg", "f32", x.imag))
-    if isinstance(x, Complex) and name in _MOVES:
+    if isinstance(x, Complex) and name in MOVES:
         return Complex(*map(on_part, x))
+    if isinstance(x, Complex) and name in ("split", "split_with_sizes", "chunk", "unbind"):
+        return [Complex(*parts) for parts in zip(*map(on_part, x), strict=True)]
+    if name in ("cat", "stack") and all(isinstance(own, Complex) for own in x):
+        return Complex(*(on_part(list(parts)) for parts in zip(*x, strict=True)))
     raise UnsupportedError("of complex numbers")

@@ -56,13 +56,24 @@ def _fold(module: GraphModule, known: dict[Node, Any]) -> None:
                 node.meta["folded"] = result.contiguous()
             if "folded" in node.meta or str(node.target).startswith("aten._assert_tensor"):
                 node.args, node.kwargs = (None,), {}
+    for node in [own for own in constant if _is_double(own) and not constant.issuperset(own.users)]:
+        node.meta["double"] = _evaluate(node, known)
+    for node in constant - set(module.graph.find_nodes(op="placeholder")):
+        if "double" in node.meta:
+            node.args, node.kwargs = (None,), {}
     module.graph.eliminate_dead_code()
 
 
 def fold_doubles(program: ExportedProgram) -> None:
     """Where f64 values that depend on no input or weight turn into another type, that node loses
-    its operands, and gets its result as `meta["folded"]`."""
-    names = program.graph_signature.inputs_to_lifted_tensor_constants
+    its operands, and gets its result as `meta["folded"]`. Where they meet other values, their own
+    node gets them as `meta["double"]`."""
+    signature = program.graph_signature
+    names = signature.inputs_to_lifted_tensor_constants | {
+        node: name
+        for node, name in signature.inputs_to_buffers.items()
+        if name in program.constants and program.constants[name].dtype == torch.float64
+    }
     literals: dict[Node, Any] = {
         node: program.constants[names[node.name]]
         for node in program.graph.find_nodes(op="placeholder")

@@ -28,6 +28,13 @@ def side_of(setting: Any, side: int, default: int) -> Any:
     return setting[side % len(setting)] if setting else default
 
 
+# These only move the elements of their first argument, so a number's parts can take them alone.
+MOVES = {
+    "view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "permute",
+    "transpose", "expand", "slice", "narrow", "select", "index", "index_select", "clone",
+    "contiguous", "alias", "detach", "to", "_to_copy", "flip", "repeat", "repeat_interleave",
+}  # fmt: skip
+
 # Takes a Builder. Returns a value, or a list in which None stands for a result that it cannot give.
 Translator = Callable[[Any, Call], Any]
 

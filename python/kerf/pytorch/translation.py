@@ -9,6 +9,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 from kerf.errors import KerfError
 from kerf.pytorch import (  # noqa: F401 (for the table)
@@ -17,6 +18,7 @@ from kerf.pytorch import (  # noqa: F401 (for the table)
     choices,
     complex_numbers,
     convolutions,
+    trigonometry,
     windows,
     writes,
 )
@@ -24,13 +26,26 @@ from kerf.pytorch.builder import FLOATS, Builder, UnsupportedError, Value, is_st
 from kerf.pytorch.doubles import fold_doubles
 from kerf.pytorch.reshaping import reshape
 from kerf.pytorch.table import INFERENCE, TRANSLATORS
-from kerf.pytorch.walk import DTYPES, Walk, aten_name, describe, expression_of, is_scalar, stand_in
+from kerf.pytorch.walk import (
+    DTYPES,
+    Walk,
+    aten_name,
+    describe,
+    expression_of,
+    is_scalar,
+    module_of,
+    stand_in,
+)
 
 
 def _is_linear(size: Any) -> bool:
     """Whether it is a multiple of one symbol, plus a number."""
     _, rest = size.as_coeff_Add()
     return bool(rest.as_coeff_Mul()[1].is_Symbol)
+
+
+def _dtypes_of(node: Node) -> set[torch.dtype]:
+    return {x.dtype for x in tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)}
 
 
 def _is_about_storage(assertion: Node) -> bool:
@@ -77,6 +92,9 @@ class Translation(Walk):
                 shown = condition.xreplace(self._labels)
                 self._builder.require(condition, f"the module was traced for sizes with {shown}")
         outputs = self._walk(program.graph_module, inputs)
+        for node in program.graph.output_node().all_input_nodes:
+            for dtype in _dtypes_of(node) - DTYPES.keys():
+                self._refused[f"a result of {dtype}"][module_of(node)] = None
         if self._refused:
             raise KerfError("Kerf cannot run these ops of the module:" + self._list_refused())
         results = [
@@ -96,6 +114,8 @@ class Translation(Walk):
             return spec.arg.value
         if spec.kind != InputKind.USER_INPUT and not node.users:
             return None
+        if "double" in node.meta:
+            return node.meta["double"]
         try:
             if not isinstance(example, torch.Tensor):
                 raise UnsupportedError("that is dynamic, but no tensor")
@@ -131,30 +151,40 @@ class Translation(Walk):
         return self._stored[id(tensor)]
 
     def _translate(self, node: Node, args: Any, kwargs: Any) -> Any:
-        def is_complex(own: Node) -> bool:
-            return getattr(own.meta.get("val"), "dtype", None) == torch.complex64
-
         name, example = aten_name(node), node.meta.get("val")
         if name in ("item", "_local_scalar_dense") and is_scalar(node):
+            if not isinstance(args[0], Value):
+                raise UnsupportedError(f"of {node.all_input_nodes[0].meta['val'].dtype}")
             self._bind_item(sympy.sympify(expression_of(example)), args[0])
         elif name == "_assert_scalar" and _is_about_storage(node):
             return None
         elif "folded" in node.meta:
-            return self._weight(f"folded.{len(self._stored)}", node.meta["folded"])
-        if not name or is_scalar(node) or not any(map(is_complex, [node, *node.all_input_nodes])):
+            return self._store(node.meta["folded"])
+        elif "double" in node.meta:
+            return node.meta["double"]
+        involved = set().union(*map(_dtypes_of, [node, *node.all_input_nodes]))
+        if not name or is_scalar(node) or not involved & {torch.complex64, torch.float64}:
             return super()._translate(node, args, kwargs)
         if name.startswith("_assert"):
             return None
-        if any(isinstance(own, Value) and own.name == "%refused" for own in args):
+        if any(isinstance(own, Value) and own.name == "%refused" for own in tree_leaves(args)):
             return stand_in(example)
+        b, own = self._builder, _dtypes_of(node)
 
-        def on_part(part: Value) -> Any:
-            if not is_complex(node):
+        def on_part(part: Any) -> Any:
+            if own != involved & {torch.complex64, torch.float64}:
                 raise UnsupportedError("from complex to real numbers")
-            shape = tuple(map(expression_of, node.meta["val"].shape))
-            return self._apply(node, (part, *args[1:]), kwargs, [(shape, "f32")])
+            results = [(tuple(map(expression_of, x.shape)), "f32") for x in tree_leaves(example)]
+            return self._apply(node, (part, *args[1:]), kwargs, results)
 
-        return complex_numbers.translate(self._builder, name, args, on_part)
+        if torch.float64 not in involved:
+            return complex_numbers.translate(b, name, args, on_part)
+        if own == {torch.float64}:
+            return angles.translate(b, name, args, on_part, self._store)
+        return angles.narrow(b, name, args[0], DTYPES.get(own.pop(), ""))
+
+    def _store(self, table: torch.Tensor) -> Any:
+        return self._weight(f"folded.{len(self._stored)}", table)
 
     def _bind_item(self, expression: Any, x: Value) -> None:
         """The export has a new symbol for the value, unless the module's checks tell what it is."""
