@@ -15,6 +15,7 @@ FORMS = {
     "negative": lambda n: [n * -0.7, (300 - n) * 1.1, (n - 300) / 7, n / -4],
     "quotients": lambda n: [n / 49, (n - 3) / 2 + 1, n / 4 * 0.5, 9000 / n, n / 2.5, n // 2.0 / 3],
     "sums": lambda n: [(n + 0.5) * 0.25, n * 16385.0 * n + 1],
+    "eighths": lambda n: [n / 8 * 1.25, n / 4 * 3, n / 8 * 1.1, math.trunc(n * 0.7) * 0.7],
     "roots": lambda n: [n**0.5, torch.sym_sqrt(n * n * 81 - 1)],
 }
 
@@ -42,7 +43,13 @@ def test_a_rounded_size_may_be_a_shape():
 
 @pytest.mark.parametrize(
     "holds",
-    [lambda n: n * 0.7 < 63, lambda n: n * 1.1 <= 110, lambda n: n / 3 != 30.0, lambda n: n < 90.5],
+    [
+        lambda n: n * 0.7 < 63,
+        lambda n: n * 1.1 <= 110,
+        lambda n: n / 3 != 30.0,
+        lambda n: n < 90.5,
+        lambda n: n / 2 < 1e30,
+    ],
 )
 def test_a_branch_is_taken_as_in_python(holds):
     sharded = sharded_for_any_size(lambda n: torch.ones(n) * (2 if holds(n) else 3), 53)
@@ -55,10 +62,18 @@ def test_a_branch_is_taken_as_in_python(holds):
 
 
 @pytest.mark.parametrize(
-    ("form", "close"), [(lambda n: n / 49 * 49.0 / 2, 2), (lambda n: n * 0.7 * 5, 90)]
+    ("form", "close"),
+    [(lambda n: n / 49 * 49.0 / 2, 2), (lambda n: n * 0.7 * 5, 90), (lambda n: n * 1.25 * 0.7, 72)],
 )
 def test_a_call_that_f32_cannot_decide_fails(form, close):
     sharded = sharded_for_any_size(lambda n: math.floor(form(n)), 53)
     assert sharded(torch.ones(91)) == math.floor(form(91))
     with pytest.raises(kerf.KerfError, match="needs f64"):
         sharded(torch.ones(close))
+
+
+def test_a_branch_on_merged_constants_fails_where_they_could_differ():
+    sharded = sharded_for_any_size(lambda n: torch.ones(n) * (2 if n * 1.25 * 1.1 <= 55 else 3), 33)
+    assert sharded(torch.ones(39)).tolist() == [2] * 39
+    with pytest.raises(kerf.KerfError, match="needs f64"):
+        sharded(torch.ones(40))

@@ -94,8 +94,8 @@ class Builder:
         self.known: dict[Any, Value] = {}
         # The symbols that stand for values of tensors, and not for sizes of the inputs.
         self.measured: set[Any] = set()
-        # The expressions in which sympy may have merged constants that Python applies in turn.
-        self.regrouped: set[Any] = set()
+        # Those of the export's floats that it made of several of the module's.
+        self.merged_constants: set[float] = set()
         # By the name of each broadcast, what it repeats.
         self.repeated: dict[str, Value] = {}
 

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from kerf.errors import KerfError
 from kerf.pytorch import aliases, complex_numbers, resampling, state
+from kerf.pytorch.float_sizes import noting_merged_constants
 from kerf.pytorch.table import INFERENCE, TRANSLATORS, Translator
 from kerf.pytorch.walk import aten_name, has_translator, is_scalar
 
@@ -45,9 +46,12 @@ def masks_stay_masks() -> AbstractContextManager[Any]:
     return mock.patch(name, lambda mask, is_causal=None, size=None: bool(is_causal), create=True)
 
 
-def sizes_stay_free() -> AbstractContextManager[Any]:
-    """Where opt_einsum is installed, einsum picks its order by the sizes, which fixes them."""
-    return mock.patch("torch.backends.opt_einsum.enabled", False)
+@contextmanager
+def sizes_stay_free() -> Iterator[None]:
+    """Where opt_einsum is installed, einsum picks its order by the sizes, which fixes them. What
+    the export does to floats of sizes is noted too."""
+    with mock.patch("torch.backends.opt_einsum.enabled", False), noting_merged_constants():
+        yield
 
 
 def _trace(

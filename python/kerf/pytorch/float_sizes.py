@@ -5,10 +5,14 @@ but 62 for 90. The usual forms are computed in integers here. Any other is compu
 call fails if its result is too close to call.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import sympy
+from torch.fx.experimental.sym_node import SymNode
 
 if TYPE_CHECKING:
     from kerf.pytorch.builder import Builder, Value
@@ -19,9 +23,12 @@ Floor = tuple["Value", "Value"]
 Ratio = tuple[Any, Any]
 
 _ROUNDINGS = ("FloorToInt", "CeilToInt", "TruncToInt", "RoundToInt")
+_QUOTIENTS = ("IntTrueDiv", "FloatTrueDiv")
 _LARGEST_DENOMINATOR = 1 << 20
 # A bound on the relative error of a few operations in f32.
 _MARGIN = 2.0**-20
+# The attribute of an export's ShapeEnv.
+_MERGED = "kerf_merged_constants"
 
 
 def _kind(x: Any) -> str:
@@ -29,23 +36,54 @@ def _kind(x: Any) -> str:
 
 
 def _is_exact(number: Any) -> bool:
-    return Fraction(float(number)).denominator <= _LARGEST_DENOMINATOR
-
-
-def has_inexact_constant(x: Any) -> bool:
-    return isinstance(x, sympy.Basic) and not all(
-        own.is_finite and _is_exact(own) for own in x.atoms(sympy.Float)
+    return (
+        bool(abs(number) < 1 << 40) and Fraction(float(number)).denominator <= _LARGEST_DENOMINATOR
     )
+
+
+def _constants(x: Any) -> set[float]:
+    """The magnitudes of the floats that sympy would merge with another factor or term."""
+    factors = (term.as_coeff_Mul()[0] for term in sympy.Add.make_args(x))
+    return {abs(float(own)) for own in factors if own.is_Float}
+
+
+@contextmanager
+def noting_merged_constants() -> Iterator[None]:
+    """An export writes `n * 1.25 * 1.1` as `1.375 * n`, which Python does not round alike."""
+
+    def noting(operation: Any) -> Any:
+        def apply(left: Any, right: Any) -> Any:
+            result = operation(left, right)
+            if result.pytype is float:
+                sides = left.expr, right.expr
+                merges = any(_constants(own) and not own.is_Number for own in sides)
+                if merges and not all(_is_exact(n) for own in sides for n in _constants(own)):
+                    vars(left.shape_env).setdefault(_MERGED, set()).update(_constants(result.expr))
+            return result
+
+        return apply
+
+    patches = {own: noting(getattr(SymNode, own)) for own in ("add", "sub", "mul")}
+    with mock.patch.multiple(SymNode, **patches):
+        yield
+
+
+def merged_constants(shape_env: Any) -> set[float]:
+    return getattr(shape_env, _MERGED, set())
 
 
 def _exact_ratio(x: Any) -> Ratio | None:
     """Of sums and products that f64 does not round."""
     if x.is_Number:
-        return Fraction(float(x)).as_integer_ratio() if x.is_finite and _is_exact(x) else None
+        return Fraction(float(x)).as_integer_ratio() if _is_exact(x) else None
     if _kind(x) == "ToFloat":
         return x.args[0], 1
     if x.is_integer:
         return x, 1
+    if _kind(x) in _QUOTIENTS and x.args[1].is_Number:
+        dividend, divisor = map(_exact_ratio, x.args)
+        if dividend and divisor and divisor[0] > 0 and divisor[0].bit_count() == 1:
+            return dividend[0] * divisor[1], dividend[1] * divisor[0]
     if x.is_Pow and x.exp.is_Integer and x.exp > 0 and (base := _exact_ratio(x.base)):
         return base[0] ** x.exp, base[1] ** int(x.exp)
     if not (x.is_Add or x.is_Mul):
@@ -65,7 +103,7 @@ def _ratio(x: Any) -> Ratio | None:
     if len(rounded) != 1:
         return _exact_ratio(x)
     factor, quotient = rounded[0].as_coeff_Mul()
-    if _kind(quotient) not in ("IntTrueDiv", "FloatTrueDiv"):
+    if _kind(quotient) not in _QUOTIENTS:
         return None
     scale, dividend, divisor, rest = map(_exact_ratio, (factor, *quotient.args, x - rounded[0]))
     if not (scale and dividend and divisor and rest) or abs(scale[0]).bit_count() != 1:
@@ -116,11 +154,11 @@ def _exact_floor(b: "Builder", x: Any) -> Floor | None:
     if ratio := _ratio(x):
         return _divide(b, *ratio)
     factor, rest = x.as_coeff_Mul()
-    if factor.is_Float and factor.is_finite and _kind(rest) == "ToFloat":
-        exact = abs(Fraction(float(factor)))
+    if factor.is_Float and abs(factor) < _LARGEST_DENOMINATOR and (ratio := _exact_ratio(rest)):
+        exact = abs(Fraction(float(factor))) / ratio[1]
         meant = exact.limit_denominator(_LARGEST_DENOMINATOR)
         if float(meant) == exact:
-            return _scale(b, rest.args[0] * sympy.sign(factor), exact, meant)
+            return _scale(b, ratio[0] * sympy.sign(factor), exact, meant)
     is_root = _kind(rest) == "OpaqueUnaryFn_sqrt" or (
         _kind(rest) == "FloatPow" and rest.args[1] == 0.5
     )
@@ -139,13 +177,14 @@ def _require_apart(b: "Builder", x: Any, other: Any) -> None:
     distance = b.map("abs", "f32", b.map("sub", "f32", x, other))
     b.require(
         b.map("le", "i1", b.map("mul", "f32", error, _MARGIN), distance),
-        f"at these sizes, the module's {x} needs f64; compute it with integers",
+        "the module rounds or compares a float that it computes from sizes, and at these sizes "
+        "that needs f64; compute it with integers",
     )
 
 
 def _floor(b: "Builder", x: Any, factor: int = 1) -> Floor:
     """Of `x` times a power of 2."""
-    if not x.has(*b.regrouped) and (exact := _exact_floor(b, factor * x)):
+    if not _constants(x) & b.merged_constants and (exact := _exact_floor(b, factor * x)):
         return exact
     scaled = b.map("mul", "f32", x, factor)
     nearest = b.map("floor", "f32", b.map("add", "f32", scaled, 0.5))
@@ -171,7 +210,11 @@ def _round(b: "Builder", kind: str, x: Any) -> "Value":
 def _comparable(b: "Builder", left: Any, right: Any) -> list[Any]:
     """Two values in the same order as these."""
     for x, other, step in (left, right, 1), (right, left, -1):
-        ratio = None if x.has(*b.regrouped) or other.has(*b.regrouped) else _exact_ratio(other)
+        ratio = (
+            None
+            if (_constants(x) | _constants(other)) & b.merged_constants
+            else _exact_ratio(other)
+        )
         if ratio and (exact := _exact_floor(b, x * ratio[1])):
             doubled = b.map("add", "i64", exact[0], _ceiling(b, *exact))
             return [doubled, 2 * ratio[0]][::step]

@@ -24,6 +24,7 @@ from kerf.pytorch import (  # noqa: F401 (for the table)
 )
 from kerf.pytorch.builder import FLOATS, Builder, UnsupportedError, Value, is_static, quoted
 from kerf.pytorch.doubles import fold_doubles
+from kerf.pytorch.float_sizes import merged_constants
 from kerf.pytorch.reshaping import reshape
 from kerf.pytorch.table import INFERENCE, TRANSLATORS
 from kerf.pytorch.walk import (
@@ -254,6 +255,7 @@ class Translation(Walk):
         """Requires the other conditions on sizes under which the module took this path."""
         modes = (getattr(node.meta.get("val"), "fake_mode", None) for node in inputs)
         sizes: Any = next((mode.shape_env for mode in modes if mode and mode.shape_env), None)
+        self._builder.merged_constants = merged_constants(sizes)
         for guard in sizes.guards if sizes else ():
             condition = sizes.replace(guard.expr)
             symbols = condition.free_symbols

@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 
 from kerf.pytorch import arithmetic, layers, movement  # noqa: F401 (for the table)
 from kerf.pytorch.builder import Builder, Shape, UnsupportedError, Value, quoted, simplified
-from kerf.pytorch.float_sizes import has_inexact_constant
+from kerf.pytorch.float_sizes import merged_constants
 from kerf.pytorch.table import Call, Translator
 
 DTYPES = {
@@ -115,10 +115,9 @@ class Walk:
 
     def _translate(self, node: Node, args: Any, kwargs: Any) -> Any:
         example, target = node.meta.get("val"), node.target
+        if isinstance(example, _SYMBOLIC):
+            self._builder.merged_constants = merged_constants(example.node.shape_env)
         if is_scalar(node):
-            is_merged = target in (operator.add, operator.sub, operator.mul)
-            if is_merged and any(map(has_inexact_constant, args)):
-                self._builder.regrouped.add(expression_of(example))
             return expression_of(example)
         if target is operator.getitem:
             if args[0][args[1]] is None:
