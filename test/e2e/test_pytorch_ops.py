@@ -254,6 +254,20 @@ def test_a_scale_factor_that_pytorch_may_ignore_is_refused(factor, shapes):
         kerf.shard(module, (torch.ones(1, 1, 10, 10),), dynamic_shapes=shapes, target="cpu")
 
 
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_antialiased_resampling(mode, target):
+    sizes = [{"size": own} for own in [(5, 7), (30, 3), (16, 40), (1, 1)]]
+    settings = [*sizes, {"scale_factor": 0.3}, {"scale_factor": (1.7, 0.5)}]
+    module = Applying(
+        lambda x: [F.interpolate(x, **own, mode=mode, antialias=True) for own in settings]
+    )
+    x = torch.randn(2, 3, 16, 23)
+    torch.testing.assert_close(
+        kerf.shard(module, (x,), target=target)(x), module(x), rtol=0, atol=2e-5
+    )
+
+
 def test_a_table_in_f64_keeps_its_precision(tmp_path):
     def placed(x):
         angles = torch.arange(3, dtype=torch.float64, device=x.device) + 1e9

@@ -9,10 +9,11 @@ from torch.fx import GraphModule
 
 from kerf.errors import KerfError
 from kerf.pytorch.arithmetic import nearest_whole
-from kerf.pytorch.builder import Builder, UnsupportedError, Value
-from kerf.pytorch.reshaping import positions, reshape
+from kerf.pytorch.builder import Builder, UnsupportedError, Value, is_static, spliced
+from kerf.pytorch.reshaping import placed_at, positions, reshape, unsqueeze
 from kerf.pytorch.table import INFERENCE, Call, translates
 from kerf.pytorch.walk import aten_name, module_of
+from kerf.pytorch.windows import take_or_fill
 
 
 def decompositions() -> dict[Any, Any]:
@@ -81,3 +82,52 @@ def _sample(b: Builder, c: Call) -> Value:
             term = b.map("mul", "f32", read, reshape(b, weight, (*samples, 1)))
             total = b.map("add", "f32", total, term)
     return b.transpose(b.convert(total, c.result_dtype), [0, 3, 1, 2])
+
+
+def _filter(b: Builder, distance: Value, is_cubic: bool) -> Value:
+    """A triangle, or Keys' cubic with a = -0.5."""
+
+    def polynomial(*coefficients: float) -> Value:
+        total = b.tensor(coefficients[0])
+        for own in coefficients[1:]:
+            total = b.map("add", "f32", b.map("mul", "f32", total, distance), own)
+        return total
+
+    pieces = [(1.5, -2.5, 0.0, 1.0), (-0.5, 2.5, -4.0, 2.0)] if is_cubic else [(-1.0, 1.0)]
+    weight = b.tensor(0.0)
+    for end, piece in reversed([*enumerate(pieces, 1)]):
+        weight = b.map(
+            "select", "f32", b.map("lt", "i1", distance, end), polynomial(*piece), weight
+        )
+    return weight
+
+
+@translates("_upsample_bilinear2d_aa _upsample_bicubic2d_aa", INFERENCE)
+def _antialias(b: Builder, c: Call) -> Value:
+    """Where an image shrinks, the filter widens to cover the pixels between the samples."""
+    sides = [(dim, c.x.shape[dim], c.result_shape[dim]) for dim in (3, 2)]
+    if c.align_corners or not all(is_static(n) for side in sides for n in side):
+        raise UnsupportedError("with aligned corners, or of dynamic sizes")
+    x, is_cubic = b.convert(c.x, "f32"), "cubic" in c.op
+    factors = (c.scale_factors or [c.scales_h, c.scales_w])[::-1]
+    for (dim, size, count), factor in zip(sides, factors, strict=True):
+        if size == count:
+            continue
+        step = 1 / factor if factor else size / count
+        reach = (1 + is_cubic) * max(step, 1)
+        centers = b.map(
+            "mul", "f32", b.map("add", "f32", unsqueeze(b, b.iota(count), 1), 0.5), step
+        )
+        firsts = b.map("floor", "i64", b.map("sub", "f32", centers, reach - 0.5))
+        places = b.map("add", "i64", firsts, b.iota(math.ceil(2 * reach) + 1))
+        apart = b.map("abs", "f32", b.map("add", "f32", b.map("sub", "f32", places, centers), 0.5))
+        weights = _filter(b, b.map("div", "f32", apart, max(step, 1)), is_cubic)
+        is_inside = b.map(
+            "and", "i1", b.map("le", "i1", 0, places), b.map("lt", "i1", places, size)
+        )
+        weights = b.map("select", "f32", is_inside, weights, 0)
+        weights = b.map("div", "f32", weights, b.reduce("sum", weights, 1))
+        taken = take_or_fill(b, x, dim, places, 0)
+        terms = b.map("mul", "f32", taken, placed_at(b, weights, dim, taken.rank))
+        x = reshape(b, b.reduce("sum", terms, dim + 1), spliced(x.shape, dim, [count]))
+    return b.convert(x, c.result_dtype)

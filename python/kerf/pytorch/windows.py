@@ -28,7 +28,7 @@ def _clamp(b: Builder, places: Value, size: Size) -> Value:
     return b.map("min", "i64", b.map("max", "i64", places, 0), size - 1)
 
 
-def _take_or_fill(b: Builder, x: Value, dim: int, places: Value, fill: float) -> Value:
+def take_or_fill(b: Builder, x: Value, dim: int, places: Value, fill: float) -> Value:
     """`fill` stands for the places that lie outside `dim`."""
     nearest = _clamp(b, places, x.shape[dim])
     taken = b.gather(x, dim, [nearest])
@@ -54,7 +54,7 @@ def _pad(b: Builder, c: Call) -> Any:
     for dim, before, after in zip(reversed(range(x.rank)), c.pad[::2], c.pad[1::2], strict=False):
         last, places = x.shape[dim] - 1, b.map("sub", "i64", b.iota(c.result_shape[dim]), before)
         if is_constant:
-            x = _take_or_fill(b, x, dim, places, c.value or 0)
+            x = take_or_fill(b, x, dim, places, c.value or 0)
             continue
         if c.mode == "reflect":
             from_end = b.map("sub", "i64", last, b.map("abs", "i64", places))
@@ -73,7 +73,7 @@ def _pad(b: Builder, c: Call) -> Any:
 
 
 def pool(b: Builder, kind: str, x: Value, dim: int, places: Value) -> Value:
-    taken = _take_or_fill(b, x, dim, places, -math.inf if kind == "max" else 0)
+    taken = take_or_fill(b, x, dim, places, -math.inf if kind == "max" else 0)
     return reshape(b, b.reduce(kind, taken, dim + 1), spliced(x.shape, dim, places.shape[:1]))
 
 

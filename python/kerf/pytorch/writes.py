@@ -89,7 +89,7 @@ def dim_of_indices(c: Call) -> int:
     dim: int = c.dim % max(c.x.rank, 1)
     others = (own.shape for own in (c.x, c.src) if own)
     if any(spliced(shape, dim, []) != spliced(c.index.shape, dim, []) for shape in others):
-        raise UnsupportedError("with indices for only a part of the tensor")
+        raise UnsupportedError("with indices whose other sizes are not known to equal the tensor's")
     if c.reduce is not None and c.op != "scatter_reduce":
         raise UnsupportedError("with a reduction")
     return dim
