@@ -77,11 +77,31 @@ Value translate(Translation &b, tensor::ExtractSliceOp op) {
 }
 
 Value translate(Translation &b, tensor::InsertSliceOp op) {
-  expect(op.hasUnitStride(), "it has strides");
   Value part = b.reshape(b.tensorOf(op.getSource()), op.getStaticSizes());
   auto starts =
       llvm::map_to_vector(op.getMixedOffsets(), [&](auto own) { return b.offsetOf(own); });
-  return overwrite(b, b.tensorOf(op.getDest()), part, starts);
+  Value whole = b.tensorOf(op.getDest()), isWritten;
+  // With strides, each element is repeated up to the next, and the copies keep what was there.
+  for (auto [dim, given] : llvm::zip(llvm::seq(rankOf(part)), op.getMixedStrides())) {
+    int64_t step = b.offsetOf(given).fixed, count = shapeOf(part)[dim];
+    if (step == 1 || count == 0 || count == 1)
+      continue;
+    expect(step > 1 && count > 1 && step <= shapeOf(whole)[dim] / (count - 1),
+           "it has a stride that is dynamic or negative, or along a dynamic dimension");
+    int64_t span = (count - 1) * step + 1;
+    Value wider = b.withUnit(part, dim + 1);
+    Value copies = BroadcastOp::create(b, resized(wider, dim + 1, step), wider, ValueRange());
+    part = b.slice(b.reshape(copies, resized(part, dim, count * step).getShape()), dim, 0, span);
+    Value own = b.isZero(b.map(Function::Rem, {b.iota(span, dim, rankOf(part)), b.integer(step)}));
+    isWritten = isWritten ? b.both(isWritten, own) : own;
+  }
+  if (isWritten) {
+    Value old = whole;
+    for (int64_t dim : llvm::seq(rankOf(part)))
+      old = sliceAlong(b, old, dim, starts[dim], b.sizeOf(part, dim), 1);
+    part = b.select(isWritten, part, old);
+  }
+  return overwrite(b, whole, part, starts);
 }
 
 Value translate(Translation &b, tensor::PadOp op) {

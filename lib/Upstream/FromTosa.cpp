@@ -31,7 +31,10 @@ LogicalResult convertTosa(func::FuncOp function) {
   });
   DenseSet<Operation *> given;
   function.walk([&](scf::IfOp choice) { given.insert(choice); });
-  if (failed(applyPartialConversion(function, target, std::move(patterns))))
+  // TOSA's folders abort on a constant that is a resource, as torch-mlir's weights are.
+  ConversionConfig config;
+  config.foldingMode = DialectConversionFoldingMode::Never;
+  if (failed(applyPartialConversion(function, target, std::move(patterns), config)))
     return failure();
   // Each new choice repeats a dynamic size that turns out to be 1. Kerf requires equal sizes
   // instead.

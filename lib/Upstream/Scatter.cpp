@@ -96,8 +96,8 @@ private:
     count = std::ssize(shape);
   }
 
-  /// Windows that lie side by side, at known places, are one. Nothing changes unless that leaves
-  /// out a part of a dimension, as an assignment to a slice does.
+  /// For `x[:, 3:5] = y`, a writer may list every element of `y` with its indices. Those are one
+  /// window. A scatter that fills each dimension it counts through is left to pairIfCounted.
   void joinIntoSlice() {
     if (!ShapedType::isStaticShape(shapeOf(updates)) ||
         llvm::any_of(pairs, [](int64_t own) { return own >= 0; }))

@@ -460,3 +460,16 @@ def test_damaged_stablehlo_gets_a_diagnostic_and_never_a_crash(tmp_path):
     done = call("kerf-opt", tmp_path / "all.mlir", "--split-input-file", *passes, status=1)
     assert done.stderr.count("stays as it is") > 100
     assert not re.search(r"error: 'kerf\.(?!weight)", done.stderr), json.dumps(done.stderr[-2000:])
+
+
+def test_a_slice_with_strides_is_inserted(tmp_path):
+    (model := tmp_path / "model.mlir").write_text("""
+func.func @main(%x: tensor<3x8x9xf32>, %new: tensor<2x3x2xf32>) -> tensor<3x8x9xf32> {
+  %0 = tensor.insert_slice %new into %x[1, 1, 4] [2, 3, 2] [1, 3, 4]
+      : tensor<2x3x2xf32> into tensor<3x8x9xf32>
+  return %0 : tensor<3x8x9xf32>
+}""")
+    x, new = models.normal((3, 8, 9), (2, 3, 2))
+    save_file({"input.0": x, "input.1": new}, tmp_path / "in")
+    x[1:, 1::3, 4::4] = new
+    np.testing.assert_array_equal(run(model, "--mesh", "tp=1"), x)

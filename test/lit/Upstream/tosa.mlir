@@ -91,3 +91,13 @@ func.func @rows(%x: tensor<2x5xf32>, %at: tensor<3x1xi32>) -> tensor<1x6x1xf32> 
   %4 = tosa.gather %flat, %3 : (tensor<1x10x1xf32>, tensor<1x6xi32>) -> tensor<1x6x1xf32>
   return %4 : tensor<1x6x1xf32>
 }
+
+// CHECK-LABEL: @one_of_a_resource(
+// CHECK-NOT: tosa.slice
+func.func @one_of_a_resource() -> tensor<1xf32> {
+  %all = "tosa.const"() <{values = dense_resource<gains> : tensor<3xf32>}> : () -> tensor<3xf32>
+  %one = tosa.const_shape {values = dense<1> : tensor<1xindex>} : () -> !tosa.shape<1>
+  %0 = tosa.slice %all, %one, %one : (tensor<3xf32>, !tosa.shape<1>, !tosa.shape<1>) -> tensor<1xf32>
+  return %0 : tensor<1xf32>
+}
+{-# dialect_resources: {builtin: {gains: "0x040000000000803F0000004000004040"}} #-}
