@@ -18,7 +18,7 @@ bool isRepeatedAlong(const RuledOp &ruled, size_t dim) {
          !ruled.rule.operands[0].uses(ruled.rule.results[0].dims[dim].factor);
 }
 
-bool feedsLinear(Operation *op) {
+bool isReadByLinear(Operation *op) {
   return llvm::any_of(op->getUsers(), [](Operation *user) {
     return isa<LinearOp>(user) ||
            (isa<TransposeOp>(user) && llvm::any_of(user->getUsers(), llvm::IsaPred<LinearOp>));
@@ -27,7 +27,7 @@ bool feedsLinear(Operation *op) {
 
 /// A layer's normalised input is whole for its linears, so any other use can take its slice.
 bool isLayerInput(Operation *op) {
-  return isa<LayerNormOp, RmsNormOp>(op) && !op->hasOneUse() && feedsLinear(op);
+  return isa<LayerNormOp, RmsNormOp>(op) && !op->hasOneUse() && isReadByLinear(op);
 }
 
 /// The ops whose results become the weights of linears, with no other linear on the way.
@@ -45,14 +45,14 @@ DenseSet<Operation *> findMakersOfWeights(func::FuncOp function) {
 }
 
 /// The ops whose results reach a linear or experts.
-DenseSet<Operation *> findFeeders(func::FuncOp function) {
-  DenseSet<Operation *> feeders;
+DenseSet<Operation *> findAncestorsOfLinears(func::FuncOp function) {
+  DenseSet<Operation *> ancestors;
   for (Block &block : function)
     for (Operation &op : llvm::reverse(block))
       if (isa<LinearOp, HeadLinearOp, DispatchOp, CombineOp>(op) ||
-          llvm::any_of(op.getUsers(), [&](Operation *user) { return feeders.contains(user); }))
-        feeders.insert(&op);
-  return feeders;
+          llvm::any_of(op.getUsers(), [&](Operation *user) { return ancestors.contains(user); }))
+        ancestors.insert(&op);
+  return ancestors;
 }
 
 Obstacle neededWholeBy(Operation *op) {
@@ -72,9 +72,9 @@ bool RuledOp::isProjection() const {
 
 FunctionAxes::FunctionAxes(func::FuncOp function) {
   DenseSet<Operation *> makers = findMakersOfWeights(function);
-  DenseSet<Operation *> feeders = findFeeders(function);
+  DenseSet<Operation *> ancestors = findAncestorsOfLinears(function);
   for (Operation &op : function.getOps())
-    addOp(&op, makers.contains(&op), feeders.contains(&op));
+    addOp(&op, makers.contains(&op), ancestors.contains(&op));
   for (const RuledOp &producer : ops)
     if (!producer.isLookup())
       joinUses(producer);
@@ -88,7 +88,7 @@ FunctionAxes::FunctionAxes(func::FuncOp function) {
       });
 }
 
-void FunctionAxes::addOp(Operation *op, bool makesWeight, bool isFeeder) {
+void FunctionAxes::addOp(Operation *op, bool makesWeight, bool reachesLinear) {
   std::optional<ShardingRule> rule = findShardingRule(op);
   auto followsProjection = [&](Value operand) {
     return projected.contains(operand.getDefiningOp());
@@ -110,7 +110,7 @@ void FunctionAxes::addOp(Operation *op, bool makesWeight, bool isFeeder) {
   for (const Factor &factor : ruled.rule.factors) {
     ruled.factors.push_back(graph.leaf(factor.size));
     // A lookup is split by its rows, so no pattern may claim its other factors.
-    if ((factor.kind == FactorKind::Whole && (isFeeder || !isa<ReduceOp>(op))) ||
+    if ((factor.kind == FactorKind::Whole && (reachesLinear || !isa<ReduceOp>(op))) ||
         ShapedType::isDynamic(factor.size) || ruled.isLookup())
       graph.block(ruled.factors.back(), neededWholeBy(op));
     // A summary that is only returned, as the mean of the heads' weights is, can follow a gather.

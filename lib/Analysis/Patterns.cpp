@@ -140,7 +140,7 @@ private:
     axes.insert_range(function.tied.lookup(axis));
     for (size_t index : function.users.lookup(axis)) {
       if (splitFactor(function.ops[index], FactorKind::Whole)) {
-        gatherers.insert(function.ops[index].op);
+        needingWhole.insert(function.ops[index].op);
         continue;
       }
       ops.insert(index);
@@ -267,18 +267,18 @@ private:
   }
 
   /// Each split result that is returned, or summed up for that, costs an all-gather, which only
-  /// attention is worth.
+  /// attention is worth. Only floats can be gathered.
   void gatherReturned() {
     for (auto [op, cuts] : block.ops) {
       for (OpResult result : op->getResults()) {
         auto cut = dyn_cast<CutAttr>(cuts[op->getNumOperands() + result.getResultNumber()]);
         auto end = llvm::find_if(result.getUsers(), [&](Operation *user) {
-          return isa<func::ReturnOp>(user) || gatherers.contains(user);
+          return isa<func::ReturnOp>(user) || needingWhole.contains(user);
         });
         if (cut && end != result.user_end() &&
-            (block.kind != BlockKind::Attention || cut.getAxes().size() > 1))
-          reject({*end,
-                  gatherers.contains(*end) ? "are needed whole by" : "leave the function through"});
+            (block.kind != BlockKind::Attention || cut.getAxes().size() > 1 || !hasFloats(result)))
+          reject({*end, needingWhole.contains(*end) ? "are needed whole by"
+                                                    : "leave the function through"});
         gain[0] -= cut && end != result.user_end();
       }
     }
@@ -343,7 +343,7 @@ private:
   SmallVector<AxisFacts> facts;
   std::optional<Obstacle> extraCollective;
   /// The ops that need an axis whole, and so stay outside.
-  DenseSet<Operation *> gatherers;
+  DenseSet<Operation *> needingWhole;
 };
 
 /// The patterns that start at the function's projections, and which of them are taken.

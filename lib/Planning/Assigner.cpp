@@ -131,7 +131,14 @@ std::vector<Assignment> Assigner::assign(const BlockShape &block) {
     if (block.axes[index].leader >= 0)
       continue;
     Leader axis(block, index, options.minLocalSize);
-    History &history = past[index];
+    // Attentions side by side that each leave ranks idle take turns.
+    bool takesTurns = options.split.empty() && axis.hasQueryHeads && axis.units < options.ranks;
+    int first = takesTurns ? 0 : index;
+    while (first < index &&
+           !(block.axes[first] == block.axes[index] &&
+             Leader(block, first, options.minLocalSize).groupSize == axis.groupSize))
+      ++first;
+    History &history = past[first];
     if (options.split.empty() && history.first.empty())
       history.first = assignEqually(axis);
     assignments[index] = options.split.empty() ? rotate(history, axis.groupSize)

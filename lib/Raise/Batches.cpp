@@ -54,9 +54,9 @@ struct Batch {
 } // namespace
 
 bool unrollBatchesOfWeights(func::FuncOp function) {
-  if (isLanguageModel(function) || function->hasAttr(attr::kTrained) ||
-      llvm::none_of(function.getOps<MatmulOp>(),
-                    [](MatmulOp op) { return Batch::of(op).has_value(); }))
+  if (!isInferenceGraph(function) || llvm::none_of(function.getOps<MatmulOp>(), [](MatmulOp op) {
+        return Batch::of(op).has_value();
+      }))
     return false;
   FunctionAxes axes(function);
   bool hasChanged = false;

@@ -20,7 +20,7 @@ using Heads = SmallVector<Value>;
 /// How far a head's ops are followed, and how many dimensions their values may have.
 constexpr int kMostDepth = 48, kMostRank = 6;
 
-/// The projections' outputs, and the ops that follow from them.
+/// What the axes of a function say of its ops.
 struct Features {
   explicit Features(func::FuncOp function) {
     FunctionAxes axes(function);
@@ -32,15 +32,20 @@ struct Features {
             outputs.insert(leaf);
         });
     for (const RuledOp &ruled : axes.ops) {
-      bool &own = hasHeads[ruled.op];
+      projected.insert(ruled.op);
       if (isa<SdpaOp, MatmulOp>(ruled.op))
         for (AxisGraph::Node dim : ArrayRef(ruled.tensors.back()).drop_back(2))
-          axes.graph.forEachLeaf(dim, [&](AxisGraph::Node leaf) { own |= outputs.contains(leaf); });
+          axes.graph.forEachLeaf(dim, [&](AxisGraph::Node leaf) {
+            if (outputs.contains(leaf))
+              withHeads.insert(ruled.op);
+          });
     }
   }
 
-  /// For each op that follows from a projection, whether it is attention with heads of its own.
-  DenseMap<Operation *, bool> hasHeads;
+  /// The projections, and the ops that follow from one.
+  DenseSet<Operation *> projected;
+  /// The attentions and matmuls that have a dimension of heads already.
+  DenseSet<Operation *> withHeads;
 };
 
 /// A run of indices that a slice or a split takes.
@@ -122,21 +127,21 @@ private:
       return joinPieces(heads);
     // Such as masks, of which each rank takes its slice.
     if (llvm::none_of(heads,
-                      [&](Value x) { return features.hasHeads.contains(x.getDefiningOp()); }))
+                      [&](Value x) { return features.projected.contains(x.getDefiningOp()); }))
       return b.concat(llvm::map_to_vector(heads, [&](Value x) { return b.withUnit(x, 0); }), 0);
     if (!areAlike(heads))
       return nullptr;
     for (Value own : heads)
       replaced.insert(own.getDefiningOp());
     return TypeSwitch<Operation *, Value>(heads[0].getDefiningOp())
-        .Case<LinearOp, SdpaOp, MatmulOp, TransposeOp, BroadcastOp, ConcatOp, SplitOp>(
+        .Case<LinearOp, SdpaOp, MatmulOp, TransposeOp, BroadcastOp, ConcatOp, SplitOp, RotateOp>(
             [&](auto op) { return joinOp(op, heads); })
         .Case([&](MapOp op) { return joinMap(op.getFunction(), heads); })
         .Case([&](AddOp) { return joinMap(Function::Add, heads); })
         .Case([&](MulOp) { return joinMap(Function::Mul, heads); })
-        .Case<ActivationOp, CumsumOp, FlattenOp, GatherOp, LayerNormOp, ReduceOp, ReshapeOp,
-              RmsNormOp, RotateOp, ScaleOp, SliceOp, SoftmaxOp, UnflattenOp>(
-            [&](Operation *) { return joinFirstOperand(heads); })
+        .Case<LayerNormOp, RmsNormOp>([&](auto op) { return joinNorm(op, heads); })
+        .Case<ActivationOp, CumsumOp, FlattenOp, GatherOp, ReduceOp, ReshapeOp, ScaleOp, SliceOp,
+              SoftmaxOp, TopKOp, UnflattenOp>([&](Operation *) { return joinFirstOperand(heads); })
         .Default([](Operation *) { return Value(); });
   }
 
@@ -235,6 +240,27 @@ private:
     return rankOf(all) > rankOf(heads[0]) ? all : nullptr;
   }
 
+  /// Weights that differ by head are applied after the norm.
+  template <typename NormOp>
+  Value joinNorm(NormOp op, const Heads &heads) {
+    if (sharesAllButFirstOperand(heads) || op.getPlusOne())
+      return joinFirstOperand(heads);
+    Operation *bare = copy(heads, join(operandsOf(heads, 0)));
+    if (bare)
+      bare->eraseOperands(1, op.getAffine().size());
+    Value all = resultOf(bare);
+    for (unsigned index : llvm::seq(1U, op->getNumOperands())) {
+      Value own = all ? joinAligned(heads, index, rankOf(op)) : nullptr;
+      all = own ? b.map(index == 1 ? Function::Mul : Function::Add, {all, own}) : nullptr;
+    }
+    return all;
+  }
+
+  Value joinOp(RotateOp op, const Heads &heads) {
+    return resultOf(copy(heads, {join(operandsOf(heads, 0)), joinAligned(heads, 1, rankOf(op)),
+                                 joinAligned(heads, 2, rankOf(op))}));
+  }
+
   Value joinOp(TransposeOp op, const Heads &heads) {
     SmallVector<int64_t> order{0};
     for (int64_t dim : op.getPermutation())
@@ -282,7 +308,7 @@ private:
   SmallVector<Value> joinAsAttention(const Heads &heads) {
     Operation *op = heads[0].getDefiningOp();
     int64_t rank = rankOf(heads[0]);
-    if (features.hasHeads.lookup(op))
+    if (features.withHeads.contains(op))
       return {};
     SmallVector<Value> operands;
     for (unsigned index : llvm::seq(op->getNumOperands())) {
@@ -347,7 +373,7 @@ bool followsAttention(Value value, int reach = 8) {
 } // namespace
 
 bool joinLoopsOverHeads(func::FuncOp function) {
-  if (isLanguageModel(function) || function->hasAttr(attr::kTrained))
+  if (!isInferenceGraph(function))
     return false;
   std::optional<Features> features;
   DenseSet<Operation *> taken;

@@ -20,12 +20,12 @@ LogicalResult absorbTranspose(ExpertOp op, PatternRewriter &rewriter) {
   return success();
 }
 
-/// The heads of such a linear stay in one axis, and each rank's are taken apart once it has them.
+/// Whether each part is one head's, as joinLoopsOverHeads leaves them. A linear for each would hide
+/// that the heads are one axis, so the lowering takes them apart once each rank has its own.
 bool joinsHeads(LinearOp op) {
   auto function = op->getParentOfType<func::FuncOp>();
   auto heads = op->hasOneUse() ? dyn_cast<ReshapeOp>(*op->user_begin()) : nullptr;
-  return heads && function && !isLanguageModel(function) && !function->hasAttr(attr::kTrained) &&
-         rankOf(heads) == rankOf(op) + 1 &&
+  return heads && function && isInferenceGraph(function) && rankOf(heads) == rankOf(op) + 1 &&
          llvm::all_of(heads->getUsers(), llvm::IsaPred<TransposeOp>) &&
          shapeOf(heads).end()[-2] == op.getWeight().getDefiningOp()->getNumOperands();
 }

@@ -19,7 +19,7 @@ public:
   Localizer(MLIRContext *context, int64_t rank) : builder(context), rank(rank) {}
 
   void run(func::FuncOp sharded, func::FuncOp copy) {
-    cutsParts = !isLanguageModel(sharded) && !sharded->hasAttr(attr::kTrained);
+    cutsParts = isInferenceGraph(sharded);
     // The copy changes on the way, so layouts and global shapes are read from `sharded`.
     SmallVector<std::pair<Operation *, Operation *>> pairs;
     for (auto [global, local] : llvm::zip(sharded.getOps(), copy.getOps()))

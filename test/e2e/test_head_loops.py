@@ -128,15 +128,40 @@ def test_branches_with_heads_of_their_own_stay_apart(tmp_path):
     assert raised.count("kerf.sdpa") == 2
 
 
+def test_groups_of_heads_take_turns_on_the_ranks():
+    class Grouped(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.groups, self.out = (
+                nn.ModuleList(nn.Linear(16, 8) for _ in range(4)),
+                nn.Linear(32, 16),
+            )
+
+        def forward(self, x):
+            groups = (own(x).unflatten(-1, (2, 4)).transpose(1, 2) for own in self.groups)
+            mixed = [F.scaled_dot_product_attention(own, own, own) for own in groups]
+            return self.out(torch.cat(mixed, 1).transpose(1, 2).flatten(2))
+
+    module, x = Grouped().eval(), torch.randn(2, 5, 16)
+    sharded = kerf.shard(module, (x,), mesh={"tp": 4}, target="cpu")
+    torch.testing.assert_close(sharded(x), module(x))
+    assert len({rank["weight_bytes"] for rank in sharded.plan["ranks"][1:]}) == 1
+
+
 class Head(nn.Module):
     def __init__(self, is_fused):
         super().__init__()
         self.is_fused = is_fused
         self.projections = nn.ModuleList(nn.Linear(64, n) for n in ([48] if is_fused else [16] * 3))
+        self.norm, self.turns = nn.LayerNorm(16), nn.Buffer(torch.randn(2, 16))
+        nn.init.normal_(self.norm.weight)
+        nn.init.normal_(self.norm.bias)
         self.sees = nn.Buffer(torch.ones(32, 32).tril())
 
     def forward(self, x):
         q, k, v = (part for own in self.projections for part in own(x).split(16, -1))
+        q, (first, second) = self.norm(q), k.chunk(2, -1)
+        k = k * self.turns[0] + torch.cat([-second, first], -1) * self.turns[1]
         if self.is_fused:
             return F.scaled_dot_product_attention(q, k, v, is_causal=True)
         hidden = self.sees[: x.shape[1], : x.shape[1]] == 0

@@ -339,3 +339,18 @@ def test_attention_may_return_the_mean_of_its_weights(target):
     sharded = kerf.shard(module, inputs, mesh={"tp": 3}, target=target)
     assert sharded.plan["collectives"] == {"all_reduce": 1, "all_gather": 1}
     torch.testing.assert_close(sharded(*inputs), module(*inputs))
+
+
+@pytest.mark.parametrize(
+    "summary",
+    [lambda p: p.argmax(1), lambda p: p.argmax(-1), lambda p: p > 0.3, lambda p: (p > 0.3).sum(1)],
+)
+def test_attention_may_return_integers(summary):
+    class Summarising(nn.MultiheadAttention):
+        def forward(self, x):
+            y, weights = super().forward(x, x, x, average_attn_weights=False)
+            return y, summary(weights)
+
+    torch.manual_seed(0)
+    module, x = Summarising(20, 5).eval(), torch.randn(6, 2, 20)
+    torch.testing.assert_close(kerf.shard(module, (x,), mesh={"tp": 2}, target="cpu")(x), module(x))

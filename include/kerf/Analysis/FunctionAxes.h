@@ -41,7 +41,7 @@ public:
   llvm::DenseMap<Node, llvm::SmallVector<Node, 1>> tied;
 
 private:
-  void addOp(mlir::Operation *op, bool makesWeight, bool isFeeder);
+  void addOp(mlir::Operation *op, bool makesWeight, bool reachesLinear);
   Node addTerm(const Term &term, llvm::ArrayRef<Node> factors);
   void joinUses(const RuledOp &producer);
   std::optional<Node> keepMajorLeaf(Node heads, Obstacle obstacle);

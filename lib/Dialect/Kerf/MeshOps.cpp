@@ -28,6 +28,10 @@ bool isLanguageModel(func::FuncOp function) {
   return hasLanguageModelSignature(function) && !function.getArgAttr(0, attr::kName);
 }
 
+bool isInferenceGraph(func::FuncOp function) {
+  return !isLanguageModel(function) && !function->hasAttr(attr::kTrained);
+}
+
 bool isTokenwise(Operation *op) {
   auto isStatic = [](Type type) {
     return isa<RankedTensorType>(type) && cast<RankedTensorType>(type).hasStaticShape();

@@ -121,6 +121,8 @@ bool hasLanguageModelSignature(mlir::func::FuncOp function);
 
 /// A function whose arguments have names is meant to be called with them, and so is none.
 bool isLanguageModel(mlir::func::FuncOp function);
+/// Whether it is neither a language model nor trained.
+bool isInferenceGraph(mlir::func::FuncOp function);
 
 /// Whether each token's part of the results depends on that token's part of the operands alone.
 bool isTokenwise(mlir::Operation *op);
