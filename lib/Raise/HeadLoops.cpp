@@ -308,12 +308,13 @@ private:
   SmallVector<Value> joinAsAttention(const Heads &heads) {
     Operation *op = heads[0].getDefiningOp();
     int64_t rank = rankOf(heads[0]);
-    if (features.withHeads.contains(op))
+    // Copies of one query could not be split.
+    if (Heads queries = operandsOf(heads, 0);
+        features.withHeads.contains(op) || queries[0] == queries[1])
       return {};
     SmallVector<Value> operands;
     for (unsigned index : llvm::seq(op->getNumOperands())) {
-      Value all = index == 0 && isa<SdpaOp>(op) ? join(operandsOf(heads, 0))
-                                                : joinAligned(heads, index, rank);
+      Value all = joinAligned(heads, index, rank);
       if (!all)
         return {};
       operands.push_back(move(all, 0, rank - 2));

@@ -105,6 +105,7 @@ UNLIKE = {
     "one differs": lambda q, k, v: [*in_groups(q, k, v)[:-1], attend(q[-1], k[0], -v[3])],
     "scaled apart": lambda q, k, v: [own * (n + 2) for n, own in enumerate(in_groups(q, k, v))],
     "chained": lambda q, k, v: [(one := attend(q[0], k[0], v[0])), attend(one, k[1], v[1])] * 14,
+    "shared queries": lambda q, k, v: [attend(q[0], *own) for own in zip(k, v, strict=True)] * 7,
     "shared keys": lambda q, k, v: [attend(own, k[0], v[n // 7]) for n, own in enumerate(q)],
 }
 
