@@ -243,14 +243,18 @@ private:
   /// Weights that differ by head are applied after the norm.
   template <typename NormOp>
   Value joinNorm(NormOp op, const Heads &heads) {
-    if (sharesAllButFirstOperand(heads) || op.getPlusOne())
+    if (sharesAllButFirstOperand(heads))
       return joinFirstOperand(heads);
     Operation *bare = copy(heads, join(operandsOf(heads, 0)));
-    if (bare)
-      bare->eraseOperands(1, op.getAffine().size());
+    if (!bare)
+      return nullptr;
+    bare->eraseOperands(1, op.getAffine().size());
+    cast<NormOp>(bare).setPlusOne(false);
     Value all = resultOf(bare);
     for (unsigned index : llvm::seq(1U, op->getNumOperands())) {
       Value own = all ? joinAligned(heads, index, rankOf(op)) : nullptr;
+      if (own && index == 1 && op.getPlusOne())
+        own = b.add(own, b.real(1));
       all = own ? b.map(index == 1 ? Function::Mul : Function::Add, {all, own}) : nullptr;
     }
     return all;
