@@ -257,14 +257,15 @@ def test_a_scale_factor_that_pytorch_may_ignore_is_refused(factor, shapes):
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
 def test_antialiased_resampling(mode, target):
-    sizes = [{"size": own} for own in [(5, 7), (30, 3), (16, 40), (1, 1)]]
+    sizes = [{"size": own} for own in [(5, 7), (30, 3), (16, 40), (1, 2)]]
     settings = [*sizes, {"scale_factor": 0.3}, {"scale_factor": (1.7, 0.5)}]
     module = Applying(
         lambda x: [F.interpolate(x, **own, mode=mode, antialias=True) for own in settings]
     )
     x = torch.randn(2, 3, 16, 23)
+    x[0, 0, 5, 7] = math.nan
     torch.testing.assert_close(
-        kerf.shard(module, (x,), target=target)(x), module(x), rtol=0, atol=2e-5
+        kerf.shard(module, (x,), target=target)(x), module(x), rtol=0, atol=2e-5, equal_nan=True
     )
 
 

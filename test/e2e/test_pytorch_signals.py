@@ -108,8 +108,10 @@ class WideAngles(nn.Module):
     def forward(self, positions):
         frequencies = 1 / 10 ** (torch.arange(0, 12, 2, dtype=torch.float64) / 7)
         angles = torch.outer(positions, frequencies)
-        counted = self.table * torch.arange(positions.shape[0], dtype=torch.float64)[:, None]
+        counted = self.table * torch.arange(0, positions.shape[0], dtype=torch.float64)[:, None]
         return [
+            torch.stack([-own for own in angles.sin().chunk(2, 1)]).float(),
+            self.table[positions.long() % 6].float(),
             angles.cos().repeat_interleave(2, 1).float(),
             torch.cat([angles, counted], -1).sin().to(torch.float32) + self.table.float().sum(),
             (positions.double()[:, None] * self.table).float() / 1e6,
@@ -123,9 +125,14 @@ def test_angles_in_f64_keep_their_precision(dtype, target):
     shapes = [{0: Dim.AUTO}]
     sharded = kerf.shard(module, (positions[:9],), dynamic_shapes=shapes, target=target)
     torch.testing.assert_close(sharded(positions), module(positions), rtol=0, atol=5e-5)
-    if dtype == torch.int64:
-        with pytest.raises(kerf.KerfError, match="does not fit in f32"):
-            sharded(positions + 2**30)
+    with pytest.raises(kerf.KerfError, match=r"below 2\^24"):
+        sharded(positions + 2**23)
+
+
+def test_angles_in_f64_are_not_narrowed_to_16_bits():
+    module = Applying(lambda x: (x * torch.tensor([0.1], dtype=torch.float64)).cos().float())
+    with pytest.raises(kerf.KerfError, match="computes in f64"):
+        kerf.shard(module, (torch.ones(3),), dtype="bf16", target="cpu")
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,9 @@ def test_rounding_is_as_in_python(form, target, sizes):
 
 
 def test_a_rounded_size_may_be_a_shape():
-    sharded = sharded_for_any_size(lambda n: torch.ones(math.ceil(n / 3), math.trunc(n * 0.7)), 50)
+    sharded = sharded_for_any_size(
+        lambda n: torch.ones(math.ceil(n / 3), math.ceil(math.trunc(n * 0.7))), 50
+    )
     assert sharded(torch.ones(90)).shape == (30, 62)
 
 
@@ -63,7 +65,12 @@ def test_a_branch_is_taken_as_in_python(holds):
 
 @pytest.mark.parametrize(
     ("form", "close"),
-    [(lambda n: n / 49 * 49.0 / 2, 2), (lambda n: n * 0.7 * 5, 90), (lambda n: n * 1.25 * 0.7, 72)],
+    [
+        (lambda n: n / 49 * 49.0 / 2, 2),
+        (lambda n: n * 0.7 * 5, 90),
+        (lambda n: n * 1.25 * 0.7, 72),
+        (lambda n: n * 0.7 * 10 / 9, 90),
+    ],
 )
 def test_a_call_that_f32_cannot_decide_fails(form, close):
     sharded = sharded_for_any_size(lambda n: math.floor(form(n)), 53)
@@ -77,3 +84,9 @@ def test_a_branch_on_merged_constants_fails_where_they_could_differ():
     assert sharded(torch.ones(39)).tolist() == [2] * 39
     with pytest.raises(kerf.KerfError, match="needs f64"):
         sharded(torch.ones(40))
+
+
+@pytest.mark.parametrize("form", [lambda n: n / 2 % 2, lambda n: 1 if n / 2 % 2 == 0 else 2])
+def test_a_remainder_of_floats_is_refused(form):
+    with pytest.raises(kerf.KerfError, match=r"remainder of floats|a branch on"):
+        sharded_for_any_size(lambda n: torch.ones(3) * form(n), 8)

@@ -157,6 +157,10 @@ class Builder:
         function = _SYMBOLIC.get(type(expression).__name__)
         if decided := float_sizes.decide(self, expression, function):
             return decided
+        if function == "rem" and not all(own.is_integer for own in expression.args):
+            raise UnsupportedError(
+                "of a remainder of floats, which the export takes for an integer"
+            )
         if function is None:
             raise UnsupportedError(f"of a size, {expression}, that does not follow from the shapes")
         dtype = (

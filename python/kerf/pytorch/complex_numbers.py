@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from kerf.pytorch.builder import Builder, UnsupportedError, Value
 from kerf.pytorch.reshaping import reshape, unsqueeze
-from kerf.pytorch.table import MOVES
+from kerf.pytorch.table import MOVES, SPLITS
 
 # They have no other translator.
 OPS = ("view_as_complex", "view_as_real", "polar", "complex", "real", "imag", "_conj", "conj")
@@ -59,7 +59,7 @@ def translate(b: Builder, name: str | None, args: Any, on_part: Callable[[Any], 
         return Complex(x.real, b.map("neg", "f32", x.imag))
     if isinstance(x, Complex) and name in MOVES:
         return Complex(*map(on_part, x))
-    if isinstance(x, Complex) and name in ("split", "split_with_sizes", "chunk", "unbind"):
+    if isinstance(x, Complex) and name in SPLITS:
         return [Complex(*parts) for parts in zip(*map(on_part, x), strict=True)]
     if name in ("cat", "stack") and all(isinstance(own, Complex) for own in x):
         return Complex(*(on_part(list(parts)) for parts in zip(*x, strict=True)))

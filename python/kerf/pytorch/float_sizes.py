@@ -47,6 +47,13 @@ def _constants(x: Any) -> set[float]:
     return {abs(float(own)) for own in factors if own.is_Float}
 
 
+def _may_be_merged(b: "Builder", x: Any) -> bool:
+    """0 stands for constants that cancelled, and so may have been anywhere."""
+    if b.merged_constants & {0, *_constants(x)}:
+        return True
+    return any(_may_be_merged(b, own) for own in x.args if not (own.is_integer or own.is_Number))
+
+
 @contextmanager
 def noting_merged_constants() -> Iterator[None]:
     """An export writes `n * 1.25 * 1.1` as `1.375 * n`, which Python does not round alike."""
@@ -58,7 +65,8 @@ def noting_merged_constants() -> Iterator[None]:
                 sides = left.expr, right.expr
                 merges = any(_constants(own) and not own.is_Number for own in sides)
                 if merges and not all(_is_exact(n) for own in sides for n in _constants(own)):
-                    vars(left.shape_env).setdefault(_MERGED, set()).update(_constants(result.expr))
+                    merged = vars(left.shape_env).setdefault(_MERGED, set())
+                    merged.update(_constants(result.expr) or {0})
             return result
 
         return apply
@@ -172,11 +180,11 @@ def _require_apart(b: "Builder", x: Any, other: Any) -> None:
     error = b.tensor(0.0)
     for part in sympy.preorder_traversal(x):
         # A sum may cancel, which leaves the errors of its terms.
-        for term in part.args if part.is_Add or _kind(part) == "Mod" else [part] * (part is x):
+        for term in part.args if part.is_Add else [part] * (part is x):
             error = b.map("add", "f32", error, b.map("abs", "f32", term))
     distance = b.map("abs", "f32", b.map("sub", "f32", x, other))
     b.require(
-        b.map("le", "i1", b.map("mul", "f32", error, _MARGIN), distance),
+        b.map("lt", "i1", b.map("mul", "f32", b.map("min", "f32", error, 1e38), _MARGIN), distance),
         "the module rounds or compares a float that it computes from sizes, and at these sizes "
         "that needs f64; compute it with integers",
     )
@@ -184,7 +192,7 @@ def _require_apart(b: "Builder", x: Any, other: Any) -> None:
 
 def _floor(b: "Builder", x: Any, factor: int = 1) -> Floor:
     """Of `x` times a power of 2."""
-    if not _constants(x) & b.merged_constants and (exact := _exact_floor(b, factor * x)):
+    if (x.is_integer or not _may_be_merged(b, x)) and (exact := _exact_floor(b, factor * x)):
         return exact
     scaled = b.map("mul", "f32", x, factor)
     nearest = b.map("floor", "f32", b.map("add", "f32", scaled, 0.5))
@@ -210,11 +218,7 @@ def _round(b: "Builder", kind: str, x: Any) -> "Value":
 def _comparable(b: "Builder", left: Any, right: Any) -> list[Any]:
     """Two values in the same order as these."""
     for x, other, step in (left, right, 1), (right, left, -1):
-        ratio = (
-            None
-            if (_constants(x) | _constants(other)) & b.merged_constants
-            else _exact_ratio(other)
-        )
+        ratio = None if _may_be_merged(b, x) or _may_be_merged(b, other) else _exact_ratio(other)
         if ratio and (exact := _exact_floor(b, x * ratio[1])):
             doubled = b.map("add", "i64", exact[0], _ceiling(b, *exact))
             return [doubled, 2 * ratio[0]][::step]
@@ -225,11 +229,10 @@ def _comparable(b: "Builder", left: Any, right: Any) -> list[Any]:
 
 def decide(b: "Builder", expression: Any, function: str | None) -> "Value | None":
     """None unless it rounds or compares such floats. `function` is its `kerf.map`, if any."""
-    of_tensors = not all(symbol.is_integer for symbol in expression.free_symbols)
-    if of_tensors or all(getattr(own, "is_integer", True) for own in expression.args):
-        return None
+    if not all(symbol.is_integer for symbol in expression.free_symbols):
+        return None  # It has a float from a tensor.
     if _kind(expression) in _ROUNDINGS:
         return _round(b, _kind(expression), expression.args[0])
-    if expression.is_Relational and function:
+    if expression.is_Relational and function and not all(own.is_integer for own in expression.args):
         return b.map(function, "i1", *_comparable(b, *expression.args))
     return None

@@ -127,7 +127,7 @@ def _antialias(b: Builder, c: Call) -> Value:
         )
         weights = b.map("select", "f32", is_inside, weights, 0)
         weights = b.map("div", "f32", weights, b.reduce("sum", weights, 1))
-        taken = take_or_fill(b, x, dim, places, 0)
+        taken = take_or_fill(b, x, dim, b.map("select", "i64", weights, places, -1), 0)
         terms = b.map("mul", "f32", taken, placed_at(b, weights, dim, taken.rank))
         x = reshape(b, b.reduce("sum", terms, dim + 1), spliced(x.shape, dim, [count]))
     return b.convert(x, c.result_dtype)

@@ -23,7 +23,7 @@ from kerf.pytorch.export import export
 from kerf.pytorch.small_sizes import find_unlike_sizes
 from kerf.pytorch.stored import StoredWeights, save_tensors
 from kerf.pytorch.translation import Translation
-from kerf.pytorch.walk import DTYPES
+from kerf.pytorch.walk import DTYPES, DTYPES_BY_NAME
 from kerf.tools import compile_bundle, run_tool
 
 
@@ -102,6 +102,12 @@ class ShardedModule(torch.nn.Module):
             find_unlike_sizes(module, self._program, args, kwargs),
             self._stored.find if self._stored else lambda name, _: [name],
         )
+        narrows = DTYPES_BY_NAME.get((options.dtype or "").lower(), torch.float32) != torch.float32
+        if narrows and translation.has_doubles:
+            raise KerfError(
+                f"the module computes in f64, which dtype={options.dtype} would round; "
+                "convert its weights in PyTorch, and leave dtype out"
+            )
         if self._stored:
             self._stored.check_unused()
         self._weights = translation.weights

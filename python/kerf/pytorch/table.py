@@ -34,6 +34,7 @@ MOVES = {
     "transpose", "expand", "slice", "narrow", "select", "index", "index_select", "clone",
     "contiguous", "alias", "detach", "to", "_to_copy", "flip", "repeat", "repeat_interleave",
 }  # fmt: skip
+SPLITS = {"split", "split_with_sizes", "chunk", "unbind"}
 
 # Takes a Builder. Returns a value, or a list in which None stands for a result that it cannot give.
 Translator = Callable[[Any, Call], Any]

@@ -71,6 +71,8 @@ class Translation(Walk):
         super().__init__(Builder(), TRANSLATORS | INFERENCE)
         self._find_names = find_names
         self.weights: dict[str, torch.Tensor] = {}
+        # Whether some of its f32 ops stand for ones in f64.
+        self.has_doubles = False
         self._program = program
         self._arguments: dict[str, Value] = {}
         # For each symbol, what a user would call it.
@@ -181,6 +183,7 @@ class Translation(Walk):
         if torch.float64 not in involved:
             return complex_numbers.translate(b, name, args, on_part)
         if own == {torch.float64}:
+            self.has_doubles = True
             return angles.translate(b, name, args, on_part, self._store)
         return angles.narrow(b, name, args[0], DTYPES.get(own.pop(), ""))
 
