@@ -1,5 +1,6 @@
 // A writer may compute one head after another and concatenate them. Those ops become one for all
 // heads, with the heads as a new first dimension, so that ranks can share them out.
+#include "KnownSizes.h"
 #include "Patterns.h"
 
 #include "kerf/Analysis/FunctionAxes.h"
@@ -20,9 +21,11 @@ using Heads = SmallVector<Value>;
 /// How far a head's ops are followed, and how many dimensions their values may have.
 constexpr int kMostDepth = 48, kMostRank = 6;
 
-/// What the axes of a function say of its ops.
+/// What the axes and the shapes of a function say of its ops.
 struct Features {
   explicit Features(func::FuncOp function) {
+    if (hasSizesToInfer(function))
+      shapes.emplace(function, sizes);
     FunctionAxes axes(function);
     DenseSet<AxisGraph::Node> outputs;
     for (const RuledOp &ruled : axes.ops)
@@ -42,6 +45,15 @@ struct Features {
     }
   }
 
+  /// Values of one type may still differ in their dynamic sizes.
+  bool haveOneShape(const Heads &heads) const {
+    return ShapedType::isStaticShape(shapeOf(heads[0])) || llvm::all_of(heads, [&](Value x) {
+             return shapes && shapes->of(x) == shapes->of(heads[0]);
+           });
+  }
+
+  graph::SizeTable sizes;
+  std::optional<graph::Shapes> shapes;
   /// The projections, and the ops that follow from one.
   DenseSet<Operation *> projected;
   /// The attentions and matmuls that have a dimension of heads already.
@@ -128,7 +140,7 @@ private:
     // Such as masks, of which each rank takes its slice.
     if (llvm::none_of(heads,
                       [&](Value x) { return features.projected.contains(x.getDefiningOp()); }))
-      return b.concat(llvm::map_to_vector(heads, [&](Value x) { return b.withUnit(x, 0); }), 0);
+      return stack(heads);
     if (!areAlike(heads))
       return nullptr;
     for (Value own : heads)
@@ -143,6 +155,12 @@ private:
         .Case<ActivationOp, CumsumOp, FlattenOp, GatherOp, ReduceOp, ReshapeOp, ScaleOp, SliceOp,
               SoftmaxOp, TopKOp, UnflattenOp>([&](Operation *) { return joinFirstOperand(heads); })
         .Default([](Operation *) { return Value(); });
+  }
+
+  Value stack(const Heads &heads) {
+    if (!features.haveOneShape(heads))
+      return nullptr;
+    return b.concat(llvm::map_to_vector(heads, [&](Value x) { return b.withUnit(x, 0); }), 0);
   }
 
   Value move(Value x, int64_t from, int64_t to) {
@@ -378,7 +396,7 @@ bool followsAttention(Value value, int reach = 8) {
 } // namespace
 
 bool joinLoopsOverHeads(func::FuncOp function) {
-  if (!isInferenceGraph(function))
+  if (!isInferenceGraph(function) || !function.getBody().hasOneBlock())
     return false;
   std::optional<Features> features;
   DenseSet<Operation *> taken;

@@ -8,16 +8,20 @@ using namespace mlir;
 
 namespace kerf::raising {
 
-KnownSizes::KnownSizes(func::FuncOp function, TensorBuilder &b) : function(function), b(b) {
+bool hasSizesToInfer(func::FuncOp function) {
   auto isReadable = [](Operation &op) {
     return (isa_and_present<KerfDialect>(op.getDialect()) || isa<arith::ConstantOp>(op)) &&
            llvm::all_of(op.getResultTypes(), isKerfTensor);
   };
+  return llvm::all_of(function.getArgumentTypes(), isKerfTensor) &&
+         llvm::any_of(function.getArguments(),
+                      [](Value x) { return !ShapedType::isStaticShape(shapeOf(x)); }) &&
+         llvm::all_of(function.front().without_terminator(), isReadable);
+}
+
+KnownSizes::KnownSizes(func::FuncOp function, TensorBuilder &b) : function(function), b(b) {
   table.cancelsSizes = true;
-  if (llvm::all_of(function.getArgumentTypes(), isKerfTensor) &&
-      llvm::any_of(function.getArguments(),
-                   [](Value x) { return !ShapedType::isStaticShape(shapeOf(x)); }) &&
-      llvm::all_of(function.front().without_terminator(), isReadable))
+  if (hasSizesToInfer(function))
     shapes.emplace(function, table);
 }
 

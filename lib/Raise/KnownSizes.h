@@ -7,6 +7,9 @@
 
 namespace kerf::raising {
 
+/// Whether it has a dynamic argument, and only ops whose shapes graph::Shapes can infer.
+bool hasSizesToInfer(mlir::func::FuncOp function);
+
 /// It knows what follows from the arguments' sizes, and nothing in a function with other dialects'
 /// ops. Each value is built where `b` stands when it is first asked for.
 class KnownSizes {

@@ -200,3 +200,22 @@ def test_the_modules_of_heads_can_be_quantised():
     sizes = [sum(rank["weight_bytes"] for rank in own.plan["ranks"]) for own in (plain, small)]
     assert sizes[1] < 0.6 * sizes[0]
     torch.testing.assert_close(small(x), module(x), rtol=0, atol=0.05)
+
+
+def test_heads_whose_keys_differ_in_length_stay_apart():
+    class TwoMemories(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.queries = nn.ModuleList(nn.Linear(8, 4) for _ in range(2))
+
+        def forward(self, x, *memories):
+            pairs = zip(self.queries, memories, strict=True)
+            return torch.cat([F.scaled_dot_product_attention(q(x), m, m) for q, m in pairs], -1)
+
+    module, inputs = (
+        TwoMemories().eval(),
+        tuple(torch.randn(2, *own) for own in [(3, 8), (5, 4), (6, 4)]),
+    )
+    shapes = [None, ({1: Dim("first")}, {1: Dim("second")})]
+    sharded = kerf.shard(module, inputs, mesh={"tp": 2}, dynamic_shapes=shapes, target="cpu")
+    torch.testing.assert_close(sharded(*inputs), module(*inputs))
