@@ -135,8 +135,8 @@ std::vector<Assignment> Assigner::assign(const BlockShape &block) {
     bool takesTurns = options.split.empty() && axis.hasQueryHeads && axis.units < options.ranks;
     int first = takesTurns ? 0 : index;
     while (first < index &&
-           !(block.axes[first] == block.axes[index] &&
-             Leader(block, first, options.minLocalSize).groupSize == axis.groupSize))
+           (block.axes[first] != block.axes[index] ||
+            Leader(block, first, options.minLocalSize).groupSize != axis.groupSize))
       ++first;
     History &history = past[first];
     if (options.split.empty() && history.first.empty())

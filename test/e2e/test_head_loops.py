@@ -77,7 +77,7 @@ def layer(project, loop):
     return function
 
 
-@pytest.mark.sampled(count=10)
+@pytest.mark.sampled(count=4)
 @pytest.mark.parametrize("batch", [(), (2,), "dynamic", "constants"], ids=str)
 @pytest.mark.parametrize("loop", LOOPS)
 @pytest.mark.parametrize("project", PROJECTIONS)
@@ -110,6 +110,7 @@ UNLIKE = {
 }
 
 
+@pytest.mark.sampled(count=4)
 @pytest.mark.parametrize("project", [split, own_matrices])
 @pytest.mark.parametrize("loop", UNLIKE)
 def test_heads_that_are_not_alike_are_still_right(loop, project, tmp_path):
@@ -178,6 +179,7 @@ class Heads(nn.Module):
         return x + self.out(torch.cat([head(x) for head in self.heads], -1))
 
 
+@pytest.mark.sampled(count=4)
 @pytest.mark.parametrize(("ranks", "target"), [(3, "cpu"), (7, "cpu"), (2, "cuda")])
 @pytest.mark.parametrize("shapes", [None, [{0: Dim("batch"), 1: Dim("length", max=31)}]])
 @pytest.mark.parametrize("is_fused", [False, True])

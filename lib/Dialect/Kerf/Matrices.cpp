@@ -68,7 +68,7 @@ Value multiplyByParts(OpBuilder &builder, Operation *op) {
   Range range;
   for (Value part : joined.getParts()) {
     range = {range.end, range.end + shapeOf(part)[joined.getDim()]};
-    if (range.size() == 0 && (shapeOf(whole)[last] > 0 || !results.empty()))
+    if (range.empty() && (shapeOf(whole)[last] > 0 || !results.empty()))
       continue;
     SmallVector<Value> operands(op->getOperands());
     operands[1] = part;
